@@ -1,0 +1,26 @@
+"""Conversion between element types."""
+
+import numpy as np
+
+from mindlayers._dtypes import IN_MEMORY, Array
+from mindlayers.compat.kernel import Context, exact_kernel
+
+
+@exact_kernel
+def round_to_bfloat16(k: Context, x: Array) -> Array:
+    """Round to the nearest bfloat16, ties to even, and give the result as float32."""
+    single = x.astype(np.float32, copy=False)
+    bits = single.view(np.uint32)
+    rounded = (bits + (np.uint32(0x7FFF) + ((bits >> 16) & np.uint32(1)))) & np.uint32(0xFFFF0000)
+    # Rounding could carry a NaN into infinity, so a NaN is cut, and made quiet if bits are lost.
+    cut = bits & np.uint32(0xFFFF0000)
+    nan = k.xp.where(cut == bits, cut, cut | np.uint32(0x00400000))
+    return k.xp.where(single != single, nan, rounded).view(np.float32)
+
+
+def convert(k: Context, x: Array, dtype: str) -> Array:
+    """`x` with elements of `dtype`; `x` itself where nothing changes."""
+    if dtype == "bfloat16":
+        return round_to_bfloat16(k, x)
+    wanted = IN_MEMORY[dtype]
+    return x if x.dtype == wanted else x.astype(wanted)

@@ -1,0 +1,66 @@
+"""Element types, known by name because NumPy has no bfloat16.
+
+In memory a bfloat16 array is a float32 array whose values have been rounded.
+"""
+
+from functools import cache
+from typing import Any, Literal, TypeAlias, get_args
+
+import numpy as np
+
+from mindlayers._errors import InputError, SettingError
+
+Array: TypeAlias = Any  # a NumPy or a CuPy array
+Precision: TypeAlias = Literal["float64", "float32", "float16", "bfloat16"]
+
+FLOATS: tuple[str, ...] = get_args(Precision)
+HALVES = ("float16", "bfloat16")
+COMPLEXES = ("complex64", "complex128")
+INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
+
+IN_MEMORY: dict[str, np.dtype[Any]] = {
+    name: np.dtype("float32" if name == "bfloat16" else name)
+    for name in (*FLOATS, *COMPLEXES, *INTEGERS, "bool")
+}
+_NAMES = {dtype: name for name, dtype in IN_MEMORY.items() if name != "bfloat16"}
+
+
+def dtype_of(array: Array) -> str:
+    """Name an array's element type, refusing strings, objects and the like."""
+    name = _NAMES.get(array.dtype) or array.dtype.name
+    if name not in IN_MEMORY:
+        raise InputError(f"expected an array of numbers, found dtype {array.dtype}")
+    return name
+
+
+def dtype_name(dtype: object) -> str:
+    """Name a dtype that a user gave as a string, a NumPy type or a Python type."""
+    if isinstance(dtype, str) and dtype in IN_MEMORY:
+        return dtype
+    if isinstance(dtype, type | np.dtype) and (name := np.dtype(dtype).name) in IN_MEMORY:
+        return name
+    raise SettingError(f"expected a dtype ({', '.join(IN_MEMORY)}), found {dtype!r}")
+
+
+def precision_name(precision: object) -> str:
+    """Like `dtype_name`, for the four floating-point precisions only."""
+    name = np.dtype(precision).name if isinstance(precision, type | np.dtype) else precision
+    if not isinstance(name, str) or name not in FLOATS:
+        raise SettingError(f"expected a precision ({', '.join(FLOATS)}), found {precision!r}")
+    return name
+
+
+def stored_size(dtype: str) -> int:
+    """Bytes per element in a file."""
+    return 2 if dtype == "bfloat16" else IN_MEMORY[dtype].itemsize
+
+
+@cache
+def promote(first: str, second: str) -> str:
+    """The type of a result. As in PyTorch, an integer never widens a float."""
+    if first == second:
+        return first
+    inexact = [name for name in (first, second) if name in FLOATS or name in COMPLEXES]
+    if len(inexact) == 1:
+        return inexact[0]
+    return np.promote_types(IN_MEMORY[first], IN_MEMORY[second]).name

@@ -1,0 +1,53 @@
+"""Every error and warning that mindlayers raises."""
+
+
+class MindLayersError(Exception):
+    """The base of every error raised for a bad file, setting, shape or device."""
+
+    # Filled in as the error passes up through the layers that were running.
+    _layer: str | None = None
+    _layer_path: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        message = super().__str__()
+        if self._layer is None:
+            return message
+        place = f" at {'.'.join(self._layer_path)!r}" if self._layer_path else ""
+        return f"{self._layer}{place}: {message}"
+
+
+class SettingError(MindLayersError, ValueError):
+    """A setting or argument has a wrong type or value."""
+
+
+class InputError(MindLayersError, ValueError):
+    """An array has a wrong shape or dtype, or holds an index or label out of range."""
+
+
+class FormatError(MindLayersError, ValueError):
+    """A file cannot be read, or a model cannot be written, in the format asked for."""
+
+
+class IntegrityError(FormatError):
+    """A file's content does not match its checksums."""
+
+
+class DeviceError(MindLayersError, RuntimeError):
+    """The device that was asked for does not work."""
+
+
+class FreedError(MindLayersError, RuntimeError):
+    """A layer or parameter was used after its last reference was freed."""
+
+
+class TraceError(MindLayersError, RuntimeError):
+    """Code asked a symbolic tensor for something that only a real one has."""
+
+
+class MindLayersWarning(UserWarning):
+    """The category of every warning that mindlayers gives."""
+
+
+def printable(text: str) -> str:
+    """Escape control characters, so that text from a file cannot drive a terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
