@@ -52,8 +52,21 @@ class Backend:
         if outside.any():
             raise allowed.error(int(values[outside].flat[0]))
 
+    def explain_out_of_memory(self, error: MemoryError) -> BaseException:
+        """The exception to raise for an allocation that failed inside an op."""
+        return error
+
+    def trim_memory(self) -> None:
+        """Hand cached blocks back to the device."""
+
+
+HOST = Backend()
+
 
 def to_host(array: Array) -> np.ndarray[Any, Any]:
     """The array in host memory; itself if it is there already."""
-    host: np.ndarray[Any, Any] = array if isinstance(array, np.ndarray) else array.get()
-    return host
+    if isinstance(array, np.ndarray):
+        return array
+    from mindlayers._backends.cuda.backend import download
+
+    return download(array)

@@ -1,0 +1,201 @@
+"""Finds out whether a GPU works and, if it does not, why and what to do about it."""
+
+import ctypes
+import os
+import sys
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from mindlayers._errors import printable
+
+if TYPE_CHECKING:
+    from mindlayers._backends.cuda.backend import CudaBackend
+
+DRIVER_LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
+INSTALL = 'pip install "mindlayers[cuda13]" (or [cuda12] for a driver older than 580)'
+
+# CUDA's status codes
+_OUT_OF_MEMORY = 2
+_NOT_INITIALISED = 3
+_DRIVER_INSUFFICIENT = 35
+_BUSY = 46
+_NO_DEVICE = 100
+_INVALID_DEVICE = 101
+_DRIVER_MISMATCH = (803, 804)
+
+
+@dataclass(frozen=True)
+class Failure:
+    reason: str
+    remedy: str
+    cause: BaseException | None = None
+    out_of_memory: bool = False
+
+
+NO_DRIVER = Failure(
+    "no NVIDIA driver was found",
+    f"For a GPU, install NVIDIA's driver, then {INSTALL}. Start a container with --gpus.",
+)
+
+# Both are keyed by process, because CUDA does not survive a fork.
+_backends: dict[tuple[int, int, bool], "CudaBackend"] = {}
+_failures: dict[tuple[int, int], Failure] = {}
+
+
+def probe(index: int, tf32: bool, look_for_driver: bool) -> "CudaBackend | Failure":
+    """The back end for a card, once it has run a kernel and a matrix product correctly.
+
+    With `look_for_driver`, CuPy's slow import is spared where there is no driver, and an earlier
+    failure is repeated rather than tried again.
+    """
+    card = (os.getpid(), index)
+    if (backend := _backends.get((*card, tf32))) is not None:
+        return backend
+    if look_for_driver and card in _failures:
+        return _failures[card]
+    if look_for_driver and "cupy" not in sys.modules and not _has_driver():
+        return NO_DRIVER
+    if (failure := _try_card(index)) is not None:
+        if not failure.out_of_memory:
+            _failures[card] = failure
+        return failure
+
+    from mindlayers._backends.cuda.backend import CudaBackend
+
+    backend = _backends[*card, tf32] = CudaBackend(index, tf32)
+    return backend
+
+
+def started_backends() -> list["CudaBackend"]:
+    return [backend for key, backend in _backends.items() if key[0] == os.getpid()]
+
+
+def _has_driver() -> bool:
+    try:
+        ctypes.CDLL(DRIVER_LIBRARY)
+    except OSError:
+        return False
+    return True
+
+
+def _try_card(index: int) -> Failure | None:
+    try:
+        import cupy
+    except Exception as error:  # a broken installation can raise anything
+        if isinstance(error, ModuleNotFoundError) and error.name == "cupy":
+            return Failure("CuPy is not installed", f"Run {INSTALL}.", error)
+        return Failure(
+            f"CuPy cannot be imported ({_brief(error)})",
+            f"Uninstall every cupy package, then run {INSTALL}.",
+            error,
+        )
+    try:
+        return _check_card(cupy, index)
+    except Exception as error:
+        return _diagnose(cupy, index, error)
+
+
+def _check_card(cupy: Any, index: int) -> Failure | None:
+    count = cupy.cuda.runtime.getDeviceCount()
+    if index >= count:
+        return _no_such_card(index, count)
+    values = np.arange(16, dtype=np.float32).reshape(4, 4)
+    with cupy.cuda.Device(index):
+        uploaded = cupy.asarray(values)
+        product = ((uploaded + uploaded) @ uploaded).get()
+    if np.array_equal(product, (values + values) @ values):
+        return None
+    return Failure(
+        "the GPU gave a wrong answer to a small matrix product",
+        f"Check the card with nvidia-smi, then reinstall the driver and run {INSTALL}.",
+    )
+
+
+def _no_such_card(index: int, count: int, cause: Exception | None = None) -> Failure:
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if count:
+        return Failure(
+            f"there is no GPU number {index} among the {count} that CUDA sees",
+            f"Choose a number from 0 to {count - 1}, or check CUDA_VISIBLE_DEVICES.",
+        )
+    if visible is not None:
+        return Failure(
+            f"CUDA_VISIBLE_DEVICES={visible!r} leaves no GPU visible",
+            "Unset CUDA_VISIBLE_DEVICES, or set it to a number that nvidia-smi lists.",
+            cause,
+        )
+    return Failure(
+        "the NVIDIA driver sees no GPU",
+        "Check that nvidia-smi lists a card. Start a container with --gpus.",
+        cause,
+    )
+
+
+def _diagnose(cupy: Any, index: int, error: Exception) -> Failure:
+    status = getattr(error, "status", None) if "CUDA" in type(error).__name__ else None
+    if isinstance(error, MemoryError) or status == _OUT_OF_MEMORY:
+        remedy = "Stop a program that nvidia-smi lists, or set MINDLAYERS_DEVICE=cpu."
+        return Failure(f"GPU {index} is out of memory", remedy, error, out_of_memory=True)
+    if status in (_NO_DEVICE, _INVALID_DEVICE):
+        return _no_such_card(index, 0, error)
+    reason, remedy = _explain_status(cupy, status) or _explain_library(cupy, index, error)
+    return Failure(reason, remedy, error)
+
+
+def _explain_status(cupy: Any, status: int | None) -> tuple[str, str] | None:
+    if status == _DRIVER_INSUFFICIENT:
+        version = cupy.cuda.runtime.driverGetVersion()
+        if not version:
+            return NO_DRIVER.reason, NO_DRIVER.remedy
+        major, minor = version // 1000, version % 1000 // 10
+        older = ', or uninstall cupy-cuda13x and pip install "mindlayers[cuda12]" (cupy-cuda12x)'
+        return (
+            f"the NVIDIA driver is too old for this CuPy: it stops at CUDA {major}.{minor}",
+            f"Update the driver{older if major == 12 else ''}.",
+        )
+    if status in _DRIVER_MISMATCH:
+        return (
+            "the NVIDIA driver's library does not match its kernel module",
+            "Reboot after a driver update. In a container, use the host's driver library.",
+        )
+    if status == _NOT_INITIALISED:
+        return (
+            "CUDA cannot start, as happens in a process forked after its parent used the GPU",
+            'Start workers with multiprocessing\'s "spawn" method, or fork before using the GPU.',
+        )
+    if status == _BUSY:
+        return (
+            "the GPU is in exclusive use by another process",
+            "Wait for the program that nvidia-smi lists, or choose another card with 'cuda:N'.",
+        )
+    return None
+
+
+def _explain_library(cupy: Any, index: int, error: Exception) -> tuple[str, str]:
+    text = f"{type(error).__name__} {error}".lower()
+    if "gpu-architecture" in text or "unsupported gpu" in text or "no kernel image" in text:
+        capability = cupy.cuda.Device(index).compute_capability
+        if int(capability) < 75:
+            return (
+                f"the card (sm_{capability}) is older than this CUDA supports",
+                'Uninstall cupy-cuda13x and pip install "mindlayers[cuda12]".',
+            )
+        return f"the card (sm_{capability}) is newer than this CUDA supports", f"Run {INSTALL}."
+    libraries = f"Run {INSTALL}, which brings CUDA's libraries and headers."
+    if isinstance(error, ImportError) or "libnotfound" in text:
+        for library in ("NVRTC", "cuBLAS", "cuRAND"):
+            if library.lower() in text:
+                return f"CUDA's {library} library was not found", libraries
+    if "header" in text or "cannot open source file" in text:
+        return "CUDA's headers were not found", libraries
+    return (
+        f"the GPU failed its self-check ({_brief(error)})",
+        'Run python -c "import cupy; cupy.show_config()" to see what CuPy finds.',
+    )
+
+
+def _brief(error: BaseException) -> str:
+    lines = [line.strip() for line in str(error).splitlines() if any(map(str.isalnum, line))]
+    return printable(": ".join([type(error).__name__, *lines[:1]])[:200])
