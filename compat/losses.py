@@ -1,0 +1,185 @@
+"""Losses, before any reduction."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from mindlayers._dtypes import Array
+from mindlayers.compat import special
+from mindlayers.compat.chunks import elementwise, kept
+from mindlayers.compat.kernel import Context, kernel
+from mindlayers.compat.rows import row_sums
+from mindlayers.compat.softmax import log_softmax, softmax
+
+# PyTorch's bounds, which keep binary cross-entropy finite at probabilities of 0 and 1.
+_LOWEST_LOG = -100
+_LOWEST_VARIANCE = 1e-12
+
+
+def _huber(xp: Any, x: Array, target: Array, delta: float) -> Array:
+    distance = xp.abs(x - target)
+    quadratic = xp.minimum(distance, delta)
+    return quadratic * (distance - 0.5 * quadratic)
+
+
+def _logs(xp: Any, x: Array) -> tuple[Array, Array]:
+    return xp.maximum(xp.log(x), _LOWEST_LOG), xp.maximum(xp.log1p(-x), _LOWEST_LOG)
+
+
+def _binary(xp: Any, x: Array, target: Array) -> Array:
+    yes, no = _logs(xp, x)
+    return (target - 1) * no - target * yes
+
+
+def _binary_by_target(xp: Any, x: Array, target: Array) -> Array:
+    yes, no = _logs(xp, x)
+    return no - yes
+
+
+def _logistic(xp: Any, x: Array, target: Array, positive: Array) -> Array:
+    tail = xp.log1p(xp.exp(-xp.abs(x)))
+    return (1 - target) * (tail + xp.maximum(x, 0)) + positive * target * (tail - xp.minimum(x, 0))
+
+
+def _logistic_by_input(xp: Any, x: Array, target: Array, positive: Array) -> Array:
+    return special.sigmoid(xp, x) * (1 + (positive - 1) * target) - positive * target
+
+
+def _logistic_by_target(xp: Any, x: Array, target: Array, positive: Array) -> Array:
+    return (positive - 1) * special.softplus(xp, -x) - x
+
+
+# By name, functions of (xp, input, target, *more): the loss, then its slope by each array.
+FORMULAS: dict[str, tuple[Callable[..., Array], ...]] = {
+    "mse": (
+        lambda xp, x, t: xp.square(x - t),
+        lambda xp, x, t: 2 * (x - t),
+        lambda xp, x, t: 2 * (t - x),
+    ),
+    "l1": (
+        lambda xp, x, t: xp.abs(x - t),
+        lambda xp, x, t: xp.sign(x - t),
+        lambda xp, x, t: xp.sign(t - x),
+    ),
+    "huber": (
+        _huber,
+        lambda xp, x, t, delta: xp.clip(x - t, -delta, delta),
+        lambda xp, x, t, delta: xp.clip(t - x, -delta, delta),
+    ),
+    "binary": (
+        _binary,
+        lambda xp, x, t: (x - t) / xp.maximum(x * (1 - x), _LOWEST_VARIANCE),
+        _binary_by_target,
+    ),
+    "logistic": (
+        _logistic,
+        _logistic_by_input,
+        _logistic_by_target,
+        lambda xp, x, t, positive: t * special.softplus(xp, -x),
+    ),
+    "kl": (
+        lambda xp, x, t: kept(xp, t * (xp.log(t) - x), t != 0),
+        lambda xp, x, t: -t,
+        lambda xp, x, t: kept(xp, xp.log(t) + 1 - x, t != 0),
+    ),
+    "kl_of_logs": (
+        lambda xp, x, t: kept(xp, xp.exp(t) * (t - x), t != -np.inf),
+        lambda xp, x, t: -xp.exp(t),
+        lambda xp, x, t: kept(xp, xp.exp(t) * (t - x + 1), t != -np.inf),
+    ),
+}
+
+
+@kernel
+def pointwise_loss(k: Context, name: str, settings: tuple[float, ...], *arrays: Array) -> Array:
+    loss = FORMULAS[name][0]
+    return elementwise(k, lambda *parts: loss(k.xp, *parts, *settings), *arrays)
+
+
+@kernel
+def pointwise_loss_backward(
+    k: Context, grad: Array, position: int, name: str, settings: tuple[float, ...], *arrays: Array
+) -> Array:
+    """The gradient of `arrays[position]`, in the shape of the first array."""
+    slope = FORMULAS[name][1 + position]
+
+    def gradient(*parts: Array) -> Array:
+        return slope(k.xp, *parts[:-1], *settings) * parts[-1]
+
+    return elementwise(k, gradient, *arrays, grad)
+
+
+@kernel
+def label_weights(
+    k: Context, labels: Array, weight: Array | None, ignore_index: int, dtype: Any
+) -> Array:
+    """Each label's weight in a mean: its class's, or zero if it is ignored."""
+    counted = labels != ignore_index
+    if weight is None:
+        return counted.astype(dtype)
+    return (weight[labels * counted] * counted).astype(dtype, copy=False)
+
+
+def _is_label(k: Context, labels: Array, classes: int) -> Array:
+    return labels[:, None] == k.xp.arange(classes)
+
+
+@kernel
+def nll(k: Context, logs: Array, labels: Array, weight: Array | None, ignore_index: int) -> Array:
+    """The loss of each row of (rows, classes) log-probabilities."""
+    counted = labels != ignore_index
+    picked = logs[k.xp.arange(len(labels)), labels * counted]
+    return -kept(k.xp, picked, counted) * label_weights(k, labels, weight, ignore_index, logs.dtype)
+
+
+@kernel
+def nll_backward(
+    k: Context, grad: Array, labels: Array, weight: Array | None, ignore_index: int, classes: int
+) -> Array:
+    pull = -grad * label_weights(k, labels, weight, ignore_index, grad.dtype)
+    return kept(k.xp, pull[:, None], _is_label(k, labels, classes))
+
+
+@kernel
+def cross_entropy(
+    k: Context,
+    logits: Array,
+    labels: Array,
+    weight: Array | None,
+    ignore_index: int,
+    smoothing: float,
+) -> Array:
+    """The loss of each row of (rows, classes) logits."""
+    logs = log_softmax(k, logits, -1)
+    losses = nll(k, logs, labels, weight, ignore_index)
+    if not smoothing:
+        return losses
+    spread = row_sums(k, logs if weight is None else logs * weight, smoothing / logs.shape[1])
+    return (1 - smoothing) * losses - kept(k.xp, spread, labels != ignore_index)
+
+
+@kernel
+def cross_entropy_backward(
+    k: Context,
+    grad: Array,
+    logits: Array,
+    labels: Array,
+    weight: Array | None,
+    ignore_index: int,
+    smoothing: float,
+) -> Array:
+    xp, classes = k.xp, logits.shape[1]
+    counted = labels != ignore_index
+    on_label = grad * label_weights(k, labels, weight, ignore_index, grad.dtype)
+    d_logits = softmax(k, logits, -1).astype(grad.dtype, copy=False)
+    if smoothing:
+        on_label *= 1 - smoothing
+        gains = xp.ones(classes, grad.dtype) if weight is None else weight
+        on_each = kept(xp, grad, counted) * (smoothing / classes)
+        d_logits *= (on_label + on_each * gains.sum())[:, None]
+        d_logits -= on_each[:, None] * gains
+    else:
+        d_logits *= on_label[:, None]
+    d_logits[xp.arange(len(labels)), labels * counted] -= on_label
+    return d_logits

@@ -1,0 +1,93 @@
+"""Normalisation of each row of a matrix, and across neighbouring channels."""
+
+import numpy as np
+
+from mindlayers._dtypes import Array
+from mindlayers.compat.chunks import row_runs
+from mindlayers.compat.kernel import Context, kernel
+from mindlayers.compat.rows import row_dots, row_sums, wide_row_dots
+
+
+@kernel
+def layer_norm(
+    k: Context, x: Array, weight: Array | None, bias: Array | None, eps: float, centred: bool
+) -> tuple[Array, Array, Array]:
+    """The normalised rows, their means, and the reciprocals of their deviations.
+
+    Unless `centred`, the means are taken as zero, which makes this RMS normalisation.
+    """
+    xp = k.xp
+    count, width = x.shape
+    y = xp.empty(x.shape, x.dtype)
+    mean, rstd = xp.zeros(count, x.dtype), xp.empty(count, x.dtype)
+    with np.errstate(all="ignore"):
+        for run in row_runs(k, count, width):
+            rows, out = x[run], y[run]
+            if centred:
+                mean[run] = row_sums(k, rows, 1 / width)
+                rows = xp.subtract(rows, mean[run, None], out=out)
+            rstd[run] = 1 / xp.sqrt(wide_row_dots(k, rows, rows) / width + eps)
+            xp.multiply(rows, rstd[run, None], out=out)
+            if weight is not None:
+                out *= weight
+            if bias is not None:
+                out += bias
+    return y, mean, rstd
+
+
+@kernel
+def layer_norm_backward(
+    k: Context, grad: Array, x: Array, weight: Array | None, mean: Array, rstd: Array, centred: bool
+) -> tuple[Array, Array, Array]:
+    """Gradients of the input, the weight and the bias."""
+    xp = k.xp
+    count, width = x.shape
+    d_x = xp.empty(x.shape, x.dtype)
+    d_weight, d_bias = xp.zeros(width), xp.zeros(width)
+    with np.errstate(all="ignore"):
+        for run in row_runs(k, count, width):
+            upstream, scale = grad[run], rstd[run, None]
+            normal = xp.subtract(x[run], mean[run, None], out=d_x[run])
+            normal *= scale
+            d_weight += row_dots(k, upstream.T, normal.T)
+            d_bias += row_sums(k, upstream.T)
+            if weight is not None:
+                upstream = upstream * weight
+            normal *= row_dots(k, upstream, normal)[:, None] / -width
+            normal += upstream
+            if centred:
+                normal -= row_sums(k, upstream, 1 / width)[:, None]
+            normal *= scale
+    return d_x, d_weight.astype(x.dtype), d_bias.astype(x.dtype)
+
+
+def _channel_window_sums(x: Array, before: int, after: int) -> Array:
+    sums = x.copy(order="K")
+    for distance in range(1, min(before, x.shape[1] - 1) + 1):
+        sums[:, distance:] += x[:, :-distance]
+    for distance in range(1, min(after, x.shape[1] - 1) + 1):
+        sums[:, :-distance] += x[:, distance:]
+    return sums
+
+
+def _response(x: Array, size: int, alpha: float, offset: float) -> Array:
+    return offset + alpha / size * _channel_window_sums(x * x, size // 2, (size - 1) // 2)
+
+
+@kernel
+def local_response_norm(
+    k: Context, x: Array, size: int, alpha: float, beta: float, offset: float
+) -> Array:
+    with np.errstate(all="ignore"):
+        return x * _response(x, size, alpha, offset) ** -beta
+
+
+@kernel
+def local_response_norm_backward(
+    k: Context, grad: Array, x: Array, size: int, alpha: float, beta: float, offset: float
+) -> Array:
+    with np.errstate(all="ignore"):
+        response = _response(x, size, alpha, offset)
+        direct = grad * response**-beta
+        through = _channel_window_sums(direct * x / response, (size - 1) // 2, size // 2)
+        return direct - 2 * alpha * beta / size * x * through

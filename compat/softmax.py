@@ -1,0 +1,114 @@
+"""Softmax and its logarithm."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from mindlayers._dtypes import Array
+from mindlayers.compat.chunks import row_runs
+from mindlayers.compat.kernel import Context, kernel
+from mindlayers.compat.rows import row_dots, row_sums
+
+# Totals of exponentials between these bounds have lost nothing to underflow or overflow.
+SAFE_TOTALS = (1e-6, 1e15)
+
+
+def _along(k: Context, axis: int, fill: Callable[..., None], *arrays: Array) -> Array:
+    """Call `fill(out, *arrays)` on cache-sized pieces whose last axis is `axis`."""
+    shape = arrays[0].shape
+    if 0 in shape:
+        return k.xp.empty_like(arrays[0])
+    if axis % len(shape) == len(shape) - 1:
+        result = k.xp.empty(shape, arrays[0].dtype)
+        views = [a.reshape(-1, shape[-1]) for a in (result, *arrays)]
+    else:
+        result = k.xp.empty_like(arrays[0])
+        views = [k.xp.moveaxis(a, axis, -1) for a in (result, *arrays)]
+    count = len(views[0])
+    with np.errstate(all="ignore"):
+        for run in row_runs(k, count, result.size // count):
+            fill(*(view[run] for view in views))
+    return result
+
+
+def _exponentials(k: Context, out: Array, x: Array) -> Array:
+    """Fill `out` with `exp(x - shift)`, for a safe shift of each row; return the rows' totals."""
+    if not k.on_host:
+        k.xp.exp(x - x.max(axis=-1, keepdims=True), out=out)
+        return row_sums(k, out)
+    # Finding a row's maximum costs more than its exponentials, and few rows need it.
+    totals = row_sums(k, np.exp(x, out=out))
+    unsafe = ~((totals > SAFE_TOTALS[0]) & (totals < SAFE_TOTALS[1]))
+    if unsafe.any():
+        rows = x[unsafe]
+        rows -= rows.max(axis=-1, keepdims=True)
+        out[unsafe] = np.exp(rows, out=rows)
+        totals[unsafe] = row_sums(k, rows)
+    return totals
+
+
+@kernel
+def softmax(k: Context, x: Array, axis: int) -> Array:
+    def fill(out: Array, x: Array) -> None:
+        out /= _exponentials(k, out, x)[..., None]
+
+    return _along(k, axis, fill, x)
+
+
+@kernel
+def softmax_backward(k: Context, grad: Array, y: Array, axis: int) -> Array:
+    def fill(out: Array, y: Array, grad: Array) -> None:
+        k.xp.subtract(grad, row_dots(k, grad, y)[..., None], out=out)
+        out *= y
+
+    return _along(k, axis, fill, y, grad)
+
+
+@kernel
+def log_softmax(k: Context, x: Array, axis: int) -> Array:
+    def fill(out: Array, x: Array) -> None:
+        k.xp.subtract(x, x.max(axis=-1, keepdims=True), out=out)
+        out -= k.xp.log(row_sums(k, k.xp.exp(out)))[..., None]
+
+    return _along(k, axis, fill, x)
+
+
+@kernel
+def log_softmax_backward(k: Context, grad: Array, y: Array, axis: int) -> Array:
+    def fill(out: Array, y: Array, grad: Array) -> None:
+        k.xp.exp(y, out=out)
+        out *= -row_sums(k, grad)[..., None]
+        out += grad
+
+    return _along(k, axis, fill, y, grad)
+
+
+def hide(k: Context, scores: Array, mask: Array | None, first_row: int | None) -> None:
+    """Apply the masks of `masked_softmax` in place."""
+    hidden, shown = scores.dtype.type(-np.inf), scores.dtype.type(0)
+    if mask is not None:
+        scores += k.xp.where(mask, shown, hidden) if mask.dtype == bool else mask
+    if first_row is not None:
+        rows, columns = scores.shape[-2:]
+        past = k.xp.arange(first_row, columns) <= k.xp.arange(first_row, first_row + rows)[:, None]
+        scores[..., first_row:] += k.xp.where(past, shown, hidden)
+
+
+@kernel
+def masked_softmax(k: Context, scores: Array, mask: Array | None, first_row: int | None) -> Array:
+    """Softmax along the last axis, in which a row that is masked whole gives zeros.
+
+    `mask` is added to the scores, or is boolean and true where a score counts. Unless
+    `first_row` is None, row `i` sees only the columns up to `first_row + i`.
+    """
+    xp = k.xp
+    if not scores.size:
+        return xp.empty_like(scores)
+    weights = scores.copy()
+    with np.errstate(all="ignore"):
+        hide(k, weights, mask, first_row)
+        limits = np.finfo(weights.dtype)
+        weights -= xp.maximum(weights.max(axis=-1, keepdims=True), limits.min)
+        xp.exp(weights, out=weights)
+        weights /= xp.maximum(row_sums(k, weights), limits.tiny)[..., None]
+    return weights
