@@ -68,3 +68,8 @@ def empty_as(xp: Any, x: Array, shape: tuple[int, ...], dtype: Any = None) -> Ar
     if xp is np and is_channels_last(x):
         return channels_first(np.empty((shape[0], *shape[2:], shape[1]), dtype))
     return xp.empty(shape, dtype)
+
+
+def strided(x: Array, shape: tuple[int, ...], strides: tuple[int, ...]) -> Array:
+    """A view of a contiguous host array, whose bounds NumPy checks."""
+    return np.ndarray(shape, x.dtype, x, 0, strides)

@@ -1,0 +1,122 @@
+"""Winograd's F(4x4, 3x3): a 3x3 convolution with a quarter of the multiplications.
+
+Each 6x6 patch of the input and each filter are transformed to 36 values, whose 36 products over
+the channels transform back to 4x4 outputs. A 2-D transform is the Kronecker square of a 1-D one.
+That takes more arithmetic than two 1-D passes, but it is one large matrix product, and no slower.
+"""
+
+import math
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from mindlayers._dtypes import Array
+from mindlayers.compat.routes import CACHE, Route
+from mindlayers.compat.tiles import scratch, strided
+from mindlayers.compat.windows import Sizes
+
+_TRANSFORMS: dict[str, list[list[float]]] = {
+    "input": [
+        [4, 0, -5, 0, 1, 0],
+        [0, -4, -4, 1, 1, 0],
+        [0, 4, -4, -1, 1, 0],
+        [0, -2, -1, 2, 1, 0],
+        [0, 2, -1, -2, 1, 0],
+        [0, 4, 0, -5, 0, 1],
+    ],
+    "filter": [
+        [1 / 4, 0, 0],
+        [-1 / 6, -1 / 6, -1 / 6],
+        [-1 / 6, 1 / 6, -1 / 6],
+        [1 / 24, 1 / 12, 1 / 6],
+        [1 / 24, -1 / 12, 1 / 6],
+        [0, 0, 1],
+    ],
+    "output": [
+        [1, 1, 1, 1, 1, 0],
+        [0, 1, -1, 2, -2, 0],
+        [0, 1, 1, 4, 4, 0],
+        [0, 1, -1, 8, -8, 1],
+    ],
+}
+
+
+@cache
+def _transform(name: str, dtype: np.dtype[Any]) -> Array:
+    return np.kron(_TRANSFORMS[name], _TRANSFORMS[name]).astype(dtype)
+
+
+def saves_time(shape: Sizes, batch: int, size: Sizes, reused: bool) -> bool:
+    """Whether to prefer this to im2col, by the cost of each in multiplications' worth of time."""
+    out, channels = shape[:2]
+    pixels, patches = batch * math.prod(size), batch * math.prod(-(-n // 4) for n in size)
+    filters = 20 if reused else 50  # moving a filter value costs as much as this many products
+    winograd = 36 * (patches + filters) * channels * out + patches * (1700 * channels + 900 * out)
+    return winograd < 9 * (pixels + filters) * channels * out + pixels * 80 * channels
+
+
+class Winograd(Route):
+    multiple = 4
+
+    def pixels_per_tile(self) -> int:
+        out, channels = self.shape[:2]
+        return 16 * max(CACHE // (18 * (channels + out)), min(channels, out, 256))
+
+    def pack(self, weight: Array) -> Array:
+        packed = _transform("filter", weight.dtype) @ weight.reshape(-1, 9).T
+        return packed.reshape(36, *self.shape[:2]).swapaxes(1, 2)
+
+    def apply(self, block: Array, packed: Array, out: Array) -> None:
+        patches, grid = self._patches(block)
+        products = scratch("columns", (36, patches.shape[1], self.shape[0]), out.dtype)
+        np.matmul(patches, packed, out=products)
+        squares = scratch("patches", (4, 4, *grid, self.shape[0]), out.dtype)
+        transform = _transform("output", out.dtype)
+        np.matmul(transform, products.reshape(36, -1), out=squares.reshape(16, -1))
+        whole = self._rounded_up(out, grid)
+        self._squares(whole)[...] = squares
+        if whole is not out:
+            out[...] = whole[:, : out.shape[1], : out.shape[2]]
+
+    def correlate(self, block: Array, gradient: Array) -> Array:
+        patches, grid = self._patches(block)
+        whole = self._rounded_up(gradient, grid)
+        if whole is not gradient:
+            whole.fill(0)
+            whole[:, : gradient.shape[1], : gradient.shape[2]] = gradient
+        squares = scratch("squares", (4, 4, *grid, self.shape[0]), block.dtype)
+        squares[...] = self._squares(whole)
+        products = scratch("columns", (36, patches.shape[1], self.shape[0]), block.dtype)
+        transform = _transform("output", block.dtype).T
+        np.matmul(transform, squares.reshape(16, -1), out=products.reshape(36, -1))
+        return products.swapaxes(1, 2) @ patches
+
+    def unpack(self, total: Array) -> Array:
+        return (total.reshape(36, -1).T @ _transform("filter", total.dtype)).reshape(self.shape)
+
+    def _patches(self, block: Array) -> tuple[Array, Sizes]:
+        """The transformed (36, patches, channels), and the patches' (samples, rows, columns)."""
+        samples, height, width, channels = block.shape
+        grid = (samples, height // 4, width // 4)
+        sample, row, pixel, item = block.strides
+        gathered = scratch("columns", (6, 6, *grid, channels), block.dtype)
+        steps = (row, pixel, sample, 4 * row, 4 * pixel, item)
+        gathered[...] = strided(block, gathered.shape, steps)
+        patches = scratch("patches", (36, math.prod(grid), channels), block.dtype)
+        transform = _transform("input", block.dtype)
+        np.matmul(transform, gathered.reshape(36, -1), out=patches.reshape(36, -1))
+        return patches, grid
+
+    @staticmethod
+    def _rounded_up(tile: Array, grid: Sizes) -> Array:
+        """The tile if it is made of whole squares, or else scratch that is."""
+        shape = (grid[0], 4 * grid[1], 4 * grid[2], tile.shape[3])
+        return tile if tile.shape == shape else scratch("columns", shape, tile.dtype)
+
+    @staticmethod
+    def _squares(tile: Array) -> Array:
+        """A view as (4, 4, samples, rows, columns, channels)."""
+        samples, height, width, channels = tile.shape
+        split = tile.reshape(samples, height // 4, 4, width // 4, 4, channels)
+        return split.transpose(2, 4, 0, 1, 3, 5)

@@ -1,0 +1,149 @@
+"""Every fast route against the plain one and PyTorch, on awkward shapes and small tiles."""
+
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+
+from mindlayers.compat import columns, convolution, host_convolution, routes, threads, winograd
+from mindlayers.compat.host_convolution import PreparedConvolution
+from mindlayers.compat.kernel import Context
+from mindlayers.compat.tiles import channels_first, channels_last
+from mindlayers.compat.windows import Window
+
+K = Context()
+SAME = Window((3, 3), (1, 1), (1, 1), ((1, 1), (1, 1)))
+
+
+@pytest.fixture(autouse=True)
+def default_threads():
+    yield
+    threads.set_threads(None)
+
+
+def random_case(kind, random):
+    def draw(low, high, count):
+        return tuple(int(n) for n in random.integers(low, high + 1, count))
+
+    rank = {"winograd": 2, "depthwise": draw(1, 2, 1)[0]}.get(kind, draw(1, 3, 1)[0])
+    kernel, stride, dilation = draw(1, 4, rank), draw(1, 3, rank), draw(1, 3, rank)
+    groups, channels, out = draw(1, 3, 1)[0], draw(1, 14, 1)[0], draw(1, 5, 1)[0]
+    pads = tuple(draw(-1, 4, 2) for _ in range(rank))
+    if kind == "winograd":
+        kernel, stride, dilation, groups = (3, 3), (1, 1), (1, 1), 1
+    elif kind == "depthwise":
+        groups, channels, out = draw(2, 6, 1)[0], 1, 1
+    elif kind == "pointwise":
+        kernel, pads = (1,) * rank, ((0, 0),) * rank
+        stride = draw(1, 2, 1) * rank
+    window = Window(kernel, stride, dilation, pads)
+    least = [max(3, window.span(axis) - sum(pads[axis])) for axis in range(rank)]
+    size = [n + extra for n, extra in zip(least, draw(0, 12 // rank + 3, rank))]
+    x = random.standard_normal((*draw(1, 4, 1), groups * channels, *size))
+    return x, random.standard_normal((groups * out, channels, *kernel)), window, groups
+
+
+def expected(x, weight, window, groups, random):
+    x, weight = torch.tensor(x, requires_grad=True), torch.tensor(weight, requires_grad=True)
+    padded = torch.nn.functional.pad(x, [n for pair in reversed(window.pads) for n in pair])
+    convolve = getattr(torch, f"conv{x.ndim - 2}d")
+    y = convolve(padded, weight, None, window.stride, 0, window.dilation, groups)
+    gradient = random.standard_normal(y.shape)
+    y.backward(torch.tensor(gradient))
+    return gradient, (y.detach().numpy(), x.grad.numpy(), weight.grad.numpy())
+
+
+@pytest.mark.parametrize("kind", ["general", "winograd", "depthwise", "pointwise"])
+@pytest.mark.parametrize("seed", range(30))
+def test_routes_agree_with_pytorch(kind, seed, monkeypatch):
+    random = np.random.default_rng(seed)
+    x, weight, window, groups = random_case(kind, random)
+    gradient, wanted = expected(x, weight, window, groups, random)
+    monkeypatch.setattr(host_convolution, "saves_time", lambda *_: True)
+    if seed % 2:
+        for route in (routes.Unrolled, routes.Depthwise, winograd.Winograd):
+            monkeypatch.setattr(route, "pixels_per_tile", lambda _: seed * 3)
+        monkeypatch.setattr(columns, "HOST_WORKSPACE", seed * 100)
+        threads.set_threads(1 + seed % 3)
+    if seed % 4 > 1:
+        x, gradient = (channels_first(channels_last(a).copy()) for a in (x, gradient))
+    fast = (
+        PreparedConvolution(weight, None, window, groups)(x),
+        host_convolution.input_gradient(gradient, weight, x.shape[2:], window, groups),
+        host_convolution.weight_gradient(gradient, x, window, groups),
+    )
+    plain = (
+        columns.forward(K, x, weight, window, groups),
+        columns.input_gradient(K, gradient, weight, x.shape[2:], window, groups),
+        columns.weight_gradient(K, gradient, x, window, groups),
+    )
+    for found, answer in zip(fast + plain, wanted * 2):
+        np.testing.assert_allclose(found, answer, rtol=0, atol=1e-9, strict=True)
+
+
+def wide_layer(dtype=np.float32):
+    random = np.random.default_rng(0)
+    x = random.random((3, 64, 23, 30)).astype(dtype)
+    assert winograd.saves_time((48, 64, 3, 3), 3, (23, 30), reused=False)
+    return x, random.standard_normal((48, 64, 3, 3)).astype(dtype), random
+
+
+def test_winograd_is_accurate_in_float32():
+    x, weight, random = wide_layer()
+    gradient, wanted = expected(x.astype(float), weight.astype(float), SAME, 1, random)
+    gradient = gradient.astype(np.float32)
+    found = (
+        convolution.convolve(K, x, weight, None, SAME, 1),
+        convolution.convolve_input_gradient(K, gradient, weight, x.shape[2:], SAME, 1),
+        convolution.convolve_weight_gradient(K, gradient, x, SAME, 1),
+    )
+    for ours, answer in zip(found, wanted):
+        assert ours.dtype == np.float32
+        assert abs(ours - answer).max() < 2e-5 * abs(answer).max()
+
+
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+def test_a_bad_sample_reaches_neither_another_nor_a_later_call(poison):
+    x, weight, _ = wide_layer()
+    prepared = PreparedConvolution(weight, None, SAME, 1)
+    clean = prepared(x)
+    spoiled = x.copy()
+    spoiled[1] = poison
+    y = prepared(spoiled)
+    assert not np.isfinite(y[1]).any()
+    np.testing.assert_array_equal(y[[0, 2]], clean[[0, 2]])
+    np.testing.assert_array_equal(prepared(x), clean)
+
+
+def test_bias_residual_and_clamp_from_many_threads():
+    x, weight, random = wide_layer(np.float64)
+    bias, residual = random.standard_normal(48), random.standard_normal((3, 48, 23, 30))
+    prepared = PreparedConvolution(weight, bias, SAME, 1)
+    threads.set_threads(2)
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda n: prepared(x * n, residual, (0, 6)), range(6)))
+    plain = columns.forward(K, x, weight, SAME, 1)
+    for n, y in enumerate(results):
+        answer = np.clip(plain * n + bias[:, None, None] + residual, 0, 6)
+        np.testing.assert_allclose(y, answer, rtol=0, atol=1e-9)
+
+
+@pytest.mark.parametrize("shape", [(256, 8, 32, 32), (1, 8, 512, 512), (1, 8, 512 * 512)])
+def test_workspace_is_bounded(shape):
+    rank = len(shape) - 2
+    window = Window((5,) * rank, (1,) * rank, (1,) * rank, ((2, 2),) * rank)
+    x, weight = np.ones(shape, np.float32), np.ones((8, 8, *window.kernel), np.float32)
+    for work in (
+        lambda: convolution.convolve(K, x, weight, None, window, 1),
+        lambda: convolution.convolve_input_gradient(K, x, weight, shape[2:], window, 1),
+        lambda: convolution.convolve_weight_gradient(K, x, x, window, 1),
+        lambda: columns.forward(K, x, weight, window, 1),
+    ):
+        threads.set_threads(1)
+        tracemalloc.start()
+        work()
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert peak < 1.75 * x.nbytes

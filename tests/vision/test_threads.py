@@ -1,0 +1,115 @@
+import contextvars
+import os
+import subprocess
+import sys
+import threading
+
+import pytest
+from threadpoolctl import threadpool_info, threadpool_limits
+
+from mindlayers._errors import SettingError
+from mindlayers.compat import threads
+
+
+@pytest.fixture(autouse=True)
+def two_threads():
+    threads.set_threads(2)
+    yield
+    threads.set_threads(None)
+
+
+def blas_threads():
+    return {pool["num_threads"] for pool in threadpool_info() if "numpy" in pool["filepath"]}
+
+
+def test_items_run_side_by_side_and_come_back_in_order():
+    meeting = threading.Barrier(2, timeout=60)
+    results = threads.run_parallel(lambda n: (meeting.wait(), n * n)[1], range(6))
+    assert results == [0, 1, 4, 9, 16, 25]
+
+
+def test_nested_work_stays_in_its_thread_and_sees_the_context():
+    variable = contextvars.ContextVar("variable")
+    variable.set("seen")
+    meeting = threading.Barrier(2, timeout=60)
+
+    def outer(_):
+        meeting.wait()
+        inner = threads.run_parallel(lambda _: threading.get_ident(), range(4))
+        return set(inner) == {threading.get_ident()}, threads.available_threads(), variable.get()
+
+    assert threads.run_parallel(outer, range(2)) == [(True, 1, "seen")] * 2
+    assert threads.available_threads() == 2
+
+
+@pytest.mark.skipif(not blas_threads(), reason="threadpoolctl cannot see this NumPy's BLAS")
+def test_blas_is_limited_during_work_and_restored_even_after_an_error():
+    with threadpool_limits(3, "blas"):
+        assert threads.run_parallel(lambda _: blas_threads(), range(2)) == [{1}, {1}]
+        with pytest.raises(ZeroDivisionError):
+            threads.run_parallel(lambda n: 1 / n, [1, 0, 2])
+        assert blas_threads() == {3}
+        threads.set_threads(threads._blas_default() + 1)
+        with threads.limited_blas():
+            threads.run_parallel(abs, range(2))
+            assert blas_threads() == {threads.get_threads()}
+        assert blas_threads() == {3}
+
+
+@pytest.mark.parametrize("count", [0, -1, 1.5, "2", True])
+def test_a_bad_count_is_refused(count):
+    with pytest.raises(SettingError, match="at least 1"):
+        threads.set_threads(count)
+    assert threads.get_threads() == 2
+
+
+@pytest.mark.parametrize(
+    ("files", "cores"),
+    [
+        ({"cpu.max": "150000 100000\n"}, 2),
+        ({"cpu.max": "max 100000\n"}, None),
+        ({"cpu/cpu.cfs_quota_us": "50000\n", "cpu/cpu.cfs_period_us": "100000\n"}, 1),
+        ({"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, None),
+        ({}, None),
+    ],
+)
+def test_container_quota(tmp_path, files, cores):
+    (tmp_path / "cpu").mkdir()
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    assert threads.container_quota(str(tmp_path)) == cores
+
+
+def output_of(script, **variables):
+    environment = {n: v for n, v in os.environ.items() if n != "OMP_NUM_THREADS"} | variables
+    command = [sys.executable, "-c", "from mindlayers.compat.threads import *\n" + script]
+    return subprocess.check_output(command, env=environment, text=True, timeout=120).strip()
+
+
+def test_the_default_respects_omp_num_threads():
+    assert output_of("print(get_threads())", OMP_NUM_THREADS="1,4") == "1"
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs CPU affinity")
+def test_the_default_respects_affinity():
+    script = (
+        "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))]); print(get_threads())"
+    )
+    assert output_of(script, OMP_NUM_THREADS="nonsense") == "1"
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_forked_child_gets_helpers_of_its_own():
+    script = """
+import os, threading
+def meet():
+    barrier = threading.Barrier(2, timeout=60)
+    return sorted(run_parallel(lambda _: barrier.wait(), range(2)))
+set_threads(2)
+meet()
+if os.fork() == 0:
+    print(meet(), flush=True)
+    os._exit(0)
+os.wait()
+"""
+    assert output_of(script) == "[0, 1]"
