@@ -1,4 +1,6 @@
-"""Matrix products. Other kernels multiply through here, so that a GPU can use tensor cores."""
+"""Matrix products and sums. Kernels multiply through here, so that a GPU can use tensor cores."""
+
+import math
 
 from mindlayers._dtypes import Array
 from mindlayers.compat.kernel import Context, kernel
@@ -11,3 +13,18 @@ def matmul(k: Context, a: Array, b: Array) -> Array:
         # One large product beats a batch of small ones, on both devices.
         return (a.reshape(-1, a.shape[-1]) @ b).reshape(*a.shape[:-1], b.shape[1])
     return a @ b
+
+
+_BLOCK_ROWS = 1024
+
+
+@kernel
+def sum_over(k: Context, x: Array, axes: tuple[int, ...]) -> Array:
+    """Sum floats over `axes`, given in order from 0, staying accurate however long they are."""
+    if not k.on_host or x.dtype != "float32":
+        return x.sum(axes)
+    # NumPy adds float32 rows one by one, which drifts. BLAS is quicker, and is safe on a block.
+    rows = math.prod(x.shape[: len(axes)])
+    if axes == tuple(range(len(axes))) and 0 < rows <= _BLOCK_ROWS and x.flags.c_contiguous:
+        return (k.xp.ones(rows, x.dtype) @ x.reshape(rows, -1)).reshape(x.shape[len(axes) :])
+    return k.xp.asarray(x.sum(axes, dtype="float64"), x.dtype)

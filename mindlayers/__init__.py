@@ -1,0 +1,94 @@
+"""Neural-network layers that save as JSON and run on CuPy or NumPy."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from mindlayers import init, layers, ops
+from mindlayers._backends import Device, current_device, trim_memory, use_device
+from mindlayers._core.fields import child, param
+from mindlayers._core.graph import Graph
+from mindlayers._core.layer import Layer
+from mindlayers._core.parameter import Parameter
+from mindlayers._core.precision import set_default_precision
+from mindlayers._core.random import seed
+from mindlayers._core.refcount import track_leaks
+from mindlayers._core.scope import is_training
+from mindlayers._core.sequential import Sequential
+from mindlayers._core.symbolic import Input
+from mindlayers._core.tape import Tape
+from mindlayers._core.tensor import Tensor
+from mindlayers._errors import (
+    DeviceError,
+    FormatError,
+    FreedError,
+    InputError,
+    IntegrityError,
+    MindLayersError,
+    MindLayersWarning,
+    SettingError,
+    TraceError,
+)
+from mindlayers.compat.threads import get_threads, set_threads
+from mindlayers.serialization.fields import Above, Max, Min
+
+if TYPE_CHECKING:
+    from mindlayers import interop, models, testing, training
+    from mindlayers._persistence import from_json, load
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Above",
+    "Device",
+    "DeviceError",
+    "FormatError",
+    "FreedError",
+    "Graph",
+    "Input",
+    "InputError",
+    "IntegrityError",
+    "Layer",
+    "Max",
+    "Min",
+    "MindLayersError",
+    "MindLayersWarning",
+    "Parameter",
+    "Sequential",
+    "SettingError",
+    "Tape",
+    "Tensor",
+    "TraceError",
+    "child",
+    "current_device",
+    "from_json",
+    "get_threads",
+    "init",
+    "interop",
+    "is_training",
+    "layers",
+    "load",
+    "models",
+    "ops",
+    "param",
+    "seed",
+    "set_default_precision",
+    "set_threads",
+    "testing",
+    "track_leaks",
+    "training",
+    "trim_memory",
+    "use_device",
+]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        """Load the larger parts on first use, so that a program starts quickly."""
+        if name in ("interop", "models", "testing", "training"):
+            return importlib.import_module(f"mindlayers.{name}")
+        if name in ("from_json", "load"):
+            return getattr(importlib.import_module("mindlayers._persistence"), name)
+        raise AttributeError(f"module 'mindlayers' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -16,6 +16,7 @@ Precision: TypeAlias = Literal["float64", "float32", "float16", "bfloat16"]
 FLOATS: tuple[str, ...] = get_args(Precision)
 HALVES = ("float16", "bfloat16")
 COMPLEXES = ("complex64", "complex128")
+INEXACT = frozenset(FLOATS + COMPLEXES)
 INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
 
 IN_MEMORY: dict[str, np.dtype[Any]] = {
@@ -60,7 +61,7 @@ def promote(first: str, second: str) -> str:
     """The type of a result. As in PyTorch, an integer never widens a float."""
     if first == second:
         return first
-    inexact = [name for name in (first, second) if name in FLOATS or name in COMPLEXES]
+    inexact = [name for name in (first, second) if name in INEXACT]
     if len(inexact) == 1:
         return inexact[0]
     return np.promote_types(IN_MEMORY[first], IN_MEMORY[second]).name

@@ -5,11 +5,15 @@ class MindLayersError(Exception):
     """The base of every error raised for a bad file, setting, shape or device."""
 
     # Filled in as the error passes up through the layers that were running.
+    _op: str | None = None
     _layer: str | None = None
+    _outermost_id = 0
     _layer_path: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         message = super().__str__()
+        if self._op is not None and self._op != (self._layer or "").partition(" ")[0].lower():
+            message = f"{self._op}: {message}"
         if self._layer is None:
             return message
         place = f" at {'.'.join(self._layer_path)!r}" if self._layer_path else ""

@@ -1,0 +1,1 @@
+"""The `mindlayers` command: one module for each subcommand."""

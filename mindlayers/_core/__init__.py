@@ -1,0 +1,1 @@
+"""Tensors, ops, the tape, layers and graphs. Private: import the names from `mindlayers`."""

@@ -1,0 +1,241 @@
+"""How a class body of typed fields becomes a constructor, a repr and a set of owned parts."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, Self, dataclass_transform
+
+import numpy as np
+
+from mindlayers._core import precision as precisions
+from mindlayers._core.fields import (
+    ArgumentError,
+    ChildRule,
+    Field,
+    ParameterRule,
+    bind_arguments,
+    declared_fields,
+    signature_of,
+)
+from mindlayers._core.parameter import Parameter
+from mindlayers._core.refcount import Counted
+from mindlayers._core.registry import is_built_in, register
+from mindlayers._core.structure import leaves, named_leaves
+from mindlayers._dtypes import precision_name
+from mindlayers._errors import InputError, MindLayersError, SettingError
+from mindlayers.serialization.fields import Referenced
+
+Migration = Callable[[dict[str, Any]], dict[str, Any]]
+
+
+class FrozenError(SettingError, AttributeError):
+    """An assignment to a layer's field."""
+
+
+class _ConstructorSignature:
+    def __get__(self, instance: object, owner: type[Declared]) -> inspect.Signature | None:
+        own_constructor = owner.__init__ is not Declared.__init__
+        return None if instance is not None or own_constructor else signature_of(owner._fields)
+
+
+@dataclass_transform(eq_default=False, frozen_default=True)
+class Declared(Counted, Referenced):
+    _fields: ClassVar[dict[str, Field]] = {}
+    _type: ClassVar[str | None] = None
+    _version: ClassVar[int] = 1
+    _migrations: ClassVar[Mapping[int, Migration]] = {}
+    # Fields whose parts are named without the field's own name: "0.weight", not "layers.0.weight".
+    _inline: ClassVar[tuple[str, ...]] = ()
+    __signature__ = _ConstructorSignature()
+
+    _members: dict[str, Any]  # the child layers and own parameters, by name
+    _metadata: dict[str, Any]
+    _cache: dict[str, Any]  # whatever can be worked out again, such as plans
+    _host_only = False
+
+    def __init_subclass__(
+        cls,
+        type: str | None = None,
+        version: int = 1,
+        migrations: Mapping[int, Migration] | None = None,
+    ) -> None:
+        own = declared_fields(cls)
+        if not is_built_in(cls):
+            _check_fields(cls, own, sys._getframe(1).f_locals)
+        cls._fields = {}
+        for base in reversed(cls.__bases__):
+            cls._fields.update(getattr(base, "_fields", {}))
+        cls._fields.update((field.name, field) for field in own)
+        if isinstance(version, bool) or not isinstance(version, int) or version < 1:
+            raise SettingError(f"{cls.__name__}: expected a version from 1, found {version!r}")
+        cls._type, cls._version, cls._migrations = type, version, dict(migrations or {})
+        if type is not None:
+            register(cls, type)  # type: ignore[arg-type]
+
+    def __init__(self, /, *args: Any, **kwargs: Any) -> None:
+        try:
+            given = bind_arguments(self._fields, args, kwargs)
+            chosen = given.get("precision")
+            given["precision"] = precisions.default() if chosen is None else precision_name(chosen)
+            self._construct(given, fresh=True)
+        except MindLayersError as error:
+            error._layer = error._layer or type(self).__name__
+            raise
+        precisions.widen_weights(self)
+
+    @classmethod
+    def _restore(cls, values: dict[str, Any], metadata: dict[str, Any] | None = None) -> Self:
+        """Rebuild a layer from fields that already have their types, changing and drawing nothing."""
+        layer = cls.__new__(cls)
+        layer._construct(values, fresh=False)
+        layer._metadata.update(metadata or {})
+        return layer
+
+    def _construct(self, given: dict[str, Any], fresh: bool) -> None:
+        state = self.__dict__
+        state.update(_members={}, _metadata={}, _cache={})
+        settings = [field for field in self._fields.values() if field.rule is None]
+        missing = [field.name for field in settings if field.required and field.name not in given]
+        if missing:
+            raise ArgumentError(f"expected a value for {' and '.join(missing)}")
+        for field in settings:
+            if field.name in given:
+                value = given[field.name]
+                state[field.name] = self._checked(field, value) if fresh else value
+            else:
+                state[field.name] = self._checked(field, field.default_value())
+        self.validate()
+        for field in self._fields.values():
+            if field.rule is not None:
+                state[field.name] = self._built(field, given.get(field.name), fresh)
+        state["_members"] = self._find_members()
+        for member in self._members.values():
+            member._check_alive()
+        self._start_counting()
+        for member in self._members.values():
+            member._add_owner(self)
+
+    def _checked(self, field: Field, value: Any) -> Any:
+        try:
+            return field.type.coerce(value)
+        except SettingError as error:
+            raise SettingError(f"{field.name}: {error}") from None
+
+    def _built(self, field: Field, given: Any, fresh: bool) -> Any:
+        if isinstance(field.rule, ChildRule):
+            if given is None and fresh:
+                with precisions.inheriting():
+                    given = field.rule.build(self)
+            return self._checked(field, given)
+        assert isinstance(field.rule, ParameterRule)
+        storage = "float64" if self.__dict__["precision"] == "float64" else "float32"
+        try:
+            return field.rule.build(self, given, storage, draw=fresh)
+        except (SettingError, InputError) as error:
+            raise SettingError(f"{field.name}: {error}") from None
+
+    def validate(self) -> None:
+        """Override this to check the settings against one another, and raise `SettingError`.
+
+        It runs before weights and children are made.
+        """
+
+    def _find_members(self) -> dict[str, Any]:
+        members: dict[str, Any] = {}
+        for name, field in self._fields.items():
+            value = self.__dict__[name]
+            if isinstance(value, Counted):
+                members[name] = value
+            elif isinstance(value, tuple | list | dict) and field.type.may_refer:
+                inline = name in self._inline or isinstance(field.rule, ParameterRule)
+                for path, leaf in named_leaves(value, "" if inline else name):
+                    if isinstance(leaf, Counted) and members.setdefault(path, leaf) is not leaf:
+                        raise SettingError(
+                            f"expected distinct names, found two parts named {path!r}"
+                        )
+        return members
+
+    def _values(self) -> dict[str, Any]:
+        """Every field by name: what a file stores, and `_restore` takes."""
+        self._check_alive()
+        return {name: self.__dict__[name] for name in self._fields}
+
+    def _owned(self) -> Iterable[Counted]:
+        return self._members.values()
+
+    def _array_fields(self) -> dict[str, int]:
+        """The bytes of bare arrays in each field that has any."""
+        sizes = {
+            name: sum(_bare_bytes(leaf) for leaf in leaves(self.__dict__.get(name)))
+            for name in self._fields
+        }
+        return {name: size for name, size in sizes.items() if size}
+
+    def _own_bytes(self) -> int:
+        return sum(self._array_fields().values())
+
+    def _drop_arrays(self) -> None:
+        self._cache.clear()
+        for name in self._array_fields():
+            del self.__dict__[name]
+
+    def _describe(self) -> str:
+        name = self.__dict__.get("name")
+        return type(self).__name__ + ("" if name is None else f" {name!r}")
+
+    if not TYPE_CHECKING:  # or a type checker would accept any attribute
+
+        def __getattr__(self, name):
+            if name in self._fields:
+                self._check_alive()
+            try:
+                return self.__dict__["_members"][name]
+            except KeyError:
+                raise AttributeError(f"{type(self).__name__} has no attribute {name!r}") from None
+
+        def __setattr__(self, name, value):
+            private = name.startswith("_") and not isinstance(value, Counted)
+            if private or isinstance(getattr(type(self), name, None), property):
+                return super().__setattr__(name, value)
+            remedy = "declare it as a field, so that it is saved"
+            if name == "precision":
+                remedy = "use set_precision()"
+            elif isinstance(self.__dict__.get(name), Parameter):
+                remedy = f"use {name}.assign(), or pass {name}= to the constructor to tie it"
+            elif name in self._fields:
+                remedy = f"use replace({name}=...) for a changed copy"
+            raise FrozenError(f"{type(self).__name__}.{name} cannot be assigned: {remedy}")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._restore, (self._values(), self._metadata), {"_host_only": self._host_only}
+
+    def __repr__(self) -> str:
+        if self._freed_at is not None:
+            return f"<{self._describe()}, freed>"
+        shown = []
+        for field in sorted(self._fields.values(), key=lambda field: field.keyword_only):
+            value = self.__dict__[field.name]
+            if field.rule is None and (field.required or repr(value) != repr(field.default)):
+                shown.append(f"{field.name}={value!r}")
+        return f"{type(self).__name__}({', '.join(shown)})"
+
+
+def _bare_bytes(leaf: object) -> int:
+    data = None if isinstance(leaf, Counted) else getattr(leaf, "_data", leaf)
+    return int(data.nbytes) if isinstance(data, np.ndarray) or hasattr(data, "device") else 0  # type: ignore[union-attr]
+
+
+def _check_fields(cls: type[Declared], own: list[Field], local_names: dict[str, Any]) -> None:
+    """Refuse, when the class is defined, what could not be saved later."""
+    layer_base = next(base for base in cls.__mro__ if Declared in base.__bases__)
+    for field in own:
+        if hasattr(layer_base, field.name):
+            raise SettingError(f"{cls.__name__}.{field.name}: every layer has this name already")
+        field.resolve(dict(local_names))
+    if "__post_init__" in vars(cls):
+        raise SettingError(
+            f"{cls.__name__}.__post_init__ would never run: check settings in validate(), "
+            "and build parts with param() or child()"
+        )

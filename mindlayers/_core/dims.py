@@ -1,0 +1,250 @@
+"""Sizes that are not known until a graph runs, and arithmetic on them."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Mapping
+from functools import reduce
+from typing import Any, NoReturn, TypeAlias
+
+from mindlayers._errors import InputError, SettingError, TraceError
+from mindlayers.serialization.fields import Referenced
+
+# A size is an int or a Dim. It is typed Any so that shape rules can treat both alike.
+Shape: TypeAlias = tuple[Any, ...]
+# An int, the name of a free axis, or (operator, operand, operand, ...).
+Expression: TypeAlias = Any
+_Terms: TypeAlias = dict[tuple[Expression, ...], int]
+
+_MOST_TERMS = 64
+_LONGEST_TEXT = 4096
+
+
+class Dim(Referenced):
+    """A free axis, or an expression of free axes. It equals its own text: `dim == "batch"`.
+
+    It is held as a polynomial, so that `(batch * 12) // batch` is plain 12.
+    """
+
+    __slots__ = ("_terms", "_text", "expression")
+
+    def __init__(self, name: str) -> None:
+        self._terms: _Terms = {(name,): 1}
+        self._text = name
+        self.expression: Expression = name
+
+    def __add__(self, other: Any) -> Any:
+        return _combine(_add, self, other)
+
+    def __mul__(self, other: Any) -> Any:
+        return _combine(_multiply, self, other)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __neg__(self) -> Any:
+        return self * -1
+
+    def __sub__(self, other: Any) -> Any:
+        return _combine(_subtract, self, other)
+
+    def __rsub__(self, other: Any) -> Any:
+        return _combine(_subtract, other, self)
+
+    def __floordiv__(self, other: Any) -> Any:
+        return _combine(_divide, self, other)
+
+    def __rfloordiv__(self, other: Any) -> Any:
+        return _combine(_divide, other, self)
+
+    def __mod__(self, other: Any) -> Any:
+        return self - self // other * other
+
+    def __rmod__(self, other: Any) -> Any:
+        return other - other // self * self
+
+    def __eq__(self, other: object) -> Any:
+        return self._text == str(other) if isinstance(other, Dim | str) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(self._text)
+
+    def __str__(self) -> str:
+        return self._text
+
+    def __repr__(self) -> str:
+        return repr(self._text)
+
+    def _unknown(self, *others: Any) -> Any:
+        if any(hasattr(other, "_shape") for other in others):
+            return NotImplemented  # the tensor's own operator takes over
+        self._refuse()
+
+    def _refuse(self) -> NoReturn:
+        raise TraceError(f"the size {self} is free, so its value is not known yet")
+
+    __bool__ = __index__ = __int__ = __float__ = sqrt = _refuse
+    __lt__ = __le__ = __gt__ = __ge__ = _unknown
+    __truediv__ = __rtruediv__ = __pow__ = __rpow__ = _unknown
+
+
+def _terms_of(size: Any) -> _Terms:
+    if isinstance(size, Dim):
+        return size._terms
+    return {(): int(size)} if size else {}
+
+
+def _combine(function: Callable[[_Terms, _Terms], _Terms], first: Any, second: Any) -> Any:
+    for operand, other in (first, second), (second, first):
+        if not hasattr(operand, "__index__") or hasattr(operand, "_shape"):
+            return other._unknown(operand)
+    return _from_terms(function(_terms_of(first), _terms_of(second)))
+
+
+def _from_terms(terms: _Terms) -> Any:
+    ordered = sorted(((f, c) for f, c in terms.items() if c), key=lambda t: (not t[0], repr(t[0])))
+    if not any(factors for factors, _ in ordered):
+        return terms.get((), 0)
+    products = [_node("*", f if c == 1 and f else (c, *f)) for f, c in ordered]
+    dim = Dim.__new__(Dim)
+    dim._terms, dim.expression = dict(ordered), _node("+", tuple(products))
+    dim._text = _spell(dim.expression)
+    if len(ordered) > _MOST_TERMS or len(dim._text) > _LONGEST_TEXT:
+        raise TraceError("an expression of free sizes grew too long to follow")
+    return dim
+
+
+def _node(symbol: str, operands: tuple[Expression, ...]) -> Expression:
+    return operands[0] if len(operands) == 1 else (symbol, *operands)
+
+
+def _spell(expression: Expression, nested: bool = False) -> str:
+    if not isinstance(expression, tuple):
+        return str(expression)
+    symbol, *operands = expression
+    if symbol in ("max", "min"):
+        return f"{symbol}({', '.join(map(_spell, operands))})"
+    text = f" {symbol} ".join(_spell(operand, symbol != "+") for operand in operands)
+    return f"({text})" if nested else text.replace("+ -", "- ")
+
+
+def _add(first: _Terms, second: _Terms) -> _Terms:
+    return {f: first.get(f, 0) + second.get(f, 0) for f in {**first, **second}}
+
+
+def _subtract(first: _Terms, second: _Terms) -> _Terms:
+    return _add(first, {factors: -count for factors, count in second.items()})
+
+
+def _multiply(first: _Terms, second: _Terms) -> _Terms:
+    product: _Terms = {}
+    for left, a in first.items():
+        for right, b in second.items():
+            factors = tuple(sorted(left + right, key=repr))
+            product[factors] = product.get(factors, 0) + a * b
+    return product
+
+
+def _divide(top: _Terms, bottom: _Terms) -> _Terms:
+    """Floor division: terms that divide exactly come out, and the rest stay in a quotient."""
+    if not bottom:
+        raise InputError("a size was divided by zero")
+    if len(bottom) > 1:
+        return _exact_quotient(top, bottom) or _atom("//", top, bottom)
+    ((divisor, by),) = bottom.items()
+    whole: _Terms = {}
+    rest: _Terms = {}
+    for factors, count in top.items():
+        left = _without(factors, divisor)
+        if left is None or count % by:
+            rest[factors] = count
+        else:
+            whole[left] = count // by
+    if not divisor and not any(rest):
+        return _add(whole, {(): rest.get((), 0) // by})
+    return _add(whole, _atom("//", rest, bottom)) if rest else whole
+
+
+def _exact_quotient(top: _Terms, bottom: _Terms) -> _Terms | None:
+    """The single term that gives `top` when multiplied by `bottom`, if there is one."""
+    divisor, by = next(iter(bottom.items()))
+    for factors, count in top.items():
+        left = _without(factors, divisor)
+        if left is not None and _multiply({left: count // by}, bottom) == top:
+            return {left: count // by}
+    return None
+
+
+def _without(factors: tuple[Any, ...], divisor: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    left = list(factors)
+    for factor in divisor:
+        if factor not in left:
+            return None
+        left.remove(factor)
+    return tuple(left)
+
+
+def _atom(symbol: str, *operands: _Terms) -> _Terms:
+    return {((symbol, *(expression_of(_from_terms(terms)) for terms in operands)),): 1}
+
+
+def _extreme(symbol: str, first: Any, second: Any) -> Any:
+    gap = first - second
+    if isinstance(gap, Dim):
+        return _from_terms(_atom(symbol, _terms_of(first), _terms_of(second)))
+    return first if (gap >= 0) == (symbol == "max") else second
+
+
+def larger(first: Any, second: Any) -> Any:
+    """`max` for sizes that may be free."""
+    return _extreme("max", first, second)
+
+
+def smaller(first: Any, second: Any) -> Any:
+    """`min` for sizes that may be free."""
+    return _extreme("min", first, second)
+
+
+_OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
+    "+": operator.add,
+    "*": operator.mul,
+    "//": lambda top, bottom: top // bottom if bottom != 0 else 0,
+    "max": larger,
+    "min": smaller,
+}
+
+
+def expression_of(size: Any) -> Expression:
+    return size.expression if isinstance(size, Dim) else size
+
+
+def evaluate(expression: Expression, sizes: Mapping[str, Any] | None = None) -> Any:
+    """An expression's value for `sizes` of the free axes; with none, the `Dim` that it spells."""
+    if type(expression) is int:
+        return expression
+    if isinstance(expression, str):
+        if sizes is not None and expression not in sizes:
+            raise TraceError(f"no input gives the size of the free axis {expression!r}")
+        return Dim(expression) if sizes is None else sizes[expression]
+    match expression:
+        case [str(symbol), *operands] if symbol in _OPERATORS and len(operands) > 1:
+            return reduce(_OPERATORS[symbol], (evaluate(part, sizes) for part in operands))
+    raise SettingError(f"expected an expression of sizes, found {expression!r:.80}")
+
+
+def known(*sizes: Any) -> bool:
+    return not any(isinstance(size, Dim) for size in sizes)
+
+
+def differ(first: Any, second: Any) -> bool:
+    """Whether two sizes are certain to be unequal. Free ones are checked when they are known."""
+    return first != second and known(first, second)
+
+
+def shapes_differ(first: Shape, second: Shape) -> bool:
+    return len(first) != len(second) or any(map(differ, first, second))
+
+
+def count(shape: Shape) -> Any:
+    return math.prod(shape)

@@ -1,0 +1,215 @@
+"""A layer class's fields: read from its annotations, and filled from a constructor's arguments."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar, get_origin, get_type_hints
+
+import numpy as np
+
+from mindlayers import init as initializers
+from mindlayers._core.parameter import Parameter, as_parameter
+from mindlayers._errors import SettingError
+from mindlayers.serialization.fields import FieldType, field_type
+
+REQUIRED: Any = object()
+
+
+@dataclass(frozen=True)
+class ParameterRule:
+    shape: Any
+    init: Any
+    trainable: bool
+
+    def build(self, layer: Any, given: Any, storage: str, draw: bool) -> Any:
+        """The field's value: a parameter, None, or a dict of parameters."""
+        shape = self.shape(layer) if callable(self.shape) else self.shape
+        if not isinstance(shape, dict):
+            return self._one(layer, shape, given, storage, draw)
+        given = {} if given is None else given
+        if not isinstance(given, dict) or given.keys() - shape.keys():
+            found = list(given) if isinstance(given, dict) else type(given).__name__
+            raise SettingError(f"expected a dict with keys among {list(shape)}, found {found}")
+        built = {}
+        for name, one in shape.items():
+            try:
+                built[name] = self._one(layer, one, given.get(name), storage, draw)
+            except SettingError as error:
+                raise SettingError(f"{name}: {error}") from None
+        return built
+
+    def _one(
+        self, layer: Any, shape: Any, given: Any, storage: str, draw: bool
+    ) -> Parameter | None:
+        if shape is None:
+            if given is not None:
+                raise SettingError("expected None, as the other settings leave this parameter out")
+            return None
+        shape = tuple(shape) if isinstance(shape, tuple | list) else (shape,)
+        if given is None and not draw:
+            raise SettingError(f"expected a parameter of shape {shape}, found none")
+        parameter = as_parameter(self._initial(layer, shape) if given is None else given, storage)
+        if parameter.shape != shape:
+            raise SettingError(f"expected shape {shape}, found {parameter.shape}")
+        if not self.trainable:
+            parameter._buffer = True
+        return parameter
+
+    def _initial(self, layer: Any, shape: tuple[int, ...]) -> Any:
+        init = (
+            self.init.choose(layer) if isinstance(self.init, initializers.per_layer) else self.init
+        )
+        return init(shape) if callable(init) else np.full(shape, init, np.float64)
+
+
+@dataclass(frozen=True)
+class ChildRule:
+    build: Callable[[Any], Any]
+
+
+def param(
+    shape: Callable[[Any], Any] | tuple[int, ...],
+    init: Callable[[tuple[int, ...]], Any]
+    | initializers.per_layer
+    | float = initializers.fan_in_uniform,
+    *,
+    trainable: bool = True,
+) -> Any:
+    """Declare a layer's weight. The constructor makes it, unless it is passed in by keyword.
+
+    `shape` is a shape, or a function from the layer to one. The function may give None to leave the
+    weight out, or a dict of shapes for weights whose names depend on the settings. `init` is a
+    number or a function of the shape (see `mindlayers.init`). With `trainable=False` the weight
+    never gets a gradient.
+    """
+    return ParameterRule(shape, init, trainable)
+
+
+def child(build: Callable[[Any], Any]) -> Any:
+    """Declare a part that the constructor builds from the layer, unless it is passed by keyword.
+
+    `build` gives a layer, None, or a list or dict of layers.
+    """
+    return ChildRule(build)
+
+
+@dataclass
+class Field:
+    name: str
+    annotation: Any
+    owner: type
+    default: Any = REQUIRED
+    factory: Any = REQUIRED
+    rule: ParameterRule | ChildRule | None = None
+    keyword_only: bool = False
+    _type: FieldType | None = None
+
+    @property
+    def type(self) -> FieldType:
+        """Built on first use, which keeps the import of a hundred layers quick."""
+        return self._type or self.resolve({})
+
+    def resolve(self, local_names: dict[str, Any]) -> FieldType:
+        holder = type("", (), {"__annotations__": {"it": self.annotation}})
+        holder.__module__ = self.owner.__module__
+        names = {**local_names, self.owner.__name__: self.owner}
+        try:
+            hint = get_type_hints(holder, localns=names, include_extras=True)["it"]
+            self._type = field_type(hint)
+        except (SettingError, NameError) as error:
+            raise SettingError(f"{self.owner.__name__}.{self.name}: {error}") from None
+        return self._type
+
+    @property
+    def required(self) -> bool:
+        return self.default is REQUIRED and self.factory is REQUIRED and self.rule is None
+
+    def default_value(self) -> Any:
+        return self.default if self.factory is REQUIRED else self.factory()
+
+
+def declared_fields(cls: type) -> list[Field]:
+    """The fields that a class body itself declares."""
+    annotations = dict(inspect.get_annotations(cls))
+    for name, value in vars(cls).items():
+        if isinstance(value, ParameterRule | ChildRule):
+            annotations.setdefault(name, Any)
+    fields = []
+    keyword_only = False
+    for name, annotation in annotations.items():
+        text = annotation if isinstance(annotation, str) else ""
+        keyword_only |= annotation is dataclasses.KW_ONLY or text.endswith("KW_ONLY")
+        shared = ClassVar in (annotation, get_origin(annotation)) or "ClassVar" in text
+        if name.startswith("_") or shared:
+            continue
+        field = Field(
+            name, annotation, cls, vars(cls).get(name, REQUIRED), keyword_only=keyword_only
+        )
+        if isinstance(field.default, ParameterRule | ChildRule):
+            field.rule, field.default, field.keyword_only = field.default, REQUIRED, True
+            delattr(cls, name)
+        elif isinstance(spec := field.default, dataclasses.Field):
+            field.default, field.factory = (
+                REQUIRED if given is dataclasses.MISSING else given
+                for given in (spec.default, spec.default_factory)
+            )
+            field.keyword_only |= spec.kw_only is True
+            delattr(cls, name)
+        fields.append(field)
+    return fields
+
+
+class ArgumentError(SettingError, TypeError):
+    """A call that does not fit the signature."""
+
+
+_PYTORCH_ARGUMENTS = {
+    "inplace": "mindlayers reuses memory by itself",
+    "device": "models follow use_device()",
+    "dtype": "use precision=",
+    "batch_first": "sequences are always batch first",
+}
+
+
+def bind_arguments(
+    fields: dict[str, Field], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> dict[str, Any]:
+    """A constructor's arguments by field name."""
+    positional = [name for name, field in fields.items() if not field.keyword_only]
+    if len(args) > len(positional):
+        raise ArgumentError(
+            f"expected at most {len(positional)} positional arguments "
+            f"({', '.join(positional)}), found {len(args)}"
+        )
+    given = dict(zip(positional, args))
+    for name, value in kwargs.items():
+        if name in given:
+            raise ArgumentError(f"{name} was given twice")
+        if name == "bias" and isinstance(value, bool) and "use_bias" in fields:
+            raise ArgumentError(f"bias is the parameter itself; write use_bias={value}")
+        if name not in fields:
+            hint = _PYTORCH_ARGUMENTS.get(name) or f"expected one of {', '.join(fields)}"
+            raise ArgumentError(f"unknown setting {name!r}: {hint}")
+        given[name] = value
+    return given
+
+
+def signature_of(fields: dict[str, Field]) -> inspect.Signature:
+    kinds = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY
+    parameters = [
+        inspect.Parameter(
+            field.name,
+            kinds[field.keyword_only],
+            default=inspect.Parameter.empty
+            if field.required
+            else None
+            if field.rule
+            else field.default_value(),
+            annotation=field.annotation,
+        )
+        for field in sorted(fields.values(), key=lambda field: field.keyword_only)
+    ]
+    return inspect.Signature(parameters, __validate_parameters__=False)

@@ -1,0 +1,188 @@
+"""The base class of every layer and model."""
+
+from __future__ import annotations
+
+import copy
+import os
+from dataclasses import KW_ONLY
+from typing import IO, TYPE_CHECKING, Any, Literal, Self
+
+from mindlayers._backends import host_only
+from mindlayers._core import calling, precision, walk
+from mindlayers._core.compare import first_difference
+from mindlayers._core.declared import Declared
+from mindlayers._core.parameter import Parameter
+from mindlayers._errors import FormatError, SettingError
+
+if TYPE_CHECKING:
+    from mindlayers._core.precision import PrecisionReport
+
+
+class _NoSuchPart(SettingError, KeyError, IndexError):
+    """A name or position that a model does not have."""
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+class Layer(Declared):
+    """Typed fields, weights and a `forward`. Gradients, saving and both devices follow from them.
+
+    The `type` is the name under which files record the class. Raise `version` when its fields
+    change, and give `migrations={1: upgrade}` to turn the saved fields of one version into those of
+    the next.
+
+    >>> from mindlayers import ops, param
+    >>> class Gain(Layer, type="example.Gain"):
+    ...     size: int
+    ...     gain: Parameter = param(lambda layer: (layer.size,), init=2.0)
+    ...     def forward(self, x):
+    ...         return x * self.gain
+    >>> Layer.from_json(Gain(2).to_json()).predict([1.0, 3.0])
+    array([2., 6.], dtype=float32)
+    """
+
+    _: KW_ONLY
+    name: str | None = None
+    precision: Literal["float64", "float32", "float16", "bfloat16"] | None = None
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Compute the outputs with `ops` and child layers. Call the layer itself, not this."""
+        raise SettingError("expected the class to define forward()")
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Tensors or arrays in, tensors out. A tape records it; symbolic inputs build a graph."""
+        return calling.call(self, args, kwargs)
+
+    def predict(self, /, *arrays: Any, **named: Any) -> Any:
+        """Inference by the fastest route: arrays in, new NumPy arrays out, on either device."""
+        from mindlayers._inference import predict
+
+        return predict(self, arrays, named)
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        """The user's own JSON values, saved with the layer."""
+        return self._metadata
+
+    @metadata.setter
+    def metadata(self, values: dict[str, Any]) -> None:
+        self.__dict__["_metadata"] = dict(values)
+
+    def __getitem__(self, key: int | str) -> Any:
+        """A child layer by position, or a child or parameter by dotted name."""
+        self._check_alive()
+        if isinstance(key, str):
+            found = walk.find(self, key)
+            if found is None:
+                known = ", ".join(map(repr, list(self._members)[:20])) or "none"
+                raise _NoSuchPart(f"{self._describe()} has no part {key!r}; its parts: {known}")
+            return found
+        children = self._children()
+        try:
+            return children[key]
+        except IndexError:
+            message = f"{self._describe()} has {len(children)} children, so none at {key}"
+            raise _NoSuchPart(message) from None
+
+    def _children(self) -> list[Layer]:
+        return [part for part in self._members.values() if isinstance(part, Layer)]
+
+    def parameters(self) -> list[Parameter]:
+        """Every parameter once, running statistics included."""
+        return list(walk.parameters_in(self).values())
+
+    def named_parameters(self) -> dict[str, Parameter]:
+        """Every parameter by dotted name; a shared one under the first name it has."""
+        return walk.parameters_in(self)
+
+    def freeze(self) -> Self:
+        """Stop every parameter from changing in training, for all layers that share it."""
+        for parameter in self.parameters():
+            parameter.trainable = False
+        return self
+
+    def unfreeze(self) -> Self:
+        for parameter in self.parameters():
+            parameter.trainable = True
+        return self
+
+    def set_precision(self, compute: str | None, storage: str | None = None) -> PrecisionReport:
+        """Set the precision of this layer and all inside it.
+
+        Weights are widened to suit `compute`, and narrowed only when `storage` says so. Values that
+        then overflow or vanish are counted in the result and in a warning.
+        """
+        return precision.set_precision(self, compute, storage)
+
+    def replace(self, **changes: Any) -> Self:
+        """A layer with some fields changed. It shares the weights and children that are not."""
+        layer = type(self).__new__(type(self))
+        Declared.__init__(layer, **{**self._values(), **changes})
+        layer.metadata.update(copy.deepcopy(self.metadata))
+        return layer
+
+    def compatibility_layer(self) -> Self:
+        """An equal copy that always runs on NumPy."""
+        with host_only():
+            twin = copy.deepcopy(self)
+        for part in walk.layers_in(twin):
+            part._host_only = True
+        return twin
+
+    def equals(self, other: object) -> bool:
+        """Whether settings, weights (bit for bit) and sharing are the same. Metadata is ignored."""
+        return first_difference(self, other) is None
+
+    def summary(self, /, *inputs: Any, **named: Any) -> str:
+        """A table of layers, sizes and precisions, and of shapes where the inputs are known.
+
+        `inputs` are arrays or `Input`s. A `Graph` needs none.
+        """
+        from mindlayers._core.summary import summarize
+
+        return summarize(self, inputs, named)
+
+    def to_json(self, *, weights: str = "base64", portable: bool = False) -> str:
+        """The whole model as one strict JSON text."""
+        from mindlayers import _persistence
+
+        return _persistence.to_json(self, weights=weights, portable=portable)
+
+    @classmethod
+    def from_json(cls, text: str | bytes, verify: bool = True) -> Self:
+        """Read `to_json`'s text, and check that it holds a layer of this class."""
+        from mindlayers import _persistence
+
+        found = _persistence.from_json(text, verify=verify)
+        if not isinstance(found, cls):
+            raise FormatError(f"expected a {cls.__name__}, found a {type(found).__name__}")
+        return found
+
+    def save(
+        self,
+        path: str | os.PathLike[str] | IO[bytes],
+        weights: str = "base64",
+        quantize: str | None = None,
+        portable: bool = False,
+        examples: tuple[Any, ...] | None = None,
+        durable: bool = True,
+    ) -> Any:
+        """Write the model as JSON, atomically.
+
+        `weights` is `"base64"`, `"numbers"` or `"sidecar"`. `quantize` narrows what is written to
+        `"float16"`, `"bfloat16"` or `"int8"`, and the result then reports the error. `portable`
+        stores custom layers so that they load without their class. `examples` are inputs, stored
+        with their outputs. `durable=False` skips fsync.
+        """
+        from mindlayers import _persistence
+
+        return _persistence.save(
+            self,
+            path,
+            weights=weights,
+            quantize=quantize,
+            portable=portable,
+            examples=examples,
+            durable=durable,
+        )

@@ -1,0 +1,328 @@
+"""Ops: the unit that owns a shape rule and a gradient. Every tensor computation passes here."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Container, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal, get_type_hints
+
+import numpy as np
+
+from mindlayers._backends import Backend, IndexRange, current_backend
+from mindlayers._core import scope
+from mindlayers._core.dims import Dim, Shape
+from mindlayers._core.operands import Domain, as_operand, common_dtype, write_out
+from mindlayers._core.parameter import Parameter
+from mindlayers._core.structure import leaves, map_leaves
+from mindlayers._core.symbolic import Node, Spec, is_symbolic, spec_of
+from mindlayers._core.tape import Record, Slot, Tape
+from mindlayers._core.tensor import Constant, Tensor
+from mindlayers._dtypes import COMPLEXES, IN_MEMORY, INEXACT, INTEGERS, Array
+from mindlayers._errors import InputError, MindLayersError, SettingError, TraceError
+from mindlayers.compat.kernel import Context, widen
+from mindlayers.compat.rounding import convert
+from mindlayers.serialization.fields import FieldType, field_type
+
+OPS: dict[str, Op] = {}
+
+# How far a value computed from parameters alone, such as `weight.T`, remembers its making. A graph
+# that uses it can then train the weight, while a long loop does not keep all its history.
+_DEEPEST_REMEMBERED = 8
+
+
+@dataclass(eq=False, repr=False)
+class Op:
+    """A function `(k, *arrays, **settings)` that gives `(result, backward)`, and its rules.
+
+    `result` is an array, or a tuple of them. `backward` is None where there is no gradient; or a
+    list with a function `g -> gradient`, or None, for each input; or one function
+    `(g, needs) -> gradients`. `g` is a tuple where `result` is. A gradient may be left broadcast.
+
+    Files store the name and the settings, whose annotations validate them.
+    """
+
+    function: Callable[..., tuple[Any, Any]]
+    # From the inputs' shapes and the settings to the result's shape (a list of them for several
+    # results, None if it depends on values). It raises InputError for bad input.
+    shape: Callable[..., Shape | list[Shape] | None]
+    domain: Domain = "float"
+    # The result's dtype, or a function from `(dtype, **settings)` to it or to a list of them.
+    result: str | Callable[..., str | list[str]] | None = None
+    # Positions of inputs that keep their own dtype, such as indices, masks and statistics.
+    exact: Container[int] = ()
+    # From shapes and settings to the range allowed for each input that holds indices.
+    indices: Callable[..., Mapping[int, IndexRange]] | None = None
+    # "formula": float16 arrives widened, and Python numbers arrive as 0-d arrays.
+    # "elementwise": the same, but Python numbers arrive as they are, and plans may fuse it.
+    # "kernel": float16 arrives as it is, for a kernel that widens it itself.
+    # "movement": values are only moved or picked, so they are neither widened nor rounded.
+    style: Literal["formula", "elementwise", "kernel", "movement"] = "formula"
+    # "noise": outside training it gives its first input back.
+    # "update": its result becomes the value of its first input, a parameter, when a training tape
+    # ends well.
+    role: Literal["pure", "noise", "update"] = "pure"
+
+    def __post_init__(self) -> None:
+        self.name = self.function.__name__.lstrip("_")
+        assert self.name not in OPS, f"two ops are named {self.name}"
+        OPS[self.name] = self
+        self.defaults: dict[str, Any] = self.function.__kwdefaults__ or {}
+        self.widens = self.style in ("formula", "elementwise")
+
+    def __repr__(self) -> str:
+        return f"<op {self.name}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _op_named, (self.name,)
+
+    @cached_property
+    def setting_types(self) -> dict[str, FieldType]:
+        names = inspect.getfullargspec(self.function).kwonlyargs
+        hints = get_type_hints(self.function, include_extras=True) if names else {}
+        return {name: field_type(hints[name]) for name in names}
+
+    def __call__(self, *inputs: Any, out: Any = None, **settings: Any) -> Tensor:
+        """Run on tensors, arrays and numbers, or record the call if anything is symbolic."""
+        result: Tensor = self.apply(inputs, settings, out)
+        return result
+
+    def several(self, *inputs: Any, **settings: Any) -> tuple[Tensor, ...]:
+        """The same call, typed for an op with several results."""
+        results: tuple[Tensor, ...] = self.apply(inputs, settings)
+        return results
+
+    def apply(self, inputs: Sequence[Any], settings: dict[str, Any], out: Any = None) -> Any:
+        try:
+            result = self._call([as_operand(value) for value in inputs], settings)
+            return result if out is None else write_out(result, out)
+        except MindLayersError as error:
+            error._op = error._op or self.name
+            raise
+
+    def _call(self, operands: list[Any], settings: dict[str, Any]) -> Any:
+        settings, symbolic = self._checked(settings)
+        tracer = scope.tracer.get()
+        # A graph under construction has no mode yet, so it records noise for later.
+        if (
+            self.role != "pure"
+            and not scope.is_training()
+            and (tracer is not None or not any(map(is_symbolic, operands)))
+        ):
+            return operands[0] if self.role == "noise" else None
+        remembered = 0
+        for operand in operands:
+            if isinstance(operand, Parameter):
+                operand._check_alive()
+                remembered = remembered or 1
+            elif isinstance(operand, Tensor):
+                if operand._data is None:
+                    symbolic = True
+                elif operand._origin is not None:
+                    remembered = max(remembered, operand._origin[0].depth + 1)
+            elif isinstance(operand, Dim):
+                symbolic = True
+        dtype = common_dtype(operands, self.exact, self.domain)
+        if symbolic or (tracer is not None and (remembered or self.role != "pure")):
+            return self._record(operands, settings, dtype)
+        tape = scope.tape.get()
+        if self.role == "update":
+            assert tape is not None
+            tape._updates.append(lambda: self._update(operands, settings, dtype))
+            return None
+        result = self._compute(operands, settings, dtype, tape)
+        if 0 < remembered <= _DEEPEST_REMEMBERED and tape is None and scope.running.get() is None:
+            specs = map_leaves(spec_of, result)
+            Node(self, _held(operands), settings, specs, dtype, depth=remembered).mark(result)
+        return result
+
+    def _checked(self, given: dict[str, Any]) -> tuple[dict[str, Any], bool]:
+        """Every setting, validated, and whether any is symbolic."""
+        settings, symbolic = {}, False
+        for name, kind in self.setting_types.items():
+            value = given[name] if name in given else self.defaults[name]
+            try:
+                settings[name] = kind.coerce(value)
+            except SettingError:
+                value = _plain_setting(value)
+                free = [leaf for leaf in leaves(value) if is_symbolic(leaf)]
+                symbolic = symbolic or bool(free)
+                try:
+                    if not any(isinstance(leaf, Tensor) for leaf in free):
+                        checked = kind.coerce(
+                            map_leaves(lambda v: 1 if type(v) is Dim else v, value)
+                        )
+                except SettingError as error:
+                    raise SettingError(f"{name}: {error}") from None
+                settings[name] = value if free else checked
+        return settings, symbolic
+
+    def result_dtypes(self, dtype: str, /, settings: dict[str, Any]) -> str | list[str]:
+        if self.result is None or isinstance(self.result, str):
+            return self.result or dtype
+        return self.result(dtype, **settings)
+
+    def _record(self, operands: list[Any], settings: dict[str, Any], dtype: str) -> Any:
+        shapes: Any = None
+        if not any(isinstance(leaf, Tensor) for leaf in leaves(settings)) and not any(
+            isinstance(operand, Tensor) and operand._shape is None for operand in operands
+        ):
+            try:
+                shapes = self.shape(*map(_shape_of, operands), **settings)
+            except TraceError:
+                shapes = None  # the rule needs the value of a free size
+        self._check_index_dtypes(operands, shapes is not None, settings)
+        dtypes = self.result_dtypes(dtype, settings)
+        if isinstance(dtypes, str):
+            results: Any = Spec(shapes, dtypes)
+        else:
+            results = tuple(map(Spec, shapes or [None] * len(dtypes), dtypes))
+        tracer = scope.tracer.get()
+        node = Node(
+            self, _held(operands), settings, results, dtype, tracer.layers if tracer else ()
+        )
+        if self.role != "update":
+            return node.outputs()
+        if tracer is not None:
+            tracer.updates.append(node)
+        return None
+
+    def _check_index_dtypes(
+        self, operands: list[Any], shaped: bool, settings: dict[str, Any]
+    ) -> Mapping[int, IndexRange]:
+        if self.indices is None or not shaped:
+            return {}
+        ranges = self.indices(*map(_shape_of, operands), **settings)
+        for position, allowed in ranges.items():
+            operand = operands[position]
+            found = operand._dtype if isinstance(operand, Tensor) else type(operand).__name__
+            if found not in (*INTEGERS, "int", "Dim"):
+                raise InputError(f"expected every {allowed.what} to be an integer, found {found}")
+        return ranges
+
+    def _compute(
+        self, operands: list[Any], settings: dict[str, Any], dtype: str, tape: Tape | None
+    ) -> Any:
+        shapes = self.shape(*map(_shape_of, operands), **settings)
+        backend = current_backend()
+        for position, allowed in self._check_index_dtypes(operands, True, settings).items():
+            indices = operands[position]
+            values = indices._data if isinstance(indices, Tensor) else np.asarray(indices)
+            backend.check_indices(values, allowed)
+        slots = None
+        if tape is not None and any(followed := [tape._follows(value) for value in operands]):
+            slots = [
+                Slot(v._key, v._shape, v._dtype) if f else None for v, f in zip(operands, followed)
+            ]
+        k = backend.contexts[dtype, slots is not None]
+        dtypes = self.result_dtypes(dtype, settings)
+        try:
+            with np.errstate(all="ignore"):  # a GPU is silent too
+                arrays = [self.prepare(backend, k, *item) for item in enumerate(operands)]
+                data, backward = self.function(k, *arrays, **settings)
+                if isinstance(dtypes, str):
+                    result: Any = Tensor._wrap(self.finish(k, data, dtypes), dtypes)
+                    assert shapes is None or shapes == result._shape, (self, shapes, result._shape)
+                else:
+                    parts = zip(data, dtypes, strict=True)
+                    result = tuple(Tensor._wrap(self.finish(k, a, name), name) for a, name in parts)
+        except MemoryError as error:
+            raise backend.explain_out_of_memory(error) from None
+        if tape is not None and slots is not None and backward is not None:
+            several = not isinstance(dtypes, str)
+            outputs = [Slot(t._key, t._shape, t._dtype) for t in (result if several else [result])]
+            if dtype in COMPLEXES or any(slot.dtype in COMPLEXES for slot in outputs):
+                backward = self._refuse_complex
+            elif not callable(backward):
+                backward = [f if slot else None for f, slot in zip(backward, slots)]
+            tape._record(Record(slots, outputs, _Backward(backward, several, self.widens), backend))
+        return result
+
+    def prepare(self, backend: Backend, k: Context, position: int, operand: Any) -> Any:
+        """An operand as the function takes it."""
+        if operand is None:
+            return None
+        if isinstance(operand, Tensor):
+            array = operand._on(backend)
+            if operand._dtype != k.precision and position not in self.exact:
+                array = convert(k, array, k.precision)
+            return widen(array) if self.widens else array
+        if position in self.exact:
+            return operand if self.style == "elementwise" else k.xp.full((), operand)
+        if k.precision in INTEGERS:
+            limits = np.iinfo(k.precision)
+            if not limits.min <= operand <= limits.max:
+                raise InputError(f"expected a number that fits {k.precision}, found {operand}")
+        if self.style == "elementwise":
+            return (
+                float(operand)
+                if k.precision in INEXACT and type(operand) is not complex
+                else operand
+            )
+        array = convert(k, k.xp.full((), operand, IN_MEMORY[k.precision]), k.precision)
+        return widen(array) if self.widens else array
+
+    def finish(self, k: Context, data: Array, dtype: str) -> Array:
+        """A result of the function, rounded to its declared type."""
+        if not isinstance(data, k.xp.ndarray):
+            data = k.xp.asarray(data)
+        if self.style == "movement" and data.dtype == IN_MEMORY[dtype]:
+            return data
+        return convert(k, data, dtype)
+
+    def _update(self, operands: list[Any], settings: dict[str, Any], dtype: str) -> None:
+        target = operands[0]
+        if not target._frozen:
+            new = self._compute(operands, settings, dtype, None)._data
+            k = current_backend().contexts[target.dtype, False]
+            with np.errstate(all="ignore"):
+                target._replace(convert(k, new, target.dtype), target.dtype)
+
+    def _refuse_complex(self, *_: Any) -> Any:
+        raise InputError(f"{self.name}: gradients do not pass through complex values")
+
+
+@dataclass(slots=True)
+class _Backward:
+    """Either form of an op's backward pass, in the one form that a tape runs."""
+
+    given: Any
+    several: bool
+    widens: bool
+
+    def __call__(self, arrived: list[Array], needs: list[bool]) -> Sequence[Array]:
+        if self.widens:
+            arrived = [widen(g) for g in arrived]
+        g = tuple(arrived) if self.several else arrived[0]
+        if callable(self.given):
+            gradients: Sequence[Array] = self.given(g, needs)
+            return gradients
+        return [f(g) if need and f is not None else None for f, need in zip(self.given, needs)]
+
+
+def op(**rules: Any) -> Callable[[Callable[..., tuple[Any, Any]]], Op]:
+    """Declare an op. The keywords are the fields of `Op`."""
+    return lambda function: Op(function, **rules)
+
+
+def _op_named(name: str) -> Op:
+    return OPS[name]
+
+
+def _shape_of(operand: Any) -> Shape | None:
+    if isinstance(operand, Tensor):
+        return operand._shape
+    return None if operand is None else ()
+
+
+def _held(operands: list[Any]) -> tuple[Any, ...]:
+    """Operands for keeping: a caller's own arrays are copied, as they may change later."""
+    return tuple(Constant(v) if type(v) is Constant else v for v in operands)
+
+
+def _plain_setting(value: Any) -> Any:
+    """A setting with arrays, lists and tensors that have values turned into tuples of numbers."""
+    if isinstance(value, np.ndarray | np.generic | Tensor) and not is_symbolic(value):
+        value = value.tolist()
+    return tuple(map(_plain_setting, value)) if isinstance(value, list | tuple) else value

@@ -1,0 +1,71 @@
+"""The process's random state: a seed and two counters."""
+
+import os
+import threading
+from dataclasses import dataclass
+from numbers import Integral
+
+from mindlayers._core import scope
+from mindlayers._errors import SettingError
+from mindlayers.compat.random import Draw
+
+# Each use of a seed has a key of its own. Saved runs depend on these numbers.
+WEIGHTS, NOISE, SHUFFLING = range(3)
+
+
+@dataclass
+class State:
+    seed: int
+    weights_drawn: int = 0
+    step: int = 0  # the number of tapes that have drawn noise
+
+
+@dataclass
+class NoiseStream:
+    """The draws of one training step."""
+
+    seed: int
+    step: int
+    # When this pass sees only a part of the batch: its first row, and how many rows it has.
+    first_row: int = 0
+    rows: int = 1
+    drawn: int = 0
+
+
+state = State(int.from_bytes(os.urandom(8)))
+_lock = threading.Lock()
+
+
+def checked_seed(value: object) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not 0 <= int(value) < 2**64:
+        raise SettingError(f"expected a seed from 0 to 2**64 - 1, found {value!r}")
+    return int(value)
+
+
+def seed(n: int) -> None:
+    """Make initial weights and dropout masks repeatable, and the same on both devices."""
+    with _lock:
+        state.seed, state.weights_drawn, state.step = checked_seed(n), 0, 0
+
+
+def next_weight_draw() -> Draw:
+    with _lock:
+        state.weights_drawn += 1
+        return Draw(state.seed, WEIGHTS, 0, state.weights_drawn - 1)
+
+
+def _next_stream() -> NoiseStream:
+    with _lock:
+        state.step += 1
+        return NoiseStream(state.seed, state.step - 1)
+
+
+def next_noise_draw(count: int) -> Draw:
+    """The draw for `count` random values that are laid out batch first."""
+    tape = scope.tape.get()
+    stream = tape._noise if tape is not None and tape._noise is not None else _next_stream()
+    if tape is not None:
+        tape._noise = stream
+    stream.drawn += 1
+    start = count // max(stream.rows, 1) * stream.first_row
+    return Draw(stream.seed, NOISE, stream.step, stream.drawn - 1, start)

@@ -1,0 +1,172 @@
+"""Optional reference counts, which return memory at a known moment."""
+
+from __future__ import annotations
+
+import gc
+import sys
+import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple, Self
+
+from mindlayers._errors import FreedError
+
+_trackers: list[list[tuple[weakref.ref[Counted], str]]] = []
+
+
+class Counted:
+    """`ref_count` is the holds from `add_ref` plus the live owners, or else the creator.
+
+    Owners are known weakly and there is no finaliser, so collecting an owner frees nothing.
+    """
+
+    _holds = 0
+    _creator = 1
+    _freed_at: str | None = None
+    _owners: dict[int, weakref.ref[object]]
+
+    def _start_counting(self) -> None:
+        self.__dict__["_owners"] = {}
+        for tracker in _trackers:
+            tracker.append((weakref.ref(self), _caller()))
+
+    def _owned(self) -> Iterable[Counted]:
+        return ()
+
+    def _drop_arrays(self) -> None:
+        raise NotImplementedError
+
+    def _describe(self) -> str:
+        return type(self).__name__
+
+    def _own_bytes(self) -> int:
+        return 0
+
+    @property
+    def ref_count(self) -> int:
+        """The number of references that keep this object's arrays; 0 once it is freed."""
+        if self._freed_at is not None:
+            return 0
+        owners = sum(owner() is not None for owner in self._owners.values())
+        return self._holds + max(owners, self._creator)
+
+    def add_ref(self) -> Self:
+        """Take a reference, which keeps this object when its owners are freed."""
+        self._check_alive()
+        self._holds += 1
+        return self
+
+    def free_ref(self) -> None:
+        """Drop a reference. The last frees the arrays, and each part that nothing else holds.
+
+        A surplus call does nothing: it cannot free what an owner needs.
+        """
+        if self._freed_at is not None:
+            return
+        if self._holds:
+            self._holds -= 1
+        elif not self._has_owner():
+            self._creator = 0
+        _free_unreferenced([self])
+
+    def __enter__(self) -> Self:
+        self._check_alive()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.free_ref()
+
+    def _check_alive(self) -> None:
+        if self._freed_at is not None:
+            raise FreedError(
+                f"{self._describe()} was freed at {self._freed_at}; "
+                "call add_ref() on a part that must outlive its owner"
+            )
+
+    def _has_owner(self) -> bool:
+        return any(owner() is not None for owner in self._owners.values())
+
+    def _add_owner(self, owner: object) -> None:
+        self._check_alive()
+        owners = self._owners
+        if len(owners) > 8 and len(owners).bit_count() == 1:  # prunes at a constant cost per call
+            for key in [key for key, known in owners.items() if known() is None]:
+                del owners[key]
+        owners[id(owner)] = weakref.ref(owner)
+        self.__dict__["_creator"] = 1
+
+
+def _free_unreferenced(candidates: list[Counted]) -> None:
+    site = _caller()
+    while candidates:
+        item = candidates.pop()
+        if item._freed_at or item._holds or item._creator or item._has_owner():
+            continue
+        for part in item._owned():
+            part._owners.pop(id(item), None)
+            if not part._has_owner():
+                part._creator = 0
+                candidates.append(part)
+        item._freed_at = site
+        item._drop_arrays()
+
+
+def _caller() -> str:
+    """The innermost line of code outside mindlayers."""
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("mindlayers."):
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+class Leak(NamedTuple):
+    what: str
+    bytes: int
+    created_at: str
+
+
+class LeakReport:
+    """What `track_leaks` found. It is false when nothing survived."""
+
+    def __init__(self) -> None:
+        self.leaks: list[Leak] = []
+
+    @property
+    def bytes(self) -> int:
+        return sum(leak.bytes for leak in self.leaks)
+
+    def __len__(self) -> int:
+        return len(self.leaks)
+
+    def __iter__(self) -> Iterator[Leak]:
+        return iter(self.leaks)
+
+    def __repr__(self) -> str:
+        if not self.leaks:
+            return "no leaks"
+        rows = (f"  {what}, {size:,} bytes, created at {site}" for what, size, site in self.leaks)
+        return "\n".join([f"{len(self)} still alive, holding {self.bytes:,} bytes:", *rows])
+
+
+@contextmanager
+def track_leaks() -> Iterator[LeakReport]:
+    """Report the layers and parameters made in the block that end it neither freed nor collected.
+
+    >>> import mindlayers as ml
+    >>> with ml.track_leaks() as report:
+    ...     layer = ml.layers.Linear(2, 3)
+    >>> len(report), report.bytes
+    (3, 36)
+    """
+    report = LeakReport()
+    created: list[tuple[weakref.ref[Counted], str]] = []
+    _trackers.append(created)
+    try:
+        yield report
+    finally:
+        _trackers[:] = [tracker for tracker in _trackers if tracker is not created]
+        gc.collect()
+        for reference, site in created:
+            item = reference()
+            if item is not None and item._freed_at is None:
+                report.leaks.append(Leak(item._describe(), item._own_bytes(), site))

@@ -1,0 +1,63 @@
+"""A chain of layers."""
+
+import textwrap
+from collections.abc import Iterator
+from typing import Any
+
+from mindlayers._core.layer import Layer
+from mindlayers._errors import SettingError
+
+
+class Sequential(Layer, type="Sequential"):
+    """Each layer takes the output of the one before; the first takes all the inputs.
+
+    Children are known by their key in a dict, or else by their `name` or position.
+
+    >>> from mindlayers import layers as L
+    >>> model = Sequential([L.Linear(4, 3), L.Linear(3, 2, name="head")])
+    >>> list(model.named_parameters())
+    ['0.weight', '0.bias', 'head.weight', 'head.bias']
+    """
+
+    layers: list[Layer] | dict[str, Layer]
+
+    _inline = ("layers",)
+
+    def forward(self, *inputs: Any, **named: Any) -> Any:
+        chain = self._children()
+        if not chain:
+            return inputs[0] if len(inputs) == 1 else inputs
+        x = chain[0](*inputs, **named)
+        for layer in chain[1:]:
+            x = layer(x)
+        return x
+
+    def _find_members(self) -> dict[str, Any]:
+        if isinstance(self.layers, dict):
+            return dict(self.layers)
+        members: dict[str, Any] = {}
+        for position, layer in enumerate(self.layers):
+            key = layer.name or str(position)
+            if members.get(key) is layer:
+                key = str(position)
+            if key in members:
+                raise SettingError(f"expected distinct names, found two layers named {key!r}")
+            members[key] = layer
+        return members
+
+    def __len__(self) -> int:
+        return len(self._members)
+
+    def __iter__(self) -> Iterator[Layer]:
+        self._check_alive()
+        return iter(self._children())
+
+    def __repr__(self) -> str:
+        if self._freed_at is not None or not self._members:
+            return super().__repr__()
+        keyed = isinstance(self.layers, dict)
+        rows = (f"{key!r}: " * keyed + f"{layer!r},\n" for key, layer in self._members.items())
+        opening, closing = "{}" if keyed else "[]"
+        extras = {"name": self.name, "precision": self.precision}
+        tail = "".join(f", {key}={value!r}" for key, value in extras.items() if value is not None)
+        return f"Sequential({opening}\n{textwrap.indent(''.join(rows), '    ')}{closing}{tail})"

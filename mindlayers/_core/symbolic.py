@@ -1,0 +1,124 @@
+"""Symbolic tensors: each remembers the call that made it, instead of holding values."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from numbers import Integral
+from typing import Any
+
+from mindlayers._core.dims import Dim, Shape
+from mindlayers._core.parameter import Parameter
+from mindlayers._core.structure import leaves, map_leaves
+from mindlayers._core.tensor import Tensor
+from mindlayers._dtypes import dtype_name
+from mindlayers._errors import SettingError
+
+_serials = itertools.count()
+
+
+@dataclass(frozen=True)
+class Spec:
+    """A tensor without its values."""
+
+    shape: Shape | None
+    dtype: str
+
+    def placeholder(self) -> Tensor:
+        return Tensor._symbolic(self.shape, self.dtype)
+
+
+def spec_of(tensor: Tensor) -> Spec:
+    return Spec(tensor._shape, tensor._dtype)
+
+
+@dataclass(eq=False)
+class Node:
+    """One call of an op or a layer."""
+
+    target: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    results: Any  # a Spec for each tensor, in the containers that the call returns
+    dtype: str | None = None  # the type in which an op computes
+    layers: tuple[Any, ...] = ()  # the layers that were running, outermost first
+    depth: int = 0  # the number of ops since a parameter, for a result that also has values
+    serial: int = field(default_factory=_serials.__next__)
+
+    def outputs(self) -> Any:
+        """Symbolic tensors for the results."""
+        return self.mark(
+            map_leaves(lambda r: r.placeholder() if type(r) is Spec else r, self.results)
+        )
+
+    def mark(self, outputs: Any) -> Any:
+        tensors = (leaf for leaf in leaves(outputs) if isinstance(leaf, Tensor))
+        for position, tensor in enumerate(tensors):
+            tensor._origin = (self, position)
+        return outputs
+
+
+@dataclass
+class Tracer:
+    """In force while a `forward` runs on symbolic tensors."""
+
+    training: bool
+    inline: bool  # whether to go inside child layers, or record each as one call
+    layers: tuple[Any, ...] = ()
+    updates: list[Node] = field(
+        default_factory=list
+    )  # calls that matter although nothing uses them
+    observer: Callable[[tuple[Any, ...], Any], None] | None = None  # told of each layer's outputs
+
+
+def is_symbolic(value: object) -> bool:
+    if isinstance(value, Tensor):
+        return value._data is None and not isinstance(value, Parameter)
+    return isinstance(value, Dim)
+
+
+class Input(Tensor):
+    """A symbolic input of a `Graph`.
+
+    A string in `shape` names a free axis, and None is a free axis of its own. A `shape` of None
+    leaves even the rank free.
+
+    >>> Input(("batch", 3)).shape
+    ('batch', 3)
+    """
+
+    __slots__ = ("name",)
+
+    def __init__(
+        self,
+        shape: Sequence[int | str | None] | None,
+        dtype: object = "float32",
+        name: str | None = None,
+    ) -> None:
+        if shape is not None and not isinstance(shape, tuple | list):
+            raise SettingError(f"Input: expected a tuple of sizes as the shape, found {shape!r}")
+        if name is not None and not isinstance(name, str):
+            raise SettingError(f"Input: expected a string as the name, found {name!r}")
+        self._data = self._origin = None
+        self._shape = None if shape is None else tuple(map(_input_size, shape))
+        self._dtype = dtype_name(dtype)
+        self._key = -next(_serials) - 1
+        self.name = name
+
+
+UNNAMED_AXIS = "?"
+
+
+def _input_size(size: object) -> Any:
+    if size is None:
+        return Dim(f"{UNNAMED_AXIS}{next(_serials)}")
+    if isinstance(size, Dim):
+        return size
+    if isinstance(size, str) and size:
+        return Dim(size)
+    if isinstance(size, Integral) and not isinstance(size, bool) and int(size) >= 0:
+        return int(size)
+    raise SettingError(
+        f"Input: expected each size to be a whole number from 0, a name or None, found {size!r}"
+    )

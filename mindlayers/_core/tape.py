@@ -1,0 +1,207 @@
+"""Reverse-mode gradients."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextvars import Token
+from typing import Any, NamedTuple, Self, TypeVar
+
+import numpy as np
+
+from mindlayers._backends import Backend, current_backend
+from mindlayers._core import scope
+from mindlayers._core.dims import Shape
+from mindlayers._core.parameter import Parameter
+from mindlayers._core.random import NoiseStream
+from mindlayers._core.tensor import Tensor
+from mindlayers._dtypes import FLOATS, IN_MEMORY, INEXACT, Array
+from mindlayers._errors import InputError, SettingError
+from mindlayers.compat.kernel import widen
+from mindlayers.compat.linear import sum_over
+from mindlayers.compat.rounding import convert
+
+T = TypeVar("T", bound=Tensor)
+
+
+class Slot(NamedTuple):
+    """All that a tape keeps of a tensor."""
+
+    key: int
+    shape: Shape
+    dtype: str
+
+
+class Record(NamedTuple):
+    inputs: list[Slot | None]  # None where no gradient can be wanted
+    outputs: list[Slot]
+    # From the outputs' gradients, and which inputs need one, to the inputs' gradients.
+    backward: Callable[[list[Array], list[bool]], Sequence[Array]]
+    backend: Backend
+
+
+class Tape:
+    """Records ops, so that `gradients` can run them backwards, once.
+
+    `training=True` switches on dropout and batch statistics. Running statistics change only when
+    the block ends without an error.
+
+    >>> with Tape() as tape:
+    ...     x = tape.watch(Tensor(3.0))
+    ...     y = x * x
+    >>> tape.gradients(y, [x])[x].item()
+    6.0
+    """
+
+    def __init__(self, training: bool = False) -> None:
+        self.training = training
+        self._records: list[Record] = []
+        self._followed: set[int] = set()
+        self._updates: list[Callable[[], None]] = []
+        self._noise: NoiseStream | None = None
+        self._token: Token[Tape | None] | None = None
+        self._used = False
+
+    def __enter__(self) -> Self:
+        if scope.tape.get() is not None:
+            raise SettingError("a tape is already recording; tapes do not nest")
+        self._token = scope.tape.set(self)
+        return self
+
+    def __exit__(self, failure: type[BaseException] | None, *details: object) -> None:
+        assert self._token is not None
+        scope.tape.reset(self._token)
+        updates, self._updates = self._updates, []
+        if failure is None:
+            for update in updates:
+                update()
+
+    def watch(self, tensor: T) -> T:
+        """Follow a tensor from here on, and give it back. Trainable parameters need no watching."""
+        if not isinstance(tensor, Tensor):
+            raise InputError(f"expected a Tensor to watch, found {type(tensor).__name__}")
+        if tensor.dtype not in FLOATS:
+            raise InputError(f"expected a tensor of floats to watch, found {tensor.dtype}")
+        self._followed.add(tensor._key)
+        return tensor
+
+    def _follows(self, value: object) -> bool:
+        if isinstance(value, Parameter):
+            return value.trainable
+        return isinstance(value, Tensor) and value._key in self._followed
+
+    def _record(self, record: Record) -> None:
+        self._records.append(record)
+        self._followed.update(slot.key for slot in record.outputs if slot.dtype in INEXACT)
+
+    def gradients(
+        self, scalar: Tensor, sources: Tensor | Iterable[Tensor] | Mapping[Any, Tensor]
+    ) -> dict[Tensor, Tensor]:
+        """The gradient of `scalar` for each source, in the source's own type.
+
+        Frozen parameters are left out, and a source that `scalar` does not depend on gets zeros.
+        """
+        if self._used:
+            raise SettingError("this tape has given its gradients; record a new one")
+        if not isinstance(scalar, Tensor) or scalar.size != 1 or scalar.dtype not in FLOATS:
+            found = type(scalar).__name__
+            if isinstance(scalar, Tensor):
+                found = f"{scalar.dtype} of shape {scalar.shape}"
+            raise InputError(f"expected a tensor of one float to differentiate, found {found}")
+        wanted = self._wanted(sources)
+        if wanted and not self._records and not self._follows(scalar):
+            raise InputError("this tape recorded nothing: compute the value inside its with block")
+        self._used = True
+        backend = current_backend()
+        try:
+            with np.errstate(all="ignore"):
+                seed = backend.xp.ones(scalar.shape, IN_MEMORY[scalar.dtype])
+                found_for = self._backward({scalar._key: seed}, {source._key for source in wanted})
+                gradients = _distinct([found_for.pop(source._key, None) for source in wanted])
+                return {
+                    source: Tensor._wrap(_finish(g, _slot(source), backend), source.dtype)
+                    for source, g in zip(wanted, gradients)
+                }
+        except MemoryError as error:
+            raise backend.explain_out_of_memory(error) from None
+        finally:
+            self._records.clear()
+
+    def _wanted(self, sources: Any) -> list[Tensor]:
+        if isinstance(sources, Tensor):
+            sources = [sources]
+        wanted = {}
+        for source in sources.values() if isinstance(sources, Mapping) else sources:
+            if isinstance(source, Parameter):
+                source._check_alive()
+            elif not self._follows(source):
+                raise InputError(
+                    "expected each source to be a parameter or a tensor given to tape.watch, "
+                    f"found another {type(source).__name__}"
+                )
+            if self._follows(source):
+                wanted[source._key] = source
+        return list(wanted.values())
+
+    def _backward(self, gradients: dict[int, Array], sources: set[int]) -> dict[int, Array]:
+        needed = set(sources)
+        for record in self._records:
+            if any(slot is not None and slot.key in needed for slot in record.inputs):
+                needed.update(slot.key for slot in record.outputs)
+        # Popping a record drops its closures, and with them its activations.
+        while self._records:
+            _propagate(self._records.pop(), gradients, needed, sources)
+        return gradients
+
+
+def _slot(tensor: Tensor) -> Slot:
+    return Slot(tensor._key, tensor.shape, tensor._dtype)
+
+
+def _propagate(
+    record: Record, gradients: dict[int, Array], needed: set[int], sources: set[int]
+) -> None:
+    arrived = [
+        gradients.get(slot.key) if slot.key in sources else gradients.pop(slot.key, None)
+        for slot in record.outputs
+    ]
+    needs = [slot is not None and slot.key in needed for slot in record.inputs]
+    if all(g is None for g in arrived) or not any(needs):
+        return
+    arrived = [_finish(g, slot, record.backend) for g, slot in zip(arrived, record.outputs)]
+    for slot, need, g in zip(record.inputs, needs, record.backward(arrived, needs)):
+        if slot is None or not need or g is None:
+            continue
+        if g.shape != slot.shape:
+            g = _sum_to(g, slot.shape, record.backend)
+        earlier = gradients.get(slot.key)
+        if earlier is not None:
+            g = widen(record.backend.adopt(earlier)) + g
+        gradients[slot.key] = np.asarray(g) if isinstance(g, np.generic) else g
+
+
+def _finish(gradient: Array | None, slot: Slot, backend: Backend) -> Array:
+    """A fully summed gradient, rounded to its tensor's type."""
+    if gradient is None:
+        return backend.xp.zeros(slot.shape, IN_MEMORY[slot.dtype])
+    return convert(backend.contexts[slot.dtype, False], backend.adopt(gradient), slot.dtype)
+
+
+def _sum_to(gradient: Array, shape: Shape, backend: Backend) -> Array:
+    """Undo broadcasting."""
+    extra = gradient.ndim - len(shape)
+    axes = tuple(axis for axis in range(gradient.ndim) if axis < extra or shape[axis - extra] == 1)
+    return sum_over(backend.contexts["float32", False], gradient, axes).reshape(shape)
+
+
+def _distinct(gradients: list[Array | None]) -> list[Array | None]:
+    """Copy views and repeats, so that writing to one gradient cannot change another."""
+    seen: set[int] = set()
+    distinct = []
+    for g in gradients:
+        if g is not None:
+            owner = id(g if g.base is None else g.base)
+            broadcast = 0 in g.strides
+            g = g.copy() if owner in seen or broadcast else g
+            seen.add(owner)
+        distinct.append(g)
+    return distinct

@@ -1,0 +1,88 @@
+"""Initial values for `param`. An initialiser is any function from a shape to an array.
+
+Values are drawn on the host from `seed`'s bits, so they are the same on every device.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mindlayers._core.random import next_weight_draw
+from mindlayers.compat import random
+from mindlayers.compat.kernel import Context
+
+__all__ = [
+    "fan_in_uniform",
+    "glorot_uniform",
+    "he_uniform",
+    "normal",
+    "ones",
+    "per_layer",
+    "uniform",
+    "zeros",
+]
+
+_Shape: TypeAlias = tuple[int, ...]
+_Initializer: TypeAlias = Callable[[_Shape], NDArray[Any]]
+
+
+def zeros(shape: _Shape) -> NDArray[Any]:
+    return np.zeros(shape, np.float32)
+
+
+def ones(shape: _Shape) -> NDArray[Any]:
+    return np.ones(shape, np.float32)
+
+
+def uniform(bound: float) -> _Initializer:
+    """Evenly spread between `-bound` and `bound`."""
+
+    def draw(shape: _Shape) -> NDArray[Any]:
+        values: NDArray[Any] = random.uniform(Context(), next_weight_draw(), math.prod(shape))
+        values -= 0.5
+        values *= 2 * bound
+        return values.reshape(shape)
+
+    return draw
+
+
+def normal(std: float = 1.0) -> _Initializer:
+    """Normally distributed about zero."""
+
+    def draw(shape: _Shape) -> NDArray[Any]:
+        values: NDArray[Any] = random.normal(Context(), next_weight_draw(), math.prod(shape))
+        values *= std
+        return values.reshape(shape)
+
+    return draw
+
+
+def _fan_in(shape: _Shape) -> int:
+    return max(math.prod(shape[1:] or shape), 1)
+
+
+def fan_in_uniform(shape: _Shape) -> NDArray[Any]:
+    """Uniform within `1 / sqrt(fan_in)`: PyTorch's default for dense and convolution weights."""
+    return uniform(_fan_in(shape) ** -0.5)(shape)
+
+
+def he_uniform(shape: _Shape) -> NDArray[Any]:
+    """Uniform within `sqrt(6 / fan_in)`, which keeps the variance through a ReLU."""
+    return uniform(math.sqrt(6 / _fan_in(shape)))(shape)
+
+
+def glorot_uniform(shape: _Shape) -> NDArray[Any]:
+    """Uniform within `sqrt(6 / (fan_in + fan_out))`."""
+    fan_out = math.prod(shape[:1] + shape[2:])
+    return uniform(math.sqrt(6 / (_fan_in(shape) + fan_out)))(shape)
+
+
+@dataclass(frozen=True)
+class per_layer:
+    """An initialiser chosen from the settings: `per_layer(lambda layer: normal(layer.std))`."""
+
+    choose: Callable[[Any], _Initializer | float]

@@ -1,0 +1,3 @@
+"""The catalogue of layers. Each family lists its own in `__all__`."""
+
+from mindlayers.layers._linear import *
