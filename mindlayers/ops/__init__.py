@@ -1,4 +1,5 @@
 """Functions on tensors, arrays and symbolic tensors, with gradients, on either device."""
 
 from mindlayers.ops._arithmetic import *
+from mindlayers.ops._convolution import *
 from mindlayers.ops._products import *
