@@ -2,4 +2,5 @@
 
 from mindlayers.ops._arithmetic import *
 from mindlayers.ops._convolution import *
+from mindlayers.ops._pooling import *
 from mindlayers.ops._products import *

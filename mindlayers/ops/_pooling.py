@@ -1,0 +1,192 @@
+"""Max and average pooling over the axes after batch and channels."""
+
+from typing import Any
+
+from mindlayers._core.dims import Shape
+from mindlayers._core.op import op
+from mindlayers._core.tensor import Tensor, TensorLike
+from mindlayers._dtypes import Array
+from mindlayers._errors import SettingError
+from mindlayers.compat import pooling as kernels
+from mindlayers.compat.kernel import Context
+from mindlayers.compat.windows import Window
+from mindlayers.ops._windows import (
+    SAME,
+    Padding,
+    PaddingLike,
+    PerAxis,
+    SizesLike,
+    checked_output_size,
+    fit_window,
+    make_window,
+    spatial_rank,
+)
+from mindlayers.serialization.fields import Size
+
+__all__ = ["avg_pool", "max_pool", "max_pool_indices"]
+
+
+def pool_window(
+    rank: int, kernel_size: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool, **_: Any
+) -> Window:
+    window = make_window(
+        rank, kernel_size, kernel_size if stride is None else stride, padding, dilation, ceil_mode
+    )
+    spans = tuple(map(window.span, range(rank)))
+    if any(max(pads) >= span for pads, span in zip(window.pads, spans)):
+        raise SettingError(
+            f"padding: expected less than the kernel spans, {spans}, so that every window meets "
+            f"the input, found {padding}"
+        )
+    return window
+
+
+def _pool_shape(x: Shape, **settings: Any) -> Shape:
+    window = pool_window(spatial_rank(x, settings["kernel_size"]), **settings)
+    return (*x[:2], *checked_output_size(window, settings["padding"], x))
+
+
+def _window_on(
+    x: Array, kernel_size: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool
+) -> Window:
+    window = pool_window(x.ndim - 2, kernel_size, stride, padding, dilation, ceil_mode)
+    return fit_window(window, padding, x.shape[2:])
+
+
+def maxima(k: Context, x: Array, window: Window) -> tuple[Array, Any]:
+    """Max pooling, and its backward function, which keeps a byte for each output and not `x`."""
+    size, y = x.shape[2:], kernels.max_pool(k, x, window)
+    winners = kernels.max_pool_winners(k, x, y, window) if k.taped else None
+    return y, lambda g: kernels.max_pool_backward(k, g, winners, size, window)
+
+
+def positions_of_maxima(k: Context, x: Array, window: Window) -> Array:
+    winners = kernels.max_pool_winners(k, x, kernels.max_pool(k, x, window), window)
+    return kernels.max_pool_positions(k, winners, x.shape[2:], window)
+
+
+def averages(
+    k: Context, x: Array, window: Window, count_padding: bool, divisor: int | None
+) -> tuple[Array, Any]:
+    """Average pooling, and its backward function."""
+    size, y = x.shape[2:], kernels.avg_pool(k, x, window, count_padding, divisor)
+    return y, lambda g: kernels.avg_pool_backward(k, g, size, window, count_padding, divisor)
+
+
+@op(shape=_pool_shape, domain="real", style="movement")
+def _max_pool(
+    k: Context,
+    x: Array,
+    *,
+    kernel_size: PerAxis,
+    stride: PerAxis | None = None,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    ceil_mode: bool = False,
+) -> Any:
+    y, backward = maxima(k, x, _window_on(x, kernel_size, stride, padding, dilation, ceil_mode))
+    return y, [backward]
+
+
+@op(shape=_pool_shape, domain="real", result="int64", style="kernel")
+def _max_pool_indices(
+    k: Context,
+    x: Array,
+    *,
+    kernel_size: PerAxis,
+    stride: PerAxis | None = None,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    ceil_mode: bool = False,
+) -> Any:
+    window = _window_on(x, kernel_size, stride, padding, dilation, ceil_mode)
+    return positions_of_maxima(k, x, window), None
+
+
+@op(shape=_pool_shape, style="kernel")
+def _avg_pool(
+    k: Context,
+    x: Array,
+    *,
+    kernel_size: PerAxis,
+    stride: PerAxis | None = None,
+    padding: Padding = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: Size | None = None,
+    dilation: PerAxis = 1,
+) -> Any:
+    window = _window_on(x, kernel_size, stride, padding, dilation, ceil_mode)
+    y, backward = averages(k, x, window, count_include_pad, divisor_override)
+    return y, [backward]
+
+
+def max_pool(
+    x: TensorLike,
+    kernel_size: SizesLike,
+    stride: SizesLike | None = None,
+    padding: PaddingLike = 0,
+    dilation: SizesLike = 1,
+    ceil_mode: bool = False,
+) -> Tensor:
+    """The largest value in each window of `(batch, channels, *size)`. Padding never wins.
+
+    `stride` defaults to `kernel_size`, and `padding` is as for `conv`. Of equal values, the first
+    gets the gradient.
+    """
+    return _max_pool(
+        x,
+        kernel_size=kernel_size,
+        stride=stride,
+        padding=padding,
+        dilation=dilation,
+        ceil_mode=ceil_mode,
+    )
+
+
+def max_pool_indices(
+    x: TensorLike,
+    kernel_size: SizesLike,
+    stride: SizesLike | None = None,
+    padding: PaddingLike = 0,
+    dilation: SizesLike = 1,
+    ceil_mode: bool = False,
+) -> Tensor:
+    """Where `max_pool` finds each value, as a row-major position within its own channel."""
+    return _max_pool_indices(
+        x,
+        kernel_size=kernel_size,
+        stride=stride,
+        padding=padding,
+        dilation=dilation,
+        ceil_mode=ceil_mode,
+    )
+
+
+def avg_pool(
+    x: TensorLike,
+    kernel_size: SizesLike,
+    stride: SizesLike | None = None,
+    padding: PaddingLike = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool | None = None,
+    divisor_override: int | None = None,
+    dilation: SizesLike = 1,
+) -> Tensor:
+    """The mean of each window of `(batch, channels, *size)`.
+
+    Unless `count_include_pad` says otherwise, padding given in numbers counts as zeros in the mean,
+    and `"same"` padding is left out of it.
+    """
+    if count_include_pad is None:
+        count_include_pad = not (isinstance(padding, str) and padding in SAME)
+    return _avg_pool(
+        x,
+        kernel_size=kernel_size,
+        stride=stride,
+        padding=padding,
+        ceil_mode=ceil_mode,
+        count_include_pad=count_include_pad,
+        divisor_override=divisor_override,
+        dilation=dilation,
+    )
