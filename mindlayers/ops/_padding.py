@@ -1,0 +1,101 @@
+"""Padding and cropping."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from mindlayers._core.dims import Shape, known
+from mindlayers._core.op import op
+from mindlayers._core.shapes import same_shape
+from mindlayers._core.tensor import Tensor, TensorLike
+from mindlayers._dtypes import INTEGERS, Array
+from mindlayers._errors import InputError
+from mindlayers.compat import padding as kernels
+from mindlayers.compat.kernel import Context
+from mindlayers.compat.padding import PadMode
+from mindlayers.compat.rounding import convert
+from mindlayers.compat.windows import Pads
+from mindlayers.serialization.fields import Count
+
+__all__ = ["pad"]
+
+
+def _for_every_axis(pads: Pads, rank: int) -> Pads:
+    return ((0, 0),) * (rank - len(pads)) + pads
+
+
+def _pad_shape(x: Shape, pads: Pads, mode: str, value: float) -> Shape:
+    if len(pads) > len(x):
+        raise InputError(f"expected an input of {len(pads)} axes or more, found shape {x}")
+    shape = tuple(
+        n + before + after for n, (before, after) in zip(x, _for_every_axis(pads, len(x)))
+    )
+    if any(known(n) and n < 0 for n in shape):
+        raise InputError(f"expected to crop no more than there is, found pads {pads} on shape {x}")
+    if mode not in ("constant", "mirror") and any(n == 0 != m for n, m in zip(x, shape)):
+        raise InputError(f"expected values for {mode} padding to repeat, found shape {x}")
+    return shape
+
+
+def fill_value(k: Context, value: float) -> float:
+    """`value` as the input's type holds it."""
+    if k.precision in INTEGERS:
+        limits = np.iinfo(k.precision)
+        if not limits.min <= value <= limits.max or value != int(value):
+            raise InputError(f"expected a fill value that fits {k.precision}, found {value}")
+        return int(value)
+    rounded: float = convert(Context(), np.array([value], np.float64), k.precision).item()
+    return rounded
+
+
+@op(shape=_pad_shape, domain="any", style="movement")
+def _pad(
+    k: Context,
+    x: Array,
+    *,
+    pads: tuple[tuple[int, int], ...],
+    mode: PadMode = "constant",
+    value: bool | int | float = 0,
+) -> Any:
+    every = _for_every_axis(pads, x.ndim)
+    y = kernels.pad(k, x, every, mode, fill_value(k, value))
+    return y, [lambda g: kernels.pad_backward(k, g, every, mode)]
+
+
+@op(shape=same_shape, domain="any", style="movement")
+def _hold_margin(k: Context, x: Array, *, margins: tuple[tuple[Count, Count], ...]) -> Any:
+    """`x` itself, with the cells within `margins` of each axis's ends held constant."""
+
+    def backward(g: Array) -> Array:
+        inside = kernels.pad_backward(k, g, margins, "constant")
+        return kernels.pad(k, inside, margins, "constant", 0)
+
+    return x, [backward]
+
+
+def pad(
+    x: TensorLike,
+    pads: Sequence[Sequence[int]] | Tensor,
+    mode: PadMode = "constant",
+    value: float = 0,
+) -> Tensor:
+    """Pad the last `len(pads)` axes, each by its `(before, after)`. A negative amount crops.
+
+    Padding `a b c` by `(4, 0)` gives:
+
+        constant   0 0 0 0 a b c     with `value` for 0
+        reflect    a b c b a b c
+        replicate  a a a a a b c
+        circular   c a b c a b c
+        symmetric  c c b a a b c
+        mirror     0 c b a a b c     symmetric once, then `value`
+
+    >>> pad([1, 2, 3], [(2, -1)], "reflect").numpy()
+    array([3, 2, 1, 2])
+    """
+    return _pad(x, pads=pads, mode=mode, value=value)
+
+
+def hold_margin(x: Tensor, margins: Pads) -> Tensor:
+    return _hold_margin(x, margins=margins)
