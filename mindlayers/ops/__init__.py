@@ -6,3 +6,4 @@ from mindlayers.ops._convolution import *
 from mindlayers.ops._padding import *
 from mindlayers.ops._pooling import *
 from mindlayers.ops._products import *
+from mindlayers.ops._resizing import *

@@ -1,0 +1,164 @@
+"""Resizing by interpolation."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Annotated, Any, Literal, TypeAlias
+
+from mindlayers._core.dims import Shape
+from mindlayers._core.op import op
+from mindlayers._core.shapes import checked_axis
+from mindlayers._core.tensor import Tensor, TensorLike
+from mindlayers._dtypes import FLOATS, Array
+from mindlayers._errors import InputError, SettingError
+from mindlayers.compat import resampling as kernels
+from mindlayers.compat.kernel import Context
+from mindlayers.compat.resampling import Coordinates, Rounding, Sampling
+from mindlayers.ops._padding import fill_value
+from mindlayers.ops._windows import per_axis, spatial_rank
+from mindlayers.serialization.fields import Above, Count, Max
+
+__all__ = ["resize"]
+
+Factor: TypeAlias = Annotated[float, Above(0), Max(2**31)]
+Method: TypeAlias = Literal["nearest", "linear", "cubic"]
+AspectRatio: TypeAlias = Literal["stretch", "not_larger", "not_smaller"]
+
+
+def resampled(
+    k: Context, x: Array, samplings: Mapping[int, Sampling], fill: float = 0
+) -> tuple[Array, Callable[[Array], Array]]:
+    """`x` resampled along each axis, and the backward function."""
+    # Gathering along the last axis costs most, so that is done while the array is smallest.
+    order = sorted(samplings, key=lambda a: -a if samplings[a].count > samplings[a].length else a)
+    for axis in order:
+        x = kernels.resample(k, x, axis, samplings[axis], fill)
+
+    def backward(g: Array) -> Array:
+        for axis in reversed(order):
+            g = kernels.resample_backward(k, g, axis, samplings[axis])
+        return g
+
+    return x, backward
+
+
+def scaled(length: Any, scale: float) -> Any:
+    """`floor(length * scale)`, which for a free length needs a scale that is a simple fraction."""
+    top, bottom = scale.as_integer_ratio()
+    return length * top // bottom if bottom <= 1024 else math.floor(length * scale)
+
+
+def _targets(
+    x: Shape, size: Any, scale: Any, axes: Any, aspect_ratio: str, region: Any = None, **_: Any
+) -> dict[int, tuple[Any, float | None]]:
+    """The new length of each resized axis, and its scale if that is not new length / old."""
+    if (size is None) == (scale is None):
+        raise SettingError(f"expected either a size or a scale, found {size} and {scale}")
+    if axes is None:
+        axes = range(2, 2 + spatial_rank(x, size, scale))
+    chosen = [checked_axis(axis, x) for axis in axes]
+    if len(set(chosen)) < len(chosen):
+        raise SettingError(f"axes: expected distinct axes, found {axes}")
+    if region is not None and len(region) != len(chosen):
+        raise SettingError(f"region: expected {len(chosen)} pairs, found {region}")
+    if size is None:
+        scales = per_axis("scale", scale, len(chosen))
+        return {axis: (scaled(x[axis], s), s) for axis, s in zip(chosen, scales)}
+    counts = dict(zip(chosen, per_axis("size", size, len(chosen))))
+    if any(
+        x[axis] == 0 and (count != 0 or aspect_ratio != "stretch") for axis, count in counts.items()
+    ):
+        raise InputError(f"expected an input with something to resize, found shape {x}")
+    if aspect_ratio == "stretch":
+        return {axis: (count, None) for axis, count in counts.items()}
+    pick = min if aspect_ratio == "not_larger" else max
+    common = pick((count / x[axis] for axis, count in counts.items()), default=1.0)
+    return {axis: (int(x[axis] * common + 0.5), common) for axis in chosen}
+
+
+def _resize_shape(x: Shape, **settings: Any) -> Shape:
+    targets = _targets(x, **settings)
+    return tuple(targets[axis][0] if axis in targets else n for axis, n in enumerate(x))
+
+
+def _resize_dtype(dtype: str, method: str, **_: Any) -> str:
+    return dtype if method == "nearest" or dtype in FLOATS else "float32"
+
+
+@op(shape=_resize_shape, domain="real", result=_resize_dtype, style="kernel")
+def _resize(
+    k: Context,
+    x: Array,
+    *,
+    size: Count | tuple[Count, ...] | None = None,
+    scale: Factor | tuple[Factor, ...] | None = None,
+    axes: tuple[int, ...] | None = None,
+    method: Method = "linear",
+    coordinates: Coordinates = "half_pixel",
+    rounding: Rounding = "round_prefer_floor",
+    cubic_coefficient: float = -0.75,
+    exclude_outside: bool = False,
+    antialias: bool = False,
+    aspect_ratio: AspectRatio = "stretch",
+    region: tuple[tuple[float, float], ...] | None = None,
+    fill: float = 0.0,
+) -> Any:
+    if method == "nearest":
+        fill = fill_value(k, fill)
+    elif x.dtype.kind != "f":
+        x = x.astype("float32")
+    options = coordinates, rounding, cubic_coefficient, exclude_outside, antialias
+    samplings = {}
+    for i, (axis, (count, factor)) in enumerate(
+        _targets(x.shape, size, scale, axes, aspect_ratio).items()
+    ):
+        part = region[i] if region and coordinates == "tf_crop_and_resize" else (0.0, 1.0)
+        if not all(map(math.isfinite, part)):
+            raise SettingError(f"region: expected finite numbers, found {region}")
+        if count != x.shape[axis] or (count and (factor not in (None, 1) or part != (0, 1))):
+            samplings[axis] = Sampling(x.shape[axis], count, method, factor, *options, part)
+    y, backward = resampled(k, x, samplings, fill)
+    return y, [backward]
+
+
+def resize(
+    x: TensorLike,
+    size: int | Sequence[int] | Tensor | None = None,
+    scale: float | Sequence[float] | Tensor | None = None,
+    *,
+    axes: Sequence[int] | None = None,
+    method: Method = "linear",
+    coordinates: Coordinates = "half_pixel",
+    rounding: Rounding = "round_prefer_floor",
+    cubic_coefficient: float = -0.75,
+    exclude_outside: bool = False,
+    antialias: bool = False,
+    aspect_ratio: AspectRatio = "stretch",
+    region: Sequence[Sequence[float]] | Tensor | None = None,
+    fill: float = 0.0,
+) -> Tensor:
+    """Resize `axes`, by default those after batch and channels, to a `size` or by a `scale`.
+
+    The options mean what those of ONNX's Resize do. `coordinates` says where an output lies in the
+    input and `rounding` which input is nearest. `exclude_outside` drops taps beyond the edges rather
+    than repeat the edge, and `antialias` widens the filter when shrinking. `aspect_ratio` can make
+    `size` a box to fit in or to cover. With `"tf_crop_and_resize"`, `region` is a `(start, stop)`
+    for each axis as fractions of it, and outputs beyond the input are `fill`.
+
+    >>> resize([[[0.0, 4.0]]], scale=2).numpy()
+    array([[[0., 1., 3., 4.]]], dtype=float32)
+    """
+    return _resize(
+        x,
+        size=size,
+        scale=scale,
+        axes=axes,
+        method=method,
+        coordinates=coordinates,
+        rounding=rounding,
+        cubic_coefficient=cubic_coefficient,
+        exclude_outside=exclude_outside,
+        antialias=antialias,
+        aspect_ratio=aspect_ratio,
+        region=region,
+        fill=fill,
+    )
