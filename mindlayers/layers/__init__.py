@@ -1,3 +1,4 @@
 """The catalogue of layers. Each family lists its own in `__all__`."""
 
+from mindlayers.layers._convolution import *
 from mindlayers.layers._linear import *

@@ -1,0 +1,157 @@
+"""Convolution layers."""
+
+import math
+from typing import Any, ClassVar, Literal
+
+from mindlayers import init, ops
+from mindlayers._core.fields import param
+from mindlayers._core.layer import Layer
+from mindlayers._core.parameter import Parameter
+from mindlayers._core.tensor import Tensor
+from mindlayers._errors import InputError, SettingError
+from mindlayers.ops._convolution import transposed_window
+from mindlayers.ops._windows import (
+    Padding,
+    PerAxis,
+    fit_window,
+    layout,
+    make_window,
+    per_axis,
+)
+from mindlayers.serialization.fields import Count, Size
+
+__all__ = ["Conv1d", "Conv2d", "Conv3d", "ConvTranspose1d", "ConvTranspose2d", "ConvTranspose3d"]
+
+
+def _weight_shape(layer: Any, first: int, second: int) -> tuple[int, ...]:
+    return (first, second // layer.groups, *per_axis("kernel_size", layer.kernel_size, layer._rank))
+
+
+def _bias() -> Any:
+    return param(
+        lambda s: (s.out_channels,) if s.use_bias else None,
+        init.per_layer(lambda s: init.uniform(math.prod(s.weight.shape[1:]) ** -0.5)),
+    )
+
+
+def _check_groups(layer: Any) -> None:
+    if layer.in_channels % layer.groups or layer.out_channels % layer.groups:
+        raise SettingError(
+            f"expected channels that divide into {layer.groups} groups, found "
+            f"in_channels={layer.in_channels} and out_channels={layer.out_channels}"
+        )
+
+
+class _Conv(Layer):
+    _rank: ClassVar[int]
+
+    in_channels: Size
+    out_channels: Size
+    kernel_size: PerAxis
+    stride: PerAxis = 1
+    padding: Padding = 0
+    dilation: PerAxis = 1
+    groups: Size = 1
+    use_bias: bool = True
+    padding_mode: Literal["zeros", "reflect", "replicate", "circular"] = "zeros"
+    weight: Parameter = param(lambda s: _weight_shape(s, s.out_channels, s.in_channels))
+    bias: Parameter | None = _bias()
+
+    def validate(self) -> None:
+        _check_groups(self)
+        self._window = make_window(
+            self._rank, self.kernel_size, self.stride, self.padding, self.dilation
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        padding = self.padding
+        if self.padding_mode != "zeros":
+            if x.ndim != self._rank + 2:
+                wanted = layout(self._rank, self.in_channels)
+                raise InputError(f"expected an input of shape {wanted}, found {x.shape}")
+            pads = fit_window(self._window, padding, x.shape[2:]).pads
+            x, padding = ops.pad(x, pads, self.padding_mode), 0
+        return ops.conv(x, self.weight, self.bias, self.stride, padding, self.dilation, self.groups)
+
+
+class Conv1d(_Conv, type="Conv1d"):
+    """Convolution over `(batch, in_channels, length)`, with the settings of `Conv2d`.
+
+    >>> Conv1d(1, 1, 2, weight=[[[1, -1]]], use_bias=False).predict([[[1, 4, 9]]])
+    array([[[-3., -5.]]], dtype=float32)
+    """
+
+    _rank = 1
+
+
+class Conv2d(_Conv, type="Conv2d"):
+    """Convolution, as cross-correlation, over `(batch, in_channels, height, width)`.
+
+    `weight` is `(out_channels, in_channels / groups, *kernel_size)`. `padding` is a number for every
+    side, or for each axis a number or a `(before, after)`, or a name: `"valid"` for none, and
+    `"same"` for `ceil(size / stride)` outputs with an odd pixel after (`"same_lower"`: before).
+
+    >>> import numpy as np
+    >>> Conv2d(3, 8, 3, stride=2, padding="same").predict(np.ones((1, 3, 9, 8))).shape
+    (1, 8, 5, 4)
+    """
+
+    _rank = 2
+
+
+class Conv3d(_Conv, type="Conv3d"):
+    """Convolution over `(batch, in_channels, depth, height, width)`, with `Conv2d`'s settings."""
+
+    _rank = 3
+
+
+class _ConvTranspose(Layer):
+    _rank: ClassVar[int]
+
+    in_channels: Size
+    out_channels: Size
+    kernel_size: PerAxis
+    stride: PerAxis = 1
+    padding: Padding = 0
+    output_padding: Count | tuple[Count, ...] = 0
+    groups: Size = 1
+    use_bias: bool = True
+    dilation: PerAxis = 1
+    padding_mode: Literal["zeros"] = "zeros"
+    weight: Parameter = param(lambda s: _weight_shape(s, s.in_channels, s.out_channels))
+    bias: Parameter | None = _bias()
+
+    def validate(self) -> None:
+        _check_groups(self)
+        weight = _weight_shape(self, self.in_channels, self.out_channels)
+        transposed_window(weight, self.stride, self.padding, self.output_padding, self.dilation)
+
+    def forward(self, x: Tensor) -> Tensor:
+        settings = self.stride, self.padding, self.output_padding, self.groups, self.dilation
+        return ops.conv_transpose(x, self.weight, self.bias, *settings)
+
+
+class ConvTranspose1d(_ConvTranspose, type="ConvTranspose1d"):
+    """The transpose of `Conv1d`, with the settings of `ConvTranspose2d`.
+
+    >>> ConvTranspose1d(1, 1, 2, 2, weight=[[[1, -1]]], use_bias=False).predict([[[1, 4]]])
+    array([[[ 1., -1.,  4., -4.]]], dtype=float32)
+    """
+
+    _rank = 1
+
+
+class ConvTranspose2d(_ConvTranspose, type="ConvTranspose2d"):
+    """The transpose of `Conv2d`: each input pixel adds a scaled kernel to the output.
+
+    `weight` is `(in_channels, out_channels / groups, *kernel_size)`. `padding` is cut off the output
+    and `output_padding` is added at its end. `"same"` gives `size * stride` outputs.
+    """
+
+    _rank = 2
+
+
+class ConvTranspose3d(_ConvTranspose, type="ConvTranspose3d"):
+    """The transpose of `Conv3d`, with the settings of `ConvTranspose2d`."""
+
+    _rank = 3
