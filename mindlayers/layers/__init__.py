@@ -2,3 +2,4 @@
 
 from mindlayers.layers._convolution import *
 from mindlayers.layers._linear import *
+from mindlayers.layers._pooling import *
