@@ -2,4 +2,5 @@
 
 from mindlayers.layers._convolution import *
 from mindlayers.layers._linear import *
+from mindlayers.layers._padding import *
 from mindlayers.layers._pooling import *
