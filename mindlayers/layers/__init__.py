@@ -4,3 +4,4 @@ from mindlayers.layers._convolution import *
 from mindlayers.layers._linear import *
 from mindlayers.layers._padding import *
 from mindlayers.layers._pooling import *
+from mindlayers.layers._resizing import *
