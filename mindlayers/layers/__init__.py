@@ -1,6 +1,7 @@
 """The catalogue of layers. Each family lists its own in `__all__`."""
 
 from mindlayers.layers._convolution import *
+from mindlayers.layers._image import *
 from mindlayers.layers._linear import *
 from mindlayers.layers._padding import *
 from mindlayers.layers._pooling import *
