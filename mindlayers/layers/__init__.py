@@ -7,3 +7,4 @@ from mindlayers.layers._linear import *
 from mindlayers.layers._padding import *
 from mindlayers.layers._pooling import *
 from mindlayers.layers._resizing import *
+from mindlayers.layers._shared_convolution import *
