@@ -1,0 +1,111 @@
+"""Files that appear whole or not at all."""
+
+import os
+import re
+import stat
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import BinaryIO
+
+if sys.platform != "win32":
+    import fcntl
+
+
+class Draft:
+    """A hidden file beside `path`, which `publish` renames and which is otherwise removed.
+
+    It stays locked until the block ends, so that another save can tell it from a leftover.
+    """
+
+    def __init__(self, path: str, durable: bool) -> None:
+        self.path = path
+        self._durable = durable
+        self._published = False
+        while True:
+            self._hidden = os.path.join(
+                os.path.dirname(path), f"{_draft_prefix(path)}{os.urandom(4).hex()}.tmp"
+            )
+            # Unlike tempfile's, a file made this way has the permissions that the umask gives.
+            self.file = open(self._hidden, "xb")  # noqa: SIM115
+            _lock(self.file.fileno(), wait=True)
+            if os.path.exists(self._hidden):  # a sweep may have come just before the lock
+                break
+            self.file.close()
+        with suppress(OSError):
+            os.chmod(self._hidden, stat.S_IMODE(os.stat(path).st_mode))
+
+    def __enter__(self) -> "Draft":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        with suppress(OSError):
+            self.file.close()
+        if not self._published:
+            with suppress(OSError):
+                os.unlink(self._hidden)
+
+    def publish(self, path: str | None = None) -> None:
+        self.file.flush()
+        if self._durable:
+            os.fsync(self.file.fileno())
+        if sys.platform == "win32":
+            self.file.close()
+        os.replace(self._hidden, path or self.path)
+        self._published = True
+        if self._durable:
+            _sync_folder(os.path.dirname(self.path))
+
+
+@contextmanager
+def atomic_write(path: str | os.PathLike[str], durable: bool = True) -> Iterator[BinaryIO]:
+    """Open a file whose content replaces `path` if the block ends without an exception."""
+    if os.path.exists(path) and not os.path.isfile(path):
+        with open(path, "wb") as file:  # a pipe or a device must not be renamed over
+            yield file
+        return
+    path = os.path.realpath(path)
+    sweep(path, re.escape(_draft_prefix(path)) + r"[0-9a-f]{8}\.tmp")
+    with Draft(path, durable) as draft:
+        yield draft.file
+        draft.publish()
+
+
+def sweep(path: str, pattern: str, is_needed: Callable[[str], bool] = lambda name: False) -> None:
+    """Remove files beside `path` whose names match, unless a running save holds them."""
+    folder = os.path.dirname(path)
+    with suppress(OSError):
+        for name in filter(re.compile(pattern).fullmatch, os.listdir(folder)):
+            leftover = os.path.join(folder, name)
+            with suppress(OSError):
+                with open(leftover, "rb") as file:
+                    abandoned = _lock(file.fileno(), wait=False) and not is_needed(name)
+                    if abandoned and sys.platform != "win32":
+                        os.unlink(leftover)
+                if abandoned and sys.platform == "win32":
+                    os.unlink(leftover)  # refused while any process has it open
+
+
+def _draft_prefix(path: str) -> str:
+    return f".{os.path.basename(path)[:50]}."
+
+
+def _lock(descriptor: int, wait: bool) -> bool:
+    """False if another holds the lock. Where there are no locks, nobody does."""
+    if sys.platform != "win32":
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX if wait else fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        except OSError:
+            pass
+    return True
+
+
+def _sync_folder(folder: str) -> None:
+    with suppress(OSError):  # Windows and some network file systems cannot
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

@@ -1,0 +1,69 @@
+"""The members of a file's top-level object."""
+
+from typing import Any
+
+from mindlayers._errors import FormatError, MindLayersError
+from mindlayers.serialization import limits
+from mindlayers.serialization.errors import located
+from mindlayers.serialization.field_types import PLAIN_TYPES, Choice, show
+from mindlayers.serialization.foreign import name_json, not_a_model
+from mindlayers.serialization.records import RecordType, Unparsed, Whole
+from mindlayers.serialization.tensors import TensorRecord
+
+FORMAT = "mindlayers"
+VERSION = 1
+ENCODINGS = ("base64", "numbers", "sidecar")
+
+DOCUMENT = RecordType(
+    {
+        "format": Choice([FORMAT]),
+        "version": Whole(1),
+        "checksum": PLAIN_TYPES[str],
+        "sidecar": PLAIN_TYPES[str],
+        "model": Unparsed(dict),
+        "layers": Unparsed(list),
+        "examples": Unparsed(dict),
+        "extras": Unparsed(dict),
+        "tensors": Unparsed(list),
+        "weights": Unparsed(dict),
+        "weight_checksums": Unparsed(dict),
+    },
+    required=("format", "version"),
+)
+# What the layers above this package put in, and get back.
+CONTENT = ("model", "layers", "examples", "extras")
+
+
+def check_format(document: Any) -> None:
+    """Comes before all other checks, since a newer file may fail any of them."""
+    if type(document) is not dict or document.get("format") != FORMAT:
+        raise not_a_model(name_json(document))
+    version = document.get("version")
+    if type(version) in (int, float) and version > VERSION:  # type: ignore[operator]
+        raise FormatError(
+            f"expected format version {VERSION}, found version {version}: "
+            "the file comes from a newer mindlayers, so upgrade to read it"
+        )
+
+
+def tensor_table(records: list[Any]) -> dict[str, TensorRecord]:
+    limits.check_limit(len(records), limits.TENSORS, "tensors")
+    table: dict[str, TensorRecord] = {}
+    for index, json in enumerate(records):
+        try:
+            record = TensorRecord.from_json(json)
+            if table.setdefault(record.name, record) is not record:
+                raise FormatError("expected a name of its own, found one already used")
+        except MindLayersError as error:
+            name = f" ({show(json['name'])})" if type(json) is dict and "name" in json else ""
+            raise located(f"tensors[{index}]{name}", error) from None
+    for record in table.values():
+        if record.scales is not None:
+            scales = table.get(record.scales)
+            found = scales and (scales.dtype, scales.stored, scales.shape)
+            if not record.shape or found != ("float32", "float32", record.shape[:1]):
+                raise FormatError(
+                    f"tensor {record.name!r}: expected {record.scales!r} to be a float32 tensor "
+                    "with one scale for each index of the first axis"
+                )
+    return table

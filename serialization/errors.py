@@ -1,0 +1,48 @@
+"""Errors that say which file, and where in it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from mindlayers._errors import FormatError, IntegrityError, MindLayersError, printable
+
+AFTER_AN_EDIT = (
+    "If it was edited on purpose, run `mindlayers seal` on it or load it with verify=False"
+)
+
+
+class FileError(FormatError, OSError):
+    """The operating system refused. Code that catches `OSError` goes on working."""
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+class MissingFileError(FileError, FileNotFoundError):
+    pass
+
+
+def located(place: str, error: MindLayersError) -> FormatError:
+    """The same complaint with `place` in front."""
+    if isinstance(error, FormatError):
+        error.args = (f"{place}: {error.args[0]}", *error.args[1:])
+        return error
+    return FormatError(f"{place}: {error}")
+
+
+@contextmanager
+def naming_file(name: str, action: str) -> Iterator[None]:
+    """Put the file's name in every `FormatError`, and turn an `OSError` into one."""
+    try:
+        yield
+    except FormatError as error:
+        located(printable(name), error)
+        raise
+    except OSError as error:
+        kind = MissingFileError if isinstance(error, FileNotFoundError) else FileError
+        failure = kind(f"{printable(name)}: cannot be {action}: {error.strerror or error}")
+        failure.errno = error.errno
+        raise failure from error
+
+
+def damaged(tensor: str, how: str) -> IntegrityError:
+    return IntegrityError(f"tensor {tensor!r} is damaged: {how}")

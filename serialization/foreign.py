@@ -1,0 +1,61 @@
+"""Naming a file that is not a mindlayers model."""
+
+import re
+from typing import Any
+
+from mindlayers._errors import FormatError
+from mindlayers.serialization.field_types import show
+
+_FROM_TORCH = "load it with PyTorch and use ml.interop.from_torch"
+_SIGNATURES = (
+    (rb"\s*\Z", "an empty file"),
+    (rb"version https://git-lfs", "a Git LFS pointer; run `git lfs pull` to fetch the model"),
+    (rb"/annex/objects/", "a git-annex pointer; run `git annex get` to fetch the model"),
+    (rb"(?i)\s*<(!doctype html|html|head|body)", "an HTML page; the download may have failed"),
+    (rb"\s*<\?xml", "an XML document; the download may have failed"),
+    (rb".{4}\0{4}\{", "a safetensors file, which has no layers; use ml.interop.load_safetensors"),
+    (rb"\x80[\x02-\x05]", "a Python pickle, which mindlayers never opens"),
+    (rb"PK\3\4.*data\.pkl", f"a PyTorch checkpoint (a zip of pickles); {_FROM_TORCH}"),
+    (rb"PK\3\4.*(configuration\.json|coefficients\.bin)", "a DL4J model; use ml.interop.from_dl4j"),
+    (rb"PK\3\4.*(keras_version|metadata\.json)", "a Keras model; export it to ONNX first"),
+    (rb"PK\3\4.*model\.json", "a zip archive; if it is MindsEye's, use ml.interop.from_mindseye"),
+    (rb"PK\3\4.*\.npy", "a NumPy .npz archive (a zip of arrays)"),
+    (rb"PK\3\4", "a zip archive"),
+    (rb"\x93NUMPY", "a NumPy .npy array"),
+    (rb"\x89HDF", "an HDF5 file, perhaps from Keras; export the model to ONNX first"),
+    (rb"GGUF", "a GGUF model"),
+    (rb".{4}TFL3", "a TensorFlow Lite model"),
+    (rb"\x08[\x01-\x20][\x12\x1a\x22\x28\x3a\x42]", "an ONNX model; use ml.interop.from_onnx"),
+    (rb"BZh|\xfd7zXZ|\x28\xb5\x2f\xfd", "a file compressed with something other than gzip"),
+    (rb"\x1f\x8b", "a file compressed twice with gzip"),
+    (rb"\x89PNG|\xff\xd8\xff", "an image"),
+    (rb"\0{16}", "a file that begins with zero bytes, as a crash can leave"),
+)
+_JSON_KEYS = (
+    ({"class_name", "config"}, "a Keras model's JSON; export the model to ONNX first"),
+    ({"modelTopology"}, "a TensorFlow.js model"),
+    ({"irVersion"}, "an ONNX model as JSON; use ml.interop.from_onnx"),
+    ({"ir_version"}, "an ONNX model as JSON; use ml.interop.from_onnx"),
+    ({"class", "id"}, "a MindsEye layer; use ml.interop.from_mindseye"),
+    ({"confs"}, "a DL4J configuration; use ml.interop.from_dl4j on the whole zip"),
+    ({"model_type"}, "a Hugging Face configuration, which has no weights"),
+    ({"cells", "nbformat"}, "a Jupyter notebook"),
+)
+
+
+def not_a_model(found: str) -> FormatError:
+    return FormatError(f"expected a mindlayers model, found {found}")
+
+
+def name_bytes(start: bytes) -> str | None:
+    """What a file is, from its first bytes."""
+    return next((name for mark, name in _SIGNATURES if re.match(mark, start, re.DOTALL)), None)
+
+
+def name_json(document: Any) -> str:
+    if type(document) is not dict:
+        return f"the JSON value {show(document)}"
+    for keys, name in _JSON_KEYS:
+        if keys <= document.keys():
+            return name
+    return f'JSON without "format": "mindlayers", whose keys are {show(list(document))}'

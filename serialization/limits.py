@@ -1,0 +1,32 @@
+"""Bounds on what a file may ask of its reader. A save refuses what a load would."""
+
+from mindlayers._errors import FormatError
+
+MIB = 1 << 20
+
+HEADER_BYTES = 128 * MIB
+TEXT_BYTES = 256 * MIB  # all that is not base64: the header and weights written as numbers
+JSON_DEPTH = 128
+LAYERS = 200_000
+TENSORS = 1_000_000
+LAYER_DEPTH = 100
+# Sharing lets a few records stand for exponentially many calls.
+EXPANDED_CALLS = 2_000_000
+AXES = 32
+# Trained weights shrink by a third; only a file of constants comes near this.
+GZIP_ALLOWANCE = 512 * MIB
+GZIP_RATIO = 100
+
+
+def check_limit(found: int, limit: int, what: str) -> None:
+    if found > limit:
+        raise FormatError(f"expected at most {limit:,} {what} (a limit of the format), found more")
+
+
+def check_expansion(compressed: int, expanded: int) -> None:
+    if expanded > GZIP_ALLOWANCE + GZIP_RATIO * compressed:
+        raise FormatError(
+            f"expected gzip data to expand to at most {GZIP_ALLOWANCE // MIB} MiB plus "
+            f"{GZIP_RATIO} times its size (a limit of the format), found {compressed:,} bytes that "
+            f"stand for {expanded:,}; keep this model uncompressed"
+        )

@@ -1,0 +1,142 @@
+"""Narrower types for the file alone, with an account of what they cost."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from mindlayers._dtypes import FLOATS, IN_MEMORY, Array
+from mindlayers._errors import FormatError
+from mindlayers.serialization.tensors import (
+    CHUNK_BYTES,
+    ON_DISK,
+    HostArray,
+    Payload,
+    TensorRecord,
+    host_chunks,
+    narrow,
+    pack,
+    unpack,
+)
+
+
+@dataclass(frozen=True)
+class TensorError:
+    """What quantizing did to one tensor."""
+
+    max_error: float
+    relative_error: float  # the norm of the change over the norm of the tensor
+    vanished: int  # values that became zero
+
+
+@dataclass(frozen=True)
+class QuantizationReport:
+    """The error introduced by `quantize=`, for each tensor by name."""
+
+    dtype: str
+    tensors: dict[str, TensorError]
+
+    @property
+    def max_error(self) -> float:
+        return max((error.max_error for error in self.tensors.values()), default=0.0)
+
+    @property
+    def vanished(self) -> int:
+        return sum(error.vanished for error in self.tensors.values())
+
+    def __str__(self) -> str:
+        if not self.tensors:
+            return f"No tensor could be made smaller as {self.dtype}"
+        name, worst = max(self.tensors.items(), key=lambda item: item[1].relative_error)
+        return (
+            f"Quantized {len(self.tensors):,} tensor(s) to {self.dtype}: largest error "
+            f"{self.max_error:.3g}, largest relative error {worst.relative_error:.3g} "
+            f"(in {name!r}), {self.vanished:,} value(s) became zero"
+        )
+
+
+def applies_to(record: TensorRecord, dtype: str) -> bool:
+    """Only parameters shrink, and int8 spares vectors: biases and statistics are delicate."""
+    return (
+        record.trainable is not None
+        and record.dtype in FLOATS
+        and record.size > 0
+        and ON_DISK[dtype].itemsize < ON_DISK[record.dtype].itemsize
+        and (dtype != "int8" or len(record.shape) > 1)
+    )
+
+
+def quantize(
+    record: TensorRecord, array: Array, dtype: str, scales_name: str
+) -> tuple[list[Payload], TensorError]:
+    """The payloads that stand for the array. Raises before any is written if a value cannot fit."""
+    scales = _channel_scales(record, array) if dtype == "int8" else None
+    record = replace(record, quantized=dtype, scales=None if scales is None else scales_name)
+
+    def blocks() -> Iterator[tuple[HostArray, HostArray, HostArray | None]]:
+        for rows, values in _blocks(array):
+            if scales is None:
+                yield values, pack(narrow(values, dtype), dtype), None
+            else:
+                steps = values / scales[rows, None].astype(np.float64)
+                yield values, np.rint(steps).clip(-127, 127).astype(np.int8), scales[rows]
+
+    largest = change = total = 0.0
+    vanished = 0
+    for values, stored, block_scales in blocks():
+        finite = np.isfinite(values)
+        before = values[finite].astype(np.float64)
+        after = restore(record, stored, block_scales)[finite]
+        if not np.isfinite(after).all():
+            raise _overflow(record, dtype, before[~np.isfinite(after)][0])
+        difference = after - before
+        largest = max(largest, float(np.abs(difference).max(initial=0)))
+        change += float(difference @ difference)
+        total += float(before @ before)
+        vanished += int(np.count_nonzero((after == 0) & (before != 0)))
+
+    payloads = [Payload(record, lambda: (stored.ravel() for _, stored, _ in blocks()))]
+    if scales is not None:
+        payloads.append(Payload.of(TensorRecord(scales_name, "float32", scales.shape), scales))
+    return payloads, TensorError(largest, (change / total) ** 0.5 if total else 0.0, vanished)
+
+
+def restore(record: TensorRecord, stored: HostArray, scales: HostArray | None) -> HostArray:
+    """A tensor's values in its own type, from the stored ones."""
+    values = unpack(stored, record.stored)
+    if record.quantized is None:
+        return values
+    if scales is not None:
+        with np.errstate(over="ignore", invalid="ignore"):
+            values = values * scales.reshape(-1, *[1] * (values.ndim - 1))
+    if values.dtype == IN_MEMORY[record.dtype] and record.dtype != "bfloat16":
+        return values
+    return narrow(values, record.dtype)
+
+
+def _blocks(array: Array) -> Iterator[tuple[slice, HostArray]]:
+    """Matrices of whole channels, or of a part of one long channel, with the channels they hold."""
+    array = array.reshape(1, -1) if array.ndim < 2 else array
+    rows = CHUNK_BYTES // (array.nbytes // len(array))
+    for start in range(0, len(array), rows or 1):
+        block = array[start : start + (rows or 1)]
+        for chunk in host_chunks(block):
+            yield slice(start, start + len(block)), chunk.reshape(len(block), -1)
+
+
+def _channel_scales(record: TensorRecord, array: Array) -> HostArray:
+    peaks = np.zeros(len(array))
+    for rows, values in _blocks(array):
+        peaks[rows] = np.maximum(peaks[rows], np.abs(values).max(axis=1))
+    scales = narrow(peaks / 127, "float32")
+    if not np.isfinite(scales).all():
+        raise _overflow(record, "int8", peaks[~np.isfinite(scales)][0])
+    scales[scales == 0] = 1
+    return scales
+
+
+def _overflow(record: TensorRecord, dtype: str, value: float) -> FormatError:
+    return FormatError(
+        f"tensor {record.name!r} would overflow: expected values that {dtype} can hold, "
+        f"found {value:g}; choose a wider type for quantize, or none"
+    )

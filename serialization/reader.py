@@ -1,0 +1,215 @@
+"""Reading a document, and checking it against its checksums."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from mindlayers._errors import FormatError, IntegrityError, MindLayersError
+from mindlayers.serialization import decimals
+from mindlayers.serialization.checksums import Hasher, header_checksum
+from mindlayers.serialization.document import CONTENT, DOCUMENT, check_format, tensor_table
+from mindlayers.serialization.errors import AFTER_AN_EDIT, damaged, located, naming_file
+from mindlayers.serialization.field_types import show
+from mindlayers.serialization.memory import allocate
+from mindlayers.serialization.quantization import restore
+from mindlayers.serialization.scanner import Scanner, Span, decode_base64
+from mindlayers.serialization.sidecar import Sidecar
+from mindlayers.serialization.sources import File, Source, name_of, open_source, text_source
+from mindlayers.serialization.tensors import ON_DISK, HostArray, TensorRecord
+from mindlayers.serialization.workers import run_all
+
+_READ_BYTES = 1 << 18
+
+
+class Document:
+    """A file's header, and its tensors on request. Valid only inside `open_document`."""
+
+    def __init__(
+        self, source: Source, json: dict[str, Any], payloads: dict[str, Any], verify: bool
+    ) -> None:
+        members = DOCUMENT.load(json)
+        self.content = {key: members[key] for key in CONTENT if key in members}
+        self.tensors = tensor_table(members.get("tensors", []))
+        self.sealed = "checksum" in members
+        self.sidecar_name: str | None = members.get("sidecar")
+        self._source = source
+        self._verify = verify
+        self._checksums: dict[str, Any] = members.get("weight_checksums", {})
+        self._weights: dict[str, Any] = {**members.get("weights", {}), **payloads}
+        if self.sidecar_name is not None and self._weights:
+            raise FormatError('expected "weights" or "sidecar", found both')
+        if unknown := self._weights.keys() - self.tensors.keys():
+            missing = self.tensors.keys() - self._weights.keys()
+            raise (IntegrityError if self.sealed else FormatError)(
+                f'weights: expected only names that "tensors" lists, found {show(min(unknown))}'
+                + (f", and nothing for {min(missing)!r}" if missing else "")
+            )
+        as_numbers = any(
+            isinstance(value, list | int | float) for value in json.get("weights", {}).values()
+        )
+        self.encoding = "sidecar" if self.sidecar_name else "numbers" if as_numbers else "base64"
+
+    @cached_property
+    def _sidecar(self) -> Sidecar:
+        return Sidecar(self._source.path, self.sidecar_name or "")
+
+    def read(
+        self, names: Iterable[str], place: Callable[[HostArray], Any] | None = None
+    ) -> dict[str, Any]:
+        """Tensors' values by name, in writable arrays.
+
+        `place` takes each array before the next is read, and what it gives is kept instead.
+        """
+        records = [self.tensors[name] for name in names]
+        if place is not None:
+            return {r.name: place(self.read([r.name])[r.name]) for r in records}
+        stored = self._read_stored(records)
+        stored.reverse()  # so that each can be dropped once it has been widened
+        return {r.name: self._restore(r, stored.pop()) for r in records}
+
+    def read_stored(self, name: str) -> HostArray:
+        """A tensor as the file has it: still quantized, and bfloat16 as 16 bits."""
+        return self._read_stored([self.tensors[name]])[0]
+
+    def _restore(self, record: TensorRecord, stored: HostArray) -> HostArray:
+        scales = None if record.scales is None else self.read_stored(record.scales)
+        return restore(record, stored, scales)
+
+    def _read_stored(self, records: list[TensorRecord]) -> list[HostArray]:
+        if self.sidecar_name is not None:
+            buffers = [self._sidecar.read(record) for record in records]
+            in_bulk = list(zip(records, buffers)) if self._verify else []
+            run_all(lambda job: self._check(*job), in_bulk, sum(map(len, buffers)))
+        else:
+            spans = [r for r in records if type(self._weights.get(r.name)) is Span]
+            blanks = allocate([record.stored_bytes for record in spans])
+            run_all(lambda job: self._fill(*job), list(zip(spans, blanks)), sum(map(len, blanks)))
+            filled = {record.name: buffer for record, buffer in zip(spans, blanks)}
+            buffers = [filled[r.name] if r.name in filled else self._inline(r) for r in records]
+        return [_typed(record, buffer) for record, buffer in zip(records, buffers)]
+
+    def _inline(self, record: TensorRecord) -> HostArray:
+        if record.name not in self._weights:
+            raise FormatError(f"weights: expected values for {record.name!r}, found none")
+        value = self._weights[record.name]
+        if type(value) is str:
+            value = decode_base64(record.name, value)
+        if type(value) is bytearray:
+            buffer = np.frombuffer(value, np.uint8)
+        else:
+            try:
+                buffer = decimals.from_json(record, value).view(np.uint8)
+            except FormatError as error:
+                if self.sealed and self._verify:
+                    raise damaged(record.name, str(error)) from None
+                raise located(f"tensor {record.name!r}", error) from None
+        _check_size(record, len(buffer))
+        self._check(record, buffer)
+        return buffer
+
+    def _fill(self, record: TensorRecord, buffer: HostArray) -> None:
+        """Each piece is decoded, hashed and copied while it is in cache."""
+        assert self._source.file is not None
+        descriptor = self._source.file.fileno()
+        offset, length = self._weights[record.name]
+        scratch = np.empty(min(length, _READ_BYTES), np.uint8).data
+        hasher = Hasher()
+        filled = 0
+        for start in range(0, length, _READ_BYTES):
+            piece = scratch[: length - start]
+            if os.preadv(descriptor, [piece], offset + start) != len(piece):
+                raise damaged(record.name, "the file was cut short while it was being read")
+            decoded = decode_base64(record.name, piece)
+            if self._verify:
+                hasher.update(decoded)
+            if filled + len(decoded) <= len(buffer):
+                buffer[filled : filled + len(decoded)] = np.frombuffer(decoded, np.uint8)
+            filled += len(decoded)
+        _check_size(record, filled)
+        self._compare(record, hasher)
+
+    def _check(self, record: TensorRecord, buffer: HostArray) -> None:
+        if self._verify:
+            self._compare(record, Hasher(buffer.data))
+
+    def _compare(self, record: TensorRecord, hasher: Hasher) -> None:
+        expected = self._checksums.get(record.name)
+        if not self._verify or (expected is None and not self.sealed):
+            return
+        if expected is None:
+            raise IntegrityError(f"tensor {record.name!r} has lost its checksum. {AFTER_AN_EDIT}")
+        if expected != hasher.hexdigest():
+            raise damaged(
+                record.name,
+                f"expected checksum {show(expected)}, found {hasher.hexdigest()!r}. {AFTER_AN_EDIT}",
+            )
+
+
+def _check_size(record: TensorRecord, found: int) -> None:
+    if found != record.stored_bytes:
+        raise damaged(
+            record.name,
+            f"expected {record.stored_bytes:,} bytes for {record.stored} with shape "
+            f"{record.shape}, found {found:,}",
+        )
+
+
+def _typed(record: TensorRecord, buffer: HostArray) -> HostArray:
+    if record.stored == "bool":
+        return (buffer != 0).reshape(record.shape) if buffer.size else np.empty(record.shape, bool)
+    array = buffer.view(ON_DISK[record.stored]).reshape(record.shape)
+    return array if array.flags.aligned else array.copy()
+
+
+def _payload_lengths(header: Any) -> dict[str, int]:
+    """Only a guide for the scanner: a fault in the table is reported once all has been parsed."""
+    if type(header) is dict and type(header.get("tensors")) is list:
+        with suppress(FormatError):
+            return {n: r.base64_length for n, r in tensor_table(header["tensors"]).items()}
+    return {}
+
+
+@contextmanager
+def open_document(file: File, verify: bool = True, header_only: bool = False) -> Iterator[Document]:
+    """With `header_only`, the weights of a sound file are not read, and cannot be asked for."""
+    with (
+        naming_file(name_of(file), "read"),
+        open_source(file) as source,
+        _checked(source, verify, header_only) as document,
+    ):
+        yield document
+
+
+@contextmanager
+def parse_document(text: str | bytes, verify: bool = True) -> Iterator[Document]:
+    with naming_file("JSON text", "read"), _checked(text_source(text), verify, False) as document:
+        yield document
+
+
+@contextmanager
+def _checked(source: Source, verify: bool, header_only: bool) -> Iterator[Document]:
+    scanner = Scanner(source, _payload_lengths)
+    json = scanner.header if header_only else None
+    payloads: dict[str, Any] = {}
+    # A matching checksum shows that no member of the header comes after the weights.
+    if type(json) is not dict or json.get("checksum") != header_checksum(json):
+        json, payloads = scanner.finish()
+    del scanner
+    check_format(json)
+    found = header_checksum(json)
+    if not verify or json.get("checksum", found) == found:
+        yield Document(source, json, payloads, verify)
+        return
+    # The caller still gets its turn, since what it finds wrong says more than a checksum can.
+    changed = "the settings have changed since the file was saved"
+    try:
+        yield Document(source, json, payloads, verify=False)
+    except MindLayersError as error:
+        raise IntegrityError(f"{error}. Also, {changed}. {AFTER_AN_EDIT}") from None
+    raise IntegrityError(
+        f"{changed}: expected checksum {show(json['checksum'])}, found {found!r}. {AFTER_AN_EDIT}"
+    )

@@ -1,0 +1,150 @@
+"""Paths, file objects and strings as one thing: a stream of UTF-8."""
+
+import io
+import os
+import stat
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import IO, Any, TypeAlias
+
+from mindlayers._errors import FormatError, IntegrityError, SettingError
+from mindlayers.serialization import limits
+from mindlayers.serialization.field_types import show
+from mindlayers.serialization.foreign import name_bytes, not_a_model
+
+File: TypeAlias = str | os.PathLike[str] | IO[bytes]
+Read: TypeAlias = Callable[[int], bytes]
+
+_SNIFFED_BYTES = 4096
+
+
+@dataclass
+class Source:
+    read: Read  # gives b"" only at the end
+    path: str | None = None  # a sidecar lies beside it
+    # Set if `read` gives a regular file's own bytes, so that parts can be skipped and read later.
+    file: io.FileIO | None = None
+    start: bytes = b""  # taken from the stream already
+
+
+def path_of(file: object) -> str | None:
+    """None for a file object."""
+    if isinstance(file, str | os.PathLike):
+        return os.fsdecode(file)
+    if hasattr(file, "read") or hasattr(file, "write"):
+        return None
+    raise SettingError(f"expected a path or a binary file object, found {show(file)}")
+
+
+def name_of(file: object) -> str:
+    name = path_of(file)
+    if name is None:
+        name = getattr(file, "name", None)
+    return name if isinstance(name, str) else "the file object"
+
+
+@contextmanager
+def open_source(file: File) -> Iterator[Source]:
+    path = path_of(file)
+    if path is None:
+        name = getattr(file, "name", None)
+        has_path = isinstance(name, str) and os.path.isfile(name)
+        yield _unwrap(Source(_reader(file), name if has_path else None))
+        return
+    if "\0" in path:
+        raise FormatError("expected a path, found a string with a NUL character")
+    with open(path, "rb", buffering=0) as opened:
+        can_skip = hasattr(os, "preadv") and stat.S_ISREG(os.fstat(opened.fileno()).st_mode)
+        yield _unwrap(Source(opened.read, path, opened if can_skip else None))
+
+
+def text_source(text: str | bytes | bytearray | memoryview) -> Source:
+    if not isinstance(text, str | bytes | bytearray | memoryview):
+        raise SettingError(f"expected JSON text, found {show(text)}")
+    position = 0
+
+    def read(size: int) -> bytes:
+        nonlocal position
+        piece = text[position : position + size]
+        position += size
+        return _as_bytes(piece)
+
+    return _unwrap(Source(read))
+
+
+def _as_bytes(piece: Any) -> bytes:
+    # The parser refuses a lone surrogate, and says where it is.
+    return piece.encode(errors="surrogatepass") if isinstance(piece, str) else bytes(piece)
+
+
+def _reader(file: Any) -> Read:
+    def read(size: int) -> bytes:
+        try:
+            return _as_bytes(file.read(size))
+        except UnicodeError as error:
+            raise IntegrityError(f"expected text, found bytes that are not: {error}") from None
+        except ValueError as error:  # a closed file
+            raise FormatError(f"cannot be read: {error}") from None
+
+    return read
+
+
+def _unwrap(source: Source, may_be_gzip: bool = True) -> Source:
+    """Undo gzip and wide encodings, and refuse what cannot be a model."""
+    while len(source.start) < _SNIFFED_BYTES and (more := source.read(_SNIFFED_BYTES)):
+        source.start += more
+    if source.start.startswith(b'{"format"'):
+        return source
+    if may_be_gzip and source.start.startswith(b"\x1f\x8b"):
+        return _unwrap(Source(_gunzip(_Stream(source)), source.path), may_be_gzip=False)
+    if found := name_bytes(source.start):
+        raise not_a_model(found)
+    from json import detect_encoding
+
+    encoding = detect_encoding(source.start)
+    if encoding == "utf-8-sig":
+        source.start = source.start[3:]
+    elif encoding != "utf-8":
+        read = _reader(io.TextIOWrapper(io.BufferedReader(_Stream(source)), encoding, newline=""))
+        source = Source(read, source.path, start=read(_SNIFFED_BYTES))
+    if source.start.lstrip()[:1] not in (b"{", b""):
+        begins = source.start[:40].decode(errors="replace")
+        raise not_a_model(name_bytes(source.start) or f"no JSON object: it begins {begins!r}")
+    return source
+
+
+class _Stream(io.RawIOBase):
+    """A source from its first byte, as the file object that gzip and codecs want."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._waiting = source.start
+        self.consumed = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        waiting = self._waiting or self._source.read(len(buffer))
+        piece, self._waiting = waiting[: len(buffer)], waiting[len(buffer) :]
+        buffer[: len(piece)] = piece
+        self.consumed += len(piece)
+        return len(piece)
+
+
+def _gunzip(compressed: _Stream) -> Read:
+    import gzip
+    import zlib
+
+    expanded = gzip.GzipFile(fileobj=io.BufferedReader(compressed), mode="rb")
+
+    def read(size: int) -> bytes:
+        try:
+            piece = expanded.read(size)
+        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+            raise IntegrityError(f"the gzip data is damaged or cut short: {error}") from None
+        limits.check_expansion(compressed.consumed, expanded.tell())
+        return piece
+
+    return read

@@ -1,0 +1,142 @@
+"""A tensor's record, and its values as the little-endian bytes that every encoding holds."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from mindlayers._dtypes import FLOATS, IN_MEMORY, Array
+from mindlayers._errors import FormatError
+from mindlayers.serialization import limits
+from mindlayers.serialization.field_types import PLAIN_TYPES, Choice, Repeated
+from mindlayers.serialization.records import RecordType, Whole
+
+HostArray: TypeAlias = np.ndarray[Any, Any]
+
+QUANTIZED = ("float16", "bfloat16", "int8")
+ON_DISK: dict[str, np.dtype[Any]] = {
+    name: (np.dtype("uint16") if name == "bfloat16" else dtype).newbyteorder("<")
+    for name, dtype in IN_MEMORY.items()
+}
+# Small enough to stay in cache from hashing to writing; a multiple of 3 elements, for base64.
+CHUNK_BYTES = 3 << 17
+
+TENSOR_RECORD = RecordType(
+    {
+        "name": PLAIN_TYPES[str],
+        "dtype": Choice(list(IN_MEMORY)),
+        "shape": Repeated(tuple, Whole(0)),
+        "trainable": PLAIN_TYPES[bool],
+        "quantized": Choice(QUANTIZED),
+        "scales": PLAIN_TYPES[str],
+    },
+    required=("name", "dtype", "shape"),
+)
+
+
+@dataclass(slots=True)
+class TensorRecord:
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    trainable: bool | None = None  # None for an array that is not a parameter
+    quantized: str | None = None
+    scales: str | None = None
+
+    @property
+    def stored(self) -> str:
+        """The element type in the file."""
+        return self.quantized or self.dtype
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def stored_bytes(self) -> int:
+        return self.size * ON_DISK[self.stored].itemsize
+
+    @property
+    def base64_length(self) -> int:
+        return (self.stored_bytes + 2) // 3 * 4
+
+    def to_json(self) -> dict[str, Any]:
+        record: dict[str, Any] = {"name": self.name, "dtype": self.dtype, "shape": list(self.shape)}
+        for key in ("trainable", "quantized", "scales"):
+            if (value := getattr(self, key)) is not None:
+                record[key] = value
+        return record
+
+    @classmethod
+    def from_json(cls, json: Any) -> "TensorRecord":
+        record = cls(**TENSOR_RECORD.load(json))
+        limits.check_limit(len(record.shape), limits.AXES, "axes")
+        # NumPy refuses a vast shape even where another axis is empty.
+        limits.check_limit(math.prod(filter(None, record.shape)), 2**48, "elements")
+        if record.quantized and record.dtype not in FLOATS:
+            raise FormatError(f"expected a quantized tensor to hold floats, found {record.dtype}")
+        if (record.quantized == "int8") != (record.scales is not None):
+            raise FormatError('expected "scales" if, and only if, "quantized" is "int8"')
+        return record
+
+
+@dataclass(slots=True)
+class Payload:
+    """A tensor to write. `chunks()` gives its stored values in order, as flat host arrays."""
+
+    record: TensorRecord
+    chunks: Callable[[], Iterator[HostArray]]
+
+    @classmethod
+    def of(cls, record: TensorRecord, array: Array) -> "Payload":
+        """From an array as it is in memory, on any device and with any strides."""
+        return cls(record, lambda: (pack(chunk, record.dtype) for chunk in host_chunks(array)))
+
+    @classmethod
+    def of_stored(cls, record: TensorRecord, read: Callable[[], HostArray]) -> "Payload":
+        return cls(record, lambda: host_chunks(read()))
+
+
+def host_chunks(array: Array) -> Iterator[HostArray]:
+    """The values in row-major order, a little at a time, so that no whole copy is ever made."""
+    if not isinstance(array, np.ndarray) and array.nbytes <= 16 * CHUNK_BYTES:
+        array = array.get()  # transfers from a device are better few
+    if array.nbytes <= CHUNK_BYTES:
+        yield array.ravel()
+        return
+    if array.flags.c_contiguous:
+        array = array.reshape(-1)
+    budget = CHUNK_BYTES if isinstance(array, np.ndarray) else 16 * CHUNK_BYTES
+    rows = budget // (array.nbytes // len(array))
+    for start in range(0, len(array), rows or 1):
+        yield from host_chunks(array[start : start + rows] if rows else array[start])
+
+
+def pack(values: HostArray, dtype: str) -> HostArray:
+    """From memory's form to the file's."""
+    if dtype == "bfloat16":
+        values = values.view(np.uint32) >> 16
+    return values.astype(ON_DISK[dtype], copy=False)
+
+
+def unpack(stored: HostArray, dtype: str) -> HostArray:
+    """From the file's form to memory's, without a copy where they are the same."""
+    if dtype == "bfloat16":
+        bits = stored.astype(np.uint32)
+        bits <<= 16
+        return bits.view(np.float32)
+    return stored.astype(IN_MEMORY[dtype], copy=False)
+
+
+def narrow(values: HostArray, dtype: str) -> HostArray:
+    """Round floats to `dtype`, in memory's form. What does not fit becomes infinite."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        rounded = values.astype(IN_MEMORY[dtype])
+    if dtype == "bfloat16":
+        bits, nan = rounded.reshape(-1).view(np.uint32), np.isnan(rounded)
+        bits += 0x7FFF + ((bits >> 16) & 1)
+        bits &= 0xFFFF0000
+        rounded[nan] = np.nan
+    return rounded

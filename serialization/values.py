@@ -1,0 +1,184 @@
+"""Settings as JSON that survives any formatter.
+
+Reading needs no types: a tag such as `{"$tuple": [...]}` marks whatever JSON would lose. Writing
+leaves a tag out where the field's type restores the same value from the plain form.
+"""
+
+import math
+import re
+import struct
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from mindlayers._errors import FormatError
+from mindlayers.serialization.field_types import (
+    ANYTHING,
+    Either,
+    FieldType,
+    Fixed,
+    Keyed,
+    Number,
+    Referenced,
+    Repeated,
+    show,
+)
+
+MAX_EXACT_INTEGER = 2**53 - 1  # beyond it, JavaScript and jq round
+ORDER = "$order"
+_QUIET_NAN = "7ff8000000000000"
+_UNCHANGED = frozenset({str, bool, type(None)})
+
+# Gives the JSON that stands for an array or a `Referenced` object.
+Refer = Callable[[Any], Any]
+# For each further tag, a function from the tag's JSON to the object.
+Resolvers = Mapping[str, Callable[[Any], Any]]
+
+
+def encode(value: Any, declared: FieldType, refer: Refer) -> Any:
+    """The JSON for a value that `declared.coerce` gave."""
+    kind = type(value)
+    if kind in _UNCHANGED:
+        return value
+    if kind is int:
+        return value if abs(value) <= MAX_EXACT_INTEGER else {"$int": hex(value)}
+    if isinstance(declared, Either):
+        candidates = declared.candidates(kind)
+        declared = candidates[0] if len(candidates) == 1 else ANYTHING
+    if kind is float:
+        return _encode_float(value, isinstance(declared, Number))
+    if kind is list or kind is tuple:
+        if isinstance(declared, Fixed):
+            return [encode(item, of, refer) for item, of in zip(value, declared.items)]
+        if isinstance(declared, Repeated):
+            return [encode(item, declared.item, refer) for item in value]
+        items = [encode(item, ANYTHING, refer) for item in value]
+        return items if kind is list else {"$tuple": items}
+    if kind is dict:
+        return _encode_dict(
+            value, declared.item if isinstance(declared, Keyed) else ANYTHING, refer
+        )
+    if isinstance(value, Referenced | np.ndarray):
+        return refer(value)
+    if kind is complex:
+        return {"$complex": [_encode_float(part, True) for part in (value.real, value.imag)]}
+    if kind is slice:
+        return {"$slice": encode([value.start, value.stop, value.step], ANYTHING, refer)}
+    if value is ...:
+        return {"$ellipsis": None}
+    raise ANYTHING.mismatch(value)
+
+
+def _encode_float(value: float, declared: bool) -> Any:
+    if math.isnan(value):
+        bits = struct.pack(">d", value).hex()
+        return {"$float": "nan" if bits == _QUIET_NAN else f"nan:{bits}"}
+    lost_as_a_number = math.isinf(value) or is_negative_zero(value)
+    if lost_as_a_number or (not declared and value.is_integer()):
+        return {"$float": repr(value)}
+    return value
+
+
+def _encode_dict(value: dict[Any, Any], item_type: FieldType, refer: Refer) -> Any:
+    items = {key: encode(item, item_type, refer) for key, item in value.items()}
+    if not all(type(key) is str and not key.startswith("$") for key in items):
+        return {"$dict": [[encode(key, ANYTHING, refer), item] for key, item in items.items()]}
+    keys = list(items)
+    if keys != sorted(keys):
+        items[ORDER] = keys
+    return items
+
+
+def is_negative_zero(value: float) -> bool:
+    return value == 0 and math.copysign(1, value) < 0
+
+
+def by_content(number: float) -> float:
+    """A JSON number whatever its spelling: an int if it is whole and exact, otherwise a float."""
+    if abs(number) > MAX_EXACT_INTEGER:
+        return float(number)
+    if isinstance(number, float) and number.is_integer() and not is_negative_zero(number):
+        return int(number)
+    return number
+
+
+def decode(value: Any, resolvers: Resolvers) -> Any:
+    """The object that parsed JSON stands for. Its depth must have been checked."""
+    kind = type(value)
+    if kind in _UNCHANGED:
+        return value
+    if kind is list:
+        return [decode(item, resolvers) for item in value]
+    if kind is not dict:
+        return by_content(value)
+    if len(value) == 1:
+        ((tag, content),) = value.items()
+        if tag in resolvers:
+            return resolvers[tag](content)
+        if tag in _TAGS:
+            return _decode_tag(tag, decode(content, resolvers))
+    return {key: decode(value[key], resolvers) for key in _ordered_keys(value)}
+
+
+def _ordered_keys(value: dict[str, Any]) -> list[str]:
+    keys = sorted(value.keys() - {ORDER})
+    for key in keys:
+        if key.startswith("$"):
+            raise FormatError(f"expected a known tag alone in its object, found {show(key)}")
+    order = value.get(ORDER, [])
+    if type(order) is not list or not all(type(key) is str for key in order):
+        raise FormatError(f"expected a list of keys in {ORDER!r}, found {show(order)}")
+    return [key for key in dict.fromkeys(order + keys) if key in value and key != ORDER]
+
+
+def _decode_tag(tag: str, content: Any) -> Any:
+    content_type, build = _TAGS[tag]
+    try:
+        if type(content) is content_type:
+            return build(content)
+    except (ValueError, TypeError, OverflowError):
+        pass
+    raise FormatError(f"expected a valid {tag!r}, found {show(content)}")
+
+
+def _parse_float(text: str) -> float:
+    if text == "nan" or re.fullmatch("nan:[7f]ff[0-9a-f]{13}", text):
+        value: float = struct.unpack(">d", bytes.fromhex(text[4:] or _QUIET_NAN))[0]
+        return value
+    return float(text)
+
+
+def _parse_complex(parts: list[Any]) -> complex:
+    real, imaginary = parts
+    return complex(real, imaginary)
+
+
+def _parse_slice(parts: list[Any]) -> slice:
+    start, stop, step = parts
+    return slice(start, stop, step)
+
+
+_TAGS: dict[str, tuple[type, Callable[[Any], Any]]] = {
+    "$float": (str, _parse_float),
+    "$int": (str, lambda text: int(text, 16)),
+    "$complex": (list, _parse_complex),
+    "$tuple": (list, tuple),
+    "$dict": (list, dict),
+    "$slice": (list, _parse_slice),
+    "$ellipsis": (type(None), lambda _: ...),
+}
+
+
+def find_tags(value: Any, found: Mapping[str, list[Any]]) -> None:
+    """Append the content of each tag in parsed JSON to that tag's list in `found`."""
+    if type(value) is dict:
+        for key, item in value.items():
+            if key in found:
+                found[key].append(item)
+            elif type(item) is dict or type(item) is list:
+                find_tags(item, found)
+    elif type(value) is list:
+        for item in value:
+            if type(item) is dict or type(item) is list:
+                find_tags(item, found)
