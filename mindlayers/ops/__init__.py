@@ -1,5 +1,6 @@
 """Functions on tensors, arrays and symbolic tensors, with gradients, on either device."""
 
+from mindlayers.ops._activations import *
 from mindlayers.ops._adaptive_pooling import *
 from mindlayers.ops._arithmetic import *
 from mindlayers.ops._convolution import *
