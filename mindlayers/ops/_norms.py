@@ -1,0 +1,287 @@
+"""Normalisation. Statistics are summed in at least float32, whatever the precision."""
+
+import math
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+import numpy as np
+
+from mindlayers._core.dims import Shape, count, known, shapes_differ
+from mindlayers._core.op import op
+from mindlayers._core.tensor import Tensor, TensorLike
+from mindlayers._dtypes import HALVES, Array
+from mindlayers._errors import InputError
+from mindlayers.compat import channel_norms, norms
+from mindlayers.compat.kernel import Context, widen
+from mindlayers.serialization.fields import Count, Min, Probability, Size
+
+__all__ = [
+    "batch_norm",
+    "batch_norm_training",
+    "group_norm",
+    "instance_norm",
+    "layer_norm",
+    "local_response_norm",
+    "rms_norm",
+]
+
+Epsilon = Annotated[float, Min(0)]
+Optional = TensorLike | None
+
+
+def _check_weights(x: Shape, wanted: Shape, **weights: Shape | None) -> None:
+    for name, shape in weights.items():
+        if shape is not None and shapes_differ(shape, wanted):
+            raise InputError(
+                f"expected {name} of shape {wanted} for an input of shape {x}, found {shape}"
+            )
+
+
+def _with_channels(x: Shape, **weights: Shape | None) -> Shape:
+    if len(x) < 2:
+        raise InputError(f"expected an input of shape (batch, channels, ...), found {x}")
+    _check_weights(x, (x[1],), **weights)
+    return x
+
+
+def _batch_norm_shape(
+    x: Shape, mean: Shape, variance: Shape, weight: Shape | None, bias: Shape | None, **_: Any
+) -> Shape:
+    if mean is None or variance is None:
+        raise InputError("expected a running mean and variance, found None")
+    return _with_channels(x, running_mean=mean, running_var=variance, weight=weight, bias=bias)
+
+
+@op(shape=_batch_norm_shape, style="kernel", exact=(1, 2))
+def _batch_norm(
+    k: Context, x: Array, mean: Array, variance: Array, weight: Array, bias: Array, *, eps: Epsilon
+) -> tuple[Array, Any]:
+    y = channel_norms.batch_norm_inference(k, x, mean, variance, weight, bias, eps)
+
+    def backward(g: Array, needs: list[bool]) -> Sequence[Array]:
+        d_x = None
+        if needs[0]:
+            origin = k.xp.zeros_like(mean)
+            d_x = channel_norms.batch_norm_inference(k, g, origin, variance, weight, None, eps)
+        if not any(needs[1:]):
+            return d_x, None, None, None, None
+        d_bias, weighted = channel_norms.batch_norm_inference_sums(k, g, x, mean)
+        rstd = (widen(variance) + eps) ** -0.5
+        gain = rstd if weight is None else rstd * weight
+        return d_x, -d_bias * gain, -0.5 * weighted * gain * rstd * rstd, weighted * rstd, d_bias
+
+    return y, backward
+
+
+def batch_norm(
+    x: TensorLike,
+    running_mean: TensorLike,
+    running_var: TensorLike,
+    weight: Optional = None,
+    bias: Optional = None,
+    *,
+    eps: float = 1e-5,
+) -> Tensor:
+    """`(x - running_mean) / sqrt(running_var + eps) * weight + bias`, along axis 1."""
+    return _batch_norm(x, running_mean, running_var, weight, bias, eps=eps)
+
+
+def values_per_channel(x: Shape) -> Any:
+    return x[0] * count(x[2:])
+
+
+def _training_shapes(x: Shape, weight: Shape | None, bias: Shape | None, **_: Any) -> list[Shape]:
+    _with_channels(x, weight=weight, bias=bias)
+    if values_per_channel(x) == 1:
+        raise InputError(f"expected more than one value per channel to train on, found shape {x}")
+    return [x, x[1:2], x[1:2]]
+
+
+def _with_statistics(dtype: str, **_: Any) -> list[str]:
+    return [dtype, *["float32" if dtype in HALVES else dtype] * 2]
+
+
+@op(shape=_training_shapes, result=_with_statistics, style="kernel")
+def _batch_norm_training(
+    k: Context, x: Array, weight: Array, bias: Array, *, eps: Epsilon
+) -> tuple[Array, Any]:
+    y, mean, variance = channel_norms.batch_norm_training(k, x, weight, bias, eps)
+    backward = channel_norms.batch_norm_training_backward
+    return (y, mean, variance), lambda g, _: backward(k, g[0], x, weight, mean, variance, eps)
+
+
+def batch_norm_training(
+    x: TensorLike, weight: Optional = None, bias: Optional = None, *, eps: float = 1e-5
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`batch_norm` by the batch's own statistics: the result, the mean and the biased variance.
+
+    The last two are for keeping running statistics, and pass no gradient.
+    """
+    y, mean, variance = _batch_norm_training.several(x, weight, bias, eps=eps)
+    return y, mean, variance
+
+
+@op(shape=lambda running, *_, **__: running, role="update", exact=(0, 2))
+def _moving_average(
+    k: Context,
+    running: Array,
+    fresh: Array,
+    batches: Array | None,
+    *,
+    momentum: Probability | None,
+    values: Count,
+    unbias: bool,
+) -> tuple[Array, Any]:
+    """Move `running` towards a statistic of `values` values; with no momentum, average evenly."""
+    if not values:
+        return running, None
+    share = 1 / (widen(batches) + 1) if momentum is None else momentum
+    correction = values / (values - 1) if unbias else 1
+    return widen(running) * (1 - share) + fresh * (share * correction), None
+
+
+@op(shape=lambda batches: batches, role="update", exact=(0,), result="float64")
+def _count_batch(k: Context, batches: Array) -> tuple[Array, Any]:
+    return batches + 1, None
+
+
+def _group_norm_shape(
+    x: Shape, weight: Shape | None, bias: Shape | None, *, num_groups: int, eps: float
+) -> Shape:
+    _with_channels(x, weight=weight, bias=bias)
+    if known(x[1], num_groups) and (x[1] % num_groups or not x[1]):
+        raise InputError(f"expected channels that divide into {num_groups} groups, found shape {x}")
+    return x
+
+
+def _by_groups(
+    k: Context, x: Array, weight: Array, bias: Array, groups: int, eps: float
+) -> tuple[Array, Any]:
+    y, mean, variance = channel_norms.group_norm(k, x, weight, bias, groups, eps)
+    return y, lambda g, _: channel_norms.group_norm_backward(k, g, x, weight, mean, variance, eps)
+
+
+@op(shape=_group_norm_shape, style="kernel")
+def _group_norm(
+    k: Context, x: Array, weight: Array, bias: Array, *, num_groups: Size, eps: Epsilon
+) -> tuple[Array, Any]:
+    return _by_groups(k, x, weight, bias, num_groups, eps)
+
+
+def group_norm(
+    x: TensorLike,
+    num_groups: int,
+    weight: Optional = None,
+    bias: Optional = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Normalise each group of channels of each sample, then scale and shift each channel."""
+    return _group_norm(x, weight, bias, num_groups=num_groups, eps=eps)
+
+
+@op(shape=lambda *shapes, eps: _group_norm_shape(*shapes, num_groups=1, eps=eps), style="kernel")
+def _instance_norm(
+    k: Context, x: Array, weight: Array, bias: Array, *, eps: Epsilon
+) -> tuple[Array, Any]:
+    return _by_groups(k, x, weight, bias, x.shape[1], eps)
+
+
+def instance_norm(
+    x: TensorLike, *, weight: Optional = None, bias: Optional = None, eps: float = 1e-5
+) -> Tensor:
+    """`group_norm` with one channel to a group."""
+    return _instance_norm(x, weight, bias, eps=eps)
+
+
+def _trailing_shape(
+    x: Shape, weight: Shape | None, bias: Shape | None = None, *, normalized_shape: Shape, **_: Any
+) -> Shape:
+    if not normalized_shape or shapes_differ(x[-len(normalized_shape) :], normalized_shape):
+        raise InputError(f"expected an input whose shape ends in {normalized_shape}, found {x}")
+    _check_weights(x, normalized_shape, weight=weight, bias=bias)
+    return x
+
+
+def _by_rows(
+    k: Context, x: Array, weight: Array, bias: Array, row: Shape, eps: float, centred: bool
+) -> tuple[Array, Any]:
+    shape, rows = x.shape, x.reshape(-1, math.prod(row))
+    weight, bias = (None if a is None else a.reshape(-1) for a in (weight, bias))
+    y, mean, rstd = norms.layer_norm(k, rows, weight, bias, eps, centred)
+
+    def backward(g: Array, needs: list[bool]) -> Sequence[Array]:
+        g = g.reshape(rows.shape)
+        d_x, *d_weights = norms.layer_norm_backward(k, g, rows, weight, mean, rstd, centred)
+        return d_x.reshape(shape), *(
+            d.reshape(row) if n else None for d, n in zip(d_weights, needs[1:])
+        )
+
+    return y.reshape(shape), backward
+
+
+def as_shape(size: int | Sequence[int]) -> Shape:
+    return tuple(size) if isinstance(size, list | tuple) else (size,)
+
+
+@op(shape=_trailing_shape, style="kernel")
+def _layer_norm(
+    k: Context,
+    x: Array,
+    weight: Array,
+    bias: Array,
+    *,
+    normalized_shape: tuple[Size, ...],
+    eps: Epsilon,
+) -> tuple[Array, Any]:
+    return _by_rows(k, x, weight, bias, normalized_shape, eps, True)
+
+
+def layer_norm(
+    x: TensorLike,
+    normalized_shape: int | Sequence[int],
+    weight: Optional = None,
+    bias: Optional = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    """`(x - mean) / sqrt(variance + eps) * weight + bias`, over the last axes."""
+    return _layer_norm(x, weight, bias, normalized_shape=as_shape(normalized_shape), eps=eps)
+
+
+@op(shape=_trailing_shape, style="kernel")
+def _rms_norm(
+    k: Context, x: Array, weight: Array, *, normalized_shape: tuple[Size, ...], eps: Epsilon | None
+) -> tuple[Array, Any]:
+    if eps is None:
+        eps = float(np.finfo("float64" if k.precision == "float64" else "float32").eps)
+    return _by_rows(k, x, weight, None, normalized_shape, eps, False)
+
+
+def rms_norm(
+    x: TensorLike,
+    normalized_shape: int | Sequence[int],
+    weight: Optional = None,
+    eps: float | None = None,
+) -> Tensor:
+    """`x / sqrt(mean(x**2) + eps) * weight`, over the last axes.
+
+    `eps` defaults to the machine epsilon of float64, or of float32 for any other precision.
+    """
+    return _rms_norm(x, weight, normalized_shape=as_shape(normalized_shape), eps=eps)
+
+
+@op(shape=lambda x, **_: _with_channels(x), style="kernel")
+def _local_response_norm(
+    context: Context, x: Array, *, size: Size, alpha: float, beta: float, k: float
+) -> tuple[Array, Any]:
+    y = norms.local_response_norm(context, x, size, alpha, beta, k)
+    return y, [lambda g: norms.local_response_norm_backward(context, g, x, size, alpha, beta, k)]
+
+
+def local_response_norm(
+    x: TensorLike, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0
+) -> Tensor:
+    """`x / (k + alpha * mean(x**2)) ** beta`, with the mean over `size` neighbouring channels.
+
+    A window of even size reaches one channel further back than forward.
+    """
+    return _local_response_norm(x, size=size, alpha=alpha, beta=beta, k=k)
