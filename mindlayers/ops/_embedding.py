@@ -1,0 +1,51 @@
+"""Looking up vectors by id."""
+
+from typing import Any
+
+from mindlayers._backends import IndexRange
+from mindlayers._core.dims import Shape, known
+from mindlayers._core.op import op
+from mindlayers._core.tensor import Tensor, TensorLike
+from mindlayers._dtypes import Array
+from mindlayers._errors import InputError, SettingError
+from mindlayers.compat.embedding import scatter_add_rows, take_rows
+from mindlayers.compat.kernel import Context
+
+__all__ = ["embedding"]
+
+
+def check_padding_idx(padding_idx: int | None, rows: int) -> None:
+    if padding_idx is not None and known(rows) and not -rows <= padding_idx < rows:
+        raise SettingError(f"expected padding_idx from {-rows} to {rows - 1}, found {padding_idx}")
+
+
+def _embedding_shape(ids: Shape, weight: Shape, *, padding_idx: int | None) -> Shape:
+    if len(weight) != 2:
+        raise InputError(f"expected a weight of shape (ids, features), found {weight}")
+    check_padding_idx(padding_idx, weight[0])
+    return (*ids, weight[1])
+
+
+@op(
+    shape=_embedding_shape,
+    exact=(0,),
+    indices=lambda ids, weight, **_: {0: IndexRange("id", 0, weight[0])},
+    style="movement",
+)
+def _embedding(
+    k: Context, ids: Array, weight: Array, *, padding_idx: int | None = None
+) -> tuple[Array, Any]:
+    flat, (rows, width) = ids.reshape(-1), weight.shape
+
+    def weight_gradient(g: Array) -> Array:
+        table = scatter_add_rows(k, g.reshape(flat.size, width), flat, rows)
+        if padding_idx is not None:
+            table[padding_idx] = 0
+        return table
+
+    return take_rows(k, weight, flat).reshape(*ids.shape, width), [None, weight_gradient]
+
+
+def embedding(ids: TensorLike, weight: TensorLike, padding_idx: int | None = None) -> Tensor:
+    """The rows of `weight` that `ids` name. Row `padding_idx` gets no gradient."""
+    return _embedding(ids, weight, padding_idx=padding_idx)
