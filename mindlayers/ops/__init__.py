@@ -5,6 +5,7 @@ from mindlayers.ops._adaptive_pooling import *
 from mindlayers.ops._arithmetic import *
 from mindlayers.ops._convolution import *
 from mindlayers.ops._embedding import *
+from mindlayers.ops._losses import *
 from mindlayers.ops._noise import *
 from mindlayers.ops._norms import *
 from mindlayers.ops._padding import *
