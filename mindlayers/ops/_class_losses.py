@@ -1,0 +1,189 @@
+"""Losses over classes, which lie along axis 1, or along the only axis."""
+
+from collections.abc import Callable
+from typing import Any
+
+from mindlayers._backends import IndexRange
+from mindlayers._core.dims import Shape, shapes_differ
+from mindlayers._core.op import op
+from mindlayers._core.tensor import Tensor, TensorLike, as_tensor
+from mindlayers._dtypes import FLOATS, Array
+from mindlayers._errors import InputError
+from mindlayers.compat import losses as kernels
+from mindlayers.compat.kernel import Context, widen
+from mindlayers.compat.softmax import log_softmax, log_softmax_backward
+from mindlayers.ops._losses import Reduction, loss_dtype
+from mindlayers.serialization.fields import Probability
+
+__all__ = ["cross_entropy", "nll_loss"]
+
+
+def _class_axis(x: Shape) -> int:
+    return min(1, len(x) - 1)
+
+
+def _positions(x: Shape, weight: Shape | None) -> Shape:
+    """The shape of an input without its classes."""
+    if not x or x[_class_axis(x)] == 0:
+        raise InputError(f"expected an input of shape (batch, classes, ...), found {x}")
+    axis = _class_axis(x)
+    if weight is not None and shapes_differ(weight, (x[axis],)):
+        raise InputError(
+            f"expected a weight for each class of an input of shape {x}, found shape {weight}"
+        )
+    return x[:axis] + x[axis + 1 :]
+
+
+def _labelled_shape(
+    x: Shape, labels: Shape, weight: Shape | None, *, reduction: str, **_: Any
+) -> Shape:
+    positions = _positions(x, weight)
+    if labels is None or shapes_differ(labels, positions):
+        raise InputError(
+            f"expected labels of shape {positions} for an input of shape {x}, found {labels}"
+        )
+    return positions if reduction == "none" else ()
+
+
+def _label_range(x: Shape, *_: Any, ignore_index: int, **__: Any) -> dict[int, IndexRange]:
+    return {1: IndexRange("label", 0, x[_class_axis(x)], ignore_index)}
+
+
+_labelled = op(
+    shape=_labelled_shape, result=loss_dtype, exact=(1,), indices=_label_range, style="kernel"
+)
+
+
+def _by_rows(
+    k: Context,
+    x: Array,
+    labels: Array,
+    weight: Array | None,
+    ignore_index: int,
+    reduction: str,
+    forward: Callable[[Array, Array], Array],
+    backward: Callable[[Array, Array, Array], Array],
+) -> tuple[Array, Any]:
+    """Run kernels that take (rows, classes) and a label for each row, and reduce."""
+    xp, axis = k.xp, _class_axis(x.shape)
+    rows, flat = xp.moveaxis(x, axis, -1).reshape(-1, x.shape[axis]), labels.reshape(-1)
+    losses = widen(forward(rows, flat))
+    divisor = 1
+    if reduction == "mean":
+        divisor = kernels.label_weights(k, flat, weight, ignore_index, "float64").sum()
+        divisor = divisor + (divisor == 0)
+
+    def gradient(g: Array) -> Array:
+        each = xp.broadcast_to((g / divisor).astype(losses.dtype), labels.shape).reshape(-1)
+        d_rows = backward(each, rows, flat)
+        return xp.moveaxis(d_rows.reshape(*labels.shape, rows.shape[1]), -1, axis)
+
+    if reduction == "none":
+        return losses.reshape(labels.shape), [gradient, None, None]
+    return losses.sum(dtype="float64") / divisor, [gradient, None, None]
+
+
+@_labelled
+def _nll_loss(
+    k: Context, x: Array, labels: Array, weight: Array, *, ignore_index: int, reduction: Reduction
+) -> tuple[Array, Any]:
+    def forward(rows: Array, flat: Array) -> Array:
+        return kernels.nll(k, rows, flat, weight, ignore_index)
+
+    def backward(g: Array, rows: Array, flat: Array) -> Array:
+        return kernels.nll_backward(k, g, flat, weight, ignore_index, rows.shape[1])
+
+    return _by_rows(k, x, labels, weight, ignore_index, reduction, forward, backward)
+
+
+def nll_loss(
+    x: TensorLike,
+    labels: TensorLike,
+    weight: TensorLike | None = None,
+    ignore_index: int = -100,
+    reduction: Reduction = "mean",
+) -> Tensor:
+    """`-weight[label] * x[label]`, for log-probabilities `x`. See `cross_entropy`."""
+    return _nll_loss(x, labels, weight, ignore_index=ignore_index, reduction=reduction)
+
+
+@_labelled
+def _cross_entropy(
+    k: Context,
+    x: Array,
+    labels: Array,
+    weight: Array,
+    *,
+    ignore_index: int,
+    reduction: Reduction,
+    label_smoothing: Probability,
+) -> tuple[Array, Any]:
+    def forward(rows: Array, flat: Array) -> Array:
+        return kernels.cross_entropy(k, rows, flat, weight, ignore_index, label_smoothing)
+
+    def backward(g: Array, rows: Array, flat: Array) -> Array:
+        return kernels.cross_entropy_backward(
+            k, g, rows, flat, weight, ignore_index, label_smoothing
+        )
+
+    return _by_rows(k, x, labels, weight, ignore_index, reduction, forward, backward)
+
+
+def _soft_shape(
+    x: Shape, target: Shape, weight: Shape | None, *, reduction: str, **_: Any
+) -> Shape:
+    positions = _positions(x, weight)
+    if shapes_differ(target, x):
+        raise InputError(
+            f"expected integer labels of shape {positions} or probabilities of shape {x}, "
+            f"found floats of shape {target}"
+        )
+    return positions if reduction == "none" else ()
+
+
+@op(shape=_soft_shape, result=loss_dtype)
+def _soft_cross_entropy(
+    k: Context,
+    x: Array,
+    target: Array,
+    weight: Array,
+    *,
+    reduction: Reduction,
+    label_smoothing: Probability,
+) -> tuple[Array, Any]:
+    xp, axis = k.xp, _class_axis(x.shape)
+    classes = x.shape[axis]
+    gains = 1 if weight is None else weight.reshape((classes,) + (1,) * (x.ndim - axis - 1))
+    logs = log_softmax(k, x, axis)
+    mass = (target * (1 - label_smoothing) + label_smoothing / classes) * gains
+    losses = -xp.where(mass == 0, mass, logs * mass).sum(axis=axis)
+    divisor = max(1, losses.size) if reduction == "mean" else 1
+
+    def pull(g: Array) -> Array:
+        return (xp.expand_dims(g, axis) if reduction == "none" else g) / -divisor
+
+    return losses if reduction == "none" else losses.sum(dtype="float64") / divisor, [
+        lambda g: log_softmax_backward(k, pull(g) * mass, logs, axis),
+        lambda g: pull(g) * logs * gains * (1 - label_smoothing),
+        None,
+    ]
+
+
+def cross_entropy(
+    logits: TensorLike,
+    labels: TensorLike,
+    weight: TensorLike | None = None,
+    ignore_index: int = -100,
+    reduction: Reduction = "mean",
+    label_smoothing: float = 0.0,
+) -> Tensor:
+    """`-weight[label] * log_softmax(logits)[label]`, for (batch, classes, ...) logits.
+
+    `labels` are integers of shape (batch, ...), or probabilities of the logits' shape. The mean
+    is over the weights of the labels that are not `ignore_index`, and is zero if there are none.
+    `weight` gets no gradient.
+    """
+    shared = {"reduction": reduction, "label_smoothing": label_smoothing}
+    if as_tensor(labels).dtype in FLOATS:
+        return _soft_cross_entropy(logits, labels, weight, **shared)
+    return _cross_entropy(logits, labels, weight, ignore_index=ignore_index, **shared)
