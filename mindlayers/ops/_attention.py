@@ -1,0 +1,133 @@
+"""Scaled dot-product attention."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from mindlayers._core import scope
+from mindlayers._core.dims import Shape, differ, shapes_differ
+from mindlayers._core.op import op
+from mindlayers._core.random import next_noise_draw
+from mindlayers._core.tensor import Tensor, TensorLike, as_tensor
+from mindlayers._dtypes import FLOATS, Array
+from mindlayers._errors import InputError
+from mindlayers.compat import attention as kernels
+from mindlayers.compat import softmax
+from mindlayers.compat.kernel import Context
+from mindlayers.serialization.fields import Probability
+
+__all__ = ["scaled_dot_product_attention"]
+
+
+def as_mask(mask: TensorLike, name: str) -> Tensor:
+    """Integers are refused: 0 and 1 would be added to the scores, and hide nothing."""
+    mask = as_tensor(mask)
+    if mask.dtype != "bool" and mask.dtype not in FLOATS:
+        raise InputError(f"expected {name} to hold booleans or floats, found {mask.dtype}")
+    return mask
+
+
+def _scores_shape(scores: Shape, mask: Shape | None, **_: Any) -> Shape:
+    if len(scores) < 2:
+        raise InputError(f"expected scores of shape (..., queries, keys), found {scores}")
+    if mask is not None and (
+        len(mask) > len(scores)
+        or any(size != 1 and differ(size, full) for size, full in zip(mask[::-1], scores[::-1]))
+    ):
+        raise InputError(f"expected a mask that broadcasts to shape {scores}, found {mask}")
+    return scores
+
+
+def _attention_shape(query: Shape, key: Shape, value: Shape, mask: Shape | None, **_: Any) -> Shape:
+    if (
+        min(len(query), len(key), len(value)) < 2
+        or shapes_differ(query[:-2] + query[-1:], key[:-2] + key[-1:])
+        or shapes_differ(key[:-1], value[:-1])
+    ):
+        raise InputError(
+            "expected a query, key and value of shapes (..., queries, features), "
+            f"(..., keys, features) and (..., keys, any), found {query}, {key} and {value}"
+        )
+    _scores_shape((*query[:-1], key[-2]), mask)
+    return (*query[:-1], value[-1])
+
+
+def _four_axes(array: Array) -> Array:
+    """(..., length, features) as (batch, heads, length, features)."""
+    *leading, length, features = array.shape
+    heads = leading.pop() if len(leading) > 1 else 1
+    return array.reshape(math.prod(leading), heads, length, features)
+
+
+def _aligned_mask(k: Context, mask: Array, scores: Shape) -> Array:
+    """`mask` with the scores' rank, spread over any axes that `_four_axes` will join."""
+    shape = (1,) * (len(scores) - mask.ndim) + mask.shape
+    mask = mask.reshape(shape)
+    return mask if len(scores) <= 4 else k.xp.broadcast_to(mask, scores[:-3] + shape[-3:])
+
+
+@op(shape=_attention_shape, exact=(3,), style="kernel")
+def _attention(
+    k: Context,
+    query: Array,
+    key: Array,
+    value: Array,
+    mask: Array | None,
+    *,
+    dropout_p: Probability,
+    is_causal: bool,
+    scale: float | None,
+) -> tuple[Array, Any]:
+    scores = (*query.shape[:-1], key.shape[-2])
+    given = [query, key, value, None if mask is None else _aligned_mask(k, mask, scores)]
+    arrays = [None if a is None else _four_axes(a) for a in given]
+    how = kernels.Attending(
+        scale=max(1, query.shape[-1]) ** -0.5 if scale is None else scale,
+        causal=is_causal,
+        rate=dropout_p,
+        draw=next_noise_draw(math.prod(scores)) if dropout_p and scope.is_training() else None,
+    )
+    y = kernels.attention(k, arrays[0], arrays[1], arrays[2], arrays[3], how)
+
+    def backward(g: Array, needs: list[bool]) -> Sequence[Array]:
+        found = kernels.attention_backward(
+            k, _four_axes(g), arrays[0], arrays[1], arrays[2], arrays[3], how, needs[3]
+        )
+        return [
+            None if d is None or a is None else d.reshape(a.shape) for d, a in zip(found, given)
+        ]
+
+    return y.reshape(*query.shape[:-1], value.shape[-1]), backward
+
+
+def scaled_dot_product_attention(
+    query: TensorLike,
+    key: TensorLike,
+    value: TensorLike,
+    attn_mask: TensorLike | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+) -> Tensor:
+    """`softmax(query @ key.T * scale + attn_mask) @ value`, for (..., length, features) arrays.
+
+    A boolean `attn_mask` is true where a query may attend. With `is_causal`, query `i` also sees
+    only the keys up to `i`. A query that sees no key gives zeros. `scale` defaults to
+    `1 / sqrt(features)`, and dropout acts only in training. Memory grows with the lengths, not
+    with their product.
+    """
+    mask = None if attn_mask is None else as_mask(attn_mask, "attn_mask")
+    return _attention(
+        query, key, value, mask, dropout_p=dropout_p, is_causal=is_causal, scale=scale
+    )
+
+
+@op(shape=_scores_shape, exact=(1,), style="kernel")
+def _masked_softmax(
+    k: Context, scores: Array, mask: Array | None, *, is_causal: bool
+) -> tuple[Array, Any]:
+    """The weights of attention, all at once, for those who want to see them."""
+    aligned = None if mask is None else _four_axes(_aligned_mask(k, mask, scores.shape))
+    y = softmax.masked_softmax(k, _four_axes(scores), aligned, 0 if is_causal else None)
+    y = y.reshape(scores.shape)
+    return y, lambda g, _: [softmax.softmax_backward(k, g, y, -1)] * 2
