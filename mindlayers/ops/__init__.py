@@ -13,4 +13,5 @@ from mindlayers.ops._norms import *
 from mindlayers.ops._padding import *
 from mindlayers.ops._pooling import *
 from mindlayers.ops._products import *
+from mindlayers.ops._recurrent import *
 from mindlayers.ops._resizing import *

@@ -1,0 +1,198 @@
+"""One recurrent layer in one direction, over (batch, steps, features) sequences.
+
+Weights are laid out as PyTorch's. States are (batch, features), and start at zero by default.
+Beyond its entry in `lengths`, a sequence's output is zero and its state stands still, so that
+`reverse` starts from each sequence's own last step.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, Literal
+
+from mindlayers._backends import IndexRange
+from mindlayers._core.dims import Shape, shapes_differ
+from mindlayers._core.op import Op, op
+from mindlayers._core.tensor import Tensor, TensorLike
+from mindlayers._dtypes import Array
+from mindlayers._errors import InputError
+from mindlayers.compat.cells import Nonlinearity, Recurrence, Weights
+from mindlayers.compat.kernel import Context
+from mindlayers.compat.recurrent import recur, recur_backward
+
+__all__ = ["gru", "lstm", "rnn"]
+
+GATES = {"rnn": 1, "gru": 3, "lstm": 4}
+Optional = TensorLike | None
+
+# The inputs of all three ops start alike, and the LSTM's go on to the end.
+_INPUTS = (
+    "input",
+    "lengths",
+    "hidden",
+    "weight_ih",
+    "weight_hh",
+    "bias_ih",
+    "bias_hh",
+    "peepholes",
+    "weight_hr",
+    "cell",
+)
+
+
+def _shapes(kind: str, *shapes: Shape | None, **_: Any) -> list[Shape]:
+    given = {name: shape for name, shape in zip(_INPUTS, shapes) if shape is not None}
+    x, recurrent = given.get("input", ()), given.get("weight_hh", ())
+    if len(x) != 3 or x[1] == 0:
+        raise InputError(
+            f"expected an input of shape (batch, steps, features) with a step or more, found {x}"
+        )
+    if len(recurrent) != 2 or "weight_ih" not in given:
+        raise InputError(f"expected two matrices as weight_ih and weight_hh, found {recurrent}")
+    (batch, steps, features), width = x, recurrent[1]
+    size = recurrent[0] // GATES[kind] if "weight_hr" in given else width
+    rows = GATES[kind] * size
+    wanted = {
+        "weight_hh": (rows, width),
+        "weight_ih": (rows, features),
+        "bias_ih": (rows,),
+        "bias_hh": (rows,),
+        "peepholes": (3, size),
+        "weight_hr": (width, size),
+        "lengths": (batch,),
+        "hidden": (batch, width),
+        "cell": (batch, size),
+    }
+    for name, shape in wanted.items():
+        if name in given and shapes_differ(given[name], shape):
+            raise InputError(
+                f"expected {name} of shape {shape} for an input of shape {x}, found {given[name]}"
+            )
+    return [(batch, steps, width), wanted["hidden"], *[wanted["cell"]] * (kind == "lstm")]
+
+
+def _length_range(x: Shape, lengths: Shape | None, *_: Any, **__: Any) -> dict[int, IndexRange]:
+    return {} if lengths is None else {1: IndexRange("length", 0, x[1] + 1)}
+
+
+def _recurrent(kind: Literal["rnn", "gru", "lstm"]) -> Callable[[Any], Op]:
+    return op(
+        shape=partial(_shapes, kind),
+        result=lambda dtype, **_: [dtype] * (3 if kind == "lstm" else 2),
+        exact=(1,),
+        indices=_length_range,
+    )
+
+
+def _run(k: Context, how: Recurrence, inputs: Sequence[Array]) -> tuple[Any, Any]:
+    x, lengths, hidden, *rest = inputs
+    weights = Weights(*rest[:6])
+    rows, width = weights.hidden.shape
+    given = [(hidden, width), *((cell, rows // 4) for cell in rest[6:])]
+    first = tuple(k.xp.zeros((len(x), n), x.dtype) if s is None else s for s, n in given)
+    y, last, history = recur(k, x, first, weights, lengths, how)
+
+    def backward(g: tuple[Array, ...], needs: list[bool]) -> Sequence[Array]:
+        d_x, d_first, d_weights = recur_backward(
+            k, g[0], g[1:], weights, history, how, needs[0], any(needs[3:9])
+        )
+        return d_x, None, d_first[0], *d_weights, *d_first[1:]
+
+    return (y, *last), backward
+
+
+@_recurrent("rnn")
+def _rnn(k: Context, *inputs: Array, reverse: bool, nonlinearity: Nonlinearity) -> tuple[Any, Any]:
+    return _run(k, Recurrence("rnn", reverse, nonlinearity), inputs)
+
+
+def rnn(
+    x: TensorLike,
+    weight_ih: TensorLike,
+    weight_hh: TensorLike,
+    bias_ih: Optional = None,
+    bias_hh: Optional = None,
+    *,
+    hidden: Optional = None,
+    lengths: Optional = None,
+    reverse: bool = False,
+    nonlinearity: Nonlinearity = "tanh",
+) -> tuple[Tensor, Tensor]:
+    """One layer and direction of `layers.RNN`: every step's output, and the last state."""
+    inputs = (x, lengths, hidden, weight_ih, weight_hh, bias_ih, bias_hh)
+    y, last = _rnn.several(*inputs, reverse=reverse, nonlinearity=nonlinearity)
+    return y, last
+
+
+@_recurrent("gru")
+def _gru(
+    k: Context,
+    *inputs: Array,
+    reverse: bool,
+    nonlinearity: Nonlinearity,
+    gate_nonlinearity: Nonlinearity,
+    linear_before_reset: bool,
+) -> tuple[Any, Any]:
+    how = Recurrence("gru", reverse, nonlinearity, gate_nonlinearity, linear_before_reset)
+    return _run(k, how, inputs)
+
+
+def gru(
+    x: TensorLike,
+    weight_ih: TensorLike,
+    weight_hh: TensorLike,
+    bias_ih: Optional = None,
+    bias_hh: Optional = None,
+    *,
+    hidden: Optional = None,
+    lengths: Optional = None,
+    reverse: bool = False,
+    nonlinearity: Nonlinearity = "tanh",
+    gate_nonlinearity: Nonlinearity = "sigmoid",
+    linear_before_reset: bool = True,
+) -> tuple[Tensor, Tensor]:
+    """One layer and direction of `layers.GRU`: every step's output, and the last state."""
+    y, last = _gru.several(
+        *(x, lengths, hidden, weight_ih, weight_hh, bias_ih, bias_hh),
+        reverse=reverse,
+        nonlinearity=nonlinearity,
+        gate_nonlinearity=gate_nonlinearity,
+        linear_before_reset=linear_before_reset,
+    )
+    return y, last
+
+
+@_recurrent("lstm")
+def _lstm(
+    k: Context,
+    *inputs: Array,
+    reverse: bool,
+    nonlinearity: Nonlinearity,
+    gate_nonlinearity: Nonlinearity,
+) -> tuple[Any, Any]:
+    return _run(k, Recurrence("lstm", reverse, nonlinearity, gate_nonlinearity), inputs)
+
+
+def lstm(
+    x: TensorLike,
+    weight_ih: TensorLike,
+    weight_hh: TensorLike,
+    bias_ih: Optional = None,
+    bias_hh: Optional = None,
+    *,
+    hidden: Optional = None,
+    cell: Optional = None,
+    lengths: Optional = None,
+    reverse: bool = False,
+    nonlinearity: Nonlinearity = "tanh",
+    gate_nonlinearity: Nonlinearity = "sigmoid",
+    peepholes: Optional = None,
+    weight_hr: Optional = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """One layer and direction of `layers.LSTM`: every step's output, and the last two states."""
+    y, last_hidden, last_cell = _lstm.several(
+        *(x, lengths, hidden, weight_ih, weight_hh, bias_ih, bias_hh, peepholes, weight_hr, cell),
+        reverse=reverse,
+        nonlinearity=nonlinearity,
+        gate_nonlinearity=gate_nonlinearity,
+    )
+    return y, last_hidden, last_cell
