@@ -1,5 +1,6 @@
 """The catalogue of layers. Each family lists its own in `__all__`."""
 
+from mindlayers.layers._activations import *
 from mindlayers.layers._convolution import *
 from mindlayers.layers._image import *
 from mindlayers.layers._image_tiles import *
