@@ -1,0 +1,219 @@
+"""Normalisation layers. Each keeps its input's shape."""
+
+from dataclasses import KW_ONLY
+from typing import Any, ClassVar
+
+from mindlayers import init, ops
+from mindlayers._core.dims import Shape, count, differ
+from mindlayers._core.fields import param
+from mindlayers._core.layer import Layer
+from mindlayers._core.parameter import Parameter
+from mindlayers._core.scope import is_training
+from mindlayers._core.tensor import Tensor
+from mindlayers._errors import InputError, SettingError
+from mindlayers.ops._norms import (
+    Epsilon,
+    _count_batch,
+    _moving_average,
+    as_shape,
+    values_per_channel,
+)
+from mindlayers.serialization.fields import Probability, Size
+
+__all__ = [
+    "BatchNorm1d",
+    "BatchNorm2d",
+    "BatchNorm3d",
+    "GroupNorm",
+    "InstanceNorm2d",
+    "LayerNorm",
+    "LocalResponseNorm",
+    "RMSNorm",
+]
+
+
+def _check_channels(x: Tensor, channels: int, *layouts: tuple[str, ...]) -> None:
+    """`layouts` name the axes that may follow the channels; with none, any may."""
+    shape = x._shape
+    if shape is None:
+        return
+    fits = len(shape) - 2 in map(len, layouts) if layouts else len(shape) >= 2
+    if not fits or differ(shape[1], channels):
+        wanted = (", ".join(("batch", str(channels), *axes)) for axes in layouts or [("...",)])
+        raise InputError(f"expected an input of shape ({') or ('.join(wanted)}), found {shape}")
+
+
+def _statistic(layer: Any) -> Shape | None:
+    return (layer.num_features,) if layer.track_running_stats else None
+
+
+class _RunningNorm(Layer):
+    _layouts: ClassVar[tuple[tuple[str, ...], ...]]
+
+    num_features: Size
+    eps: Epsilon = 1e-5
+    momentum: Probability | None = 0.1
+    affine: bool = True
+    track_running_stats: bool = True
+    _: KW_ONLY
+    use_bias: bool = True
+    weight: Parameter | None = param(lambda s: (s.num_features,) if s.affine else None, init.ones)
+    bias: Parameter | None = param(
+        lambda s: (s.num_features,) if s.affine and s.use_bias else None, init.zeros
+    )
+    running_mean: Parameter | None = param(_statistic, init.zeros, trainable=False)
+    running_var: Parameter | None = param(_statistic, init.ones, trainable=False)
+    num_batches_tracked: Parameter | None = param(
+        lambda s: () if s.track_running_stats and s.momentum is None else None,
+        init.zeros,
+        trainable=False,
+    )
+
+    def forward(self, x: Tensor) -> Tensor:
+        _check_channels(x, self.num_features, *self._layouts)
+        mean, variance = self.running_mean, self.running_var
+        if mean is None or variance is None or (is_training() and not mean._frozen):
+            return self._by_own_statistics(x)
+        return ops.batch_norm(x, mean, variance, self.weight, self.bias, eps=self.eps)
+
+    def _by_own_statistics(self, x: Tensor) -> Tensor:
+        y, mean, variance = ops.batch_norm_training(x, self.weight, self.bias, eps=self.eps)
+        if self.track_running_stats:
+            self._track(mean, variance, values_per_channel(x.shape))
+        return y
+
+    def _track(self, mean: Tensor, variance: Tensor, values: int) -> None:
+        batches, shared = self.num_batches_tracked, {"momentum": self.momentum, "values": values}
+        _moving_average(self.running_mean, mean, batches, unbias=False, **shared)
+        _moving_average(self.running_var, variance, batches, unbias=True, **shared)
+        if batches is not None:
+            _count_batch(batches)
+
+
+class BatchNorm1d(_RunningNorm, type="BatchNorm1d"):
+    """`BatchNorm2d` for `(batch, num_features)` or `(batch, num_features, length)` inputs.
+
+    >>> BatchNorm1d(1, eps=0, running_mean=[1], running_var=[4]).predict([[5]])
+    array([[2.]], dtype=float32)
+    """
+
+    _layouts = ((), ("length",))
+
+
+class BatchNorm2d(_RunningNorm, type="BatchNorm2d"):
+    """`(x - mean) / sqrt(variance + eps) * weight + bias` for each channel of a batch of images.
+
+    In training the statistics are the batch's, and the running ones move towards them by
+    `momentum` (None averages all batches evenly). Outside training, and whenever the layer is
+    frozen, the running statistics are used and kept.
+    """
+
+    _layouts = (("height", "width"),)
+
+
+class BatchNorm3d(_RunningNorm, type="BatchNorm3d"):
+    """`BatchNorm2d` for `(batch, num_features, depth, height, width)` inputs."""
+
+    _layouts = (("depth", "height", "width"),)
+
+
+class InstanceNorm2d(_RunningNorm, type="InstanceNorm2d"):
+    """Normalise each channel of each image by its own statistics.
+
+    With `track_running_stats`, their running averages take over outside training.
+    """
+
+    _layouts = (("height", "width"),)
+
+    affine: bool = False
+    track_running_stats: bool = False
+
+    def _by_own_statistics(self, x: Tensor) -> Tensor:
+        if self.track_running_stats and x.shape[0] != 0:
+            pixels = count(x.shape[2:])
+            if pixels == 1:
+                raise InputError(f"expected more than one pixel to train on, found shape {x.shape}")
+            wide = x if x.dtype == "float64" else x.astype("float32")
+            variance = ops.mean(ops.var(wide, axis=(2, 3)), axis=0)
+            self._track(ops.mean(wide, axis=(0, 2, 3)), variance, pixels)
+        return ops.instance_norm(x, weight=self.weight, bias=self.bias, eps=self.eps)
+
+
+class GroupNorm(Layer, type="GroupNorm"):
+    """Normalise each group of channels of each `(batch, num_channels, ...)` sample."""
+
+    num_groups: Size
+    num_channels: Size
+    eps: Epsilon = 1e-5
+    affine: bool = True
+    _: KW_ONLY
+    use_bias: bool = True
+    weight: Parameter | None = param(lambda s: (s.num_channels,) if s.affine else None, init.ones)
+    bias: Parameter | None = param(
+        lambda s: (s.num_channels,) if s.affine and s.use_bias else None, init.zeros
+    )
+
+    def validate(self) -> None:
+        if self.num_channels % self.num_groups:
+            raise SettingError(
+                f"expected num_channels to divide into {self.num_groups} groups, "
+                f"found {self.num_channels}"
+            )
+
+    def forward(self, x: Tensor) -> Tensor:
+        _check_channels(x, self.num_channels)
+        return ops.group_norm(x, self.num_groups, self.weight, self.bias, self.eps)
+
+
+def _gain_shape(layer: Any) -> Shape | None:
+    return as_shape(layer.normalized_shape) if layer.elementwise_affine else None
+
+
+class _TrailingNorm(Layer):
+    normalized_shape: Size | tuple[Size, ...]
+    weight: Parameter | None = param(_gain_shape, init.ones)
+
+    def validate(self) -> None:
+        if self.normalized_shape == ():
+            raise SettingError("expected normalized_shape to have an axis or more, found ()")
+
+
+class LayerNorm(_TrailingNorm, type="LayerNorm"):
+    """`(x - mean) / sqrt(variance + eps) * weight + bias`, over the axes of `normalized_shape`.
+
+    >>> LayerNorm(2, eps=0).predict([[1, 5]])
+    array([[-1.,  1.]], dtype=float32)
+    """
+
+    eps: Epsilon = 1e-5
+    elementwise_affine: bool = True
+    use_bias: bool = True
+    bias: Parameter | None = param(lambda s: _gain_shape(s) if s.use_bias else None, init.zeros)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ops.layer_norm(x, self.normalized_shape, self.weight, self.bias, self.eps)
+
+
+class RMSNorm(_TrailingNorm, type="RMSNorm"):
+    """`x / sqrt(mean(x**2) + eps) * weight`, over the axes of `normalized_shape`.
+
+    `eps` defaults to the machine epsilon of float64, or of float32 for any other precision.
+    """
+
+    eps: Epsilon | None = None
+    elementwise_affine: bool = True
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ops.rms_norm(x, self.normalized_shape, self.weight, self.eps)
+
+
+class LocalResponseNorm(Layer, type="LocalResponseNorm"):
+    """`x / (k + alpha * mean(x**2)) ** beta`, with the mean over `size` neighbouring channels."""
+
+    size: Size
+    alpha: float = 1e-4
+    beta: float = 0.75
+    k: float = 1.0
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ops.local_response_norm(x, self.size, self.alpha, self.beta, self.k)
