@@ -5,6 +5,7 @@ from mindlayers.layers._convolution import *
 from mindlayers.layers._image import *
 from mindlayers.layers._image_tiles import *
 from mindlayers.layers._linear import *
+from mindlayers.layers._noise import *
 from mindlayers.layers._norms import *
 from mindlayers.layers._padding import *
 from mindlayers.layers._pooling import *
