@@ -2,6 +2,7 @@
 
 from mindlayers.layers._activations import *
 from mindlayers.layers._convolution import *
+from mindlayers.layers._embedding import *
 from mindlayers.layers._image import *
 from mindlayers.layers._image_tiles import *
 from mindlayers.layers._linear import *
