@@ -1,0 +1,163 @@
+"""Loss layers, called as `loss(output, target)`.
+
+A reduced loss is at least float32, and the mean of nothing is zero.
+"""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from mindlayers import ops
+from mindlayers._core.layer import Layer
+from mindlayers._core.tensor import Constant, Tensor
+from mindlayers._errors import SettingError
+from mindlayers.compat.kernel import Context
+from mindlayers.compat.losses import label_weights
+from mindlayers.ops._activations import Positive
+from mindlayers.ops._losses import BatchReduction, Reduction
+from mindlayers.serialization.fields import Probability
+
+__all__ = [
+    "BCELoss",
+    "BCEWithLogitsLoss",
+    "CrossEntropyLoss",
+    "HuberLoss",
+    "KLDivLoss",
+    "L1Loss",
+    "MSELoss",
+    "NLLLoss",
+]
+
+_Host: TypeAlias = np.ndarray[Any, Any]
+_Weights: TypeAlias = np.ndarray[Any, Any] | tuple[float, ...] | float | None
+
+
+class _Loss(Layer):
+    def _mean_weight(self, target: _Host) -> float:
+        """What a mean over these samples is divided by, up to a factor common to all samples.
+
+        Weighted by it, the means of the parts of a batch combine into the mean of the whole.
+        """
+        return len(target)
+
+    def _weights(self, field: str) -> Tensor | None:
+        """A field of numbers as a tensor, which then stays on the device."""
+        values = getattr(self, field)
+        if values is not None and field not in self._cache:
+            self._cache[field] = Constant(values, "float64")
+        return self._cache.get(field)
+
+
+class MSELoss(_Loss, type="MSELoss"):
+    """`(x - target) ** 2`, for arrays of one shape.
+
+    >>> MSELoss()([1.0, 2.0], [1.0, 4.0]).item()
+    2.0
+    """
+
+    reduction: Reduction = "mean"
+
+    def forward(self, x: Tensor, target: Tensor) -> Tensor:
+        return ops.mse_loss(x, target, self.reduction)
+
+
+class L1Loss(_Loss, type="L1Loss"):
+    """`abs(x - target)`, for arrays of one shape."""
+
+    reduction: Reduction = "mean"
+
+    def forward(self, x: Tensor, target: Tensor) -> Tensor:
+        return ops.l1_loss(x, target, self.reduction)
+
+
+class HuberLoss(_Loss, type="HuberLoss"):
+    """Half the squared difference up to `delta`, and a straight line beyond."""
+
+    reduction: Reduction = "mean"
+    delta: Positive = 1.0
+
+    def forward(self, x: Tensor, target: Tensor) -> Tensor:
+        return ops.huber_loss(x, target, self.reduction, self.delta)
+
+
+class BCELoss(_Loss, type="BCELoss"):
+    """`-weight * (target * log(x) + (1 - target) * log(1 - x))`, for probabilities."""
+
+    weight: _Weights = None
+    reduction: Reduction = "mean"
+
+    def forward(self, x: Tensor, target: Tensor) -> Tensor:
+        return ops.binary_cross_entropy(x, target, self._weights("weight"), self.reduction)
+
+
+class BCEWithLogitsLoss(_Loss, type="BCEWithLogitsLoss"):
+    """`BCELoss` of `sigmoid(logits)`, exact for any logit. `pos_weight` scales the positives."""
+
+    weight: _Weights = None
+    reduction: Reduction = "mean"
+    pos_weight: _Weights = None
+
+    def forward(self, logits: Tensor, target: Tensor) -> Tensor:
+        return ops.binary_cross_entropy_with_logits(
+            logits, target, self._weights("weight"), self.reduction, self._weights("pos_weight")
+        )
+
+
+class KLDivLoss(_Loss, type="KLDivLoss"):
+    """`target * (log(target) - x)`, for log-probabilities `x`.
+
+    `reduction="batchmean"` divides the sum by the batch size, which gives the divergence proper.
+    """
+
+    reduction: BatchReduction = "mean"
+    log_target: bool = False
+
+    def forward(self, x: Tensor, target: Tensor) -> Tensor:
+        return ops.kl_div(x, target, self.reduction, self.log_target)
+
+
+class _ClassLoss(_Loss):
+    weight: _Weights = None
+    ignore_index: int = -100
+    reduction: Reduction = "mean"
+
+    def validate(self) -> None:
+        if self.weight is not None and np.ndim(self.weight) != 1:
+            raise SettingError(
+                f"weight: expected one number for each class, found shape {np.shape(self.weight)}"
+            )
+
+    def _mean_weight(self, target: _Host) -> float:
+        if target.dtype.kind not in "iu":
+            return len(target)
+        weight = None if self.weight is None else np.asarray(self.weight, np.float64)
+        if weight is not None:
+            # A label out of range is left for the loss itself to report.
+            target = target[(target >= 0) & (target < len(weight))]
+        return float(label_weights(Context(), target, weight, self.ignore_index, "float64").sum())
+
+
+class NLLLoss(_ClassLoss, type="NLLLoss"):
+    """`CrossEntropyLoss` for inputs that are log-probabilities already."""
+
+    def forward(self, x: Tensor, labels: Tensor) -> Tensor:
+        return ops.nll_loss(x, labels, self._weights("weight"), self.ignore_index, self.reduction)
+
+
+class CrossEntropyLoss(_ClassLoss, type="CrossEntropyLoss"):
+    """`-weight[label] * log_softmax(logits)[label]`, for `(batch, classes, ...)` logits.
+
+    The labels are integers of shape `(batch, ...)`, or probabilities of the logits' shape. The
+    mean is over the weights of the labels that are not `ignore_index`.
+
+    >>> round(CrossEntropyLoss()([[0.0, 0.0]], [1]).item(), 4)
+    0.6931
+    """
+
+    label_smoothing: Probability = 0.0
+
+    def forward(self, logits: Tensor, labels: Tensor) -> Tensor:
+        weight = self._weights("weight")
+        return ops.cross_entropy(
+            logits, labels, weight, self.ignore_index, self.reduction, self.label_smoothing
+        )
