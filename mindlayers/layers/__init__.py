@@ -12,5 +12,6 @@ from mindlayers.layers._noise import *
 from mindlayers.layers._norms import *
 from mindlayers.layers._padding import *
 from mindlayers.layers._pooling import *
+from mindlayers.layers._recurrent import *
 from mindlayers.layers._resizing import *
 from mindlayers.layers._shared_convolution import *
