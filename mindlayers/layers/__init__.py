@@ -15,3 +15,4 @@ from mindlayers.layers._pooling import *
 from mindlayers.layers._recurrent import *
 from mindlayers.layers._resizing import *
 from mindlayers.layers._shared_convolution import *
+from mindlayers.layers._transformer import *
