@@ -152,6 +152,11 @@ def relu_backward(k: Context, grad: Array, y: Array) -> Array:
 
 
 @kernel
+def sigmoid_backward(k: Context, grad: Array, y: Array) -> Array:
+    return elementwise(k, lambda grad, y: grad * y * (1 - y), grad, y)
+
+
+@kernel
 def prelu(k: Context, x: Array, slope: Array) -> Array:
     """`slope` broadcasts to the shape of `x`."""
     return elementwise(k, lambda x, slope: _leaky_relu(k.xp, x, slope), x, slope)

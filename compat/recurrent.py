@@ -72,7 +72,7 @@ def recur(
 @kernel
 def recur_backward(
     k: Context,
-    grad: Array | None,
+    grad: Array,
     d_state: Arrays,
     weights: Weights,
     history: History,
@@ -86,11 +86,10 @@ def recur_backward(
     cell = CELLS[how.kind](k, Weights(*map(widen, weights)), how)
     d_state = tuple(map(widen, d_state))
     d_driven = xp.empty((steps, batch, len(weights.input)), inputs.dtype)
-    if grad is not None and running is not None:
+    if running is not None:
         grad = kept(xp, grad, running.swapaxes(0, 1))
     for t in _in_order(range(steps), not how.reverse):
-        if grad is not None:
-            d_state = (d_state[0] + grad[:, t], *d_state[1:])
+        d_state = (d_state[0] + grad[:, t], *d_state[1:])
         if running is None:
             d_state = cell.step_back(d_state, states[t], memos[t], d_driven[t])
         else:
