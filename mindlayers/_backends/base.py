@@ -1,13 +1,17 @@
 """What the rest of mindlayers asks of a device. The base class is the NumPy back end."""
 
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from mindlayers._dtypes import IN_MEMORY, Array
-from mindlayers._errors import InputError
+from mindlayers._errors import InputError, MindLayersError
 from mindlayers.compat.kernel import Context
+
+Batch: TypeAlias = tuple[Array, ...]
+Locate: TypeAlias = Callable[[MindLayersError], None]
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,7 @@ class IndexRange:
 class Backend:
     name = "cpu"
     xp: Any = np
+    description: str | None = None  # of the card
 
     def __init__(self) -> None:
         self.contexts = {
@@ -43,8 +48,38 @@ class Backend:
         """The array on this device, from any device; itself if it is here already."""
         return array if isinstance(array, np.ndarray) else to_host(array)
 
-    def check_indices(self, indices: Array, allowed: IndexRange) -> None:
-        """Raise for the first value out of range. `indices` may still be on the host."""
+    def adopt_weights(self, array: Array) -> Array:
+        """Like `adopt`, but the host's copy is no longer needed or held when this returns."""
+        return self.adopt(array)
+
+    def prefetch(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        """The same batches. A GPU reads one ahead, and sends it while the last is worked on."""
+        return iter(batches)
+
+    def fuse(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Elementwise code `function(k, *operands)`, as one kernel where the device can do that.
+
+        It gives an array or a tuple of them, each in the shape that its arrays broadcast to.
+        """
+        return function
+
+    def fault_flag(self) -> Array | None:
+        """One integer, nonzero if a bad index awaits its error; None where there can be none."""
+        return None
+
+    def unless_faulted(self, new: Array, old: Array) -> Array:
+        """`new`, or `old` if a bad index awaits its error."""
+        flag = self.fault_flag()
+        return new if flag is None else self.xp.where(flag[0], self.adopt(old), new)
+
+    def check_indices(
+        self, indices: Array, allowed: IndexRange, locate: Locate | None = None
+    ) -> None:
+        """Raise for the first value out of range. `indices` may still be on the host.
+
+        A GPU raises for its own arrays only at the next read, when the op and the layers have
+        returned. So it calls `locate` now, to have them named in the error.
+        """
         values = to_host(indices)
         outside = (values < allowed.low) | (values >= allowed.high)
         if allowed.ignored is not None:

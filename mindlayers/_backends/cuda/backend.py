@@ -1,0 +1,126 @@
+"""The back end for one card."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import cupy
+import numpy as np
+
+from mindlayers._backends.base import Backend, Batch, IndexRange, Locate
+from mindlayers._backends.cuda import blas, faults
+from mindlayers._backends.cuda.fusion import Fused
+from mindlayers._backends.cuda.overrides import OVERRIDES
+from mindlayers._backends.cuda.prefetch import prefetch
+from mindlayers._dtypes import Array
+from mindlayers._errors import DeviceError, printable
+from mindlayers.compat.kernel import Context
+from mindlayers.compat.linear import matmul
+
+# CuPy stages an upload in pinned memory and keeps that memory; for larger arrays it is too much.
+_LARGEST_STAGED = 1 << 28
+
+
+class OutOfMemoryError(DeviceError, MemoryError):
+    """The GPU has no room for an array."""
+
+
+class CudaBackend(Backend):
+    name = "cuda"
+    xp = cupy
+
+    def __init__(self, index: int, tf32: bool) -> None:
+        self.index, self.tf32 = index, tf32
+        self.capability = int(cupy.cuda.Device(index).compute_capability)
+        model = cupy.cuda.runtime.getDeviceProperties(index)["name"].decode(errors="replace")
+        self.description = f"{printable(model)} (sm_{self.capability})"
+        super().__init__()
+
+    def _make_context(self, precision: str, taped: bool) -> Context:
+        compute = self._float32_compute(precision)
+        overrides = {**OVERRIDES, matmul.__name__: lambda k, a, b: blas.multiply(a, b, compute)}
+        return Context(cupy, precision, taped, overrides, self.adopt, download)
+
+    def _float32_compute(self, precision: str) -> int:
+        """How cuBLAS may multiply float32 arrays in a layer of this precision."""
+        if precision == "float16":
+            return blas.FAST_FLOAT16
+        if self.capability < 80:
+            return blas.FLOAT32
+        if precision == "bfloat16":
+            return blas.FAST_BFLOAT16
+        return blas.FAST_TF32 if self.tf32 else blas.FLOAT32
+
+    def _select(self) -> None:
+        # CUDA keeps a current card for each thread.
+        if cupy.cuda.runtime.getDevice() != self.index:
+            cupy.cuda.runtime.setDevice(self.index)
+
+    def adopt(self, array: Array) -> Array:
+        self._select()
+        if isinstance(array, cupy.ndarray):
+            return array if array.data.device_id == self.index else self.adopt(download(array))
+        return self._upload(array, staged=array.nbytes <= _LARGEST_STAGED)
+
+    def adopt_weights(self, array: Array) -> Array:
+        self._select()
+        return self._upload(array, False) if isinstance(array, np.ndarray) else self.adopt(array)
+
+    def _upload(self, array: Array, staged: bool) -> Array:
+        try:
+            if staged or not array.size:
+                return cupy.asarray(array, order="C")
+            uploaded = cupy.empty(array.shape, array.dtype)
+            uploaded.set(array)
+        except MemoryError as error:
+            raise self.explain_out_of_memory(error) from None
+        return uploaded
+
+    def prefetch(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        self._select()
+        try:
+            yield from prefetch(batches)
+        except MemoryError as error:
+            raise self.explain_out_of_memory(error) from None
+
+    def fuse(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        fused = Fused(function)
+
+        @functools.wraps(function)
+        def run(k: Context, *operands: Any) -> Any:
+            result = fused(k, *operands)
+            return function(k, *operands) if result is NotImplemented else result
+
+        return run
+
+    def check_indices(
+        self, indices: Array, allowed: IndexRange, locate: Locate | None = None
+    ) -> None:
+        if isinstance(indices, cupy.ndarray):
+            faults.queue_check(self.adopt(indices), allowed, locate)
+        else:
+            super().check_indices(indices, allowed)
+
+    def fault_flag(self) -> Array | None:
+        return faults.flag(self.index)
+
+    def explain_out_of_memory(self, error: MemoryError) -> BaseException:
+        if not isinstance(error, cupy.cuda.memory.OutOfMemoryError):
+            return error
+        error.__traceback__ = None  # its frames hold the arrays of the work that failed
+        return OutOfMemoryError(
+            f"GPU {self.index} is out of memory ({str(error).rstrip('.')}). No weight has changed. "
+            "Use a smaller batch or a 16-bit precision, free other models, or use_device('cpu')."
+        )
+
+    def trim_memory(self) -> None:
+        with cupy.cuda.Device(self.index):
+            cupy.get_default_memory_pool().free_all_blocks()
+        cupy.get_default_pinned_memory_pool().free_all_blocks()
+
+
+def download(array: Array) -> np.ndarray[Any, Any]:
+    """A copy in host memory, unless a bad index has spoilt the work that led to it."""
+    faults.raise_flagged(array.device.id)
+    host: np.ndarray[Any, Any] = array.get()
+    return host

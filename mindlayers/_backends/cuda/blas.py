@@ -1,0 +1,97 @@
+"""Matrix products straight from cuBLAS.
+
+CuPy's own `@` widens batches of float16, copies transposed batches, and leaves TF32 to an
+environment variable. Here operands are read where they lie, and the compute type is explicit.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import cupy
+import numpy as np
+
+from mindlayers._backends.cuda.launch import accumulator, steps
+from mindlayers._dtypes import Array
+
+# cublasComputeType_t. All sum in float32 or better. The FAST ones let tensor cores round
+# float32 operands, which loses nothing where those hold 16-bit values.
+FLOAT32, FLOAT64, FAST_FLOAT16, FAST_BFLOAT16, FAST_TF32 = 68, 70, 74, 75, 77
+
+_DATA_TYPES = {np.dtype("float32"): 0, np.dtype("float64"): 1, np.dtype("float16"): 2}
+_ONE_AND_ZERO = {np.dtype(name): np.array([1, 0], name) for name in ("float32", "float64")}
+_DEFAULT_ALGORITHM = -1
+_LARGEST_SIZE = 2**31 - 1
+
+
+class _Operand(NamedTuple):
+    array: Array
+    transposed: bool
+    leading: int
+    batch_step: int
+
+
+def multiply(a: Array, b: Array, float32_compute: int) -> Array:
+    """`a @ b` in float32 or float64, or `NotImplemented` for what cuBLAS cannot take."""
+    if a.dtype not in _DATA_TYPES or b.dtype not in _DATA_TYPES or min(a.ndim, b.ndim) < 2:
+        return NotImplemented
+    dtype = np.promote_types(a.dtype, b.dtype)
+    batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2]) if a.ndim + b.ndim > 4 else ()
+    shape = (*batch, a.shape[-2], b.shape[-1])
+    if a.shape[-1] != b.shape[-2] or max(math.prod(shape[:-1]), *b.shape[-2:]) > _LARGEST_SIZE:
+        return NotImplemented
+    if not a.size or not b.size:
+        return cupy.zeros(shape, accumulator(dtype))
+    if batch and b.ndim == 2:  # one large product beats a batch of small ones
+        a, batch = a.reshape(-1, a.shape[-1]), ()
+    left = _operand(a.astype(dtype, copy=False), batch)
+    right = _operand(b.astype(dtype, copy=False), batch)
+    result = cupy.empty(shape, accumulator(dtype))
+    compute = {2: FLOAT32, 4: float32_compute, 8: FLOAT64}[dtype.itemsize]
+    _gemm(left, right, result, math.prod(batch), compute)
+    return result
+
+
+def _operand(array: Array, batch: tuple[int, ...]) -> _Operand:
+    if array.shape[:-2] != batch:
+        array = cupy.broadcast_to(array, (*batch, *array.shape[-2:]))
+    operand = _in_place(array) or _in_place(array.copy(order="C"))
+    assert operand is not None
+    return operand
+
+
+def _in_place(array: Array) -> _Operand | None:
+    """How cuBLAS can read evenly spaced matrices whose rows or columns are packed."""
+    *batch, rows, columns = array.shape
+    *batch_steps, row_step, column_step = steps(array)
+    axes = [(size, step) for size, step in zip(batch, batch_steps) if size > 1]
+    if any(outer != size * inner for (_, outer), (size, inner) in zip(axes, axes[1:])):
+        return None
+    batch_step = axes[-1][1] if axes else 0
+    layouts = (rows, row_step, columns, column_step), (columns, column_step, rows, row_step)
+    for transposed, (lines, line_step, length, step) in enumerate(layouts):
+        leading = line_step if lines > 1 else length
+        if (step == 1 or length == 1) and length <= leading <= _LARGEST_SIZE and batch_step >= 0:
+            return _Operand(array, bool(transposed), leading, batch_step)
+    return None
+
+
+def _gemm(left: _Operand, right: _Operand, result: Array, batch: int, compute: int) -> None:
+    from cupy_backends.cuda.libs import cublas
+
+    rows, depth, columns = *left.array.shape[-2:], result.shape[-1]
+    one = _ONE_AND_ZERO[result.dtype].ctypes.data
+    zero = one + result.itemsize
+    # cuBLAS is column-major, so it is asked for the transposed product, right by left.
+    first, second = (_described(operand.array, operand.leading) for operand in (right, left))
+    third = _described(result, columns)
+    handle = cupy.cuda.device.get_cublas_handle()
+    head = handle, int(right.transposed), int(left.transposed), columns, rows, depth, one
+    if batch == 1:
+        cublas.gemmEx(*head, *first, *second, zero, *third, compute, _DEFAULT_ALGORITHM)
+        return
+    operands = *first, right.batch_step, *second, left.batch_step, zero, *third, rows * columns
+    cublas.gemmStridedBatchedEx(*head, *operands, batch, compute, _DEFAULT_ALGORITHM)
+
+
+def _described(array: Array, leading: int) -> tuple[Any, ...]:
+    return array.data.ptr, _DATA_TYPES[array.dtype], leading

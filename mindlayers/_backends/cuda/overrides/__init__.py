@@ -1,0 +1,14 @@
+"""Launches of the kernels in `../kernels`, each with the signature of the one it replaces."""
+
+from mindlayers._backends.cuda.overrides import (  # noqa: F401
+    elementwise,
+    embedding,
+    norms,
+    padding,
+    random,
+    softmax,
+    windows,
+)
+from mindlayers._backends.cuda.overrides.registry import OVERRIDES
+
+__all__ = ["OVERRIDES"]

@@ -1,0 +1,41 @@
+"""Portable kernels that are elementwise throughout, and so become one generated kernel each."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from mindlayers._backends.cuda.fusion import Fused
+from mindlayers._backends.cuda.overrides.registry import overrides
+from mindlayers.compat import activations, dropout, losses, rounding
+from mindlayers.compat.kernel import Context
+
+
+def _generated(portable: Callable[..., Any]) -> Fused:
+    def narrowed(k: Context, *operands: Any) -> Any:
+        result = portable(k, *operands)
+        # Rounding here saves the op a second pass over the result.
+        first = next(operand for operand in operands if isinstance(operand, k.xp.ndarray))
+        return result.astype(np.float16) if first.dtype == k.precision == "float16" else result
+
+    return Fused(narrowed)
+
+
+for _portable in (
+    activations.activate,
+    activations.activate_backward,
+    activations.relu,
+    activations.relu_backward,
+    activations.prelu,
+    activations.prelu_backward,
+    dropout.scale_kept,
+):
+    overrides(_portable)(_generated(_portable))
+
+# These keep float32, because a sum follows.
+for _portable in (
+    losses.pointwise_loss,
+    losses.pointwise_loss_backward,
+    rounding.round_to_bfloat16,
+):
+    overrides(_portable)(Fused(_portable))

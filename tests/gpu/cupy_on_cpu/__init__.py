@@ -1,0 +1,54 @@
+"""An emulated card, on which the real CuPy runs with no GPU and no driver.
+
+CuPy's compiled modules reach CUDA through two tables of C function pointers, which `driver`
+fills with host versions. `compiler` builds each kernel with g++, and `blas` turns cuBLAS into
+NumPy. Arrays, type rules, the memory pool and the generated kernels are CuPy's own.
+
+All this leans on CuPy's private names, so the test extra pins its version.
+"""
+
+import os
+import sys
+from collections import Counter
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Card:
+    """What the card has been asked to do, and how it should do it."""
+
+    installed: bool = False
+    backwards: bool = os.environ.get("CUPY_ON_CPU_BACKWARDS") == "1"  # the order of threads
+    counts: Counter = field(default_factory=Counter)
+    launches: Counter = field(default_factory=Counter)  # by kernel name
+    products: Counter = field(default_factory=Counter)  # by input type and cuBLAS compute type
+
+
+card = Card()
+
+
+def install():
+    """Put the card in place. CuPy must not have been imported yet."""
+    if "cupy" in sys.modules:
+        raise RuntimeError("the emulated card must be installed before cupy is imported")
+    os.environ["CUPY_ACCELERATORS"] = ""  # CUB is precompiled device code
+
+    from tests.gpu.cupy_on_cpu import blas, compiler, driver
+
+    driver.install()
+    blas.install()
+    import cupy
+
+    cupy.cuda.compiler._compile_module_with_cache = compiler.compile_module
+    # These are precompiled too, and would answer with garbage.
+    cupy.random.default_rng = cupy.random.Generator = _unavailable("cupy.random")
+    if compiler.SANITIZE:
+        cupy.cuda.set_allocator(None)  # the pool's rounding would hide small overruns
+    card.installed = True
+
+
+def _unavailable(name):
+    def refuse(*args, **kwargs):
+        raise NotImplementedError(f"{name} is device code that the emulated card cannot run")
+
+    return refuse
