@@ -28,7 +28,18 @@ DOCUMENT = RecordType(
         "weights": Unparsed(dict),
         "weight_checksums": Unparsed(dict),
     },
-    required=("format", "version"),
+    required=("format", "version", "model"),
+)
+LAYER_RECORD = RecordType(
+    {
+        "id": PLAIN_TYPES[str],
+        "type": PLAIN_TYPES[str],
+        "version": Whole(1),
+        "settings": Unparsed(dict),
+        "metadata": Unparsed(dict),
+        "portable": Unparsed(dict),
+    },
+    required=("id", "type"),
 )
 # What the layers above this package put in, and get back.
 CONTENT = ("model", "layers", "examples", "extras")
@@ -46,6 +57,24 @@ def check_format(document: Any) -> None:
         )
 
 
+def _place(table: str, index: int, json: Any, key: str) -> str:
+    name = f" ({show(json[key])})" if type(json) is dict and key in json else ""
+    return f"{table}[{index}]{name}"
+
+
+def layer_table(records: list[Any]) -> dict[str, dict[str, Any]]:
+    limits.check_limit(len(records), limits.LAYERS, "layers")
+    table: dict[str, dict[str, Any]] = {}
+    for index, json in enumerate(records):
+        try:
+            record = LAYER_RECORD.load(json)
+            if table.setdefault(record["id"], record) is not record:
+                raise FormatError("expected an id of its own, found one already used")
+        except MindLayersError as error:
+            raise located(_place("layers", index, json, "id"), error) from None
+    return table
+
+
 def tensor_table(records: list[Any]) -> dict[str, TensorRecord]:
     limits.check_limit(len(records), limits.TENSORS, "tensors")
     table: dict[str, TensorRecord] = {}
@@ -55,8 +84,7 @@ def tensor_table(records: list[Any]) -> dict[str, TensorRecord]:
             if table.setdefault(record.name, record) is not record:
                 raise FormatError("expected a name of its own, found one already used")
         except MindLayersError as error:
-            name = f" ({show(json['name'])})" if type(json) is dict and "name" in json else ""
-            raise located(f"tensors[{index}]{name}", error) from None
+            raise located(_place("tensors", index, json, "name"), error) from None
     for record in table.values():
         if record.scales is not None:
             scales = table.get(record.scales)

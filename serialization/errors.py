@@ -23,7 +23,7 @@ class MissingFileError(FileError, FileNotFoundError):
 
 def located(place: str, error: MindLayersError) -> FormatError:
     """The same complaint with `place` in front."""
-    if isinstance(error, FormatError):
+    if isinstance(error, FormatError) and error._layer is None:
         error.args = (f"{place}: {error.args[0]}", *error.args[1:])
         return error
     return FormatError(f"{place}: {error}")

@@ -1,15 +1,17 @@
 """Narrower types for the file alone, with an account of what they cost."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from mindlayers._dtypes import FLOATS, IN_MEMORY, Array
-from mindlayers._errors import FormatError
+from mindlayers._errors import FormatError, SettingError
+from mindlayers.serialization.names import Names
 from mindlayers.serialization.tensors import (
     CHUNK_BYTES,
     ON_DISK,
+    QUANTIZED,
     HostArray,
     Payload,
     TensorRecord,
@@ -55,7 +57,7 @@ class QuantizationReport:
         )
 
 
-def applies_to(record: TensorRecord, dtype: str) -> bool:
+def _applies_to(record: TensorRecord, dtype: str) -> bool:
     """Only parameters shrink, and int8 spares vectors: biases and statistics are delicate."""
     return (
         record.trainable is not None
@@ -66,7 +68,7 @@ def applies_to(record: TensorRecord, dtype: str) -> bool:
     )
 
 
-def quantize(
+def _quantize(
     record: TensorRecord, array: Array, dtype: str, scales_name: str
 ) -> tuple[list[Payload], TensorError]:
     """The payloads that stand for the array. Raises before any is written if a value cannot fit."""
@@ -140,3 +142,35 @@ def _overflow(record: TensorRecord, dtype: str, value: float) -> FormatError:
         f"tensor {record.name!r} would overflow: expected values that {dtype} can hold, "
         f"found {value:g}; choose a wider type for quantize, or none"
     )
+
+
+def quantize_all(
+    tensors: Iterable[tuple[TensorRecord, Array]], dtype: str, names: Names
+) -> tuple[list[Payload], QuantizationReport]:
+    """Payloads for all the tensors, each narrowed to `dtype` where that applies."""
+    if dtype not in QUANTIZED:
+        raise SettingError(f"expected quantize to be one of {QUANTIZED} or None, found {dtype!r}")
+    payloads = []
+    report = QuantizationReport(dtype, {})
+    for record, array in tensors:
+        if _applies_to(record, dtype):
+            scales_name = names.take(f"{record.name}:scales")
+            narrowed, report.tensors[record.name] = _quantize(record, array, dtype, scales_name)
+            payloads += narrowed
+        else:
+            payloads.append(Payload.of(record, array))
+    return payloads, report
+
+
+def as_loaded(payloads: Sequence[Payload]) -> dict[str, HostArray]:
+    """The values that a reader will get for each quantized tensor."""
+    by_name = {payload.record.name: payload for payload in payloads}
+    return {
+        name: restore(
+            payload.record,
+            payload.whole().reshape(payload.record.shape),
+            by_name[payload.record.scales].whole() if payload.record.scales else None,
+        )
+        for name, payload in by_name.items()
+        if payload.record.quantized
+    }

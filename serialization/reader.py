@@ -11,7 +11,13 @@ import numpy as np
 from mindlayers._errors import FormatError, IntegrityError, MindLayersError
 from mindlayers.serialization import decimals
 from mindlayers.serialization.checksums import Hasher, header_checksum
-from mindlayers.serialization.document import CONTENT, DOCUMENT, check_format, tensor_table
+from mindlayers.serialization.document import (
+    CONTENT,
+    DOCUMENT,
+    check_format,
+    layer_table,
+    tensor_table,
+)
 from mindlayers.serialization.errors import AFTER_AN_EDIT, damaged, located, naming_file
 from mindlayers.serialization.field_types import show
 from mindlayers.serialization.memory import allocate
@@ -34,6 +40,7 @@ class Document:
         members = DOCUMENT.load(json)
         self.content = {key: members[key] for key in CONTENT if key in members}
         self.tensors = tensor_table(members.get("tensors", []))
+        self.layers = layer_table(members.get("layers", []))
         self.sealed = "checksum" in members
         self.sidecar_name: str | None = members.get("sidecar")
         self._source = source

@@ -26,7 +26,6 @@ from mindlayers.serialization.memory import part_of
 from mindlayers.serialization.sinks import Part, write_parts
 from mindlayers.serialization.tensors import ON_DISK, HostArray, Payload, TensorRecord
 
-RESERVED_NAME = "__metadata__"
 _CODES = {
     **{name: name[0].upper() + str(8 * dtype.itemsize) for name, dtype in ON_DISK.items()},
     "bfloat16": "BF16",

@@ -29,6 +29,7 @@ TENSOR_RECORD = RecordType(
         "dtype": Choice(list(IN_MEMORY)),
         "shape": Repeated(tuple, Whole(0)),
         "trainable": PLAIN_TYPES[bool],
+        "buffer": PLAIN_TYPES[bool],
         "quantized": Choice(QUANTIZED),
         "scales": PLAIN_TYPES[str],
     },
@@ -42,6 +43,7 @@ class TensorRecord:
     dtype: str
     shape: tuple[int, ...]
     trainable: bool | None = None  # None for an array that is not a parameter
+    buffer: bool | None = None  # a parameter that unfreezing does not make trainable
     quantized: str | None = None
     scales: str | None = None
 
@@ -64,7 +66,7 @@ class TensorRecord:
 
     def to_json(self) -> dict[str, Any]:
         record: dict[str, Any] = {"name": self.name, "dtype": self.dtype, "shape": list(self.shape)}
-        for key in ("trainable", "quantized", "scales"):
+        for key in ("trainable", "buffer", "quantized", "scales"):
             if (value := getattr(self, key)) is not None:
                 record[key] = value
         return record
@@ -97,6 +99,9 @@ class Payload:
     @classmethod
     def of_stored(cls, record: TensorRecord, read: Callable[[], HostArray]) -> "Payload":
         return cls(record, lambda: host_chunks(read()))
+
+    def whole(self) -> HostArray:
+        return np.concatenate(list(self.chunks()), dtype=ON_DISK[self.record.stored])
 
 
 def host_chunks(array: Array) -> Iterator[HostArray]:

@@ -20,17 +20,17 @@ from mindlayers.serialization.field_types import (
     Fixed,
     Keyed,
     Number,
-    Referenced,
     Repeated,
     show,
 )
 
 MAX_EXACT_INTEGER = 2**53 - 1  # beyond it, JavaScript and jq round
 ORDER = "$order"
+TENSOR_TAGS = ("$parameter", "$tensor", "$constant", "$array")
 _QUIET_NAN = "7ff8000000000000"
 _UNCHANGED = frozenset({str, bool, type(None)})
 
-# Gives the JSON that stands for an array or a `Referenced` object.
+# Gives the JSON that stands for anything but plain data, such as an array or a layer, or raises.
 Refer = Callable[[Any], Any]
 # For each further tag, a function from the tag's JSON to the object.
 Resolvers = Mapping[str, Callable[[Any], Any]]
@@ -59,15 +59,15 @@ def encode(value: Any, declared: FieldType, refer: Refer) -> Any:
         return _encode_dict(
             value, declared.item if isinstance(declared, Keyed) else ANYTHING, refer
         )
-    if isinstance(value, Referenced | np.ndarray):
-        return refer(value)
     if kind is complex:
         return {"$complex": [_encode_float(part, True) for part in (value.real, value.imag)]}
     if kind is slice:
         return {"$slice": encode([value.start, value.stop, value.step], ANYTHING, refer)}
     if value is ...:
         return {"$ellipsis": None}
-    raise ANYTHING.mismatch(value)
+    if isinstance(value, np.number | np.bool_):
+        return encode(ANYTHING.coerce(value), ANYTHING, refer)
+    return refer(value)
 
 
 def _encode_float(value: float, declared: bool) -> Any:

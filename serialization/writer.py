@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import IO, Any
 
-import numpy as np
 import orjson
 
 from mindlayers._errors import FormatError, SettingError
@@ -102,7 +101,7 @@ def _lines(items: Iterable[Any], indent: bytes = b"") -> bytes:
 
 def _record(value: Any) -> bytes:
     text = orjson.dumps(value)
-    if type(value) is dict and (len(text) > _LONGEST_LINE or b'"nodes":[' in text):
+    if type(value) is dict and (len(text) > _LONGEST_LINE or b'"steps":[' in text):
         return b"{%b}" % b",".join(orjson.dumps(k) + b":" + _record(v) for k, v in value.items())
     if type(value) is list and len(value) > 1 and all(type(item) is dict for item in value):
         return _lines(value, b" ")
@@ -136,7 +135,7 @@ def _write_numbers(file: IO[bytes], payloads: Sequence[Payload], size: int) -> d
     check_size(8 * sum(payload.record.size for payload in payloads))
     checksums: dict[str, str] = {}
     for payload in payloads:
-        stored = np.concatenate(list(payload.chunks()))
+        stored = payload.whole()
         name = orjson.dumps(payload.record.name)
         numbers = decimals.to_text(payload.record, stored)
         size += len(numbers)

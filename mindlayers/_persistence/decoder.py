@@ -1,0 +1,190 @@
+"""From a document's records to layers and tensors. Types are looked up, never imported."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from mindlayers._backends import current_backend
+from mindlayers._core.graph import Graph, parts_of
+from mindlayers._core.layer import Layer
+from mindlayers._core.parameter import Parameter
+from mindlayers._core.registry import LAYER_TYPES
+from mindlayers._core.tensor import Constant, Tensor
+from mindlayers._core.walk import walk
+from mindlayers._errors import FormatError, MindLayersError
+from mindlayers._persistence.extent import Extent
+from mindlayers._persistence.portable import Call, PortableLayer, check_call
+from mindlayers._persistence.programs import parse_size, parse_value, program_from_json
+from mindlayers._persistence.settings import PROGRAM, migrate, settings_type
+from mindlayers.serialization.errors import located
+from mindlayers.serialization.field_types import show
+from mindlayers.serialization.fields import field_type
+from mindlayers.serialization.reader import Document
+from mindlayers.serialization.records import RecordType, Unparsed
+from mindlayers.serialization.values import TENSOR_TAGS, decode, find_tags
+
+PORTABLE_RECORD = RecordType(
+    {"parts": field_type(dict[str, Layer | Parameter]), "calls": Unparsed(list)}, ("parts", "calls")
+)
+CALL_RECORD = RecordType(
+    {"arguments": Unparsed(dict), "inference": PROGRAM, "training": PROGRAM},
+    required=("arguments", "inference"),
+)
+
+
+class MissingTypesError(FormatError):
+    """The file is sound as far as can be told, but this process cannot build all its layers."""
+
+
+def build(document: Document, sections: dict[str, Any]) -> dict[str, Any]:
+    """The object for each section's JSON. Only the layers and tensors that they use are made."""
+    decoder = _Decoder(document, sections)
+    return {name: decoder.section(name, json) for name, json in sections.items()}
+
+
+class _Decoder:
+    def __init__(self, document: Document, sections: dict[str, Any]) -> None:
+        self._document = document
+        self._layers: dict[str, Layer] = {}
+        self._tensors: dict[str, tuple[str, Any]] = {}
+        plain: dict[str, Callable[[Any], Any]] = {
+            "$layer": self._layer,
+            "$size": parse_size,
+            **{tag: partial(self._tensor, tag) for tag in TENSOR_TAGS},
+        }
+        self._resolvers = {**plain, "$program": partial(program_from_json, resolvers=plain)}
+        records, tags = _reachable(document, list(sections.values()))
+        _check_types(records)
+        self._arrays = _read(document, tags)
+        extent = Extent()
+        for record in records:
+            try:
+                layer = self._layers[record["id"]] = self._build(record)
+                extent.add(layer)
+            except MindLayersError as error:
+                raise located(_place(record), error) from None
+            except MemoryError:
+                raise
+            except Exception as error:  # from a layer's own checks or migrations
+                raise FormatError(f"{_place(record)}: {type(error).__name__}: {error}") from error
+
+    def section(self, name: str, json: Any) -> Any:
+        try:
+            return decode(json, self._resolvers)
+        except MindLayersError as error:
+            raise located(name, error) from None
+
+    def _layer(self, name: Any) -> Layer:
+        if type(name) is not str or name not in self._layers:
+            raise FormatError(f"expected the id of an earlier layer, found {show(name)}")
+        return self._layers[name]
+
+    def _tensor(self, tag: str, name: Any) -> Any:
+        if type(name) is not str or name not in self._document.tensors:
+            raise FormatError(f'expected a name that "tensors" lists, found {show(name)}')
+        if name not in self._tensors:
+            self._tensors[name] = tag, self._wrap(tag, name)
+        first_tag, tensor = self._tensors[name]
+        if tag != first_tag:
+            raise FormatError(f"expected {name!r} to be a {first_tag} throughout, found a {tag}")
+        return tensor
+
+    def _wrap(self, tag: str, name: str) -> Any:
+        record, array = self._document.tensors[name], self._arrays.pop(name)
+        if tag == "$array":
+            array = array.copy()  # a field keeps a read-only array only if it owns its memory
+            array.flags.writeable = False
+            return array
+        if tag != "$parameter":
+            return (Constant if tag == "$constant" else Tensor)._wrap(array, record.dtype)
+        parameter = Parameter._wrap(array, record.dtype)
+        parameter._frozen, parameter._buffer = record.trainable is False, bool(record.buffer)
+        return parameter
+
+    def _build(self, record: dict[str, Any]) -> Layer:
+        settings = {}
+        for key, json in record.get("settings", {}).items():
+            settings[key] = self.section(key, json)
+        metadata = self.section("metadata", record["metadata"]) if "metadata" in record else {}
+        if type(metadata) is not dict:
+            raise FormatError(f"metadata: expected a dict, found {show(metadata)}")
+        cls = LAYER_TYPES.get(record["type"])
+        if cls is None:
+            return PortableLayer._restore(self._stand_in(record, settings), metadata)
+        settings = migrate(cls, record.get("version", 1), settings)
+        layer = cls._restore(settings_type(cls).load(settings), metadata)
+        if isinstance(layer, Graph):
+            _check_parts(layer)
+        return layer
+
+    def _stand_in(self, record: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
+        try:
+            json = decode(record["portable"], {**self._resolvers, "$value": parse_value})
+            portable = PORTABLE_RECORD.load(json)
+            calls = [CALL_RECORD.load(call) for call in portable["calls"]]
+            checked = tuple(Call(**{"training": call["inference"], **call}) for call in calls)
+            for call in checked:
+                check_call(call)
+        except MindLayersError as error:
+            raise located("portable", error) from None
+        common = {key: settings.pop(key) for key in Layer._fields if key in settings}
+        return {
+            **settings_type(Layer).load(common),
+            "saved_type": record["type"],
+            "saved_version": record.get("version", 1),
+            "settings": settings,
+            "parts": portable["parts"],
+            "calls": checked,
+        }
+
+
+def _place(record: dict[str, Any]) -> str:
+    return f"layer {show(record['id'])} ({show(record['type'])[1:-1]})"
+
+
+def _reachable(
+    document: Document, roots: list[Any]
+) -> tuple[list[dict[str, Any]], dict[str, list[Any]]]:
+    """The layer records that `roots` use, in order, and the tensors' names under each tag."""
+    tags: dict[str, list[Any]] = {tag: [] for tag in ("$layer", *TENSOR_TAGS)}
+    find_tags(roots, tags)
+    wanted: set[str] = set()
+    while tags["$layer"]:
+        name = tags["$layer"].pop()
+        if type(name) is str and name in document.layers and name not in wanted:
+            wanted.add(name)
+            find_tags(document.layers[name], tags)
+    return [record for name, record in document.layers.items() if name in wanted], tags
+
+
+def _check_types(records: list[dict[str, Any]]) -> None:
+    missing = sorted({r["type"] for r in records if "portable" not in r} - LAYER_TYPES.keys())
+    if not missing:
+        return
+    remedies = []
+    if any("." in name for name in missing):
+        remedies.append("import the code that defines them, or save the model with portable=True")
+    if any("." not in name for name in missing):
+        remedies.append("a type without a dot is misspelt, or needs a newer mindlayers")
+    raise MissingTypesError(
+        f"expected known layer types, found {', '.join(map(show, missing))}; {'; '.join(remedies)}"
+    )
+
+
+def _read(document: Document, tags: dict[str, list[Any]]) -> dict[str, Any]:
+    def named(*chosen: str) -> list[str]:
+        used = {name for tag in chosen for name in tags[tag] if type(name) is str}
+        return [name for name in document.tensors if name in used]
+
+    backend = current_backend()
+    if backend.name == "cpu":
+        return document.read(named(*TENSOR_TAGS))
+    weights = document.read(named("$parameter", "$tensor"), backend.adopt_weights)
+    return {**weights, **document.read(named("$constant", "$array"))}
+
+
+def _check_parts(graph: Graph) -> None:
+    """What a program uses but the graph does not own would be left out of training and saving."""
+    strangers = {id(part) for part in parts_of(graph.program)} - set(map(id, graph.parts.values()))
+    if strangers and strangers - {id(part) for _, part in walk(graph)}:
+        raise FormatError("program: expected it to use only the graph's parts, found another")

@@ -1,0 +1,197 @@
+"""From layers and tensors to the records and payloads of a document."""
+
+from collections import deque
+from typing import Any
+
+import numpy as np
+import orjson
+
+from mindlayers._core.dims import Dim
+from mindlayers._core.layer import Layer
+from mindlayers._core.parameter import Parameter
+from mindlayers._core.program import Program, Value
+from mindlayers._core.registry import is_built_in
+from mindlayers._core.structure import named_leaves
+from mindlayers._core.tensor import Constant, Tensor
+from mindlayers._core.walk import walk
+from mindlayers._dtypes import Array, dtype_of
+from mindlayers._errors import FormatError, InputError, SettingError, TraceError
+from mindlayers._persistence.extent import Extent
+from mindlayers._persistence.portable import Call, PortableLayer
+from mindlayers._persistence.programs import program_to_json
+from mindlayers._persistence.settings import settings_type
+from mindlayers.serialization import limits
+from mindlayers.serialization.errors import located
+from mindlayers.serialization.field_types import ANYTHING, FieldType
+from mindlayers.serialization.names import Names
+from mindlayers.serialization.tensors import TensorRecord
+from mindlayers.serialization.values import encode
+
+ROOT_ID = "(model)"
+_UNSAVABLE = SettingError, InputError, TraceError, FormatError
+
+
+class Encoder:
+    """Names follow the model's structure alone, so equal models give equal files."""
+
+    def __init__(self, calls: dict[int, list[Call]] | None = None) -> None:
+        """With `calls`, custom layers are made portable."""
+        self.tensors: list[tuple[TensorRecord, Array]] = []
+        self.tensor_names = Names()
+        self._layer_names = Names()
+        self._calls = calls
+        self._known: dict[int, tuple[Any, dict[str, str]]] = {}  # each object, and its reference
+        self._waiting: deque[Layer] = deque()
+        self._place = ""  # names whatever has no name of its own
+        self._mentioned: list[Layer] = []
+
+    def name_of(self, part: Any) -> str:
+        return next(iter(self._known[id(part)][1].values()))
+
+    def model(self, model: Layer | Tensor) -> Any:
+        if isinstance(model, Tensor):
+            return self._introduce(model, "tensor")
+        for path, part in walk(model):
+            self._introduce(part, path or ROOT_ID)
+        return self._known[id(model)][1]
+
+    def section(self, name: str, value: Any) -> Any:
+        """Anything else that the file holds. It may refer to the model's parts."""
+        self._place = name
+        try:
+            for path, leaf in named_leaves(value, name):
+                if isinstance(leaf, Layer):
+                    for inner, part in walk(leaf):
+                        self._introduce(part, f"{path}.{inner}" if inner else path)
+                elif isinstance(leaf, Tensor | np.ndarray):
+                    self._introduce(leaf, path)
+            return encode(value, ANYTHING, self._refer)
+        except _UNSAVABLE as error:
+            raise located(f"{name} cannot be saved", error) from None
+
+    def layers(self) -> list[dict[str, Any]]:
+        """The record of every layer met so far, each after those that it refers to."""
+        records: dict[int, tuple[Layer, dict[str, Any], list[Layer]]] = {}
+        while self._waiting:
+            layer = self._waiting.popleft()
+            self._mentioned = []
+            records[id(layer)] = layer, self._record(layer), self._mentioned
+        limits.check_limit(len(records), limits.LAYERS, "layers")
+        ordered = []
+        extent = Extent()
+        entered: dict[int, bool] = {}  # and whether it has been left
+        pending = [(layer, False) for layer, _, _ in reversed(records.values())]
+        while pending:
+            layer, leaving = pending.pop()
+            _, record, mentioned = records[id(layer)]
+            if leaving:
+                entered[id(layer)] = True
+                extent.add(layer)
+                ordered.append(record)
+            elif id(layer) not in entered:
+                entered[id(layer)] = False
+                pending.append((layer, True))
+                pending.extend((part, False) for part in reversed(mentioned))
+            elif not entered[id(layer)]:
+                raise FormatError(f"layer {record['id']!r} cannot be saved: it refers to itself")
+        return ordered
+
+    def _introduce(self, part: Any, wanted: str) -> dict[str, str]:
+        if known := self._known.get(id(part)):
+            return known[1]
+        if isinstance(part, Layer):
+            reference = {"$layer": self._layer_names.take(wanted)}
+            self._waiting.append(part)
+        else:
+            name = self.tensor_names.take(wanted)
+            array = part._readable() if isinstance(part, Tensor) else part
+            dtype = part.dtype if isinstance(part, Tensor) else dtype_of(part)
+            limits.check_limit(array.ndim, limits.AXES, "axes")
+            record = TensorRecord(name, dtype, array.shape)
+            if isinstance(part, Parameter):
+                record.trainable, record.buffer = not part._frozen, part._buffer or None
+            self.tensors.append((record, array))
+            reference = {_tag(part): name}
+        self._known[id(part)] = part, reference
+        return reference
+
+    def _refer(self, value: Any) -> Any:
+        if isinstance(value, Layer):
+            self._mentioned.append(value)
+        if known := self._known.get(id(value)):
+            return known[1]
+        if isinstance(value, Layer | Tensor | np.ndarray):
+            return self._introduce(value, self._place)
+        if type(value) is Value:
+            return {"$value": value.index}
+        if type(value) is Dim:
+            return {"$size": encode(_as_lists(value.expression), ANYTHING, self._refer)}
+        if type(value) is Program:
+            return {"$program": program_to_json(value, self._refer)}
+        raise ANYTHING.mismatch(value)
+
+    def _record(self, layer: Layer) -> dict[str, Any]:
+        name = self.name_of(layer)
+        prefix = "" if name == ROOT_ID else f"{name}."
+        key = ""
+        try:
+            type_name, version, values, types = _declaration(layer)
+            settings = {}
+            for key, value in values.items():
+                self._place = prefix + key
+                settings[key] = self._setting(value, types.get(key, ANYTHING))
+            record = {"id": name, "type": type_name, "version": version, "settings": settings}
+            if layer._metadata:
+                self._place = prefix + (key := "metadata")
+                record[key] = self._setting(layer._metadata, ANYTHING)
+            self._place = prefix + (key := "portable")
+            if isinstance(layer, PortableLayer):
+                record[key] = self._portable(layer, list(layer.calls))
+            elif self._calls is not None and not is_built_in(type(layer)):
+                record[key] = self._portable(layer, self._calls.get(id(layer), []))
+        except _UNSAVABLE as error:
+            place = f"{layer._describe()} at {name!r}" if prefix else layer._describe()
+            raise located(f"{place} cannot be saved" + (f": {key}" if key else ""), error) from None
+        return record
+
+    def _setting(self, value: Any, declared: FieldType) -> Any:
+        # A field is frozen, but a list or dict in it may have been changed since it was checked.
+        if isinstance(value, list | dict | tuple):
+            value = declared.coerce(value)
+        return encode(value, declared, self._refer)
+
+    def _portable(self, layer: Layer, calls: list[Call]) -> dict[str, Any]:
+        records = []
+        for call in calls:
+            record = {k: encode(v, ANYTHING, self._refer) for k, v in call._asdict().items()}
+            if orjson.dumps(record["training"]) == orjson.dumps(record["inference"]):
+                del record["training"]
+            records.append(record)
+        return {"parts": encode(layer._members, ANYTHING, self._refer), "calls": records}
+
+
+def _declaration(layer: Layer) -> tuple[str, int, dict[str, Any], dict[str, FieldType]]:
+    """A layer's type and version, and its settings with their types."""
+    values = layer._values()
+    if isinstance(layer, PortableLayer):
+        values = {"name": layer.name, "precision": layer.precision, **layer.settings}
+        return layer.saved_type, layer.saved_version, values, {}
+    cls = type(layer)
+    if cls._type is None:
+        raise FormatError(
+            "expected its class to have a type name, found none; declare it as "
+            f'class {cls.__name__}({cls.__bases__[0].__name__}, type="myproject.{cls.__name__}")'
+        )
+    return cls._type, cls._version, values, settings_type(cls).fields
+
+
+def _tag(part: Any) -> str:
+    if isinstance(part, Parameter):
+        return "$parameter"
+    if isinstance(part, Tensor):
+        return "$constant" if isinstance(part, Constant) else "$tensor"
+    return "$array"
+
+
+def _as_lists(expression: Any) -> Any:
+    return list(map(_as_lists, expression)) if isinstance(expression, tuple) else expression

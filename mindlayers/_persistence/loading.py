@@ -1,0 +1,51 @@
+"""Loading a model, or a bare tensor."""
+
+from typing import Any
+
+from mindlayers._core.layer import Layer
+from mindlayers._core.tensor import Tensor
+from mindlayers._errors import FormatError
+from mindlayers._persistence.decoder import build
+from mindlayers.serialization.field_types import show
+from mindlayers.serialization.reader import Document, open_document, parse_document
+from mindlayers.serialization.sources import File
+
+
+def load(path: File, verify: bool = True) -> Layer:
+    """Read the model that `Layer.save` wrote, from a path or a binary file object.
+
+    No code is imported or run on the file's behalf: define custom layers before loading them.
+    `verify=False` skips the checksums, for a file that was edited on purpose.
+    """
+    with open_document(path, verify) as document:
+        return _layer(build_model(document)["model"])
+
+
+def from_json(text: str | bytes, verify: bool = True) -> Any:
+    """Read the layer or tensor that `to_json` wrote."""
+    with parse_document(text, verify) as document:
+        return build_model(document)["model"]
+
+
+def load_with_extra(path: File, name: str, verify: bool = True) -> tuple[Layer, Any]:
+    """The model, and the section that `save(extras={name: ...})` stored with it."""
+    with open_document(path, verify) as document:
+        extras = document.content.get("extras", {})
+        if name not in extras:
+            raise FormatError(f"expected a model with its {name} state, found only a model")
+        built = build_model(document, **{name: extras[name]})
+        return _layer(built["model"]), built[name]
+
+
+def build_model(document: Document, **sections: Any) -> dict[str, Any]:
+    """The model, under "model", with further sections that may share its parts."""
+    built = build(document, {"model": document.content["model"], **sections})
+    if not isinstance(built["model"], Layer | Tensor):
+        raise FormatError(f'model: expected {{"$layer": id}}, found {show(built["model"])}')
+    return built
+
+
+def _layer(model: Layer | Tensor) -> Layer:
+    if not isinstance(model, Layer):
+        raise FormatError("expected a model, found a bare tensor; read it with Tensor.from_json")
+    return model

@@ -1,0 +1,196 @@
+"""A graph's program as JSON. Reading checks that it could run, and runs nothing."""
+
+import inspect
+from functools import cache
+from typing import Any
+
+from mindlayers._core.dims import Dim, evaluate
+from mindlayers._core.layer import Layer
+from mindlayers._core.op import OPS, Op
+from mindlayers._core.program import Program, ProgramInput, Step, Value
+from mindlayers._core.structure import leaves, map_leaves
+from mindlayers._core.tensor import Tensor
+from mindlayers._dtypes import IN_MEMORY
+from mindlayers._errors import FormatError, MindLayersError
+from mindlayers.serialization import limits
+from mindlayers.serialization.errors import located
+from mindlayers.serialization.field_types import ANYTHING, PLAIN_TYPES, Choice, Reference, show
+from mindlayers.serialization.fields import Count, field_type
+from mindlayers.serialization.records import RecordType, Unparsed
+from mindlayers.serialization.values import Refer, Resolvers, decode, encode
+
+_LIST, _OBJECT, _ANY = Unparsed(list), Unparsed(dict), Unparsed(object)
+PROGRAM_RECORD = RecordType(
+    {"inputs": _LIST, "steps": _LIST, "outputs": _ANY}, required=("inputs", "steps", "outputs")
+)
+INPUT_RECORD = RecordType(
+    {
+        "name": PLAIN_TYPES[str],
+        "shape": field_type(tuple[Count | Dim, ...] | None),
+        "dtype": Choice(list(IN_MEMORY)),
+    },
+    required=("name", "shape", "dtype"),
+)
+OP_STEP = RecordType(
+    {"op": PLAIN_TYPES[str], "args": _LIST, "settings": _OBJECT, "results": _ANY},
+    required=("op", "args", "results"),
+)
+LAYER_STEP = RecordType(
+    {"layer": Reference(Layer), "args": _LIST, "kwargs": _OBJECT, "results": _ANY},
+    required=("layer", "args", "results"),
+)
+_OPERANDS = (Value, Tensor, Dim, int, float, complex, type(None))
+
+
+def program_to_json(program: Program, refer: Refer) -> dict[str, Any]:
+    def plain(value: Any) -> Any:
+        return encode(value, ANYTHING, refer)
+
+    def step_to_json(step: Step) -> dict[str, Any]:
+        if isinstance(step.target, Op):
+            call: dict[str, Any] = {"op": step.target.name, "args": plain(list(step.args))}
+            if step.kwargs:
+                call["settings"] = _settings_to_json(step.target, step.kwargs, refer)
+        else:
+            call = {"layer": plain(step.target), "args": plain(list(step.args))}
+            if step.kwargs:
+                call["kwargs"] = plain(step.kwargs)
+        return {**call, "results": plain(step.results)}
+
+    return {
+        "inputs": [
+            {"name": name, "shape": None if shape is None else plain(list(shape)), "dtype": dtype}
+            for name, shape, dtype in program.inputs
+        ],
+        "steps": list(map(step_to_json, program.steps)),
+        "outputs": plain(program.outputs),
+    }
+
+
+def _settings_to_json(op: Op, settings: dict[str, Any], refer: Refer) -> dict[str, Any]:
+    return {
+        name: encode(value, ANYTHING if _is_free(value) else op.setting_types[name], refer)
+        for name, value in settings.items()
+    }
+
+
+def _is_free(setting: Any) -> bool:
+    """Whether it is known only when the program runs."""
+    return any(isinstance(leaf, Value | Dim) for leaf in leaves(setting))
+
+
+def parse_size(json: Any) -> Any:
+    """A tree of sizes, names and five operators. Nothing in it is evaluated as Python."""
+    expression = decode(json, {})
+    parts = list(leaves(expression))
+    limits.check_limit(len(parts), limits.SIZE_TERMS, "terms in a size")
+    if not all(type(part) in (int, str) and part != "" for part in parts):
+        raise FormatError(f"expected an expression of sizes, found {show(json)}")
+    return evaluate(expression)
+
+
+def program_from_json(json: Any, resolvers: Resolvers) -> Program:
+    record = PROGRAM_RECORD.load(json)
+    resolvers = {**resolvers, "$value": parse_value}
+    inputs, steps = [], []
+    place = "inputs"
+    try:
+        for declared in decode(record["inputs"], resolvers):
+            inputs.append(ProgramInput(**INPUT_RECORD.load(declared)))
+        if len({declared.name for declared in inputs}) < len(inputs):
+            raise FormatError("expected distinct names, found one used twice")
+        known = len(inputs)
+        for position, step_json in enumerate(record["steps"]):
+            place = f"steps[{position}]"
+            step = _step(decode(step_json, resolvers))
+            _check_known((step.args, step.kwargs), known)
+            for result in leaves(step.results):
+                if type(result) is Value:
+                    if result.index != known:
+                        raise FormatError(f"expected result {known} next, found {result.index}")
+                    known += 1
+            steps.append(step)
+        place = "outputs"
+        outputs = decode(record["outputs"], resolvers)
+        _check_known(outputs, known)
+    except MindLayersError as error:
+        raise located(place, error) from None
+    return Program(tuple(inputs), tuple(steps), outputs)
+
+
+def parse_value(json: Any) -> Value:
+    index = decode(json, {})
+    if type(index) is not int or index < 0:
+        raise FormatError(f"expected the number of a value, found {show(json)}")
+    return Value(index)
+
+
+def _check_known(used: Any, known: int) -> None:
+    for leaf in leaves(used):
+        if type(leaf) is Value and leaf.index >= known:
+            raise FormatError(f"expected one of the {known} earlier values, found {leaf.index}")
+
+
+def _step(json: Any) -> Step:
+    if type(json) is dict and "layer" in json:
+        call = LAYER_STEP.load(json)
+        kwargs = call.get("kwargs", {})
+        if not all(type(key) is str for key in kwargs):
+            raise FormatError(f"kwargs: expected names as keys, found {show(list(kwargs))}")
+        return Step(call["layer"], tuple(call["args"]), kwargs, call["results"])
+    call = OP_STEP.load(json)
+    op = OPS.get(call["op"])
+    if op is None:
+        raise FormatError(
+            f"expected a known op, found {show(call['op'])}; a newer mindlayers may have it"
+        )
+    try:
+        _check_operands(op, call["args"])
+        settings = _op_settings(op, call.get("settings", {}))
+        _check_results(call["results"])
+    except MindLayersError as error:
+        raise located(op.name, error) from None
+    return Step(op, tuple(call["args"]), settings, call["results"])
+
+
+@cache
+def _arity(op: Op) -> tuple[int, float]:
+    signature = inspect.getfullargspec(op.function)
+    named = len(signature.args) - 1  # the first is the context
+    return named - len(signature.defaults or ()), float("inf") if signature.varargs else named
+
+
+def _check_operands(op: Op, operands: list[Any]) -> None:
+    least, most = _arity(op)
+    if not least <= len(operands) <= most:
+        bound = f"at least {least}" if len(operands) < least else f"at most {most}"
+        raise FormatError(f"expected {bound} inputs, found {len(operands)}")
+    for operand in operands:
+        if not isinstance(operand, _OPERANDS):
+            raise FormatError(f"expected tensors or numbers as inputs, found {show(operand)}")
+
+
+def _check_results(results: Any) -> None:
+    several = type(results) is tuple and all(type(result) is Value for result in results)
+    if not (several or type(results) is Value):
+        raise FormatError(
+            f"expected a value or a tuple of values as results, found {show(results)}"
+        )
+
+
+@cache
+def op_settings_type(op: Op) -> RecordType:
+    return RecordType(op.setting_types, op.setting_types.keys() - op.defaults.keys())
+
+
+def _op_settings(op: Op, given: dict[Any, Any]) -> dict[str, Any]:
+    declared = op_settings_type(op)
+    free = {name: value for name, value in given.items() if _is_free(value)}
+    if free:
+        # A size stands for an integer. What a tensor holds is checked when the op runs.
+        waiting = [n for n, v in free.items() if any(type(leaf) is Value for leaf in leaves(v))]
+        fields = {n: _ANY if n in waiting else kind for n, kind in declared.fields.items()}
+        declared = RecordType(fields, declared.required)
+        given = map_leaves(lambda leaf: 1 if type(leaf) is Dim else leaf, given)
+    settings = {**op.defaults, **declared.load(given), **free}
+    return {name: settings[name] for name in op.setting_types}

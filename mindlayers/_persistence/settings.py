@@ -1,0 +1,43 @@
+"""A layer class's fields as a record type, and the way from old records to new."""
+
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from mindlayers._core.graph import Graph
+from mindlayers._core.layer import Layer
+from mindlayers._core.program import Program
+from mindlayers._core.registry import is_built_in
+from mindlayers._errors import FormatError
+from mindlayers.serialization.field_types import Reference
+from mindlayers.serialization.records import RecordType
+
+PROGRAM = Reference(Program)
+_record_types: WeakKeyDictionary[type[Layer], RecordType] = WeakKeyDictionary()
+
+
+def settings_type(cls: type[Layer]) -> RecordType:
+    found = _record_types.get(cls)
+    if found is None:
+        fields = {name: field.type for name, field in cls._fields.items()}
+        if issubclass(cls, Graph):
+            fields["program"] = PROGRAM
+        required = [name for name, field in cls._fields.items() if field.required]
+        found = _record_types[cls] = RecordType(fields, required)
+    return found
+
+
+def migrate(cls: type[Layer], version: int, settings: dict[str, Any]) -> dict[str, Any]:
+    if version > cls._version:
+        source = "mindlayers" if is_built_in(cls) else f"the code that defines {cls.__name__}"
+        raise FormatError(
+            f"expected record version {cls._version} or older, found version {version}: "
+            f"the file is newer than this program, so upgrade {source}"
+        )
+    for step in range(version, cls._version):
+        if step not in cls._migrations:
+            raise FormatError(
+                f"expected record version {cls._version}, found version {version}, "
+                f"and {cls.__name__} declares no migration from version {step}"
+            )
+        settings = cls._migrations[step](settings)
+    return settings
