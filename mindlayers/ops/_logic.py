@@ -1,0 +1,92 @@
+"""Comparisons, logic and choosing by a condition."""
+
+from typing import Any
+
+from mindlayers._core.op import op
+from mindlayers._core.shapes import broadcast
+from mindlayers._core.tensor import Tensor, TensorLike
+from mindlayers._dtypes import INEXACT, Array
+from mindlayers.compat.kernel import Context
+from mindlayers.ops._arithmetic import add, multiply, subtract
+from mindlayers.ops._elementwise import binary, integers_only, unary
+from mindlayers.ops._transforms import abs, astype
+
+__all__ = [
+    "bitwise_and",
+    "bitwise_or",
+    "bitwise_xor",
+    "equal",
+    "greater",
+    "greater_equal",
+    "invert",
+    "isclose",
+    "isfinite",
+    "isinf",
+    "isnan",
+    "less",
+    "less_equal",
+    "logical_and",
+    "logical_not",
+    "logical_or",
+    "logical_xor",
+    "not_equal",
+    "where",
+]
+
+# As a formula, a number is first rounded to the tensor's precision, so float16's 0.1 equals 0.1.
+_TEST: dict[str, Any] = {"domain": "any", "result": "bool", "style": "formula"}
+_ORDER: dict[str, Any] = {**_TEST, "domain": "real"}
+
+equal = binary("equal", "`a == b`.", **_TEST)
+not_equal = binary("not_equal", "`a != b`.", **_TEST)
+less = binary("less", "`a < b`.", **_ORDER)
+less_equal = binary("less_equal", "`a <= b`.", **_ORDER)
+greater = binary("greater", "`a > b`.", **_ORDER)
+greater_equal = binary("greater_equal", "`a >= b`.", **_ORDER)
+
+isnan = unary("isnan", "Whether each value is NaN.", **_TEST)
+isinf = unary("isinf", "Whether each value is infinite.", **_TEST)
+isfinite = unary("isfinite", "Whether each value is neither infinite nor NaN.", **_TEST)
+
+logical_not = unary("logical_not", "Whether each value is zero.", **_ORDER)
+logical_and = binary("logical_and", "Whether both are non-zero.", **_ORDER)
+logical_or = binary("logical_or", "Whether either is non-zero.", **_ORDER)
+logical_xor = binary("logical_xor", "Whether exactly one is non-zero.", **_ORDER)
+
+invert = unary("invert", "`~x`.", domain="real", result=integers_only, style="formula")
+bitwise_and = binary("bitwise_and", "`a & b`.", result=integers_only)
+bitwise_or = binary("bitwise_or", "`a | b`.", result=integers_only)
+bitwise_xor = binary("bitwise_xor", "`a ^ b`.", result=integers_only)
+
+
+def isclose(
+    a: TensorLike,
+    b: TensorLike,
+    rtol: float = 1e-5,
+    atol: float = 1e-8,
+    *,
+    out: TensorLike | None = None,
+) -> Tensor:
+    """`abs(a - b) <= atol + rtol * abs(b)`. An infinity is close only to itself."""
+    same = equal(a, b)
+    if add(a, b).dtype not in INEXACT:  # a difference of integers could wrap around
+        a, b = astype(a, "float64"), astype(b, "float64")
+    near = less_equal(abs(subtract(a, b)), add(multiply(abs(b), rtol), atol))
+    return logical_or(same, logical_and(near, isfinite(b)), out=out)
+
+
+@op(shape=broadcast, domain="any", style="movement", exact=(0,))
+def _where(k: Context, condition: Array, a: Array, b: Array) -> Any:
+    pick = k.xp.where
+    return pick(condition, a, b), [
+        None,
+        lambda g: pick(condition, g, 0),
+        lambda g: pick(condition, 0, g),
+    ]
+
+
+def where(
+    condition: TensorLike, a: TensorLike, b: TensorLike, *, out: TensorLike | None = None
+) -> Tensor:
+    """`a` where `condition` is non-zero, and `b` elsewhere."""
+    return _where(condition, a, b, out=out)
