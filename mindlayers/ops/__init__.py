@@ -16,4 +16,5 @@ from mindlayers.ops._pooling import *
 from mindlayers.ops._products import *
 from mindlayers.ops._recurrent import *
 from mindlayers.ops._resizing import *
+from mindlayers.ops._shaping import *
 from mindlayers.ops._transforms import *

@@ -1,0 +1,219 @@
+"""The same values in another shape or order. A result may share memory with its input."""
+
+from collections.abc import Callable
+from typing import Annotated, Any
+
+from mindlayers._core.dims import Shape, count, differ, known
+from mindlayers._core.op import Op, op
+from mindlayers._core.shapes import checked_axis
+from mindlayers._core.tensor import Tensor, TensorLike, as_tensor
+from mindlayers._dtypes import Array
+from mindlayers._errors import InputError, SettingError
+from mindlayers.compat.kernel import Context
+from mindlayers.ops._axes import Axes, Integers, as_tuple, checked_axes, replaced
+from mindlayers.serialization.fields import Count, Min
+
+__all__ = [
+    "broadcast_to",
+    "expand_dims",
+    "flatten",
+    "flip",
+    "moveaxis",
+    "reshape",
+    "squeeze",
+    "swapaxes",
+    "transpose",
+    "unflatten",
+]
+
+Sizes = Annotated[int | tuple[int, ...], Min(-1)]
+
+
+def moved(shape: Callable[..., Any], **rules: Any) -> Callable[[Callable[..., Any]], Op]:
+    """Declare an op that only moves or picks values, of any type."""
+    return op(shape=shape, domain="any", style="movement", **rules)
+
+
+def _reshaped(x: Array, shape: Shape) -> Any:
+    before = x.shape
+    return x.reshape(shape), [lambda g: g.reshape(before)]
+
+
+def check_sizes(sizes: Shape) -> None:
+    if sizes.count(-1) > 1:
+        raise SettingError(f"expected at most one size of -1, found {sizes}")
+
+
+def _reshape_shape(x: Shape, *, shape: Any) -> Shape:
+    sizes = as_tuple(shape)
+    check_sizes(sizes)
+    if -1 in sizes and (others := -count(sizes)) != 0:
+        sizes = tuple(count(x) // others if size == -1 else size for size in sizes)
+    if -1 in sizes or differ(count(sizes), count(x)):
+        raise InputError(f"expected a shape that holds the values of {x}, found {shape}")
+    return sizes
+
+
+@moved(_reshape_shape)
+def _reshape(k: Context, x: Array, *, shape: Sizes) -> Any:
+    return _reshaped(x, as_tuple(shape))
+
+
+def reshape(x: TensorLike, shape: Integers) -> Tensor:
+    """The values in row-major order, in a new shape. One size may be -1, for the rest."""
+    return _reshape(x, shape=shape)
+
+
+def _flatten_shape(x: Shape, *, start_dim: int, end_dim: int) -> Shape:
+    first, last = (checked_axis(axis, x or (1,)) for axis in (start_dim, end_dim))
+    if first > last:
+        raise InputError(
+            f"expected start_dim not to be after end_dim in shape {x}, "
+            f"found {start_dim} and {end_dim}"
+        )
+    return (*x[:first], count(x[first : last + 1]), *x[last + 1 :])
+
+
+@moved(_flatten_shape)
+def _flatten(k: Context, x: Array, *, start_dim: int, end_dim: int) -> Any:
+    return _reshaped(x, _flatten_shape(x.shape, start_dim=start_dim, end_dim=end_dim))
+
+
+def flatten(x: TensorLike, start_dim: int = 0, end_dim: int = -1) -> Tensor:
+    """Merge the axes from `start_dim` to `end_dim`, both included."""
+    return _flatten(x, start_dim=start_dim, end_dim=end_dim)
+
+
+def _unflatten_shape(x: Shape, *, axis: int, sizes: Any) -> Shape:
+    length = x[checked_axis(axis, x)]
+    try:
+        return replaced(x, axis, *_reshape_shape((length,), shape=sizes))
+    except InputError:
+        raise InputError(
+            f"expected sizes that hold the {length} values on axis {axis} of {x}, found {sizes}"
+        ) from None
+
+
+@moved(_unflatten_shape)
+def _unflatten(k: Context, x: Array, *, axis: int, sizes: Sizes) -> Any:
+    return _reshaped(x, _unflatten_shape(x.shape, axis=axis, sizes=sizes))
+
+
+def unflatten(x: TensorLike, axis: int, sizes: Integers) -> Tensor:
+    """Turn one axis into several. One of their `sizes` may be -1, for the rest."""
+    return _unflatten(x, axis=axis, sizes=sizes)
+
+
+def _squeeze_shape(x: Shape, *, axis: Axes) -> Shape:
+    if axis is None:
+        return tuple(size for size in x if int(size) != 1)
+    axes = checked_axes(axis, x)
+    if any(differ(x[place], 1) for place in axes):
+        raise InputError(f"expected a size of 1 on axis {axis}, found shape {x}")
+    return tuple(size for place, size in enumerate(x) if place not in axes)
+
+
+@moved(_squeeze_shape)
+def _squeeze(k: Context, x: Array, *, axis: Axes) -> Any:
+    return _reshaped(x, _squeeze_shape(x.shape, axis=axis))
+
+
+def squeeze(x: TensorLike, axis: Integers | None = None) -> Tensor:
+    """Drop the given axes, which must have size 1, or else all that do."""
+    return _squeeze(x, axis=axis)
+
+
+def _expand_dims_shape(x: Shape, *, axis: Axes) -> Shape:
+    rank = len(x) + len(as_tuple(axis))
+    try:
+        axes = checked_axes(axis, (1,) * rank)
+    except InputError:
+        raise InputError(
+            f"expected distinct axes from {-rank} to {rank - 1} to add to shape {x}, found {axis}"
+        ) from None
+    sizes = iter(x)
+    return tuple(1 if place in axes else next(sizes) for place in range(rank))
+
+
+@moved(_expand_dims_shape)
+def _expand_dims(k: Context, x: Array, *, axis: int | tuple[int, ...]) -> Any:
+    return _reshaped(x, _expand_dims_shape(x.shape, axis=axis))
+
+
+def expand_dims(x: TensorLike, axis: Integers) -> Tensor:
+    """Add axes of size 1, at these places in the result."""
+    return _expand_dims(x, axis=axis)
+
+
+def _order(x: Shape, axes: Axes) -> tuple[int, ...]:
+    if axes is not None and len(as_tuple(axes)) != len(x):
+        raise InputError(f"expected an order of all {len(x)} axes of shape {x}, found {axes}")
+    return checked_axes(axes, x)[:: -1 if axes is None else 1]
+
+
+@moved(lambda x, *, axes: tuple(x[axis] for axis in _order(x, axes)))
+def _transpose(k: Context, x: Array, *, axes: Axes) -> Any:
+    order = _order(x.shape, axes)
+    return x.transpose(order), [lambda g: g.transpose([*map(order.index, range(len(order)))])]
+
+
+def transpose(x: TensorLike, axes: Integers | None = None) -> Tensor:
+    """Put the axes in the given order, or else reverse them."""
+    return _transpose(x, axes=axes)
+
+
+def swapaxes(x: TensorLike, axis1: int, axis2: int) -> Tensor:
+    """Exchange two axes."""
+    shape = as_tensor(x).shape
+    first, second = checked_axis(axis1, shape), checked_axis(axis2, shape)
+    swaps = {first: second, second: first}
+    return transpose(x, [swaps.get(axis, axis) for axis in range(len(shape))])
+
+
+def moveaxis(
+    x: TensorLike, source: int | tuple[int, ...], destination: int | tuple[int, ...]
+) -> Tensor:
+    """Move axes to new places. The others keep their order."""
+    shape = as_tensor(x).shape
+    sources, places = checked_axes(source, shape), checked_axes(destination, shape)
+    if len(sources) != len(places):
+        raise InputError(f"moveaxis: expected a place for each of {source}, found {destination}")
+    order = [axis for axis in range(len(shape)) if axis not in sources]
+    for place, axis in sorted(zip(places, sources)):
+        order.insert(place, axis)
+    return transpose(x, order)
+
+
+def _broadcast_to_shape(x: Shape, *, shape: Any) -> Shape:
+    sizes = as_tuple(shape)
+    pairs = zip(reversed(x), reversed(sizes))
+    if len(x) > len(sizes) or any(known(a, b) and a not in (1, b) for a, b in pairs):
+        raise InputError(f"expected a shape that broadcasts to {sizes}, found {x}")
+    return sizes
+
+
+@moved(_broadcast_to_shape)
+def _broadcast_to(k: Context, x: Array, *, shape: Count | tuple[Count, ...]) -> Any:
+    return k.xp.broadcast_to(x, as_tuple(shape)), [lambda g: g]
+
+
+def broadcast_to(x: TensorLike, shape: Integers) -> Tensor:
+    """Repeat `x` along new leading axes and those of size 1, without copying."""
+    return _broadcast_to(x, shape=shape)
+
+
+def _flip_shape(x: Shape, *, axis: Axes) -> Shape:
+    checked_axes(axis, x)
+    return x
+
+
+@moved(_flip_shape)
+def _flip(k: Context, x: Array, *, axis: Axes) -> Any:
+    axes = checked_axes(axis, x.shape)
+    key = tuple(slice(None, None, -1 if place in axes else 1) for place in range(x.ndim))
+    return x[key], [lambda g: g[key]]
+
+
+def flip(x: TensorLike, axis: Integers | None = None) -> Tensor:
+    """Reverse the given axes, or else all of them."""
+    return _flip(x, axis=axis)
