@@ -7,6 +7,7 @@ from mindlayers.ops._attention import *
 from mindlayers.ops._class_losses import *
 from mindlayers.ops._convolution import *
 from mindlayers.ops._embedding import *
+from mindlayers.ops._joining import *
 from mindlayers.ops._logic import *
 from mindlayers.ops._losses import *
 from mindlayers.ops._noise import *

@@ -1,0 +1,168 @@
+"""Joining, cutting and repeating."""
+
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+from typing import Annotated, Any
+
+from mindlayers._core.dims import Shape, known, shapes_differ
+from mindlayers._core.shapes import checked_axis
+from mindlayers._core.tensor import Tensor, TensorLike
+from mindlayers._dtypes import Array
+from mindlayers._errors import InputError, TraceError
+from mindlayers.compat.kernel import Context
+from mindlayers.compat.linear import sum_over
+from mindlayers.ops._axes import Axes, Integer, Integers, along, as_tuple, replaced
+from mindlayers.ops._shaping import flatten, moved
+from mindlayers.serialization.fields import Count, Max, Min
+
+__all__ = ["concatenate", "repeat", "roll", "split", "stack", "tile"]
+
+Sections = Annotated[int, Min(1), Max(65536)] | tuple[int, ...]
+
+
+def _listed(arrays: Any, name: str) -> list[Any]:
+    if not hasattr(arrays, "__iter__"):
+        raise InputError(f"{name}: expected a list of arrays, found {type(arrays).__name__}")
+    return list(arrays)
+
+
+def common_shape(shapes: Sequence[Shape | None], ignored: int | None = None) -> Shape:
+    """The shape that all have, apart from one axis, with as few free sizes as possible."""
+    present = [shape for shape in shapes if shape is not None]
+    if not present or len(present) < len(shapes):
+        raise InputError(f"expected at least one array, found {'None' if shapes else 'none'}")
+    first = present[0]
+    axis = len(first) if ignored is None else checked_axis(ignored, first)
+    rest = first[:axis] + first[axis + 1 :]
+    for shape in present:
+        if len(shape) != len(first) or shapes_differ(shape[:axis] + shape[axis + 1 :], rest):
+            apart = "" if ignored is None else f" apart from axis {ignored}"
+            raise InputError(f"expected inputs of one shape{apart}, found {first} and {shape}")
+    return tuple(next(filter(known, sizes), sizes[0]) for sizes in zip(*present))
+
+
+def _concatenate_shape(*shapes: Shape, axis: int) -> Shape:
+    return replaced(common_shape(shapes, axis), axis, sum(shape[axis] for shape in shapes))
+
+
+def _picker(axis: int, item: int | slice) -> Any:
+    return lambda g: g[along(axis, item)]
+
+
+@moved(_concatenate_shape)
+def _concatenate(k: Context, *arrays: Array, axis: int) -> Any:
+    edges = accumulate((x.shape[axis] for x in arrays), initial=0)
+    return k.xp.concatenate(arrays, axis), [_picker(axis, slice(*e)) for e in pairwise(edges)]
+
+
+def concatenate(
+    arrays: Sequence[TensorLike], axis: int = 0, *, out: TensorLike | None = None
+) -> Tensor:
+    """Join arrays along an axis that they have."""
+    return _concatenate(*_listed(arrays, "concatenate"), axis=axis, out=out)
+
+
+def _stack_shape(*shapes: Shape, axis: int) -> Shape:
+    shape = common_shape(shapes)
+    if not -len(shape) - 1 <= axis <= len(shape):
+        raise InputError(f"expected a place for a new axis in shape {shape}, found {axis}")
+    axis %= len(shape) + 1
+    return (*shape[:axis], len(shapes), *shape[axis:])
+
+
+@moved(_stack_shape)
+def _stack(k: Context, *arrays: Array, axis: int) -> Any:
+    return k.xp.stack(arrays, axis), [_picker(axis, place) for place in range(len(arrays))]
+
+
+def stack(arrays: Sequence[TensorLike], axis: int = 0, *, out: TensorLike | None = None) -> Tensor:
+    """Join arrays of one shape along a new axis."""
+    return _stack(*_listed(arrays, "stack"), axis=axis, out=out)
+
+
+def _edges(x: Shape, sections: Any, axis: int) -> list[Any]:
+    length = x[checked_axis(axis, x)]
+    if not isinstance(sections, tuple):
+        if known(length) and length % sections:
+            raise InputError(
+                f"expected axis {axis} to divide into {sections} equal parts, found shape {x}"
+            )
+        return [length // sections * part for part in range(sections + 1)]
+    edges = [0, *(cut + length if known(cut) and cut < 0 else cut for cut in sections), length]
+    if any(known(a, b) and a > b for a, b in pairwise(edges)):
+        raise InputError(f"expected cuts in order within axis {axis} of {x}, found {sections}")
+    return edges
+
+
+def _split_shape(x: Shape, *, sections: Any, axis: int) -> list[Shape]:
+    return [replaced(x, axis, b - a) for a, b in pairwise(_edges(x, sections, axis))]
+
+
+def _split_dtypes(dtype: str, *, sections: Any, axis: int) -> list[str]:
+    if isinstance(sections, Tensor) and sections.ndim != 1:
+        raise TraceError("the number of parts must be known when the graph is built")
+    return [dtype] * (len(sections) + 1 if isinstance(sections, tuple | Tensor) else sections)
+
+
+@moved(_split_shape, result=_split_dtypes)
+def _split(k: Context, x: Array, *, sections: Sections, axis: int) -> Any:
+    edges = pairwise(_edges(x.shape, sections, axis))
+    parts = tuple(x[along(axis, slice(*edge))] for edge in edges)
+    return parts, [lambda g: k.xp.concatenate(g, axis)]
+
+
+def split(x: TensorLike, indices_or_sections: Integers, axis: int = 0) -> tuple[Tensor, ...]:
+    """Cut an axis into a number of equal parts, or at the positions listed."""
+    return _split.several(x, sections=indices_or_sections, axis=axis)
+
+
+def _paired(x: Shape, reps: Any) -> list[tuple[Any, Any]]:
+    """For each axis of the result, its repeats and the size that is repeated."""
+    reps = as_tuple(reps)
+    return list(zip((1,) * (len(x) - len(reps)) + reps, (1,) * (len(reps) - len(x)) + x))
+
+
+@moved(lambda x, *, reps: tuple(times * size for times, size in _paired(x, reps)))
+def _tile(k: Context, x: Array, *, reps: Count | tuple[Count, ...]) -> Any:
+    before = x.shape
+    apart = [size for pair in _paired(before, reps) for size in pair]
+    copies = tuple(range(0, len(apart), 2))
+    return k.xp.tile(x, reps), [lambda g: sum_over(k, g.reshape(apart), copies).reshape(before)]
+
+
+def tile(x: TensorLike, reps: Integers) -> Tensor:
+    """Lay copies of `x` side by side, `reps[i]` of them along each of the last axes."""
+    return _tile(x, reps=reps)
+
+
+def repeat(x: TensorLike, repeats: Integer, axis: int | None = None) -> Tensor:
+    """Repeat each entry of an axis in its place, or else each value of the flattened array."""
+    if axis is None:
+        x, axis = flatten(x), 0
+    return _repeat(x, repeats=repeats, axis=axis)
+
+
+@moved(lambda x, *, repeats, axis: replaced(x, axis, x[checked_axis(axis, x)] * repeats))
+def _repeat(k: Context, x: Array, *, repeats: Count, axis: int) -> Any:
+    axis %= x.ndim
+    apart = replaced(x.shape, axis, x.shape[axis], repeats)
+    return x.repeat(repeats, axis), [lambda g: sum_over(k, g.reshape(apart), (axis + 1,))]
+
+
+def _roll_shape(x: Shape, *, shift: Any, axis: Axes) -> Shape:
+    for place in () if axis is None else as_tuple(axis):
+        checked_axis(place, x)
+    if isinstance(shift, tuple) and len(shift) != len(as_tuple(axis)):
+        raise InputError(f"expected an axis for each shift in {shift}, found {axis}")
+    return x
+
+
+@moved(_roll_shape)
+def _roll(k: Context, x: Array, *, shift: int | tuple[int, ...], axis: Axes) -> Any:
+    back = tuple(-s for s in shift) if isinstance(shift, tuple) else -shift
+    return k.xp.roll(x, shift, axis), [lambda g: k.xp.roll(g, back, axis)]
+
+
+def roll(x: TensorLike, shift: Integers, axis: Integers | None = None) -> Tensor:
+    """Shift values along axes, or else the flattened array. What leaves one end joins the other."""
+    return _roll(x, shift=shift, axis=axis)
