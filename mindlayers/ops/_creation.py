@@ -1,0 +1,174 @@
+"""New arrays, whose sizes may be free, and the sizes of arrays."""
+
+import math
+from typing import Any
+
+from mindlayers._core.dims import Shape
+from mindlayers._core.op import op
+from mindlayers._core.tensor import Tensor, TensorLike
+from mindlayers._dtypes import INEXACT, Array, dtype_name
+from mindlayers._errors import InputError, SettingError
+from mindlayers.compat.kernel import Context
+from mindlayers.compat.rounding import convert
+from mindlayers.ops._axes import Integer, Integers, as_tuple, range_length
+from mindlayers.ops._shaping import _broadcast_to_shape, moved
+from mindlayers.serialization.fields import Count
+
+__all__ = [
+    "arange",
+    "full",
+    "full_like",
+    "ones",
+    "ones_like",
+    "shape",
+    "tril",
+    "triu",
+    "zeros",
+    "zeros_like",
+]
+
+
+def _chosen_dtype(default: str, *, dtype: str | None, **settings: Any) -> str:
+    return default if dtype is None else dtype_name(dtype)
+
+
+def _name(dtype: object) -> str | None:
+    return None if dtype is None else dtype_name(dtype)
+
+
+def _filled(k: Context, shape: Shape, value: Array, dtype: str) -> Array:
+    return k.xp.broadcast_to(convert(k, value, dtype), shape).copy()
+
+
+@op(
+    shape=lambda value, *, shape, dtype: _broadcast_to_shape(value, shape=shape),
+    result=_chosen_dtype,
+    exact=(0,),
+    style="movement",
+)
+def _full(k: Context, value: Array, *, shape: Count | tuple[Count, ...], dtype: str | None) -> Any:
+    return _filled(k, as_tuple(shape), value, dtype or k.precision), [lambda g: g]
+
+
+def full(shape: Integers, fill_value: TensorLike, dtype: object = None) -> Tensor:
+    """An array of one value. Floats are float32, or have the precision of the running layer."""
+    if dtype is None and not isinstance(fill_value, float):
+        defaults = {bool: "bool", complex: "complex64"}
+        dtype = getattr(fill_value, "dtype", None) or defaults.get(type(fill_value), "int64")
+        if isinstance(fill_value, list | tuple):
+            dtype = Tensor(fill_value).dtype
+    return _full(fill_value, shape=shape, dtype=_name(dtype))
+
+
+def zeros(shape: Integers, dtype: object = None) -> Tensor:
+    """`full(shape, 0.0, dtype)`."""
+    return full(shape, 0.0, dtype)
+
+
+def ones(shape: Integers, dtype: object = None) -> Tensor:
+    """`full(shape, 1.0, dtype)`."""
+    return full(shape, 1.0, dtype)
+
+
+@moved(
+    lambda x, value, *, dtype: _broadcast_to_shape(value, shape=x), result=_chosen_dtype, exact=(1,)
+)
+def _full_like(k: Context, x: Array, value: Array, *, dtype: str | None) -> Any:
+    return _filled(k, x.shape, value, dtype or k.precision), [None, lambda g: g]
+
+
+def full_like(
+    x: TensorLike, fill_value: TensorLike, dtype: object = None, *, out: TensorLike | None = None
+) -> Tensor:
+    """An array of one value, with the shape of `x` and by default its type."""
+    return _full_like(x, fill_value, dtype=_name(dtype), out=out)
+
+
+def zeros_like(x: TensorLike, dtype: object = None) -> Tensor:
+    """`full_like(x, 0, dtype)`."""
+    return full_like(x, 0, dtype)
+
+
+def ones_like(x: TensorLike, dtype: object = None) -> Tensor:
+    """`full_like(x, 1, dtype)`."""
+    return full_like(x, 1, dtype)
+
+
+def _arange_shape(*, start: Any, stop: Any, step: Any, dtype: str | None) -> Shape:
+    if not any(isinstance(number, float) for number in (start, stop, step)):
+        return (range_length(start, stop, step),)
+    if step == 0 or not math.isfinite((stop - start) / step):
+        raise SettingError(f"expected a range that ends, found {start} to {stop} by {step}")
+    return (max(math.ceil((stop - start) / step), 0),)
+
+
+@op(shape=_arange_shape, result=_chosen_dtype)
+def _arange(
+    k: Context, *, start: int | float, stop: int | float, step: int | float, dtype: str | None
+) -> Any:
+    (length,) = _arange_shape(start=start, stop=stop, step=step, dtype=dtype)
+    return k.xp.arange(length, dtype="int64") * step + start, None
+
+
+def arange(
+    start: float | Tensor,
+    stop: float | Tensor | None = None,
+    step: float | Tensor = 1,
+    dtype: object = None,
+) -> Tensor:
+    """Evenly spaced values from `start` up to `stop`, or from 0 up to the only number given."""
+    if stop is None:
+        start, stop = 0, start
+    inexact = (
+        isinstance(number, float) or str(getattr(number, "dtype", "")) in INEXACT
+        for number in (start, stop, step)
+    )
+    default = None if any(inexact) else "int64"
+    return _arange(start=start, stop=stop, step=step, dtype=_name(dtype) or default)
+
+
+@moved(lambda x: (len(x),), result="int64", exact=(0,))
+def _shape(k: Context, x: Array) -> Any:
+    return k.xp.asarray(x.shape, "int64"), None
+
+
+def shape(x: TensorLike) -> Tensor:
+    """The sizes of `x` as an int64 tensor, for a graph in which `x.shape` is not known."""
+    return _shape(x)
+
+
+def _matrices_shape(x: Shape, *, diagonal: int) -> Shape:
+    if len(x) < 2:
+        raise InputError(f"expected a matrix or a stack of them, found shape {x}")
+    return x
+
+
+def _triangle(k: Context, x: Array, diagonal: int, side: Any) -> Any:
+    rows, columns = x.shape[-2:]
+    diagonal = min(max(diagonal, -rows), columns)
+    kept = side(k.xp.arange(columns) - diagonal, k.xp.arange(rows)[:, None])
+
+    def masked(values: Array) -> Array:
+        return k.xp.where(kept, values, values.dtype.type(0))
+
+    return masked(x), [masked]
+
+
+@moved(_matrices_shape)
+def _tril(k: Context, x: Array, *, diagonal: int) -> Any:
+    return _triangle(k, x, diagonal, k.xp.less_equal)
+
+
+def tril(x: TensorLike, k: Integer = 0) -> Tensor:
+    """Zero what lies above diagonal `k` of the last two axes."""
+    return _tril(x, diagonal=k)
+
+
+@moved(_matrices_shape)
+def _triu(k: Context, x: Array, *, diagonal: int) -> Any:
+    return _triangle(k, x, diagonal, k.xp.greater_equal)
+
+
+def triu(x: TensorLike, k: Integer = 0) -> Tensor:
+    """Zero what lies below diagonal `k` of the last two axes."""
+    return _triu(x, diagonal=k)
