@@ -17,6 +17,7 @@ from mindlayers.ops._padding import *
 from mindlayers.ops._pooling import *
 from mindlayers.ops._products import *
 from mindlayers.ops._recurrent import *
+from mindlayers.ops._reductions import *
 from mindlayers.ops._resizing import *
 from mindlayers.ops._shaping import *
 from mindlayers.ops._transforms import *
