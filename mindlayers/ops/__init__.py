@@ -5,6 +5,7 @@ from mindlayers.ops._adaptive_pooling import *
 from mindlayers.ops._arithmetic import *
 from mindlayers.ops._attention import *
 from mindlayers.ops._class_losses import *
+from mindlayers.ops._complex import *
 from mindlayers.ops._convolution import *
 from mindlayers.ops._creation import *
 from mindlayers.ops._embedding import *
