@@ -1,0 +1,195 @@
+"""Picking values by arrays of positions, which may count from the end, and by order."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from mindlayers._backends import IndexRange
+from mindlayers._core.dims import Shape, count, differ, known
+from mindlayers._core.op import op
+from mindlayers._core.shapes import broadcast, checked_axis
+from mindlayers._core.tensor import Tensor, TensorLike
+from mindlayers._dtypes import Array
+from mindlayers._errors import InputError
+from mindlayers.compat.embedding import scatter_add_rows
+from mindlayers.compat.kernel import Context
+from mindlayers.compat.reductions import sort_order
+from mindlayers.ops._axes import Integer, along, replaced
+from mindlayers.ops._shaping import flatten, moved
+from mindlayers.serialization.fields import Count
+
+__all__ = ["argsort", "argwhere", "gather", "sort", "take", "take_along_axis", "top_k"]
+
+INDEX_INPUTS = range(1, 65)
+
+
+def _allowed(x: Shape, axis: int, indices: Shape) -> IndexRange:
+    length = x[checked_axis(axis, x)]
+    if length == 0 and differ(count(indices), 0):
+        raise InputError(f"expected values to pick from on axis {axis}, found shape {x}")
+    return IndexRange("index", -length, length)
+
+
+def _allowed_along(x: Shape, indices: Shape, *, axis: int) -> dict[int, IndexRange]:
+    return {1: _allowed(x, axis, indices)}
+
+
+def _allowed_in_front(x: Shape, *indices: Shape, **settings: Any) -> dict[int, IndexRange]:
+    return {axis + 1: _allowed(x, axis, shape) for axis, shape in enumerate(indices)}
+
+
+def flat_positions(shape: Shape, indices: Sequence[Array]) -> Array:
+    """The row-major position, among the first axes of `shape`, of each set of indices."""
+    flat = 0
+    for length, index in zip(shape, indices):
+        flat = flat * length + index.astype("int64", copy=False) % max(length, 1)
+    return flat
+
+
+def summed_into(k: Context, values: Array, shape: Shape, indices: Sequence[Array]) -> Array:
+    """Zeros of `shape`, with `values` added at `indices` in an order that never varies."""
+    if not values.size:
+        return k.xp.zeros(shape, values.dtype)
+    flat = flat_positions(shape, indices).reshape(-1)
+    rows = values.reshape(flat.size, -1)
+    return scatter_add_rows(k, rows, flat, count(shape[: len(indices)])).reshape(shape)
+
+
+def _picked(k: Context, x: Array, indices: Sequence[Array]) -> Any:
+    shape = x.shape
+    y = x[tuple(index.astype("int64", copy=False) for index in indices)]
+    return y, [lambda g: summed_into(k, g, shape, indices), *[None] * len(indices)]
+
+
+def _index_shape(x: Shape, *indices: Shape) -> Shape:
+    if not 0 < len(indices) <= len(x):
+        raise InputError(f"expected from 1 to {len(x)} indices for shape {x}, found {len(indices)}")
+    return (*broadcast(*indices), *x[len(indices) :])
+
+
+@moved(_index_shape, exact=INDEX_INPUTS, indices=_allowed_in_front)
+def _index(k: Context, x: Array, *indices: Array) -> Any:
+    """`x[indices]`: one array for each of the first axes."""
+    return _picked(k, x, indices)
+
+
+@moved(lambda x, indices, *, axis: replaced(x, axis, *indices), exact=(1,), indices=_allowed_along)
+def _take(k: Context, x: Array, indices: Array, *, axis: int) -> Any:
+    xp, axis = k.xp, axis % x.ndim
+    axis_first = (x.shape[axis], *replaced(x.shape, axis))
+
+    def gradient(g: Array) -> Array:
+        g = xp.moveaxis(g, [*range(axis, axis + indices.ndim)], [*range(indices.ndim)])
+        return xp.moveaxis(summed_into(k, g, axis_first, [indices]), 0, axis)
+
+    return x.take(indices.astype("int64", copy=False), axis), [gradient, None]
+
+
+def as_indices(indices: Any) -> Any:
+    """An empty list has no type of its own, and would be taken for floats."""
+    return (
+        Tensor(indices, "int64") if isinstance(indices, list | tuple) and not indices else indices
+    )
+
+
+def take(
+    x: TensorLike, indices: TensorLike, axis: int | None = None, *, out: TensorLike | None = None
+) -> Tensor:
+    """The entries of an axis at `indices`, whose axes take its place; of the flat array for None."""
+    x, axis = (flatten(x), 0) if axis is None else (x, axis)
+    return _take(x, as_indices(indices), axis=axis, out=out)
+
+
+def _picked_along(k: Context, x: Array, indices: Array, axis: int, lengths: Shape) -> Any:
+    grid = [
+        k.xp.arange(length).reshape(length, *(1,) * (x.ndim - place - 1))
+        for place, length in enumerate(lengths)
+    ]
+    grid[axis] = indices
+    y, (gradient, *_) = _picked(k, x, grid)
+    return y, [gradient, None]
+
+
+def _take_along_shape(x: Shape, indices: Shape, *, axis: int) -> Shape:
+    others = replaced(x, axis, 1)
+    if len(indices) != len(x) or any(
+        differ(a, b) and 1 not in (a, b) for a, b in zip(others, indices)
+    ):
+        raise InputError(
+            f"expected indices that broadcast with {x} apart from axis {axis}, found {indices}"
+        )
+    return broadcast(others, indices)
+
+
+@moved(_take_along_shape, exact=(1,), indices=_allowed_along)
+def _take_along_axis(k: Context, x: Array, indices: Array, *, axis: int) -> Any:
+    return _picked_along(k, x, indices, axis, replaced(x.shape, axis, 0))
+
+
+def take_along_axis(x: TensorLike, indices: TensorLike, axis: int = -1) -> Tensor:
+    """From each line along `axis`, the values at that line's `indices`. Other axes broadcast."""
+    return _take_along_axis(x, indices, axis=axis)
+
+
+def _gather_shape(x: Shape, indices: Shape, *, axis: int) -> Shape:
+    if len(indices) != len(x) or any(
+        known(a, b) and b > a for a, b in zip(replaced(x, axis), replaced(indices, axis))
+    ):
+        raise InputError(
+            f"expected indices no larger than {x} apart from axis {axis}, found {indices}"
+        )
+    return indices
+
+
+@moved(_gather_shape, exact=(1,), indices=_allowed_along)
+def _gather(k: Context, x: Array, indices: Array, *, axis: int) -> Any:
+    return _picked_along(k, x, indices, axis, replaced(indices.shape, axis, 0))
+
+
+def gather(x: TensorLike, indices: TensorLike, axis: int = -1) -> Tensor:
+    """PyTorch's `gather`: like `take_along_axis`, but the result has the shape of `indices`."""
+    return _gather(x, indices, axis=axis)
+
+
+@moved(lambda x: None, result="int64")
+def _argwhere(k: Context, x: Array) -> Any:
+    return k.xp.argwhere(x != 0), None
+
+
+def argwhere(x: TensorLike) -> Tensor:
+    """The indices of the non-zero values, a row for each."""
+    return _argwhere(x)
+
+
+def _order_shape(x: Shape, *, axis: int, descending: bool, first: int | None) -> Shape:
+    length = x[checked_axis(axis, x)]
+    if first is not None and known(first, length) and first > length:
+        raise InputError(f"expected at least {first} values on axis {axis}, found shape {x}")
+    return replaced(x, axis, length if first is None else first)
+
+
+@op(shape=_order_shape, domain="real", result="int64")
+def _argsort(k: Context, x: Array, *, axis: int, descending: bool, first: Count | None) -> Any:
+    if descending:
+        # Reversed before and after, so that ties keep their order.
+        order = k.xp.flip(x.shape[axis] - 1 - sort_order(k, k.xp.flip(x, axis), axis), axis)
+    else:
+        order = sort_order(k, x, axis)
+    return order if first is None else order[along(axis, slice(first))].copy(), None
+
+
+def argsort(x: TensorLike, axis: int = -1, *, descending: bool = False) -> Tensor:
+    """The positions that put an axis in order. Ties keep their order, and NaN counts as largest."""
+    return _argsort(x, axis=axis, descending=descending, first=None)
+
+
+def sort(x: TensorLike, axis: int = -1, *, descending: bool = False) -> Tensor:
+    """The values in order along an axis."""
+    return take_along_axis(x, argsort(x, axis, descending=descending), axis)
+
+
+def top_k(
+    x: TensorLike, k: Integer, axis: int = -1, *, largest: bool = True
+) -> tuple[Tensor, Tensor]:
+    """The `k` largest, or smallest, values along an axis in order, and their positions."""
+    positions = _argsort(x, axis=axis, descending=largest, first=k)
+    return take_along_axis(x, positions, axis), positions
