@@ -10,6 +10,7 @@ from mindlayers.ops._convolution import *
 from mindlayers.ops._creation import *
 from mindlayers.ops._embedding import *
 from mindlayers.ops._gathering import *
+from mindlayers.ops._indexing import *
 from mindlayers.ops._joining import *
 from mindlayers.ops._logic import *
 from mindlayers.ops._losses import *
