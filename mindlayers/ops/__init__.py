@@ -8,6 +8,7 @@ from mindlayers.ops._class_losses import *
 from mindlayers.ops._complex import *
 from mindlayers.ops._convolution import *
 from mindlayers.ops._creation import *
+from mindlayers.ops._einsum import *
 from mindlayers.ops._embedding import *
 from mindlayers.ops._gathering import *
 from mindlayers.ops._indexing import *
