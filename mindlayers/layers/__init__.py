@@ -8,6 +8,7 @@ from mindlayers.layers._image import *
 from mindlayers.layers._image_tiles import *
 from mindlayers.layers._linear import *
 from mindlayers.layers._losses import *
+from mindlayers.layers._merging import *
 from mindlayers.layers._noise import *
 from mindlayers.layers._norms import *
 from mindlayers.layers._padding import *
