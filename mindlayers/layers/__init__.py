@@ -1,6 +1,7 @@
 """The catalogue of layers. Each family lists its own in `__all__`."""
 
 from mindlayers.layers._activations import *
+from mindlayers.layers._affine import *
 from mindlayers.layers._attention import *
 from mindlayers.layers._convolution import *
 from mindlayers.layers._embedding import *
