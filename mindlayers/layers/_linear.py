@@ -1,13 +1,14 @@
-"""Dense layers."""
+"""Layers that multiply matrices."""
 
 from mindlayers import init, ops
 from mindlayers._core.fields import param
 from mindlayers._core.layer import Layer
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.tensor import Tensor
+from mindlayers._errors import InputError
 from mindlayers.serialization.fields import Size
 
-__all__ = ["Linear"]
+__all__ = ["GramMatrix", "Linear"]
 
 
 class Linear(Layer, type="Linear"):
@@ -28,3 +29,26 @@ class Linear(Layer, type="Linear"):
 
     def forward(self, x: Tensor) -> Tensor:
         return ops.linear(x, self.weight, self.bias)
+
+
+class GramMatrix(Layer, type="GramMatrix"):
+    """The products of each pair of channels, from `(N, C, ...)` to `(N, C, C)`.
+
+    They are averaged over the positions, or summed if `normalize` is false.
+
+    >>> GramMatrix().predict([[[1.0, 3.0], [2.0, 0.0]]])
+    array([[[5., 1.],
+            [1., 2.]]])
+    """
+
+    normalize: bool = True
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x._shape is not None and x.ndim < 3:
+            raise InputError(f"expected an input of shape (N, C, ...), found {x.shape}")
+        rows = ops.flatten(x, 2)
+        columns = ops.transpose(rows, (0, 2, 1))
+        if self.normalize:  # before the product, whose sum could overflow float16
+            positions = ops.shape(rows)[2] if rows._shape is None else rows.shape[2]
+            rows = rows / positions
+        return rows @ columns

@@ -1,0 +1,99 @@
+"""Declaring an elementwise op and its public function in one line."""
+
+import sys
+from collections.abc import Callable
+from typing import Any, Protocol, TypeVar
+
+from mindlayers._core.op import Op
+from mindlayers._core.shapes import broadcast
+from mindlayers._core.tensor import Tensor, TensorLike
+from mindlayers._dtypes import INEXACT, Array
+from mindlayers._errors import InputError
+from mindlayers.compat.kernel import Context
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class Unary(Protocol):
+    def __call__(self, x: TensorLike, *, out: TensorLike | None = None) -> Tensor: ...
+
+
+class Binary(Protocol):
+    def __call__(
+        self, a: TensorLike, b: TensorLike, *, out: TensorLike | None = None
+    ) -> Tensor: ...
+
+
+def numbers_only(dtype: str, /, **settings: Any) -> str:
+    if dtype == "bool":
+        raise InputError("expected numbers, found bool")
+    return dtype
+
+
+def integers_only(dtype: str, /) -> str:
+    if dtype in INEXACT:
+        raise InputError(f"expected integers or booleans, found {dtype}")
+    return dtype
+
+
+def real_part_type(dtype: str, /, **settings: Any) -> str:
+    return {"complex64": "float32", "complex128": "float64"}.get(dtype, dtype)
+
+
+def _declare(name: str, function: Callable[..., Any], rules: dict[str, Any]) -> Op:
+    function.__name__ = name
+    return Op(function, **{"shape": broadcast, "style": "elementwise", **rules})
+
+
+def publish(function: F, name: str, doc: str) -> F:
+    function.__name__ = function.__qualname__ = name
+    function.__module__ = sys._getframe(2).f_globals["__name__"]
+    function.__doc__ = doc
+    return function
+
+
+def unary(
+    name: str,
+    doc: str,
+    *,
+    value: Callable[[Any, Array], Array] | None = None,
+    by_input: Callable[[Any, Array, Array], Array] | None = None,
+    by_output: Callable[[Any, Array, Array], Array] | None = None,
+    **rules: Any,
+) -> Unary:
+    """The function `name` of NumPy and CuPy, unless `value(xp, x)` replaces it.
+
+    The gradient is `by_input(xp, g, x)` or `by_output(xp, g, y)`, so only one array is kept.
+    """
+    gradient = by_input or by_output
+
+    def compute(k: Context, x: Array) -> Any:
+        y = getattr(k.xp, name)(x) if value is None else value(k.xp, x)
+        kept = x if by_input else y
+        return y, gradient and [lambda g: gradient(k.xp, g, kept)]
+
+    declared = _declare(name, compute, {"domain": "inexact", **rules})
+
+    def public(x: TensorLike, *, out: TensorLike | None = None) -> Tensor:
+        return declared(x, out=out)
+
+    return publish(public, name, doc)
+
+
+def binary(
+    name: str,
+    doc: str,
+    compute: Callable[[Context, Array, Array], Any] | None = None,
+    **rules: Any,
+) -> Binary:
+    """The op `compute`, or else the function `name` of NumPy and CuPy, with no gradient."""
+    declared = _declare(
+        name,
+        compute or (lambda k, a, b: (getattr(k.xp, name)(a, b), None)),
+        {"domain": "any", **rules},
+    )
+
+    def public(a: TensorLike, b: TensorLike, *, out: TensorLike | None = None) -> Tensor:
+        return declared(a, b, out=out)
+
+    return publish(public, name, doc)
