@@ -1,5 +1,7 @@
 """Every error and warning that mindlayers raises."""
 
+from typing import Any
+
 
 class MindLayersError(Exception):
     """The base of every error raised for a bad file, setting, shape or device."""
@@ -9,6 +11,16 @@ class MindLayersError(Exception):
     _layer: str | None = None
     _outermost_id = 0
     _layer_path: tuple[str, ...] = ()
+
+    def _passed_through(self, layer: Any) -> None:
+        """Name the layer that the error comes from, or extend its path by a layer around that."""
+        if self._layer is None:
+            self._layer = layer._describe()
+        else:
+            keys = (key for key, part in layer._members.items() if id(part) == self._outermost_id)
+            key = next(keys, None)
+            self._layer_path = self._layer_path if key is None else (key, *self._layer_path)
+        self._outermost_id = id(layer)
 
     def __str__(self) -> str:
         message = super().__str__()

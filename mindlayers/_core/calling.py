@@ -40,19 +40,8 @@ def call(layer: Layer, args: Arguments, kwargs: Keywords) -> Any:
             return _record(layer, args, kwargs)
         return enter(layer, args, kwargs)
     except MindLayersError as error:
-        locate(error, layer)
+        error._passed_through(layer)
         raise
-
-
-def locate(error: MindLayersError, layer: Layer) -> None:
-    """Name the layer in an error that comes from it, or extend the path of one from a child."""
-    if error._layer is None:
-        error._layer = layer._describe()
-    else:
-        keys = (key for key, part in layer._members.items() if id(part) == error._outermost_id)
-        key = next(keys, None)
-        error._layer_path = error._layer_path if key is None else (key, *error._layer_path)
-    error._outermost_id = id(layer)
 
 
 def as_inputs(args: Arguments, kwargs: Keywords) -> tuple[Arguments, Keywords]:
@@ -79,7 +68,9 @@ def enter(layer: Layer, args: Arguments, kwargs: Keywords) -> Any:
     outer = scope.running.get()
     chosen = layer.precision or (outer.chosen if outer else None)
     compute = chosen or precision.implied(layer)
-    token = scope.running.set(scope.Running(chosen, compute))
+    token = scope.running.set(
+        scope.Running(chosen, compute, (*outer.layers, layer) if outer else (layer,))
+    )
     try:
         if layer._host_only:
             with host_only():

@@ -217,7 +217,9 @@ class Declared(Counted, Referenced):
         shown = []
         for field in sorted(self._fields.values(), key=lambda field: field.keyword_only):
             value = self.__dict__[field.name]
-            if field.rule is None and (field.required or repr(value) != repr(field.default)):
+            if field.rule is None and (
+                field.required or repr(value) != repr(field.default_value())
+            ):
                 shown.append(f"{field.name}={value!r}")
         return f"{type(self).__name__}({', '.join(shown)})"
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Literal, get_type_hints
 
 import numpy as np
@@ -209,7 +209,7 @@ class Op:
         for position, allowed in self._check_index_dtypes(operands, True, settings).items():
             indices = operands[position]
             values = indices._data if isinstance(indices, Tensor) else np.asarray(indices)
-            backend.check_indices(values, allowed)
+            backend.check_indices(values, allowed, partial(self._locate, scope.running.get()))
         slots = None
         if tape is not None and any(followed := [tape._follows(value) for value in operands]):
             slots = [
@@ -275,9 +275,16 @@ class Op:
         target = operands[0]
         if not target._frozen:
             new = self._compute(operands, settings, dtype, None)._data
-            k = current_backend().contexts[target.dtype, False]
+            backend = current_backend()
             with np.errstate(all="ignore"):
-                target._replace(convert(k, new, target.dtype), target.dtype)
+                new = convert(backend.contexts[target.dtype, False], new, target.dtype)
+            target._replace(backend.unless_faulted(new, target._data), target.dtype)
+
+    def _locate(self, running: scope.Running | None, error: MindLayersError) -> None:
+        """Say where an error arose, for one that a GPU reports after the call has returned."""
+        error._op = self.name
+        for layer in reversed(running.layers if running else ()):
+            error._passed_through(layer)
 
     def _refuse_complex(self, *_: Any) -> Any:
         raise InputError(f"{self.name}: gradients do not pass through complex values")

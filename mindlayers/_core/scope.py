@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 if TYPE_CHECKING:
     from mindlayers._core.symbolic import Tracer
@@ -15,10 +15,11 @@ T = TypeVar("T")
 
 
 class Running(NamedTuple):
-    """The precisions of the innermost running layer."""
+    """The layers that are running, and the precisions of the innermost."""
 
     chosen: str | None  # set on it or on a layer around it; its children inherit this
     compute: str | None  # the chosen one, or else that of its weights
+    layers: tuple[Any, ...]  # outermost first
 
 
 tape: ContextVar[Tape | None] = ContextVar("tape", default=None)

@@ -38,7 +38,7 @@ def trace(
             outputs = calling.enter_traced(layer, args, kwargs, tracer)
         return linearize(inputs, outputs, tracer.updates)
     except MindLayersError as error:
-        calling.locate(error, layer)
+        error._passed_through(layer)
         raise
 
 

@@ -16,7 +16,7 @@ from mindlayers._core.layer import Layer
 from mindlayers._core.refcount import track_leaks
 from mindlayers._core.symbolic import Input
 from mindlayers._core.tensor import Tensor
-from mindlayers._dtypes import FLOATS
+from mindlayers._dtypes import FLOATS, promote
 from mindlayers._errors import InputError, MindLayersWarning
 from mindlayers.testing._gradients import check_gradients
 from mindlayers.testing._probe import (
@@ -138,7 +138,8 @@ def _check_precision(layer: Layer, inputs: Inputs, precision: str) -> None:
     expected = read(given.astype("float64").call(wide))
     outputs = given.call(narrow)
     for name, y in outputs_of(outputs).items():
-        if y.dtype in FLOATS and y.dtype != precision:
+        total = not y.shape and y.dtype == promote(precision, "float32")  # such as a loss
+        if y.dtype in FLOATS and y.dtype != precision and not total:
             require(f"{name} is {y.dtype}", context)
     require(difference(expected, read(outputs), TOLERANCES[precision]), context)
     require(

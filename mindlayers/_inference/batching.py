@@ -1,0 +1,176 @@
+"""Proving that a model treats each sample on its own, so that a batch can be run in parts.
+
+The model is traced with a free batch size. Each value may hold that size along one axis, and each op
+must be known to leave that axis alone. Anything in doubt means that the batch stays whole.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from mindlayers._core.dims import Dim, Shape, count, evaluate, known
+from mindlayers._core.op import Op
+from mindlayers._core.program import Step, Trace, Value
+from mindlayers._core.structure import leaves, map_leaves
+
+BATCH = "batch"
+
+
+class _Mixes(Exception):
+    """Samples may affect one another."""
+
+
+def batch_axes(free: Trace, fixed: Trace, size: int) -> list[int] | None:
+    """The batch axis of each output, or None if the batch cannot be split.
+
+    `free` was traced with a free batch axis, and `fixed` with the real `size`.
+    """
+    try:
+        _check_same_calls(free, fixed, size)
+        axes = [_axis(spec.shape) for spec in free.specs]
+        for step in free.program.steps:
+            _check_step(step, free, axes)
+    except _Mixes:
+        return None
+    outputs = [
+        axes[o.index] if isinstance(o, Value) else None for o in leaves(free.program.outputs)
+    ]
+    return None if None in outputs else [axis for axis in outputs if axis is not None]
+
+
+def _check_same_calls(free: Trace, fixed: Trace, size: int) -> None:
+    """`forward` might have asked whether the batch has a certain size."""
+
+    def outline(trace: Trace) -> list[Any]:
+        def settle(leaf: Any) -> Any:
+            return evaluate(leaf.expression, {BATCH: size}) if isinstance(leaf, Dim) else leaf
+
+        calls = [
+            (s.target, repr(map_leaves(settle, (s.args, s.kwargs)))) for s in trace.program.steps
+        ]
+        return [calls, [map_leaves(settle, spec.shape) for spec in trace.specs]]
+
+    if outline(free) != outline(fixed):
+        raise _Mixes
+
+
+def _axis(shape: Shape | None) -> int | None:
+    free = [axis for axis, size in enumerate(shape or ()) if not known(size)]
+    if shape is None or len(free) > 1:
+        raise _Mixes
+    if free and not (known(multiple := shape[free[0]] // Dim(BATCH)) and multiple > 0):
+        raise _Mixes
+    return free[0] if free else None
+
+
+def _check_step(step: Step, trace: Trace, axes: list[int | None]) -> None:
+    assert isinstance(step.target, Op)
+    operands = [
+        (trace.specs[a.index].shape, axes[a.index])
+        if isinstance(a, Value)
+        else (getattr(a, "shape", ()), None)
+        for a in step.args
+    ]
+    results = [(trace.specs[v.index].shape, axes[v.index]) for v in leaves(step.results)]
+    name, settings = step.target.name, step.kwargs
+    sized = any(isinstance(leaf, Dim) for leaf in leaves(settings))
+    if any(isinstance(a, Dim) for a in step.args) or (
+        sized and name not in ("reshape", "broadcast_to", "full")
+    ):
+        raise _Mixes
+    if all(axis is None for _, axis in operands):
+        return
+    if any(axis is None for _, axis in results):
+        raise _Mixes
+    rule = _broadcast if step.target.style == "elementwise" else _RULES.get(name)
+    if rule is None or not rule(operands, results[0], settings):
+        raise _Mixes
+
+
+# From each operand's (shape, batch axis), the first result's, and the settings.
+Placed = tuple[Any, int | None]
+Rule = Callable[[list[Placed], Placed, dict[str, Any]], bool]
+
+
+def _always(operands: list[Placed], result: Placed, settings: dict[str, Any]) -> bool:
+    return True
+
+
+def _broadcast(operands: list[Placed], result: Placed, settings: dict[str, Any]) -> bool:
+    from_end = {axis - len(shape) for shape, axis in (*operands, result) if axis is not None}
+    return len(from_end) == 1
+
+
+def _sequences(operands: list[Placed], result: Placed, settings: dict[str, Any]) -> bool:
+    return len(operands[0][0]) == 3 and all(axis in (0, None) for _, axis in operands)
+
+
+def _unpadded_first_axis(operands: list[Placed], result: Placed, settings: dict[str, Any]) -> bool:
+    (shape, axis), pads = operands[0], settings["pads"]
+    return axis == 0 and (len(pads) < len(shape) or pads[0] == (0, 0))
+
+
+def _first_axis_of_first_operand(
+    operands: list[Placed], result: Placed, settings: dict[str, Any]
+) -> bool:
+    (shape, axis), *others = operands
+    kept = axis == 0 and len(shape) > 1 and shape[0] == result[0][0]
+    return kept and all(other is None for _, other in others)
+
+
+def _indices_only(operands: list[Placed], result: Placed, settings: dict[str, Any]) -> bool:
+    return operands[1][1] is None
+
+
+def _same_place(operands: list[Placed], result: Placed, settings: dict[str, Any]) -> bool:
+    """A reshape keeps samples apart if as many values come before the batch axis as did."""
+    (shape, axis), (new_shape, new_axis) = operands[0], result
+    return bool(count(shape[:axis]) == count(new_shape[:new_axis]))
+
+
+def _along_another_axis(operands: list[Placed], result: Placed, settings: dict[str, Any]) -> bool:
+    named = list(leaves(settings["axis"]))
+    return None not in named and all(
+        axis is not None and axis not in [n % len(shape) for n in named] for shape, axis in operands
+    )
+
+
+def _outside_the_product(operands: list[Placed], result: Placed, settings: dict[str, Any]) -> bool:
+    outside = all(axis is None or axis < len(shape) - 2 for shape, axis in operands)
+    return outside and _broadcast(operands, result, settings)
+
+
+def _matmul(operands: list[Placed], result: Placed, settings: dict[str, Any]) -> bool:
+    (shape, axis), second = operands
+    rows = len(second[0]) > 1 and (axis is None or axis < len(shape) - 1)
+    return (
+        rows
+        and _outside_the_product([second], result, settings)
+        and _broadcast(operands, result, settings)
+    )
+
+
+def _leading_full_slice(operands: list[Placed], result: Placed, settings: dict[str, Any]) -> bool:
+    index = settings["index"]
+    whole = index[:1] == (slice(None),) or (
+        index[:1] == (...,) and len(index) <= len(operands[0][0])
+    )
+    return whole and len(operands) == 1 and operands[0][1] == 0 and result[1] == 0
+
+
+_FAMILIES: dict[Rule, str] = {
+    _always: "astype expand_dims squeeze transpose",
+    _broadcast: "broadcast_to where",
+    _sequences: "gru lstm rnn",
+    _unpadded_first_axis: "pad",
+    _first_axis_of_first_operand: (
+        "adaptive_avg_pool adaptive_max_pool avg_pool batch_norm conv conv_transpose group_norm "
+        "instance_norm layer_norm linear local_response_norm max_pool prelu resize rms_norm"
+    ),
+    _indices_only: "embedding",
+    _same_place: "flatten reshape",
+    _along_another_axis: "argmax argmin concatenate log_softmax max mean min softmax split sum",
+    _outside_the_product: "attention masked_softmax",
+    _matmul: "matmul",
+    _leading_full_slice: "getitem",
+}
+_RULES = {name: rule for rule, names in _FAMILIES.items() for name in names.split()}

@@ -1,0 +1,118 @@
+"""A model's plans, kept for as long as its weights, precisions and device stay the same."""
+
+import contextlib
+import logging
+import threading
+import weakref
+from collections.abc import Hashable
+from typing import Any
+
+from mindlayers._backends import HOST, Backend
+from mindlayers._core import scope
+from mindlayers._core.dims import Dim
+from mindlayers._core.layer import Layer
+from mindlayers._core.parameter import Parameter
+from mindlayers._core.program import Trace
+from mindlayers._core.structure import leaves, map_leaves
+from mindlayers._core.tensor import Tensor
+from mindlayers._core.tracing import trace
+from mindlayers._core.walk import layers_in
+from mindlayers._errors import MindLayersError
+from mindlayers._inference.batching import BATCH, batch_axes
+from mindlayers._inference.plan import Plan
+from mindlayers._inference.schedule import InParts, Whole, count_parts
+
+Schedule = Whole | InParts
+
+_MOST_PLANS = 32
+
+
+class Plans:
+    """It holds no reference to the model, so that dropping the model frees both at once."""
+
+    def __init__(self, model: Layer, backend: Backend) -> None:
+        self.backend = backend
+        self.checked_at = scope.Changes.values
+        self.precisions = [layer.precision for layer in layers_in(model)]
+        self.versions = {id(p): (p, p._version) for p in model.parameters()}
+        self.by_signature: dict[Hashable, Schedule | None] = {}
+        self.shared: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
+        self.lock = threading.RLock()
+
+    def still_fit(self, model: Layer) -> bool:
+        now = scope.Changes.values
+        with self.lock:
+            if any(p._version != version for p, version in self.versions.values()):
+                return False
+        if self.precisions != [layer.precision for layer in layers_in(model)]:
+            return False
+        self.checked_at = now
+        return True
+
+    def add(
+        self, signature: Hashable, model: Layer, arguments: Any, threads: int
+    ) -> Schedule | None:
+        """Make the schedule for these arguments; None if the model has to run op by op."""
+        with self.lock, scope.using(scope.running, None):
+            if signature not in self.by_signature:
+                try:
+                    schedule: Schedule | None = self._schedule(model, arguments, threads)
+                except MemoryError as error:
+                    raise self.backend.explain_out_of_memory(error) from None
+                except Exception as error:  # if the fault is real, the plain route raises it
+                    logging.getLogger("mindlayers").debug("predict runs without a plan: %s", error)
+                    schedule = None
+                if len(self.by_signature) >= _MOST_PLANS:
+                    del self.by_signature[next(iter(self.by_signature))]
+                self.by_signature[signature] = schedule
+            return self.by_signature[signature]
+
+    def _schedule(self, model: Layer, arguments: Any, threads: int) -> Schedule | None:
+        if self.backend is not HOST and any(layer._host_only for layer in layers_in(model)):
+            return None
+        whole = self._trace(model, arguments)
+        shapes = [declared.shape or () for declared in whole.program.inputs]
+        batch = shapes[0][0] if shapes and shapes[0] else 1
+        parts = count_parts(whole, batch, self.backend, threads)
+        axes = None
+        if parts > 1:
+            with contextlib.suppress(Exception):  # a forward that needs the batch size stays whole
+                free = self._trace(model, _with_batch(arguments, batch, Dim(BATCH)))
+                axes = batch_axes(free, whole, batch)
+        if axes is None:
+            return Whole(Plan(whole, self.backend, self.shared))
+
+        def plan_for(rows: int) -> Plan:
+            part = self._trace(model, _with_batch(arguments, batch, rows))
+            if batch_axes(free, part, rows) is None:
+                raise _DependsOnBatch
+            return Plan(part, self.backend, self.shared)
+
+        outputs = [whole.specs[value.index] for value in leaves(whole.program.outputs)]
+        batched = [shape[:1] == (batch,) for shape in shapes]
+        try:
+            return InParts(
+                plan_for, batch, parts, batched, list(zip(outputs, axes)), self.backend is HOST
+            )
+        except (_DependsOnBatch, MindLayersError):
+            return Whole(Plan(whole, self.backend, self.shared))
+
+    def _trace(self, model: Layer, arguments: Any) -> Trace:
+        traced = trace(model, *arguments)
+        for leaf in leaves((traced.program.steps, traced.program.outputs)):
+            if isinstance(leaf, Parameter):  # a forward may use weights that it does not own
+                self.versions.setdefault(id(leaf), (leaf, leaf._version))
+        return traced
+
+
+class _DependsOnBatch(Exception):
+    """The model does something else for a batch of a part's size."""
+
+
+def _with_batch(arguments: Any, batch: int, size: Any) -> Any:
+    def resize(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor) and leaf.shape[:1] == (batch,):
+            return Tensor._symbolic((size, *leaf.shape[1:]), leaf.dtype)
+        return leaf
+
+    return map_leaves(resize, arguments)
