@@ -5,6 +5,7 @@ environment variable. Here operands are read where they lie, and the compute typ
 """
 
 import math
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import cupy
@@ -64,7 +65,7 @@ def _in_place(array: Array) -> _Operand | None:
     *batch, rows, columns = array.shape
     *batch_steps, row_step, column_step = steps(array)
     axes = [(size, step) for size, step in zip(batch, batch_steps) if size > 1]
-    if any(outer != size * inner for (_, outer), (size, inner) in zip(axes, axes[1:])):
+    if any(outer != size * inner for (_, outer), (size, inner) in pairwise(axes)):
         return None
     batch_step = axes[-1][1] if axes else 0
     layouts = (rows, row_step, columns, column_step), (columns, column_step, rows, row_step)

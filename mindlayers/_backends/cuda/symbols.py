@@ -67,13 +67,13 @@ def variable_type(dtype: np.dtype[Any]) -> np.dtype[Any]:
 
 
 class Symbol:
-    """Stands for every element of an array at once."""
+    """Stands for every element of an array at once; or, if `weak`, for a Python float."""
 
     __array_ufunc__ = None  # NumPy's scalars then leave the arithmetic to us
     ndim = 1
 
-    def __init__(self, code: "Code", name: str, dtype: np.dtype[Any]) -> None:
-        self.code, self.name, self.dtype = code, name, dtype
+    def __init__(self, code: "Code", name: str, dtype: np.dtype[Any], weak: bool = False) -> None:
+        self.code, self.name, self.dtype, self.weak = code, name, dtype, weak
 
     def astype(self, dtype: Any, copy: bool = True) -> "Symbol":
         return self.code.emit(self.name, np.dtype(dtype))
@@ -118,7 +118,8 @@ class Code:
 
     ndarray = Symbol
 
-    def __init__(self) -> None:
+    def __init__(self, prefix: str = "v") -> None:
+        self.prefix = prefix
         self.lines: list[str] = []
         self.constants: list[np.generic] = []
 
@@ -136,7 +137,7 @@ class Code:
 
     def load(self, expression: str, dtype: np.dtype[Any]) -> Symbol:
         """A symbol for a value that is already of `dtype`."""
-        name, c_type = f"v{len(self.lines)}", C_TYPES[variable_type(dtype)]
+        name, c_type = f"{self.prefix}{len(self.lines)}", C_TYPES[variable_type(dtype)]
         self.lines.append(f"const {c_type} {name} = ({c_type})({expression});")
         return Symbol(self, name, dtype)
 
@@ -187,4 +188,6 @@ class Code:
 
 def _type_of(operand: Any) -> Any:
     """A dtype; or `int` or `float`, for a number that takes the type of the array beside it."""
+    if isinstance(operand, Symbol) and operand.weak:
+        return float
     return _BOOL if type(operand) is bool else getattr(operand, "dtype", type(operand))

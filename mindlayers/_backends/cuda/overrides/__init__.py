@@ -4,6 +4,7 @@ from mindlayers._backends.cuda.overrides import (  # noqa: F401
     elementwise,
     embedding,
     norms,
+    optimizers,
     padding,
     random,
     softmax,

@@ -1,0 +1,105 @@
+"""Every kernel compiles with NVIDIA's own compiler for three generations of card, unspilled."""
+
+import re
+from importlib.resources import files
+
+import cupy
+import numpy as np
+import pytest
+from cupy._core.core import assemble_cupy_compiler_options
+from cupy_backends.cuda.libs import nvrtc
+
+from mindlayers._backends import current_backend
+from mindlayers._backends.cuda import fusion, launch
+from mindlayers._backends.cuda.overrides.optimizers import CHUNK, NORM_CAPACITY, STEP_CAPACITY
+from mindlayers._backends.cuda.rules import compile_rule
+from mindlayers.compat import activations, optimizers
+from mindlayers.compat.rounding import convert
+
+ARCHITECTURES = ["sm_75", "sm_80", "sm_90"]
+FILES = sorted(
+    path.name
+    for path in files("mindlayers._backends.cuda").joinpath("kernels").iterdir()
+    if path.name.endswith(".cu")
+)
+# bfloat16 is held as float32, so it differs in the optimiser's kernel alone.
+VARIANTS = [("float16", "int32"), ("bfloat16", "int32"), ("float64", "int64")]
+FULLEST_ADAM = optimizers.Settings(
+    0.1, 1.0, True, 0.1, 0.1, 0.1, beta1=0.9, beta2=0.9, amsgrad=True
+)
+
+
+def constants_of(file, precision, index):
+    element, index = np.dtype(precision.replace("bfloat16", "float32")), np.dtype(index)
+    rule = compile_rule(optimizers.adam_rule, FULLEST_ADAM, precision, 3)
+    own = {
+        "cross_entropy.cu": {"Label": index},
+        "embedding.cu": {"Id": index},
+        "indices.cu": {"Id": index},
+        "optimizer.cu": {"CHUNK": CHUNK, "CAPACITY": STEP_CAPACITY, **rule.macros},
+        "padding.cu": {"Bits": np.dtype(f"u{element.itemsize}"), "RANK": 4},
+        "pooling.cu": {"Winner": np.dtype("uint8")},
+        "softmax.cu": {"Mask": element if precision == "float16" else np.dtype(bool)},
+        "squared_norm.cu": {"CHUNK": CHUNK, "CAPACITY": NORM_CAPACITY},
+    }
+    return {"Index": index, "T": element, **own.get(file, {})}
+
+
+def assert_compiles_cleanly(source, architecture):
+    program = nvrtc.createProgram(source, "kernel.cu", [], [])
+    options = ["-ftz=true", "--device-as-default-execution-space", f"-arch={architecture}"]
+    try:
+        nvrtc.compileProgram(
+            program,
+            [*assemble_cupy_compiler_options(()), *options, "--ptxas-options=-v", "--no-cache"],
+        )
+    except nvrtc.NVRTCError:
+        pytest.fail(nvrtc.getProgramLog(program))
+    log = nvrtc.getProgramLog(program)
+    nvrtc.destroyProgram(program)
+    assert log.count("Compiling entry function") == source.count("__global__"), log
+    assert set(re.findall(r"(\d+) bytes (?:spill stores|spill loads|stack frame)", log)) == {"0"}, (
+        log
+    )
+    # A block of 256 threads has 65,536 registers, so any count can launch; this keeps two resident.
+    assert max(map(int, re.findall(r"Used (\d+) registers", log))) <= 128, log
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("precision, index", VARIANTS)
+@pytest.mark.parametrize("file", FILES)
+def test_files(file, precision, index, architecture):
+    assert_compiles_cleanly(
+        launch.source(file, **constants_of(file, precision, index)), architecture
+    )
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_a_generated_kernel(architecture, monkeypatch):
+    def chain(k, x, bias, flags):
+        y = activations.activate(k, x + bias, "gelu") ** 1.5
+        y = k.xp.where(flags | k.xp.isnan(y) | ~k.xp.isfinite(y), k.xp.log1p(abs(y)), k.xp.sign(y))
+        return convert(k, y, "bfloat16"), y.astype(np.float16), y.astype(np.int32)
+
+    class Captured(Exception):
+        pass
+
+    def capture(source, *options, **keywords):
+        raise Captured(source)
+
+    k = current_backend().contexts["float32", False]
+    arrays = cupy.empty((3, 4), "float16").T, cupy.empty(3, "float32"), cupy.empty((), bool)
+    monkeypatch.setattr(cupy.cuda.compiler, "_compile_module_with_cache", capture)
+    with pytest.raises(Captured) as caught:
+        fusion.Fused(chain)(k, *arrays)
+    assert_compiles_cleanly(caught.value.args[0], architecture)
+
+
+def test_a_spill_would_be_noticed():
+    source = """extern "C" __global__ void __launch_bounds__(1024, 2) crowded(volatile float* x) {
+      float held[64];
+      _Pragma("unroll") for (int i = 0; i < 64; i++) held[i] = x[i];
+      _Pragma("unroll") for (int i = 0; i < 64; i++) x[i] = held[63 - i];
+    }"""
+    with pytest.raises(AssertionError, match=r"[1-9]\d* bytes spill stores"):
+        assert_compiles_cleanly(source, "sm_80")
