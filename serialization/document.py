@@ -4,7 +4,7 @@ from typing import Any
 
 from mindlayers._errors import FormatError, MindLayersError
 from mindlayers.serialization import limits
-from mindlayers.serialization.errors import located
+from mindlayers.serialization.errors import ForeignFileError, located
 from mindlayers.serialization.field_types import PLAIN_TYPES, Choice, show
 from mindlayers.serialization.foreign import name_json, not_a_model
 from mindlayers.serialization.records import RecordType, Unparsed, Whole
@@ -51,7 +51,7 @@ def check_format(document: Any) -> None:
         raise not_a_model(name_json(document))
     version = document.get("version")
     if type(version) in (int, float) and version > VERSION:  # type: ignore[operator]
-        raise FormatError(
+        raise ForeignFileError(
             f"expected format version {VERSION}, found version {version}: "
             "the file comes from a newer mindlayers, so upgrade to read it"
         )

@@ -21,6 +21,10 @@ class MissingFileError(FileError, FileNotFoundError):
     pass
 
 
+class ForeignFileError(FormatError):
+    """Not a damaged model, but another kind of file or a newer version of the format."""
+
+
 def located(place: str, error: MindLayersError) -> FormatError:
     """The same complaint with `place` in front."""
     if isinstance(error, FormatError) and error._layer is None:
@@ -35,11 +39,14 @@ def naming_file(name: str, action: str) -> Iterator[None]:
     try:
         yield
     except FormatError as error:
-        located(printable(name), error)
+        if "_file" not in vars(error):  # with two files open, the inner one is meant
+            vars(error)["_file"] = name
+            located(printable(name), error)
         raise
     except OSError as error:
         kind = MissingFileError if isinstance(error, FileNotFoundError) else FileError
         failure = kind(f"{printable(name)}: cannot be {action}: {error.strerror or error}")
+        vars(failure)["_file"] = name
         failure.errno = error.errno
         raise failure from error
 

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from mindlayers._errors import FormatError
+from mindlayers.serialization.errors import ForeignFileError
 from mindlayers.serialization.field_types import show
 
 _FROM_TORCH = "load it with PyTorch and use ml.interop.from_torch"
@@ -43,8 +43,8 @@ _JSON_KEYS = (
 )
 
 
-def not_a_model(found: str) -> FormatError:
-    return FormatError(f"expected a mindlayers model, found {found}")
+def not_a_model(found: str) -> ForeignFileError:
+    return ForeignFileError(f"expected a mindlayers model, found {found}")
 
 
 def name_bytes(start: bytes) -> str | None:

@@ -35,13 +35,21 @@ class Document:
     """A file's header, and its tensors on request. Valid only inside `open_document`."""
 
     def __init__(
-        self, source: Source, json: dict[str, Any], payloads: dict[str, Any], verify: bool
+        self,
+        source: Source,
+        json: dict[str, Any],
+        payloads: dict[str, Any],
+        verify: bool,
+        edited: bool,
     ) -> None:
         members = DOCUMENT.load(json)
         self.content = {key: members[key] for key in CONTENT if key in members}
         self.tensors = tensor_table(members.get("tensors", []))
         self.layers = layer_table(members.get("layers", []))
         self.sealed = "checksum" in members
+        self.edited = edited  # whether the header differs from its checksum
+        self.name = source.name
+        self.compressed = source.compressed
         self.sidecar_name: str | None = members.get("sidecar")
         self._source = source
         self._verify = verify
@@ -77,6 +85,10 @@ class Document:
         stored = self._read_stored(records)
         stored.reverse()  # so that each can be dropped once it has been widened
         return {r.name: self._restore(r, stored.pop()) for r in records}
+
+    def checksum_of(self, name: str) -> Any:
+        """As the file states it, or None."""
+        return self._checksums.get(name)
 
     def read_stored(self, name: str) -> HostArray:
         """A tensor as the file has it: still quantized, and bfloat16 as 16 bits."""
@@ -183,12 +195,11 @@ def _payload_lengths(header: Any) -> dict[str, int]:
 @contextmanager
 def open_document(file: File, verify: bool = True, header_only: bool = False) -> Iterator[Document]:
     """With `header_only`, the weights of a sound file are not read, and cannot be asked for."""
-    with (
-        naming_file(name_of(file), "read"),
-        open_source(file) as source,
-        _checked(source, verify, header_only) as document,
-    ):
-        yield document
+    name = name_of(file)
+    with naming_file(name, "read"), open_source(file) as source:
+        source.name = name
+        with _checked(source, verify, header_only) as document:
+            yield document
 
 
 @contextmanager
@@ -208,13 +219,14 @@ def _checked(source: Source, verify: bool, header_only: bool) -> Iterator[Docume
     del scanner
     check_format(json)
     found = header_checksum(json)
-    if not verify or json.get("checksum", found) == found:
-        yield Document(source, json, payloads, verify)
+    edited = json.get("checksum", found) != found
+    if not (verify and edited):
+        yield Document(source, json, payloads, verify, edited)
         return
     # The caller still gets its turn, since what it finds wrong says more than a checksum can.
     changed = "the settings have changed since the file was saved"
     try:
-        yield Document(source, json, payloads, verify=False)
+        yield Document(source, json, payloads, verify=False, edited=True)
     except MindLayersError as error:
         raise IntegrityError(f"{error}. Also, {changed}. {AFTER_AN_EDIT}") from None
     raise IntegrityError(

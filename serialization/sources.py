@@ -26,6 +26,8 @@ class Source:
     # Set if `read` gives a regular file's own bytes, so that parts can be skipped and read later.
     file: io.FileIO | None = None
     start: bytes = b""  # taken from the stream already
+    compressed: bool = False
+    name: str = "JSON text"
 
 
 def path_of(file: object) -> str | None:
@@ -56,7 +58,21 @@ def open_source(file: File) -> Iterator[Source]:
         raise FormatError("expected a path, found a string with a NUL character")
     with open(path, "rb", buffering=0) as opened:
         can_skip = hasattr(os, "preadv") and stat.S_ISREG(os.fstat(opened.fileno()).st_mode)
-        yield _unwrap(Source(opened.read, path, opened if can_skip else None))
+        yield _unwrap(
+            Source(opened.read, path, opened) if can_skip else Source(_closing(opened), path)
+        )
+
+
+def _closing(file: io.FileIO) -> Read:
+    """Closes the file at its end, as Windows cannot replace a file that is open."""
+
+    def read(size: int) -> bytes:
+        piece = b"" if file.closed else file.read(size)
+        if not piece:
+            file.close()
+        return piece
+
+    return read
 
 
 def text_source(text: str | bytes | bytearray | memoryview) -> Source:
@@ -90,14 +106,14 @@ def _reader(file: Any) -> Read:
     return read
 
 
-def _unwrap(source: Source, may_be_gzip: bool = True) -> Source:
+def _unwrap(source: Source) -> Source:
     """Undo gzip and wide encodings, and refuse what cannot be a model."""
     while len(source.start) < _SNIFFED_BYTES and (more := source.read(_SNIFFED_BYTES)):
         source.start += more
     if source.start.startswith(b'{"format"'):
         return source
-    if may_be_gzip and source.start.startswith(b"\x1f\x8b"):
-        return _unwrap(Source(_gunzip(_Stream(source)), source.path), may_be_gzip=False)
+    if not source.compressed and source.start.startswith(b"\x1f\x8b"):
+        return _unwrap(Source(_gunzip(_Stream(source)), source.path, compressed=True))
     if found := name_bytes(source.start):
         raise not_a_model(found)
     from json import detect_encoding
@@ -107,7 +123,7 @@ def _unwrap(source: Source, may_be_gzip: bool = True) -> Source:
         source.start = source.start[3:]
     elif encoding != "utf-8":
         read = _reader(io.TextIOWrapper(io.BufferedReader(_Stream(source)), encoding, newline=""))
-        source = Source(read, source.path, start=read(_SNIFFED_BYTES))
+        source = Source(read, source.path, None, read(_SNIFFED_BYTES), source.compressed)
     if source.start.lstrip()[:1] not in (b"{", b""):
         begins = source.start[:40].decode(errors="replace")
         raise not_a_model(name_bytes(source.start) or f"no JSON object: it begins {begins!r}")

@@ -182,3 +182,24 @@ def find_tags(value: Any, found: Mapping[str, list[Any]]) -> None:
         for item in value:
             if type(item) is dict or type(item) is list:
                 find_tags(item, found)
+
+
+def readable(value: Any) -> Any:
+    """Parsed JSON for a report: without the tags that only preserve Python's types."""
+    if type(value) is list:
+        return list(map(readable, value))
+    if type(value) is not dict:
+        return value
+    match value:
+        case {"$tuple": list(items)}:
+            return readable(items)
+        case {"$float": str(text)} if re.fullmatch(r"-?[0-9]{1,17}\.0", text):
+            return float(text)
+    return {key: readable(item) for key, item in value.items() if key != ORDER}
+
+
+def tagged(value: Any, *tags: str) -> list[str]:
+    """The names that parsed JSON holds under any of `tags`, each once."""
+    found: list[Any] = []
+    find_tags(value, dict.fromkeys(tags, found))
+    return list(dict.fromkeys(name for name in found if type(name) is str))

@@ -138,7 +138,7 @@ class Encoder:
             type_name, version, values, types = _declaration(layer)
             settings = {}
             for key, value in values.items():
-                self._place = prefix + key
+                self._place = prefix + ("constant" if type(value) is Program else key)
                 settings[key] = self._setting(value, types.get(key, ANYTHING))
             record = {"id": name, "type": type_name, "version": version, "settings": settings}
             if layer._metadata:

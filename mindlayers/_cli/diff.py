@@ -1,0 +1,103 @@
+"""`mindlayers diff`: layers added or removed, settings changed, and how far each tensor moved."""
+
+import argparse
+import os
+from contextlib import ExitStack
+from typing import Any
+
+from mindlayers._cli._output import brief, say, say_json, say_table
+from mindlayers._errors import FormatError, SettingError
+from mindlayers.serialization.differences import Change, differences
+from mindlayers.serialization.reader import open_document
+
+EXAMPLE = "mindlayers diff before.json after.json"
+
+_MOST_SETTINGS = 100
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("files", nargs="+", metavar="FILE", help="the old file, then the new")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.add_argument(
+        "--git", action="store_true", help="take the arguments that git gives a diff driver"
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    files = arguments.files
+    if arguments.git:
+        return _run_for_git(files, arguments.json)
+    if len(files) != 2:
+        raise SettingError(f"expected two files to compare, found {len(files)}")
+    return _compare(files[0], files[1], arguments.json)
+
+
+def _run_for_git(words: list[str], as_json: bool) -> int:
+    """Always succeeds, since git gives up on the whole diff when a driver fails."""
+    if len(words) == 1:
+        say(f"{words[0]} is unmerged")
+        return 0
+    if len(words) < 7:
+        raise SettingError(f"expected git's seven arguments with --git, found {len(words)}")
+    say(f"mindlayers diff {words[0]}")
+    old, new = (None if path in ("/dev/null", os.devnull) else path for path in words[1:5:3])
+    try:
+        _compare(old, new, as_json)
+    except FormatError as error:
+        say(f"cannot be compared: {error}")
+    return 0
+
+
+def _compare(old: str | None, new: str | None, as_json: bool) -> int:
+    with ExitStack() as stack:
+        # An edit that has not been sealed yet is a difference like any other.
+        documents = [
+            None if path is None else stack.enter_context(open_document(path, verify=False))
+            for path in (old, new)
+        ]
+        report = differences(*documents)
+    same = not any(report.values())
+    if as_json:
+        say_json({"same": same, **report})
+    elif same:
+        say("The models are the same.")
+    else:
+        _say_report(report)
+    return 0 if same else 1
+
+
+def _say_report(report: dict[str, list[Change]]) -> None:
+    for sign, verb in (("-", "removed"), ("+", "added")):
+        for layer in report[f"layers_{verb}"]:
+            say(f"{sign} layer {layer['id']} ({layer['type']}) {verb}")
+        for tensor in report[f"tensors_{verb}"]:
+            say(f"{sign} tensor {tensor['name']} {tuple(tensor['shape'])} {verb}")
+    for change in report["settings_changed"][:_MOST_SETTINGS]:
+        say(f"~ {change['layer']}: {change['setting']}: {_transition(change)}")
+    if (more := len(report["settings_changed"]) - _MOST_SETTINGS) > 0:
+        say(f"~ and {more:,} more settings; --json lists them all")
+    for tensor in report["tensors_changed"]:
+        for key, change in tensor.items():
+            if isinstance(change, dict):
+                say(f"~ tensor {tensor['name']}: {key}: {_transition(change)}")
+    moved = [
+        (
+            tensor["name"],
+            f"{tensor['values_changed']:,} of {tensor['values']:,}",
+            _figure(tensor["max_change"], "not finite"),
+            _figure(tensor["relative_change"], "-"),
+        )
+        for tensor in report["tensors_changed"]
+        if "values_changed" in tensor
+    ]
+    if moved:
+        headings = "Tensor", "Values changed", "Largest change", "Relative change"
+        say_table([headings, *moved], right_aligned=[1, 2, 3])
+
+
+def _transition(change: Change) -> str:
+    return f"{brief(change['old'])} -> {brief(change['new'])}"
+
+
+def _figure(value: Any, otherwise: str) -> str:
+    return otherwise if value is None else f"{value:.3g}"

@@ -1,0 +1,113 @@
+"""`mindlayers inspect`: what a file holds, from its header alone unless values are asked about."""
+
+import argparse
+import math
+from typing import Any
+
+from mindlayers._cli._output import brief, byte_size, say, say_json, say_table
+from mindlayers.serialization.outline import count_non_finite, outline
+from mindlayers.serialization.reader import open_document
+from mindlayers.serialization.values import tagged
+
+EXAMPLE = "mindlayers inspect model.json --nan"
+
+_CHECKSUMS = {
+    "present": "present; `mindlayers verify` checks them",
+    "none": "none; `mindlayers seal` adds them",
+    "stale": "the settings have changed since the file was saved",
+}
+_DEEPEST_INDENT = 20
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", metavar="FILE")
+    parser.add_argument("--tensors", action="store_true", help="list every tensor")
+    parser.add_argument(
+        "--nan", action="store_true", help="read the weights, and count NaNs and infinities"
+    )
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    with open_document(arguments.file, verify=False, header_only=not arguments.nan) as document:
+        report = {"file": arguments.file, **outline(document)}
+        if arguments.nan:
+            for tensor in report["tensors"]:
+                tensor.update(count_non_finite(document, tensor["name"]))
+    if arguments.json:
+        say_json(report)
+        return 0
+    if report["layers"]:
+        _say_layers(report)
+    if arguments.tensors or not report["layers"]:
+        _say_tensors(report["tensors"])
+    _say_totals(report)
+    if arguments.nan:
+        faulty = [tensor for tensor in report["tensors"] if tensor["nan"] or tensor["inf"]]
+        say()
+        for tensor in faulty:
+            say(f"{tensor['name']}: {tensor['nan']:,} NaN, {tensor['inf']:,} infinite")
+        if not faulty:
+            say("No value is NaN or infinite.")
+    return 0
+
+
+def _stored_as(tensor: dict[str, Any]) -> str:
+    return str(tensor["dtype"]) + (f" as {tensor['quantized']}" if "quantized" in tensor else "")
+
+
+def _say_layers(report: dict[str, Any]) -> None:
+    tensors = {tensor["name"]: tensor for tensor in report["tensors"]}
+    rows = [("Layer", "Type", "Parameters", "Compute", "Storage", "Settings")]
+    for layer in report["layers"]:
+        own = [tensors[name] for name in layer["parameters"] if name in tensors]
+        notes = [note for note in ("shared", "portable") if layer[note]]
+        if own and all(tensor.get("trainable") is False for tensor in own):
+            notes.append("frozen")
+        settings = (
+            f"{key}={brief(value, 30)}"
+            for key, value in layer["settings"].items()
+            if key not in ("name", "precision", "program")
+            and value not in (None, {}, [])
+            and not tagged([value], "$layer", "$parameter")
+        )
+        rows.append(
+            (
+                "  " * min(layer["depth"], _DEEPEST_INDENT) + layer["id"],
+                layer["type"] + (f" ({', '.join(notes)})" if notes else ""),
+                f"{sum(math.prod(tensor['shape']) for tensor in own):,}" if own else "",
+                str(layer["settings"].get("precision") or ""),
+                ", ".join(dict.fromkeys(map(_stored_as, own))),
+                " ".join(settings),
+            )
+        )
+    say_table(rows, right_aligned=[2])
+    say()
+
+
+def _say_tensors(tensors: list[dict[str, Any]]) -> None:
+    rows = [
+        (t["name"], str(tuple(t["shape"])), _stored_as(t), byte_size(t["bytes"])) for t in tensors
+    ]
+    say_table([("Tensor", "Shape", "Type", "Size"), *rows], right_aligned=[3])
+    say()
+
+
+def _say_totals(report: dict[str, Any]) -> None:
+    encoding = f"in {report['sidecar']}" if report["sidecar"] else f"as {report['weights']}"
+    rows = [
+        ("parameters", f"{report['parameters']:,}, of which {report['trainable']:,} trainable"),
+        (
+            "tensors",
+            f"{len(report['tensors']):,}, {byte_size(report['bytes'])}, {encoding}"
+            + (", gzipped" if report["compressed"] else ""),
+        ),
+        ("checksums", _CHECKSUMS[report["checksums"]]),
+    ]
+    if extras := ["examples"] * report["examples"] + report["extras"]:
+        rows.append(("also holds", ", ".join(extras)))
+    metadata = (
+        report["metadata"] if isinstance(report["metadata"], dict) else {"": report["metadata"]}
+    )
+    rows += [("metadata", f"{key}: {brief(value, 100)}") for key, value in metadata.items()]
+    say_table(rows)

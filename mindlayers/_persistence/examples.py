@@ -1,0 +1,90 @@
+"""Inputs that travel with a model, with the outputs that it gave for them."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mindlayers._core import calling
+from mindlayers._core.layer import Layer
+from mindlayers._core.structure import leaves, map_leaves, named_leaves
+from mindlayers._core.tensor import Tensor
+from mindlayers._core.walk import layers_in
+from mindlayers._errors import MindLayersError
+from mindlayers.serialization.errors import located
+from mindlayers.serialization.fields import field_type
+from mindlayers.serialization.records import RecordType
+
+EXAMPLES_RECORD = RecordType(
+    {
+        "inputs": field_type(tuple[Any, ...]),
+        "named_inputs": field_type(dict[str, Any]),
+        "outputs": field_type(Any),
+    },
+    required=("inputs", "outputs"),
+)
+# Devices sum in different orders. Each is a share of the largest output.
+_TOLERANCES = {"float64": 1e-9, "float32": 2e-4, "float16": 1e-2, "bfloat16": 5e-2}
+
+
+class Examples(NamedTuple):
+    inputs: tuple[Any, ...]
+    named_inputs: dict[str, Any]
+    outputs: Any = None
+
+
+class Replay(NamedTuple):
+    max_difference: float
+    mismatch: str | None
+
+
+def given_examples(given: Any) -> Examples:
+    """A tuple goes by position and a dict by name. Anything else is the only input."""
+    if isinstance(given, Mapping):
+        inputs = calling.as_inputs((), dict(given))
+    else:
+        inputs = calling.as_inputs(given if isinstance(given, tuple) else (given,), {})
+    return Examples(*map_leaves(lambda x: x.numpy() if isinstance(x, Tensor) else x, inputs))
+
+
+def stored_examples(section: Any) -> Examples:
+    try:
+        return Examples(**{"named_inputs": {}, **EXAMPLES_RECORD.load(section)})
+    except MindLayersError as error:
+        raise located("examples", error) from None
+
+
+def replay(model: Layer, examples: Examples) -> Replay:
+    """Run the examples on the current device, and compare with their stored outputs."""
+    outputs = model.predict(*examples.inputs, **examples.named_inputs)
+    expected, found = dict(named_leaves(examples.outputs)), dict(named_leaves(outputs))
+    if list(expected) != list(found):
+        return Replay(np.inf, f"expected the outputs {list(expected)}, found {list(found)}")
+    tolerance = _tolerance(model, examples)
+    largest = 0.0
+    for name in expected:
+        was, now = np.asarray(expected[name]), np.asarray(found[name])
+        place = f"output {name!r}" if name else "the output"
+        if was.shape != now.shape:
+            return Replay(np.inf, f"expected {place} to have shape {was.shape}, found {now.shape}")
+        if was.dtype.kind not in "fc" or now.dtype.kind not in "fc":
+            if not np.array_equal(was, now):
+                return Replay(np.inf, f"{np.sum(was != now)} of the values of {place} differ")
+            continue
+        with np.errstate(all="ignore"):
+            same = (was == now) | (np.isnan(was) & np.isnan(now))
+            gaps = np.abs(now.astype(np.result_type(now, np.float64)) - was)[~same]
+        gap = float(np.nan_to_num(gaps, nan=np.inf, posinf=np.inf).max(initial=0))
+        allowed = tolerance * float(np.abs(was[np.isfinite(was)]).max(initial=0))
+        if gap > allowed:
+            return Replay(gap, f"{place} differs by {gap:.3g}, and rounding explains {allowed:.3g}")
+        largest = max(largest, gap)
+    return Replay(largest, None)
+
+
+def _tolerance(model: Layer, examples: Examples) -> float:
+    """That of the coarsest precision involved."""
+    used = [layer.precision for layer in layers_in(model)]
+    used += [parameter.dtype for parameter in model.parameters()]
+    used += [x.real.dtype.name for x in leaves(examples) if isinstance(x, np.ndarray)]
+    return max(_TOLERANCES.get(name or "", 0.0) for name in used)
