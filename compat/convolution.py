@@ -9,7 +9,7 @@ import numpy as np
 from mindlayers._dtypes import Array
 from mindlayers.compat import columns, host_convolution
 from mindlayers.compat.kernel import Context, exact_kernel, kernel, widen
-from mindlayers.compat.tiles import channels_last, is_channels_last
+from mindlayers.compat.pooling import channel_sums
 from mindlayers.compat.windows import Sizes, Window
 
 
@@ -56,12 +56,6 @@ def convolve_weight_gradient(
 
 @kernel
 def convolve_bias_gradient(k: Context, gradient: Array) -> Array:
-    if not k.on_host or not gradient.size:
+    if not k.on_host:
         return gradient.sum((0, *range(2, gradient.ndim)))
-    batch, channels = gradient.shape[:2]
-    if is_channels_last(gradient):
-        pixels = channels_last(gradient).reshape(batch, -1, channels)
-        sums = np.ones(pixels.shape[1], gradient.dtype) @ pixels
-    else:
-        sums = gradient.reshape(batch, channels, -1).sum(2)
-    return sums.sum(0, np.float64).astype(gradient.dtype)
+    return channel_sums(k, gradient).sum(0, np.float64).astype(gradient.dtype)

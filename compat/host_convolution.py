@@ -172,7 +172,11 @@ def _block(route: Route, x: Array, tile: Tile, out: Array) -> Array:
             block[(*leading, slice(target[axis].start))] = 0
         if target[axis].stop < shape[axis]:
             block[(*leading, slice(target[axis].stop, None))] = 0
-    block[tuple(target)] = inside
+    if x.shape[-1] <= 4 and x.strides[-1] != x.itemsize:  # or NumPy's inner loop is that short
+        for channel in range(x.shape[-1]):
+            block[(*target, channel)] = inside[..., channel]
+    else:
+        block[tuple(target)] = inside
     return block
 
 

@@ -11,12 +11,12 @@ On each axis, output `j` reads input `s = j - before`. Where `s` is outside `0..
 """
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Literal, TypeAlias
 
 from mindlayers._dtypes import Array
 from mindlayers.compat.kernel import Context, exact_kernel, kernel
-from mindlayers.compat.tiles import empty_as
+from mindlayers.compat.tiles import empty_as, in_blocks
 from mindlayers.compat.windows import Pads
 
 PadMode: TypeAlias = Literal["constant", "reflect", "replicate", "circular", "symmetric", "mirror"]
@@ -26,16 +26,19 @@ PadMode: TypeAlias = Literal["constant", "reflect", "replicate", "circular", "sy
 def pad(k: Context, x: Array, pads: Pads, mode: str, value: float) -> Array:
     """Pad every axis of `x` by its `(before, after)`."""
     y = empty_as(k.xp, x, tuple(n + before + after for n, (before, after) in zip(x.shape, pads)))
-    if mode in ("constant", "mirror"):
-        reach = [n if mode == "mirror" else 0 for n in x.shape]
-        for axis, (before, after) in enumerate(pads):
-            leading = (slice(None),) * axis
-            if before > reach[axis]:
-                y[(*leading, slice(before - reach[axis]))] = value
-            if after > reach[axis]:
-                y[(*leading, slice(reach[axis] - after, None))] = value
-    for target, source in _blocks(x.shape, pads, mode):
-        y[target] = x[source]
+    blocks = list(_blocks(x.shape, pads, mode))
+
+    def copy(x: Array, y: Array) -> None:
+        for axis, (before, after) in enumerate(pads if mode in ("constant", "mirror") else ()):
+            leading, reach = (slice(None),) * axis, x.shape[axis] if mode == "mirror" else 0
+            if before > reach:
+                y[(*leading, slice(before - reach))] = value
+            if after > reach:
+                y[(*leading, slice(reach - after, None))] = value
+        for target, source in blocks:
+            y[target] = x[source]
+
+    _run(k, copy, x, y, pads)
     return y
 
 
@@ -45,13 +48,25 @@ def pad_backward(k: Context, gradient: Array, pads: Pads, mode: str) -> Array:
     shape = tuple(n - before - after for n, (before, after) in zip(gradient.shape, pads))
     if mode == "constant":
         return pad(k, gradient, tuple((-before, -after) for before, after in pads), mode, 0)
+    blocks = list(_blocks(shape, pads, mode))
+
+    def add_up(gradient: Array, result: Array) -> None:
+        result.fill(0)
+        for target, source in blocks:
+            part, total = gradient[target], result[source]
+            repeated = tuple(i for i in range(part.ndim) if part.shape[i] != total.shape[i])
+            total += part.sum(repeated, keepdims=True) if repeated else part
+
     result = empty_as(k.xp, gradient, shape)
-    result.fill(0)
-    for target, source in _blocks(shape, pads, mode):
-        part, total = gradient[target], result[source]
-        repeated = tuple(i for i in range(part.ndim) if part.shape[i] != total.shape[i])
-        total += part.sum(repeated, keepdims=True) if repeated else part
+    _run(k, add_up, gradient, result, pads)
     return result
+
+
+def _run(k: Context, work: Callable[..., None], source: Array, target: Array, pads: Pads) -> None:
+    if pads[:2] == ((0, 0), (0, 0)):
+        in_blocks(k, work, source, target)
+    else:
+        work(source, target)
 
 
 def _blocks(shape: tuple[int, ...], pads: Pads, mode: str) -> Iterator[tuple[Any, Any]]:
@@ -62,6 +77,9 @@ def _blocks(shape: tuple[int, ...], pads: Pads, mode: str) -> Iterator[tuple[Any
 
 
 def _runs(n: int, before: int, after: int, mode: str) -> Iterator[tuple[slice, slice]]:
+    if before == after == 0:
+        yield slice(None), slice(None)
+        return
     start, stop = -before, n + after
     if mode in ("constant", "mirror") or n == 0:
         reach = n if mode == "mirror" else 0

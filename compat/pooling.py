@@ -4,26 +4,27 @@ Both are separable, so they go one axis at a time, and they skip the padding rat
 """
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from mindlayers._dtypes import Array
 from mindlayers.compat.kernel import Context, kernel
-from mindlayers.compat.threads import run_parallel, split_evenly
-from mindlayers.compat.tiles import empty_as, is_channels_last
+from mindlayers.compat.tiles import channels_last, empty_as, in_blocks, is_channels_last
 from mindlayers.compat.windows import Sizes, Window
 
-_BLOCK = 1 << 18  # elements that the host works on at once, so that later passes hit the cache
+_SUMMED_AT_ONCE = 1024
 
 
 @kernel
 def max_pool(k: Context, x: Array, window: Window) -> Array:
     """The largest value of each window. A NaN wins and padding never does."""
-    lowest = -np.inf if x.dtype.kind == "f" else np.iinfo(x.dtype).min
+    if _is_global(window, x.shape[2:]):
+        return x.max(tuple(range(2, x.ndim)), keepdims=True)
+    kind = x.dtype.kind
+    lowest = -np.inf if kind == "f" else 0 if kind == "b" else np.iinfo(x.dtype).min
     y = empty_as(k.xp, x, (*x.shape[:2], *window.output_size(x.shape[2:])))
-    _in_blocks(k, lambda x, y: _reduce(k, k.xp.maximum, lowest, x, y, window), x, y)
+    in_blocks(k, lambda x, y: _reduce(k, k.xp.maximum, lowest, x, y, window), x, y)
     return y
 
 
@@ -33,6 +34,10 @@ def max_pool_winners(k: Context, x: Array, y: Array, window: Window) -> Array:
 
     The result is uint8 for windows of fewer than 256 taps, and otherwise int32.
     """
+    count = math.prod(window.kernel)
+    dtype = np.uint8 if count < 256 else np.int32
+    if _is_global(window, x.shape[2:]):
+        return x.reshape(*x.shape[:2], count).argmax(2).astype(dtype).reshape(y.shape)
     taps = list(window.taps(x.shape[2:]))
 
     def count_misses(x: Array, y: Array, winners: Array) -> None:
@@ -46,8 +51,8 @@ def max_pool_winners(k: Context, x: Array, y: Array, window: Window) -> Array:
                 still &= values == values
             winners += searching.view(np.uint8)
 
-    winners = empty_as(k.xp, y, y.shape, np.uint8 if len(taps) < 256 else np.int32)
-    _in_blocks(k, count_misses, x, y, winners)
+    winners = empty_as(k.xp, y, y.shape, dtype)
+    in_blocks(k, count_misses, x, y, winners)
     return winners
 
 
@@ -56,6 +61,8 @@ def max_pool_backward(
     k: Context, gradient: Array, winners: Array, size: Sizes, window: Window
 ) -> Array:
     """Send each output's gradient to its winner, in an input of spatial `size`."""
+    if _is_global(window, size):
+        return k.xp.where(k.xp.arange(math.prod(size)).reshape(size) == winners, gradient, 0)
     taps = list(window.taps(size))
     disjoint = all(window.span(axis) <= stride for axis, stride in enumerate(window.stride))
     covered = disjoint and all(
@@ -82,7 +89,7 @@ def max_pool_backward(
                 total += share
 
     result = empty_as(k.xp, winners, (*gradient.shape[:2], *size), gradient.dtype)
-    _in_blocks(k, scatter, result, gradient, winners)
+    in_blocks(k, scatter, result, gradient, winners)
     return result
 
 
@@ -107,13 +114,19 @@ def avg_pool(
     Taps in the input count, those in the padding if `count_padding`, and those beyond it never.
     """
     counts = _counts(k, x.shape[2:], window, count_padding, divisor, x.dtype)
+    if _is_global(window, x.shape[2:]):
+        return (
+            (channel_sums(k, x) / counts)
+            .astype(x.dtype)
+            .reshape(*x.shape[:2], *(1,) * (x.ndim - 2))
+        )
 
     def average(x: Array, y: Array) -> None:
         _reduce(k, k.xp.add, 0, x, y, window)
         y /= counts
 
     y = empty_as(k.xp, x, (*x.shape[:2], *window.output_size(x.shape[2:])))
-    _in_blocks(k, average, x, y)
+    in_blocks(k, average, x, y)
     return y
 
 
@@ -128,6 +141,10 @@ def avg_pool_backward(
 ) -> Array:
     """The transpose of `avg_pool`, for an input of spatial `size`."""
     counts = _counts(k, size, window, count_padding, divisor, gradient.dtype)
+    if _is_global(window, size):
+        result = empty_as(k.xp, gradient, (*gradient.shape[:2], *size))
+        result[...] = gradient / counts
+        return result
 
     def spread(result: Array, gradient: Array) -> None:
         source = gradient / counts
@@ -142,23 +159,26 @@ def avg_pool_backward(
             source = target
 
     result = empty_as(k.xp, gradient, (*gradient.shape[:2], *size))
-    _in_blocks(k, spread, result, gradient)
+    in_blocks(k, spread, result, gradient)
     return result
 
 
-def _in_blocks(k: Context, work: Callable[..., None], large: Array, *others: Array) -> None:
-    """Call `work` on matching blocks of the arrays, cut by sample and, if need be, by channel."""
-    if not large.size:
-        return
-    if not k.on_host or large.size <= _BLOCK:
-        return work(large, *others)
-    per_sample = math.ceil(large[0].size / _BLOCK)
-    blocks = [
-        (samples, channels)
-        for samples in split_evenly(len(large), math.ceil(large.size / _BLOCK))
-        for channels in split_evenly(large.shape[1], 1 if is_channels_last(large) else per_sample)
-    ]
-    run_parallel(lambda block: work(large[block], *(array[block] for array in others)), blocks)
+def channel_sums(k: Context, x: Array) -> Array:
+    """(batch, channels, ...) summed to (batch, channels), in at least the precision of `x`."""
+    if not k.on_host or not x.size or not is_channels_last(x):
+        return x.sum(tuple(range(2, x.ndim)))
+    # NumPy would add up pixel after pixel, which is slow and loses digits on a large image.
+    pixels = channels_last(x).reshape(len(x), -1, x.shape[1])
+    ones = np.ones(min(pixels.shape[1], _SUMMED_AT_ONCE), x.dtype)
+    total = np.zeros(x.shape[:2], np.float64)
+    for start in range(0, pixels.shape[1], len(ones)):
+        part = pixels[:, start : start + len(ones)]
+        total += ones[: part.shape[1]] @ part
+    return total
+
+
+def _is_global(window: Window, size: Sizes) -> bool:
+    return window.kernel == size and max(window.dilation) == 1 and not any(map(any, window.pads))
 
 
 def _reduce(k: Context, combine: Any, identity: float, x: Array, y: Array, window: Window) -> None:

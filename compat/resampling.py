@@ -4,6 +4,7 @@ The tables that say which are small, so they are worked out on the host in float
 """
 
 import math
+from collections.abc import Mapping
 from functools import lru_cache
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -11,7 +12,7 @@ import numpy as np
 
 from mindlayers._dtypes import Array
 from mindlayers.compat.kernel import Context, exact_kernel, widen
-from mindlayers.compat.tiles import channels_first, channels_last, is_channels_last
+from mindlayers.compat.tiles import channels_last, empty_as, in_blocks, is_channels_last
 
 Coordinates: TypeAlias = Literal[
     "half_pixel",
@@ -51,22 +52,21 @@ class Table(NamedTuple):
 
 
 @exact_kernel
-def resample(k: Context, x: Array, axis: int, sampling: Sampling, fill: float = 0.0) -> Array:
-    """Resize one axis. Outputs that a crop region puts outside the input are `fill`."""
-    y = _apply(k, x, axis, _table(sampling))
-    for part in _outside(sampling):
-        y[(*(slice(None),) * axis, part)] = fill
+def resample(k: Context, x: Array, samplings: Mapping[int, Sampling], fill: float = 0) -> Array:
+    """Resize some axes. Outputs that a crop region puts outside the input are `fill`."""
+    y = _apply_all(k, x, {axis: _table(sampling) for axis, sampling in samplings.items()})
+    for axis, sampling in samplings.items():
+        for part in _outside(sampling):
+            y[(*(slice(None),) * axis, part)] = fill
     return y
 
 
 @exact_kernel
-def resample_backward(k: Context, gradient: Array, axis: int, sampling: Sampling) -> Array:
+def resample_backward(k: Context, gradient: Array, samplings: Mapping[int, Sampling]) -> Array:
     """The transpose of `resample`, as another gather, so that sums have a fixed order."""
-    table = _transposed_table(sampling)
-    if sampling.count == 0:
-        shape = (*gradient.shape[:axis], sampling.length, *gradient.shape[axis + 1 :])
-        return k.xp.zeros(shape, gradient.dtype)
-    return _apply(k, gradient, axis, table)
+    return _apply_all(
+        k, gradient, {axis: _transposed_table(one) for axis, one in samplings.items()}
+    )
 
 
 def widest_window(length: int, count: int) -> int:
@@ -75,13 +75,38 @@ def widest_window(length: int, count: int) -> int:
     return int((stops - starts).max())
 
 
+def _apply_all(k: Context, x: Array, tables: Mapping[int, Table]) -> Array:
+    if not tables:
+        return x
+    if any(table.weights is not None for table in tables.values()):
+        x = widen(x)
+    shape = tuple(tables[a].sources.shape[1] if a in tables else n for a, n in enumerate(x.shape))
+    if not x.size or 0 in shape:
+        return k.xp.zeros(shape, x.dtype)
+    # Gathering along a later axis costs more, so that is done while the array is small.
+    order = sorted(tables, key=lambda axis: -axis if shape[axis] > x.shape[axis] else axis)
+    spatial = min(tables) >= 2
+
+    def resize(part: Array, out: Array) -> None:
+        turned = spatial and k.on_host and is_channels_last(part)
+        if turned:
+            part, out = channels_last(part), channels_last(out)
+        for axis in order:
+            part = _apply(k, part, axis - turned, tables[axis])
+        out[...] = part
+
+    y = empty_as(k.xp, x, shape)
+    if spatial:
+        in_blocks(k, resize, x, y)
+    else:
+        resize(x, y)
+    return y
+
+
 def _apply(k: Context, x: Array, axis: int, table: Table) -> Array:
-    if k.on_host and axis > 1 and is_channels_last(x) and not x.flags.c_contiguous:
-        return channels_first(_apply(k, np.ascontiguousarray(channels_last(x)), axis - 1, table))
     sources = k.upload(table.sources)
     if table.weights is None:
         return x.take(sources[0], axis)
-    x = widen(x)
     weights = table.weights.astype(x.dtype).reshape(*sources.shape, *(1,) * (x.ndim - 1 - axis))
     total = None
     for source, weight in zip(sources, k.upload(weights)):

@@ -9,10 +9,8 @@ from abc import ABC, abstractmethod
 import numpy as np
 
 from mindlayers._dtypes import Array
-from mindlayers.compat.tiles import channels_first, channels_last, scratch, strided
+from mindlayers.compat.tiles import CACHE, channels_first, channels_last, gather, scratch, strided
 from mindlayers.compat.windows import Sizes, Window
-
-CACHE = 1 << 17  # elements that a tile should touch, to stay in a core's own cache
 
 
 class Route(ABC):
@@ -77,17 +75,12 @@ class Unrolled(Route):
         channels, kernel, item = self.shape[1], self.window.kernel, block.strides[-1]
         count, pixel_steps = math.prod(pixels), (block.strides[0], *outputs)
         run = channels * (kernel[-1] if self.groups == 1 else 1)
-        planar = run < 12  # copying runs as short as that is slow: copy along rows instead
-        if planar:
+        if run < 4:  # rows of pixels are then the longer runs to copy
             shape = (self.groups, *kernel, channels, *pixels)
-            view = strided(block, shape, (channels * item, *taps, item, *pixel_steps))
-        else:
-            shape = (self.groups, *pixels, *kernel, channels)
-            view = strided(block, shape, (channels * item, *pixel_steps, *taps, item))
-        columns = scratch("columns", shape, block.dtype)
-        columns[...] = view
-        if planar:
+            columns = gather("columns", block, shape, (channels * item, *taps, item, *pixel_steps))
             return columns.reshape(self.groups, -1, count).swapaxes(1, 2)
+        shape = (self.groups, *pixels, *kernel, channels)
+        columns = gather("columns", block, shape, (channels * item, *pixel_steps, *taps, item))
         return columns.reshape(self.groups, count, -1)
 
 
@@ -127,9 +120,8 @@ class Depthwise(Route):
         tap = dilation[1] * channels * item
         if stride[1] > 1:
             spread = (samples, block.shape[1], kernel[1], width, channels)
-            view = strided(block, spread, (sample, row, tap, stride[1] * channels * item, item))
-            block = scratch("columns", spread, block.dtype)
-            block[...] = view
+            across = stride[1] * channels * item
+            block = gather("columns", block, spread, (sample, row, tap, across, item))
             sample, row, tap = block.strides[:3]
         steps = (sample, row * stride[0], row * dilation[0], tap, item)
         return strided(block, (samples, height, *kernel, width * channels), steps)

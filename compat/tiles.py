@@ -2,13 +2,16 @@
 
 import math
 import threading
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from mindlayers._dtypes import Array
-from mindlayers.compat.threads import split_evenly
+from mindlayers.compat.kernel import Context
+from mindlayers.compat.threads import run_parallel, split_evenly
 
+CACHE = 1 << 18  # elements to work on at once, so that later passes find them in the cache
 _LARGEST_KEPT = 16 << 20  # bytes; a larger piece of scratch is not held between calls
 _ALIGNMENT = 64
 _local = threading.local()
@@ -33,6 +36,25 @@ def cut(batch: int, height: int, rows_per_tile: int, multiple: int = 1) -> list[
         for n in range(batch)
         for band in bands
     ]
+
+
+def in_blocks(k: Context, work: Callable[..., None], *arrays: Array) -> None:
+    """Call `work` on matching blocks of (batch, channels, ...) arrays, over the cores.
+
+    They are cut by sample and, where that is not enough and the layout suits, by channel.
+    """
+    large = max(arrays, key=lambda array: array.size)
+    if not large.size:
+        return
+    if not k.on_host or large.size <= CACHE:
+        return work(*arrays)
+    per_sample = 1 if is_channels_last(large) else math.ceil(large[0].size / CACHE)
+    blocks = [
+        (samples, channels)
+        for samples in split_evenly(len(large), math.ceil(large.size / CACHE))
+        for channels in split_evenly(large.shape[1], per_sample)
+    ]
+    run_parallel(lambda block: work(*(array[block] for array in arrays)), blocks)
 
 
 def scratch(name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
@@ -73,3 +95,16 @@ def empty_as(xp: Any, x: Array, shape: tuple[int, ...], dtype: Any = None) -> Ar
 def strided(x: Array, shape: tuple[int, ...], strides: tuple[int, ...]) -> Array:
     """A view of a contiguous host array, whose bounds NumPy checks."""
     return np.ndarray(shape, x.dtype, x, 0, strides)
+
+
+def gather(name: str, x: Array, shape: tuple[int, ...], strides: tuple[int, ...]) -> Array:
+    """A `strided` view of `x`, copied into scratch."""
+    copy = scratch(name, shape, x.dtype)
+    # NumPy's inner loop is slow to start, so each contiguous run is moved as one opaque item.
+    axes, run = len(shape), x.itemsize
+    while axes and strides[axes - 1] == run:
+        axes -= 1
+        run *= shape[axes]
+    item = np.dtype((np.void, run))
+    np.ndarray(shape[:axes], item, copy)[...] = np.ndarray(shape[:axes], item, x, 0, strides[:axes])
+    return copy

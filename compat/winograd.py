@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from mindlayers._dtypes import Array
-from mindlayers.compat.routes import CACHE, Route
-from mindlayers.compat.tiles import scratch, strided
+from mindlayers.compat.routes import Route
+from mindlayers.compat.tiles import CACHE, gather, scratch
 from mindlayers.compat.windows import Sizes
 
 _TRANSFORMS: dict[str, list[list[float]]] = {
@@ -64,8 +64,8 @@ class Winograd(Route):
         return 16 * max(CACHE // (18 * (channels + out)), min(channels, out, 256))
 
     def pack(self, weight: Array) -> Array:
-        packed = _transform("filter", weight.dtype) @ weight.reshape(-1, 9).T
-        return packed.reshape(36, *self.shape[:2]).swapaxes(1, 2)
+        packed = _transform("filter", weight.dtype) @ weight.swapaxes(0, 1).reshape(-1, 9).T
+        return packed.reshape(36, self.shape[1], self.shape[0])
 
     def apply(self, block: Array, packed: Array, out: Array) -> None:
         patches, grid = self._patches(block)
@@ -85,8 +85,8 @@ class Winograd(Route):
         if whole is not gradient:
             whole.fill(0)
             whole[:, : gradient.shape[1], : gradient.shape[2]] = gradient
-        squares = scratch("squares", (4, 4, *grid, self.shape[0]), block.dtype)
-        squares[...] = self._squares(whole)
+        view = self._squares(whole)
+        squares = gather("squares", whole, view.shape, view.strides)
         products = scratch("columns", (36, patches.shape[1], self.shape[0]), block.dtype)
         transform = _transform("output", block.dtype).T
         np.matmul(transform, squares.reshape(16, -1), out=products.reshape(36, -1))
@@ -100,9 +100,8 @@ class Winograd(Route):
         samples, height, width, channels = block.shape
         grid = (samples, height // 4, width // 4)
         sample, row, pixel, item = block.strides
-        gathered = scratch("columns", (6, 6, *grid, channels), block.dtype)
         steps = (row, pixel, sample, 4 * row, 4 * pixel, item)
-        gathered[...] = strided(block, gathered.shape, steps)
+        gathered = gather("columns", block, (6, 6, *grid, channels), steps)
         patches = scratch("patches", (36, math.prod(grid), channels), block.dtype)
         transform = _transform("input", block.dtype)
         np.matmul(transform, gathered.reshape(36, -1), out=patches.reshape(36, -1))

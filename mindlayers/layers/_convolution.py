@@ -4,6 +4,7 @@ import math
 from typing import Any, ClassVar, Literal
 
 from mindlayers import init, ops
+from mindlayers._core.dims import differ
 from mindlayers._core.fields import param
 from mindlayers._core.layer import Layer
 from mindlayers._core.parameter import Parameter
@@ -66,7 +67,7 @@ class _Conv(Layer):
     def forward(self, x: Tensor) -> Tensor:
         padding = self.padding
         if self.padding_mode != "zeros":
-            if x.ndim != self._rank + 2:
+            if x.ndim != self._rank + 2 or differ(x.shape[1], self.in_channels):
                 wanted = layout(self._rank, self.in_channels)
                 raise InputError(f"expected an input of shape {wanted}, found {x.shape}")
             pads = fit_window(self._window, padding, x.shape[2:]).pads

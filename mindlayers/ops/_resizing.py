@@ -28,17 +28,8 @@ def resampled(
     k: Context, x: Array, samplings: Mapping[int, Sampling], fill: float = 0
 ) -> tuple[Array, Callable[[Array], Array]]:
     """`x` resampled along each axis, and the backward function."""
-    # Gathering along the last axis costs most, so that is done while the array is smallest.
-    order = sorted(samplings, key=lambda a: -a if samplings[a].count > samplings[a].length else a)
-    for axis in order:
-        x = kernels.resample(k, x, axis, samplings[axis], fill)
-
-    def backward(g: Array) -> Array:
-        for axis in reversed(order):
-            g = kernels.resample_backward(k, g, axis, samplings[axis])
-        return g
-
-    return x, backward
+    y = kernels.resample(k, x, samplings, fill)
+    return y, lambda g: kernels.resample_backward(k, g, samplings)
 
 
 def scaled(length: Any, scale: float) -> Any:
