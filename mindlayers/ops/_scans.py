@@ -1,0 +1,59 @@
+"""Running sums and products."""
+
+from typing import Any
+
+from mindlayers._core.dims import Shape
+from mindlayers._core.op import op
+from mindlayers._core.shapes import checked_axis
+from mindlayers._core.tensor import Tensor, TensorLike
+from mindlayers._dtypes import Array
+from mindlayers.compat.kernel import Context
+from mindlayers.compat.reductions import running_total
+from mindlayers.ops._axes import Integer
+from mindlayers.ops._reductions import total_type
+from mindlayers.ops._shaping import flatten
+
+__all__ = ["cumprod", "cumsum"]
+
+
+def _scan_shape(x: Shape, *, axis: int) -> Shape:
+    checked_axis(axis, x)
+    return x
+
+
+_scan = op(shape=_scan_shape, domain="any", result=total_type)
+
+
+def _from_the_end(k: Context, x: Array, axis: int) -> Array:
+    return k.xp.flip(running_total(k, k.xp.flip(x, axis), axis), axis)
+
+
+@_scan
+def _cumsum(k: Context, x: Array, *, axis: int) -> Any:
+    return running_total(k, x, axis), [lambda g: _from_the_end(k, g, axis)]
+
+
+def cumsum(x: TensorLike, axis: Integer | None = None, *, out: TensorLike | None = None) -> Tensor:
+    """Running sums along an axis, or else along the flattened array."""
+    return _cumsum(flatten(x), axis=0, out=out) if axis is None else _cumsum(x, axis=axis, out=out)
+
+
+@_scan
+def _cumprod(k: Context, x: Array, *, axis: int) -> Any:
+    y = x.cumprod(axis)
+
+    def gradient(g: Array) -> Array:
+        # The first zero of a line cannot be divided out, and nothing after it matters.
+        zero = x == 0
+        first = zero & (zero.cumsum(axis) == 1)
+        at_first = _from_the_end(k, g * (x + first).cumprod(axis), axis)
+        return k.xp.where(first, at_first, _from_the_end(k, g * y, axis) / (x + zero))
+
+    return y, [gradient]
+
+
+def cumprod(x: TensorLike, axis: Integer | None = None, *, out: TensorLike | None = None) -> Tensor:
+    """Running products along an axis, or else along the flattened array."""
+    return (
+        _cumprod(flatten(x), axis=0, out=out) if axis is None else _cumprod(x, axis=axis, out=out)
+    )
