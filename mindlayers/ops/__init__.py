@@ -24,6 +24,7 @@ from mindlayers.ops._recurrent import *
 from mindlayers.ops._reductions import *
 from mindlayers.ops._resizing import *
 from mindlayers.ops._scans import *
+from mindlayers.ops._scattering import *
 from mindlayers.ops._shaping import *
 from mindlayers.ops._statistics import *
 from mindlayers.ops._transforms import *
