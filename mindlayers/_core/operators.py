@@ -58,6 +58,8 @@ class Operators:
     __and__, __rand__ = _method("bitwise_and"), _reflected("bitwise_and")
     __or__, __ror__ = _method("bitwise_or"), _reflected("bitwise_or")
     __xor__, __rxor__ = _method("bitwise_xor"), _reflected("bitwise_xor")
+    __lshift__, __rlshift__ = _method("left_shift"), _reflected("left_shift")
+    __rshift__, __rrshift__ = _method("right_shift"), _reflected("right_shift")
     __neg__, __pos__ = _method("negative"), _method("copy")
     __abs__, __invert__ = _method("abs"), _method("invert")
     __lt__, __le__ = _method("less"), _method("less_equal")

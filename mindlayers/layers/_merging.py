@@ -1,10 +1,12 @@
 """Layers that combine several inputs into one."""
 
 from collections.abc import Callable
+from dataclasses import KW_ONLY
 from functools import reduce
 from typing import Any
 
 from mindlayers import ops
+from mindlayers._core.dims import count
 from mindlayers._core.layer import Layer
 from mindlayers._core.tensor import Tensor
 from mindlayers._errors import InputError
@@ -22,8 +24,18 @@ def _unpacked(inputs: tuple[Any, ...]) -> tuple[Any, ...]:
     return inputs
 
 
-def _combined(function: Callable[[Any, Any], Tensor], inputs: tuple[Any, ...]) -> Tensor:
+def _as_rows(x: Tensor) -> Tensor:
+    return ops.flatten(ops.expand_dims(x, -1), 1)
+
+
+def _combined(
+    function: Callable[[Any, Any], Tensor], inputs: tuple[Any, ...], flat: bool = False
+) -> Tensor:
     inputs = _unpacked(inputs)
+    if flat:
+        samples = [x.shape[1:] for x in inputs]
+        shape = next((sample for sample in samples if count(sample) != 1), samples[0])
+        return ops.unflatten(reduce(function, map(_as_rows, inputs)), 1, shape)
     if shapes := [x._shape for x in inputs if isinstance(x, Tensor) and x._shape is not None]:
         common_shape(shapes)
     return reduce(function, inputs)  # type: ignore[no-any-return]
@@ -32,36 +44,50 @@ def _combined(function: Callable[[Any, Any], Tensor], inputs: tuple[Any, ...]) -
 class Add(Layer, type="Add"):
     """The sum of any number of inputs of one shape. To broadcast, write `a + b`.
 
+    With `flat`, samples are matched value by value whatever their shapes, and a sample of one value
+    or a batch of one is repeated. The result is shaped like the first with several values.
+
     >>> Add().predict([1.0, 2.0], [3.0, 4.0], [5.0, 6.0])
     array([ 9., 12.])
     """
 
+    _: KW_ONLY
+    flat: bool = False
+
     def forward(self, *inputs: Tensor) -> Tensor:
-        return _combined(ops.add, inputs)
+        return _combined(ops.add, inputs, self.flat)
 
 
 class Multiply(Layer, type="Multiply"):
-    """The product of any number of inputs of one shape. To broadcast, write `a * b`.
+    """The product of any number of inputs of one shape, or with `flat` as in `Add`.
 
     >>> Multiply().predict([1.0, 2.0], [3.0, 4.0])
     array([3., 8.])
     """
 
+    _: KW_ONLY
+    flat: bool = False
+
     def forward(self, *inputs: Tensor) -> Tensor:
-        return _combined(ops.multiply, inputs)
+        return _combined(ops.multiply, inputs, self.flat)
 
 
 class Concatenate(Layer, type="Concatenate"):
     """Any number of inputs joined along `axis`, by default the channels or features.
+
+    With `flat`, each sample is flattened first.
 
     >>> Concatenate(1).predict([[1.0]], [[2.0, 3.0]])
     array([[1., 2., 3.]])
     """
 
     axis: int = 1
+    _: KW_ONLY
+    flat: bool = False
 
     def forward(self, *inputs: Tensor) -> Tensor:
-        return ops.concatenate(_unpacked(inputs), self.axis)
+        parts = _unpacked(inputs)
+        return ops.concatenate([*map(_as_rows, parts)] if self.flat else parts, self.axis)
 
 
 class Residual(Layer, type="Residual"):

@@ -11,7 +11,7 @@ from mindlayers._errors import InputError, SettingError
 from mindlayers.compat.kernel import Context
 from mindlayers.compat.rounding import convert
 from mindlayers.ops._axes import Integer, Integers, as_tuple, range_length
-from mindlayers.ops._shaping import _broadcast_to_shape, moved
+from mindlayers.ops._shaping import broadcast_to_shape, moved
 from mindlayers.serialization.fields import Count
 
 __all__ = [
@@ -41,7 +41,7 @@ def _filled(k: Context, shape: Shape, value: Array, dtype: str) -> Array:
 
 
 @op(
-    shape=lambda value, *, shape, dtype: _broadcast_to_shape(value, shape=shape),
+    shape=lambda value, *, shape, dtype: broadcast_to_shape(value, shape=shape),
     result=_chosen_dtype,
     exact=(0,),
     style="movement",
@@ -71,7 +71,7 @@ def ones(shape: Integers, dtype: object = None) -> Tensor:
 
 
 @moved(
-    lambda x, value, *, dtype: _broadcast_to_shape(value, shape=x), result=_chosen_dtype, exact=(1,)
+    lambda x, value, *, dtype: broadcast_to_shape(value, shape=x), result=_chosen_dtype, exact=(1,)
 )
 def _full_like(k: Context, x: Array, value: Array, *, dtype: str | None) -> Any:
     return _filled(k, x.shape, value, dtype or k.precision), [None, lambda g: g]

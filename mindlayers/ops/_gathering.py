@@ -29,11 +29,11 @@ def _allowed(x: Shape, axis: int, indices: Shape) -> IndexRange:
     return IndexRange("index", -length, length)
 
 
-def _allowed_along(x: Shape, indices: Shape, *, axis: int) -> dict[int, IndexRange]:
+def allowed_along(x: Shape, indices: Shape, *, axis: int) -> dict[int, IndexRange]:
     return {1: _allowed(x, axis, indices)}
 
 
-def _allowed_in_front(x: Shape, *indices: Shape, **settings: Any) -> dict[int, IndexRange]:
+def allowed_in_front(x: Shape, *indices: Shape, **settings: Any) -> dict[int, IndexRange]:
     return {axis + 1: _allowed(x, axis, shape) for axis, shape in enumerate(indices)}
 
 
@@ -60,19 +60,19 @@ def _picked(k: Context, x: Array, indices: Sequence[Array]) -> Any:
     return y, [lambda g: summed_into(k, g, shape, indices), *[None] * len(indices)]
 
 
-def _index_shape(x: Shape, *indices: Shape) -> Shape:
+def index_shape(x: Shape, *indices: Shape) -> Shape:
     if not 0 < len(indices) <= len(x):
         raise InputError(f"expected from 1 to {len(x)} indices for shape {x}, found {len(indices)}")
     return (*broadcast(*indices), *x[len(indices) :])
 
 
-@moved(_index_shape, exact=INDEX_INPUTS, indices=_allowed_in_front)
+@moved(index_shape, exact=INDEX_INPUTS, indices=allowed_in_front)
 def _index(k: Context, x: Array, *indices: Array) -> Any:
     """`x[indices]`: one array for each of the first axes."""
     return _picked(k, x, indices)
 
 
-@moved(lambda x, indices, *, axis: replaced(x, axis, *indices), exact=(1,), indices=_allowed_along)
+@moved(lambda x, indices, *, axis: replaced(x, axis, *indices), exact=(1,), indices=allowed_along)
 def _take(k: Context, x: Array, indices: Array, *, axis: int) -> Any:
     xp, axis = k.xp, axis % x.ndim
     axis_first = (x.shape[axis], *replaced(x.shape, axis))
@@ -99,13 +99,18 @@ def take(
     return _take(x, as_indices(indices), axis=axis, out=out)
 
 
-def _picked_along(k: Context, x: Array, indices: Array, axis: int, lengths: Shape) -> Any:
+def grid_with(k: Context, indices: Array, axis: int, lengths: Shape) -> list[Array]:
+    """An index array for each axis: `indices` for one, and all `lengths` places for the others."""
     grid = [
-        k.xp.arange(length).reshape(length, *(1,) * (x.ndim - place - 1))
+        k.xp.arange(length).reshape(length, *(1,) * (len(lengths) - place - 1))
         for place, length in enumerate(lengths)
     ]
     grid[axis] = indices
-    y, (gradient, *_) = _picked(k, x, grid)
+    return grid
+
+
+def _picked_along(k: Context, x: Array, indices: Array, axis: int, lengths: Shape) -> Any:
+    y, (gradient, *_) = _picked(k, x, grid_with(k, indices, axis, lengths))
     return y, [gradient, None]
 
 
@@ -120,7 +125,7 @@ def _take_along_shape(x: Shape, indices: Shape, *, axis: int) -> Shape:
     return broadcast(others, indices)
 
 
-@moved(_take_along_shape, exact=(1,), indices=_allowed_along)
+@moved(_take_along_shape, exact=(1,), indices=allowed_along)
 def _take_along_axis(k: Context, x: Array, indices: Array, *, axis: int) -> Any:
     return _picked_along(k, x, indices, axis, replaced(x.shape, axis, 0))
 
@@ -130,7 +135,7 @@ def take_along_axis(x: TensorLike, indices: TensorLike, axis: int = -1) -> Tenso
     return _take_along_axis(x, indices, axis=axis)
 
 
-def _gather_shape(x: Shape, indices: Shape, *, axis: int) -> Shape:
+def gather_shape(x: Shape, indices: Shape, *, axis: int) -> Shape:
     if len(indices) != len(x) or any(
         known(a, b) and b > a for a, b in zip(replaced(x, axis), replaced(indices, axis))
     ):
@@ -140,7 +145,7 @@ def _gather_shape(x: Shape, indices: Shape, *, axis: int) -> Shape:
     return indices
 
 
-@moved(_gather_shape, exact=(1,), indices=_allowed_along)
+@moved(gather_shape, exact=(1,), indices=allowed_along)
 def _gather(k: Context, x: Array, indices: Array, *, axis: int) -> Any:
     return _picked_along(k, x, indices, axis, replaced(indices.shape, axis, 0))
 

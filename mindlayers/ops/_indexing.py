@@ -17,7 +17,7 @@ from mindlayers.ops._shaping import moveaxis, moved
 __all__ = ["getitem"]
 
 # A position, a new axis, an ellipsis, or a slice's start, stop and step.
-Item: TypeAlias = int | None | Literal["..."] | tuple[int | None, int | None, int | None]
+Item: TypeAlias = int | Literal["..."] | tuple[int | None, int | None, int | None] | None
 _WHOLE = (None, None, None)
 
 

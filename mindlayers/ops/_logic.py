@@ -8,7 +8,7 @@ from mindlayers._core.tensor import Tensor, TensorLike
 from mindlayers._dtypes import INEXACT, Array
 from mindlayers.compat.kernel import Context
 from mindlayers.ops._arithmetic import add, multiply, subtract
-from mindlayers.ops._elementwise import binary, integers_only, unary
+from mindlayers.ops._elementwise import binary, integers_only, numbers_only, unary
 from mindlayers.ops._transforms import abs, astype
 
 __all__ = [
@@ -23,6 +23,7 @@ __all__ = [
     "isfinite",
     "isinf",
     "isnan",
+    "left_shift",
     "less",
     "less_equal",
     "logical_and",
@@ -30,12 +31,18 @@ __all__ = [
     "logical_or",
     "logical_xor",
     "not_equal",
+    "right_shift",
     "where",
 ]
 
 # As a formula, a number is first rounded to the tensor's precision, so float16's 0.1 equals 0.1.
 _TEST: dict[str, Any] = {"domain": "any", "result": "bool", "style": "formula"}
 _ORDER: dict[str, Any] = {**_TEST, "domain": "real"}
+
+
+def _shiftable(dtype: str, /) -> str:
+    return numbers_only(integers_only(dtype))
+
 
 equal = binary("equal", "`a == b`.", **_TEST)
 not_equal = binary("not_equal", "`a != b`.", **_TEST)
@@ -57,6 +64,8 @@ invert = unary("invert", "`~x`.", domain="real", result=integers_only, style="fo
 bitwise_and = binary("bitwise_and", "`a & b`.", result=integers_only)
 bitwise_or = binary("bitwise_or", "`a | b`.", result=integers_only)
 bitwise_xor = binary("bitwise_xor", "`a ^ b`.", result=integers_only)
+left_shift = binary("left_shift", "`a << b`.", result=_shiftable)
+right_shift = binary("right_shift", "`a >> b`.", result=_shiftable)
 
 
 def isclose(

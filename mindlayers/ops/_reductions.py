@@ -6,23 +6,20 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from mindlayers._core.dims import Shape, count
-from mindlayers._core.op import Op, op
-from mindlayers._core.shapes import checked_axis
+from mindlayers._core.op import Op
 from mindlayers._core.tensor import Tensor, TensorLike
 from mindlayers._dtypes import INEXACT, Array
 from mindlayers._errors import InputError
 from mindlayers.compat import reductions as kernels
 from mindlayers.compat.kernel import Context
-from mindlayers.ops._axes import Axes, Integer, Integers, checked_axes
+from mindlayers.ops._axes import Axes, Integers, checked_axes
 from mindlayers.ops._elementwise import publish
-from mindlayers.ops._shaping import flatten
 
 __all__ = [
     "all",
     "any",
     "argmax",
     "argmin",
-    "cumsum",
     "logsumexp",
     "max",
     "mean",
@@ -56,7 +53,7 @@ def _extreme_shape(x: Shape, *, axis: Axes, keepdims: bool) -> Shape:
     return reduced_shape(x, axis=axis, keepdims=keepdims)
 
 
-def _total_type(dtype: str, /, **settings: Any) -> str:
+def total_type(dtype: str, /, **settings: Any) -> str:
     return dtype if dtype in INEXACT else "uint64" if dtype.startswith("u") else "int64"
 
 
@@ -148,8 +145,8 @@ def _logsumexp(k: Context, x: Array, axes: tuple[int, ...]) -> Any:
 
 _CHOICE: dict[str, Any] = {"shape": _extreme_shape, "domain": "real"}
 
-sum = _reduction("sum", "The sum. Integers are added in 64 bits.", _sum, result=_total_type)
-prod = _reduction("prod", "The product.", _prod, result=_total_type)
+sum = _reduction("sum", "The sum. Integers are added in 64 bits.", _sum, result=total_type)
+prod = _reduction("prod", "The product.", _prod, result=total_type)
 mean = _reduction("mean", "The average.", _mean, domain="inexact")
 max = _reduction("max", "The largest value. Ties share the gradient.", _extreme("max"), **_CHOICE)
 min = _reduction("min", "The smallest value. Ties share the gradient.", _extreme("min"), **_CHOICE)
@@ -172,21 +169,3 @@ all = _reduction("all", "Whether every value is non-zero.", _truth("all"), resul
 logsumexp = _reduction(
     "logsumexp", "`log(sum(exp(x)))`, without overflow.", _logsumexp, domain="float"
 )
-
-
-def same_along(x: Shape, *, axis: int, **settings: Any) -> Shape:
-    checked_axis(axis, x)
-    return x
-
-
-@op(shape=same_along, domain="any", result=_total_type)
-def _cumsum(k: Context, x: Array, *, axis: int) -> Any:
-    flip = k.xp.flip
-    return kernels.running_total(k, x, axis), [
-        lambda g: flip(kernels.running_total(k, flip(g, axis), axis), axis)
-    ]
-
-
-def cumsum(x: TensorLike, axis: Integer | None = None, *, out: TensorLike | None = None) -> Tensor:
-    """Running sums along an axis, or else along the flattened array."""
-    return _cumsum(flatten(x), axis=0, out=out) if axis is None else _cumsum(x, axis=axis, out=out)

@@ -184,7 +184,7 @@ def moveaxis(
     return transpose(x, order)
 
 
-def _broadcast_to_shape(x: Shape, *, shape: Any) -> Shape:
+def broadcast_to_shape(x: Shape, *, shape: Any) -> Shape:
     sizes = as_tuple(shape)
     pairs = zip(reversed(x), reversed(sizes))
     if len(x) > len(sizes) or any(known(a, b) and a not in (1, b) for a, b in pairs):
@@ -192,7 +192,7 @@ def _broadcast_to_shape(x: Shape, *, shape: Any) -> Shape:
     return sizes
 
 
-@moved(_broadcast_to_shape)
+@moved(broadcast_to_shape)
 def _broadcast_to(k: Context, x: Array, *, shape: Count | tuple[Count, ...]) -> Any:
     return k.xp.broadcast_to(x, as_tuple(shape)), [lambda g: g]
 
