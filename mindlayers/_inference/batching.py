@@ -100,8 +100,13 @@ def _broadcast(operands: list[Placed], result: Placed, settings: dict[str, Any])
     return len(from_end) == 1
 
 
+def _stacked(operands: list[Placed], result: Placed, settings: dict[str, Any]) -> bool:
+    return len({axis for _, axis in operands}) == 1
+
+
 def _sequences(operands: list[Placed], result: Placed, settings: dict[str, Any]) -> bool:
-    return len(operands[0][0]) == 3 and all(axis in (0, None) for _, axis in operands)
+    (shape, axis), *others = operands
+    return len(shape) == 3 and axis == 0 and all(other in (0, None) for _, other in others)
 
 
 def _unpadded_first_axis(operands: list[Placed], result: Placed, settings: dict[str, Any]) -> bool:
@@ -129,8 +134,13 @@ def _same_place(operands: list[Placed], result: Placed, settings: dict[str, Any]
 
 def _along_another_axis(operands: list[Placed], result: Placed, settings: dict[str, Any]) -> bool:
     named = list(leaves(settings["axis"]))
-    return None not in named and all(
-        axis is not None and axis not in [n % len(shape) for n in named] for shape, axis in operands
+    return (
+        None not in named
+        and _stacked(operands, result, settings)
+        and all(
+            axis is not None and axis not in [n % len(shape) for n in named]
+            for shape, axis in operands
+        )
     )
 
 
@@ -150,16 +160,25 @@ def _matmul(operands: list[Placed], result: Placed, settings: dict[str, Any]) ->
 
 
 def _leading_full_slice(operands: list[Placed], result: Placed, settings: dict[str, Any]) -> bool:
-    index = settings["index"]
-    whole = index[:1] == (slice(None),) or (
-        index[:1] == (...,) and len(index) <= len(operands[0][0])
-    )
-    return whole and len(operands) == 1 and operands[0][1] == 0 and result[1] == 0
+    (shape, axis), key = operands[0], settings["key"]
+    skipped = key[:1] == ("...",) and sum(item is not None for item in key) <= len(shape)
+    return axis == 0 and (key[:1] == ((None, None, None),) or skipped)
+
+
+def _take(operands: list[Placed], result: Placed, settings: dict[str, Any]) -> bool:
+    table, (_, indices_axis) = operands
+    if table[1] is None:
+        return True
+    return indices_axis is None and _along_another_axis([table], result, settings)
 
 
 _FAMILIES: dict[Rule, str] = {
-    _always: "astype expand_dims squeeze transpose",
-    _broadcast: "broadcast_to where",
+    _always: "astype copy expand_dims full_like squeeze stop_gradient transpose",
+    _broadcast: (
+        "broadcast_to equal greater greater_equal isfinite isinf isnan less less_equal "
+        "logical_and logical_not logical_or logical_xor not_equal where"
+    ),
+    _stacked: "stack",
     _sequences: "gru lstm rnn",
     _unpadded_first_axis: "pad",
     _first_axis_of_first_operand: (
@@ -167,10 +186,14 @@ _FAMILIES: dict[Rule, str] = {
         "instance_norm layer_norm linear local_response_norm max_pool prelu resize rms_norm"
     ),
     _indices_only: "embedding",
-    _same_place: "flatten reshape",
-    _along_another_axis: "argmax argmin concatenate log_softmax max mean min softmax split sum",
-    _outside_the_product: "attention masked_softmax",
+    _take: "take",
+    _same_place: "flatten reshape unflatten",
+    _along_another_axis: (
+        "all any argmax argmin argsort concatenate cumsum flip log_softmax logsumexp max mean min "
+        "norm prod repeat roll softmax split std sum var"
+    ),
+    _outside_the_product: "attention masked_softmax tril triu",
     _matmul: "matmul",
-    _leading_full_slice: "getitem",
+    _leading_full_slice: "slice",
 }
 _RULES = {name: rule for rule, names in _FAMILIES.items() for name in names.split()}

@@ -1,6 +1,5 @@
 """The GPU's passes: each run of elementwise ops becomes one kernel, with the bias before it."""
 
-from collections.abc import Callable
 from typing import Any
 
 from mindlayers._core.op import OPS
@@ -61,27 +60,22 @@ def _fused(draft: Draft, chain: list[Call]) -> Call:
     made = {call.results[0] for call in chain}
     inputs = list(dict.fromkeys(v for call in chain for v in call.reads() if v not in made))
     constants: list[Array] = []
-    # Each operand as a function of (values by Value, constant arrays).
-    steps: list[tuple[Call, list[Callable[..., Any]]]] = []
-    for call in chain:
-        getters: list[Callable[..., Any]] = []
-        for position, operand in enumerate(call.args):
-            if isinstance(operand, Value):
-                getters.append(lambda values, _, value=operand: values[value])
-                continue
-            constant = constant_operand(draft, call, position)
-            if isinstance(operand, Tensor):
-                getters.append(lambda _, arrays, index=len(constants): arrays[index])
-                constants.append(constant)
-            else:
-                getters.append(lambda *_, number=constant: number)
-        steps.append((call, getters))
+
+    def operand(call: Call, position: int) -> Any:
+        """A Value, or a number. A constant array becomes one more input of the kernel."""
+        given = call.args[position]
+        if isinstance(given, Tensor):
+            constants.append(constant_operand(draft, call, position))
+            return Value(-len(constants))
+        return given if isinstance(given, Value) else constant_operand(draft, call, position)
+
+    steps = [(call, [operand(call, p) for p in range(len(call.args))]) for call in chain]
+    names = [*inputs, *(Value(-1 - index) for index in range(len(constants)))]
 
     def formula(k: Context, *operands: Array) -> Array:
-        values = dict(zip(inputs, map(widen, operands)))
-        arrays = operands[len(inputs) :]
-        for call, getters in steps:
-            given = (get(values, arrays) for get in getters)
+        values = dict(zip(names, map(widen, operands)))
+        for call, args in steps:
+            given = (values[a] if isinstance(a, Value) else a for a in args)
             values[call.results[0]] = call.op.function(k, *given, **call.settings)[0]
         return convert(k, values[last.results[0]], last.dtype)
 

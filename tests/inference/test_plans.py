@@ -9,8 +9,9 @@ import torch
 import mindlayers as ml
 from mindlayers import layers as L
 from mindlayers import ops
+from mindlayers._core.op import OPS
 from mindlayers._core.tracing import trace
-from mindlayers._inference import schedule
+from mindlayers._inference import batching, schedule
 from mindlayers._inference.schedule import InParts
 from mindlayers.testing._probe import difference, read
 from tests.cases import all_cases, floats, integers
@@ -237,3 +238,7 @@ def test_a_bad_index_names_its_layer_on_a_plan_that_has_run():
     model.predict([1, 3])
     with pytest.raises(ml.InputError, match=r"Embedding at 'words': .*0 to 3, found 4"):
         model.predict([1, 4])
+
+
+def test_the_rules_for_splitting_name_real_ops():
+    assert set(batching._RULES) <= set(OPS)

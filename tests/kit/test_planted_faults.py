@@ -98,7 +98,7 @@ def test_state_that_shows_only_in_training():
             r"1\.weight: shared with 0\.w",
         ),
         (
-            lambda m: m[1].bias.assign(m[1].bias.numpy() + [0, 1e-6, 0]) or m,
+            lambda m: m[1].bias.assign(m[1].bias + np.array([0, 1e-6, 0])) or m,
             r"1\.bias: 1 of 3 values",
         ),
         (lambda m: m.metadata.update(note=1) or m, "metadata"),

@@ -1,0 +1,114 @@
+"""The networks that the benchmarks time, written in PyTorch with random weights."""
+
+from itertools import pairwise
+
+import torch
+from torch import nn
+
+
+def _conv_norm(inputs: int, outputs: int, size: int, stride: int = 1, groups: int = 1) -> nn.Module:
+    norm = nn.BatchNorm2d(outputs)
+    norm.running_mean.normal_(0, 0.1)
+    norm.running_var.uniform_(0.5, 1.5)
+    conv = nn.Conv2d(inputs, outputs, size, stride, size // 2, groups=groups, bias=False)
+    nn.init.kaiming_normal_(conv.weight, nonlinearity="linear")
+    return nn.Sequential(conv, norm)
+
+
+class _Block(nn.Module):
+    def __init__(self, body: list[nn.Module], shortcut: nn.Module, after: nn.Module) -> None:
+        super().__init__()
+        self.body, self.shortcut, self.after = nn.Sequential(*body), shortcut, after
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.after(self.body(x) + self.shortcut(x))
+
+
+def _classifier(layers: list[nn.Module], width: int) -> nn.Module:
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(width, 1000))
+
+
+def resnet(depth: int) -> nn.Module:
+    layers = [_conv_norm(3, 64, 7, 2), nn.ReLU(True), nn.MaxPool2d(3, 2, 1)]
+    width = 64
+    for stage, count in enumerate((2, 2, 2, 2) if depth == 18 else (3, 4, 6, 3)):
+        for block in range(count):
+            inner, stride = 64 << stage, 2 if stage and not block else 1
+            if depth == 18:
+                out = inner
+                body = [_conv_norm(width, out, 3, stride), nn.ReLU(True), _conv_norm(out, out, 3)]
+            else:
+                out = 4 * inner
+                body = [
+                    _conv_norm(width, inner, 1),
+                    nn.ReLU(True),
+                    _conv_norm(inner, inner, 3, stride),
+                ]
+                body += [nn.ReLU(True), _conv_norm(inner, out, 1)]
+            shortcut = nn.Identity() if out == width else _conv_norm(width, out, 1, stride)
+            layers.append(_Block(body, shortcut, nn.ReLU(True)))
+            width = out
+    return _classifier(layers, width)
+
+
+def mobilenet_v2() -> nn.Module:
+    stages = [(1, 16, 1, 1), (6, 24, 2, 2), (6, 32, 3, 2), (6, 64, 4, 2), (6, 96, 3, 1)]
+    layers, width = [_conv_norm(3, 32, 3, 2), nn.ReLU6(True)], 32
+    for expansion, out, count, stride in (*stages, (6, 160, 3, 2), (6, 320, 1, 1)):
+        for block in range(count):
+            inner = width * expansion
+            body = [_conv_norm(width, inner, 1), nn.ReLU6(True)] if expansion > 1 else []
+            body += [_conv_norm(inner, inner, 3, 1 if block else stride, inner), nn.ReLU6(True)]
+            body.append(_conv_norm(inner, out, 1))
+            layers.append(
+                _Block(body, nn.Identity(), nn.Identity()) if block else nn.Sequential(*body)
+            )
+            width = out
+    return _classifier([*layers, _conv_norm(width, 1280, 1), nn.ReLU6(True)], 1280)
+
+
+class _EncoderLayer(nn.Module):
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.query, self.key, self.value, self.out = (nn.Linear(width, width) for _ in range(4))
+        self.feed = nn.Sequential(
+            nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
+        )
+        self.norm1, self.norm2 = nn.LayerNorm(width), nn.LayerNorm(width)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        batch, length, width = x.shape
+        q, k, v = (
+            project(x).reshape(batch, length, self.heads, -1).transpose(1, 2)
+            for project in (self.query, self.key, self.value)
+        )
+        mixed = nn.functional.scaled_dot_product_attention(q, k, v)
+        x = self.norm1(x + self.out(mixed.transpose(1, 2).reshape(batch, length, width)))
+        return self.norm2(x + self.feed(x))
+
+
+def minilm() -> nn.Module:
+    """BERT's encoder at MiniLM's size: 6 layers, 384 wide, 12 heads."""
+    encoder = [_EncoderLayer(384, 12) for _ in range(6)]
+    return nn.Sequential(nn.Embedding(30522, 384), nn.LayerNorm(384), *encoder)
+
+
+class Lstm(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.lstm = nn.LSTM(256, 256, 2, batch_first=True)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.lstm(x)[0]
+
+
+def small_cnn() -> nn.Module:
+    features = nn.Conv2d(1, 32, 3), nn.ReLU(), nn.Conv2d(32, 64, 3), nn.ReLU(), nn.MaxPool2d(2)
+    head = nn.Flatten(), nn.Linear(64 * 12 * 12, 128), nn.ReLU(), nn.Linear(128, 10)
+    return nn.Sequential(*features, *head)
+
+
+def dense(*widths: int) -> nn.Module:
+    layers = [part for a, b in pairwise(widths) for part in (nn.Linear(a, b), nn.ReLU())]
+    return nn.Sequential(*layers[:-1])
