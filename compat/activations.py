@@ -137,23 +137,30 @@ def activate(k: Context, x: Array, name: str, *settings: float) -> Array:
 @kernel
 def activate_backward(k: Context, grad: Array, x: Array, name: str, *settings: float) -> Array:
     gradient = FORMULAS[name][1]
-    return elementwise(k, lambda grad, x: gradient(k.xp, grad, x, *settings), grad, x)
+    return elementwise(k, lambda x, grad: gradient(k.xp, grad, x, *settings), x, grad)
 
 
 @kernel
 def relu(k: Context, x: Array) -> Array:
-    return elementwise(k, lambda x: _positive(k.xp, x), x)
+    def formula(x: Array, out: Array | None = None) -> Array:
+        return k.xp.maximum(x, bound(x, 0), out=out)
+
+    return elementwise(k, formula, x, takes_out=True)
 
 
 @kernel
 def relu_backward(k: Context, grad: Array, y: Array) -> Array:
     """From the output, which the next layer keeps anyway, so that the input can be released."""
-    return elementwise(k, lambda grad, y: kept(k.xp, grad, y != 0), grad, y)
+
+    def formula(y: Array, grad: Array, out: Array | None = None) -> Array:
+        return kept(k.xp, grad, y != 0, out)
+
+    return elementwise(k, formula, y, grad, takes_out=True)
 
 
 @kernel
 def sigmoid_backward(k: Context, grad: Array, y: Array) -> Array:
-    return elementwise(k, lambda grad, y: grad * y * (1 - y), grad, y)
+    return elementwise(k, lambda y, grad: grad * y * (1 - y), y, grad)
 
 
 @kernel

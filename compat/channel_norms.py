@@ -13,66 +13,81 @@ from mindlayers._dtypes import Array
 from mindlayers.compat.chunks import CHUNK, runs
 from mindlayers.compat.kernel import Context, kernel
 from mindlayers.compat.rows import row_sums, wide_row_dots
+from mindlayers.compat.tiles import channels_first, channels_last, is_channels_last
 
 Tile = tuple[slice, slice, slice]
+_SHORT_RUN, _LONG_RUN = 64, 512  # values
 
 
 class _Tiling:
-    """Views arrays shaped like `x` as (samples, channels, positions), cut into tiles."""
+    """Views arrays shaped like `x` as (samples, lanes, positions), cut into tiles.
+
+    A lane is a channel. NumPy is slow on short runs of memory, so where those would result,
+    neighbouring positions get lanes of their own, and a channel has several.
+    """
 
     def __init__(self, k: Context, x: Array, pool_samples: bool) -> None:
-        self.k, self.shape, self.dtype = k, x.shape, x.dtype
-        self.pool_samples = pool_samples
+        self.k, self.shape, self.dtype, self.pool_samples = k, x.shape, x.dtype, pool_samples
         samples, channels, positions = x.shape[0], x.shape[1], math.prod(x.shape[2:])
         self.count = positions * samples if pool_samples else positions
-        self.statistics_shape = (1 if pool_samples else samples, channels)
-        self.channels_last = positions == 1 or (channels > 1 and x.strides[1] == x.itemsize)
-        if pool_samples and self.channels_last:
-            samples, positions = 1, self.count
-        self.sizes = (samples, channels, positions)
-        whole = slice(None)
-        self.tiles: list[Tile] = [(whole, whole, whole)]
-        if k.on_host:
-            # Tiles are runs of memory. Cutting long rows also keeps float32 sums accurate.
-            budget = 2 * CHUNK
-            across = runs(positions, channels if self.channels_last else 1, budget)
-            bands = [whole] if self.channels_last else runs(channels, positions, budget)
-            groups = runs(samples, channels * positions, budget)
-            self.tiles = [(n, c, s) for n in groups for c in bands for s in across]
+        self.channels_last = is_channels_last(x)
+        short = positions == 1 or (k.on_host and pool_samples and 0 < positions < _SHORT_RUN)
+        self.lanes_last = self.channels_last or short
+        outer = inner = 1
+        if self.lanes_last and not self.channels_last:
+            inner, positions = positions, 1
+        if self.lanes_last and pool_samples:
+            samples, positions = 1, samples * positions
+        if self.channels_last and k.on_host and x.size > CHUNK:
+            outer = next(n for n in range(1 + _LONG_RUN // channels, 0, -1) if positions % n == 0)
+        self.lanes = (outer, channels, inner)
+        self.sizes = (samples, outer * channels * inner, positions // outer)
+        self.tiles = self._cut() if k.on_host else [(slice(None),) * 3]
+
+    def _cut(self) -> list[Tile]:
+        """Tiles are runs of memory. Cutting long rows also keeps float32 sums accurate."""
+        (samples, lanes, positions), budget = self.sizes, 2 * CHUNK
+        across = runs(positions, lanes if self.lanes_last else 1, budget)
+        bands = [slice(None)] if self.lanes_last else runs(lanes, positions, budget)
+        groups = runs(samples, lanes * positions, budget)
+        return [(n, c, s) for n in groups for c in bands for s in across]
 
     def view(self, array: Array) -> Array:
-        samples, channels, positions = self.sizes
-        if not self.channels_last:
+        samples, lanes, positions = self.sizes
+        if not self.lanes_last:
             return array.reshape(self.sizes)
-        rows = self.k.xp.moveaxis(array, 1, -1).reshape(samples, positions, channels)
-        return rows.transpose(0, 2, 1)
+        in_order = channels_last(array) if self.channels_last else array
+        return in_order.reshape(samples, positions, lanes).transpose(0, 2, 1)
 
     def empty(self) -> Array:
-        xp = self.k.xp
         if not self.channels_last:
-            return xp.empty(self.shape, self.dtype)
+            return self.k.xp.empty(self.shape, self.dtype)
         samples, channels, *positions = self.shape
-        return xp.moveaxis(xp.empty((samples, *positions, channels), self.dtype), -1, 1)
+        return channels_first(self.k.xp.empty((samples, *positions, channels), self.dtype))
 
     def per_tile(self, statistic: Array) -> Callable[[Tile], Array]:
         """A function giving the part of `statistic` that broadcasts against a tile."""
-        column = statistic.astype(self.dtype)[..., None]
-        if len(column) == 1:
+        rows = len(statistic)
+        column = self.k.xp.empty((rows, *self.lanes), self.dtype)
+        column[...] = statistic[:, None, :, None]
+        column = column.reshape(rows, self.sizes[1], 1)
+        if rows == 1:
             return lambda tile: column[:, tile[1]]
         return lambda tile: column[tile[:2]]
 
-    def zeros(self) -> Array:
-        return self.k.xp.zeros(self.statistics_shape)
-
-    def add(self, totals: Array, tile: Tile, sums: Array) -> None:
-        if self.pool_samples:
-            totals[0, tile[1]] += sums.sum(axis=0, dtype=np.float64)
-        else:
-            totals[tile[:2]] += sums
+    def total(self, sums_of: Callable[[Tile], Array]) -> Array:
+        """A statistic, from each tile's sums over its positions."""
+        totals = self.k.xp.zeros(self.sizes[:2])
+        for tile in self.tiles:
+            totals[tile[:2]] += sums_of(tile)
+        by_lane = totals.reshape(len(totals), *self.lanes)
+        return by_lane.sum(axis=(0, 1, 3))[None] if self.pool_samples else by_lane.sum(axis=(1, 3))
 
 
 def _group_means(statistic: Array, groups: int) -> Array:
     samples, channels = statistic.shape
+    if groups == channels:
+        return statistic
     return statistic.reshape(samples, groups, channels // groups).mean(axis=2)
 
 
@@ -87,15 +102,14 @@ def _normalise(
     k, channels, count = tiling.k, x.shape[1], max(1, tiling.count)
     y = tiling.empty()
     source, target = tiling.view(x), tiling.view(y)
-    means, squares = tiling.zeros(), tiling.zeros()
-    for tile in tiling.tiles:
-        tiling.add(means, tile, row_sums(k, source[tile], 1 / count))
-    mean = _group_means(means, groups)
+    mean = _group_means(tiling.total(lambda tile: row_sums(k, source[tile], 1 / count)), groups)
     centre = tiling.per_tile(_per_channel(k, mean, channels))
-    for tile in tiling.tiles:
+
+    def squares(tile: Tile) -> Array:
         centred = k.xp.subtract(source[tile], centre(tile), out=target[tile])
-        tiling.add(squares, tile, wide_row_dots(k, centred, centred))
-    variance = _group_means(squares, groups) / count
+        return wide_row_dots(k, centred, centred)
+
+    variance = _group_means(tiling.total(squares), groups) / count
     rstd = _per_channel(k, 1 / k.xp.sqrt(variance + eps), channels)
     scale = tiling.per_tile(rstd if weight is None else rstd * weight)
     shift = None if bias is None else tiling.per_tile(bias[None])
@@ -112,12 +126,12 @@ def _sum_gradients(
 ) -> tuple[Array, Array]:
     """Sums of the gradient, and of its product with `x - mean`, which is left in `centred`."""
     k, source, centre = tiling.k, tiling.view(x), tiling.per_tile(mean)
-    plain, weighted = tiling.zeros(), tiling.zeros()
-    for tile in tiling.tiles:
+
+    def weighted(tile: Tile) -> Array:
         k.xp.subtract(source[tile], centre(tile), out=centred[tile])
-        tiling.add(plain, tile, row_sums(k, upstream[tile]))
-        tiling.add(weighted, tile, wide_row_dots(k, upstream[tile], centred[tile]))
-    return plain, weighted
+        return wide_row_dots(k, upstream[tile], centred[tile])
+
+    return tiling.total(lambda tile: row_sums(k, upstream[tile])), tiling.total(weighted)
 
 
 def _normalise_backward(
@@ -129,19 +143,24 @@ def _normalise_backward(
     rstd = _per_channel(k, rstd, channels)
     d_bias, d_weight = _sum_gradients(tiling, upstream, x, _per_channel(k, mean, channels), target)
     d_weight *= rstd
-    gain = 1.0 if weight is None else weight
+    # A weight common to a whole group can wait for the last pass. `rstd` always does, as its
+    # square could underflow.
+    early, late = (None, weight) if groups == channels else (weight, None)
 
     def through_statistic(sums: Array) -> Array:
-        return _per_channel(k, _group_means(sums * gain, groups), channels) * rstd / -count
+        means = _group_means(sums if early is None else sums * early, groups)
+        return _per_channel(k, means / -count, channels)
 
     of_centred = tiling.per_tile(through_statistic(d_weight) * rstd)
     constant = tiling.per_tile(through_statistic(d_bias))
-    of_upstream = tiling.per_tile(rstd * gain)
+    gain = None if early is None else tiling.per_tile(early[None])
+    scale = tiling.per_tile(rstd if late is None else rstd * late)
     for tile in reversed(tiling.tiles):
         out = target[tile]
         out *= of_centred(tile)
         out += constant(tile)
-        out += upstream[tile] * of_upstream(tile)
+        out += upstream[tile] if gain is None else upstream[tile] * gain(tile)
+        out *= scale(tile)
     return d_x, d_weight.sum(axis=0).astype(x.dtype), d_bias.sum(axis=0).astype(x.dtype)
 
 

@@ -23,29 +23,38 @@ def row_runs(k: Context, count: int, width: int) -> list[slice]:
     return runs(count, width, 2 * CHUNK) if k.on_host else [slice(None)]
 
 
-def elementwise(k: Context, formula: Callable[..., Array], *arrays: Array) -> Array:
-    """`formula(*arrays)` in the first array's type and layout. Overflow gives no warning.
+def elementwise(
+    k: Context, formula: Callable[..., Array], *arrays: Array, takes_out: bool = False
+) -> Array:
+    """`formula(*arrays)`, where the others broadcast to the first. Overflow gives no warning.
 
-    The arrays broadcast. The formula's temporaries are small, so long ones cost little.
+    The formula's temporaries are small, so a long one costs little. With `takes_out` it may be
+    given `out=` to fill, which spares a copy.
     """
     first = arrays[0]
     with np.errstate(all="ignore"):
-        if first.ndim == 0 and all(a.ndim == 0 for a in arrays):
+        if first.ndim == 0:
             return formula(*(a.reshape(1) for a in arrays)).reshape(())
         if not k.on_host or first.size <= CHUNK:
             return formula(*arrays)
-        access: Any = [["readonly"]] * len(arrays) + [["writeonly", "allocate"]]
-        pieces = np.nditer(
-            [*arrays, None],
-            flags=["external_loop", "buffered", "zerosize_ok"],
+        result = np.empty_like(first)
+        # The result keeps the first array's layout, and all are walked in that order.
+        order = sorted(range(first.ndim), key=lambda axis: -result.strides[axis])
+        views = [np.broadcast_to(a, first.shape).transpose(order) for a in arrays]
+        access: Any = [["writeonly"], *[["readonly"]] * len(arrays)]
+        with np.nditer(
+            [result.transpose(order), *views],
+            flags=["external_loop", "buffered"],
             op_flags=access,
-            op_dtypes=[*(a.dtype for a in arrays), first.dtype],
+            order="C",
             buffersize=CHUNK,
-        )
-        with pieces:
-            for *inputs, out in pieces:
-                out[...] = formula(*inputs)
-            return pieces.operands[-1]
+        ) as pieces:
+            for out, *inputs in pieces:
+                if takes_out:
+                    formula(*inputs, out=out)
+                else:
+                    out[...] = formula(*inputs)
+        return result
 
 
 @cache
@@ -60,9 +69,14 @@ def bound(x: Array, value: float) -> Array:
     return value
 
 
-def kept(xp: Any, values: Array, keep: Array) -> Array:
-    """`values` where `keep` is true and zero elsewhere, even in place of infinity or NaN."""
+def kept(xp: Any, values: Array, keep: Array, out: Array | None = None) -> Array:
+    """`values` where `keep` is true and zero elsewhere, even in place of infinity or NaN.
+
+    Only the host takes `out`.
+    """
     if xp is not np:
         return xp.where(keep, values, values.dtype.type(0))
     # Multiplying the bits avoids the branch in `where`, which a random mask defeats.
-    return (values.view(f"i{values.itemsize}") * keep).view(values.dtype)
+    bits = f"i{values.itemsize}"
+    target = None if out is None else out.view(bits)
+    return np.multiply(values.view(bits), keep, out=target).view(values.dtype)

@@ -21,4 +21,8 @@ def scale_kept(k: Context, x: Array, keep: Array, scale: float) -> Array:
 def dropout(k: Context, x: Array, draw: Draw, rate: float) -> tuple[Array, Array]:
     """The result, and the mask of what was kept."""
     keep = keep_mask(k, draw, x.size, rate).reshape(x.shape)
+    if k.on_host and not x.flags.c_contiguous:
+        # Both passes then walk memory in order, and keep the layout of `x`.
+        keep, in_order = k.xp.empty_like(x, dtype=bool), keep
+        keep[...] = in_order
     return scale_kept(k, x, keep, survivor_scale(rate)), keep
