@@ -11,13 +11,12 @@ from typing import Any
 import numpy as np
 
 from mindlayers._dtypes import Array
+from mindlayers.compat.products import WORTH_A_THREAD
 from mindlayers.compat.routes import Depthwise, Route, Unrolled
 from mindlayers.compat.threads import available_threads, run_parallel, split_evenly
 from mindlayers.compat.tiles import Tile, channels_first, channels_last, cut, scratch
 from mindlayers.compat.windows import Sizes, Window
 from mindlayers.compat.winograd import Winograd, saves_time
-
-_WORTH_A_THREAD = 1 << 22  # multiplications
 
 
 class PreparedConvolution:
@@ -140,13 +139,17 @@ def _choose(shape: Sizes, window: Window, groups: int, output: Sizes, reused: bo
 
 def _tiles(route: Route, output: Sizes) -> list[Tile]:
     batch, height, width = output[0], output[1], math.prod(output[2:-1])
+    pixels = batch * height * width
     rows = route.pixels_per_tile() // width
-    threads = min(
-        available_threads(), batch * height * width * math.prod(route.shape) // _WORTH_A_THREAD
-    )
-    if threads > 1:
-        rows = min(rows, -(-batch * height // threads))
-    return cut(batch, height, rows, route.multiple)
+    worthwhile = pixels * max(math.prod(route.shape), 64 * route.shape[0]) // WORTH_A_THREAD
+    threads = min(available_threads(), worthwhile, pixels // route.fewest_pixels())
+    tiles = cut(batch, height, rows, route.multiple)
+    if threads > 1 and len(tiles) % threads:  # give each thread as much as the others
+        count = len(tiles) + -len(tiles) % threads
+        unit = height if count <= batch else route.multiple
+        rows = math.ceil(batch * height / (count * unit)) * unit
+        tiles = cut(batch, height, rows, route.multiple)
+    return tiles
 
 
 def _block(route: Route, x: Array, tile: Tile, out: Array) -> Array:

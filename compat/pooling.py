@@ -10,6 +10,7 @@ import numpy as np
 
 from mindlayers._dtypes import Array
 from mindlayers.compat.kernel import Context, kernel
+from mindlayers.compat.products import product
 from mindlayers.compat.tiles import channels_last, empty_as, in_blocks, is_channels_last
 from mindlayers.compat.windows import Sizes, Window
 
@@ -169,11 +170,11 @@ def channel_sums(k: Context, x: Array) -> Array:
         return x.sum(tuple(range(2, x.ndim)))
     # NumPy would add up pixel after pixel, which is slow and loses digits on a large image.
     pixels = channels_last(x).reshape(len(x), -1, x.shape[1])
-    ones = np.ones(min(pixels.shape[1], _SUMMED_AT_ONCE), x.dtype)
+    ones = np.ones((1, _SUMMED_AT_ONCE), x.dtype)
     total = np.zeros(x.shape[:2], np.float64)
-    for start in range(0, pixels.shape[1], len(ones)):
-        part = pixels[:, start : start + len(ones)]
-        total += ones[: part.shape[1]] @ part
+    for start in range(0, pixels.shape[1], _SUMMED_AT_ONCE):
+        part = pixels[:, start : start + _SUMMED_AT_ONCE]
+        total += product(ones[:, : part.shape[1]], part)[:, 0]
     return total
 
 

@@ -9,6 +9,7 @@ from abc import ABC, abstractmethod
 import numpy as np
 
 from mindlayers._dtypes import Array
+from mindlayers.compat.products import product
 from mindlayers.compat.tiles import CACHE, channels_first, channels_last, gather, scratch, strided
 from mindlayers.compat.windows import Sizes, Window
 
@@ -23,6 +24,10 @@ class Route(ABC):
 
     @abstractmethod
     def pixels_per_tile(self) -> int: ...
+
+    def fewest_pixels(self) -> int:
+        """Below this, threads should share one tile's filters rather than each read them all."""
+        return min(self.shape[0], math.prod(self.shape[1:]))
 
     @abstractmethod
     def pack(self, weight: Array) -> Array:
@@ -54,10 +59,11 @@ class Unrolled(Route):
         return filters.reshape(self.groups, len(weight) // self.groups, -1).swapaxes(1, 2)
 
     def apply(self, block: Array, packed: Array, out: Array) -> None:
-        np.matmul(self._columns(block, out.shape[:-1]), packed, out=self._by_group(out))
+        product(self._columns(block, out.shape[:-1]), packed, out=self._by_group(out))
 
     def correlate(self, block: Array, gradient: Array) -> Array:
-        return self._by_group(gradient).swapaxes(1, 2) @ self._columns(block, gradient.shape[:-1])
+        columns = self._columns(block, gradient.shape[:-1])
+        return product(self._by_group(gradient).swapaxes(1, 2), columns)
 
     def unpack(self, total: Array) -> Array:
         filters = total.reshape(self.shape[0], *self.shape[2:], self.shape[1])

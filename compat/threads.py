@@ -62,7 +62,8 @@ def run_parallel(work: Callable[[T], R], items: Sequence[T]) -> list[R]:
     """
     count = min(available_threads(), len(items))
     if count <= 1:
-        return [work(item) for item in items]
+        with nullcontext() if getattr(_local, "working", False) else limited_blas():
+            return [work(item) for item in items]
     results: dict[int, R] = {}
     errors: dict[int, BaseException] = {}
     tickets = itertools.count()
@@ -78,7 +79,7 @@ def run_parallel(work: Callable[[T], R], items: Sequence[T]) -> list[R]:
         finally:
             _local.working = False
 
-    with _shared.blas_limit(1):
+    with single_blas():
         helpers = _shared.start(take_items, count - 1)
         take_items()
         for helper in helpers:
@@ -94,6 +95,11 @@ def limited_blas() -> AbstractContextManager[None]:
     """A block in which BLAS keeps to `get_threads()`: it knows of no setting or quota itself."""
     threads = get_threads()
     return nullcontext() if threads == _blas_default() else _shared.blas_limit(threads)
+
+
+def single_blas() -> AbstractContextManager[None]:
+    """A block in which BLAS keeps to the calling thread."""
+    return _shared.blas_limit(1)
 
 
 @cache

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from mindlayers._dtypes import Array
+from mindlayers.compat.products import product
 from mindlayers.compat.routes import Route
 from mindlayers.compat.tiles import CACHE, gather, scratch
 from mindlayers.compat.windows import Sizes
@@ -63,17 +64,20 @@ class Winograd(Route):
         out, channels = self.shape[:2]
         return 16 * max(CACHE // (18 * (channels + out)), min(channels, out, 256))
 
+    def fewest_pixels(self) -> int:
+        return 16 * min(self.shape[:2]) // 3
+
     def pack(self, weight: Array) -> Array:
-        packed = _transform("filter", weight.dtype) @ weight.swapaxes(0, 1).reshape(-1, 9).T
+        packed = product(_transform("filter", weight.dtype), weight.swapaxes(0, 1).reshape(-1, 9).T)
         return packed.reshape(36, self.shape[1], self.shape[0])
 
     def apply(self, block: Array, packed: Array, out: Array) -> None:
         patches, grid = self._patches(block)
         products = scratch("columns", (36, patches.shape[1], self.shape[0]), out.dtype)
-        np.matmul(patches, packed, out=products)
+        product(patches, packed, out=products)
         squares = scratch("patches", (4, 4, *grid, self.shape[0]), out.dtype)
         transform = _transform("output", out.dtype)
-        np.matmul(transform, products.reshape(36, -1), out=squares.reshape(16, -1))
+        product(transform, products.reshape(36, -1), out=squares.reshape(16, -1))
         whole = self._rounded_up(out, grid)
         self._squares(whole)[...] = squares
         if whole is not out:
@@ -89,11 +93,13 @@ class Winograd(Route):
         squares = gather("squares", whole, view.shape, view.strides)
         products = scratch("columns", (36, patches.shape[1], self.shape[0]), block.dtype)
         transform = _transform("output", block.dtype).T
-        np.matmul(transform, squares.reshape(16, -1), out=products.reshape(36, -1))
-        return products.swapaxes(1, 2) @ patches
+        product(transform, squares.reshape(16, -1), out=products.reshape(36, -1))
+        return product(products.swapaxes(1, 2), patches)
 
     def unpack(self, total: Array) -> Array:
-        return (total.reshape(36, -1).T @ _transform("filter", total.dtype)).reshape(self.shape)
+        return product(total.reshape(36, -1).T, _transform("filter", total.dtype)).reshape(
+            self.shape
+        )
 
     def _patches(self, block: Array) -> tuple[Array, Sizes]:
         """The transformed (36, patches, channels), and the patches' (samples, rows, columns)."""
@@ -104,7 +110,7 @@ class Winograd(Route):
         gathered = gather("columns", block, (6, 6, *grid, channels), steps)
         patches = scratch("patches", (36, math.prod(grid), channels), block.dtype)
         transform = _transform("input", block.dtype)
-        np.matmul(transform, gathered.reshape(36, -1), out=patches.reshape(36, -1))
+        product(transform, gathered.reshape(36, -1), out=patches.reshape(36, -1))
         return patches, grid
 
     @staticmethod

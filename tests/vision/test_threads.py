@@ -4,11 +4,13 @@ import subprocess
 import sys
 import threading
 
+import numpy as np
 import pytest
 from threadpoolctl import threadpool_info, threadpool_limits
 
 from mindlayers._errors import SettingError
 from mindlayers.compat import threads
+from mindlayers.compat.products import product
 
 
 @pytest.fixture(autouse=True)
@@ -113,3 +115,24 @@ if os.fork() == 0:
 os.wait()
 """
     assert output_of(script) == "[0, 1]"
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ((301, 200), (200, 150)),
+        ((1, 700), (700, 901)),
+        ((3, 150, 200), (200, 101)),
+        ((1, 150, 200), (5, 200, 101)),
+        ((1, 301, 200), (1, 200, 150)),
+        ((70, 70), (70, 70)),
+        ((0, 900), (900, 900)),
+    ],
+)
+def test_a_product_cut_over_threads_equals_numpys(first, second):
+    random = np.random.default_rng(0)
+    a, b = random.standard_normal(first), random.standard_normal(second)
+    np.testing.assert_allclose(product(a, b), a @ b, rtol=0, atol=1e-11, strict=True)
+    out = np.empty_like(a @ b, order="F")
+    assert product(a, b, out) is out
+    np.testing.assert_allclose(out, a @ b, rtol=0, atol=1e-11)
