@@ -166,7 +166,7 @@ class _Tracer:
         self, layer: Layer, args: Any, kwargs: Any, chosen: str | None, training: bool
     ) -> Trace:
         try:
-            with scope.using(scope.running, scope.Running(chosen, chosen)):
+            with scope.using(scope.running, scope.Running(chosen, chosen, ())):
                 return trace(layer, args, kwargs, training=training, inline=False)
         except MindLayersError as error:
             raise self._refusal(layer, str(error)) from None
