@@ -1,0 +1,114 @@
+"""Checking what is to be written, and choosing its form."""
+
+import io
+import os
+from collections.abc import Iterable
+from typing import IO, Any, Literal, TypeAlias, get_args
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from mindlayers._dtypes import FLOATS, dtype_of
+from mindlayers._errors import InputError, SettingError
+from mindlayers.compat.kernel import Context
+from mindlayers.compat.rounding import round_to_bfloat16
+from mindlayers.interop._java.records import MAX_RANK
+from mindlayers.interop.nd4j import _to_json
+from mindlayers.interop.nd4j._buffer import buffer_chunks
+from mindlayers.interop.nd4j._codecs import Codec
+from mindlayers.interop.nd4j._layout import BY_DTYPE, OLD_ORDINALS, ORDINALS, Mode, Order, Stored
+from mindlayers.interop.nd4j._stream import stream_chunks
+from mindlayers.serialization.atomic import atomic_write
+from mindlayers.serialization.errors import naming_file
+from mindlayers.serialization.sinks import buffered
+
+Form: TypeAlias = Literal["stream", "buffer", "base64", "text", "list", "dump", "txt"]
+
+_DECIMAL_FORMS = {
+    "text": _to_json.text_form,
+    "list": _to_json.list_form,
+    "dump": _to_json.dump_form,
+    "txt": _to_json.txt_form,
+}
+
+
+def write(
+    array: ArrayLike,
+    path: str | os.PathLike[str] | IO[bytes],
+    *,
+    form: Form = "stream",
+    order: Order | None = None,
+    codec: Codec | None = None,
+    mode: Mode | None = None,
+    bfloat16: bool = False,
+) -> None:
+    """Write an array for ND4J to a path, atomically, or to a binary file.
+
+    `form` is the `"stream"` of `Nd4j.write`, the `"buffer"` of `BinarySerde`, one of the JSON
+    forms `"base64"`, `"text"`, `"list"` and `"dump"`, or the `"txt"` of `Nd4j.writeTxt`.
+    Without an `order`, an array keeps its own and a view is written in `"c"` order.
+    `mode` names the generation of ND4J; the default is the newest that has the `codec`.
+    `bfloat16` rounds floats to that type, which NumPy lacks.
+
+    >>> file = io.BytesIO()
+    >>> write(np.array([[1, 2]], np.float32), file, form="text")
+    >>> file.getvalue()
+    b'{"dataType": "FLOAT", "shape": [1, 2], "data": [1.0, 2.0]}'
+    """
+    _check_choice("form", form, get_args(Form))
+    _check_choice("order", order, (None, *get_args(Order)))
+    _check_choice("codec", codec, (None, *get_args(Codec)))
+    _check_choice("mode", mode, (None, *get_args(Mode)))
+    stored = _stored(array, order, bfloat16)
+    name = stored.element.name
+    chunks: Iterable[bytes]
+    if form in _DECIMAL_FORMS:
+        if codec or mode:
+            raise SettingError(f"the {form!r} form has no codec or mode; 'base64' has both")
+        if form == "text" and ORDINALS.index(name) > ORDINALS.index("COMPRESSED"):
+            raise InputError(f"ND4J's text form cannot hold {name}; use form='base64'")
+        chunks = [_DECIMAL_FORMS[form](stored).encode()]
+    else:
+        mode = mode or ("LONG_SHAPE" if codec == "float16" else "MIXED_DATA_TYPES")
+        if codec == "float16" and stored.element.dtype not in FLOATS:
+            raise InputError(f"the float16 codec takes floats, found {stored.element.dtype}")
+        if mode != "MIXED_DATA_TYPES" and name not in OLD_ORDINALS:
+            raise InputError(f"the releases of ND4J that wrote {mode} have no type {name}")
+        chunks = (buffer_chunks if form == "buffer" else stream_chunks)(stored, mode, codec)
+        if form == "base64":
+            chunks = [_to_json.base64_form(chunks).encode()]
+    _write_chunks(chunks, path)
+
+
+def _write_chunks(chunks: Iterable[bytes], path: str | os.PathLike[str] | IO[bytes]) -> None:
+    if isinstance(path, str | os.PathLike):
+        with naming_file(str(path), "written"), atomic_write(path) as file:
+            file.writelines(chunks)
+    elif hasattr(path, "write") and not isinstance(path, io.TextIOBase):
+        with naming_file("<file>", "written"), buffered(path.write) as forwarder:
+            forwarder.writelines(chunks)
+    else:
+        raise SettingError(f"expected a path or a binary file, found {type(path).__name__}")
+
+
+def _check_choice(name: str, value: object, options: tuple[Any, ...]) -> None:
+    if not isinstance(value, str | None) or value not in options:
+        expected = ", ".join(map(repr, options))
+        raise SettingError(f"{name}: expected one of {expected}, found {value!r}")
+
+
+def _stored(value: ArrayLike, order: Order | None, bfloat16: bool) -> Stored:
+    try:
+        array = np.asarray(value)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"expected an array: {error}") from None
+    dtype = dtype_of(array)
+    if dtype not in (FLOATS if bfloat16 else BY_DTYPE):
+        raise InputError(f"expected {'floats' if bfloat16 else 'real numbers'}, found {dtype}")
+    if array.ndim > MAX_RANK:
+        raise InputError(f"expected at most {MAX_RANK} axes, found {array.ndim}")
+    order = order or ("f" if np.isfortran(array) and array.base is None else "c")
+    flat = array.ravel("C" if order == "c" else "F")
+    if bfloat16:
+        flat, dtype = round_to_bfloat16(Context(), flat), "bfloat16"
+    return Stored(flat, BY_DTYPE[dtype], array.shape, order)
