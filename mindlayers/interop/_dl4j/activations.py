@@ -1,0 +1,101 @@
+"""DL4J's activation functions, and the noise that a layer puts on its input."""
+
+from collections.abc import Callable
+
+from mindlayers import layers, ops
+from mindlayers._core.layer import Layer
+from mindlayers._core.tensor import Tensor
+from mindlayers.compat.cells import Nonlinearity
+from mindlayers.interop._dl4j.config import Typed
+from mindlayers.interop._dl4j.site import Site
+
+KEYS = ("activationFn", "activationFunction", "gateActivationFn", "secondActivationFunction")
+
+
+def _relu(conf: Typed, x: Tensor) -> Tensor:
+    if conf.number("threshold", 0.0):
+        raise conf.unexpected("threshold", "0")
+    slope = conf.number("negativeSlope", 0.0)
+    y = ops.leaky_relu(x, slope) if slope else ops.relu(x)
+    return ops.minimum(y, conf.number("max")) if "max" in conf else y
+
+
+ACTIVATIONS: dict[str, Callable[[Typed, Tensor], Tensor]] = {
+    "identity": lambda c, x: x,
+    "relu": _relu,
+    "relu6": lambda c, x: ops.relu6(x),
+    "lrelu": lambda c, x: ops.leaky_relu(x, c.number("alpha", 0.01)),
+    "leakyrelu": lambda c, x: ops.leaky_relu(x, 0.01),
+    "thresholdedrelu": lambda c, x: ops.where(x > c.number("theta", 1.0), x, 0.0),
+    "elu": lambda c, x: ops.elu(x, c.number("alpha", 1.0)),
+    "selu": lambda c, x: ops.selu(x),
+    "swish": lambda c, x: ops.silu(x),
+    "mish": lambda c, x: ops.mish(x),
+    "sigmoid": lambda c, x: ops.sigmoid(x),
+    "hardsigmoid": lambda c, x: ops.hardtanh(0.2 * x + 0.5, 0.0, 1.0),
+    "tanh": lambda c, x: ops.tanh(x),
+    "hardtanh": lambda c, x: ops.hardtanh(x),
+    "rectifiedtanh": lambda c, x: ops.relu(ops.tanh(x)),
+    "softplus": lambda c, x: ops.softplus(x),
+    "softsign": lambda c, x: x / (1 + abs(x)),
+    "softmax": lambda c, x: ops.softmax(x, 1),
+    "cube": lambda c, x: x**3,
+}
+
+_NONLINEARITIES: dict[str, Nonlinearity] = {
+    "identity": "identity",
+    "relu": "relu",
+    "lrelu": "leaky_relu",
+    "leakyrelu": "leaky_relu",
+    "elu": "elu",
+    "sigmoid": "sigmoid",
+    "hardsigmoid": "ramp",
+    "tanh": "tanh",
+    "hardtanh": "hardtanh",
+    "softplus": "softplus",
+    "softsign": "softsign",
+}
+
+
+def activated(site: Site, x: Tensor, keys: tuple[str, ...] = KEYS[:2]) -> Tensor:
+    function = site.conf.typed(*keys)
+    return ACTIVATIONS[function.kind](function, x)
+
+
+def nonlinearity(function: Typed) -> Nonlinearity:
+    """The name of an activation inside a recurrent cell, where it can have no settings."""
+    if function.kind not in _NONLINEARITIES:
+        raise function.error(f"expected a recurrent layer to use {', '.join(_NONLINEARITIES)}")
+    defaults = {
+        "alpha": 1.0 if function.kind == "elu" else 0.01,
+        "negativeSlope": 0,
+        "threshold": 0,
+    }
+    for key in (*defaults, "max"):
+        if key in function and function.number(key) != defaults.get(key):
+            raise function.unexpected(key, "the default, in a recurrent layer")
+    return _NONLINEARITIES[function.kind]
+
+
+def with_noise(site: Site, x: Tensor) -> Tensor:
+    """Noise acts in training only. DL4J gives the probability of keeping a value."""
+    conf = site.conf
+    key = conf.spelling("idropout", "iDropout")
+    layer: Layer
+    if key in conf:
+        noise = conf.typed(key)
+        if noise.kind in ("dropout", "spatialdropout") and "pschedule" not in noise:
+            kind = layers.Dropout if noise.kind == "dropout" else layers.Dropout2d
+            layer = kind(1 - noise.number("p"))
+        elif noise.kind == "gaussiannoise" and "stddevSchedule" not in noise:
+            layer = layers.GaussianNoise(noise.number("stddev"))
+        else:
+            site.build.omissions.add(
+                f"{noise.java_class!r}, which acts in training only, is left out"
+            )
+            return x
+    elif 0 < conf.number("dropOut", 0.0) < 1:
+        layer = layers.Dropout(1 - conf.number("dropOut"))
+    else:
+        return x
+    return site.apply(layer, x, "_noise")
