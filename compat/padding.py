@@ -10,6 +10,7 @@ On each axis, output `j` reads input `s = j - before`. Where `s` is outside `0..
     mirror      as symmetric within `n` of the input, and `value` beyond
 """
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, Literal, TypeAlias
@@ -25,6 +26,8 @@ PadMode: TypeAlias = Literal["constant", "reflect", "replicate", "circular", "sy
 @exact_kernel
 def pad(k: Context, x: Array, pads: Pads, mode: str, value: float) -> Array:
     """Pad every axis of `x` by its `(before, after)`."""
+    if stages := _stages(x.shape, pads, mode):
+        return functools.reduce(lambda x, stage: pad(k, x, stage, mode, value), stages, x)
     y = empty_as(k.xp, x, tuple(n + before + after for n, (before, after) in zip(x.shape, pads)))
     blocks = list(_blocks(x.shape, pads, mode))
 
@@ -48,6 +51,8 @@ def pad_backward(k: Context, gradient: Array, pads: Pads, mode: str) -> Array:
     shape = tuple(n - before - after for n, (before, after) in zip(gradient.shape, pads))
     if mode == "constant":
         return pad(k, gradient, tuple((-before, -after) for before, after in pads), mode, 0)
+    if stages := _stages(shape, pads, mode):
+        return functools.reduce(lambda g, stage: pad_backward(k, g, stage, mode), stages, gradient)
     blocks = list(_blocks(shape, pads, mode))
 
     def add_up(gradient: Array, result: Array) -> None:
@@ -60,6 +65,15 @@ def pad_backward(k: Context, gradient: Array, pads: Pads, mode: str) -> Array:
     result = empty_as(k.xp, gradient, shape)
     _run(k, add_up, gradient, result, pads)
     return result
+
+
+def _stages(shape: tuple[int, ...], pads: Pads, mode: str) -> list[Pads]:
+    """Pads for one axis at a time, where several axes wrap around often and blocks multiply."""
+    often = [n for n, pair in zip(shape, pads) if max(pair) > 2 * n]
+    if len(often) < 2 or mode not in ("reflect", "symmetric", "circular"):
+        return []
+    padded = [axis for axis, pair in enumerate(pads) if any(pair)]
+    return [tuple(pads[a] if a == axis else (0, 0) for a in range(len(pads))) for axis in padded]
 
 
 def _run(k: Context, work: Callable[..., None], source: Array, target: Array, pads: Pads) -> None:

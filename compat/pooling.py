@@ -37,8 +37,10 @@ def max_pool_winners(k: Context, x: Array, y: Array, window: Window) -> Array:
     """
     count = math.prod(window.kernel)
     dtype = np.uint8 if count < 256 else np.int32
-    if _is_global(window, x.shape[2:]):
-        return x.reshape(*x.shape[:2], count).argmax(2).astype(dtype).reshape(y.shape)
+    if _is_coarse_grid(window, x.shape[2:]):
+        cells = x.reshape(*x.shape[:2], *_interleaved(y.shape[2:], window.kernel))
+        cells = cells.transpose(0, 1, *range(2, cells.ndim, 2), *range(3, cells.ndim, 2))
+        return cells.reshape(*y.shape, count).argmax(-1).astype(dtype)
     taps = list(window.taps(x.shape[2:]))
 
     def count_misses(x: Array, y: Array, winners: Array) -> None:
@@ -62,16 +64,15 @@ def max_pool_backward(
     k: Context, gradient: Array, winners: Array, size: Sizes, window: Window
 ) -> Array:
     """Send each output's gradient to its winner, in an input of spatial `size`."""
-    if _is_global(window, size):
-        return k.xp.where(k.xp.arange(math.prod(size)).reshape(size) == winners, gradient, 0)
+    if _is_coarse_grid(window, size):
+        ones = (1,) * len(size)
+        cells = (*winners.shape[:2], *_interleaved(winners.shape[2:], ones))
+        numbers = k.xp.arange(math.prod(window.kernel)).reshape(_interleaved(ones, window.kernel))
+        shares = k.xp.where(numbers == winners.reshape(cells), gradient.reshape(cells), 0)
+        return shares.reshape(*winners.shape[:2], *size)
     taps = list(window.taps(size))
     disjoint = all(window.span(axis) <= stride for axis, stride in enumerate(window.stride))
-    covered = disjoint and all(
-        window.kernel[axis] * winners.shape[2 + axis] == n
-        and window.pads[axis][0] == 0
-        and window.kernel[axis] == window.stride[axis]
-        for axis, n in enumerate(size)
-    )
+    covered = _is_grid(window, size)
     # Masking the bits rather than the values keeps an infinite gradient from turning into NaN.
     bits = np.dtype(f"i{gradient.itemsize}")
 
@@ -180,6 +181,25 @@ def channel_sums(k: Context, x: Array) -> Array:
 
 def _is_global(window: Window, size: Sizes) -> bool:
     return window.kernel == size and max(window.dilation) == 1 and not any(map(any, window.pads))
+
+
+def _is_grid(window: Window, size: Sizes) -> bool:
+    """Whether every input lies in exactly one window, and no window reaches outside."""
+    return (
+        window.kernel == window.stride
+        and max(window.dilation) == 1
+        and not any(map(any, window.pads))
+        and not any(n % kernel for n, kernel in zip(size, window.kernel))
+    )
+
+
+def _is_coarse_grid(window: Window, size: Sizes) -> bool:
+    """Whether the windows are a reshaping of the input, and too large to go through tap by tap."""
+    return _is_global(window, size) or (math.prod(window.kernel) > 64 and _is_grid(window, size))
+
+
+def _interleaved(first: Sizes, second: Sizes) -> Sizes:
+    return tuple(n for pair in zip(first, second) for n in pair)
 
 
 def _reduce(k: Context, combine: Any, identity: float, x: Array, y: Array, window: Window) -> None:

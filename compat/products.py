@@ -21,7 +21,7 @@ def product(a: Array, b: Array, out: Array | None = None) -> Array:
     if a.size * b.shape[-1] < _WAKES_BLAS > b.size * a.shape[-2] or available_threads() == 1:
         return np.matmul(a, b, out=out)
     stack = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    rows, depth, columns = *a.shape[-2:], b.shape[-1]
+    (rows, depth), columns = a.shape[-2:], b.shape[-1]
     work = math.prod(stack) * max(rows, _LEAST_ROWS) * depth * max(columns, _LEAST_ROWS)
     parts = min(available_threads(), work // WORTH_A_THREAD)
     if parts <= 1:

@@ -26,16 +26,16 @@ Rounding: TypeAlias = Literal["round_prefer_floor", "round_prefer_ceil", "floor"
 
 
 class Sampling(NamedTuple):
-    """How an axis of `length` becomes one of `count`. The terms are those of ONNX's Resize.
+    """How an axis of `length` becomes one of `outputs`. The terms are those of ONNX's Resize.
 
     Two more methods serve adaptive pooling: "area" averages the inputs that an output overlaps,
     and "windows" lays them side by side, `widest_window` for each output, repeating the last.
     """
 
     length: int
-    count: int
+    outputs: int
     method: str  # nearest, linear, cubic, area or windows
-    scale: float | None = None  # count / length unless given
+    scale: float | None = None  # outputs / length unless given
     coordinates: str = "half_pixel"
     rounding: str = "round_prefer_floor"
     cubic_coefficient: float = -0.75
@@ -123,7 +123,7 @@ def _overlaps(length: int, count: int) -> tuple[Array, Array]:
 
 def _positions(sampling: Sampling) -> Array:
     """Where in the input each output lies."""
-    length, count, scale = sampling.length, sampling.count, sampling.scale
+    length, count, scale = sampling.length, sampling.outputs, sampling.scale
     outputs = np.arange(count, dtype=np.float64)
 
     def unscaled(values: Array) -> Array:

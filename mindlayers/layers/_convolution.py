@@ -88,8 +88,8 @@ class Conv1d(_Conv, type="Conv1d"):
 class Conv2d(_Conv, type="Conv2d"):
     """Convolution, as cross-correlation, over `(batch, in_channels, height, width)`.
 
-    `weight` is `(out_channels, in_channels / groups, *kernel_size)`. `padding` is a number for every
-    side, or for each axis a number or a `(before, after)`, or a name: `"valid"` for none, and
+    `weight` is `(out_channels, in_channels / groups, *kernel_size)`. `padding` is a number for
+    every side, or for each axis a number or a `(before, after)`, or a name: `"valid"` for none, and
     `"same"` for `ceil(size / stride)` outputs with an odd pixel after (`"same_lower"`: before).
 
     >>> import numpy as np
@@ -145,8 +145,8 @@ class ConvTranspose1d(_ConvTranspose, type="ConvTranspose1d"):
 class ConvTranspose2d(_ConvTranspose, type="ConvTranspose2d"):
     """The transpose of `Conv2d`: each input pixel adds a scaled kernel to the output.
 
-    `weight` is `(in_channels, out_channels / groups, *kernel_size)`. `padding` is cut off the output
-    and `output_padding` is added at its end. `"same"` gives `size * stride` outputs.
+    `weight` is `(in_channels, out_channels / groups, *kernel_size)`. `padding` is cut off the
+    output and `output_padding` is added at its end. `"same"` gives `size * stride` outputs.
     """
 
     _rank = 2

@@ -143,7 +143,7 @@ class AdaptiveAvgPool1d(_AdaptiveAvgPool, type="AdaptiveAvgPool1d"):
 
 
 class AdaptiveAvgPool2d(_AdaptiveAvgPool, type="AdaptiveAvgPool2d"):
-    """Average `(batch, channels, height, width)` down to `output_size`, in which None keeps an axis."""
+    """Average `(batch, channels, height, width)` down to `output_size`; None keeps an axis."""
 
     _rank = 2
 
@@ -169,7 +169,7 @@ class AdaptiveMaxPool1d(_AdaptiveMaxPool, type="AdaptiveMaxPool1d"):
 
 
 class AdaptiveMaxPool2d(_AdaptiveMaxPool, type="AdaptiveMaxPool2d"):
-    """Max-pool `(batch, channels, height, width)` down to `output_size`, where None keeps an axis."""
+    """Max-pool `(batch, channels, height, width)` down to `output_size`; None keeps an axis."""
 
     _rank = 2
 

@@ -38,7 +38,8 @@ class Upsample(Layer, type="Upsample"):
     def validate(self) -> None:
         if (self.size is None) == (self.scale_factor is None):
             raise SettingError(
-                f"expected either a size or a scale_factor, found {self.size} and {self.scale_factor}"
+                "expected either a size or a scale_factor, "
+                f"found {self.size} and {self.scale_factor}"
             )
         if self.mode in _RANKS:
             per_axis("size", self.size, _RANKS[self.mode])
@@ -96,7 +97,8 @@ class PixelShuffle(Layer, type="PixelShuffle"):
         r = self.upscale_factor
         if x.ndim < 3 or (known(x.shape[-3]) and x.shape[-3] % (r * r)):
             raise InputError(
-                f"expected an input of shape (..., a multiple of {r * r}, height, width), found {x.shape}"
+                f"expected an input of shape (..., a multiple of {r * r}, height, width), "
+                f"found {x.shape}"
             )
         *batch, channels, height, width = x.shape
         channels //= r * r

@@ -160,10 +160,10 @@ class SharedConv2d(_Shared, type="SharedConv2d"):
 class SharedDeconv2d(_Shared, type="SharedDeconv2d"):
     """The transpose of `SharedConv2d`: each position adds `weight` times the sum of its channels.
 
-    `weight` is `(output channels, *kernel_size)`, so `weight=encoder.weight` ties the two. The kernel
-    starts `offset` from the corner of `output_window`, and what lands in the margin is dropped. The
-    activation comes after all overlaps are added. `output_size` defaults to the least that holds
-    every kernel and the window.
+    `weight` is `(output channels, *kernel_size)`, so `weight=encoder.weight` ties the two. The
+    kernel starts `offset` from the corner of `output_window`, and what lands in the margin is
+    dropped. The activation comes after all overlaps are added. `output_size` defaults to the least
+    that holds every kernel and the window.
 
     >>> SharedDeconv2d(2, 1, (1, 2), weight=[[[4, 1]]]).predict([[[[1]], [[2]]]])
     array([[[[12.,  3.]]]], dtype=float32)

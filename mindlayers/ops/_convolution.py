@@ -157,7 +157,7 @@ def conv(
     dilation: SizesLike = 1,
     groups: int = 1,
 ) -> Tensor:
-    """Cross-correlate `(batch, in, *size)` with a weight `(out, in / groups, *kernel)`, in 1 to 3-D.
+    """Cross-correlate `(batch, in, *size)` with a weight `(out, in / groups, *kernel)`.
 
     `padding` is a number of zeros for every side, or for each axis a number or a `(before, after)`.
     `"same"` gives `ceil(size / stride)` outputs and puts an odd pixel after; `"same_lower"` puts it

@@ -7,7 +7,6 @@ import numpy as np
 
 from mindlayers._core.dims import Shape, known
 from mindlayers._core.op import op
-from mindlayers._core.shapes import same_shape
 from mindlayers._core.tensor import Tensor, TensorLike
 from mindlayers._dtypes import INTEGERS, Array
 from mindlayers._errors import InputError
@@ -63,7 +62,13 @@ def _pad(
     return y, [lambda g: kernels.pad_backward(k, g, every, mode)]
 
 
-@op(shape=same_shape, domain="any", style="movement")
+def _hold_margin_shape(x: Shape, margins: Pads) -> Shape:
+    if len(margins) != len(x) or any(known(n) and sum(pair) > n for n, pair in zip(x, margins)):
+        raise InputError(f"expected an input that holds the margins {margins}, found shape {x}")
+    return x
+
+
+@op(shape=_hold_margin_shape, domain="any", style="movement")
 def _hold_margin(k: Context, x: Array, *, margins: tuple[tuple[Count, Count], ...]) -> Any:
     """`x` itself, with the cells within `margins` of each axis's ends held constant."""
 

@@ -130,10 +130,10 @@ def resize(
     """Resize `axes`, by default those after batch and channels, to a `size` or by a `scale`.
 
     The options mean what those of ONNX's Resize do. `coordinates` says where an output lies in the
-    input and `rounding` which input is nearest. `exclude_outside` drops taps beyond the edges rather
-    than repeat the edge, and `antialias` widens the filter when shrinking. `aspect_ratio` can make
-    `size` a box to fit in or to cover. With `"tf_crop_and_resize"`, `region` is a `(start, stop)`
-    for each axis as fractions of it, and outputs beyond the input are `fill`.
+    input and `rounding` which input is nearest. `exclude_outside` drops taps beyond the edges
+    rather than repeat the edge, and `antialias` widens the filter when shrinking. `aspect_ratio`
+    can make `size` a box to fit in or to cover. With `"tf_crop_and_resize"`, `region` is a
+    `(start, stop)` for each axis as fractions of it, and outputs beyond the input are `fill`.
 
     >>> resize([[[0.0, 4.0]]], scale=2).numpy()
     array([[[0., 1., 3., 4.]]], dtype=float32)

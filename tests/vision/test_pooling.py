@@ -68,6 +68,11 @@ def test_a_window_of_more_taps_than_a_byte_counts():
     assert_maxima_match("MaxPool2d", (17, 3), {}, np.arange(800.0).reshape(1, 2, 20, 20))
 
 
+def test_a_grid_of_large_windows():
+    for seed in range(3):
+        assert_maxima_match("MaxPool2d", ((9, 10),), {}, Draws(seed).array(2, 3, 18, 30).round())
+
+
 def test_dilated_average_pooling():
     close(
         L.AvgPool1d(2, 1, dilation=2).predict(np.float64([[[1, 2, 5, 8]]])), np.float64([[[3, 5]]])
