@@ -23,7 +23,7 @@ class Upsample(Layer, type="Upsample"):
     `recompute_scale_factor` interpolates by the ratio of the whole sizes. `ops.resize` has more
     options.
 
-    >>> Upsample(scale_factor=2, mode="linear").predict([[[0.0, 4.0]]])
+    >>> Upsample(scale_factor=2, mode="linear").predict([[[0, 4]]])
     array([[[0., 1., 3., 4.]]], dtype=float32)
     """
 

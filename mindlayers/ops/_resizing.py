@@ -135,7 +135,7 @@ def resize(
     can make `size` a box to fit in or to cover. With `"tf_crop_and_resize"`, `region` is a
     `(start, stop)` for each axis as fractions of it, and outputs beyond the input are `fill`.
 
-    >>> resize([[[0.0, 4.0]]], scale=2).numpy()
+    >>> resize([[[0, 4]]], scale=2).numpy()
     array([[[0., 1., 3., 4.]]], dtype=float32)
     """
     return _resize(
