@@ -1,0 +1,212 @@
+"""What all optimisers share: groups, penalties, a schedule, and state that can be saved."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+from mindlayers._core import scope
+from mindlayers._core.layer import Layer
+from mindlayers._core.parameter import Parameter
+from mindlayers._core.random import NoiseStream
+from mindlayers._core.tape import Tape
+from mindlayers._core.tensor import Tensor, TensorLike
+from mindlayers._dtypes import Array
+from mindlayers._errors import SettingError
+from mindlayers.serialization.fields import Count
+from mindlayers.training._configured import Configured, Rate, Record, checked_argument
+from mindlayers.training._schedules import Schedule
+from mindlayers.training._slots import SlotTable
+
+Sources: TypeAlias = Layer | Tensor | Iterable[Layer | Tensor] | Mapping[Any, Tensor]
+Gradients: TypeAlias = Mapping[Tensor, TensorLike]
+
+
+class Outcome(NamedTuple):
+    """One evaluation of an objective.
+
+    `weight` is what its batch counts for when gradients are accumulated. A nonzero `halted`, which
+    stays on the device, forbids any change.
+    """
+
+    loss: Tensor
+    gradients: Gradients
+    weight: float = 1.0
+    halted: Array | None = None
+
+
+def tensors_in(sources: Any) -> list[Tensor]:
+    """The tensors that layers, tensors and collections of them stand for, each once."""
+    if isinstance(sources, Mapping):
+        sources = sources.values()
+    if isinstance(sources, Layer | Tensor | str) or not isinstance(sources, Iterable):
+        sources = [sources]
+    found: dict[int, Tensor] = {}
+    for source in sources:
+        if not isinstance(source, Layer | Tensor):
+            raise SettingError(f"expected layers or parameters, found {type(source).__name__}")
+        tensors: Sequence[Tensor] = source.parameters() if isinstance(source, Layer) else [source]
+        found.update((tensor._key, tensor) for tensor in tensors)
+    return list(found.values())
+
+
+class Group(Configured, type="Group"):
+    """Settings for some parameters, in place of their optimiser's. None leaves one as it is.
+
+    `parameters` is a layer, a parameter, or a collection of them. Where groups overlap, the last
+    that gives a setting decides it.
+
+    >>> from mindlayers.layers import Linear
+    >>> Group(Linear(2, 3).bias, weight_decay=0)
+    Group(parameters=(Parameter(shape=(3,), dtype='float32'),), weight_decay=0.0)
+    """
+
+    if TYPE_CHECKING:
+        parameters: Sources
+    else:
+        parameters: tuple[Tensor, ...]
+    _: KW_ONLY
+    lr: Rate | None = None
+    weight_decay: Rate | None = None
+    l1: Rate | None = None
+    l2: Rate | None = None
+
+    def _checked(self, name: str, value: Any) -> Any:
+        return super()._checked(name, tensors_in(value) if name == "parameters" else value)
+
+    def _validate(self) -> None:
+        self._keys = frozenset(tensor._key for tensor in tensors_in(self.parameters))
+
+    def _record(self) -> Record:
+        record = super()._record()
+        alive = [tensor for tensor in tensors_in(self.parameters) if tensor._data is not None]
+        record["settings"]["parameters"] = alive
+        return record
+
+
+class Optimizer(Configured):
+    """The base of the optimisers. Settings may be assigned at any time, as in `adam.lr = 1e-4`.
+
+    An optimiser takes no list of parameters: it updates whatever it is given gradients for.
+    `schedule` multiplies every rate. `l1` and `l2` add `l1 * sum(abs(w)) + l2 * sum(w ** 2)` to
+    what is minimised. `groups` give some parameters other settings.
+    """
+
+    lr: Rate = 1e-3
+    _: KW_ONLY
+    schedule: Schedule | None = None
+    groups: Sequence[Group] = ()
+    l1: Rate = 0.0
+    l2: Rate = 0.0
+
+    _saved = {"steps": Count, "updates": Count, "tensors": list[dict[str, Tensor]]}
+
+    def _start(self) -> None:
+        self._steps = self._updates = 0
+        self._slots = SlotTable()
+
+    def _checked(self, name: str, value: Any) -> Any:
+        if name == "lr" and isinstance(value, Layer | Iterable):
+            raise SettingError(
+                "expected the rate first: an optimiser takes no parameters, "
+                "and updates those that step() is given gradients for"
+            )
+        if name == "lr" and isinstance(value, Schedule):
+            raise SettingError("lr: expected a number; give a schedule beside it, as schedule=")
+        return super()._checked(name, value)
+
+    @property
+    def steps(self) -> int:
+        """How many steps have been taken, those that only accumulated or were skipped included."""
+        return self._steps
+
+    @property
+    def current_lr(self) -> float:
+        """The rate of the next update, which is `lr` times the schedule's factor."""
+        return self.lr * self._factor()
+
+    def parameters(self) -> list[Tensor]:
+        """Every tensor that this optimiser has stepped, in the order in which it met them."""
+        return self._slots.tensors()
+
+    def scale(self, loss: Tensor) -> Tensor:
+        """The value to differentiate: `loss` times the loss scale, if there is one."""
+        return loss
+
+    def step(self, gradients: Gradients) -> None:
+        """Update each tensor in the mapping that `Tape.gradients` gave."""
+        raise SettingError(
+            f"{type(self).__name__} evaluates the loss several times in a step: "
+            "call minimize(lambda: loss, parameters)"
+        )
+
+    def minimize(
+        self, objective: Callable[[], Tensor], sources: Sources, *, training: bool = False
+    ) -> Tensor:
+        """Take one step that lowers `objective()`, and give its value from before the step.
+
+        `sources` are layers, parameters or other tensors, such as inputs. `training` switches on
+        dropout and batch statistics.
+
+        >>> from mindlayers.training import SGD
+        >>> x = Tensor(3.0)
+        >>> SGD(lr=0.25).minimize(lambda: x * x, x).item(), x.item()
+        (9.0, 1.5)
+        """
+        tensors = tensors_in(sources)
+        first: list[Tape] = []
+
+        def evaluate() -> Outcome:
+            with Tape(training) as tape:
+                if first and (noise := first[0]._noise) is not None:
+                    tape._noise = NoiseStream(noise.seed, noise.step)
+                for tensor in tensors:
+                    if not isinstance(tensor, Parameter):
+                        tape.watch(tensor)
+                loss = objective()
+                scaled = self.scale(loss)
+                if first:
+                    tape._updates.clear()  # running statistics move once in a step
+                else:
+                    first.append(tape)
+            return Outcome(loss, tape.gradients(scaled, tensors))
+
+        return self._minimize(evaluate)
+
+    def _minimize(self, evaluate: Callable[[], Outcome]) -> Tensor:
+        raise SettingError("expected an optimiser such as SGD or Adam, found their base class")
+
+    def _rewind(self, steps: int, updates: int) -> None:
+        """Forget steps that a halted device did not take."""
+        self._steps, self._updates = steps, updates
+
+    def _factor(self) -> float:
+        if self.schedule is None:
+            return 1.0
+        factor = self.schedule.factor(self._updates)
+        if type(factor) is not float or not 0 <= factor < float("inf"):
+            factor = checked_argument(f"{type(self.schedule).__name__}.factor", factor, Rate)
+        return factor
+
+    def _setting(self, name: str, tensor: Tensor) -> float:
+        """A setting that groups may change, as it stands for one tensor."""
+        for group in reversed(self.groups):
+            if tensor._key in group._keys and (value := getattr(group, name)) is not None:
+                return float(value)
+        return float(getattr(self, name))
+
+    def _refuse_open_tape(self) -> None:
+        if scope.tape.get() is not None:
+            raise SettingError(
+                f"{type(self).__name__}: expected the step after the tape's with block, "
+                "found it inside"
+            )
+
+    @property
+    def _tensors(self) -> list[Record]:
+        return self._slots.records()
+
+    def _set_state(self, state: Record) -> None:
+        self._slots.restore(state.pop("tensors"))
+        super()._set_state(state)

@@ -1,0 +1,148 @@
+"""Schedules, which multiply an optimiser's rates by a factor that changes as it works."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import KW_ONLY
+from typing import Any, Literal
+
+from mindlayers._errors import SettingError
+from mindlayers.serialization.fields import Count, Size
+from mindlayers.training._configured import Configured, Fraction, Rate
+
+
+class Schedule(Configured):
+    """The base of schedules. One of your own is fields and `factor`, and is saved like a layer.
+
+    >>> class InverseRoot(Schedule, type="example.InverseRoot"):
+    ...     scale: float = 1.0
+    ...     def factor(self, update):
+    ...         return (1 + update / self.scale) ** -0.5
+    >>> InverseRoot().factor(3)
+    0.5
+    """
+
+    def factor(self, update: int) -> float:
+        """What the rates are multiplied by in an update, counted from 0."""
+        raise SettingError(f"{type(self).__name__}: expected the class to define factor()")
+
+    def _plateau(self) -> "PlateauSchedule | None":
+        """The part of this schedule that follows a score."""
+        return None
+
+
+class StepSchedule(Schedule, type="StepSchedule"):
+    """Multiply by `gamma` after every `step_size` updates.
+
+    >>> [StepSchedule(2, gamma=0.5).factor(update) for update in range(5)]
+    [1.0, 1.0, 0.5, 0.5, 0.25]
+    """
+
+    step_size: Size
+    gamma: Fraction = 0.1
+
+    def factor(self, update: int) -> float:
+        return self.gamma ** (update // self.step_size)
+
+
+class CosineSchedule(Schedule, type="CosineSchedule"):
+    """Fall from 1 to `final` along half a cosine in `steps` updates, and stay there.
+
+    >>> [CosineSchedule(2).factor(update) for update in range(4)]
+    [1.0, 0.5, 0.0, 0.0]
+    """
+
+    steps: Size
+    final: Rate = 0.0
+
+    def factor(self, update: int) -> float:
+        height = (1 + math.cos(math.pi * min(update / self.steps, 1))) / 2
+        return self.final + (1 - self.final) * height
+
+
+class WarmupSchedule(Schedule, type="WarmupSchedule"):
+    """Rise evenly to 1 in `steps` updates. `then` starts from its own beginning after them.
+
+    >>> [WarmupSchedule(2, then=StepSchedule(1, 0.5)).factor(update) for update in range(4)]
+    [0.5, 1.0, 1.0, 0.5]
+    """
+
+    steps: Count
+    then: Schedule | None = None
+
+    def factor(self, update: int) -> float:
+        if update < self.steps:
+            return (update + 1) / self.steps
+        return 1.0 if self.then is None else self.then.factor(update - self.steps)
+
+    def _plateau(self) -> "PlateauSchedule | None":
+        return None if self.then is None else self.then._plateau()
+
+
+class PlateauSchedule(Schedule, type="PlateauSchedule"):
+    """Multiply by `gamma` when a score has not improved for more than `patience` observations.
+
+    A score improves when it beats the best by the share `threshold`. The factor never falls below
+    `minimum`, and rests for `cooldown` observations after each cut. A trainer reports `monitor`
+    after each epoch, which is by default "val_loss", or "loss" without validation. A loop of your
+    own calls `observe`.
+
+    >>> schedule = PlateauSchedule(gamma=0.5, patience=1)
+    >>> for score in (1.0, 1.1, 1.2):
+    ...     schedule.observe(score)
+    >>> schedule.factor(0)
+    0.5
+    """
+
+    gamma: Fraction = 0.1
+    patience: Count = 10
+    _: KW_ONLY
+    threshold: Rate = 1e-4
+    cooldown: Count = 0
+    minimum: Fraction = 0.0
+    monitor: str | None = None
+    mode: Literal["auto", "min", "max"] = "auto"
+
+    _saved = {"factor": Fraction, "best": float | None, "waited": Count, "resting": Count}
+
+    def _start(self) -> None:
+        self._factor = 1.0
+        self._best: float | None = None
+        self._waited = self._resting = 0
+
+    def factor(self, update: int) -> float:
+        return self._factor
+
+    def observe(self, score: Any) -> None:
+        """Take the latest score."""
+        score = float(score)
+        margin = self.threshold * abs(self._best or 0)
+        if improves(score, self._best, margin, self.mode, self.monitor):
+            self._best, self._waited = score, 0
+        else:
+            self._waited += 1
+        if self._resting:
+            self._resting, self._waited = self._resting - 1, 0
+        if self._waited > self.patience:
+            self._factor = max(self._factor * self.gamma, self.minimum)
+            self._resting, self._waited = self.cooldown, 0
+
+    def _plateau(self) -> "PlateauSchedule":
+        return self
+
+
+def improves(score: float, best: float | None, margin: float, mode: str, name: str | None) -> bool:
+    """Whether `score` beats `best`. In mode "auto", an accuracy should rise and all else fall."""
+    if best is None:
+        return not math.isnan(score)
+    rising = mode == "max" or (mode == "auto" and "accuracy" in (name or ""))
+    return score > best + margin if rising else score < best - margin
+
+
+def monitored(name: str | None, scores: Mapping[str, Any]) -> str:
+    """The name of the score to follow, which must be among `scores`."""
+    if name is None:
+        return "val_loss" if "val_loss" in scores else "loss"
+    if name not in scores:
+        hint = "; give fit() some validation data" if name.removeprefix("val_") in scores else ""
+        raise SettingError(f"monitor: expected one of {', '.join(scores)}, found {name!r}{hint}")
+    return name

@@ -1,0 +1,112 @@
+"""An optimiser's arrays for each tensor. They die with the tensor or with the optimiser."""
+
+import weakref
+from typing import Any
+
+import numpy as np
+
+from mindlayers._backends import Backend
+from mindlayers._core.parameter import Parameter
+from mindlayers._core.tensor import Tensor, own_copy
+from mindlayers._dtypes import FLOATS, Array
+from mindlayers._errors import SettingError
+from mindlayers.training._configured import Record
+
+# Plain tensors have no room for attachments, so theirs are kept here by key.
+_of_plain_tensors: dict[int, dict[Any, Any]] = {}
+
+
+def working_dtype(tensor: Tensor) -> str:
+    """The type of a tensor's moments and of the arithmetic that updates it."""
+    return "float64" if tensor._dtype == "float64" else "float32"
+
+
+def writable(tensor: Tensor, backend: Backend) -> Array:
+    """The tensor's own array, made fit to be updated in place."""
+    data = tensor._on(backend)
+    if not data.flags.c_contiguous or not getattr(data.flags, "writeable", True):
+        tensor._data = data = data.copy(order="C")
+    return data
+
+
+def note_change(tensor: Tensor) -> None:
+    if isinstance(tensor, Parameter):
+        tensor._changed()
+
+
+class Slots(dict[str, Array]):
+    """One tensor's arrays by name. Each is made on first use, and follows device and precision."""
+
+    def like(self, name: str, tensor: Tensor, backend: Backend, fill: float = 0.0) -> Array:
+        dtype = working_dtype(tensor)
+        found = self.get(name)
+        if found is None:
+            found = backend.xp.full(tensor.shape, fill, dtype)
+        self[name] = found = backend.adopt(found).astype(dtype, copy=False)
+        return found
+
+    def counter(self, backend: Backend) -> Array:
+        found = self.get("step")
+        found = backend.xp.zeros(1, np.int64) if found is None else backend.adopt(found)
+        self["step"] = found
+        return found
+
+
+class SlotTable:
+    """The slots of every tensor that one optimiser has met, in the order of meeting."""
+
+    def __init__(self) -> None:
+        self._tensors: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+
+    def of(self, tensor: Tensor) -> Slots:
+        attachments = _attachments(tensor)
+        by_table = attachments.get(SlotTable)
+        if by_table is None:
+            by_table = attachments[SlotTable] = weakref.WeakKeyDictionary()
+        slots: Slots | None = by_table.get(self)
+        if slots is None:
+            slots = by_table[self] = Slots()
+            self._tensors[tensor._key] = tensor
+        return slots
+
+    def tensors(self) -> list[Tensor]:
+        return [tensor for tensor in self._tensors.values() if tensor._data is not None]
+
+    def records(self) -> list[Record]:
+        return [
+            {"of": tensor, **{name: Tensor._wrap(a) for name, a in sorted(self.of(tensor).items())}}
+            for tensor in self.tensors()
+        ]
+
+    def restore(self, records: list[dict[str, Tensor]]) -> None:
+        for number, record in enumerate(records):
+            tensor = record.get("of")
+            if tensor is None or tensor.dtype not in FLOATS or tensor._key in self._tensors:
+                raise SettingError(f"tensors.{number}: expected 'of' to be a new tensor of floats")
+            slots = self.of(tensor)
+            for name, value in record.items():
+                if name != "of":
+                    _check_slot(f"tensors.{number}.{name!r:.40}", name == "step", value, tensor)
+                    slots[name] = own_copy(value._data, value.dtype)
+
+
+def _check_slot(place: str, is_counter: bool, value: Tensor, tensor: Tensor) -> None:
+    shape, dtypes = ((1,), ["int64"]) if is_counter else (tensor.shape, ["float32", "float64"])
+    if value.shape != shape or value.dtype not in dtypes:
+        raise SettingError(
+            f"{place}: expected {' or '.join(dtypes)} of shape {shape}, "
+            f"found {value.dtype} of shape {value.shape}"
+        )
+    if is_counter and value.item() < 0:
+        raise SettingError(f"{place}: expected a count, found {value.item()}")
+
+
+def _attachments(tensor: Tensor) -> dict[Any, Any]:
+    if isinstance(tensor, Parameter):
+        return tensor._attachments
+    if tensor._key not in _of_plain_tensors:
+        # An op's result may share its memory with the caller's array, which must not change.
+        tensor._data, tensor._origin = own_copy(tensor._data, tensor._dtype), None
+        _of_plain_tensors[tensor._key] = {}
+        weakref.finalize(tensor, _of_plain_tensors.pop, tensor._key)
+    return _of_plain_tensors[tensor._key]
