@@ -1,0 +1,47 @@
+"""Sums between cards through NCCL, which is optional."""
+
+from typing import Any
+
+import cupy
+
+from mindlayers._dtypes import Array
+
+
+def card_count() -> int:
+    return int(cupy.cuda.runtime.getDeviceCount())
+
+
+def card_address(index: int) -> str:
+    """What tells a machine's cards apart, however `CUDA_VISIBLE_DEVICES` numbers them."""
+    return str(cupy.cuda.Device(index).pci_bus_id)
+
+
+def _library() -> Any:
+    try:
+        from cupy.cuda import nccl
+    except ImportError:
+        return None
+    return nccl if nccl.available else None
+
+
+def available() -> bool:
+    return _library() is not None
+
+
+def new_token() -> object:
+    """What one rank makes and all ranks need, to form a ring."""
+    return _library().get_unique_id()
+
+
+class Ring:
+    def __init__(self, index: int, count: int, token: object, rank: int) -> None:
+        self._nccl = _library()
+        with cupy.cuda.Device(index):
+            self._communicator = self._nccl.NcclCommunicator(count, token, rank)
+
+    def add_in_place(self, flat: Array) -> None:
+        """Queue the sum of a contiguous float32 or float64 array on the current stream."""
+        kind = self._nccl.NCCL_FLOAT64 if flat.dtype == "float64" else self._nccl.NCCL_FLOAT32
+        stream = cupy.cuda.get_current_stream().ptr
+        address = flat.data.ptr
+        self._communicator.allReduce(address, address, flat.size, kind, self._nccl.NCCL_SUM, stream)

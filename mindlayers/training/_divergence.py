@@ -1,0 +1,94 @@
+"""Finding where a loss stopped being finite."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from mindlayers._backends import current_backend, to_host
+from mindlayers._core import walk
+from mindlayers._core.layer import Layer
+from mindlayers._core.random import NoiseStream
+from mindlayers._core.structure import leaves
+from mindlayers._core.tape import Tape
+from mindlayers._core.tensor import Tensor
+from mindlayers._dtypes import INEXACT, Array
+from mindlayers._errors import MindLayersError
+from mindlayers.training._samples import Samples, apply
+
+
+class DivergedError(MindLayersError, FloatingPointError):
+    """Training stopped because the loss or a weight is no longer finite. `step` counts from 1."""
+
+    step = 0
+
+
+def diverged(step: int, finding: str) -> DivergedError:
+    error = DivergedError(f"step {step}: {finding}")
+    error.step = step
+    return error
+
+
+def is_finite(tensor: Tensor) -> bool:
+    backend = current_backend()
+    return tensor.dtype not in INEXACT or bool(
+        to_host(backend.xp.asarray(backend.xp.isfinite(tensor._on(backend)).all()))
+    )
+
+
+def weights_not_finite(layer: Layer) -> list[str]:
+    named = layer.named_parameters().items()
+    return [name for name, weight in named if weight.trainable and not is_finite(weight)]
+
+
+def find_cause(
+    model: Layer, loss: Layer, samples: Samples, rows: Array, noise: NoiseStream
+) -> str | None:
+    """Run a batch again, changing nothing, and name the first layer that leaves the numbers."""
+    columns = samples.take(rows)
+    inputs, targets = samples.split(columns)
+    failed: list[tuple[str, Layer]] = []
+    with Tape(training=True) as tape, _noting_failures(model, failed):
+        tape._noise = noise
+        value = loss(apply(model, inputs), targets)
+        tape._updates.clear()
+    if is_finite(value):
+        return None
+    if failed:
+        path, layer = failed[0]
+        place = f" at {path!r}" if path else ""
+        finding = f"the first layer whose output is not finite is {layer._describe()}{place}"
+        if weights := weights_not_finite(layer):
+            finding += f", whose {weights[0]!r} is not finite"
+    else:
+        finding = f"the first output that is not finite is that of the loss, {loss._describe()}"
+    for name, column in zip(samples.names, columns):
+        finite = np.isfinite(column).reshape(len(rows), -1).all(axis=1)
+        if not finite.all():
+            return f"{finding}; row {rows[finite.argmin()]} of {name} is not finite"
+    return finding
+
+
+@contextmanager
+def _noting_failures(model: Layer, failed: list[tuple[str, Layer]]) -> Iterator[None]:
+    def watched(path: str, layer: Layer) -> Callable[..., Any]:
+        forward = layer.forward
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            outputs = forward(*args, **kwargs)
+            if not all(is_finite(leaf) for leaf in leaves(outputs) if isinstance(leaf, Tensor)):
+                failed.append((path, layer))
+            return outputs
+
+        return run
+
+    # Shadowing `forward` for this one pass spares every other call the cost of a hook.
+    parts = [(path, part) for path, part in walk.walk(model) if isinstance(part, Layer)]
+    try:
+        for path, layer in parts:
+            layer.__dict__["forward"] = watched(path, layer)
+        yield
+    finally:
+        for _, layer in parts:
+            layer.__dict__.pop("forward", None)

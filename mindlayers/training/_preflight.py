@@ -1,0 +1,91 @@
+"""Checks that refuse a run before its first step."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from mindlayers._core.layer import Layer
+from mindlayers._dtypes import Array
+from mindlayers._errors import InputError
+from mindlayers.training._samples import Samples, apply
+from mindlayers.training._scores import Scorer
+
+_TRIAL_ROWS = 2
+_SCANNED_AT_ONCE = 1 << 20  # values
+
+
+def check_data(model: Layer, scorer: Scorer, samples: Samples, scan_labels: bool) -> None:
+    """Try the model and the loss on two rows, and then the loss on every label that may be bad.
+
+    The loss is the judge, so this serves losses of the user's own too.
+    """
+    rows = np.arange(min(_TRIAL_ROWS, samples.size))
+    columns = list(samples.take(rows))
+    inputs, targets = samples.split(columns)
+    outputs = apply(model, inputs)
+    if scan_labels:
+        for place, value, row in _suspects(samples, columns[samples.input_count :]):
+            fault = _fault(scorer, samples, outputs, columns, place, value)
+            if fault is not None:
+                raise InputError(f"{samples.names[place]}, row {row}: {fault}")
+    scorer.score(outputs, targets, len(rows))
+
+
+def _fault(
+    scorer: Scorer, samples: Samples, outputs: Any, columns: list[Array], place: int, value: Any
+) -> str | None:
+    """Why the loss refuses `value` in one column of targets, if it is the value that is wrong."""
+
+    def loss_with(filling: Any) -> float:
+        trial = [np.zeros_like(column) for column in columns]
+        trial[place] = np.full_like(columns[place], filling)
+        return float(scorer.loss_of(outputs, samples.split(trial)[1]))
+
+    try:
+        neutral = loss_with(0)
+    except InputError:
+        return None  # a wrong shape or the like, which the real labels will show
+    try:
+        loss = loss_with(value)
+    except InputError as error:
+        return str(error)
+    if not np.isfinite(value) and math.isfinite(neutral) and not math.isfinite(loss):
+        return f"expected a finite target, found {value}"
+    return None
+
+
+def _suspects(samples: Samples, trial: list[Array]) -> Iterator[tuple[int, Any, int]]:
+    """`(column, value, row)` for each column's extreme values, and for one that is not finite.
+
+    There are two of each extreme, as one may be the label that the loss ignores.
+    """
+    width = max(1, sum(column[0].size for column in trial))
+    step = max(1, _SCANNED_AT_ONCE // width) if samples.in_memory else 64
+    found: list[dict[Any, int]] = [{} for _ in trial]
+    for rows in samples.in_order(0, samples.size, step):
+        for first_rows, column in zip(found, samples.take_targets(rows)):
+            values = column.reshape(-1)
+            for value, index in _extremes(values):
+                first_rows.setdefault(value, int(rows[index * len(rows) // values.size]))
+    for place, first_rows in enumerate(found, samples.input_count):
+        finite = sorted(value for value in first_rows if math.isfinite(value))
+        odd = [value for value in first_rows if not math.isfinite(value)]
+        for value in sorted({*finite[:2], *finite[-2:], *odd[:1]}, key=first_rows.__getitem__):
+            yield place, value, first_rows[value]
+
+
+def _extremes(values: Array) -> Iterator[tuple[Any, int]]:
+    if not values.size or values.dtype.kind not in "iuf":
+        return
+    low, high = values.min(), values.max()
+    if values.dtype.kind == "f" and not np.isfinite([low, high]).all():
+        index = int(np.isfinite(values).argmin())
+        yield values[index].item(), index
+        return
+    picked = [low, high]
+    if values.dtype.kind != "f" and (inner := values[(values > low) & (values < high)]).size:
+        picked += [inner.min(), inner.max()]
+    for value in picked:
+        yield value.item(), int((values == value).argmax())

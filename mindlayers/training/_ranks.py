@@ -1,0 +1,77 @@
+"""The processes that share a run. The base class is a process on its own."""
+
+import os
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import TypeVar
+
+from mindlayers._core.tensor import Tensor
+from mindlayers._dtypes import Array
+from mindlayers.training._configured import checked_argument
+
+T = TypeVar("T")
+
+
+class Ranks:
+    rank = 0
+    count = 1
+
+    def share(self, rows: int, least: int = 1) -> slice:
+        """This rank's part of some rows. Parts have `least` rows or more, so some may be empty."""
+        parts = max(1, min(self.count, rows // least))
+        rank = min(self.rank, parts)
+        return slice(rows * rank // parts, min(rows, rows * (rank + 1) // parts))
+
+    def together(self, purpose: str, work: Callable[[], T]) -> list[T]:
+        """Each rank's result of `work`, in order. If any rank fails, all raise."""
+        return [work()]
+
+    def in_lockstep(self) -> AbstractContextManager[None]:
+        """A block of collective calls, in which an error on one rank ends the job."""
+        return nullcontext()
+
+    def gather(self, value: T) -> list[T]:
+        return [value]
+
+    def add_numbers(self, numbers: list[float]) -> list[float]:
+        return numbers
+
+    def add_arrays(self, arrays: Sequence[Array], gains: Sequence[float]) -> list[Array]:
+        """The sums over ranks of float32 or float64 arrays on the device, each times its gain."""
+        return [array * gain for array, gain in zip(arrays, gains)]
+
+    def copy_from_first(self, tensors: Sequence[Tensor]) -> None:
+        """Give every rank the first one's values."""
+
+    def write_once(self, step: int, write: Callable[[], object]) -> None:
+        """Only the first rank writes. Another that calls this waits for it."""
+        write()
+
+
+ALONE = Ranks()
+
+
+def ranks_for(distributed: bool) -> Ranks:
+    if not checked_argument("distributed", distributed, bool):
+        return ALONE
+    from mindlayers.training._mpi import world
+
+    return world()
+
+
+def rank() -> int:
+    """This process's number in its MPI job, from 0. Outside a job it is 0."""
+    if launched_count() == 1 and "mpi4py.MPI" not in sys.modules and "PMIX_RANK" not in os.environ:
+        return 0
+    from mindlayers.training._mpi import mpi
+
+    return int(mpi().COMM_WORLD.rank)
+
+
+def launched_count() -> int:
+    """How many ranks the launcher says that it started."""
+    for name in ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE"):
+        if os.environ.get(name, "").isdecimal():
+            return int(os.environ[name])
+    return 1

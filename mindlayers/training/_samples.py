@@ -1,0 +1,214 @@
+"""Users' data, in any of its forms, as rows that can be taken in batches."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mindlayers._backends import to_host
+from mindlayers._core.tensor import Tensor, as_array
+from mindlayers._dtypes import Array
+from mindlayers._errors import InputError
+
+Columns = tuple[Array, ...]
+
+
+class Form(NamedTuple):
+    """How some arrays were given: alone (None), as a tuple of so many, or as a dict by name."""
+
+    keys: int | tuple[str, ...] | None
+
+    @classmethod
+    def of(cls, value: Any) -> tuple["Form", list[Any]]:
+        if isinstance(value, Mapping):
+            return cls(tuple(value)), list(value.values())
+        return (cls(len(value)), list(value)) if isinstance(value, tuple) else (cls(None), [value])
+
+    def names(self, stem: str) -> list[str]:
+        if self.keys is None:
+            return [stem]
+        keys = range(self.keys) if isinstance(self.keys, int) else self.keys
+        return [f"{stem}[{key!r}]" for key in keys]
+
+    def build(self, arrays: Sequence[Any]) -> Any:
+        if self.keys is None:
+            return arrays[0]
+        return tuple(arrays) if isinstance(self.keys, int) else dict(zip(self.keys, arrays))
+
+
+def apply(function: Any, inputs: Any) -> Any:
+    """Call a model on one input, a tuple of them, or a dict of them."""
+    if isinstance(inputs, dict):
+        return function(**inputs)
+    return function(*inputs) if isinstance(inputs, tuple) else function(inputs)
+
+
+class Samples:
+    """`size` rows. A batch is a flat tuple of columns: the inputs, and then the targets."""
+
+    size: int
+    names: list[str]
+    input_count: int
+    in_memory = True
+
+    def _describe(self, inputs: Form, targets: Form, prefix: str) -> None:
+        self._inputs, self._targets = inputs, targets
+        self.names = inputs.names(f"{prefix}x")
+        self.input_count = len(self.names)
+        self.names += targets.names(f"{prefix}y")
+        if not self.input_count:
+            raise InputError(f"expected at least one array as {prefix}x, found none")
+
+    def take(self, rows: Array) -> Columns:
+        raise NotImplementedError
+
+    def take_targets(self, rows: Array) -> Columns:
+        return self.take(rows)[self.input_count :]
+
+    def split(self, columns: Sequence[Any]) -> tuple[Any, Any]:
+        """Inputs and targets in the forms in which they were given."""
+        count = self.input_count
+        return self._inputs.build(columns[:count]), self._targets.build(columns[count:])
+
+    def in_order(self, start: int, stop: int, batch_size: int) -> Iterator[Array]:
+        for first in range(start, stop, batch_size):
+            yield np.arange(first, min(first + batch_size, stop))
+
+
+class _Parallel(Samples):
+    """Inputs and targets that are each indexed by row."""
+
+    def __init__(self, x: Any, y: Any, prefix: str) -> None:
+        targets, target_parts = (Form(0), []) if y is None else Form.of(y)
+        if isinstance(x, list) and target_parts and _is_list_of_inputs(x, target_parts[0]):
+            x = tuple(x)
+        inputs, parts = Form.of(x)
+        self._describe(inputs, targets, prefix)
+        self._columns = list(map(_column, parts + target_parts, self.names))
+        self.size = len(self._columns[0])
+        self.in_memory = all(isinstance(c, np.ndarray) for c in self._columns[self.input_count :])
+        for name, column in zip(self.names, self._columns):
+            if len(column) != self.size:
+                raise InputError(
+                    f"expected {name} to have {self.size:,} rows like {self.names[0]}, "
+                    f"found {len(column):,}"
+                )
+
+    def take(self, rows: Array) -> Columns:
+        return self._take(rows, 0)
+
+    def take_targets(self, rows: Array) -> Columns:
+        return self._take(rows, self.input_count)
+
+    def _take(self, rows: Array, first: int) -> Columns:
+        return tuple(
+            as_array(column[rows])
+            if isinstance(column, np.ndarray)
+            else _stacked([column[row] for row in rows.tolist()], rows, name)
+            for name, column in zip(self.names[first:], self._columns[first:])
+        )
+
+
+class _Pairs(Samples):
+    """A data set whose items are `(x, y)`, or `(x1, x2, ..., y)`."""
+
+    in_memory = False
+
+    def __init__(self, items: Any, prefix: str) -> None:
+        self._items, self._prefix = items, prefix
+        self.size = _length(items, f"{prefix}data")
+        self._forms = self._item(0)[:2]
+        self._describe(*self._forms, prefix)
+
+    def _item(self, row: int) -> tuple[Form, Form, list[Any]]:
+        item = self._items[row]
+        if not isinstance(item, tuple | list) or len(item) < 2:
+            raise InputError(
+                f"expected {self._prefix}targets as y, or data whose items are (input, target), "
+                f"found {type(item).__name__} as item {row}"
+            )
+        inputs, parts = Form.of(item[0] if len(item) == 2 else tuple(item[:-1]))
+        targets, target_parts = Form.of(item[-1])
+        return inputs, targets, parts + target_parts
+
+    def take(self, rows: Array) -> Columns:
+        items = []
+        for row in rows.tolist():
+            inputs, targets, parts = self._item(row)
+            if (inputs, targets) != self._forms:
+                found = inputs.names("x") + targets.names("y")
+                raise InputError(f"expected item {row} to hold {self.names}, found {found}")
+            items.append(parts)
+        return tuple(_stacked(parts, rows, name) for name, parts in zip(self.names, zip(*items)))
+
+
+def labelled(x: Any, y: Any, prefix: str = "") -> Samples:
+    """Inputs with targets: `y`, or else the last part of each item of `x`."""
+    if y is not None:
+        return _Parallel(x, y, prefix)
+    if isinstance(x, Mapping | np.ndarray) or (
+        isinstance(x, tuple) and not all(isinstance(item, tuple | list) for item in x)
+    ):
+        raise InputError(
+            f"expected {prefix}targets as y, or data whose items are (input, target), "
+            f"found only a {type(x).__name__} of inputs"
+        )
+    return _Pairs(x, prefix)
+
+
+def unlabelled(x: Any) -> Samples:
+    return _Parallel(x, None, "")
+
+
+def _is_list_of_inputs(x: list[Any], target: Any) -> bool:
+    """Whether a list holds whole arrays, as in `fit([images, sizes], y)`, and not samples."""
+    rows = len(target) if hasattr(target, "__len__") and getattr(target, "ndim", 1) else None
+    return 0 < len(x) != rows and all(getattr(a, "shape", ())[:1] == (rows,) for a in x)
+
+
+def _length(data: Any, name: str) -> int:
+    try:
+        size = len(data) if hasattr(data, "__getitem__") and not isinstance(data, str) else None
+    except TypeError:
+        size = None
+    if size is None:
+        raise InputError(
+            f"expected {name} to be an array, or to have a length and be indexable by row, "
+            f"found {type(data).__name__} {data!r:.40}"
+        )
+    if not size:
+        raise InputError(f"expected {name} to have at least one row, found it empty")
+    return size
+
+
+def _on_host(value: Any) -> Array:
+    return value._host_view() if isinstance(value, Tensor) else to_host(as_array(value))
+
+
+def _column(data: Any, name: str) -> Any:
+    """A NumPy array, unless `data` may read its rows on demand. Mapped arrays stay mapped."""
+    _length(data, name)
+    library = type(data).__module__.partition(".")[0]
+    try:
+        if isinstance(data, np.ndarray):
+            as_array(data[:1])
+            return np.asarray(data)
+        whole = isinstance(data, list | range | Tensor)
+        return _on_host(data) if whole or library in ("torch", "cupy", "pandas", "polars") else data
+    except InputError as error:
+        raise InputError(f"{name}: {error}") from None
+
+
+def _stacked(values: Sequence[Any], rows: Array, name: str) -> Array:
+    arrays: list[Array] = []
+    for row, value in zip(rows, values):
+        try:
+            arrays.append(_on_host(value))
+        except InputError as error:
+            raise InputError(f"{name}, row {row}: {error}") from None
+        if arrays[-1].shape != arrays[0].shape:
+            raise InputError(
+                f"{name}, row {row}: expected shape {arrays[0].shape} like row {rows[0]}, "
+                f"found {arrays[-1].shape}"
+            )
+    return np.stack(arrays)
