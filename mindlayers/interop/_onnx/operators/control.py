@@ -1,0 +1,80 @@
+"""Branches and sequences, which are worked out on import: a graph is a straight line of calls."""
+
+from itertools import accumulate
+from typing import Any
+
+from mindlayers import ops
+from mindlayers._core.shapes import checked_axis
+from mindlayers.interop._onnx.call import Call, operator
+from mindlayers.interop._onnx.model import Known, Unsupported
+from mindlayers.interop._onnx.operators.axes import fixed
+from mindlayers.interop._onnx.operators.shaping import pieces
+
+
+@operator("If")
+def _if(call: Call) -> Any:
+    run, condition = call.conversion.run, call.input(0)
+    if isinstance(condition, Known):
+        return tuple(run(call["then_branch" if call.number(0) else "else_branch"], {}))
+    raise Unsupported("its condition has to follow from constants and fixed sizes")
+
+
+def _items(call: Call) -> list[Any]:
+    if not isinstance(call.input(0), list):
+        raise Unsupported("expected a sequence, found a tensor")
+    return list(call.input(0))
+
+
+def _position(call: Call, position: int, default: int = 0) -> int:
+    place = call.number(position, default=default)
+    if not isinstance(place, int):
+        raise Unsupported("the position in the sequence has to be a constant")
+    return place
+
+
+@operator("SequenceConstruct", "SequenceEmpty")
+def _sequence(call: Call) -> Any:
+    return list(call.inputs)
+
+
+@operator("SequenceAt")
+def _sequence_at(call: Call) -> Any:
+    return _items(call)[_position(call, 1)]
+
+
+@operator("SequenceInsert")
+def _sequence_insert(call: Call) -> Any:
+    items = _items(call)
+    items.insert(_position(call, 2, len(items)), call.input(1))
+    return items
+
+
+@operator("SequenceErase")
+def _sequence_erase(call: Call) -> Any:
+    items = _items(call)
+    del items[_position(call, 1, -1)]
+    return items
+
+
+@operator("SequenceLength")
+def _sequence_length(call: Call) -> Any:
+    return Known.of(len(_items(call)), "int64")
+
+
+@operator("ConcatFromSequence")
+def _concatenate_sequence(call: Call) -> Any:
+    join = ops.stack if call["new_axis"] else ops.concatenate
+    return join(list(map(call.as_tensor, _items(call))), call["axis"])
+
+
+@operator("SplitToSequence")
+def _split_to_sequence(call: Call) -> Any:
+    x = call.tensor()
+    axis = checked_axis(call["axis"], x.shape)
+    if call.has(1) and call.input(1).ndim:
+        return list(pieces(x, axis, list(accumulate(call.numbers(1) or ()))[:-1]))
+    step, length = call.number(1, default=1), x.shape[axis]
+    if not fixed(step, length):
+        raise Unsupported("the number of pieces has to follow from constants and fixed sizes")
+    parts = pieces(x, axis, list(range(step, length, step))) if length else ()
+    return [p if call.has(1) or call["keepdims"] else ops.squeeze(p, axis) for p in parts]

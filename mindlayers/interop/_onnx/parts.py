@@ -1,0 +1,90 @@
+"""The parameters and layers that an import makes, and the names that they get."""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mindlayers._core.layer import Layer
+from mindlayers._core.parameter import Parameter
+from mindlayers.interop._onnx.model import Known
+
+_WEIGHT_SUFFIX = re.compile(
+    r"(.+?)[._/](weights?|bias(es)?|kernel|gamma|beta|scale|running_mean|running_var|[wWbB])"
+)
+_BLOCK = 64
+
+
+class Parts:
+    def __init__(self) -> None:
+        self._names: dict[int, str] = {}  # by id: what the model itself calls a part
+        self._made: dict[Any, Layer | Parameter] = {}
+
+    def parameter(self, known: Known) -> Parameter:
+        """The one parameter that holds these values. Only floats are trainable."""
+        if "parameter" not in known.forms:
+            known.array = _owned(known.array)
+            made = known.forms["parameter"] = Parameter._wrap(known.array, known.dtype)
+            self._made[id(made)], self._names[id(made)] = made, known.name
+        parameter: Parameter = known.forms["parameter"]
+        return parameter
+
+    def layer(self, kind: type[Layer], scope: str, settings: dict[str, Any]) -> Layer:
+        """A layer, or the same one again where a model applies its weights twice."""
+        weights = [value for value in settings.values() if isinstance(value, Parameter)]
+        described = {k: id(v) if isinstance(v, Parameter) else v for k, v in settings.items()}
+        key = (kind, repr(described)) if weights else object()
+        if key not in self._made:
+            layer = self._made[key] = kind(**settings)
+            owners = (_WEIGHT_SUFFIX.fullmatch(self._names.get(id(w), "")) for w in weights)
+            self._names[id(layer)] = next((m[1] for m in owners if m), "") or _within(scope, layer)
+        made = self._made[key]
+        assert isinstance(made, Layer)
+        return made
+
+    def named(self, used: Iterable[Layer | Parameter]) -> dict[str, Layer | Parameter]:
+        """A name for each part. The weights' full names are distinct too."""
+        parts = list({id(part): part for part in used}.values())
+        inside = {id(p) for part in parts if isinstance(part, Layer) for p in part.parameters()}
+        parts = [part for part in parts if id(part) not in inside]
+        names: dict[int, str] = {}
+        taken: set[str] = set()
+        repeats: dict[str, int] = {}
+        # Weights choose first, since it is by their names that people look for them.
+        for part in sorted(parts, key=lambda p: isinstance(p, Layer) and not p.parameters()):
+            inner = part.named_parameters() if isinstance(part, Layer) else {}
+            name = stem = self._names.get(id(part)) or type(part).__name__.lower()
+            while not taken.isdisjoint(paths := [name, *(f"{name}.{key}" for key in inner)]):
+                repeats[stem] = repeats.get(stem, 0) + 1
+                name = f"{stem}_{repeats[stem]}"
+            taken.update(paths)
+            names[id(part)] = name
+        return {names[id(part)]: part for part in parts}
+
+    def release_unused(self) -> None:
+        """Drop the drafts that a pattern replaced. What the model owns stays."""
+        for part in self._made.values():
+            part.free_ref()
+
+
+def _within(scope: str, layer: Layer) -> str:
+    """A layer with weights is its module. One without may be just a call inside the module."""
+    kind = type(layer).__name__.lower()
+    leaf = scope.rpartition(".")[2].lower()
+    is_module = (
+        layer.parameters() or leaf.isdigit() or leaf.replace("_", "") in kind or kind in leaf
+    )
+    return scope if is_module else f"{scope}.{kind}"
+
+
+def _owned(array: NDArray[Any]) -> NDArray[Any]:
+    """A C-ordered, writable array that nothing else uses."""
+    if array.ndim != 2 or array.flags.c_contiguous:
+        return array.copy(order="C")
+    # Transposing in strips keeps both sides in the cache, and is some three times as fast.
+    owned = np.empty(array.shape, array.dtype)
+    for start in range(0, array.shape[1], _BLOCK):
+        owned[:, start : start + _BLOCK] = array[:, start : start + _BLOCK]
+    return owned
