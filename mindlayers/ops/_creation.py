@@ -3,6 +3,8 @@
 import math
 from typing import Any
 
+import numpy as np
+
 from mindlayers._core.dims import Shape
 from mindlayers._core.op import op
 from mindlayers._core.tensor import Tensor, TensorLike
@@ -11,7 +13,8 @@ from mindlayers._errors import InputError, SettingError
 from mindlayers.compat.kernel import Context
 from mindlayers.compat.rounding import convert
 from mindlayers.ops._axes import Integer, Integers, as_tuple, range_length
-from mindlayers.ops._shaping import broadcast_to_shape, moved
+from mindlayers.ops._shaping import broadcast_to, broadcast_to_shape, moved
+from mindlayers.ops._transforms import copy
 from mindlayers.serialization.fields import Count
 
 __all__ = [
@@ -53,10 +56,8 @@ def _full(k: Context, value: Array, *, shape: Count | tuple[Count, ...], dtype: 
 def full(shape: Integers, fill_value: TensorLike, dtype: object = None) -> Tensor:
     """An array of one value. Floats are float32, or have the precision of the running layer."""
     if dtype is None and not isinstance(fill_value, float):
-        defaults = {bool: "bool", complex: "complex64"}
-        dtype = getattr(fill_value, "dtype", None) or defaults.get(type(fill_value), "int64")
-        if isinstance(fill_value, list | tuple):
-            dtype = Tensor(fill_value).dtype
+        typed = np.asarray(fill_value) if isinstance(fill_value, np.generic) else fill_value
+        return copy(broadcast_to(typed, shape))
     return _full(fill_value, shape=shape, dtype=_name(dtype))
 
 
