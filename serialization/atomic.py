@@ -28,7 +28,7 @@ class Draft:
             )
             # Unlike tempfile's, a file made this way has the permissions that the umask gives.
             self.file = open(self._hidden, "xb")  # noqa: SIM115
-            _lock(self.file.fileno(), wait=True)
+            _lock(self.file.fileno(), exclusive=True, wait=True)
             if os.path.exists(self._hidden):  # a sweep may have come just before the lock
                 break
             self.file.close()
@@ -79,22 +79,39 @@ def sweep(path: str, pattern: str, is_needed: Callable[[str], bool] = lambda nam
             leftover = os.path.join(folder, name)
             with suppress(OSError):
                 with open(leftover, "rb") as file:
-                    abandoned = _lock(file.fileno(), wait=False) and not is_needed(name)
+                    abandoned = _lock(file.fileno(), exclusive=False, wait=False) and not is_needed(
+                        name
+                    )
                     if abandoned and sys.platform != "win32":
                         os.unlink(leftover)
                 if abandoned and sys.platform == "win32":
                     os.unlink(leftover)  # refused while any process has it open
 
 
+@contextmanager
+def folder_lock(folder: str, exclusive: bool) -> Iterator[bool]:
+    """A shared lock is waited for. An exclusive one is only tried, and gives whether it was got."""
+    try:
+        descriptor = os.open(folder, os.O_RDONLY)
+    except OSError:
+        descriptor = None
+    try:
+        yield descriptor is None or _lock(descriptor, exclusive, wait=not exclusive)
+    finally:
+        if descriptor is not None:
+            os.close(descriptor)
+
+
 def _draft_prefix(path: str) -> str:
     return f".{os.path.basename(path)[:50]}."
 
 
-def _lock(descriptor: int, wait: bool) -> bool:
+def _lock(descriptor: int, exclusive: bool, wait: bool) -> bool:
     """False if another holds the lock. Where there are no locks, nobody does."""
     if sys.platform != "win32":
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX if wait else fcntl.LOCK_SH | fcntl.LOCK_NB)
+            kind = fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH
+            fcntl.flock(descriptor, kind if wait else kind | fcntl.LOCK_NB)
         except BlockingIOError:
             return False
         except OSError:

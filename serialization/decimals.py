@@ -18,10 +18,10 @@ _NAMED = {"nan": np.nan, "inf": np.inf, "-inf": -np.inf, "-0.0": -0.0}
 
 
 def _layout(record: TensorRecord) -> tuple[str, tuple[int, ...]]:
-    """A complex number is written as a pair."""
+    """A complex number is written as a pair, and a scalar in a list, as a string means base64."""
     if record.stored in _PARTS:
         return _PARTS[record.stored], (*record.shape, 2)
-    return record.stored, record.shape
+    return record.stored, record.shape or (1,)
 
 
 def to_text(record: TensorRecord, stored: HostArray) -> bytes:

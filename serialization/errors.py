@@ -27,6 +27,7 @@ class ForeignFileError(FormatError):
 
 def located(place: str, error: MindLayersError) -> FormatError:
     """The same complaint with `place` in front."""
+    place = printable(place)
     if isinstance(error, FormatError) and error._layer is None:
         error.args = (f"{place}: {error.args[0]}", *error.args[1:])
         return error
@@ -41,7 +42,7 @@ def naming_file(name: str, action: str) -> Iterator[None]:
     except FormatError as error:
         if "_file" not in vars(error):  # with two files open, the inner one is meant
             vars(error)["_file"] = name
-            located(printable(name), error)
+            located(name, error)
         raise
     except OSError as error:
         kind = MissingFileError if isinstance(error, FileNotFoundError) else FileError

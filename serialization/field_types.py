@@ -53,7 +53,10 @@ def show(value: object) -> str:
     shortener = reprlib.Repr()
     shortener.maxstring = shortener.maxother = 80
     shortener.maxlevel = 3
-    return shortener.repr(value)
+    try:
+        return shortener.repr(value)
+    except ValueError:
+        return "an integer too long to print"
 
 
 class FieldType:

@@ -13,6 +13,7 @@ LAYER_DEPTH = 100
 # Sharing lets a few records stand for exponentially many calls.
 EXPANDED_CALLS = 2_000_000
 AXES = 32
+INTEGER_BITS = 4096
 SIZE_TERMS = 256
 # Trained weights shrink by a third; only a file of constants comes near this.
 GZIP_ALLOWANCE = 512 * MIB

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -18,7 +18,13 @@ from mindlayers.serialization.document import (
     layer_table,
     tensor_table,
 )
-from mindlayers.serialization.errors import AFTER_AN_EDIT, damaged, located, naming_file
+from mindlayers.serialization.errors import (
+    AFTER_AN_EDIT,
+    MissingFileError,
+    damaged,
+    located,
+    naming_file,
+)
 from mindlayers.serialization.field_types import show
 from mindlayers.serialization.memory import allocate
 from mindlayers.serialization.quantization import restore
@@ -27,6 +33,8 @@ from mindlayers.serialization.sidecar import Sidecar
 from mindlayers.serialization.sources import File, Source, name_of, open_source, text_source
 from mindlayers.serialization.tensors import ON_DISK, HostArray, TensorRecord
 from mindlayers.serialization.workers import run_all
+
+T = TypeVar("T")
 
 _READ_BYTES = 1 << 18
 
@@ -63,9 +71,7 @@ class Document:
                 f'weights: expected only names that "tensors" lists, found {show(min(unknown))}'
                 + (f", and nothing for {min(missing)!r}" if missing else "")
             )
-        as_numbers = any(
-            isinstance(value, list | int | float) for value in json.get("weights", {}).values()
-        )
+        as_numbers = any(isinstance(value, list) for value in json.get("weights", {}).values())
         self.encoding = "sidecar" if self.sidecar_name else "numbers" if as_numbers else "base64"
 
     @cached_property
@@ -200,6 +206,26 @@ def open_document(file: File, verify: bool = True, header_only: bool = False) ->
         source.name = name
         with _checked(source, verify, header_only) as document:
             yield document
+
+
+def read_document(file: File, verify: bool, use: Callable[[Document], T]) -> T:
+    """`use(document)`, begun again if a save replaces the JSON and takes the old sidecar away."""
+    while True:
+        before = _identity(file)
+        try:
+            with open_document(file, verify) as document:
+                return use(document)
+        except MissingFileError:
+            if _identity(file) == before:
+                raise
+
+
+def _identity(file: File) -> tuple[int, int] | None:
+    with suppress(OSError, ValueError):
+        if isinstance(file, str | os.PathLike):
+            status = os.stat(file)
+            return status.st_ino, status.st_mtime_ns
+    return None
 
 
 @contextmanager

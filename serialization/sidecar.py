@@ -17,7 +17,7 @@ import orjson
 
 from mindlayers._errors import FormatError, IntegrityError
 from mindlayers.serialization import limits
-from mindlayers.serialization.atomic import Draft, sweep
+from mindlayers.serialization.atomic import Draft, folder_lock, sweep
 from mindlayers.serialization.checksums import Hasher
 from mindlayers.serialization.errors import MissingFileError, damaged
 from mindlayers.serialization.field_types import show
@@ -70,7 +70,10 @@ def remove_unused_sidecars(path: str) -> None:
             if (".json" in name or name.startswith(own_name)) and not name.endswith(".safetensors")
         )
 
-    sweep(path, re.escape(own_name) + r"\.[0-9a-f]{16}\.safetensors", is_needed)
+    # A running save shares this lock, as no JSON names its sidecar yet.
+    with folder_lock(folder, exclusive=True) as alone:
+        if alone:
+            sweep(path, re.escape(own_name) + r"\.[0-9a-f]{16}\.safetensors", is_needed)
 
 
 def _mentions(path: str, sidecar: str) -> bool:

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from mindlayers._errors import FormatError
+from mindlayers.serialization import limits
 from mindlayers.serialization.field_types import (
     ANYTHING,
     Either,
@@ -42,9 +43,11 @@ def encode(value: Any, declared: FieldType, refer: Refer) -> Any:
     if kind in _UNCHANGED:
         return value
     if kind is int:
-        return value if abs(value) <= MAX_EXACT_INTEGER else {"$int": hex(value)}
+        return value if abs(value) <= MAX_EXACT_INTEGER else {"$int": hex(_bounded(value))}
     if isinstance(declared, Either):
         candidates = declared.candidates(kind)
+        if kind is float and candidates:
+            candidates = declared.candidates(int)  # which is how a whole one is read
         declared = candidates[0] if len(candidates) == 1 else ANYTHING
     if kind is float:
         return _encode_float(value, isinstance(declared, Number))
@@ -70,12 +73,17 @@ def encode(value: Any, declared: FieldType, refer: Refer) -> Any:
     return refer(value)
 
 
+def _bounded(value: int) -> int:
+    limits.check_limit(value.bit_length(), limits.INTEGER_BITS, "bits in an integer")
+    return value
+
+
 def _encode_float(value: float, declared: bool) -> Any:
     if math.isnan(value):
         bits = struct.pack(">d", value).hex()
         return {"$float": "nan" if bits == _QUIET_NAN else f"nan:{bits}"}
     lost_as_a_number = math.isinf(value) or is_negative_zero(value)
-    if lost_as_a_number or (not declared and value.is_integer()):
+    if lost_as_a_number or (not declared and type(by_content(value)) is int):
         return {"$float": repr(value)}
     return value
 
@@ -161,7 +169,7 @@ def _parse_slice(parts: list[Any]) -> slice:
 
 _TAGS: dict[str, tuple[type, Callable[[Any], Any]]] = {
     "$float": (str, _parse_float),
-    "$int": (str, lambda text: int(text, 16)),
+    "$int": (str, lambda text: _bounded(int(text, 16))),
     "$complex": (list, _parse_complex),
     "$tuple": (list, tuple),
     "$dict": (list, dict),

@@ -10,7 +10,7 @@ import orjson
 
 from mindlayers._errors import FormatError, SettingError
 from mindlayers.serialization import decimals, limits
-from mindlayers.serialization.atomic import Draft, atomic_write
+from mindlayers.serialization.atomic import Draft, atomic_write, folder_lock
 from mindlayers.serialization.checksums import Hasher, header_checksum
 from mindlayers.serialization.document import CONTENT, ENCODINGS, FORMAT, VERSION
 from mindlayers.serialization.errors import naming_file
@@ -48,10 +48,11 @@ def write_document(
         compress = path.lower().endswith(".gz") if compress is None else compress
         real_path = os.path.realpath(path)
         try:
-            # The sidecar stays locked until the JSON that needs it is in place.
-            with ExitStack() as sidecar_lock, _open(path, durable, compress) as file:
+            # The locks last until the JSON that needs the sidecar is in place.
+            with ExitStack() as locks, _open(path, durable, compress) as file:
                 if weights == "sidecar":
-                    draft = sidecar_lock.enter_context(Draft(real_path, durable))
+                    locks.enter_context(folder_lock(os.path.dirname(real_path), exclusive=False))
+                    draft = locks.enter_context(Draft(real_path, durable))
                     name, checksums = write_sidecar(draft, payloads)
                     file.write(header.text(name) + _ending(checksums))
                 else:

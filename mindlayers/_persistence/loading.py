@@ -7,7 +7,7 @@ from mindlayers._core.tensor import Tensor
 from mindlayers._errors import FormatError
 from mindlayers._persistence.decoder import build
 from mindlayers.serialization.field_types import show
-from mindlayers.serialization.reader import Document, open_document, parse_document
+from mindlayers.serialization.reader import Document, parse_document, read_document
 from mindlayers.serialization.sources import File
 
 
@@ -17,8 +17,7 @@ def load(path: File, verify: bool = True) -> Layer:
     No code is imported or run on the file's behalf: define custom layers before loading them.
     `verify=False` skips the checksums, for a file that was edited on purpose.
     """
-    with open_document(path, verify) as document:
-        return _layer(build_model(document)["model"])
+    return read_document(path, verify, lambda document: _layer(build_model(document)["model"]))
 
 
 def from_json(text: str | bytes, verify: bool = True) -> Any:
@@ -29,12 +28,15 @@ def from_json(text: str | bytes, verify: bool = True) -> Any:
 
 def load_with_extra(path: File, name: str, verify: bool = True) -> tuple[Layer, Any]:
     """The model, and the section that `save(extras={name: ...})` stored with it."""
-    with open_document(path, verify) as document:
+
+    def use(document: Document) -> tuple[Layer, Any]:
         extras = document.content.get("extras", {})
         if name not in extras:
             raise FormatError(f"expected a model with its {name} state, found only a model")
         built = build_model(document, **{name: extras[name]})
         return _layer(built["model"]), built[name]
+
+    return read_document(path, verify, use)
 
 
 def build_model(document: Document, **sections: Any) -> dict[str, Any]:

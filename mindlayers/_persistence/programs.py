@@ -84,7 +84,7 @@ def parse_size(json: Any) -> Any:
     expression = decode(json, {})
     parts = list(leaves(expression))
     limits.check_limit(len(parts), limits.SIZE_TERMS, "terms in a size")
-    if not all(type(part) in (int, str) and part != "" for part in parts):
+    if not all((type(p) is str and p) or (type(p) is int and abs(p) < 2**64) for p in parts):
         raise FormatError(f"expected an expression of sizes, found {show(json)}")
     return evaluate(expression)
 
