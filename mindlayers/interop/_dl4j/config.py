@@ -1,5 +1,6 @@
 """DL4J's configuration, in the spellings of every release, as one graph of typed records."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +9,7 @@ from mindlayers._errors import FormatError, printable
 from mindlayers.interop._java.ordering import topological_order
 from mindlayers.interop._java.records import Record, brief
 
-_AFFIXES = ("activation", "layer", "preprocessor")
+_AFFIXES = re.compile(r"^activation(?!layer$|$)|(layer|preprocessor)$")
 _MOST_WRAPPERS = 8
 
 
@@ -26,9 +27,7 @@ class Typed(Record):
         super().__init__(value, f"{place} ({printable(short[:80])})")
         self.java_class: str = name
         # The releases differ in case and affixes: "dense" and "DenseLayer" are both "dense".
-        self.kind: str = short.lower()
-        for affix in _AFFIXES:
-            self.kind = self.kind.removeprefix(affix).removesuffix(affix) or self.kind
+        self.kind = _AFFIXES.sub("", short.lower())
 
     def typed(self, *keys: str, default: str | None = None) -> "Typed":
         key = self.spelling(*keys)
@@ -105,10 +104,10 @@ def _graph(document: Record) -> Network:
         if not links[name]:
             raise record.error("expected at least one input, found none")
         before = record.values.get("preProcessor")
-        if record.java_class.endswith("LayerVertex"):
+        if record.kind == "layervertex":
             conf = Record(record.get("layerConf"), f"{document.place}: layer {brief(name)}")
             vertices[name] = _layer_vertex(name, links[name], conf, before)
-        elif record.kind == "vertex":  # a PreprocessorVertex
+        elif record.kind == "preprocessorvertex":
             vertices[name] = Vertex(name, links[name], record.typed("preProcessor"), None)
         else:
             vertices[name] = Vertex(name, links[name], None, record)

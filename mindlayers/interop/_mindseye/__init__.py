@@ -47,7 +47,7 @@ def from_mindseye(
         else:
             with archive.open("model.json") as entry:
                 document = read_record(entry, "a MindsEye model", "class")
-        survey = Survey()
+        survey = Survey(document.place)
         root = survey.visit(document)
         unknown = (e.java_class for e in survey.entries if not e.wiring and e.kind not in RULES)
         refuse_unknown(file.place, unknown)

@@ -52,6 +52,7 @@ class Entry:
 
 @dataclass
 class Survey:
+    place: str
     entries: list[Entry] = field(default_factory=list)
     nodes: int = 0
     # Whether the file shows that it is from before, or from after, 26 January 2018.
@@ -97,7 +98,7 @@ class Survey:
             if key not in layers:
                 raise nodes.unexpected(node, "the id of one of the network's layers")
             if key not in entries:
-                place = f"{network.place}: layer {printable(key[:40])}"
+                place = f"{self.place}: layer {printable(key[:40])}"
                 entries[key] = self.visit(Record(layers.get(key), place), depth)
         return Wiring(
             inputs,
