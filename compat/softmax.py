@@ -68,7 +68,10 @@ def softmax_backward(k: Context, grad: Array, y: Array, axis: int) -> Array:
 def log_softmax(k: Context, x: Array, axis: int) -> Array:
     def fill(out: Array, x: Array) -> None:
         k.xp.subtract(x, x.max(axis=-1, keepdims=True), out=out)
-        out -= k.xp.log(row_sums(k, k.xp.exp(out)))[..., None]
+        # The largest term is 1. It stays out of the sum, or tiny others would be lost beside it.
+        terms, top = k.xp.exp(out), (out == 0).astype(out.dtype)
+        terms -= top
+        out -= k.xp.log1p(row_sums(k, terms) + (row_sums(k, top) - 1))[..., None]
 
     return _along(k, axis, fill, x)
 

@@ -111,6 +111,8 @@ def test_softmax_keeps_rows_apart_and_survives_extremes():
     expected = [[0.5, 0.5], [0, 1], [0, 1], [np.nan, np.nan], [0.5, 0.5]]
     np.testing.assert_array_equal(ops.softmax(x).numpy(), expected)
     assert ops.log_softmax([[0.0, -1e4]]).tolist() == [[0, -1e4]]
+    certain = ops.log_softmax(np.array([0, -30], np.float32)).numpy()
+    np.testing.assert_allclose(certain, [-math.exp(-30), -30], rtol=1e-6)
 
 
 @pytest.mark.parametrize(
