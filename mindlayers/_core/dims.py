@@ -191,9 +191,14 @@ def _atom(symbol: str, *operands: _Terms) -> _Terms:
 
 def _extreme(symbol: str, first: Any, second: Any) -> Any:
     gap = first - second
-    if isinstance(gap, Dim):
-        return _from_terms(_atom(symbol, _terms_of(first), _terms_of(second)))
-    return first if (gap >= 0) == (symbol == "max") else second
+    if not isinstance(gap, Dim):
+        return first if (gap >= 0) == (symbol == "max") else second
+    for outer, inner in (first, second), (second, first):
+        # max(a, min(a, b)) is a, and max(a, max(a, b)) is max(a, b).
+        match expression_of(inner):
+            case ("max" | "min" as nested, *operands) if expression_of(outer) in operands:
+                return inner if nested == symbol else outer
+    return _from_terms(_atom(symbol, *map(_terms_of, sorted((first, second), key=str))))
 
 
 def larger(first: Any, second: Any) -> Any:

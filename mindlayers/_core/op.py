@@ -102,6 +102,8 @@ class Op:
             raise
 
     def _call(self, operands: list[Any], settings: dict[str, Any]) -> Any:
+        if operands and operands[0] is None:
+            raise InputError("expected an array or a number, found None")
         settings, symbolic = self._checked(settings)
         tracer = scope.tracer.get()
         # A graph under construction has no mode yet, so it records noise for later.
