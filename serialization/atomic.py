@@ -4,12 +4,15 @@ import os
 import re
 import stat
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import BinaryIO
 
 if sys.platform != "win32":
     import fcntl
+
+_SLOW_TO_FREE = 32 << 20
 
 
 class Draft:
@@ -51,8 +54,9 @@ class Draft:
             os.fsync(self.file.fileno())
         if sys.platform == "win32":
             self.file.close()
-        os.replace(self._hidden, path or self.path)
-        self._published = True
+        with _freed_in_background(path or self.path):
+            os.replace(self._hidden, path or self.path)
+            self._published = True
         if self._durable:
             _sync_folder(os.path.dirname(self.path))
 
@@ -69,6 +73,26 @@ def atomic_write(path: str | os.PathLike[str], durable: bool = True) -> Iterator
     with Draft(path, durable) as draft:
         yield draft.file
         draft.publish()
+
+
+@contextmanager
+def _freed_in_background(path: str) -> Iterator[None]:
+    """Freeing a large file's blocks can take as long as writing its successor did.
+
+    That work falls to whoever closes the file last, so a thread is given it.
+    """
+    held = None
+    with suppress(OSError):
+        if sys.platform == "linux" and os.path.getsize(path) > _SLOW_TO_FREE:
+            held = os.open(path, os.O_RDONLY)
+    try:
+        yield
+    finally:
+        if held is not None:
+            try:
+                threading.Thread(target=os.close, args=(held,)).start()
+            except RuntimeError:
+                os.close(held)
 
 
 def sweep(path: str, pattern: str, is_needed: Callable[[str], bool] = lambda name: False) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from mindlayers._dtypes import FLOATS, IN_MEMORY, Array
+from mindlayers._dtypes import FLOATS, Array
 from mindlayers._errors import FormatError, SettingError
 from mindlayers.serialization.names import Names
 from mindlayers.serialization.tensors import (
@@ -18,7 +18,7 @@ from mindlayers.serialization.tensors import (
     host_chunks,
     narrow,
     pack,
-    unpack,
+    restore,
 )
 
 
@@ -101,19 +101,6 @@ def _quantize(
     if scales is not None:
         payloads.append(Payload.of(TensorRecord(scales_name, "float32", scales.shape), scales))
     return payloads, TensorError(largest, (change / total) ** 0.5 if total else 0.0, vanished)
-
-
-def restore(record: TensorRecord, stored: HostArray, scales: HostArray | None) -> HostArray:
-    """A tensor's values in its own type, from the stored ones."""
-    values = unpack(stored, record.stored)
-    if record.quantized is None:
-        return values
-    if scales is not None:
-        with np.errstate(over="ignore", invalid="ignore"):
-            values = values * scales.reshape(-1, *[1] * (values.ndim - 1))
-    if values.dtype == IN_MEMORY[record.dtype] and record.dtype != "bfloat16":
-        return values
-    return narrow(values, record.dtype)
 
 
 def _blocks(array: Array) -> Iterator[tuple[slice, HostArray]]:

@@ -4,12 +4,11 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
 from mindlayers._errors import FormatError, IntegrityError, MindLayersError
-from mindlayers.serialization import decimals
 from mindlayers.serialization.checksums import Hasher, header_checksum
 from mindlayers.serialization.document import (
     CONTENT,
@@ -27,12 +26,13 @@ from mindlayers.serialization.errors import (
 )
 from mindlayers.serialization.field_types import show
 from mindlayers.serialization.memory import allocate
-from mindlayers.serialization.quantization import restore
 from mindlayers.serialization.scanner import Scanner, Span, decode_base64
-from mindlayers.serialization.sidecar import Sidecar
 from mindlayers.serialization.sources import File, Source, name_of, open_source, text_source
-from mindlayers.serialization.tensors import ON_DISK, HostArray, TensorRecord
+from mindlayers.serialization.tensors import ON_DISK, HostArray, TensorRecord, restore
 from mindlayers.serialization.workers import run_all
+
+if TYPE_CHECKING:
+    from mindlayers.serialization.sidecar import Sidecar
 
 T = TypeVar("T")
 
@@ -75,7 +75,9 @@ class Document:
         self.encoding = "sidecar" if self.sidecar_name else "numbers" if as_numbers else "base64"
 
     @cached_property
-    def _sidecar(self) -> Sidecar:
+    def _sidecar(self) -> "Sidecar":
+        from mindlayers.serialization.sidecar import Sidecar
+
         return Sidecar(self._source.path, self.sidecar_name or "")
 
     def read(
@@ -126,6 +128,8 @@ class Document:
         if type(value) is bytearray:
             buffer = np.frombuffer(value, np.uint8)
         else:
+            from mindlayers.serialization import decimals
+
             try:
                 buffer = decimals.from_json(record, value).view(np.uint8)
             except FormatError as error:

@@ -119,6 +119,8 @@ class Scanner:
 
     def _payload(self, name: str) -> Span | bytearray:
         end = self._buffer.find(b'"', self._position)
+        if end < 0 and self._fill(_SHORT_READ):
+            end = self._buffer.find(b'"')
         if end < 0:
             return self._skip(name) or self._stream(name)
         encoded, self._position = self._buffer[self._position : end], end + 1

@@ -145,3 +145,16 @@ def narrow(values: HostArray, dtype: str) -> HostArray:
         bits &= 0xFFFF0000
         rounded[nan] = np.nan
     return rounded
+
+
+def restore(record: TensorRecord, stored: HostArray, scales: HostArray | None) -> HostArray:
+    """A tensor's values in its own type, from the stored ones."""
+    values = unpack(stored, record.stored)
+    if record.quantized is None:
+        return values
+    if scales is not None:
+        with np.errstate(over="ignore", invalid="ignore"):
+            values = values * scales.reshape(-1, *[1] * (values.ndim - 1))
+    if values.dtype == IN_MEMORY[record.dtype] and record.dtype != "bfloat16":
+        return values
+    return narrow(values, record.dtype)

@@ -2,8 +2,6 @@
 
 import argparse
 import dataclasses
-import zipfile
-from contextlib import suppress
 
 from mindlayers import interop
 from mindlayers._cli._output import say, say_json
@@ -11,24 +9,35 @@ from mindlayers._core.layer import Layer
 from mindlayers._errors import SettingError
 from mindlayers._persistence import load, save
 from mindlayers._persistence.rewriting import convert
+from mindlayers.interop._detect import import_foreign
 from mindlayers.serialization.document import ENCODINGS
-from mindlayers.serialization.errors import ForeignFileError
-from mindlayers.serialization.quantization import QuantizationReport
 from mindlayers.serialization.tensors import QUANTIZED
 
 EXAMPLE = "mindlayers convert model.onnx model.json.gz --quantize float16"
 
-_IMPORTERS = ("from_onnx", "from_mindseye", "from_dl4j")
 _EXPORTERS = {".onnx": "to_onnx", ".safetensors": "save_safetensors"}
-_ARCHIVES = {"configuration.json": "from_dl4j", "model.json": "from_mindseye"}
+_ERAS = "auto", "old", "new"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", metavar="IN", help="a mindlayers, ONNX, MindsEye or DL4J model")
+    parser.add_argument(
+        "source", metavar="IN", help="a mindlayers, ONNX, MindsEye or DL4J model, or an ND4J array"
+    )
     parser.add_argument("target", metavar="OUT", help=".json, .json.gz, .onnx or .safetensors")
     parser.add_argument("--weights", choices=ENCODINGS, help="the encoding (default: base64)")
     parser.add_argument("--quantize", choices=QUANTIZED, help="store the parameters narrower")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
+    java = parser.add_argument_group("files from Java")
+    java.add_argument(
+        "--dense-order", choices=_ERAS, default="auto", help="the order of MindsEye's dense weights"
+    )
+    java.add_argument(
+        "--pooling", choices=_ERAS, default="auto", help="the edge rule of MindsEye's GPU pooling"
+    )
+    java.add_argument("--key", metavar="NAME", help="one array of an ND4J data set or document")
+    java.add_argument(
+        "--max-bytes", type=int, metavar="N", help="the most that compressed data may expand to"
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -37,35 +46,25 @@ def run(arguments: argparse.Namespace) -> int:
     if exporter and (arguments.weights or arguments.quantize):
         raise SettingError(f"--weights and --quantize are for model files, and {target} is not one")
     weights = arguments.weights or "base64"
-    report: QuantizationReport | None = None
+    imported = import_foreign(
+        source,
+        dense_order=arguments.dense_order,
+        pooling=arguments.pooling,
+        key=arguments.key,
+        max_bytes=arguments.max_bytes,
+    )
+    report = None
     if exporter:
-        try:
-            model = load(source)
-        except ForeignFileError as error:
-            model = _import(source, error)
+        model = load(source) if imported is None else imported
+        if not isinstance(model, Layer):
+            raise SettingError(f"{source} holds an array, so expected a .json file, found {target}")
         getattr(interop, exporter)(model, target)
+    elif imported is None:
+        report = convert(source, target, weights, arguments.quantize)
     else:
-        try:
-            report = convert(source, target, weights, arguments.quantize)
-        except ForeignFileError as error:
-            report = save(
-                _import(source, error), target, weights=weights, quantize=arguments.quantize
-            )
+        report = save(imported, target, weights=weights, quantize=arguments.quantize)
     if arguments.json:
         say_json({"file": target, "quantization": report and dataclasses.asdict(report)})
     else:
         say(f"Wrote {target}" + (f". {report}" if report else ""))
     return 0
-
-
-def _import(path: str, refusal: ForeignFileError) -> Layer:
-    # The refusal names the function that reads a format it knows.
-    importer = next((name for name in _IMPORTERS if f"ml.interop.{name}" in str(refusal)), None)
-    with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
-        importer = next((v for k, v in _ARCHIVES.items() if k in archive.namelist()), None)
-    if importer is None and path.lower().endswith(".onnx"):
-        importer = "from_onnx"
-    if importer is None:
-        raise refusal
-    model: Layer = getattr(interop, importer)(path)
-    return model

@@ -7,10 +7,12 @@ from mindlayers._core.tensor import Tensor
 from mindlayers._errors import FormatError
 from mindlayers._persistence.decoder import build
 from mindlayers.serialization.field_types import show
+from mindlayers.serialization.memory import collector_paused
 from mindlayers.serialization.reader import Document, parse_document, read_document
 from mindlayers.serialization.sources import File
 
 
+@collector_paused()
 def load(path: File, verify: bool = True) -> Layer:
     """Read the model that `Layer.save` wrote, from a path or a binary file object.
 
@@ -20,12 +22,14 @@ def load(path: File, verify: bool = True) -> Layer:
     return read_document(path, verify, lambda document: _layer(build_model(document)["model"]))
 
 
+@collector_paused()
 def from_json(text: str | bytes, verify: bool = True) -> Any:
     """Read the layer or tensor that `to_json` wrote."""
     with parse_document(text, verify) as document:
         return build_model(document)["model"]
 
 
+@collector_paused()
 def load_with_extra(path: File, name: str, verify: bool = True) -> tuple[Layer, Any]:
     """The model, and the section that `save(extras={name: ...})` stored with it."""
 

@@ -165,8 +165,8 @@ def _check_operands(op: Op, operands: list[Any]) -> None:
     if not least <= len(operands) <= most:
         bound = f"at least {least}" if len(operands) < least else f"at most {most}"
         raise FormatError(f"expected {bound} inputs, found {len(operands)}")
-    for operand in operands:
-        if not isinstance(operand, _OPERANDS):
+    for position, operand in enumerate(operands):
+        if not isinstance(operand, _OPERANDS) or (operand is None and position == 0):
             raise FormatError(f"expected tensors or numbers as inputs, found {show(operand)}")
 
 

@@ -7,16 +7,18 @@ from typing import Any
 from mindlayers._core.layer import Layer
 from mindlayers._core.tensor import Tensor
 from mindlayers._persistence.encoder import Encoder
-from mindlayers._persistence.examples import given_examples
+from mindlayers._persistence.examples import Examples, given_examples
 from mindlayers._persistence.portable import trace_custom_layers
+from mindlayers.serialization.memory import collector_paused
 from mindlayers.serialization.quantization import QuantizationReport, as_loaded, quantize_all
 from mindlayers.serialization.sources import File
 from mindlayers.serialization.tensors import HostArray, Payload
 from mindlayers.serialization.writer import document_text, write_document
 
 
+@collector_paused()
 def save(
-    layer: Layer,
+    model: Layer | Tensor,
     path: File,
     *,
     weights: str = "base64",
@@ -28,22 +30,18 @@ def save(
 ) -> QuantizationReport | None:
     """`Layer.save`. Each of `extras` is a section for `load_with_extra`, which `load` skips."""
     given = None if examples is None else given_examples(examples)
-    encoder = Encoder(trace_custom_layers(layer, given and given[:2]) if portable else None)
-    content = {"model": encoder.model(layer)}
+    encoder = _encoder(model, portable, given)
+    content = {"model": encoder.model(model)}
     report = None
-    payloads = []
+    payloads: list[Payload] = []
     if quantize is not None:
         payloads, report = quantize_all(encoder.tensors, quantize, encoder.tensor_names)
     prepared = len(encoder.tensors) if report else 0
-    if given is not None:
+    if given is not None and isinstance(model, Layer):
         # A replay is to test the file, so the outputs are those of the model that it holds.
-        reloaded = _with_weights(layer, encoder, as_loaded(payloads)) if report else layer
+        reloaded = _with_weights(model, encoder, as_loaded(payloads)) if report else model
         outputs = reloaded.predict(*given.inputs, **given.named_inputs)
-        parts = {
-            "inputs": list(given.inputs),
-            "named_inputs": given.named_inputs,
-            "outputs": outputs,
-        }
+        parts = {"inputs": [*given.inputs], "named_inputs": given.named_inputs, "outputs": outputs}
         content["examples"] = {k: encoder.section(f"examples.{k}", v) for k, v in parts.items()}
     if extras:
         content["extras"] = {name: encoder.section(name, value) for name, value in extras.items()}
@@ -53,11 +51,17 @@ def save(
     return report
 
 
+@collector_paused()
 def to_json(model: Layer | Tensor, *, weights: str = "base64", portable: bool = False) -> str:
-    calls = trace_custom_layers(model, None) if portable and isinstance(model, Layer) else None
-    encoder = Encoder(calls)
+    encoder = _encoder(model, portable, None)
     content = {"model": encoder.model(model), "layers": encoder.layers()}
     return document_text(content, [Payload.of(*tensor) for tensor in encoder.tensors], weights)
+
+
+def _encoder(model: Layer | Tensor, portable: bool, examples: Examples | None) -> Encoder:
+    if not portable or isinstance(model, Tensor):
+        return Encoder()
+    return Encoder(trace_custom_layers(model, None if examples is None else examples[:2]))
 
 
 def _with_weights(layer: Layer, encoder: Encoder, weights: dict[str, HostArray]) -> Layer:

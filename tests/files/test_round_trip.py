@@ -158,10 +158,10 @@ def test_other_refusals():
     class Unnamed(L.Linear):
         pass
 
-    with pytest.raises(ml.FormatError, match='class Unnamed.Linear, type="myproject.Unnamed"'):
+    with pytest.raises(ml.FormatError, match=r'class Unnamed\(Linear, type="myproject\.Unnamed"'):
         Unnamed(1, 1).to_json()
     x = ml.Input((1,))
-    with pytest.raises(ml.FormatError, match="Graph cannot be saved: program.*Pair"):
+    with pytest.raises(ml.FormatError, match=r"Graph cannot be saved: program.*Pair"):
         ml.Graph(x, namedtuple("Pair", "a b")(x, x)).to_json()
     vain = Holder()
     vain.metadata["me"] = vain
