@@ -19,7 +19,9 @@ def each(names, **settings):
 
 def spectrum(x):
     z = ops.fft(ops.stop_gradient(x), 5) * (1 + 2j)
-    return z.real, z.imag, ops.angle(z + 99), abs(ops.ifft(z.conj()))
+    parts = z.real, z.imag, ops.angle(z + 99), abs(ops.ifft(z.conj()))
+    # Spectra have no 16-bit type, so the results are brought back to that of the input.
+    return tuple(ops.full_like(x, part[:, 1:]) for part in parts)
 
 
 CASES = [

@@ -1,0 +1,155 @@
+"""`torch.nn.functional`, by name, written with our ops."""
+
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+from mindlayers import layers, ops
+from mindlayers.interop._torch.example import Unsupported
+from mindlayers.interop._torch.functions import Table
+
+_SAME = (
+    "linear relu relu6 leaky_relu elu selu gelu silu mish softplus hardtanh hardsigmoid hardswish "
+    "prelu layer_norm rms_norm group_norm local_response_norm"
+)
+_SPATIAL = "conv conv_transpose avg_pool"
+
+
+def _dropout(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda x, p=0.5, training=True: function(x, p) if training else x
+
+
+def _softmax(function: Callable[..., Any]) -> Callable[..., Any]:
+    def softmax(x: Any, dim: Any = None, _stacklevel: int = 0, dtype: Any = None) -> Any:
+        implied = 0 if x.ndim in (0, 1, 3) else 1
+        return function(
+            x if dtype in (None, x.dtype) else x.astype(dtype), implied if dim is None else dim
+        )
+
+    return softmax
+
+
+def _max_pool(
+    x: Any,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Any:
+    settings = kernel_size, stride or None, padding, dilation, ceil_mode
+    y = ops.max_pool(x, *settings)
+    return (y, ops.max_pool_indices(x, *settings)) if return_indices else y
+
+
+def _adaptive_max_pool(x: Any, output_size: Any, return_indices: bool = False) -> Any:
+    y = ops.adaptive_max_pool(x, output_size)
+    return (y, ops.adaptive_max_pool_indices(x, output_size)) if return_indices else y
+
+
+def _pad(x: Any, pad: Any, mode: Any = "constant", value: Any = None) -> Any:
+    return ops.pad(x, list(zip(pad[::2], pad[1::2]))[::-1], mode, value or 0)
+
+
+def _interpolate(
+    x: Any,
+    size: Any = None,
+    scale_factor: Any = None,
+    mode: str = "nearest",
+    align_corners: bool | None = None,
+    recompute_scale_factor: bool | None = None,
+    antialias: bool = False,
+) -> Any:
+    if antialias:
+        raise Unsupported("it calls interpolate with antialias")
+    # The layer's own code, on settings that may be free sizes, which a layer cannot hold.
+    settings: Any = SimpleNamespace(
+        size=tuple(size) if isinstance(size, list) else size,
+        scale_factor=tuple(scale_factor) if isinstance(scale_factor, list) else scale_factor,
+        mode=mode,
+        align_corners=align_corners,
+        recompute_scale_factor=recompute_scale_factor,
+    )
+    return layers.Upsample.forward(settings, x)
+
+
+def _embedding(
+    ids: Any,
+    weight: Any,
+    padding_idx: Any = None,
+    max_norm: Any = None,
+    norm_type: float = 2,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Any:
+    if max_norm or scale_grad_by_freq:
+        raise Unsupported("it calls embedding with max_norm or scale_grad_by_freq")
+    return ops.embedding(ids, weight, padding_idx)
+
+
+def _batch_norm(
+    x: Any,
+    running_mean: Any,
+    running_var: Any,
+    weight: Any = None,
+    bias: Any = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Any:
+    if running_mean is None:
+        return ops.batch_norm_training(x, weight, bias, eps)[0]
+    if training:
+        raise Unsupported("it updates running statistics by itself")
+    return ops.batch_norm(x, running_mean, running_var, weight, bias, eps)
+
+
+def _attention(
+    query: Any, key: Any, value: Any, *args: Any, enable_gqa: bool = False, **kwargs: Any
+) -> Any:
+    if enable_gqa:
+        key, value = (ops.repeat(x, query.shape[-3] // x.shape[-3], -3) for x in (key, value))
+    return ops.scaled_dot_product_attention(query, key, value, *args, **kwargs)
+
+
+def _normalize(x: Any, p: float = 2, dim: Any = 1, eps: float = 1e-12, out: None = None) -> Any:
+    return x / ops.maximum(ops.norm(x, p, dim, keepdims=True), eps)
+
+
+def _glu(x: Any, dim: int = -1) -> Any:
+    values, gates = ops.split(x, 2, dim)
+    return values * ops.sigmoid(gates)
+
+
+_BY_RANK: Table = {
+    **{name: getattr(ops, name) for name in _SPATIAL.split()},
+    "max_pool": _max_pool,
+    "adaptive_avg_pool": ops.adaptive_avg_pool,
+    "adaptive_max_pool": _adaptive_max_pool,
+}
+
+FUNCTIONAL: Table = {
+    **{name: getattr(ops, name) for name in _SAME.split()},
+    **{f"{name}{rank}d": function for name, function in _BY_RANK.items() for rank in (1, 2, 3)},
+    "dropout": _dropout(ops.dropout),
+    "dropout2d": _dropout(ops.dropout2d),
+    "softmax": _softmax(ops.softmax),
+    "log_softmax": _softmax(ops.log_softmax),
+    "log_sigmoid": lambda x: -ops.softplus(-x),
+    "softsign": lambda x: x / (1 + abs(x)),
+    "glu": _glu,
+    "pad": _pad,
+    "interpolate": _interpolate,
+    "pixel_shuffle": lambda x, upscale_factor: layers.PixelShuffle(upscale_factor).forward(x),
+    "pixel_unshuffle": lambda x, downscale_factor: layers.PixelUnshuffle(downscale_factor).forward(
+        x
+    ),
+    "embedding": _embedding,
+    "batch_norm": _batch_norm,
+    "scaled_dot_product_attention": _attention,
+    "normalize": _normalize,
+    "cosine_similarity": lambda a, b, dim=1, eps=1e-8: ops.vecdot(
+        _normalize(a, 2, dim, eps), _normalize(b, 2, dim, eps), dim
+    ),
+}

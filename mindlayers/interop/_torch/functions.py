@@ -1,0 +1,258 @@
+"""PyTorch's tensor functions and methods, by name, written with our ops.
+
+Arguments keep PyTorch's names. One that is missing here raises `TypeError`, and so is never ignored.
+"""
+
+import math
+from collections import namedtuple
+from collections.abc import Callable
+from itertools import accumulate
+from typing import Any
+
+from mindlayers import ops
+from mindlayers._core.dims import count
+from mindlayers._core.tensor import Tensor
+
+Table = dict[str, Callable[..., Any]]
+Picked = namedtuple("Picked", ["values", "indices"])
+
+_SAME = (
+    "abs sign square reciprocal sqrt exp expm1 log log1p log2 log10 sin cos tan sinh cosh tanh "
+    "floor ceil trunc round erf sigmoid isnan isinf isfinite logical_not logical_and logical_or "
+    "logical_xor maximum minimum matmul remainder fmod floor_divide invert"
+)
+_RENAMED = {
+    "neg": "negative", "mul": "multiply", "pow": "power", "truediv": "divide",
+    "true_divide": "divide", "floordiv": "floor_divide", "mod": "remainder", "mm": "matmul",
+    "bmm": "matmul", "dot": "matmul", "eq": "equal", "ne": "not_equal", "lt": "less",
+    "le": "less_equal", "gt": "greater", "ge": "greater_equal", "and": "bitwise_and",
+    "or": "bitwise_or", "xor": "bitwise_xor", "asin": "arcsin", "acos": "arccos", "atan": "arctan",
+    "atan2": "arctan2", "clone": "copy", "detach": "stop_gradient", "clamp": "clip", "clip": "clip",
+    "getitem": "getitem", "T": "transpose", "t": "transpose", "flatten": "flatten",
+    "unflatten": "unflatten", "broadcast_to": "broadcast_to",
+}  # fmt: skip
+_CASTS = {
+    "float": "float32", "double": "float64", "half": "float16", "bfloat16": "bfloat16",
+    "long": "int64", "int": "int32", "bool": "bool",
+}  # fmt: skip
+
+
+def _together(items: tuple[Any, ...], *named: Any) -> tuple[Any, ...]:
+    """Sizes or axes, given one by one, as a sequence or by keyword."""
+    items = (*items, *named)
+    return tuple(items[0]) if len(items) == 1 and isinstance(items[0], tuple | list) else items
+
+
+def _as(x: Any, dtype: str | None) -> Any:
+    """`x` itself where nothing changes, so that the result follows a later `set_precision`."""
+    return x if dtype in (None, x.dtype) else ops.astype(x, dtype)
+
+
+def _to(x: Any, *targets: Any, dtype: str | None = None) -> Any:
+    for target in targets:
+        name = target.dtype if isinstance(target, Tensor) else target
+        if isinstance(name, str) and not name.startswith(("cpu", "cuda", "mps")):
+            dtype = name
+    return _as(x, dtype)
+
+
+def _made(dtype: str | None) -> str | None:
+    return None if dtype == "float32" else dtype  # the default follows the model's precision
+
+
+def _reduction(function: Callable[..., Any]) -> Callable[..., Any]:
+    def reduce(
+        x: Any, dim: Any = None, keepdim: bool = False, *, axis: Any = None, dtype: Any = None
+    ) -> Any:
+        axes = axis if dim is None else dim
+        return function(_as(x, dtype), None if axes in ((), []) else axes, keepdims=keepdim)
+
+    return reduce
+
+
+def _spread(function: Callable[..., Any]) -> Callable[..., Any]:
+    def spread(
+        x: Any,
+        dim: Any = None,
+        unbiased: bool = True,
+        keepdim: bool = False,
+        *,
+        correction: Any = None,
+    ) -> Any:
+        ddof = int(unbiased) if correction is None else correction
+        return function(x, dim, ddof=ddof, keepdims=keepdim)
+
+    return spread
+
+
+def _extreme(name: str) -> Callable[..., Any]:
+    def extreme(x: Any, dim: Any = None, keepdim: bool = False) -> Any:
+        if dim is None:
+            return getattr(ops, name)(x)
+        if isinstance(dim, Tensor):
+            return getattr(ops, f"{name}imum")(x, dim)
+        indices = getattr(ops, f"arg{name}")(x, dim, keepdims=True)
+        both = ops.take_along_axis(x, indices, dim), indices
+        return Picked(*(part if keepdim else ops.squeeze(part, dim) for part in both))
+
+    return extreme
+
+
+def _norm(
+    x: Any,
+    p: Any = 2,
+    dim: Any = None,
+    keepdim: bool = False,
+    *,
+    ord: Any = None,
+    out: None = None,
+    dtype: Any = None,
+) -> Any:
+    order = p if ord is None else ord
+    return ops.norm(_as(x, dtype), 2 if order == "fro" else order, dim, keepdims=keepdim)
+
+
+def _divide(a: Any, b: Any, *, rounding_mode: str | None = None) -> Any:
+    if rounding_mode == "trunc":
+        return (a - ops.fmod(a, b)) // b
+    return ops.floor_divide(a, b) if rounding_mode else ops.divide(a, b)
+
+
+def _scaled(x: Any, factor: Any) -> Any:
+    return x if factor == 1 else x * factor
+
+
+def _expand(x: Any, *sizes: Any) -> Any:
+    wanted = _together(sizes)
+    own = (1,) * (len(wanted) - x.ndim) + x.shape
+    return ops.broadcast_to(x, [had if size == -1 else size for size, had in zip(wanted, own)])
+
+
+def _squeeze(x: Any, dim: Any = None) -> Any:
+    # A free size stays, so that the rank is the same for every batch.
+    axes = range(x.ndim) if dim is None else _together((dim,))
+    return ops.squeeze(x, tuple(axis for axis in axes if x.shape[axis] == 1))
+
+
+def _split(x: Any, split_size_or_sections: Any, dim: int = 0) -> Any:
+    sizes = split_size_or_sections
+    if isinstance(sizes, tuple | list):
+        return ops.split(x, list(accumulate(sizes))[:-1], dim)
+    return ops.split(x, list(range(sizes, x.shape[dim], sizes)), dim)
+
+
+def _filled(value: Any) -> Callable[..., Any]:
+    def filled(*sizes: Any, dtype: Any = None, **size: Any) -> Any:
+        return ops.full(_together(sizes, *size.values()), value, _made(dtype))
+
+    return filled
+
+
+def _arange(*bounds: Any, dtype: Any = None, **named: Any) -> Any:
+    start, stop, step = named.pop("start", None), named.pop("end", None), named.pop("step", None)
+    given = [*bounds, *(bound for bound in (start, stop) if bound is not None)]
+    if step is not None:
+        given = [*([0] if len(given) == 1 else []), *given, step]
+    return ops.arange(*given, dtype=dtype, **named)
+
+
+def _einsum(equation: str, *operands: Any) -> Any:
+    return ops.einsum(equation, *_together(operands))
+
+
+def assign(x: Any, key: Any, value: Any) -> Any:
+    """`x` after `x[key] = value`."""
+    if isinstance(key, Tensor) and key.dtype == "bool" and getattr(value, "ndim", 0) == 0:
+        return ops.where(ops.expand_dims(key, tuple(range(key.ndim, x.ndim))), value, x)
+    places = ops.arange(count(x.shape)).reshape(x.shape)[key]
+    return ops.scatter(ops.flatten(x), places, value).reshape(x.shape)
+
+
+FUNCTIONS: Table = {
+    **{name: getattr(ops, name) for name in _SAME.split()},
+    **{name: getattr(ops, ours) for name, ours in _RENAMED.items()},
+    **{name: lambda x, dtype=dtype: _as(x, dtype) for name, dtype in _CASTS.items()},
+    **{
+        name: _reduction(getattr(ops, name.removeprefix("a") if name in ("amax", "amin") else name))
+        for name in (
+            "sum",
+            "mean",
+            "prod",
+            "amax",
+            "amin",
+            "argmax",
+            "argmin",
+            "any",
+            "all",
+            "logsumexp",
+        )
+    },
+    **dict.fromkeys(("contiguous", "cpu", "cuda"), lambda x: x),
+    **dict.fromkeys(("to", "type", "type_as"), _to),
+    "add": lambda a, b, *, alpha=1: ops.add(a, _scaled(b, alpha)),
+    "sub": lambda a, b, *, alpha=1: ops.subtract(a, _scaled(b, alpha)),
+    "div": _divide,
+    "rsub": lambda a, b: ops.subtract(b, a),
+    "rdiv": lambda a, b: ops.divide(b, a),
+    "rpow": lambda a, b: ops.power(b, a),
+    "rsqrt": lambda x: ops.reciprocal(ops.sqrt(x)),
+    "clamp_min": lambda x, min: ops.clip(x, min),
+    "clamp_max": lambda x, max: ops.clip(x, None, max),
+    "addmm": lambda bias, a, b: a @ b + bias,
+    "outer": lambda a, b: a[:, None] * b,
+    "einsum": _einsum,
+    "where": ops.where,
+    "masked_fill": lambda x, mask, value: ops.where(mask, value, x),
+    "var": _spread(ops.var),
+    "std": _spread(ops.std),
+    "max": _extreme("max"),
+    "min": _extreme("min"),
+    **dict.fromkeys(("norm", "linalg_vector_norm"), _norm),
+    "cumsum": lambda x, dim, *, dtype=None: ops.cumsum(_as(x, dtype), dim),
+    "cumprod": lambda x, dim, *, dtype=None: ops.cumprod(_as(x, dtype), dim),
+    "topk": lambda x, k, dim=-1, largest=True, sorted=True: Picked(
+        *ops.top_k(x, k, dim, largest=largest)
+    ),
+    "argsort": lambda x, dim=-1, descending=False: ops.argsort(x, dim, descending=descending),
+    **dict.fromkeys(
+        ("view", "reshape"),
+        lambda x, *sizes, **shape: ops.reshape(x, _together(sizes, *shape.values())),
+    ),
+    **dict.fromkeys(("view_as", "reshape_as"), lambda x, other: ops.reshape(x, other.shape)),
+    **dict.fromkeys(("transpose", "swapaxes"), lambda x, dim0, dim1: ops.swapaxes(x, dim0, dim1)),
+    **dict.fromkeys(("movedim", "moveaxis"), ops.moveaxis),
+    "mT": lambda x: x.mT,
+    "permute": lambda x, *axes, **dims: ops.transpose(x, _together(axes, *dims.values())),
+    "squeeze": _squeeze,
+    "unsqueeze": lambda x, dim: ops.expand_dims(x, dim),
+    "expand": _expand,
+    "expand_as": lambda x, other: ops.broadcast_to(x, other.shape),
+    **dict.fromkeys(("repeat", "tile"), lambda x, *reps: ops.tile(x, _together(reps))),
+    "repeat_interleave": lambda x, repeats, dim=None: ops.repeat(x, repeats, dim),
+    "flip": lambda x, *axes, **dims: ops.flip(x, _together(axes, *dims.values())),
+    "roll": lambda x, shifts, dims=None: ops.roll(x, shifts, dims),
+    "tril": lambda x, diagonal=0: ops.tril(x, diagonal),
+    "triu": lambda x, diagonal=0: ops.triu(x, diagonal),
+    **dict.fromkeys(
+        ("cat", "concat", "concatenate"),
+        lambda tensors, dim=0, *, axis=0: ops.concatenate(tensors, dim or axis),
+    ),
+    "stack": lambda tensors, dim=0: ops.stack(tensors, dim),
+    "split": _split,
+    "chunk": lambda x, chunks, dim=0: _split(x, math.ceil(x.shape[dim] / chunks), dim),
+    "unbind": lambda x, dim=0: tuple(ops.moveaxis(x, dim, 0)),
+    "select": lambda x, dim, index: ops.take(x, index, dim),
+    "index_select": lambda x, dim, index: ops.take(x, index, dim),
+    "gather": lambda x, dim, index: ops.gather(x, index, dim),
+    "scatter": lambda x, dim, index, src: ops.scatter_along_axis(x, index, src, dim),
+    "scatter_add": lambda x, dim, index, src: ops.scatter_along_axis(x, index, src, dim, "add"),
+    "arange": _arange,
+    **dict.fromkeys(("zeros", "empty"), _filled(0.0)),
+    "ones": _filled(1.0),
+    "full": lambda size, fill_value, *, dtype=None: ops.full(size, fill_value, dtype),
+    "zeros_like": lambda x, *, dtype=None: ops.zeros_like(x, dtype),
+    "ones_like": lambda x, *, dtype=None: ops.ones_like(x, dtype),
+    "full_like": lambda x, fill_value, *, dtype=None: ops.full_like(x, fill_value, dtype),
+    "new_zeros": lambda x, *sizes, dtype=None: _filled(0.0)(*sizes, dtype=dtype or x.dtype),
+    "new_ones": lambda x, *sizes, dtype=None: _filled(1.0)(*sizes, dtype=dtype or x.dtype),
+}
