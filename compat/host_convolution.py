@@ -84,6 +84,9 @@ def input_gradient(
 ) -> Array:
     """The transposed convolution, as one plain convolution for each phase of the stride."""
     out, channels = len(weight) // groups, weight.shape[1]
+    shrinks = math.prod(gradient.shape[2:]) < math.prod(size)
+    if shrinks and (spread := _spread(gradient, weight, size, window, groups)) is not None:
+        return spread
     by_group = weight.reshape(groups, out, channels, *window.kernel)
     swapped = by_group.swapaxes(1, 2).reshape(groups * channels, out, *window.kernel)
     phases = list(itertools.product(*(_phases(window, *item) for item in enumerate(size))))
@@ -101,6 +104,32 @@ def input_gradient(
     return channels_first(result)
 
 
+def _spread(
+    gradient: Array, weight: Array, size: Sizes, window: Window, groups: int
+) -> Array | None:
+    """The input's gradient by Winograd's own transpose, or None where that does not apply.
+
+    It transforms as many patches as the output has, so it suits a layer that shrinks its input.
+    """
+    gradient = channels_last(gradient)
+    route = _choose(weight.shape, window, groups, gradient.shape, reused=False)
+    tiles = _tiles(route, gradient.shape)
+    in_bands = len(tiles) > len(gradient)  # whose blocks would overlap
+    if not isinstance(route, Winograd) or in_bands or min(map(min, window.pads)) < 0:
+        return None
+    packed = route.pack(weight)
+    inside = [slice(before, before + n) for (before, _), n in zip(window.pads, size)]
+    result = np.empty((len(gradient), *size, weight.shape[1]), weight.dtype)
+
+    def spread(tile: Tile) -> None:
+        block = route.spread(_contiguous(gradient[tile]), packed)
+        result[tile.samples] = block[(slice(None), *inside)]
+
+    with np.errstate(invalid="ignore", over="ignore"):
+        run_parallel(spread, tiles)
+    return channels_first(result)
+
+
 def weight_gradient(gradient: Array, x: Array, window: Window, groups: int) -> Array:
     """Each thread sums a run of tiles, and the runs are added in order."""
     shape = (gradient.shape[1], x.shape[1] // groups, *window.kernel)
@@ -109,16 +138,21 @@ def weight_gradient(gradient: Array, x: Array, window: Window, groups: int) -> A
     tiles = _tiles(route, gradient.shape)
 
     def share(tile: Tile) -> Array:
-        part = gradient[tile]
-        if not part.flags.c_contiguous:
-            part = scratch("out", part.shape, part.dtype)
-            part[...] = gradient[tile]
+        part = _contiguous(gradient[tile])
         return route.correlate(_block(route, x, tile, part), part)
 
     with np.errstate(invalid="ignore", over="ignore"):
         runs = split_evenly(len(tiles), available_threads())
         totals = run_parallel(lambda run: _add_up(map(share, tiles[run])), runs)
         return route.unpack(_add_up(iter(totals)))
+
+
+def _contiguous(tile: Array) -> Array:
+    if tile.flags.c_contiguous:
+        return tile
+    copy = scratch("out", tile.shape, tile.dtype)
+    copy[...] = tile
+    return copy
 
 
 def _add_up(terms: Iterator[Array]) -> Array:

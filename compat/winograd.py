@@ -85,16 +85,27 @@ class Winograd(Route):
 
     def correlate(self, block: Array, gradient: Array) -> Array:
         patches, grid = self._patches(block)
-        whole = self._rounded_up(gradient, grid)
-        if whole is not gradient:
-            whole.fill(0)
-            whole[:, : gradient.shape[1], : gradient.shape[2]] = gradient
-        view = self._squares(whole)
-        squares = gather("squares", whole, view.shape, view.strides)
-        products = scratch("columns", (36, patches.shape[1], self.shape[0]), block.dtype)
-        transform = _transform("output", block.dtype).T
-        product(transform, squares.reshape(16, -1), out=products.reshape(36, -1))
-        return product(products.swapaxes(1, 2), patches)
+        return product(self._products_gradient(gradient, grid).swapaxes(1, 2), patches)
+
+    def spread(self, gradient: Array, packed: Array) -> Array:
+        """The transpose of `apply`: the block's gradient, with spare rows and columns."""
+        samples, rows, columns = grid = (len(gradient), *(-(-n // 4) for n in gradient.shape[1:3]))
+        channels, dtype = self.shape[1], gradient.dtype
+        transformed = scratch("patches", (36, math.prod(grid), channels), dtype)
+        product(self._products_gradient(gradient, grid), packed.swapaxes(1, 2), out=transformed)
+        patches = scratch("columns", (6, 6, *grid, channels), dtype)
+        product(
+            _transform("input", dtype).T, transformed.reshape(36, -1), out=patches.reshape(36, -1)
+        )
+        block = scratch("block", (samples, 4 * rows + 4, 4 * columns + 4, channels), dtype)
+        block[:, -4:] = block[:, :, -4:] = 0
+        # Each patch covers its own square, and two rows and columns of the next ones.
+        squares = self._squares(block)
+        squares[:, :, :, :-1, :-1] = patches[:4, :4]
+        squares[:, :2, :, :-1, 1:] += patches[:4, 4:]
+        squares[:2, :, :, 1:, :-1] += patches[4:, :4]
+        squares[:2, :2, :, 1:, 1:] += patches[4:, 4:]
+        return block
 
     def unpack(self, total: Array) -> Array:
         return product(total.reshape(36, -1).T, _transform("filter", total.dtype)).reshape(
@@ -112,6 +123,19 @@ class Winograd(Route):
         transform = _transform("input", block.dtype)
         product(transform, gathered.reshape(36, -1), out=patches.reshape(36, -1))
         return patches, grid
+
+    def _products_gradient(self, gradient: Array, grid: Sizes) -> Array:
+        """A tile's gradient, taken back through the output transform to (36, patches, out)."""
+        whole = self._rounded_up(gradient, grid)
+        if whole is not gradient:
+            whole.fill(0)
+            whole[:, : gradient.shape[1], : gradient.shape[2]] = gradient
+        view = self._squares(whole)
+        squares = gather("squares", whole, view.shape, view.strides)
+        products = scratch("columns", (36, math.prod(grid), self.shape[0]), whole.dtype)
+        transform = _transform("output", whole.dtype).T
+        product(transform, squares.reshape(16, -1), out=products.reshape(36, -1))
+        return products
 
     @staticmethod
     def _rounded_up(tile: Array, grid: Sizes) -> Array:

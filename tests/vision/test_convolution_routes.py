@@ -33,6 +33,7 @@ def random_case(kind, random):
     pads = tuple(draw(-1, 4, 2) for _ in range(rank))
     if kind == "winograd":
         kernel, stride, dilation, groups = (3, 3), (1, 1), (1, 1), 1
+        pads = tuple(draw(0, 1, 2) for _ in pads) if random.random() < 0.5 else pads
     elif kind == "depthwise":
         groups, channels, out = draw(2, 6, 1)[0], 1, 1
     elif kind == "pointwise":
@@ -81,6 +82,16 @@ def test_routes_agree_with_pytorch(kind, seed, monkeypatch):
     )
     for found, answer in zip(fast + plain, wanted * 2):
         np.testing.assert_allclose(found, answer, rtol=0, atol=1e-9, strict=True)
+
+
+@pytest.mark.parametrize("size", [(14, 14), (11, 17)])
+def test_winograds_own_transpose_over_several_tiles(size):
+    random, window = np.random.default_rng(0), SAME._replace(pads=((0, 0), (1, 0)))
+    x, weight = random.standard_normal((21, 48, *size)), random.standard_normal((64, 48, 3, 3))
+    gradient, (_, wanted, _) = expected(x, weight, window, 1, random)
+    threads.set_threads(2)
+    found = host_convolution._spread(gradient, weight, size, window, 1)
+    np.testing.assert_allclose(found, wanted, rtol=0, atol=1e-9, strict=True)
 
 
 def wide_layer(dtype=np.float32):
