@@ -69,6 +69,12 @@ def resample_backward(k: Context, gradient: Array, samplings: Mapping[int, Sampl
     )
 
 
+@exact_kernel
+def resident(k: Context, table: Array) -> Array:
+    """A small host table on the device, to be read only. A GPU keeps it for the next call."""
+    return k.upload(table)
+
+
 def widest_window(length: int, count: int) -> int:
     """The most inputs that one output of adaptive pooling overlaps."""
     starts, stops = _overlaps(length, count)
@@ -104,12 +110,12 @@ def _apply_all(k: Context, x: Array, tables: Mapping[int, Table]) -> Array:
 
 
 def _apply(k: Context, x: Array, axis: int, table: Table) -> Array:
-    sources = k.upload(table.sources)
+    sources = resident(k, table.sources)
     if table.weights is None:
         return x.take(sources[0], axis)
     weights = table.weights.astype(x.dtype).reshape(*sources.shape, *(1,) * (x.ndim - 1 - axis))
     total = None
-    for source, weight in zip(sources, k.upload(weights)):
+    for source, weight in zip(sources, resident(k, weights)):
         term = x.take(source, axis)
         term *= weight
         total = term if total is None else k.xp.add(total, term, out=total)
