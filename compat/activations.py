@@ -11,6 +11,7 @@ from mindlayers.compat.kernel import Context, kernel
 
 _SELU_ALPHA = 1.6732632423543772848170429916717
 _SELU_SCALE = 1.0507009873554804934193349852946
+_NO_TAIL = 40  # the normal distribution's tail is zero from here on
 _GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
 _GELU_CUBIC = 0.044715 * _GELU_LINEAR
 
@@ -48,11 +49,20 @@ def _elu_backward(xp: Any, grad: Array, x: Array, alpha: float) -> Array:
     return _leaky_relu_backward(xp, grad, x, alpha * xp.exp(_negative(xp, x)))
 
 
+def _gelu(xp: Any, x: Array) -> Array:
+    size, y = xp.minimum(xp.abs(x), bound(x, _NO_TAIL)), _positive(xp, x)
+    y -= special.times_normal_tail(xp, size, size)
+    return y
+
+
 def _gelu_backward(xp: Any, grad: Array, x: Array) -> Array:
+    size = xp.minimum(xp.abs(x), bound(x, _NO_TAIL))
     slope = xp.exp(x * x * -0.5)
-    slope *= x
-    slope *= 1 / math.sqrt(2 * math.pi)
-    slope += special.times_normal_cdf(xp, 1, x)
+    slope *= size
+    slope *= -1 / math.sqrt(2 * math.pi)
+    slope += special.times_normal_tail(xp, 1, size)
+    # So far this is the slope at -abs(x), and the slopes at x and -x sum to 1.
+    slope += (x > 0) * (1 - 2 * slope)
     return grad * slope
 
 
@@ -111,7 +121,7 @@ def _hardswish_backward(xp: Any, grad: Array, x: Array) -> Array:
 FORMULAS: dict[str, tuple[Callable[..., Array], Callable[..., Array]]] = {
     "elu": (_elu, _elu_backward),
     "erf": (special.erf, lambda xp, grad, x: grad * xp.exp(-x * x) * (2 / math.sqrt(math.pi))),
-    "gelu": (lambda xp, x: special.times_normal_cdf(xp, x, x), _gelu_backward),
+    "gelu": (_gelu, _gelu_backward),
     "gelu_tanh": (_gelu_tanh, _gelu_tanh_backward),
     "hardsigmoid": (_hardsigmoid, lambda xp, grad, x: _clamp_backward(xp, grad / 6, x, -3, 3)),
     "hardswish": (lambda xp, x: x * _hardsigmoid(xp, x), _hardswish_backward),

@@ -4,13 +4,12 @@ The scores exist one block at a time, and the backward pass computes them again,
 grows with the length and not with its square.
 """
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from mindlayers._dtypes import Array
-from mindlayers.compat.chunks import CHUNK, runs
+from mindlayers.compat.chunks import CHUNK, each, runs
 from mindlayers.compat.dropout import scale_kept, survivor_scale
 from mindlayers.compat.kernel import Context, kernel, widen
 from mindlayers.compat.linear import matmul
@@ -18,7 +17,7 @@ from mindlayers.compat.random import Draw, keep_mask
 from mindlayers.compat.rows import row_sums
 from mindlayers.compat.softmax import SAFE_TOTALS, hide, masked_softmax, softmax_backward
 
-HOST_BLOCK = 2 * CHUNK  # scores
+HOST_BLOCK = 4 * CHUNK  # scores
 DEVICE_BLOCK = 2**26
 FEWEST_ROWS = 128  # of a block, as thinner products waste time on reading the keys
 
@@ -53,16 +52,22 @@ class _Block(NamedTuple):
         return bits.reshape(*shape[:3], self.width)[..., : shape[3]]
 
 
-def _blocks(k: Context, query: Array, key: Array, causal: bool) -> Iterator[_Block]:
+def _blocks(k: Context, query: Array, key: Array, causal: bool) -> list[list[_Block]]:
+    """In groups that read the same keys."""
     samples, heads, rows, _ = query.shape
     width = key.shape[2]
     budget = HOST_BLOCK if k.on_host else DEVICE_BLOCK
-    for n in runs(samples, heads * rows * width, budget) if width else ():
-        for h in runs(heads, rows * width, budget):
-            for r in runs(rows, width, max(budget, FEWEST_ROWS * width)):
-                seen = slice(0, r.stop if causal else width)
-                start = ((n.start * heads + h.start) * rows + r.start) * width
-                yield _Block((n, h, r), (n, h, seen), r.start if causal else None, start, width)
+
+    def block(n: slice, h: slice, r: slice) -> _Block:
+        seen = slice(0, r.stop if causal else width)
+        start = ((n.start * heads + h.start) * rows + r.start) * width
+        return _Block((n, h, r), (n, h, seen), r.start if causal else None, start, width)
+
+    return [
+        [block(n, h, r) for r in runs(rows, width, max(budget, FEWEST_ROWS * width))]
+        for n in (runs(samples, heads * rows * width, budget) if width else ())
+        for h in runs(heads, rows * width, budget)
+    ]
 
 
 def _zeros_with_heads_inside(k: Context, like: Array, features: int) -> Array:
@@ -78,7 +83,7 @@ def _weights(
     columns = key.swapaxes(2, 3)
     if k.on_host:
         # Most scores are moderate: their exponentials need no search for each row's maximum.
-        scores = scaled @ columns
+        scores = matmul(k, scaled, columns)
         hide(k, scores, mask, first_row)
         totals = row_sums(k, np.exp(scores, out=scores))
         if totals.min() > SAFE_TOTALS[0] and totals.max() < SAFE_TOTALS[1]:
@@ -92,19 +97,19 @@ def attention(
 ) -> Array:
     """`mask` has four axes that broadcast to the scores; `masked_softmax` gives its meaning."""
     y = _zeros_with_heads_inside(k, query, value.shape[3])
-    with np.errstate(all="ignore"):
-        for block in _blocks(k, query, key, how.causal):
-            scaled = query[block.queries] * how.scale
-            weights, totals = _weights(
-                k, scaled, key[block.keys], block.part_of(mask), block.first_row
-            )
-            if how.draw is not None:
-                keep = block.keep(k, weights.shape, how.draw, how.rate)
-                weights = scale_kept(k, weights, keep, survivor_scale(how.rate))
-            mixed = matmul(k, weights, value[block.keys])
-            if totals is not None:
-                mixed /= totals
-            y[block.queries] = mixed
+
+    def fill(block: _Block) -> None:
+        scaled = query[block.queries] * how.scale
+        weights, totals = _weights(k, scaled, key[block.keys], block.part_of(mask), block.first_row)
+        if how.draw is not None:
+            keep = block.keep(k, weights.shape, how.draw, how.rate)
+            weights = scale_kept(k, weights, keep, survivor_scale(how.rate))
+        mixed = matmul(k, weights, value[block.keys])
+        if totals is not None:
+            mixed /= totals
+        y[block.queries] = mixed
+
+    each(k, fill, [block for group in _blocks(k, query, key, how.causal) for block in group])
     return y
 
 
@@ -124,8 +129,9 @@ def attention_backward(
         _zeros_with_heads_inside(k, a, a.shape[3]) for a in (query, key, value)
     )
     d_mask = k.xp.zeros_like(mask) if mask_learns else None
-    with np.errstate(all="ignore"):
-        for block in _blocks(k, query, key, how.causal):
+
+    def fill(group: list[_Block]) -> None:
+        for block in group:
             scaled, keys = query[block.queries] * how.scale, key[block.keys]
             weights, totals = _weights(k, scaled, keys, block.part_of(mask), block.first_row)
             if totals is not None:
@@ -143,4 +149,8 @@ def attention_backward(
             if (part := block.part_of(d_mask)) is not None:
                 shared = tuple(axis for axis, size in enumerate(part.shape) if size == 1)
                 part += d_scores.sum(axis=shared, keepdims=True)
+
+    groups = _blocks(k, query, key, how.causal)
+    # Blocks that add to the same gradient must take turns.
+    each(k, fill, [[block for group in groups for block in group]] if mask_learns else groups)
     return d_query, d_key, d_value, d_mask

@@ -1,15 +1,21 @@
 """Work in pieces that stay in the processor's cache. A GPU takes everything in one piece."""
 
-from collections.abc import Callable
-from functools import cache
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any, TypeVar
 
 import numpy as np
 
 from mindlayers._dtypes import Array
 from mindlayers.compat.kernel import Context
+from mindlayers.compat.threads import available_threads, run_parallel, split_evenly
 
-CHUNK = 32768  # elements
+T = TypeVar("T")
+R = TypeVar("R")
+
+CHUNK = 32768  # elements, for a long formula with several temporaries
+TILE = 8 * CHUNK  # for a few passes, each with a sum or a broadcast to set up
+_WORTH_AN_ARRAY = 1024
 
 
 def runs(count: int, item_size: int, budget: int) -> list[slice]:
@@ -20,7 +26,18 @@ def runs(count: int, item_size: int, budget: int) -> list[slice]:
 
 
 def row_runs(k: Context, count: int, width: int) -> list[slice]:
-    return runs(count, width, 2 * CHUNK) if k.on_host else [slice(None)]
+    return runs(count, width, TILE) if k.on_host else [slice(None)]
+
+
+def each(k: Context, work: Callable[[T], R], pieces: Sequence[T]) -> list[R]:
+    """`work` on every piece, over the host's cores. Overflow gives no warning.
+
+    Callers cut their pieces whatever the number of threads, so that results do not depend on it.
+    """
+    with np.errstate(all="ignore"):
+        if k.on_host and len(pieces) > 1:
+            return run_parallel(work, pieces)
+        return [work(piece) for piece in pieces]
 
 
 def elementwise(
@@ -32,39 +49,44 @@ def elementwise(
     given `out=` to fill, which spares a copy.
     """
     first = arrays[0]
-    with np.errstate(all="ignore"):
-        if first.ndim == 0:
-            return formula(*(a.reshape(1) for a in arrays)).reshape(())
-        if not k.on_host or first.size <= CHUNK:
+    if not k.on_host or first.size <= CHUNK:
+        with np.errstate(all="ignore"):
+            if first.ndim == 0:
+                return formula(*(a.reshape(1) for a in arrays)).reshape(())
             return formula(*arrays)
-        result = np.empty_like(first)
-        # The result keeps the first array's layout, and all are walked in that order.
-        order = sorted(range(first.ndim), key=lambda axis: -result.strides[axis])
-        views = [np.broadcast_to(a, first.shape).transpose(order) for a in arrays]
-        access: Any = [["writeonly"], *[["readonly"]] * len(arrays)]
+    result = np.empty_like(first)
+    # The result keeps the first array's layout, and all are walked in that order.
+    order = sorted(range(first.ndim), key=lambda axis: -result.strides[axis])
+    views = [np.broadcast_to(a, first.shape).transpose(order) for a in arrays]
+    access: Any = [["writeonly"], *[["readonly"]] * len(arrays)]
+
+    def fill(span: slice) -> None:
         with np.nditer(
             [result.transpose(order), *views],
-            flags=["external_loop", "buffered"],
+            flags=["external_loop", "buffered", "ranged", "delay_bufalloc"],
             op_flags=access,
             order="C",
             buffersize=CHUNK,
         ) as pieces:
+            pieces.iterrange = span.start, span.stop  # type: ignore[misc]
             for out, *inputs in pieces:
                 if takes_out:
                     formula(*inputs, out=out)
                 else:
                     out[...] = formula(*inputs)
-        return result
+
+    each(k, fill, split_evenly(first.size, min(available_threads(), 1 + first.size // (2 * TILE))))
+    return result
 
 
-@cache
+@lru_cache(maxsize=16)
 def _filled(value: float, dtype: np.dtype[Any]) -> Array:
     return np.full(CHUNK, value, dtype)
 
 
 def bound(x: Array, value: float) -> Array:
     """`value` as an operand of `maximum` or `minimum`, which NumPy vectorises for arrays only."""
-    if value in (0, 1, -1, 6) and isinstance(x, np.ndarray) and x.size <= CHUNK:
+    if isinstance(x, np.ndarray) and _WORTH_AN_ARRAY <= x.size <= CHUNK and x.flags.c_contiguous:
         return _filled(value, x.dtype)[: x.size].reshape(x.shape)
     return value
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from mindlayers._dtypes import Array
-from mindlayers.compat.chunks import row_runs
+from mindlayers.compat.chunks import each, row_runs
 from mindlayers.compat.kernel import Context, kernel
 from mindlayers.compat.rows import row_dots, row_sums, wide_row_dots
 
@@ -20,18 +20,20 @@ def layer_norm(
     count, width = x.shape
     y = xp.empty(x.shape, x.dtype)
     mean, rstd = xp.zeros(count, x.dtype), xp.empty(count, x.dtype)
-    with np.errstate(all="ignore"):
-        for run in row_runs(k, count, width):
-            rows, out = x[run], y[run]
-            if centred:
-                mean[run] = row_sums(k, rows, 1 / width)
-                rows = xp.subtract(rows, mean[run, None], out=out)
-            rstd[run] = 1 / xp.sqrt(wide_row_dots(k, rows, rows) / width + eps)
-            xp.multiply(rows, rstd[run, None], out=out)
-            if weight is not None:
-                out *= weight
-            if bias is not None:
-                out += bias
+
+    def fill(run: slice) -> None:
+        rows, out = x[run], y[run]
+        if centred:
+            mean[run] = row_sums(k, rows, 1 / width)
+            rows = xp.subtract(rows, mean[run, None], out=out)
+        rstd[run] = 1 / xp.sqrt(wide_row_dots(k, rows, rows) / width + eps)
+        xp.multiply(rows, rstd[run, None], out=out)
+        if weight is not None:
+            out *= weight
+        if bias is not None:
+            out += bias
+
+    each(k, fill, row_runs(k, count, width))
     return y, mean, rstd
 
 
@@ -43,21 +45,25 @@ def layer_norm_backward(
     xp = k.xp
     count, width = x.shape
     d_x = xp.empty(x.shape, x.dtype)
+
+    def fill(run: slice) -> tuple[Array, Array]:
+        upstream, scale = grad[run], rstd[run, None]
+        normal = xp.subtract(x[run], mean[run, None], out=d_x[run])
+        normal *= scale
+        shares = row_dots(k, upstream.T, normal.T), row_sums(k, upstream.T)
+        if weight is not None:
+            upstream = upstream * weight
+        normal *= row_dots(k, upstream, normal)[:, None] / -width
+        normal += upstream
+        if centred:
+            normal -= row_sums(k, upstream, 1 / width)[:, None]
+        normal *= scale
+        return shares
+
     d_weight, d_bias = xp.zeros(width), xp.zeros(width)
-    with np.errstate(all="ignore"):
-        for run in row_runs(k, count, width):
-            upstream, scale = grad[run], rstd[run, None]
-            normal = xp.subtract(x[run], mean[run, None], out=d_x[run])
-            normal *= scale
-            d_weight += row_dots(k, upstream.T, normal.T)
-            d_bias += row_sums(k, upstream.T)
-            if weight is not None:
-                upstream = upstream * weight
-            normal *= row_dots(k, upstream, normal)[:, None] / -width
-            normal += upstream
-            if centred:
-                normal -= row_sums(k, upstream, 1 / width)[:, None]
-            normal *= scale
+    for of_weight, of_bias in each(k, fill, row_runs(k, count, width)):
+        d_weight += of_weight
+        d_bias += of_bias
     return d_x, d_weight.astype(x.dtype), d_bias.astype(x.dtype)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from mindlayers._dtypes import Array
-from mindlayers.compat.chunks import row_runs
+from mindlayers.compat.chunks import each, row_runs
 from mindlayers.compat.kernel import Context, kernel
 from mindlayers.compat.rows import row_dots, row_sums
 
@@ -25,9 +25,7 @@ def _along(k: Context, axis: int, fill: Callable[..., None], *arrays: Array) -> 
         result = k.xp.empty_like(arrays[0])
         views = [k.xp.moveaxis(a, axis, -1) for a in (result, *arrays)]
     count = len(views[0])
-    with np.errstate(all="ignore"):
-        for run in row_runs(k, count, result.size // count):
-            fill(*(view[run] for view in views))
+    each(k, lambda run: fill(*(v[run] for v in views)), row_runs(k, count, result.size // count))
     return result
 
 

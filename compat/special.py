@@ -55,8 +55,18 @@ _ARTANH = (
     0.036334282795,
     0.79788421633,
 )
-_NEGATED_LOGIT = tuple(-2 * c for c in _ARTANH)
 _ARTANH_OF_ERF = tuple(c * 2 ** (6.5 - i) for i, c in enumerate(_ARTANH))
+
+# normal_cdf(-x) ** (-1 / 16) for x >= 0: a minimax fit that gives the tail to 3e-7.
+_ROOT_OF_TAIL = (
+    6.255113694e-06,
+    4.637656489e-05,
+    5.203526434e-05,
+    0.003408590156,
+    0.02208370106,
+    0.05207420551,
+    2 ** (1 / 16),
+)
 
 
 def polynomial(coefficients: Sequence[float], x: Array) -> Array:
@@ -80,14 +90,14 @@ def erf(xp: Any, x: Array) -> Array:
     return xp.copysign(xp.where(size < 1, near, far), x)
 
 
-def times_normal_cdf(xp: Any, factor: Array, x: Array) -> Array:
-    """`factor` times the probability that a standard normal value is below `x`."""
-    if x.dtype == np.float64:
-        return 0.5 * factor * (1 + erf(xp, x * math.sqrt(0.5)))
-    odds = polynomial(_NEGATED_LOGIT, x * x)
-    odds *= x
-    xp.exp(odds, out=odds)
-    odds += 1
+def times_normal_tail(xp: Any, factor: Array, size: Array) -> Array:
+    """`factor` times the probability that a standard normal value is above `size`, from 0 up."""
+    if size.dtype == np.float64:
+        return 0.5 * factor * (1 - erf(xp, size * math.sqrt(0.5)))
+    # Four squarings cost a fraction of one `exp`.
+    odds = polynomial(_ROOT_OF_TAIL, size)
+    for _ in range(4):
+        odds *= odds
     return xp.divide(factor, odds, out=odds)
 
 

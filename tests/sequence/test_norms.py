@@ -4,6 +4,7 @@ import pytest
 import mindlayers as ml
 from mindlayers import layers as L
 from mindlayers import ops
+from mindlayers.compat import channel_tiles, chunks
 from tests.sequence.oracle import (
     assert_close,
     assert_slopes_match_differences,
@@ -64,7 +65,9 @@ def test_local_response_norm_matches_pytorch(rng):
 @pytest.mark.parametrize(
     "shape", [(37, 6, 23, 25), (2, 6, 131, 127), (2, 2, 263, 269), (700, 34, 2, 3)], ids=str
 )
-def test_inputs_of_several_tiles_match_pytorch(shape, channels_last, dtype):
+def test_inputs_of_several_tiles_match_pytorch(shape, channels_last, dtype, monkeypatch):
+    for module in chunks, channel_tiles:
+        monkeypatch.setattr(module, "TILE", 2**16)
     rng = np.random.default_rng(0)
     x = rng.normal(2, 1, shape)
     x = np.moveaxis(np.moveaxis(x, 1, -1).copy(), -1, 1) if channels_last else x
