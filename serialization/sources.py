@@ -32,8 +32,13 @@ class Source:
 
 def path_of(file: object) -> str | None:
     """None for a file object."""
+    if isinstance(file, str) and file.startswith('{"format"'):
+        raise SettingError("expected a path, found JSON text; read that with from_json")
     if isinstance(file, str | os.PathLike):
-        return os.fsdecode(file)
+        path = os.fsdecode(file)
+        if not path or "\0" in path:
+            raise SettingError(f"expected a path, found {show(path)}")
+        return path
     if hasattr(file, "read") or hasattr(file, "write"):
         return None
     raise SettingError(f"expected a path or a binary file object, found {show(file)}")
@@ -54,8 +59,6 @@ def open_source(file: File) -> Iterator[Source]:
         has_path = isinstance(name, str) and os.path.isfile(name)
         yield _unwrap(Source(_reader(file), name if has_path else None))
         return
-    if "\0" in path:
-        raise FormatError("expected a path, found a string with a NUL character")
     with open(path, "rb", buffering=0) as opened:
         can_skip = hasattr(os, "preadv") and stat.S_ISREG(os.fstat(opened.fileno()).st_mode)
         yield _unwrap(

@@ -224,6 +224,8 @@ def test_file_objects(tmp_path):
         (io.BytesIO(), {"weights": "sidecar"}, "needs a path"),
         (io.BytesIO(), {"weights": "hex"}, "found 'hex'"),
         (io.BytesIO(), {"quantize": "int4"}, "found 'int4'"),
+        ("", {}, "expected a path, found ''"),
+        ('{"format": "mindlayers"}', {}, "found JSON text"),
         (3, {}, "expected a path or a binary file object, found 3"),
     ],
 )
