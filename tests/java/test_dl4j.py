@@ -284,6 +284,12 @@ def test_lstms():
     check(sequence(graves), weights, SERIES, expected)
 
 
+def test_a_recurrent_layer_names_the_shape_that_it_wants():
+    model = from_dl4j(model_zip(sequence(layer("LSTM", 3, 2, layerName="cell")), *lstm_weights()))
+    with pytest.raises(ml.InputError, match=r"'cell'.*\('batch', 3, 'time'\).*found \(2, 5, 3\)"):
+        model.predict(SERIES.swapaxes(1, 2))
+
+
 def test_simple_rnn():
     r, h, outputs = normal(4, 4), np.zeros(4), []
     for step in SERIES.transpose(2, 0, 1):
@@ -418,7 +424,7 @@ def test_what_is_left_out_is_named():
 
 DENSE = layer("DenseLayer", 3, 4)
 BAD = {
-    r"uses 4 unknown classes: '\S*ActivationOdd', '\S*CustomLayer', '\S*Inner', 'oddPreProcessor'": model_zip(
+    r"uses 4 unknown classes: 'oddPreProcessor', '\S*Odd', '\S*CustomLayer', '\S*Inner'": model_zip(
         sequence(
             layer("CustomLayer"),
             layer("DenseLayer", 3, 4, "Odd"),
@@ -433,7 +439,9 @@ BAD = {
         sequence(layer("DenseLayer", 10**9, 10**9)), W
     ),
     "expected 16 coefficients for these layers, found 20": model_zip(sequence(DENSE), W, B, B),
-    r"layer 1 \(DenseLayer\): Linear.*\(4": model_zip(sequence(DENSE, DENSE), W, B, W, B),
+    r"layer 1 \(DenseLayer\): Linear: .* found \('batch', 4\)": model_zip(
+        sequence(DENSE, DENSE), W, B, W, B
+    ),
     "expected an input of 3 axes": model_zip(sequence(DENSE, layer("RnnLossLayer")), W, B),
     "cnn2dDataFormat: expected one of 'NCHW', 'NCW', found 'NHWC'": model_zip(
         sequence(layer("ConvolutionLayer", cnn2dDataFormat="NHWC"))

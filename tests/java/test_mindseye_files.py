@@ -227,7 +227,8 @@ def test_the_deepest_nesting_runs_and_saves():
 
 def test_a_converted_model_loads_without_the_importers(tmp_path):
     load(loss_network()).save(tmp_path / "model.json")
-    script = "import sys, mindlayers; mindlayers.load(sys.argv[1]); assert 'mindlayers.interop' not in sys.modules"
+    script = "import sys, mindlayers; mindlayers.load(sys.argv[1])\n"
+    script += "assert 'mindlayers.interop' not in sys.modules"
     subprocess.run([sys.executable, "-c", script, tmp_path / "model.json"], check=True)
 
 
@@ -239,7 +240,7 @@ def claiming(data, size):
 
 SQ = layer("java.SqActivationLayer")
 BAD = {
-    r"uses 3 unknown classes: '[\w.]*java\.Ay', '[\w.]*java\.Bee', '[\w.]*java\.Cee'": chain(
+    r"uses 3 unknown classes: '\S*java\.Ay', '\S*java\.Bee', '\S*java\.Cee'": chain(
         layer("java.Bee"),
         chain(layer("java.Ay"), SQ, layer("java.Bee")),
         layer("java.VariableLayer", inner=layer("java.Cee")),
@@ -256,7 +257,7 @@ BAD = {
         ["x"], {"a": (SQ, "x", "x")}
     ),
     "at most 32 levels of nested networks": nested(33),
-    "shared networks expand 32 nodes to 65,535 calls": nested(20, copies=2),
+    "shared networks expand 40 nodes to 65,535 calls": nested(20, copies=2),
     "expected 8,000,000,000,000 bytes .* found 48": dense(
         WEIGHT, weights=packed(WEIGHT, length=[10**6] * 2)
     ),
@@ -302,7 +303,7 @@ def test_an_entry_counts_against_the_limit_each_time_it_is_used():
     document = chain(*(layer("java.BiasLayer", bias=bias) for _ in range(3)))
     data = zipped({"model.json": document, "w": bytes(8000)})
     assert len(from_mindseye(data, max_bytes=30_000).parameters()) == 3
-    with pytest.raises(ml.FormatError, match="entry 'w': expands to .* past the limit of 20,000"):
+    with pytest.raises(ml.FormatError, match=r"entry 'w': expands to .* past the limit of 20,000"):
         from_mindseye(data, max_bytes=20_000)
 
 

@@ -262,6 +262,9 @@ def test_values_and_true_gradients(kind, keys, function, shapes, in_a_network):
     model = ml.from_json(model.to_json())
     assert_allclose(model.predict(*inputs), expected(inputs), 1e-11, 1e-12, strict=True)
 
+    symbolic = model(*(ml.Input(("batch", *shape)) for shape in shapes))
+    assert symbolic.shape == ("batch", *expected(inputs).shape[1:])
+
     upstream = random.normal(size=expected(inputs).shape)
     steps = [1e-6 * random.normal(size=x.shape) for x in inputs]
     ahead, behind = (

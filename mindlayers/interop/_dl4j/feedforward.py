@@ -19,7 +19,7 @@ def _affine(site: Site, x: Tensor) -> Tensor:
     y = site.apply(layers.Linear(ins, outs, False, weight=weight), x)
     gain = site.parameter(site.take(outs))
     # DL4J guards against dividing by zero with next to nothing.
-    norm = layers.LayerNorm(outs, 1e-24, use_bias=bias is not None, weight=gain, bias=bias)
+    norm = layers.LayerNorm(outs, eps=1e-24, use_bias=bias is not None, weight=gain, bias=bias)
     return site.apply(norm, y, "_norm")
 
 

@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 
 from mindlayers import ops
+from mindlayers._core.graph import Graph
+from mindlayers._core.symbolic import Input
 from mindlayers._core.tensor import Tensor
 from mindlayers.interop._dl4j.activations import KEYS, nonlinearity, with_noise
 from mindlayers.interop._dl4j.site import Rule, Site
@@ -26,37 +28,44 @@ def _by_gate(rows: Any) -> Any:
     return np.concatenate([np.split(rows, 4)[gate] for gate in _GATES])
 
 
+def _recur(
+    site: Site, x: Tensor, op: Callable[..., Any], arrays: dict[str, Any], **settings: Any
+) -> Tensor:
+    """`layers.LSTM` and `layers.RNN` would add a second bias, which DL4J does not have."""
+    weights = {name: site.parameter(array) for name, array in arrays.items()}
+    series = Input(("batch", site.sizes()[0], "time"), site.build.precision)
+    function = nonlinearity(site.conf.typed(*KEYS[:2]))
+    y = op(ops.swapaxes(series, 1, 2), nonlinearity=function, **weights, **settings)[0]
+    return site.apply(Graph(series, ops.swapaxes(y, 1, 2), names=weights), x)
+
+
 def _lstm(site: Site, x: Tensor, reverse: bool = False) -> Tensor:
-    conf, (ins, size) = site.conf, site.sizes()
-    has_peepholes = conf.kind != "lstm"
+    ins, size = site.sizes()
+    has_peepholes = site.conf.kind != "lstm"
     inputs = site.take(ins, 4 * size, order="F").T
     recurrent = site.take(size, 4 * size + 3 * has_peepholes, order="F").T
-    y, _, _ = ops.lstm(
-        ops.swapaxes(x, 1, 2),
-        site.weight("weight_ih", _by_gate(inputs)),
-        site.weight("weight_hh", _by_gate(recurrent[: 4 * size])),
-        site.weight("bias", _by_gate(site.take(4 * size))),
-        peepholes=site.weight("peepholes", recurrent[-3:][_PEEPHOLES]) if has_peepholes else None,
-        reverse=reverse,
-        nonlinearity=nonlinearity(conf.typed(*KEYS[:2])),
-        gate_nonlinearity=nonlinearity(conf.typed("gateActivationFn", default="sigmoid")),
-    )
-    return ops.swapaxes(y, 1, 2)
+    arrays = {
+        "weight_ih": _by_gate(inputs),
+        "weight_hh": _by_gate(recurrent[: 4 * size]),
+        "bias_ih": _by_gate(site.take(4 * size)),
+    }
+    if has_peepholes:
+        arrays["peepholes"] = recurrent[-3:][_PEEPHOLES]
+    gates = nonlinearity(site.conf.typed("gateActivationFn", default="sigmoid"))
+    return _recur(site, x, ops.lstm, arrays, reverse=reverse, gate_nonlinearity=gates)
 
 
 def _simple(site: Site, x: Tensor, reverse: bool = False) -> Tensor:
     conf, (ins, size) = site.conf, site.sizes()
     if conf.flag("hasLayerNorm", False):
         raise conf.unexpected("hasLayerNorm", "false, in a recurrent layer")
-    y, _ = ops.rnn(
-        ops.swapaxes(x, 1, 2),
-        site.weight("weight_ih", site.take(ins, size, order="F").T),
-        site.weight("weight_hh", site.take(size, size, order="F").T),
-        site.weight("bias", site.take(size)) if conf.flag("useBias", True) else None,
-        reverse=reverse,
-        nonlinearity=nonlinearity(conf.typed(*KEYS[:2])),
-    )
-    return ops.swapaxes(y, 1, 2)
+    arrays = {
+        "weight_ih": site.take(ins, size, order="F").T,
+        "weight_hh": site.take(size, size, order="F").T,
+    }
+    if conf.flag("useBias", True):
+        arrays["bias_ih"] = site.take(size)
+    return _recur(site, x, ops.rnn, arrays, reverse=reverse)
 
 
 _CELLS = {"lstm": _lstm, "graveslstm": _lstm, "simplernn": _simple}

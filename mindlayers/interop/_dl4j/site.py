@@ -58,12 +58,6 @@ class Site:
     def bias(self, size: int) -> Parameter | None:
         return self.parameter(self.take(size)) if self.conf.flag("hasBias", True) else None
 
-    def weight(self, name: str, values: ArrayLike) -> Parameter:
-        """A parameter that an op reads directly."""
-        weight = self.parameter(values)
-        self.build.parts.add(f"{self.name}.{name}", weight)
-        return weight
-
     def apply(self, layer: Layer, x: Tensor, suffix: str = "") -> Tensor:
         self.build.parts.add(self.name + suffix, layer)
         result: Tensor = layer(x)

@@ -1,7 +1,7 @@
 """The rules for layers that pool, pad, crop or rearrange images."""
 
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any
 
 from mindlayers import layers, ops
 from mindlayers._core.dims import larger, smaller
@@ -10,11 +10,7 @@ from mindlayers._core.sequential import Sequential
 from mindlayers._core.tensor import Tensor
 from mindlayers.interop._mindseye.spec import Rule, Spec, image_formula
 
-_ALIGNMENTS: dict[str, Literal["left", "center", "right"]] = {
-    "Left": "left",
-    "Center": "center",
-    "Right": "right",
-}
+_ALIGNMENTS = {"Left": "left", "Center": "center", "Right": "right"}
 
 
 def _half(size: Any) -> Any:
@@ -112,12 +108,14 @@ def _java_crop(spec: Spec, x: Tensor) -> Tensor:
     return ops.pad(x, [(_half(extra), extra - _half(extra)) for extra in extras])
 
 
-def _alignments(spec: Spec) -> Any:
-    return [spec.choice(key, _ALIGNMENTS, "Center") for key in ("horizontalAlign", "verticalAlign")]
+def _alignments(spec: Spec) -> list[str]:
+    return [spec.choice(key, _ALIGNMENTS, "Center") for key in ("verticalAlign", "horizontalAlign")]
 
 
-def _frame(spec: Spec) -> Any:
-    return *spec.per_axis("size", low=1)[::-1], *_alignments(spec), spec.flag("roundUp", False)
+def _frame(spec: Spec) -> dict[str, Any]:
+    names = "size_y", "size_x", "vertical_align", "horizontal_align", "round_up"
+    values = *spec.per_axis("size", low=1), *_alignments(spec), spec.flag("roundUp", False)
+    return dict(zip(names, values))
 
 
 def _zero_padding(spec: Spec) -> Layer:
@@ -127,7 +125,7 @@ def _zero_padding(spec: Spec) -> Layer:
 
 def _reflection_padding(spec: Spec, x: Tensor) -> Tensor:
     pads = []
-    for extra, align in zip(spec.per_axis("size"), reversed(_alignments(spec))):
+    for extra, align in zip(spec.per_axis("size"), _alignments(spec)):
         before = {"left": 0, "center": extra // 2, "right": extra}[align]
         pads.append((before, extra - before))
     return ops.pad(x, pads, "mirror")
@@ -149,8 +147,8 @@ RULES: dict[str, Rule] = {
     "cudnn.ImgBandSelectLayer": _band_range,
     "java.ImgReshapeLayer": image_formula(_space_to_depth),
     "java.ImgCropLayer": image_formula(_java_crop),
-    "cudnn.ImgCropLayer": lambda s: layers.ImgCrop(*_frame(s), value=s.number("baseValue", 0.0)),
-    "cudnn.ImgPaddingLayer": lambda s: layers.ImgPadding(*_frame(s)),
+    "cudnn.ImgCropLayer": lambda s: layers.ImgCrop(**_frame(s), value=s.number("baseValue", 0.0)),
+    "cudnn.ImgPaddingLayer": lambda s: layers.ImgPadding(**_frame(s)),
     "java.ImgZeroPaddingLayer": _zero_padding,
     "cudnn.ImgZeroPaddingLayer": _zero_padding,
     "cudnn.SpatialReflectionPadding": image_formula(_reflection_padding),

@@ -111,5 +111,6 @@ def rows(x: Tensor) -> Any:
     return layers.Flatten()(x)
 
 
-def shaped_like(y: Tensor, x: Tensor) -> Tensor:
-    return ops.reshape(y, ops.shape(x))
+def shaped_like(y: Tensor, x: Tensor) -> Any:
+    """Unlike a reshape to `ops.shape(x)`, this lets shapes be inferred once the input's is known."""
+    return layers.Add(flat=True)(ops.zeros_like(x), y)

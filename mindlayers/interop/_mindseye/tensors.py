@@ -1,6 +1,7 @@
 """MindsEye's tensors. Dimensions are listed fastest first, so the shape is their reverse."""
 
 import math
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,7 +10,7 @@ from mindlayers.interop._java.archive import Archive
 from mindlayers.interop._java.cursor import Cursor
 from mindlayers.interop._java.records import Record, brief, from_base64, numbers
 
-_ELEMENTS = {
+_ELEMENTS: dict[str, np.dtype[Any]] = {
     "Double": np.dtype(">f8"),
     "Float": np.dtype(">f4"),
     "Uniform32": np.dtype(">i4"),

@@ -31,7 +31,8 @@ def is_buffer(head: bytes) -> bool:
     if len(head) < 12:
         return False
     rank, ordinal, rank_again = struct.unpack_from("<3I", head)
-    return rank == rank_again and rank <= MAX_RANK and ordinal < len(ORDINALS)
+    # A run of zeros starts like a scalar, but has no order letter.
+    return bool(rank == rank_again <= MAX_RANK and ordinal < len(ORDINALS) and any(head[:56]))
 
 
 def _find_shape_info(cursor: Cursor) -> NDArray[Any]:

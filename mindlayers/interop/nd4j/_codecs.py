@@ -80,7 +80,8 @@ def _float8(payload: Cursor, count: int, original: ElementType) -> NDArray[Any]:
     table = np.where(exponent == 0, fraction / 4, (1 + fraction) * 2.0 ** (exponent - 3))
     table = np.where(exponent == 7, np.where(fraction == 0, np.inf, np.nan), table)
     table = np.where(bits < 128, table, -table).astype(np.float32)
-    return table[TYPES["UBYTE"].read(payload, "<", count)]
+    flat: NDArray[Any] = table[TYPES["UBYTE"].read(payload, "<", count)]
+    return flat
 
 
 def _threshold(payload: Cursor, count: int, original: ElementType) -> NDArray[Any]:

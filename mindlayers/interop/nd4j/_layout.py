@@ -27,7 +27,7 @@ class ElementType(NamedTuple):
     def read(self, cursor: Cursor, byte_order: str, count: int) -> NDArray[Any]:
         flat = cursor.elements(byte_order + self.code, count, f"the {self.name} data")
         if self.dtype == "bfloat16":
-            return np.left_shift(flat, 16, dtype=np.uint32).view(np.float32)
+            flat = np.left_shift(flat, 16, dtype=np.uint32).view(np.float32)
         return flat.astype(bool) if self.dtype == "bool" else flat
 
     def encode(self, flat: NDArray[Any], byte_order: str) -> bytes:
