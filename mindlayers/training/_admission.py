@@ -11,6 +11,7 @@ from mindlayers._errors import FormatError, InputError, SettingError
 from mindlayers.training._descent import Descent
 from mindlayers.training._optimizer import tensors_in
 from mindlayers.training._order import Layout
+from mindlayers.training._preflight import check_data, check_single_row
 from mindlayers.training._samples import Samples, labelled
 from mindlayers.training._scaling import LossScale
 from mindlayers.training._schedules import monitored
@@ -27,7 +28,21 @@ def validation_samples(validation: Any) -> Samples | None:
     return labelled(*(validation if pair else (validation, None)), "validation ")
 
 
-def check_continuation(trainer: Trainer, layout: Layout) -> None:
+def check(fit: Fit, scan_labels: bool, new_epoch: bool) -> None:
+    trainer, layout = fit.trainer, fit.layout
+    if not new_epoch:
+        _check_continuation(trainer, layout)
+    _check_monitors(fit)
+    for samples in filter(None, (fit.samples, fit.validation)):
+        check_data(trainer.model, fit.scorer, samples, scan_labels)
+    epoch_end = trainer.step + layout.batch_count - (0 if new_epoch else trainer._batch)
+    reaches_last = not layout.drop_last and (fit.max_steps is None or fit.max_steps >= epoch_end)
+    if layout.batch_size == 1 or (reaches_last and layout.size % layout.batch_size == 1):
+        check_single_row(trainer.model, fit.samples)
+    _check_checkpoint(fit)
+
+
+def _check_continuation(trainer: Trainer, layout: Layout) -> None:
     if trainer._layout is None:
         return
     earlier = Layout(*trainer._layout)
@@ -46,7 +61,7 @@ def check_continuation(trainer: Trainer, layout: Layout) -> None:
             )
 
 
-def check_monitors(fit: Fit) -> None:
+def _check_monitors(fit: Fit) -> None:
     names = dict.fromkeys(fit.scorer.names)
     if fit.validation is not None:
         names.update((f"val_{name}", None) for name in fit.scorer.names)
@@ -71,7 +86,7 @@ class _Discard(io.RawIOBase):
         return memoryview(data).nbytes
 
 
-def check_checkpoint(fit: Fit) -> None:
+def _check_checkpoint(fit: Fit) -> None:
     """Find out now, and not after hours, whether the run can be saved."""
     if fit.checkpoint is None:
         if fit.checkpoint_every is not None:

@@ -11,10 +11,10 @@ from mindlayers._core import walk
 from mindlayers._core.layer import Layer
 from mindlayers._core.random import NoiseStream
 from mindlayers._core.structure import leaves
-from mindlayers._core.tape import Tape
 from mindlayers._core.tensor import Tensor
 from mindlayers._dtypes import INEXACT, Array
 from mindlayers._errors import MindLayersError
+from mindlayers.training._preflight import rehearsal
 from mindlayers.training._samples import Samples, apply
 
 
@@ -49,10 +49,8 @@ def find_cause(
     columns = samples.take(rows)
     inputs, targets = samples.split(columns)
     failed: list[tuple[str, Layer]] = []
-    with Tape(training=True) as tape, _noting_failures(model, failed):
-        tape._noise = noise
+    with rehearsal(noise), _noting_failures(model, failed):
         value = loss(apply(model, inputs), targets)
-        tape._updates.clear()
     if is_finite(value):
         return None
     if failed:

@@ -9,6 +9,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from mindlayers._backends import current_backend
 from mindlayers._core.random import NoiseStream
 from mindlayers._dtypes import Array
@@ -52,7 +54,9 @@ class Fit:
 
     def run(self) -> None:
         self._stepper = Stepper(self.trainer, self.scorer, self.samples, self.ranks)
-        self._excused = set(weights_not_finite(self.trainer.model))
+        # A weight may be infinite by design, as a forbidden transition is.
+        model = self.trainer.model
+        self._excused = {n for n in weights_not_finite(model) if not np.isnan(model[n]).any()}
         self._saved_at: int | None = None
         self._stopped = False
         with self.signals, self.ranks.in_lockstep(), limited_blas():

@@ -102,16 +102,21 @@ class Optimizer(Configured):
 
     _saved = {"steps": Count, "updates": Count, "tensors": list[dict[str, Tensor]]}
 
+    if not TYPE_CHECKING:
+
+        def __init__(self, /, *args: Any, **kwargs: Any) -> None:
+            if args and isinstance(args[0], Layer | Iterable) and not isinstance(args[0], str):
+                raise SettingError(
+                    f"{type(self).__name__}: expected the rate first: an optimiser takes no "
+                    "parameters, and updates those that step() is given gradients for"
+                )
+            super().__init__(*args, **kwargs)
+
     def _start(self) -> None:
         self._steps = self._updates = 0
         self._slots = SlotTable()
 
     def _checked(self, name: str, value: Any) -> Any:
-        if name == "lr" and isinstance(value, Layer | Iterable):
-            raise SettingError(
-                "expected the rate first: an optimiser takes no parameters, "
-                "and updates those that step() is given gradients for"
-            )
         if name == "lr" and isinstance(value, Schedule):
             raise SettingError("lr: expected a number; give a schedule beside it, as schedule=")
         return super()._checked(name, value)

@@ -2,11 +2,14 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
 from mindlayers._core.layer import Layer
+from mindlayers._core.random import NoiseStream
+from mindlayers._core.tape import Tape
 from mindlayers._dtypes import Array
 from mindlayers._errors import InputError
 from mindlayers.training._samples import Samples, apply
@@ -14,6 +17,27 @@ from mindlayers.training._scores import Scorer
 
 _TRIAL_ROWS = 2
 _SCANNED_AT_ONCE = 1 << 20  # values
+
+
+@contextmanager
+def rehearsal(noise: NoiseStream) -> Iterator[None]:
+    """Training mode, in which neither running statistics nor the random state change."""
+    with Tape(training=True) as tape:
+        tape._noise = noise
+        yield
+        tape._updates.clear()
+
+
+def check_single_row(model: Layer, samples: Samples) -> None:
+    """Batch statistics need two rows, and should not say so only at the end of an epoch."""
+    try:
+        with rehearsal(NoiseStream(0, 0)):
+            apply(model, samples.split(samples.take(np.arange(1)))[0])
+    except InputError as error:
+        raise InputError(
+            f"a batch would have a single row, which the model refuses ({error}): "
+            "choose another batch_size, or pass drop_last=True"
+        ) from None
 
 
 def check_data(model: Layer, scorer: Scorer, samples: Samples, scan_labels: bool) -> None:

@@ -24,7 +24,6 @@ from mindlayers.training._evaluation import total_scores
 from mindlayers.training._fit import Fit
 from mindlayers.training._optimizer import Optimizer, tensors_in
 from mindlayers.training._order import Layout
-from mindlayers.training._preflight import check_data
 from mindlayers.training._progress import Progress
 from mindlayers.training._ranks import ALONE, launched_count, ranks_for
 from mindlayers.training._samples import labelled
@@ -212,12 +211,8 @@ class Trainer(Configured, Counted, type="Trainer"):
                 checked_argument("checkpoint_every", checkpoint_every, Size | None),
                 Progress(checked_argument("progress", progress, bool) and ranks.rank == 0),
             )
-            if not checked_argument("new_epoch", new_epoch, bool):
-                _admission.check_continuation(self, fit.layout)
-            _admission.check_monitors(fit)
-            for data in filter(None, (samples, fit.validation)):
-                check_data(self.model, fit.scorer, data, check_labels)
-            _admission.check_checkpoint(fit)
+            scan_labels = checked_argument("check_labels", check_labels, bool)
+            _admission.check(fit, scan_labels, checked_argument("new_epoch", new_epoch, bool))
             prepared.append(fit)
             return _admission.fingerprint(fit)
 

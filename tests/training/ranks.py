@@ -1,0 +1,191 @@
+"""What each rank of the tests' MPI jobs runs: `python -m tests.training.ranks JOB`."""
+
+import ctypes
+import os
+import pickle
+import signal
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+
+import mindlayers as ml
+from mindlayers import layers as L
+from mindlayers import training as T
+from tests.training import runs
+
+
+def _ignoring():
+    x, y = runs.data()
+    y[::3] = -100
+    return x, y
+
+
+def _plain(optimizer=None, loss=None):
+    return runs.trainer(optimizer, runs.network(statistics=False), loss)
+
+
+# Each must give the same result on any number of ranks. 43 rows leave a last batch of 1, 3 or 7.
+RUNS = {
+    "dropout": (_plain, runs.data, 6),
+    "weighted": (lambda: _plain(loss=L.CrossEntropyLoss((1.0, 3.0, 0.5))), _ignoring, 8),
+    "summed": (lambda: _plain(T.SGD(0.01), L.CrossEntropyLoss(reduction="sum")), runs.data, 9),
+    "held": (
+        lambda: _plain(T.SGD(0.1, 0.9, accumulate=2, clip_norm=0.3, loss_scale=T.LossScale())),
+        runs.data,
+        7,
+    ),
+    "lbfgs": (lambda: _plain(T.LBFGS(max_iter=2)), runs.data, 43),
+}
+
+
+def fitted(name, **settings):
+    make, data, batch_size = RUNS[name]
+    trainer = make()
+    validation = runs.data(11, seed=1)
+    trainer.fit(*data(), epochs=2, batch_size=batch_size, validation=validation, **settings)
+    return trainer
+
+
+def _caught(work):
+    try:
+        work()
+    except (ml.MindLayersError, SystemExit) as error:
+        return f"{type(error).__name__}: {error}"
+
+
+class _At(T.Callback):
+    def __init__(self, step, action):
+        self.step, self.action = step, action
+
+    def on_step(self, trainer):
+        if trainer.step == self.step and T.rank() == 1:
+            self.action(trainer)
+
+
+def everything():
+    from mindlayers.training import _mpi
+
+    _mpi.BUCKET = 30  # several buckets, for a network this small
+    x, y = runs.data()
+    shared, found = {"batch_size": 8, "distributed": True}, {}
+    for name in RUNS:
+        trainer = fitted(name, distributed=True)
+        found[name] = runs.weights(trainer.model), trainer.history
+    found["predicted"] = [
+        T.predict(runs.network(), x[:rows], batch_size=5, distributed=True) for rows in (1, 43)
+    ]
+    found["evaluated"] = runs.trainer().evaluate(x, y, batch_size=5, distributed=True)
+
+    trainer = runs.trainer(model=runs.network(seed=T.rank()))
+    trainer.fit(x, y, batch_size=43, max_steps=1, distributed=True)
+    found["statistics"] = runs.weights(trainer.model), trainer.model[1].running_mean.numpy()
+
+    runs.trainer().fit(x, y, epochs=2, checkpoint="whole.json", **shared)
+    trainer = runs.trainer()
+    trainer.fit(x, y, max_steps=4, **shared)
+    if T.rank() == 0:
+        trainer.save("alone.json")
+    trainer.fit(x, y, max_steps=5, **shared)
+    trainer.save(f"by_rank_{T.rank()}.json")
+    T.Trainer.load("by_rank_0.json").fit(x, y, epochs=2, checkpoint="resumed.json", **shared)
+    T.Trainer.load("from_one.json").fit(x, y, max_steps=9, checkpoint="from_two.json", **shared)
+
+    trainer = runs.trainer()
+    trainer.fit(x, y, epochs=9, callbacks=[_At(3, T.Trainer.stop)], **shared)
+    found["stopped"] = trainer.step
+    terminate = [_At(4, lambda _: os.kill(os.getpid(), signal.SIGTERM))]
+    found["terminated"] = _caught(
+        lambda: trainer.fit(x, y, epochs=9, callbacks=terminate, checkpoint="term.json", **shared)
+    )
+    found["unequal"] = _caught(lambda: runs.trainer().fit(*runs.data(43 + T.rank()), **shared))
+    found["one bad"] = _caught(lambda: runs.trainer().fit(x, y + 2 * (T.rank() == 1), **shared))
+    x[15] = np.nan
+    found["diverged"] = _caught(lambda: runs.trainer().fit(x, y, shuffle=False, **shared))
+    _report(found)
+
+
+def _report(found):
+    with open(f"found_{T.rank()}.pickle", "wb") as file:
+        pickle.dump(found, file)
+
+
+def on_cards():
+    _report((runs.weights(fitted("dropout", distributed=True).model), None, None))
+
+
+def on_pretended_cards():
+    """The emulated card is one card without NCCL: number it by rank, and let MPI do NCCL's sums."""
+    from mpi4py import MPI
+
+    from mindlayers._backends.cuda import nccl
+    from mindlayers.training import _mpi
+
+    card, sums = [0], []
+
+    class Communicator:
+        def __init__(self, count, token, rank):
+            assert (count, token, rank) == (2, b"made by rank 0", T.rank())
+
+        def allReduce(self, source, target, count, kind, operation, stream):
+            assert source == target and operation == "sum"
+            values = np.ctypeslib.as_array((kind * count).from_address(target))
+            MPI.COMM_WORLD.Allreduce(MPI.IN_PLACE, values)
+            sums.append(count)
+
+    library = SimpleNamespace(
+        NcclCommunicator=Communicator,
+        get_unique_id=lambda: f"made by rank {T.rank()}".encode(),
+        NCCL_FLOAT32=ctypes.c_float,
+        NCCL_FLOAT64=ctypes.c_double,
+        NCCL_SUM="sum",
+    )
+    nccl._library, nccl.card_count, nccl.card_address = (
+        lambda: library,
+        lambda: 2,
+        lambda _: card[-1],
+    )
+    _mpi.use_device = lambda name, tf32: card.append(int(name.removeprefix("cuda:")))
+    _report((runs.weights(fitted("dropout", distributed=True).model), card[-1], len(sums)))
+
+
+def _fail(_=None):
+    raise OSError("the disk went away")
+
+
+def fails_in_a_step():
+    try:
+        runs.trainer().fit(*runs.data(), epochs=9, callbacks=[_At(1, _fail)], distributed=True)
+    except OSError:
+        signal.pause()  # catching the error must not leave the other rank waiting
+
+
+def fails_before_fit():
+    trainer = runs.trainer()
+    if T.rank() == 1:
+        _fail()
+    trainer.fit(*runs.data(), distributed=True)
+
+
+def exits_between_fits():
+    trainer = runs.trainer()
+    trainer.fit(*runs.data(), distributed=True)
+    if T.rank() == 1:
+        sys.exit(3)
+    trainer.fit(*runs.data(), distributed=True)
+
+
+def saves_without_the_first():
+    trainer = runs.trainer()
+    trainer.fit(*runs.data(), distributed=True)
+    if T.rank() == 1:
+        trainer.save("run.json")
+
+
+def is_killed():
+    kill = _At(1, lambda _: os.kill(os.getpid(), signal.SIGKILL))
+    runs.trainer().fit(*runs.data(), epochs=9, callbacks=[kill], distributed=True)
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]]()
