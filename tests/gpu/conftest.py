@@ -2,5 +2,5 @@ import os
 
 from tests.gpu.launcher import MARK
 
-# These need a card in their own process. test_emulated.py starts one.
-collect_ignore = [] if MARK in os.environ else ["card"]
+# The tests in card/ need a card in their own process, which test_emulated.py starts.
+collect_ignore = ["test_emulated.py"] if MARK in os.environ else ["card"]

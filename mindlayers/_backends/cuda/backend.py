@@ -11,6 +11,7 @@ from mindlayers._backends.base import Backend, Batch, IndexRange, Locate
 from mindlayers._backends.cuda import blas, faults
 from mindlayers._backends.cuda.fusion import Fused
 from mindlayers._backends.cuda.overrides import OVERRIDES
+from mindlayers._backends.cuda.overrides.tables import forget_tables
 from mindlayers._backends.cuda.prefetch import prefetch
 from mindlayers._dtypes import Array
 from mindlayers._errors import DeviceError, printable
@@ -115,6 +116,7 @@ class CudaBackend(Backend):
 
     def trim_memory(self) -> None:
         with cupy.cuda.Device(self.index):
+            forget_tables()
             cupy.get_default_memory_pool().free_all_blocks()
         cupy.get_default_pinned_memory_pool().free_all_blocks()
 

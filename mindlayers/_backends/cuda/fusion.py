@@ -23,11 +23,17 @@ class Fused:
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
-        self._traced = functools.lru_cache(_MOST_TRACES)(self._trace)
+        self._traces: dict[tuple[Any, ...], Callable[[list[Array]], Any] | None] = {}
 
     def __call__(self, k: Context, *operands: Any) -> Any:
         arrays = [operand for operand in operands if isinstance(operand, cupy.ndarray)]
-        run = self._traced(k.precision, *map(_signature, operands)) if arrays else None
+        key = k.precision, *map(_signature, operands)
+        try:
+            run = self._traces[key]
+        except KeyError:
+            if len(self._traces) >= _MOST_TRACES:
+                self._traces.clear()
+            run = self._traces[key] = self._trace(*key) if arrays else None
         return NotImplemented if run is None else run(arrays)
 
     def _trace(self, precision: str, *signatures: Any) -> Callable[[list[Array]], Any] | None:

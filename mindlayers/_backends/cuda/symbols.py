@@ -78,6 +78,9 @@ class Symbol:
     def astype(self, dtype: Any, copy: bool = True) -> "Symbol":
         return self.code.emit(self.name, np.dtype(dtype))
 
+    def copy(self) -> "Symbol":
+        return Symbol(self.code, self.name, self.dtype, self.weak)
+
     def __bool__(self) -> bool:
         raise TypeError("a symbol has no value to branch on")
 
@@ -173,6 +176,11 @@ class Code:
             return found
         raise AttributeError(f"{name} is not elementwise")
 
+    def asarray(self, x: Any) -> Symbol:
+        if not isinstance(x, Symbol):
+            raise TypeError("a number has no type until it meets an array")
+        return x
+
     def where(self, condition: Any, yes: Any, no: Any) -> Symbol:
         dtype = np.result_type(*(getattr(value, "dtype", value) for value in (yes, no)))
         names = self.operand(condition, _BOOL), self.operand(yes, dtype), self.operand(no, dtype)
@@ -181,6 +189,11 @@ class Code:
     def clip(self, x: Any, low: Any, high: Any) -> Any:
         x = x if low is None else self.apply(np.maximum, x, low)
         return x if high is None else self.apply(np.minimum, x, high)
+
+    def round(self, x: Symbol, decimals: int = 0) -> Symbol:
+        if x.dtype.kind != "f" or decimals:
+            raise TypeError("only floats are rounded here, and only to whole numbers")
+        return self.apply(np.rint, x)
 
     def _round_to_bfloat16(self, k: Context, x: Symbol) -> Symbol:
         return self.load(f"round_to_bfloat16({self.operand(x, _SINGLE)})", _SINGLE)

@@ -7,11 +7,14 @@ import numpy as np
 import pytest
 
 import mindlayers as ml
+from mindlayers._backends.cuda.fusion import Fused
 from mindlayers._dtypes import FLOATS
 from mindlayers.testing._probe import (
     Inputs,
     difference,
     outputs_and_gradients,
+    outputs_of,
+    read,
     record,
     sources_of,
 )
@@ -20,19 +23,17 @@ from tests.cases import all_cases
 CASES = all_cases()
 TOLERANCES = {"float64": 1e-11, "float32": 5e-5, "float16": 1e-2, "bfloat16": 6e-2}
 
-# A case is named here by the start of its name.
-RUNS_ON_THE_HOST = ()
-READS_ITS_VALUES = ()
+# The shapes of their results depend on values, which the host has to read.
+READ_VALUES = {"ops.argwhere", "ops.masked"}
+# They pass sizes as tensors, which op-by-op execution reads. A plan has them as constants.
+READ_SIZES = {"ops.arange", "ops.ones"}
+# It indexes with a list from the host. A plan keeps that on the card.
+UPLOAD_A_LIST = {"ImgBandSelect"}
+# C's division, shifts and integer powers differ from NumPy's, so these keep CuPy's own kernels.
+NOT_GENERATED = {"ops.bits", "ops.integers", "ops.remainders"}
 
+pytestmark = pytest.mark.filterwarnings("error:.* has no GPU route")
 each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
-
-
-@pytest.fixture(autouse=True)
-def no_unexpected_host_route(case):
-    with warnings.catch_warnings():
-        action = "ignore" if case.name.startswith(RUNS_ON_THE_HOST) else "error"
-        warnings.filterwarnings(action, ".* has no GPU route", ml.MindLayersWarning)
-        yield
 
 
 def prepared(case, precision=None):
@@ -75,15 +76,30 @@ def test_a_step_stays_on_the_card(case, traffic):
     layer, inputs = prepared(case)
 
     def step():
-        tape, _, loss = record(layer, inputs, training=True, keep_statistics=True)
-        return {} if loss is None else tape.gradients(loss, sources_of(layer, inputs))
+        tape, result, loss = record(layer, inputs, training=True, keep_statistics=True)
+        # The test's own loss uploads a weight for each element of an output.
+        weighings = sum(tape._follows(y) for y in outputs_of(result).values() if y.shape)
+        return weighings, {} if loss is None else tape.gradients(loss, sources_of(layer, inputs))
 
     step()
     with traffic() as seen:
-        gradients = step()
+        weighings, gradients = step()
     assert all(isinstance(g._data, cupy.ndarray) for g in gradients.values())
-    waits = seen["downloads"] + seen["syncs"]
-    assert not waits or case.name.startswith(RUNS_ON_THE_HOST + READS_ITS_VALUES)
+    if case.name not in READ_VALUES | READ_SIZES:
+        assert (seen["downloads"], seen["syncs"]) == (0, 0)
+        assert seen["uploads"] <= weighings + (case.name in UPLOAD_A_LIST)
+
+
+@each_case
+def test_a_plan_moves_only_its_inputs_and_outputs(case, traffic):
+    layer = case.build()
+    layer.predict(*case.inputs)
+    with traffic() as seen:
+        outputs = read(layer.predict(*case.inputs))
+    # Indices go up once for each op that checks them.
+    assert seen["uploads"] <= len(case.inputs) or any(x.dtype.kind in "iu" for x in case.inputs)
+    if case.name not in READ_VALUES:
+        assert seen["downloads"] <= len(outputs) + bool(seen["check_indices"])
 
 
 @each_case
@@ -93,3 +109,24 @@ def test_saving_leaves_the_model_on_the_card_and_names_no_device(case):
     layer = ml.from_json(expected)
     assert layer.to_json() == expected
     assert not any(isinstance(p._data, np.ndarray) for p in layer.parameters())
+
+
+@each_case
+def test_every_chain_in_a_plan_becomes_a_kernel(case, monkeypatch, caplog):
+    caplog.set_level("DEBUG", "mindlayers")
+    with ml.use_device("cpu"):
+        case.build().predict(*case.inputs)
+    planless_on_the_host = "without a plan" in caplog.text
+    caplog.clear()
+    declined, trace = [], Fused._trace
+
+    def recording(self, *signatures):
+        run = trace(self, *signatures)
+        if run is None:
+            declined.append(signatures)
+        return run
+
+    monkeypatch.setattr(Fused, "_trace", recording)
+    case.build().predict(*case.inputs)
+    assert bool(declined) == (case.name in NOT_GENERATED)
+    assert ("without a plan" in caplog.text) == planless_on_the_host

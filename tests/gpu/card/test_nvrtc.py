@@ -40,6 +40,7 @@ def constants_of(file, precision, index):
         "padding.cu": {"Bits": np.dtype(f"u{element.itemsize}"), "RANK": 4},
         "pooling.cu": {"Winner": np.dtype("uint8")},
         "softmax.cu": {"Mask": element if precision == "float16" else np.dtype(bool)},
+        "sorting.cu": {"Key": launch.accumulator(element)},
         "squared_norm.cu": {"CHUNK": CHUNK, "CAPACITY": NORM_CAPACITY},
     }
     return {"Index": index, "T": element, **own.get(file, {})}

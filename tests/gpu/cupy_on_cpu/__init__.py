@@ -12,6 +12,8 @@ import sys
 from collections import Counter
 from dataclasses import dataclass, field
 
+import numpy as np
+
 
 @dataclass
 class Card:
@@ -42,9 +44,23 @@ def install():
     cupy.cuda.compiler._compile_module_with_cache = compiler.compile_module
     # These are precompiled too, and would answer with garbage.
     cupy.random.default_rng = cupy.random.Generator = _unavailable("cupy.random")
+    cupy.fft.fft, cupy.fft.ifft = _through_numpy(np.fft.fft), _through_numpy(np.fft.ifft)
     if compiler.SANITIZE:
         cupy.cuda.set_allocator(None)  # the pool's rounding would hide small overruns
     card.installed = True
+
+
+def _through_numpy(function):
+    """Stands in for a library that would run on the card, and so counts no transfer."""
+    import cupy
+
+    def run(array, *arguments):
+        counts = card.counts.copy()
+        result = cupy.asarray(function(array.get(), *arguments))
+        card.counts = counts
+        return result
+
+    return run
 
 
 def _unavailable(name):

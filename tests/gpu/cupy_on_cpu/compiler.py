@@ -50,6 +50,9 @@ def compile_module(source, options=(), *, name_expressions=None, **ignored):
     paths = [option for option in options if option.startswith("-I")]
     defines = [option for option in options if option.startswith("-D")]
     header = _precompiled_header(tuple(paths), "#include <cupy/" in source)
+    source = re.sub(
+        r"extern __shared__ ([\w <>]+) (\w+)\[\];", r"\1* \2 = (\1*)emu_shared;", source
+    )
     exports = "".join(
         f"\nEMU_EXPORT({name})" for name in re.findall(r"__global__\s+void\s+(\w+)", source)
     )

@@ -173,9 +173,7 @@ def _get_function(module, name, *_):
 
 def _launch(handle, *arguments):
     name, kernel = _kernels[handle - 1]
-    shape, shared_bytes, parameters = arguments[:6], arguments[6], arguments[8]
-    if shared_bytes:
-        return RuntimeError(f"{name} asks for dynamic shared memory, which is not emulated")
+    shape, parameters = arguments[:6], arguments[8]
     card.counts["launches"] += 1
     card.launches[name] += 1
     fault = kernel((ctypes.c_uint * 6)(*shape), ctypes.c_void_p(parameters), card.backwards)

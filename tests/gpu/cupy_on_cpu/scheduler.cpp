@@ -108,6 +108,8 @@ Fault run_block(unsigned threads, bool backwards) {
 
 extern "C" {
 
+void* emu_shared;
+
 void emu_block_barrier() { wait_in(AT_BLOCK_BARRIER); }
 void emu_warp_barrier() { wait_in(AT_WARP_BARRIER); }
 unsigned emu_lane() { return current % WARP; }
@@ -152,7 +154,10 @@ void emu_set_launcher(Launcher* callback) { launcher = callback; }
 PyObject* emu_launch_or_raise(intptr_t function, unsigned gx, unsigned gy, unsigned gz, unsigned bx,
                               unsigned by, unsigned bz, unsigned shared, intptr_t stream,
                               intptr_t arguments, intptr_t extra, int skip) {
-  PyObject* result = launcher(function, gx, gy, gz, bx, by, bz, shared, stream, arguments, extra, skip);
+  emu_shared = malloc(shared);
+  PyObject* result =
+      launcher(function, gx, gy, gz, bx, by, bz, shared, stream, arguments, extra, skip);
+  free(emu_shared);
   if (result == &_Py_NoneStruct) return result;
   PyErr_SetObject(PyExc_RuntimeError, result);
   return nullptr;

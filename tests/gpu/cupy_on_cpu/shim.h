@@ -22,6 +22,7 @@ extern uint3 threadIdx, blockIdx, blockDim, gridDim;
 constexpr int warpSize = 32;
 
 extern "C" {
+extern void* emu_shared;  // the dynamic shared memory
 void emu_block_barrier();
 void emu_warp_barrier();
 unsigned emu_lane();
@@ -104,6 +105,7 @@ EMU_BIT_CAST(__double_as_longlong, long long, double)
 EMU_BIT_CAST(__longlong_as_double, double, long long)
 
 inline int __popc(unsigned x) { return __builtin_popcount(x); }
+inline int __clz(unsigned x) { return x ? __builtin_clz(x) : 32; }
 inline int __popcll(unsigned long long x) { return __builtin_popcountll(x); }
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 inline float rsqrt(float x) { return 1 / sqrtf(x); }

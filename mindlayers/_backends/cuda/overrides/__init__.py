@@ -3,11 +3,14 @@
 from mindlayers._backends.cuda.overrides import (  # noqa: F401
     elementwise,
     embedding,
+    fourier,
     norms,
     optimizers,
     padding,
     random,
     softmax,
+    sorting,
+    tables,
     windows,
 )
 from mindlayers._backends.cuda.overrides.registry import OVERRIDES

@@ -1,17 +1,15 @@
-"""Reading rows of a table, and summing rows back into one."""
+"""Reading rows of a table, and folding rows back into one."""
 
 import cupy
-import numpy as np
 
 from mindlayers._backends.cuda.launch import accumulator, each_element, launch, packed
 from mindlayers._backends.cuda.overrides.registry import overrides
+from mindlayers._backends.cuda.overrides.sorting import sort_rows
 from mindlayers._dtypes import Array
-from mindlayers.compat import embedding
+from mindlayers.compat import embedding, scatter
 from mindlayers.compat.kernel import Context
 
-# The first pass of the sort ranks each id among this many; later ones merge this many runs.
-_FIRST_RUN = 128
-_WAYS = 16
+_FOLDS = ("add", "multiply", "maximum", "minimum")  # as in the file
 
 
 @overrides(embedding.take_rows)
@@ -30,17 +28,28 @@ def take_rows(k: Context, table: Array, ids: Array) -> Array:
 def scatter_add_rows(k: Context, rows: Array, ids: Array, count: int) -> Array:
     if rows.dtype.kind != "f":
         return NotImplemented
-    table = cupy.zeros((count, rows.shape[1]), accumulator(rows.dtype))
-    if not rows.size:
-        return table
-    types = {"T": rows.dtype, "Id": ids.dtype}
-    ids, positions, run = packed(ids), None, 1
-    while positions is None or run < ids.size:
-        merged = min(_FIRST_RUN if positions is None else run * _WAYS, ids.size)
-        results = cupy.empty_like(ids), cupy.empty(ids.size, np.int64)
-        arguments = ids, positions, *results, ids.size, run, merged
-        launch("embedding.cu:merge_runs", each_element(ids.size), *arguments, **types)
-        (ids, positions), run = results, merged
-    sums = packed(rows), ids, positions, table, *rows.shape, count
-    launch("embedding.cu:sum_runs", each_element(rows.size), *sums, **types)
+    return _fold(cupy.zeros((count, rows.shape[1]), accumulator(rows.dtype)), ids, rows, "add")
+
+
+@overrides(scatter.combine_rows)
+def combine_rows(k: Context, table: Array, ids: Array, rows: Array, function: str) -> Array:
+    if table.dtype.kind != "f" or function not in _FOLDS or not table.ndim == rows.ndim == 2:
+        return NotImplemented
+    wide = accumulator(table.dtype)
+    return _fold(table.astype(wide, order="C"), ids, packed(rows, wide), function)
+
+
+def _fold(table: Array, ids: Array, rows: Array, function: str) -> Array:
+    """Sorting the ids fixes the order in which repeats are folded, which atomics would not."""
+    arguments = (
+        packed(rows),
+        *sort_rows(ids),
+        table,
+        *rows.shape,
+        len(table),
+        _FOLDS.index(function),
+    )
+    launch(
+        "embedding.cu:fold_runs", each_element(rows.size), *arguments, T=rows.dtype, Id=ids.dtype
+    )
     return table

@@ -4,6 +4,7 @@ import pytest
 from mindlayers._backends import HOST, IndexRange, current_backend, to_host
 from mindlayers._errors import InputError
 from mindlayers.compat.embedding import scatter_add_rows, take_rows
+from mindlayers.compat.scatter import combine_rows
 from tests.gpu.card.kernels.compare import check, on_card, run_override, values
 
 
@@ -12,6 +13,13 @@ def test_take_and_scatter(precision, count, width):
     ids = np.random.default_rng(0).integers(11, size=count)
     check(take_rows, precision, values(precision, 13, width), ids, tolerance=0)
     check(scatter_add_rows, precision, values(precision, count, width), ids, 13)
+
+
+@pytest.mark.parametrize("function", ["add", "multiply", "maximum", "minimum"])
+def test_other_folds(precision, function):
+    table, rows = values(precision, 5, 3), values(precision, 9, 3)
+    table[0, 0] = rows[1, 1] = np.nan
+    check(combine_rows, precision, table, np.array([0, 3, 3, 1, 0, 3, 1, 1, 0]), rows, function)
 
 
 def test_repeated_ids_are_summed_in_the_order_of_the_host():

@@ -69,17 +69,21 @@ def test_float16_products_are_summed_in_float32():
     assert matmul(current_backend().contexts["float16", False], ones, ones.T).get().item() == 5001
 
 
-@pytest.mark.parametrize("batch", [(), (2,)], ids=str)
-def test_tf32_is_off_unless_asked_for(batch, traffic):
-    x = values("float32", *batch, 16, 16)
+def times_identity(x):
     identity = np.broadcast_to(np.eye(16, dtype=np.float32), x.shape)
+    return matmul(current_backend().contexts["float32", False], on_card(x), on_card(identity)).get()
 
-    def product():
-        k = current_backend().contexts["float32", False]
-        return matmul(k, on_card(x), on_card(identity)).get()
 
+@pytest.mark.parametrize("batch", [(), (2,)], ids=str)
+def test_multiplying_by_the_identity_is_exact(batch):
+    x = values("float32", *batch, 16, 16)
+    np.testing.assert_array_equal(times_identity(x), x)
+
+
+@pytest.mark.parametrize("batch", [(), (2,)], ids=str)
+def test_tf32_is_used_when_asked_for(batch, traffic):
+    x = values("float32", *batch, 16, 16)
     with ml.use_device("cuda", tf32=True) as device, traffic() as seen:
-        np.testing.assert_allclose(product(), x, rtol=1e-3)
+        np.testing.assert_allclose(times_identity(x), x, rtol=1e-3)
     assert device.tf32
     assert seen["float32", "32F_FAST_TF32"] == 1
-    np.testing.assert_array_equal(product(), x)

@@ -1,0 +1,232 @@
+"""A GPU's speed, against PyTorch eager on the same card and against a plain copy.
+
+    python -m benchmarks.gpu [words that pick rows] [--tf32]
+
+Both sides use the same precision and TF32 setting, and PyTorch has cuDNN with its autotuner.
+Predictions go from NumPy to NumPy on both; training steps find their batch on the card.
+"""
+
+import argparse
+import statistics
+import sys
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+import mindlayers as ml
+from benchmarks import networks
+from benchmarks.harness import against, duration, print_table
+from mindlayers import layers as L
+
+ROUNDS = 7
+ROUND_SECONDS = 0.2
+COPY_SHARE = 0.8
+AGREEMENT = {"float32": 1e-3, "tf32": 2e-2, "float16": 5e-2}  # of the largest output
+
+
+class Work(NamedTuple):
+    name: str
+    network: Callable[[], torch.nn.Module]
+    shape: tuple[int, ...]
+    target: float
+    precision: str = "float32"
+    trains: bool = False
+
+
+def resnet18() -> torch.nn.Module:
+    return networks.resnet(18)
+
+
+def dense() -> torch.nn.Module:
+    return networks.dense(784, 512, 512, 10)
+
+
+WORK = [
+    Work("Training step, 784-512-512-10, batch 128", dense, (128, 784), 0.7, trains=True),
+    Work(
+        "Training step, small CNN, batch 128",
+        networks.small_cnn,
+        (128, 1, 28, 28),
+        0.7,
+        trains=True,
+    ),
+    Work("ResNet-18, batch 1", resnet18, (1, 3, 224, 224), 0.7),
+    Work("MiniLM-shaped, 1 x 128 tokens", networks.minilm, (1, 128), 0.7),
+    Work("ResNet-18, batch 64, float16", resnet18, (64, 3, 224, 224), 1.0, "float16"),
+    Work("MiniLM-shaped, 64 x 128 tokens, float16", networks.minilm, (64, 128), 1.0, "float16"),
+]
+
+
+def seconds_for(run: Callable[[], object], calls: int) -> float:
+    """Timed with events on the default stream, which both libraries use."""
+    import cupy
+
+    start, end = cupy.cuda.Event(), cupy.cuda.Event()
+    cupy.cuda.runtime.deviceSynchronize()
+    start.record()
+    for _ in range(calls):
+        run()
+    end.record()
+    end.synchronize()
+    return cupy.cuda.get_elapsed_time(start, end) / 1e3 / calls
+
+
+def race(contestants: Mapping[str, Callable[[], object]], rehearsal: bool) -> dict[str, float]:
+    """The median time of each, over interleaved rounds after a warm-up."""
+    if rehearsal:
+        return {name: seconds_for(run, 1) for name, run in contestants.items()}
+    calls = {}
+    for name, run in contestants.items():
+        seconds_for(run, 5)
+        calls[name] = max(1, int(ROUND_SECONDS / seconds_for(run, 5)))
+    rounds = [
+        {n: seconds_for(run, calls[n]) for n, run in contestants.items()} for _ in range(ROUNDS)
+    ]
+    return {name: statistics.median(times[name] for times in rounds) for name in contestants}
+
+
+def predictors(module: Any, model: ml.Layer, x: np.ndarray, work: Work, device: str) -> dict:
+    dtype = getattr(torch, work.precision)
+    module.to(device, dtype)
+    model.set_precision(work.precision, storage=work.precision)
+
+    @torch.inference_mode()
+    def theirs() -> np.ndarray:
+        given = torch.from_numpy(x).to(device)
+        return module(given.to(dtype) if given.is_floating_point() else given).cpu().numpy()
+
+    return {"ours": lambda: model.predict(x), "pytorch": theirs}
+
+
+def trainers(module: Any, model: ml.Layer, x: np.ndarray, work: Work, device: str) -> dict:
+    labels = np.random.default_rng(0).integers(10, size=len(x))
+    our_x, our_labels, adam = ml.Tensor(x), ml.Tensor(labels), ml.training.Adam(lr=1e-4)
+    their_x, their_labels = (torch.from_numpy(array).to(device) for array in (x, labels))
+    optimizer = torch.optim.Adam(module.to(device).train().parameters(), lr=1e-4, fused=True)
+
+    def ours() -> ml.Tensor:
+        with ml.Tape(training=True) as tape:
+            loss = ml.ops.cross_entropy(model(our_x), our_labels)
+        adam.step(tape.gradients(loss, model.parameters()))
+        return loss
+
+    def theirs() -> torch.Tensor:
+        optimizer.zero_grad()
+        loss = torch.nn.functional.cross_entropy(module(their_x), their_labels)
+        loss.backward()
+        optimizer.step()
+        return loss.detach()
+
+    return {"ours": ours, "pytorch": theirs}
+
+
+def disagreement(contestants: Mapping[str, Callable[[], Any]]) -> float:
+    """Of the second results, which for a training step have seen one update."""
+    results = []
+    for run in contestants.values():
+        run()
+        result = run()
+        results.append(np.asarray(result.cpu() if torch.is_tensor(result) else result, np.float64))
+    return float(np.abs(results[0] - results[1]).max() / np.abs(results[1]).max())
+
+
+def network_rows(options: argparse.Namespace) -> Iterator[list[str]]:
+    for work in WORK:
+        if not picked(work.name, options):
+            continue
+        torch.manual_seed(0)
+        shape = (2, *(min(n, 32) if n in (128, 224) else n for n in work.shape[1:]))
+        shape = shape if options.rehearse else work.shape
+        x = torch.randint(30522, shape) if work.network is networks.minilm else torch.randn(shape)
+        module = work.network().eval()
+        with ml.interop.from_torch(module, (x,)) as model:
+            make = trainers if work.trains else predictors
+            contestants = make(
+                module, model, x.numpy(), work, "cpu" if options.rehearse else "cuda"
+            )
+            error = disagreement(contestants)
+            if not error <= max(AGREEMENT[work.precision], AGREEMENT["tf32"] * options.tf32):
+                sys.exit(f"{work.name}: the outputs differ from PyTorch's by {error:.1e}")
+            times = race(contestants, options.rehearse)
+        ratio = against(times["ours"] / times["pytorch"], work.target)
+        yield [
+            work.name,
+            duration(times["ours"]),
+            duration(times["pytorch"]),
+            ratio,
+            f"{error:.0e}",
+        ]
+
+
+def bandwidth_rows(options: argparse.Namespace) -> Iterator[list[str]]:
+    import cupy
+
+    samples, side = (1, 8) if options.rehearse else (256, 64)
+    images = np.random.default_rng(0).standard_normal((samples, 64, side, side), np.float32)
+    x, rows = ml.Tensor(images), ml.Tensor(images.reshape(-1, 1024))
+    weight, adam = ml.Parameter(images), ml.training.Adam()
+    padding, layer_norm = L.ImgPadding(side + 8, side + 8), L.LayerNorm(1024)
+    batch_norm, group_norm = L.BatchNorm2d(64), L.GroupNorm(8, 64)
+    source, target = cupy.asarray(images), cupy.empty(images.shape, images.dtype)
+
+    def in_training() -> ml.Tensor:
+        with ml.Tape(training=True):
+            return batch_norm(x)
+
+    # Each with the least that it must read and write, in sizes of the input.
+    kernels = {
+        "ImgPadding": (lambda: padding(x), 1 + (1 + 8 / side) ** 2),
+        "LayerNorm": (lambda: layer_norm(rows), 2),
+        "BatchNorm2d, training": (in_training, 3),
+        "GroupNorm": (lambda: group_norm(x), 3),
+        "Softmax": (lambda: ml.ops.softmax(rows, -1), 2),
+        "Adam step": (lambda: adam.step({weight: x}), 7),
+    }
+    for name, (run, passes) in kernels.items():
+        if picked(name, options):
+            times = race(
+                {"ours": run, "copy": lambda: cupy.copyto(target, source)}, options.rehearse
+            )
+            rate, copy_rate = passes / times["ours"], 2 / times["copy"]
+            verdict = "target" if rate >= COPY_SHARE * copy_rate else "MISSES"
+            rates = (f"{each * images.nbytes / 1e9:.0f} GB/s" for each in (rate, copy_rate))
+            yield [name, *rates, f"{rate / copy_rate:.0%} ({verdict} {COPY_SHARE:.0%})"]
+
+
+def picked(name: str, options: argparse.Namespace) -> bool:
+    return all(word.lower() in name.lower() for word in options.words)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("words", nargs="*", help="run only the rows whose names hold all of these")
+    parser.add_argument("--tf32", action="store_true", help="allow TF32 on both sides")
+    parser.add_argument(
+        "--rehearse", action="store_true", help="check the script: tiny inputs, PyTorch on the CPU"
+    )
+    options = parser.parse_args()
+    try:
+        ml.use_device("cuda", tf32=options.tf32)
+    except ml.DeviceError as error:
+        sys.exit(str(error))
+    if options.rehearse:
+        print("A rehearsal: these times mean nothing.\n")
+    elif torch.cuda.is_available():
+        tf32 = "on" if options.tf32 else "off"
+        print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, TF32 {tf32}\n")
+    else:
+        sys.exit("This PyTorch cannot use the GPU. Install a CUDA build of it.")
+    warnings.filterwarnings("ignore", "stored as float16", ml.MindLayersWarning)
+    torch.backends.cudnn.benchmark = True
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = options.tf32
+    print_table(["Work", "mindlayers", "PyTorch", "Ratio", "Difference"], network_rows(options))
+    print_table(["Kernel", "mindlayers", "Copy", "Share"], bandwidth_rows(options))
+
+
+if __name__ == "__main__":
+    main()

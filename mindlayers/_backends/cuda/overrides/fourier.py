@@ -1,0 +1,18 @@
+"""Fourier transforms from cuFFT, where it is installed."""
+
+import cupy
+
+from mindlayers._backends.cuda.overrides.registry import overrides
+from mindlayers._dtypes import Array
+from mindlayers.compat import reductions
+from mindlayers.compat.kernel import Context, widen
+
+
+@overrides(reductions.fourier)
+def fourier(k: Context, x: Array, length: int, axis: int, inverse: bool) -> Array:
+    if not x.size:
+        return NotImplemented
+    try:
+        return (cupy.fft.ifft if inverse else cupy.fft.fft)(widen(x), length, axis)
+    except ImportError:
+        return NotImplemented

@@ -1,0 +1,36 @@
+"""Small tables that the host works out from shapes, kept on the card for the next call."""
+
+import functools
+from typing import Any
+
+import cupy
+import numpy as np
+
+from mindlayers._backends.cuda.overrides.registry import overrides
+from mindlayers._dtypes import Array
+from mindlayers.compat import resampling
+from mindlayers.compat.kernel import Context
+
+_LARGEST_KEPT = 1 << 17  # bytes
+_MOST_KEPT = 256
+
+# They belong to no model, so they stay out of the pool whose level shows what models hold.
+_pool = cupy.cuda.MemoryPool()
+
+
+@overrides(resampling.resident)
+def resident(k: Context, table: Array) -> Array:
+    if table.nbytes > _LARGEST_KEPT:
+        return NotImplemented
+    return _uploaded(cupy.cuda.runtime.getDevice(), table.tobytes(), table.dtype, table.shape)
+
+
+def forget_tables() -> None:
+    _uploaded.cache_clear()
+    _pool.free_all_blocks()
+
+
+@functools.lru_cache(_MOST_KEPT)
+def _uploaded(card: int, data: bytes, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array:
+    with cupy.cuda.using_allocator(_pool.malloc):
+        return cupy.asarray(np.frombuffer(data, dtype).reshape(shape))

@@ -1,0 +1,111 @@
+import gc
+
+import cupy
+import numpy as np
+import pytest
+
+import mindlayers as ml
+from mindlayers import layers as L
+from tests.gpu.networks import attending, batch_for, convolutional, step, weights
+
+POOL = cupy.get_default_memory_pool()
+
+
+@pytest.fixture
+def level():
+    """The pool's use beforehand. The cycle collector is off, so that freeing must be prompt."""
+    ml.current_device()
+    gc.collect()
+    gc.disable()
+    yield POOL.used_bytes()
+    gc.enable()
+    POOL.set_limit(0)
+
+
+def used(network):
+    model, optimizer = network(), ml.training.Adam()
+    for _ in range(3):
+        step(model, optimizer, *batch_for(network))
+        model.predict(batch_for(network)[0])
+    return model, optimizer
+
+
+@pytest.mark.parametrize("network", [convolutional, attending])
+def test_freeing_a_model_returns_the_pool_to_its_level(network, level):
+    model, _optimizer = used(network)
+    assert POOL.used_bytes() > level
+    model.free_ref()
+    assert POOL.used_bytes() == level
+
+
+def test_so_does_forgetting_it(level):
+    used(convolutional)
+    assert POOL.used_bytes() == level
+
+
+def test_so_does_moving_it_to_the_cpu(level):
+    model, optimizer = used(convolutional)
+    with ml.use_device("cpu"):
+        step(model, optimizer, *batch_for(convolutional))
+        model.predict(batch_for(convolutional)[0])
+        assert POOL.used_bytes() == level
+
+
+def test_steps_do_not_pile_up(level):
+    model, optimizer = used(attending)
+    step(model, optimizer, *batch_for(attending))
+    after_one = POOL.used_bytes()
+    for _ in range(3):
+        step(model, optimizer, *batch_for(attending))
+    assert POOL.used_bytes() == after_one
+
+
+def test_trim_memory_gives_cached_blocks_back(level):
+    L.Linear(1000, 1000).predict(np.ones((1, 1000), np.float32))
+    cached = POOL.free_bytes()
+    ml.trim_memory()
+    assert POOL.free_bytes() <= cached - 4_000_000
+
+
+def test_running_out_of_memory_in_predict_says_so_and_can_be_survived(level):
+    model, (x, _) = convolutional(), batch_for(convolutional)
+    expected = model.predict(x)
+    ml.trim_memory()
+    POOL.set_limit(POOL.total_bytes() + 200_000)
+    free = POOL.free_bytes() + 200_000
+    for size in free // 200, free // 600:  # too large to upload, and too large to work on
+        with pytest.raises(
+            ml.DeviceError, match=r"GPU 0 is out of memory.*smaller batch"
+        ) as caught:
+            model.predict(np.zeros((size, *x.shape[1:]), np.float32))
+        assert isinstance(caught.value, MemoryError)
+    del caught
+    np.testing.assert_allclose(model.predict(x), expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("first_step", [True, False])
+def test_whichever_allocation_fails_the_model_and_optimizer_go_on_unharmed(first_step, level):
+    def train(failing=None):
+        model, optimizer = attending(), ml.training.Adam(lr=0.01)
+        if not first_step:
+            step(model, optimizer, *batch_for(attending))
+        sizes = []
+
+        def allocate(size):
+            sizes.append(size)
+            if len(sizes) == failing:
+                raise cupy.cuda.memory.OutOfMemoryError(size, POOL.total_bytes())
+            return POOL.malloc(size)
+
+        if failing is not None:
+            with cupy.cuda.using_allocator(allocate), pytest.raises(ml.DeviceError, match="memory"):
+                step(model, optimizer, *batch_for(attending, 1))
+        with cupy.cuda.using_allocator(allocate):
+            step(model, optimizer, *batch_for(attending, 1))
+        return weights(model), optimizer.steps, len(sizes)
+
+    expected, steps, allocations = train()
+    for failing in range(1, allocations + 1):
+        found = train(failing)
+        np.testing.assert_array_equal(found[0], expected, f"allocation {failing}")
+        assert found[1] == steps
