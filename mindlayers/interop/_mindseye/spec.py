@@ -111,6 +111,7 @@ def rows(x: Tensor) -> Any:
     return layers.Flatten()(x)
 
 
-def shaped_like(y: Tensor, x: Tensor) -> Any:
-    """Unlike a reshape to `ops.shape(x)`, this lets shapes be inferred once the input's is known."""
-    return layers.Add(flat=True)(ops.zeros_like(x), y)
+def shaped_like(y: Tensor, x: Tensor) -> Tensor:
+    """Unlike a reshape to `ops.shape(x)`, this lets the shape be inferred from the input's."""
+    shaped: Tensor = layers.Add(flat=True)(ops.zeros_like(x), y)
+    return shaped
