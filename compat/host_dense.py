@@ -5,6 +5,9 @@ import math
 import numpy as np
 
 from mindlayers._dtypes import Array
+from mindlayers.compat.products import product
+
+_WORTH_SHARING = 1 << 18  # multiplications
 
 
 class PreparedDense:
@@ -21,7 +24,8 @@ class PreparedDense:
     ) -> Array:
         """`clip(x @ weight.T + bias + residual, *clamp)` in a new array."""
         rows = x if x.ndim == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-        y = rows.dot(self.transposed)
+        small = len(rows) * self.transposed.size < _WORTH_SHARING
+        y = rows.dot(self.transposed) if small else product(rows, self.transposed)
         if self.bias is not None:
             y += self.bias
         shaped = y if rows is x else y.reshape(*x.shape[:-1], y.shape[1])

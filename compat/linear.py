@@ -1,18 +1,21 @@
 """Matrix products and sums. Kernels multiply through here, so that a GPU can use tensor cores."""
 
 import math
+import operator
 
 from mindlayers._dtypes import Array
 from mindlayers.compat.kernel import Context, kernel
+from mindlayers.compat.products import product
 
 
 @kernel
 def matmul(k: Context, a: Array, b: Array) -> Array:
     """`a @ b` for arrays of two or more axes, summed in at least float32."""
+    multiply = product if k.on_host else operator.matmul
     if a.ndim > 2 and b.ndim == 2 and a.size:
         # One large product beats a batch of small ones, on both devices.
-        return (a.reshape(-1, a.shape[-1]) @ b).reshape(*a.shape[:-1], b.shape[1])
-    return a @ b
+        return multiply(a.reshape(-1, a.shape[-1]), b).reshape(*a.shape[:-1], b.shape[1])
+    return multiply(a, b)
 
 
 _BLOCK_ROWS = 1024

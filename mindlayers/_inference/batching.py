@@ -8,9 +8,12 @@ from collections.abc import Callable
 from typing import Any
 
 from mindlayers._core.dims import Dim, Shape, count, evaluate, known
+from mindlayers._core.layer import Layer
 from mindlayers._core.op import Op
 from mindlayers._core.program import Step, Trace, Value
 from mindlayers._core.structure import leaves, map_leaves
+from mindlayers._core.tensor import Tensor
+from mindlayers._core.tracing import trace
 
 BATCH = "batch"
 
@@ -19,17 +22,19 @@ class _Mixes(Exception):
     """Samples may affect one another."""
 
 
-def batch_axes(free: Trace, fixed: Trace, size: int) -> list[int] | None:
-    """The batch axis of each output, or None if the batch cannot be split.
+def split_axes(model: Layer, arguments: Any, *sizes: int) -> list[int] | None:
+    """The batch axis of each output, or None if the batch cannot be run in parts of these sizes.
 
-    `free` was traced with a free batch axis, and `fixed` with the real `size`.
+    `arguments` are the positional and the named ones. The first tensor's length is the batch's.
     """
     try:
-        _check_same_calls(free, fixed, size)
+        free = trace(model, *with_batch(arguments, Dim(BATCH)))
+        for size in {_batch_of(arguments), *sizes}:
+            _check_same_calls(free, trace(model, *with_batch(arguments, size)), size)
         axes = [_axis(spec.shape) for spec in free.specs]
         for step in free.program.steps:
             _check_step(step, free, axes)
-    except _Mixes:
+    except Exception:  # whatever a forward raises for a batch of another size
         return None
     outputs = [
         axes[o.index] if isinstance(o, Value) else None for o in leaves(free.program.outputs)
@@ -37,17 +42,33 @@ def batch_axes(free: Trace, fixed: Trace, size: int) -> list[int] | None:
     return None if None in outputs else [axis for axis in outputs if axis is not None]
 
 
+def _batch_of(arguments: Any) -> int:
+    return next(len(leaf) for leaf in leaves(arguments) if isinstance(leaf, Tensor))
+
+
+def with_batch(arguments: Any, size: Any) -> Any:
+    """The arguments, with a placeholder of `size` rows for each that is as long as the batch."""
+    batch = _batch_of(arguments)
+
+    def resize(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor) and leaf.shape[:1] == (batch,):
+            return Tensor._symbolic((size, *leaf.shape[1:]), leaf.dtype)
+        return leaf
+
+    return map_leaves(resize, arguments)
+
+
 def _check_same_calls(free: Trace, fixed: Trace, size: int) -> None:
     """`forward` might have asked whether the batch has a certain size."""
 
-    def outline(trace: Trace) -> list[Any]:
+    def outline(traced: Trace) -> list[Any]:
         def settle(leaf: Any) -> Any:
             return evaluate(leaf.expression, {BATCH: size}) if isinstance(leaf, Dim) else leaf
 
         calls = [
-            (s.target, repr(map_leaves(settle, (s.args, s.kwargs)))) for s in trace.program.steps
+            (s.target, repr(map_leaves(settle, (s.args, s.kwargs)))) for s in traced.program.steps
         ]
-        return [calls, [map_leaves(settle, spec.shape) for spec in trace.specs]]
+        return [calls, [map_leaves(settle, spec.shape) for spec in traced.specs]]
 
     if outline(free) != outline(fixed):
         raise _Mixes
@@ -62,15 +83,15 @@ def _axis(shape: Shape | None) -> int | None:
     return free[0] if free else None
 
 
-def _check_step(step: Step, trace: Trace, axes: list[int | None]) -> None:
+def _check_step(step: Step, traced: Trace, axes: list[int | None]) -> None:
     assert isinstance(step.target, Op)
     operands = [
-        (trace.specs[a.index].shape, axes[a.index])
+        (traced.specs[a.index].shape, axes[a.index])
         if isinstance(a, Value)
         else (getattr(a, "shape", ()), None)
         for a in step.args
     ]
-    results = [(trace.specs[v.index].shape, axes[v.index]) for v in leaves(step.results)]
+    results = [(traced.specs[v.index].shape, axes[v.index]) for v in leaves(step.results)]
     name, settings = step.target.name, step.kwargs
     sized = any(isinstance(leaf, Dim) for leaf in leaves(settings))
     if any(isinstance(a, Dim) for a in step.args) or (

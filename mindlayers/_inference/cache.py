@@ -1,6 +1,5 @@
 """A model's plans, kept for as long as its weights, precisions and device stay the same."""
 
-import contextlib
 import logging
 import threading
 import weakref
@@ -9,18 +8,16 @@ from typing import Any
 
 from mindlayers._backends import HOST, Backend
 from mindlayers._core import scope
-from mindlayers._core.dims import Dim
 from mindlayers._core.layer import Layer
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.program import Trace
-from mindlayers._core.structure import leaves, map_leaves
-from mindlayers._core.tensor import Tensor
+from mindlayers._core.structure import leaves
 from mindlayers._core.tracing import trace
 from mindlayers._core.walk import layers_in
-from mindlayers._errors import MindLayersError
-from mindlayers._inference.batching import BATCH, batch_axes
+from mindlayers._inference.batching import split_axes, with_batch
 from mindlayers._inference.plan import Plan
 from mindlayers._inference.schedule import InParts, Whole, count_parts
+from mindlayers.compat.threads import split_evenly
 
 Schedule = Whole | InParts
 
@@ -74,28 +71,19 @@ class Plans:
         shapes = [declared.shape or () for declared in whole.program.inputs]
         batch = shapes[0][0] if shapes and shapes[0] else 1
         parts = count_parts(whole, batch, self.backend, threads)
-        axes = None
-        if parts > 1:
-            with contextlib.suppress(Exception):  # a forward that needs the batch size stays whole
-                free = self._trace(model, _with_batch(arguments, batch, Dim(BATCH)))
-                axes = batch_axes(free, whole, batch)
+        sizes = {part.stop - part.start for part in split_evenly(batch, parts)}
+        axes = split_axes(model, arguments, *sizes) if parts > 1 else None
         if axes is None:
             return Whole(Plan(whole, self.backend, self.shared))
 
         def plan_for(rows: int) -> Plan:
-            part = self._trace(model, _with_batch(arguments, batch, rows))
-            if batch_axes(free, part, rows) is None:
-                raise _DependsOnBatch
-            return Plan(part, self.backend, self.shared)
+            return Plan(self._trace(model, with_batch(arguments, rows)), self.backend, self.shared)
 
         outputs = [whole.specs[value.index] for value in leaves(whole.program.outputs)]
         batched = [shape[:1] == (batch,) for shape in shapes]
-        try:
-            return InParts(
-                plan_for, batch, parts, batched, list(zip(outputs, axes)), self.backend is HOST
-            )
-        except (_DependsOnBatch, MindLayersError):
-            return Whole(Plan(whole, self.backend, self.shared))
+        return InParts(
+            plan_for, batch, parts, batched, list(zip(outputs, axes)), self.backend is HOST
+        )
 
     def _trace(self, model: Layer, arguments: Any) -> Trace:
         traced = trace(model, *arguments)
@@ -103,16 +91,3 @@ class Plans:
             if isinstance(leaf, Parameter):  # a forward may use weights that it does not own
                 self.versions.setdefault(id(leaf), (leaf, leaf._version))
         return traced
-
-
-class _DependsOnBatch(Exception):
-    """The model does something else for a batch of a part's size."""
-
-
-def _with_batch(arguments: Any, batch: int, size: Any) -> Any:
-    def resize(leaf: Any) -> Any:
-        if isinstance(leaf, Tensor) and leaf.shape[:1] == (batch,):
-            return Tensor._symbolic((size, *leaf.shape[1:]), leaf.dtype)
-        return leaf
-
-    return map_leaves(resize, arguments)

@@ -11,14 +11,14 @@ from mindlayers._core.structure import leaves, map_leaves
 from mindlayers._core.tensor import Tensor
 from mindlayers._dtypes import Array
 from mindlayers._inference.affine import fold_affine
-from mindlayers._inference.chains import fuse_chains, split_biases
+from mindlayers._inference.chains import fuse_chains, split_biases, upload_inputs_once
 from mindlayers._inference.constants import fold_constants
 from mindlayers._inference.draft import Draft
 from mindlayers._inference.epilogues import fuse_epilogues
 from mindlayers._inference.lowering import lower
 
 _HOST_PASSES = fold_constants, fold_affine, fuse_epilogues
-_GPU_PASSES = fold_constants, fold_affine, split_biases, fuse_chains
+_GPU_PASSES = fold_constants, fold_affine, upload_inputs_once, split_biases, fuse_chains
 
 
 class _Instruction(NamedTuple):

@@ -36,6 +36,8 @@ def predict(layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
                 return map_leaves(
                     lambda o: next(found) if type(o) is Value else o, schedule.structure
                 )
+        except MemoryError:
+            raise
         except MindLayersError:
             pass  # the plain route raises it again, and knows in which layer
     return _op_by_op(layer, args, kwargs)

@@ -1,0 +1,165 @@
+"""A table of numbers from CSV, as spreadsheets save it."""
+
+import csv
+import io
+import json
+import re
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mindlayers._errors import FormatError
+
+_DELIMITERS = ",;\t| "
+_SPACES = str.maketrans(
+    {"\N{MINUS SIGN}": "-", "\N{NO-BREAK SPACE}": " ", "\N{NARROW NO-BREAK SPACE}": " "}
+)
+_COULD_BE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
+
+
+def _number_pattern(point: str, grouping: str) -> re.Pattern[str]:
+    whole = rf"(?:[1-9]\d{{0,2}}(?:[{grouping}]\d{{3}})+|\d+)"
+    return re.compile(
+        rf"[+-]?(?:(?:{whole}(?:[{point}]\d*)?|[{point}]\d+)(?:e[+-]?\d+)?|nan|inf(?:inity)?)",
+        re.I | re.A,
+    )
+
+
+_GROUPING = {".": ", '", ",": ". '"}
+_NUMBERS = {point: _number_pattern(point, grouping) for point, grouping in _GROUPING.items()}
+
+
+@dataclass(frozen=True)
+class TableOptions:
+    """What the user says where a file is ambiguous."""
+
+    delimiter: str | None = None
+    decimal: str | None = None
+    header: bool | None = None
+    columns: tuple[str, ...] | None = None
+
+
+class _Row(NamedTuple):
+    line: int
+    cells: list[str]
+
+
+def read_table(data: bytes, options: TableOptions, width: int | None = None) -> NDArray[Any]:
+    """The numbers, a sample to a row. `width` is how many columns the model takes, if known."""
+    text = data.decode(json.detect_encoding(data), "replace").translate(_SPACES)
+    delimiter = options.delimiter or _find_delimiter(text, width)
+    rows = _rows(text, delimiter)
+    names, rows = _split_header(rows, options.header)
+    columns = _choose_columns(names, rows, options.columns)
+    cells = [
+        (row.line, c, row.cells[c] if c < len(row.cells) else "") for row in rows for c in columns
+    ]
+    point = options.decimal or _find_point([(line, cell) for line, _, cell in cells], delimiter)
+    plain = str.maketrans(point, ".", _GROUPING[point])
+    values = []
+    for line, column, cell in cells:
+        if not _NUMBERS[point].fullmatch(cell):
+            name = f" ({names[column]!r})" if column < len(names) and names[column] else ""
+            hint = "" if options.columns or not cell else "; --columns picks the columns to use"
+            found = f"{cell!r:.40}" if cell else "nothing"
+            raise FormatError(
+                f"line {line}, column {column + 1}{name}: expected a number, found {found}{hint}"
+            )
+        values.append(cell.translate(plain))
+    whole = all(len(value) < 19 and value.lstrip("+-").isdecimal() for value in values)
+    return np.array(values, np.int64 if whole else np.float64).reshape(len(rows), len(columns))
+
+
+def _is_number(cell: str) -> bool:
+    return any(pattern.fullmatch(cell) for pattern in _NUMBERS.values())
+
+
+def _rows(text: str, delimiter: str) -> list[_Row]:
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+    try:
+        rows = [
+            _Row(reader.line_num, [cell.strip(" \t\x1a") for cell in cells]) for cells in reader
+        ]
+    except csv.Error as error:
+        raise FormatError(f"line {reader.line_num}: {error}") from None
+    return [row for row in rows if any(row.cells) and not row.cells[0].startswith("#")]
+
+
+def _find_delimiter(text: str, width: int | None) -> str:
+    """The one under which the most text is numbers. "1,5" is one number only if one is wanted."""
+    if declared := re.match(r'"?sep=(.)', text):
+        return declared[1]
+    sample = "\n".join(text.splitlines()[:200])
+
+    def merit(delimiter: str) -> tuple[float, bool]:
+        rows = [[cell for cell in row.cells if cell] for row in _rows(sample, delimiter)]
+        digits = sum(
+            sum(map(str.isdigit, cell)) for row in rows for cell in row if _is_number(cell)
+        )
+        return digits, bool(rows) and len(rows[-1]) == width
+
+    return max(_DELIMITERS, key=merit)
+
+
+def _split_header(rows: list[_Row], header: bool | None) -> tuple[list[str], list[_Row]]:
+    """The columns' names, if any, and the rows of data. Titles above the header are dropped."""
+    filled = [sum(map(bool, row.cells)) for row in rows]
+    numbers = [sum(map(_is_number, row.cells)) for row in rows]
+    if not any(numbers):
+        raise FormatError("expected rows of numbers, found none")
+    usual = sorted(filled)[len(filled) // 2]
+    # A title may hold a year, but is narrower than the table.
+    first = next(i for i, n in enumerate(numbers) if n and (n == filled[i] or filled[i] >= usual))
+    counts_up = [cell for cell in rows[first].cells if cell] == list(map(str, range(filled[first])))
+    fractions = any(re.search("[.,]", cell) for row in rows[first + 1 :] for cell in row.cells)
+    if header is None and first == 0 and counts_up and filled[0] > 1 and fractions:
+        if rows[0].cells[0]:
+            raise FormatError(
+                f"line {rows[0].line} could be column numbers or data; say --header or --no-header"
+            )
+        header = True
+    if header and (first == 0 or filled[first - 1] < usual - 1):
+        first += 1
+    if first == len(rows):
+        raise FormatError("expected rows of numbers below the header, found none")
+    if header is False:
+        return [], rows[next(i for i, count in enumerate(filled) if count >= usual or i == first) :]
+    return rows[first - 1].cells if first else [], rows[first:]
+
+
+def _choose_columns(
+    names: list[str], rows: list[_Row], wanted: tuple[str, ...] | None
+) -> list[int]:
+    widest = max(len(row.cells) for row in rows)
+    if wanted is not None:
+        known = {str(c + 1): c for c in range(widest)} | {name: c for c, name in enumerate(names)}
+        if missing := [name for name in wanted if name not in known]:
+            raise FormatError(
+                f"it has no column {missing[0]!r}; expected 1 to {widest} or one of {names}"
+            )
+        return [known[name] for name in wanted]
+    used = [c for c in range(widest) if any(c < len(row.cells) and row.cells[c] for row in rows)]
+    # pandas and R write row numbers in a first column that has no name.
+    numbered = [row.cells[0] for row in rows] in (
+        [str(start + i) for i in range(len(rows))] for start in (0, 1)
+    )
+    return used[1:] if numbered and len(used) > 1 and names[:1] == [""] else used
+
+
+def _find_point(cells: list[tuple[int, str]], delimiter: str) -> str:
+    """The decimal mark, from the first cell that only one of the two marks can explain."""
+    doubtful = None
+    for line, cell in cells:
+        if _COULD_BE_THOUSANDS.fullmatch(cell):
+            if "," in cell or delimiter == ";":
+                doubtful = doubtful or (line, cell)
+        elif len(fits := [p for p, pattern in _NUMBERS.items() if pattern.fullmatch(cell)]) == 1:
+            return fits[0]
+    if doubtful is not None:
+        line, cell = doubtful
+        raise FormatError(
+            f"line {line}: {cell} could be a fraction or thousands; say --decimal . or --decimal ,"
+        )
+    return "."
