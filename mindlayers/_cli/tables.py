@@ -84,7 +84,8 @@ def _rows(text: str, delimiter: str) -> list[_Row]:
         ]
     except csv.Error as error:
         raise FormatError(f"line {reader.line_num}: {error}") from None
-    return [row for row in rows if any(row.cells) and not row.cells[0].startswith("#")]
+    # "# note" is a comment, but "#DIV/0!" is a cell.
+    return [row for row in rows if any(row.cells) and row.cells[0].split(" ")[0] != "#"]
 
 
 def _find_delimiter(text: str, width: int | None) -> str:
@@ -141,6 +142,8 @@ def _choose_columns(
             )
         return [known[name] for name in wanted]
     used = [c for c in range(widest) if any(c < len(row.cells) and row.cells[c] for row in rows)]
+    if empty := [name for name in names[:widest] if name and names.index(name) not in used]:
+        raise FormatError(f"column {empty[0]!r} is empty; --columns picks the columns to use")
     # pandas and R write row numbers in a first column that has no name.
     numbered = [row.cells[0] for row in rows] in (
         [str(start + i) for i in range(len(rows))] for start in (0, 1)

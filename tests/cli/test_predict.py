@@ -60,6 +60,8 @@ def test_a_table_as_people_save_it(data):
         (b"0,1\n2.5,3\n", "line 1 could be column numbers or data", {"header": True}, [[2.5, 3]]),
         (b"0,1\n2.5,3\n", "--no-header", {"header": False}, [[0, 1], [2.5, 3]]),
         (b"id,x\nab,1\n", r"line 2, column 1 \('id'\).*'ab'", {"columns": ("x",)}, [[1]]),
+        (b"1,2\n#N/A,3\n", "line 2, column 1.*#N/A", {"columns": ("2",)}, [[2], [3]]),
+        (b"a,b,c\n1,,3\n", "column 'b' is empty", {"columns": ("a", "c")}, [[1, 3]]),
         (b"1,2,x\n4,5,6\n", "line 1, column 3", {"columns": ("2", "1")}, [[2, 1], [5, 4]]),
         (
             b"1,2\n3,\n",
