@@ -139,7 +139,7 @@ def _changes(path: str, old: Any, new: Any) -> Iterator[tuple[str, Any, Any]]:
                 inner = path if key == "$program" else f"{path}.{key}".lstrip(".")
                 yield from _changes(inner, old.get(key, _ABSENT), new.get(key, _ABSENT))
     elif type(old) is type(new) is list and any(type(item) is dict for item in old + new):
-        lines = [list(map(canonical_json, side)) for side in (old, new)]
+        lines = list(map(canonical_json, old)), list(map(canonical_json, new))
         for _, i, i_end, j, j_end in SequenceMatcher(None, *lines).get_opcodes():
             for k in range(max(i_end - i, j_end - j)):
                 was = old[i + k] if i + k < i_end else _ABSENT

@@ -172,10 +172,8 @@ class Document:
         if expected is None:
             raise IntegrityError(f"tensor {record.name!r} has lost its checksum. {AFTER_AN_EDIT}")
         if expected != hasher.hexdigest():
-            raise damaged(
-                record.name,
-                f"expected checksum {show(expected)}, found {hasher.hexdigest()!r}. {AFTER_AN_EDIT}",
-            )
+            mismatch = f"expected checksum {show(expected)}, found {hasher.hexdigest()!r}"
+            raise damaged(record.name, f"{mismatch}. {AFTER_AN_EDIT}")
 
 
 def _check_size(record: TensorRecord, found: int) -> None:

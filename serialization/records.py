@@ -19,7 +19,7 @@ class Unparsed(FieldType):
     def __init__(self, kind: type) -> None:
         self.kind = kind
         self.accepts = (kind,)
-        self.description = {dict: "an object", list: "a list"}.get(kind, "a value")
+        self.description = "an object" if kind is dict else "a list" if kind is list else "a value"
 
     def coerce(self, value: Any) -> Any:
         if not isinstance(value, self.kind):

@@ -54,7 +54,7 @@ def load_record(schema: Schema, record: dict[str, Any]) -> dict[str, Any]:
     try:
         loaded: dict[str, Any] = schema.load(record)
     except ValidationError as error:
-        messages = error.normalized_messages()
+        messages = error.messages_dict
         faults = [
             f"{key}: {messages[key][0]}" if key in schema.fields else _unknown(key, schema)
             for key in sorted(messages, key=lambda key: (key in schema.fields, key))[:_FAULTS_SHOWN]

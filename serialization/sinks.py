@@ -108,11 +108,16 @@ def buffered(write: Callable[[bytes], int | None]) -> Iterator[IO[bytes]]:
 
 
 @contextmanager
-def gzipped(file: IO[bytes]) -> Iterator[IO[bytes]]:
-    """With no name or time in the header, so that equal models give equal bytes."""
+def gzipped(file: IO[bytes], noisy: bool) -> Iterator[IO[bytes]]:
+    """With no name or time in the header, so that equal models give equal bytes.
+
+    `noisy` data, such as base64, has no repeats to find, and not searching is three times as fast.
+    """
     import zlib
 
-    compressor = zlib.compressobj(wbits=31)
+    compressor = zlib.compressobj(
+        wbits=31, strategy=zlib.Z_RLE if noisy else zlib.Z_DEFAULT_STRATEGY
+    )
     compressed = expanded = 0
 
     def write(data: bytes) -> None:

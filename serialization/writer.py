@@ -2,8 +2,8 @@
 
 import io
 import os
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
 from typing import IO, Any
 
 import orjson
@@ -46,10 +46,14 @@ def write_document(
                 _write_inline(file, header, payloads, weights, ours=False)
             return
         compress = path.lower().endswith(".gz") if compress is None else compress
+        encoded = sum(p.record.base64_length for p in payloads) if weights == "base64" else 0
         real_path = os.path.realpath(path)
         try:
             # The locks last until the JSON that needs the sidecar is in place.
-            with ExitStack() as locks, _open(path, durable, compress) as file:
+            with ExitStack() as locks, ExitStack() as stack:
+                file: IO[bytes] = stack.enter_context(atomic_write(path, durable))
+                if compress:
+                    file = stack.enter_context(gzipped(file, noisy=encoded > 100 * header.size))
                 if weights == "sidecar":
                     locks.enter_context(folder_lock(os.path.dirname(real_path), exclusive=False))
                     draft = locks.enter_context(Draft(real_path, durable))
@@ -68,12 +72,6 @@ def document_text(content: dict[str, Any], payloads: Sequence[Payload], weights:
     file = io.BytesIO()
     _write_inline(file, _Header(content, payloads), payloads, weights, ours=False)
     return str(file.getbuffer(), "utf-8")
-
-
-@contextmanager
-def _open(path: str, durable: bool, compress: bool) -> Iterator[IO[bytes]]:
-    with atomic_write(path, durable) as file, ExitStack() as stack:
-        yield stack.enter_context(gzipped(file)) if compress else file
 
 
 class _Header:
@@ -129,8 +127,8 @@ def _write_numbers(file: IO[bytes], payloads: Sequence[Payload], size: int) -> d
     def check_size(found: int) -> None:
         if found > limits.TEXT_BYTES:
             raise FormatError(
-                f'expected at most {limits.TEXT_BYTES // limits.MIB} MiB of text with weights="numbers" '
-                '(a limit of the format), found more; use "base64" or "sidecar"'
+                f"expected at most {limits.TEXT_BYTES // limits.MIB} MiB of weights as numbers "
+                '(a limit of the format), found more; use weights="base64" or "sidecar"'
             )
 
     check_size(8 * sum(payload.record.size for payload in payloads))

@@ -52,7 +52,7 @@ class _Decoder:
             "$size": parse_size,
             **{tag: partial(self._tensor, tag) for tag in TENSOR_TAGS},
         }
-        self._resolvers = {**plain, "$program": partial(program_from_json, resolvers=plain)}
+        self._resolvers = plain | {"$program": partial(program_from_json, resolvers=plain)}
         records, tags = _reachable(document, list(sections.values()))
         _check_types(records)
         self._arrays = _read(document, tags)

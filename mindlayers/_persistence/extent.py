@@ -1,6 +1,6 @@
 """How deep a model nests, and how many calls its sharing expands to."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from mindlayers._core.graph import Graph
 from mindlayers._core.layer import Layer
@@ -17,9 +17,9 @@ class Extent:
         self._calls: dict[int, int] = {}
 
     def add(self, layer: Layer) -> None:
-        children = layer._children()
+        groups: list[Sequence[object]] = [layer._children(), *map(_targets, _programs(layer))]
         depth = calls = 1
-        for parts in [children, *map(_targets, _programs(layer))]:
+        for parts in groups:
             if parts:
                 depth = max(depth, 1 + max(self._depths.get(id(part), 0) for part in parts))
                 calls = max(calls, 1 + sum(self._calls.get(id(part), 1) for part in parts))

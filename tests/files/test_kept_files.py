@@ -121,7 +121,8 @@ def test_a_missing_file_is_both_kinds_of_error(tmp_path):
 HAND_WRITTEN = """{
   "format": "mindlayers", "version": 1, "model": {"$layer": "sum"},
   "layers": [{"id": "sum", "type": "Linear", "settings": {
-    "in_features": 2, "out_features": 1, "weight": {"$parameter": "w"}, "bias": {"$parameter": "b"}}}],
+    "in_features": 2, "out_features": 1,
+    "weight": {"$parameter": "w"}, "bias": {"$parameter": "b"}}}],
   "tensors": [{"name": "w", "dtype": "float32", "shape": [1, 2]},
               {"name": "b", "dtype": "float32", "shape": [1]}],
   "weights": {"b": "AACAPw==", "w": [[2, 0.5]]}
@@ -156,7 +157,7 @@ def test_a_hand_written_file_needs_no_checksums_or_defaults():
         ("[[2, 0.5]]", "[[2, true]]", "tensor 'w': expected values of type float32, found True"),
         ("[[2, 0.5]]", '[[2, "1.5"]]', "tensor 'w': expected a number.* found '1.5'"),
         ("[[2, 0.5]]", "[[2, 1e39]]", "expected values that float32 can hold, found 1e.39"),
-        ("[[2, 0.5]]", "[[2, 0.5],]", "expected valid JSON.*line 7"),
+        ("[[2, 0.5]]", "[[2, 0.5],]", "expected valid JSON.*line 8"),
         ('"AACAPw=="', '"AACA"', "tensor 'b' is damaged: expected 4 bytes .* found 3"),
         ('"b": "AACAPw==",', "", "expected values for 'b', found none"),
         ('"b": "AACAPw==",', '"b": "AACAPw==", "b": "AAAAAA==",', "found them twice"),

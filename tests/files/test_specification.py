@@ -27,7 +27,8 @@ def run(path, x):
     for child in layers[document["model"]["$layer"]]["settings"]["layers"]:
         record = layers[child["$layer"]]
         if record["type"] == "Linear":
-            weight, bias = (tensors[record["settings"][k]["$parameter"]] for k in ("weight", "bias"))
+            settings = record["settings"]
+            weight, bias = (tensors[settings[key]["$parameter"]] for key in ("weight", "bias"))
             x = x @ weight.T + bias
         else:
             x = np.maximum(x, 0)
