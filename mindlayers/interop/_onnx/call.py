@@ -89,6 +89,8 @@ class Call:
             )
         if value.is_weight and trainable and not self.folding:
             return self.conversion.parts.parameter(value)
+        if value.is_weight and not self.folding:
+            return Constant(value.array, value.dtype)  # a copy, as training may change the original
         if "tensor" not in value.forms:
             plain = not value.is_free
             value.forms["tensor"] = (

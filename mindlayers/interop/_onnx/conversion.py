@@ -21,13 +21,12 @@ from mindlayers._errors import FormatError, MindLayersError, TraceError, printab
 from mindlayers.interop._onnx import operators, patterns, sizes  # noqa: F401
 from mindlayers.interop._onnx.call import OPERATORS, Call
 from mindlayers.interop._onnx.late_sizes import LateSizes
-from mindlayers.interop._onnx.model import Body, Known, Model, Node, Unsupported, Value
+from mindlayers.interop._onnx.model import FAILED, Body, Known, Model, Node, Unsupported, Value
 from mindlayers.interop._onnx.parts import Parts
 from mindlayers.interop._onnx.schemas import NEWEST_OPSET, OLDEST_OPSET, schema_of
 
 Names = MutableMapping[str, Any]
 
-_FAILED: Any = object()  # stands for the outputs of a node that is already reported
 # What a converter runs into when a node's shapes and attributes contradict one another.
 _MISFITS = (ValueError, LookupError, TypeError, ArithmeticError, MemoryError)
 
@@ -35,7 +34,7 @@ _MISFITS = (ValueError, LookupError, TypeError, ArithmeticError, MemoryError)
 class Conversion:
     def __init__(self, model: Model) -> None:
         self.model = model
-        self.parts = Parts()
+        self.parts = Parts(model.body.initializers.values())
         self.readers = _readers(model.body)
         self.sources: dict[int, Call] = {}  # by the id of its first output
         self.names: Names = {}  # the values that the node being converted can see
@@ -68,7 +67,7 @@ class Conversion:
             for name, (kind, reason) in body.faults.items():
                 if name in self.readers or kind == "input":
                     self._problems[kind, reason].append(repr(name))
-                self.names[name] = _FAILED
+                self.names[name] = FAILED
             for name, known in body.initializers.items():
                 self._bind(name, known)
             for node in body.nodes:
@@ -127,8 +126,8 @@ class Conversion:
             for name in node.inputs
             if name and name not in self.names
         ]
-        outputs = [_FAILED] * len(node.outputs)
-        if not reasons and not any(value is _FAILED for value in inputs):
+        outputs = [FAILED] * len(node.outputs)
+        if not reasons and not any(value is FAILED for value in inputs):
             try:
                 call = Call(node.operator, self.model.opset, inputs, attributes, node, self)
                 outputs = self._outputs_of(call)
@@ -187,7 +186,7 @@ class Conversion:
         if isinstance(value, Known | Tensor):
             node = Node("", (), (), {}, "", "", [])
             return Call("", 0, [value], {}, node, self).tensor()
-        if value is not _FAILED:
+        if value is not FAILED:
             reason = "nothing gives it" if value is None else "expected a tensor, found a sequence"
             self._problems["output", reason].append(repr(name))
         return None
@@ -234,6 +233,10 @@ def _readers(body: Body) -> dict[str, list[tuple[Any, ...]]]:
 
 def _precision(inputs: dict[str, Input], parts: dict[str, Any]) -> str | None:
     """That of a model in 16 bits throughout, which a graph would otherwise run in float32."""
-    weights = [p for part in parts.values() for p in getattr(part, "parameters", lambda: [part])()]
+    weights = [
+        weight
+        for part in parts.values()
+        for weight in ([part] if isinstance(part, Parameter) else part.parameters())
+    ]
     found = {tensor.dtype for tensor in (*inputs.values(), *weights) if tensor.dtype in FLOATS}
     return found.pop() if weights and len(found) == 1 and found <= set(HALVES) else None

@@ -93,6 +93,7 @@ class Known:
 
 # A list is one of ONNX's sequences, and None an optional input that is left out.
 Value: TypeAlias = Known | Tensor | list[Any] | None
+FAILED: Any = object()  # stands for a value that cannot be imported, and is already reported
 
 
 @dataclass(eq=False)

@@ -60,9 +60,9 @@ def _linear(call: Call) -> Iterator[Call]:
             continue
         bias = call.input(1 - position)
         whole = _offer(product, "Gemm", *product.inputs, bias)
-        if isinstance(bias, Known) and (weight := linear_weight(whole)) is not None:
-            if vector(whole, 2, weight.shape[0]) is not None:
-                yield whole
+        weight = linear_weight(whole) if isinstance(bias, Known) and scalar(bias) is None else None
+        if weight is not None and vector(whole, 2, weight.shape[0]) is not None:
+            yield whole
 
 
 def _gated_activation(call: Call) -> Iterator[Call]:

@@ -1,17 +1,30 @@
 """From a file or a ModelProto to a `Model`. Nothing of the protocol buffer is kept."""
 
+import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, ValueInfoProto
 
 from mindlayers._errors import FormatError
 from mindlayers.interop._onnx import schemas, tensors
-from mindlayers.interop._onnx.model import Body, GraphInput, Model, Node, Unsupported, dtype_named
+from mindlayers.interop._onnx.model import (
+    Body,
+    GraphInput,
+    Known,
+    Model,
+    Node,
+    Unsupported,
+    dtype_named,
+)
+from mindlayers.interop._onnx.wire import lift_weights
 
 _STANDARD_DOMAINS = ("", "ai.onnx")
 _TENSOR_ATTRIBUTES = {AttributeProto.TENSOR: "t", AttributeProto.SPARSE_TENSOR: "sparse_tensor"}
@@ -28,25 +41,25 @@ _OTHER_FORMATS = {
 
 
 def read_file(path: Path) -> Model:
-    return read_proto(_parsed(path.read_bytes()), path)
+    with path.open("rb") as file:
+        start, size = file.read(32), file.seek(0, os.SEEK_END)
+        if not size:
+            raise FormatError("expected an ONNX model, found an empty file")
+        for magic, what in _OTHER_FORMATS.items():
+            if start.startswith(magic):
+                raise FormatError(f"expected an ONNX model, found {what}")
+        try:
+            remainder, weights = lift_weights(file, size)
+            proto = onnx.load_model_from_string(remainder)
+        except DecodeError as error:
+            raise FormatError(
+                f"expected an ONNX model, found a file that is cut short, damaged or of another "
+                f"kind: {error}"
+            ) from None
+    return read_proto(proto, path, weights)
 
 
-def _parsed(data: bytes) -> ModelProto:
-    if not data:
-        raise FormatError("expected an ONNX model, found an empty file")
-    for start, what in _OTHER_FORMATS.items():
-        if data.startswith(start):
-            raise FormatError(f"expected an ONNX model, found {what}")
-    try:
-        return onnx.load_model_from_string(data)
-    except DecodeError:
-        raise FormatError(
-            f"expected an ONNX model, but these {len(data):,} bytes do not parse as one: "
-            "the file is cut short, damaged or of another kind"
-        ) from None
-
-
-def read_proto(proto: ModelProto, path: Path | None = None) -> Model:
+def read_proto(proto: ModelProto, path: Path | None = None, weights: Sequence[Any] = ()) -> Model:
     if not proto.graph.output or not proto.opset_import:
         missing = "opset" if proto.graph.output else "graph with outputs"
         raise FormatError(f"the model has no {missing}: it is cut short, or not an ONNX model")
@@ -67,8 +80,18 @@ def read_proto(proto: ModelProto, path: Path | None = None) -> Model:
         "description": str(proto.doc_string),
         "properties": {str(entry.key): str(entry.value) for entry in proto.metadata_props},
     }
-    body = _Reader(opset, path).body(proto.graph)
+    body = _Reader(opset, path).body(proto.graph, weights)
+    if not body.initializers:
+        _find_weights_among_constants(body)
     return Model(body, opset, {key: value for key, value in facts.items() if value})
+
+
+def _find_weights_among_constants(body: Body) -> None:
+    """Some exporters, such as Paddle's, write every weight as a Constant node."""
+    for node in body.nodes:
+        value = node.attributes.get("value") if node.operator == "Constant" else None
+        if isinstance(value, Known) and tensors.looks_learned(value):
+            value.is_weight = bool(np.ptp(value.array))
 
 
 def _inlined(proto: ModelProto) -> ModelProto:
@@ -82,34 +105,37 @@ def _inlined(proto: ModelProto) -> ModelProto:
 
 @dataclass
 class _Reader:
+    """Names pass through `str`, since one that is not valid UTF-8 arrives as bytes."""
+
     opset: int
     path: Path | None
 
-    def body(self, graph: GraphProto) -> Body:
+    def body(self, graph: GraphProto, weights: Sequence[Any] = ()) -> Body:
         nodes = [self.node(node, position) for position, node in enumerate(graph.node)]
-        body = Body([], {}, nodes, [output.name for output in graph.output], {})
-        stored: list[tuple[str, Any]] = [(tensor.name, tensor) for tensor in graph.initializer]
-        stored += [(sparse.values.name, sparse) for sparse in graph.sparse_initializer]
-        for name, tensor in stored:
+        body = Body([], {}, nodes, [str(output.name) for output in graph.output], {})
+        stored: list[tuple[str, Any]] = [(str(tensor.name), tensor) for tensor in graph.initializer]
+        stored += [(str(sparse.values.name), sparse) for sparse in graph.sparse_initializer]
+        for (name, tensor), raw in zip_longest(stored, weights):
             try:
-                body.initializers[name] = known = tensors.decode(tensor, self.path)
+                body.initializers[name] = known = tensors.decode(tensor, self.path, raw)
                 known.is_weight = tensors.looks_learned(known)
             except Unsupported as error:
                 body.faults[name] = "initializer", str(error)
         for declared in graph.input:
             # Older files list their weights among the inputs too.
-            if declared.name not in body.initializers and declared.name not in body.faults:
+            if (name := str(declared.name)) not in body.initializers and name not in body.faults:
                 try:
                     body.inputs.append(_graph_input(declared))
                 except Unsupported as error:
-                    body.faults[declared.name] = "input", str(error)
+                    body.faults[name] = "input", str(error)
         return body
 
     def node(self, proto: NodeProto, position: int) -> Node:
         standard = proto.domain in _STANDARD_DOMAINS
         operator = str(proto.op_type) if standard else f"{proto.domain}.{proto.op_type}"
         label = repr(proto.name) if proto.name else f"number {position}"
-        node = Node(operator, tuple(proto.input), tuple(proto.output), {}, label, _scope(proto), [])
+        inputs, outputs = tuple(map(str, proto.input)), tuple(map(str, proto.output))
+        node = Node(operator, inputs, outputs, {}, label, _scope(proto), [])
         schema = schemas.schema_of(operator, self.opset) if standard else None
         if schema is not None:
             node.faults.extend(schemas.departures(proto, schema))
@@ -137,7 +163,7 @@ def _graph_input(declared: ValueInfoProto) -> GraphInput:
         raise Unsupported(f"expected the type tensor, found {found}")
     tensor = declared.type.tensor_type
     shape = tuple(map(_size, tensor.shape.dim)) if tensor.HasField("shape") else None
-    return GraphInput(declared.name, shape, dtype_named(tensor.elem_type))
+    return GraphInput(str(declared.name), shape, dtype_named(tensor.elem_type))
 
 
 def _size(axis: Any) -> int | str | None:

@@ -15,7 +15,12 @@ from mindlayers._errors import FormatError
 from mindlayers.interop._onnx.model import Known, dtype_named
 
 
-def decode(tensor: TensorProto | SparseTensorProto, model_path: Path | None) -> Known:
+def decode(
+    tensor: TensorProto | SparseTensorProto,
+    model_path: Path | None,
+    raw: NDArray[Any] | None = None,
+) -> Known:
+    """`raw` is the tensor's raw data, where that was lifted out of it."""
     if isinstance(tensor, SparseTensorProto):
         return _densified(tensor, model_path)
     dtype, shape = dtype_named(tensor.data_type), tuple(tensor.dims)
@@ -25,11 +30,12 @@ def decode(tensor: TensorProto | SparseTensorProto, model_path: Path | None) -> 
             raise FormatError(f"expected sizes from 0, found the shape {shape}")
         if tensor.data_location == TensorProto.EXTERNAL:
             array = _from_bytes(_external_bytes(tensor, size, model_path), size, dtype)
-        elif tensor.HasField("raw_data"):
-            array = _from_bytes(np.frombuffer(tensor.raw_data, np.uint8), size, dtype)
+        elif raw is not None or tensor.HasField("raw_data"):
+            data = np.frombuffer(tensor.raw_data, np.uint8) if raw is None else raw
+            array = _from_bytes(data, size, dtype)
         else:
             array = numpy_helper.to_array(tensor).astype(IN_MEMORY[dtype])
-        return Known(array.reshape(shape), dtype, tensor.name)
+        return Known(array.reshape(shape), dtype, str(tensor.name))
     except ValueError as error:
         raise FormatError(f"tensor {tensor.name!r}: {error}") from None
 
@@ -109,6 +115,10 @@ def _densified(sparse: SparseTensorProto, model_path: Path | None) -> Known:
 _MADE_UP = re.compile(r"(?i)val_\d+|[\d_]+|.*const.*|onnx::.*|scalar_tensor.*|_?(to_copy|v_).*")
 
 
+def is_made_up(name: str) -> bool:
+    return bool(_MADE_UP.fullmatch(name))
+
+
 def looks_learned(known: Known) -> bool:
     """Tell a weight from a stored constant, as ONNX keeps both in initializers."""
     values = known.array.reshape(-1)
@@ -120,5 +130,5 @@ def looks_learned(known: Known) -> bool:
     if not np.isfinite(distinct).all():
         return False
     if len(distinct) == 1:
-        return not _MADE_UP.fullmatch(known.name)
+        return not is_made_up(known.name)
     return len(distinct) > 2 or values.size == 2 or 0 not in distinct  # else it is a mask

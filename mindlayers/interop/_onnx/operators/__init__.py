@@ -16,6 +16,7 @@ from mindlayers.interop._onnx.operators import (
     recurrent,
     reductions,
     shaping,
+    signals,
 )
 
 __all__ = [
@@ -34,4 +35,5 @@ __all__ = [
     "recurrent",
     "reductions",
     "shaping",
+    "signals",
 ]

@@ -1,4 +1,4 @@
-"""Branches and sequences, which are worked out on import: a graph is a straight line of calls."""
+"""Branches and sequences, which are laid out on import: a graph is a straight line of calls."""
 
 from itertools import accumulate
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from mindlayers import ops
 from mindlayers._core.shapes import checked_axis
 from mindlayers.interop._onnx.call import Call, operator
-from mindlayers.interop._onnx.model import Known, Unsupported
+from mindlayers.interop._onnx.model import FAILED, Known, Unsupported
 from mindlayers.interop._onnx.operators.axes import fixed
 from mindlayers.interop._onnx.operators.shaping import pieces
 
@@ -16,7 +16,21 @@ def _if(call: Call) -> Any:
     run, condition = call.conversion.run, call.input(0)
     if isinstance(condition, Known):
         return tuple(run(call["then_branch" if call.number(0) else "else_branch"], {}))
-    raise Unsupported("its condition has to follow from constants and fixed sizes")
+    # The condition is only known at run time, so both branches are computed and one is kept.
+    branches = run(call["then_branch"], {}), run(call["else_branch"], {})
+    return tuple(_either(call, *pair) for pair in zip(*branches, strict=True))
+
+
+def _either(call: Call, first: Any, second: Any) -> Any:
+    if first is FAILED or second is FAILED:
+        return FAILED
+    first, second = call.as_tensor(first), call.as_tensor(second)
+    if first._shape is None or first._shape != second._shape:
+        raise Unsupported(
+            "branches of different shapes need a condition that follows from constants and fixed "
+            f"sizes, found {first._shape} and {second._shape}"
+        )
+    return ops.where(ops.reshape(call.tensor(), ()), first, second)
 
 
 def _items(call: Call) -> list[Any]:

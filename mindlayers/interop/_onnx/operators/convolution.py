@@ -1,6 +1,7 @@
 """Convolution and pooling."""
 
 import math
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from mindlayers import layers, ops
@@ -8,7 +9,7 @@ from mindlayers._core.dims import Shape, larger, smaller
 from mindlayers._core.tensor import Tensor
 from mindlayers.interop._onnx.call import Call, operator
 from mindlayers.interop._onnx.model import Unsupported
-from mindlayers.interop._onnx.operators.axes import brief, fixed
+from mindlayers.interop._onnx.operators.axes import brief, fixed, positions
 
 _SAME = {"SAME_UPPER": "same", "SAME_LOWER": "same_lower"}
 AUTO_PAD = {"auto_pad": ("", "NOTSET", "VALID", *_SAME)}
@@ -138,7 +139,16 @@ def _max_unpool(call: Call) -> Any:
     )
 
 
-@operator("AveragePool", allowed=AUTO_PAD)
+def _disputed_average(attributes: Mapping[str, Any]) -> Iterator[str]:
+    dilated = max(attributes.get("dilations") or (1,)) > 1
+    if dilated and attributes.get("ceil_mode") and attributes.get("count_include_pad"):
+        yield (
+            "dilations with ceil_mode and count_include_pad are not supported, "
+            "as ONNX and onnxruntime disagree on the result"
+        )
+
+
+@operator("AveragePool", allowed=AUTO_PAD, objections=_disputed_average)
 def _average_pool(call: Call) -> Any:
     return _pooled(call, "Avg", call.tensor(), count_include_pad=bool(call["count_include_pad"]))
 
@@ -159,3 +169,22 @@ def _global_pool(call: Call) -> Any:
 def _global_norm_pool(call: Call) -> Any:
     x = call.tensor()
     return ops.norm(x, call["p"], tuple(range(2, x.ndim)), keepdims=True)
+
+
+@operator("Col2Im")
+def _fold_columns(call: Call) -> Any:
+    x, size, block = call.tensor(), call.numbers(1) or [], call.numbers(2) or []
+    rank, pads = len(size), _pairs(call, len(size))
+    strides, dilations = (call[name] or (1,) * rank for name in ("strides", "dilations"))
+    padded = [length + before + after for length, (before, after) in zip(size, pads)]
+    # Where in the padded image each value of each block lies, as (*block, *blocks).
+    places: Any = 0
+    for axis, (length, k, stride, dilation) in enumerate(zip(padded, block, strides, dilations)):
+        corners = positions((length - (k - 1) * dilation - 1) // stride + 1, rank + axis, 2 * rank)
+        places = positions(k, axis, 2 * rank) * dilation + corners * stride + places * length
+    batch, channels = x.shape[0], x.shape[1] // math.prod(block)
+    values = ops.transpose(ops.reshape(x, (batch * channels, -1)))
+    empty = ops.zeros((math.prod(padded), batch * channels), x.dtype)
+    image = ops.transpose(ops.scatter(empty, ops.flatten(places), values, "add"))
+    crops = [(-before, -after) for before, after in pads]
+    return ops.pad(ops.reshape(image, (batch, channels, *padded)), crops)

@@ -42,8 +42,9 @@ def _resize(call: Call) -> Any:
     options = {ours: call[name] for name, ours in _OPTIONS.items() if call[name] is not None}
     if call.operator == "Upsample" or call.opset < 11:
         scales, sizes = call.numbers(1, "scales") or [], None
-        shrinks = any(fixed(scale) and scale < 1 for scale in scales)
-        options.update(coordinates="asymmetric", rounding="ceil" if shrinks else "floor")
+        options.update(coordinates="asymmetric", rounding="floor")
+        if call["mode"] == "nearest" and call.operator == "Resize":
+            x, scales = _shrunk(x, scales)
     else:
         scales, sizes = call.numbers(2) or [], call.numbers(3)
     targets = sizes or scales
@@ -71,6 +72,24 @@ def _resize(call: Call) -> Any:
     if y.dtype != x.dtype and x.dtype in INTEGERS:
         raise Unsupported(f"interpolating {x.dtype} values is not supported; cast them to floats")
     return y
+
+
+def _shrunk(x: Tensor, scales: list[Any]) -> tuple[Tensor, list[Any]]:
+    """Opset 10 rounds up on the axes that shrink. Do those, and give the scales that are left."""
+    if not fixed(*scales):
+        raise Unsupported("in opset 10 the scales of the nearest mode have to be constants")
+    if min(scales) < 1:
+        down, axes = [min(scale, 1) for scale in scales], range(len(scales))
+        x = ops.resize(
+            x,
+            None,
+            down,
+            axes=tuple(axes),
+            method="nearest",
+            coordinates="asymmetric",
+            rounding="ceil",
+        )
+    return x, [max(scale, 1) for scale in scales]
 
 
 @operator("DepthToSpace", allowed={"mode": ("DCR", "CRD")})

@@ -15,9 +15,8 @@ from mindlayers.interop._onnx.operators.axes import swapped_last
 def linear_weight(call: Call) -> Known | None:
     """The second input of a Gemm or a MatMul as `(out, in)`, if it can be a layer's weight."""
     matrix = call.input(1)
-    if call.folding or len(getattr(matrix, "_shape", None) or getattr(matrix, "array", ())) == 0:
-        return None
-    if matrix.ndim != 2:
+    shape = matrix._shape if isinstance(matrix, Tensor) else matrix.shape
+    if call.folding or len(shape or ()) != 2:
         return None
     if call["transB"]:
         return matrix if call.weights(1) else None
@@ -28,7 +27,8 @@ def linear_weight(call: Call) -> Known | None:
         return weight
     # A constant matrix, such as a filter bank, is no weight to train.
     learned = isinstance(matrix, Known) and (matrix.is_weight or call.has(2))
-    return call.rearranged(1, "transposed", np.transpose) if learned else None
+    turned_over = call.rearranged(1, "transposed", np.transpose) if learned else None
+    return turned_over and call.conversion.parts.original(turned_over)
 
 
 def _linear(call: Call, x: Tensor, weight: Known, bias: Known | None) -> Any:

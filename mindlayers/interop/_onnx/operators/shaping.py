@@ -89,8 +89,9 @@ def _split(call: Call) -> Any:
         if call["num_outputs"] is None and fixed(length) and length % count:
             raise Unsupported(f"expected a length that divides by {count}, found {length}")
         sizes = [(length + count - 1) // count] * count
-    elif x._shape is not None and fixed(*sizes, length := x.shape[checked_axis(axis, x.shape)]):
-        if sum(sizes) != length:
+    elif x._shape is not None:
+        length = x.shape[checked_axis(axis, x.shape)]
+        if fixed(*sizes, length) and sum(sizes) != length:
             raise Unsupported(f"expected sizes that add up to {length}, found {sizes}")
     if len(sizes) != count:
         raise Unsupported(f"expected a size for each of {count} outputs, found {len(sizes)}")
