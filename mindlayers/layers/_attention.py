@@ -39,7 +39,7 @@ def _learned_position() -> Any:
 
 
 def _output_projection(layer: Any) -> Linear:
-    bias = np.zeros(layer.embed_dim) if layer.use_bias else None
+    bias: Any = np.zeros(layer.embed_dim) if layer.use_bias else None
     return Linear(layer.embed_dim, layer.embed_dim, layer.use_bias, bias=bias)
 
 

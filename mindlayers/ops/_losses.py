@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any, Literal
 
 from mindlayers._backends import IndexRange, current_backend
+from mindlayers._core import scope
 from mindlayers._core.dims import Shape, shapes_differ
 from mindlayers._core.op import op
 from mindlayers._core.shapes import broadcast
@@ -118,7 +119,8 @@ class _Probabilities(IndexRange):
         return InputError(f"expected every {self.what} to be from 0 to 1, found one {side}")
 
     def check(self, values: Array) -> None:
-        current_backend().check_indices((values > 1).astype("int8") - (values < 0), self)
+        locate = partial(_binary_cross_entropy._locate, scope.running.get())
+        current_backend().check_indices((values > 1).astype("int8") - (values < 0), self, locate)
 
 
 @_loss

@@ -112,6 +112,9 @@ def test_softmax_keeps_rows_apart_and_survives_extremes():
     expected = [[0.5, 0.5], [0, 1], [0, 1], [np.nan, np.nan], [0.5, 0.5]]
     np.testing.assert_array_equal(ops.softmax(x).numpy(), expected)
     assert ops.log_softmax([[0.0, -1e4]]).tolist() == [[0, -1e4]]
+
+
+def test_log_softmax_keeps_the_tiny_logarithm_of_a_near_certainty():
     certain = ops.log_softmax(np.array([0, -30], np.float32)).numpy()
     np.testing.assert_allclose(certain, [-math.exp(-30), -30], rtol=1e-6)
 

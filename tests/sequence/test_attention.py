@@ -26,6 +26,7 @@ attend = ops.scaled_dot_product_attention
 
 def use_blocks_of(monkeypatch, scores):
     monkeypatch.setattr(attention, "HOST_BLOCK", scores)
+    monkeypatch.setattr(attention, "DEVICE_BLOCK", scores)
     monkeypatch.setattr(attention, "FEWEST_ROWS", 1)
 
 
