@@ -38,8 +38,10 @@ class CudaBackend(Backend):
         super().__init__()
 
     def _make_context(self, precision: str, taped: bool) -> Context:
-        compute = self._float32_compute(precision)
-        overrides = {**OVERRIDES, matmul.__name__: lambda k, a, b: blas.multiply(a, b, compute)}
+        multiply = functools.partial(
+            blas.multiply, float32_compute=self._float32_compute(precision)
+        )
+        overrides = {**OVERRIDES, matmul.__name__: multiply}
         return Context(cupy, precision, taped, overrides, self.adopt, download)
 
     def _float32_compute(self, precision: str) -> int:

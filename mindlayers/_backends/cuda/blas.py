@@ -13,13 +13,13 @@ import numpy as np
 
 from mindlayers._backends.cuda.launch import accumulator, steps
 from mindlayers._dtypes import Array
+from mindlayers.compat.kernel import Context
 
 # cublasComputeType_t. All sum in float32 or better. The FAST ones let tensor cores round
 # float32 operands, which loses nothing where those hold 16-bit values.
 FLOAT32, FLOAT64, FAST_FLOAT16, FAST_BFLOAT16, FAST_TF32 = 68, 70, 74, 75, 77
 
 _DATA_TYPES = {np.dtype("float32"): 0, np.dtype("float64"): 1, np.dtype("float16"): 2}
-_ONE_AND_ZERO = {np.dtype(name): np.array([1, 0], name) for name in ("float32", "float64")}
 _DEFAULT_ALGORITHM = -1
 _LARGEST_SIZE = 2**31 - 1
 
@@ -31,8 +31,8 @@ class _Operand(NamedTuple):
     batch_step: int
 
 
-def multiply(a: Array, b: Array, float32_compute: int) -> Array:
-    """`a @ b` in float32 or float64, or `NotImplemented` for what cuBLAS cannot take."""
+def multiply(k: Context, a: Array, b: Array, float32_compute: int, scale: float = 1.0) -> Array:
+    """`scale * a @ b` in float32 or float64, or `NotImplemented` for what cuBLAS cannot take."""
     if a.dtype not in _DATA_TYPES or b.dtype not in _DATA_TYPES or min(a.ndim, b.ndim) < 2:
         return NotImplemented
     dtype = np.promote_types(a.dtype, b.dtype)
@@ -48,16 +48,23 @@ def multiply(a: Array, b: Array, float32_compute: int) -> Array:
     right = _operand(b.astype(dtype, copy=False), batch)
     result = cupy.empty(shape, accumulator(dtype))
     compute = {2: FLOAT32, 4: float32_compute, 8: FLOAT64}[dtype.itemsize]
-    _gemm(left, right, result, math.prod(batch), compute)
+    _gemm(left, right, result, math.prod(batch), compute, scale)
     return result
 
 
 def _operand(array: Array, batch: tuple[int, ...]) -> _Operand:
     if array.shape[:-2] != batch:
         array = cupy.broadcast_to(array, (*batch, *array.shape[-2:]))
-    operand = _in_place(array) or _in_place(array.copy(order="C"))
+    operand = _in_place(array) or _in_place(_packed_like(array))
     assert operand is not None
     return operand
+
+
+def _packed_like(array: Array) -> Array:
+    """A transposed matrix stays so, as a copy that reads and writes in one order is the quicker."""
+    if array.strides[-2] == array.itemsize:
+        return array.swapaxes(-1, -2).copy(order="C").swapaxes(-1, -2)
+    return array.copy(order="C")
 
 
 def _in_place(array: Array) -> _Operand | None:
@@ -76,21 +83,24 @@ def _in_place(array: Array) -> _Operand | None:
     return None
 
 
-def _gemm(left: _Operand, right: _Operand, result: Array, batch: int, compute: int) -> None:
+def _gemm(
+    left: _Operand, right: _Operand, result: Array, batch: int, compute: int, scale: float
+) -> None:
     from cupy_backends.cuda.libs import cublas
 
     rows, depth, columns = *left.array.shape[-2:], result.shape[-1]
-    one = _ONE_AND_ZERO[result.dtype].ctypes.data
-    zero = one + result.itemsize
+    factors = np.array([scale, 0], result.dtype)  # of the product, and of what the result held
+    alpha = factors.ctypes.data
+    beta = alpha + factors.itemsize
     # cuBLAS is column-major, so it is asked for the transposed product, right by left.
     first, second = (_described(operand.array, operand.leading) for operand in (right, left))
     third = _described(result, columns)
     handle = cupy.cuda.device.get_cublas_handle()
-    head = handle, int(right.transposed), int(left.transposed), columns, rows, depth, one
+    head = handle, int(right.transposed), int(left.transposed), columns, rows, depth, alpha
     if batch == 1:
-        cublas.gemmEx(*head, *first, *second, zero, *third, compute, _DEFAULT_ALGORITHM)
+        cublas.gemmEx(*head, *first, *second, beta, *third, compute, _DEFAULT_ALGORITHM)
         return
-    operands = *first, right.batch_step, *second, left.batch_step, zero, *third, rows * columns
+    operands = *first, right.batch_step, *second, left.batch_step, beta, *third, rows * columns
     cublas.gemmStridedBatchedEx(*head, *operands, batch, compute, _DEFAULT_ALGORITHM)
 
 

@@ -18,8 +18,8 @@ from mindlayers._dtypes import Array
 THREADS = 256
 WARP = 32
 MOST_BLOCKS = 65535  # kernels loop over whatever more there is
-# Half of what fits, so that the sum of two indices cannot overflow.
-NARROW_INDEX_LIMIT = 1 << 30
+# A quarter of what fits, so that sums of a few indices cannot overflow.
+NARROW_INDEX_LIMIT = 1 << 29
 
 C_TYPES = {
     np.dtype(name): c_type

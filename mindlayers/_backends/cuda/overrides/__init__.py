@@ -1,6 +1,7 @@
 """Launches of the kernels in `../kernels`, each with the signature of the one it replaces."""
 
 from mindlayers._backends.cuda.overrides import (  # noqa: F401
+    attention,
     elementwise,
     embedding,
     fourier,

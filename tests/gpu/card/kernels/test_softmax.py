@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from mindlayers.compat import losses, softmax
+from mindlayers.compat import attention, losses, softmax
 from tests.gpu.card.kernels.compare import check, values
 
 # One element, less and more than a warp, and a row that takes a whole block.
@@ -43,6 +43,17 @@ def test_masked_softmax(precision, kind, first_row):
 def test_masked_softmax_of_long_rows_with_a_key_mask():
     shown = values("float32", 2, 1, 1, 1031) > 0
     check(softmax.masked_softmax, "float32", values("float32", 2, 2, 2, 1031), shown, 1028)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("queries, keys", [(5, 7), (7, 5)])
+def test_attention(precision, causal, queries, keys):
+    query = values(precision, 2, queries, 3, 4).swapaxes(1, 2)
+    key, value = values(precision, 2, 3, keys, 4), values(precision, 2, 3, keys, 6)
+    mask, how = values(precision, 2, 1, queries, keys) > 0, attention.Attending(0.3, causal)
+    # The weights are rounded to 16 bits on their way into a tensor core.
+    tolerance = {"bfloat16": 5e-3}.get(precision)
+    check(attention.attention, precision, query, key, value, mask, how, tolerance=tolerance)
 
 
 @pytest.mark.parametrize("classes", WIDTHS)
