@@ -162,8 +162,8 @@ def _tensor_change(old: Document, old_name: str, new: Document, new_name: str) -
             ("shape", list(before.shape), list(after.shape)),
             ("dtype", before.dtype, after.dtype),
             ("quantized", before.quantized, after.quantized),
-            ("trainable", before.trainable is not False, after.trainable is not False),
-            ("buffer", bool(before.buffer), bool(after.buffer)),
+            ("frozen", before.frozen, after.frozen),
+            ("buffer", before.buffer, after.buffer),
         ]
         if was != now
     }

@@ -29,7 +29,7 @@ def outline(document: Document) -> dict[str, Any]:
         "trainable": sum(
             record.size
             for record in parameters
-            if record.trainable is not False and not record.buffer and record.dtype in FLOATS
+            if not (record.frozen or record.buffer) and record.dtype in FLOATS
         ),
         "bytes": sum(record.stored_bytes for record in document.tensors.values()),
         "examples": "examples" in document.content,

@@ -60,7 +60,7 @@ class QuantizationReport:
 def _applies_to(record: TensorRecord, dtype: str) -> bool:
     """Only parameters shrink, and int8 spares vectors: biases and statistics are delicate."""
     return (
-        record.trainable is not None
+        record.is_parameter
         and record.dtype in FLOATS
         and record.size > 0
         and ON_DISK[dtype].itemsize < ON_DISK[record.dtype].itemsize
@@ -97,7 +97,8 @@ def _quantize(
         total += float(before @ before)
         vanished += int(np.count_nonzero((after == 0) & (before != 0)))
 
-    payloads = [Payload(record, lambda: (stored.ravel() for _, stored, _ in blocks()))]
+    on_host = isinstance(array, np.ndarray)
+    payloads = [Payload(record, lambda: (stored.ravel() for _, stored, _ in blocks()), on_host)]
     if scales is not None:
         payloads.append(Payload.of(TensorRecord(scales_name, "float32", scales.shape), scales))
     return payloads, TensorError(largest, (change / total) ** 0.5 if total else 0.0, vanished)

@@ -173,6 +173,8 @@ class Scanner:
         try:
             offset = len(text.decode()[: error.pos].encode())
             fault = f"{error.msg} at line {error.lineno}, column {error.colno}"
+            if nearby := text[offset : offset + 12].decode(errors="replace").split("\n")[0]:
+                fault += f", where it reads {nearby!r}"
         except UnicodeDecodeError as invalid:
             offset = invalid.start
             line = text.count(b"\n", 0, offset) + 1
@@ -183,7 +185,7 @@ class Scanner:
                 key = text[text.rfind(b'"', 0, key_end) + 1 : key_end][:200]
                 fault += f", in or after {key.decode(errors='replace')!r}"
         if b'"checksum"' not in text and text.rstrip().endswith(b"}"):
-            return FormatError(f"expected valid JSON, found: {fault}")
+            return FormatError(f"it is not valid JSON ({fault})")
         return IntegrityError(f"the file is damaged or cut short: it is not valid JSON ({fault})")
 
 

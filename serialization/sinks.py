@@ -30,7 +30,8 @@ def write_parts(
         for before, payload in parts
     ]
     total = sum(sizes)
-    if ours and hasattr(os, "pwrite") and worth_threads(len(parts), total):
+    on_host = all(part.payload.on_host for part in parts)
+    if ours and on_host and hasattr(os, "pwrite") and worth_threads(len(parts), total):
         file.flush()
         descriptor = file.fileno()
         *offsets, end = accumulate(sizes, initial=file.tell())

@@ -28,7 +28,7 @@ TENSOR_RECORD = RecordType(
         "name": PLAIN_TYPES[str],
         "dtype": Choice(list(IN_MEMORY)),
         "shape": Repeated(tuple, Whole(0)),
-        "trainable": PLAIN_TYPES[bool],
+        "frozen": PLAIN_TYPES[bool],
         "buffer": PLAIN_TYPES[bool],
         "quantized": Choice(QUANTIZED),
         "scales": PLAIN_TYPES[str],
@@ -42,10 +42,11 @@ class TensorRecord:
     name: str
     dtype: str
     shape: tuple[int, ...]
-    trainable: bool | None = None  # None for an array that is not a parameter
-    buffer: bool | None = None  # a parameter that unfreezing does not make trainable
+    frozen: bool = False
+    buffer: bool = False  # a parameter that unfreezing does not make trainable
     quantized: str | None = None
     scales: str | None = None
+    is_parameter: bool = False  # for writers only: a file says so where it refers to the tensor
 
     @property
     def stored(self) -> str:
@@ -66,8 +67,8 @@ class TensorRecord:
 
     def to_json(self) -> dict[str, Any]:
         record: dict[str, Any] = {"name": self.name, "dtype": self.dtype, "shape": list(self.shape)}
-        for key in ("trainable", "buffer", "quantized", "scales"):
-            if (value := getattr(self, key)) is not None:
+        for key in ("frozen", "buffer", "quantized", "scales"):
+            if (value := getattr(self, key)) not in (None, False):
                 record[key] = value
         return record
 
@@ -90,11 +91,16 @@ class Payload:
 
     record: TensorRecord
     chunks: Callable[[], Iterator[HostArray]]
+    on_host: bool = True  # a device's array must be read in the thread whose stream wrote it
 
     @classmethod
     def of(cls, record: TensorRecord, array: Array) -> "Payload":
         """From an array as it is in memory, on any device and with any strides."""
-        return cls(record, lambda: (pack(chunk, record.dtype) for chunk in host_chunks(array)))
+        return cls(
+            record,
+            lambda: (pack(chunk, record.dtype) for chunk in host_chunks(array)),
+            isinstance(array, np.ndarray),
+        )
 
     @classmethod
     def of_stored(cls, record: TensorRecord, read: Callable[[], HostArray]) -> "Payload":

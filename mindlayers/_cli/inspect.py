@@ -62,7 +62,7 @@ def _say_layers(report: dict[str, Any]) -> None:
     for layer in report["layers"]:
         own = [tensors[name] for name in layer["parameters"] if name in tensors]
         notes = [note for note in ("shared", "portable") if layer[note]]
-        if own and all(tensor.get("trainable") is False for tensor in own):
+        if own and all(tensor.get("frozen") for tensor in own):
             notes.append("frozen")
         settings = (
             f"{key}={brief(value, 30)}"

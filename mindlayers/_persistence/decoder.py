@@ -98,7 +98,7 @@ class _Decoder:
         if tag != "$parameter":
             return (Constant if tag == "$constant" else Tensor)._wrap(array, record.dtype)
         parameter = Parameter._wrap(array, record.dtype)
-        parameter._frozen, parameter._buffer = record.trainable is False, bool(record.buffer)
+        parameter._frozen, parameter._buffer = record.frozen, record.buffer
         return parameter
 
     def _build(self, record: dict[str, Any]) -> Layer:

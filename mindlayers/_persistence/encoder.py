@@ -109,7 +109,8 @@ class Encoder:
             limits.check_limit(array.ndim, limits.AXES, "axes")
             record = TensorRecord(name, dtype, array.shape)
             if isinstance(part, Parameter):
-                record.trainable, record.buffer = not part._frozen, part._buffer or None
+                record.is_parameter = True
+                record.frozen, record.buffer = part._frozen, part._buffer
             self.tensors.append((record, array))
             reference = {_tag(part): name}
         self._known[id(part)] = part, reference

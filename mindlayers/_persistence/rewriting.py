@@ -73,7 +73,6 @@ def _quantized(document: Document, dtype: str) -> tuple[list[Payload], Quantizat
     for name, values in document.read(names).items():
         record = document.tensors[name]
         record.quantized = record.scales = None
-        if name in parameters and record.trainable is None:
-            record.trainable = True
+        record.is_parameter = name in parameters
         tensors.append((record, values))
     return quantize_all(tensors, dtype, Names(names))

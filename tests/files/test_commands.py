@@ -129,7 +129,7 @@ def test_diff_measures_how_far_tensors_moved(run):
     weight, bias = report["tensors_changed"]
     assert (weight["values_changed"], weight["max_change"]) == (1, 0.5)
     assert weight["relative_change"] == pytest.approx(0.1)
-    assert (bias["values_changed"], bias["trainable"]) == (1, {"old": True, "new": False})
+    assert (bias["values_changed"], bias["frozen"]) == (1, {"old": False, "new": True})
     assert 'metadata.epoch: "(absent)" -> 2' in run("diff a.json b.json", 1)
     assert run("diff a.json absent.json", 2).startswith("mindlayers: error: absent.json")
 
