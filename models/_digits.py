@@ -53,8 +53,9 @@ def train(images: NDArray[Any], labels: NDArray[Any], progress: bool = True) -> 
     trainer.fit(images, labels, epochs=_EPOCHS, batch_size=_BATCH_SIZE, progress=progress)
     model.metadata.update(
         input="images of shape (batch, 1, 8, 8), ink bright, with pixel values of any scale",
-        output="a logit for each class",
-        classes=list("0123456789"),
+        preprocessing={"size": [8, 8], "channels": 1},
+        output="logits",
+        class_names=list("0123456789"),
         data={
             "name": "Optical Recognition of Handwritten Digits, as in scikit-learn's load_digits",
             "credit": "E. Alpaydin and C. Kaynak, UCI Machine Learning Repository",

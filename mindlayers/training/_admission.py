@@ -25,7 +25,8 @@ def validation_samples(validation: Any) -> Samples | None:
     if validation is None:
         return None
     pair = isinstance(validation, tuple) and len(validation) == 2
-    return labelled(*(validation if pair else (validation, None)), "validation ")
+    x, y = validation if pair else (validation, None)
+    return labelled(x, y, "validation ")
 
 
 def check(fit: Fit, scan_labels: bool, new_epoch: bool) -> None:
@@ -74,7 +75,7 @@ def _check_monitors(fit: Fit) -> None:
             "give fit() the validation data that it had before, or set trainer.monitor"
         )
     schedule = trainer.optimizer.schedule
-    if plateau := schedule and schedule._plateau():
+    if schedule is not None and (plateau := schedule._plateau()):
         monitored(plateau.monitor, names)
 
 

@@ -25,7 +25,7 @@ def total_scores(
     for columns in current_backend().prefetch(batches):
         inputs, targets = samples.split(columns)
         with np.errstate(all="ignore"):
-            totals += scorer.score(apply(model, inputs), targets, len(columns[0]))
+            totals += scorer.totals(apply(model, inputs), targets, len(columns[0]))
     return list(to_host(totals).tolist())
 
 

@@ -54,7 +54,7 @@ def check_data(model: Layer, scorer: Scorer, samples: Samples, scan_labels: bool
             fault = _fault(scorer, samples, outputs, columns, place, value)
             if fault is not None:
                 raise InputError(f"{samples.names[place]}, row {row}: {fault}")
-    scorer.score(outputs, targets, len(rows))
+    scorer.totals(outputs, targets, len(rows))
 
 
 def _fault(

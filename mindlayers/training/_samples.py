@@ -162,7 +162,9 @@ def unlabelled(x: Any) -> Samples:
 
 def _is_list_of_inputs(x: list[Any], target: Any) -> bool:
     """Whether a list holds whole arrays, as in `fit([images, sizes], y)`, and not samples."""
-    rows = len(target) if hasattr(target, "__len__") and getattr(target, "ndim", 1) else None
+    rows = (
+        len(target) if hasattr(target, "__len__") and getattr(target, "shape", None) != () else None
+    )
     return 0 < len(x) != rows and all(getattr(a, "shape", ())[:1] == (rows,) for a in x)
 
 

@@ -11,14 +11,15 @@ from mindlayers import layers
 from mindlayers._backends import current_backend
 from mindlayers._core import scope
 from mindlayers._core.layer import Layer
-from mindlayers._core.tensor import Tensor
+from mindlayers._core.structure import map_leaves
+from mindlayers._core.tensor import Tensor, as_tensor
 from mindlayers._dtypes import FLOATS, Array
 from mindlayers._errors import InputError, SettingError
 from mindlayers.compat.kernel import widen
 
 Metrics: TypeAlias = Sequence[str] | Mapping[str, str | Layer]
-# From outputs, targets and the number of rows to a total and what it is to be divided by.
-Measure: TypeAlias = Callable[[Any, Any, int], tuple[Array, float]]
+# From outputs, targets as tensors and as given, and the number of rows, to a total and its divisor.
+Measure: TypeAlias = Callable[[Any, Any, Any, int], tuple[Array, float]]
 
 _RESERVED = ("epoch", "step", "lr", "loss")
 
@@ -45,18 +46,18 @@ class Scorer:
     def zeros(self) -> Array:
         return current_backend().xp.zeros(2 * len(self.names), np.float64)
 
-    def totals(self, loss: Tensor, weight: float, outputs: Any, targets: Any, rows: int) -> Array:
-        totals = self.zeros()
-        totals[0], totals[1] = _total(self.loss, loss, weight), weight
-        if self._measures:
-            with scope.using(scope.tape, None):
-                for place, measure in enumerate(self._measures, 1):
-                    totals[2 * place], totals[2 * place + 1] = measure(outputs, targets, rows)
-        return totals
+    def score(self, outputs: Any, targets: Any, rows: int, weight: float) -> tuple[Tensor, Array]:
+        """The loss, which a tape may be recording, and the totals."""
+        tensors = map_leaves(as_tensor, targets)  # so that each is uploaded once
+        loss, totals = self.loss_of(outputs, tensors), self.zeros()
+        with scope.using(scope.tape, None), np.errstate(all="ignore"):
+            totals[0], totals[1] = _total(self.loss, loss, weight), weight
+            for place, measure in enumerate(self._measures, 1):
+                totals[2 * place], totals[2 * place + 1] = measure(outputs, tensors, targets, rows)
+        return loss, totals
 
-    def score(self, outputs: Any, targets: Any, rows: int) -> Array:
-        loss = self.loss_of(outputs, targets)
-        return self.totals(loss, self.weight(targets, rows), outputs, targets, rows)
+    def totals(self, outputs: Any, targets: Any, rows: int) -> Array:
+        return self.score(outputs, targets, rows, self.weight(targets, rows))[1]
 
     def means(self, totals: Sequence[float]) -> dict[str, float]:
         pairs = zip(self.names, totals[::2], totals[1::2])
@@ -101,16 +102,20 @@ def _measure(metric: str | Layer, loss: Layer) -> Measure:
     return partial(_accuracy, loss, int(top[1] or 1))
 
 
-def _by_layer(layer: Layer, outputs: Any, targets: Any, rows: int) -> tuple[Array, float]:
-    weight = _weight(layer, targets, rows)
+def _by_layer(
+    layer: Layer, outputs: Any, targets: Any, given: Any, rows: int
+) -> tuple[Array, float]:
+    weight = _weight(layer, given, rows)
     return _total(layer, _scalar(layer, outputs, targets), weight), weight
 
 
-def _accuracy(loss: Layer, top: int, outputs: Any, targets: Any, rows: int) -> tuple[Array, float]:
-    if not isinstance(outputs, Tensor) or not hasattr(targets, "shape"):
+def _accuracy(
+    loss: Layer, top: int, outputs: Any, targets: Any, given: Any, rows: int
+) -> tuple[Array, float]:
+    if not isinstance(outputs, Tensor) or not isinstance(targets, Tensor):
         raise InputError("accuracy: expected one output and one target; use a layer as the metric")
     backend = current_backend()
-    xp, scores, labels = backend.xp, widen(outputs._on(backend)), backend.adopt(targets)
+    xp, scores, labels = backend.xp, widen(outputs._on(backend)), targets._on(backend)
     logits = isinstance(loss, layers.BCEWithLogitsLoss)
     binary = logits or isinstance(loss, layers.BCELoss) or scores.size == rows
     if binary and scores.size == labels.size and top == 1:
@@ -126,7 +131,7 @@ def _accuracy(loss: Layer, top: int, outputs: Any, targets: Any, rows: int) -> t
             f"found {labels.dtype} of shape {labels.shape}"
         )
     elif (ignored := getattr(loss, "ignore_index", None)) is not None:
-        counted = int((targets != ignored).sum())
+        counted = int((given != ignored).sum())
         labels = xp.where(labels == ignored, -1, labels.astype(np.int64))
     if top == 1:
         return (scores.argmax(axis=1) == labels).sum(), counted

@@ -115,11 +115,10 @@ class Stepper:
         with Tape(training=True) as tape:
             tape._noise = NoiseStream(trainer.seed, before.step, part.first_row, part.rows)
             outputs = apply(trainer.model, inputs)
-            loss = scorer.loss_of(outputs, targets)
+            loss, totals = scorer.score(outputs, targets, part.rows, part.weight)
             scaled = trainer.optimizer.scale(loss)
             if not first:
                 tape._updates.clear()  # running statistics move once in a step
-        totals = scorer.totals(loss, part.weight, outputs, targets, part.rows)
         del outputs
         gradients = tape.gradients(scaled, self._parameters)
         if self._ranks.count == 1:

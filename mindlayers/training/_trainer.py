@@ -252,7 +252,7 @@ class Trainer(Configured, Counted, type="Trainer"):
         position = {"epoch": self._epoch, "step": self._step, "lr": self.optimizer.current_lr}
         self._history.append({**position, **scores})
         schedule = self.optimizer.schedule
-        if plateau := schedule and schedule._plateau():
+        if schedule is not None and (plateau := schedule._plateau()):
             plateau.observe(scores[monitored(plateau.monitor, scores)])
         name = monitored(self.monitor, scores)
         best = self._best[1] if self._best is not None and self._best[0] == name else None

@@ -54,8 +54,9 @@ def main() -> None:
     accuracy = trainer.evaluate(images, labels)["accuracy"]
     trainer.model.metadata.update(
         input="images of shape (batch, 1, 28, 28), background dark, with pixel values of any scale",
-        output="a logit for each class",
-        classes=CLASSES,
+        preprocessing={"size": [28, 28], "channels": 1},
+        output="logits",
+        class_names=CLASSES,
         accuracy=round(accuracy, 4),
         measured_on=f"the {len(labels):,} test images",
         recipe="models/recipes/fashion_mnist.py",

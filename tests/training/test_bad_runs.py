@@ -121,17 +121,17 @@ def test_a_nan_loss_names_step_and_layer_and_spares_the_checkpoint(tmp_path):
 
 
 def test_a_nan_in_the_data_or_in_a_weight_is_pointed_out():
-    with pytest.raises(T.DivergedError, match="Linear.* at '0'; row 17 of x is not finite"):
+    with pytest.raises(T.DivergedError, match=r"Linear.* at '0'; row 17 of x is not finite"):
         runs.trainer().fit(changed(X, r17=np.nan), Y)
     trainer = runs.trainer()
     trainer.model[4].bias.assign([0, np.nan, 0])
-    with pytest.raises(T.DivergedError, match="step 1: .* at '4', whose 'bias' is not finite"):
+    with pytest.raises(T.DivergedError, match=r"step 1: .* at '4', whose 'bias' is not finite"):
         trainer.fit(X, Y)
 
 
 def test_an_overflow_in_the_loss_itself_is_named():
     trainer = T.Trainer(L.Linear(5, 5), L.MSELoss(), T.SGD(1e6))
-    with pytest.raises(T.DivergedError, match="the loss is inf.*that of the loss, MSELoss"):
+    with pytest.raises(T.DivergedError, match=r"the loss is inf.*that of the loss, MSELoss"):
         trainer.fit(X, X, epochs=50)
 
 

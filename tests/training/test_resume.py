@@ -181,9 +181,9 @@ def test_other_data_or_batches_are_explained():
     trainer = runs.trainer()
     trainer.fit(*runs.data(), batch_size=8, max_steps=2)
     before = runs.weights(trainer.model)
-    with pytest.raises(ml.InputError, match="expected the 43 rows .* found 40.*new_epoch=True"):
+    with pytest.raises(ml.InputError, match=r"expected the 43 rows .* found 40.*new_epoch=True"):
         trainer.fit(*runs.data(40), batch_size=8)
-    with pytest.raises(ml.SettingError, match="expected batch_size=8, found 4.*2 batches into"):
+    with pytest.raises(ml.SettingError, match=r"expected batch_size=8, found 4.*2 batches into"):
         trainer.fit(*runs.data(), batch_size=4)
     with pytest.raises(ml.SettingError, match="expected shuffle=True"):
         trainer.fit(*runs.data(), shuffle=False)

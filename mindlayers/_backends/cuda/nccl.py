@@ -13,7 +13,13 @@ def card_count() -> int:
 
 def card_address(index: int) -> str:
     """What tells a machine's cards apart, however `CUDA_VISIBLE_DEVICES` numbers them."""
-    return str(cupy.cuda.Device(index).pci_bus_id)
+    runtime = cupy.cuda.runtime
+    parts = (
+        runtime.cudaDevAttrPciDomainId,
+        runtime.cudaDevAttrPciBusId,
+        runtime.cudaDevAttrPciDeviceId,
+    )
+    return ":".join(str(runtime.deviceGetAttribute(part, index)) for part in parts)
 
 
 def _library() -> Any:
