@@ -22,7 +22,7 @@ def names() -> list[str]:
 def load(name: str) -> Layer:
     """A new copy of a trained model.
 
-    >>> load("fashion_mnist").metadata["class_names"][:2]
+    >>> load("fashion_mnist").metadata["classes"][:2]
     ['T-shirt/top', 'Trouser']
     """
     if name not in names():

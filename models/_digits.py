@@ -55,7 +55,7 @@ def train(images: NDArray[Any], labels: NDArray[Any], progress: bool = True) -> 
         input="images of shape (batch, 1, 8, 8), ink bright, with pixel values of any scale",
         preprocessing={"size": [8, 8], "channels": 1},
         output="logits",
-        class_names=list("0123456789"),
+        classes=list("0123456789"),
         data={
             "name": "Optical Recognition of Handwritten Digits, as in scikit-learn's load_digits",
             "credit": "E. Alpaydin and C. Kaynak, UCI Machine Learning Repository",

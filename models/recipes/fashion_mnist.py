@@ -56,7 +56,7 @@ def main() -> None:
         input="images of shape (batch, 1, 28, 28), background dark, with pixel values of any scale",
         preprocessing={"size": [28, 28], "channels": 1},
         output="logits",
-        class_names=CLASSES,
+        classes=CLASSES,
         accuracy=round(accuracy, 4),
         measured_on=f"the {len(labels):,} test images",
         recipe="models/recipes/fashion_mnist.py",

@@ -20,7 +20,7 @@ def accuracy(model, images, labels):
 def test_a_model_is_small_credited_and_the_network_of_its_recipe(name, recipe):
     model = ml.models.load(name)
     assert len((resources.files(ml.models) / f"{name}.json").read_bytes()) < 1_000_000
-    assert model.metadata["data"]["credit"] and len(model.metadata["class_names"]) == 10
+    assert model.metadata["data"]["credit"] and len(model.metadata["classes"]) == 10
     assert (runs.ROOT / model.metadata["recipe"]).is_file()
     assert repr(model) == repr(recipe.network())
     assert ml.models.load(name) is not model
