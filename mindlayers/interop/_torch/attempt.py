@@ -1,9 +1,12 @@
 """One run through a module, which builds a graph for it and for each module inside it."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import torch
 from torch import nn
 
 from mindlayers._core import scope
@@ -36,6 +39,17 @@ class CannotStandAlone(Exception):
     """A module's call is no graph of its own: it is repeated, or shares more than tensors."""
 
 
+@contextmanager
+def _announced() -> Iterator[None]:
+    """Make `torch.compiler.is_compiling()` true: libraries then avoid reading tensors' values."""
+    before = getattr(torch.compiler, "_is_compiling_flag", False)
+    torch.compiler._is_compiling_flag = True
+    try:
+        yield
+    finally:
+        torch.compiler._is_compiling_flag = before
+
+
 def kind_of(module: Any) -> Any:
     """A concession reaches all modules of a class, except that chains differ from one another."""
     return id(module) if type(module) is nn.Sequential else type(module)
@@ -46,8 +60,9 @@ class Attempt:
         self, root: Any, parts: Parts, concessions: Concessions, reverse: Any = None
     ) -> None:
         self.root, self.parts, self.concessions = root, parts, concessions
-        self.sizes = Sizes({}, reverse)
+        self.sizes = Sizes(reverse)
         self.follower = Follower(parts.parameters, self.sizes)
+        self.axes: dict[str, tuple[int, int]] = {}  # each free one's position and example size
         self.built: dict[int, Layer] = {}
         self.containers: list[Layer] = []
         self.running: list[Any] = []  # left as it was by a failure, to say where that happened
@@ -56,24 +71,26 @@ class Attempt:
         inputs = {}
         for name, x in named_tensors(self.root, arguments, {}).items():
             shape = [
-                self._size("batch" if not inputs and not axis else f"{name}_{axis}", size)
+                self._size("batch" if not inputs and not axis else f"{name}_{axis}", axis, size)
                 for axis, size in enumerate(x.shape)
             ]
             inputs[name] = Input(shape, dtype_name(x.dtype))
             self.follower.bind(x, inputs[name])
         module = twin(self.root, self._intercept)
         # Under a tracer, what is computed from weights alone is recorded too.
-        with scope.using(scope.tracer, Tracer(training=True, inline=False)), self.follower:
+        tracer = Tracer(training=True, inline=False)
+        with scope.using(scope.tracer, tracer), _announced(), self.follower:
             outputs = self.follower.ours(module(*arguments))
         if not all(isinstance(leaf, Tensor) for leaf in leaves(outputs)):
             outputs = _only_tensors(outputs)
         return self._container(self.root, Graph(inputs, outputs, names=self._names(self.root)))
 
-    def _size(self, axis: str, size: int) -> Any:
-        if axis in self.concessions.fixed_axes:
+    def _size(self, name: str, axis: int, size: int) -> Any:
+        if name in self.concessions.fixed_axes:
             return size
-        self.sizes.examples[axis], self.sizes.origins[axis] = size, Dim(axis)
-        return axis
+        self.axes[name] = axis, size
+        self.sizes.examples[name], self.sizes.origins[name] = size, Dim(name)
+        return name
 
     def _intercept(self, module: Any, copy: Any) -> None:
         state = vars(copy)

@@ -1,12 +1,14 @@
 """Converting a module as closely as it allows: attempt after attempt, each conceding a little."""
 
 import warnings
+from functools import partial
 from typing import Any
 
 from torch import nn
 
 from mindlayers._core import scope
 from mindlayers._core.layer import Layer
+from mindlayers._core.structure import map_leaves
 from mindlayers._core.tensor import Tensor, as_array
 from mindlayers._core.walk import layers_in
 from mindlayers._errors import FormatError, MindLayersError, MindLayersWarning, SettingError
@@ -50,6 +52,11 @@ def convert(module: Any, example_inputs: Any) -> Layer:
 
 def _inputs(example: Example) -> list[Tensor]:
     return [Tensor(as_array(x), dtype_name(x.dtype)) for x in tensors_in(example.arguments())]
+
+
+def _cut(axis: int, size: int, leaf: Any) -> Any:
+    fits = getattr(leaf, "shape", ())[axis : axis + 1] == (size,)
+    return leaf.narrow(axis, 0, 1) if fits else leaf
 
 
 class _Conversion:
@@ -96,31 +103,46 @@ class _Conversion:
         attempt = Attempt(self.module, self.parts, self.concessions)
         try:
             model = attempt.run(self.example.arguments())
-            if self._fix_what_branches(attempt):
-                return None
             self.example.check(model(*_inputs(self.example)))
         except Exception as error:  # the module's own code may raise anything
             self._concede(attempt, error)
             return None
         finally:
             self.containers += attempt.containers
-        return model
+        return None if self._fix_what_branches(attempt, model) else model
 
-    def _fix_what_branches(self, attempt: Attempt) -> bool:
-        """Fix the axes in each comparison of sizes, unless its other answer only raises an error."""
-        for guess, axes in attempt.sizes.guesses.items():
-            other = Attempt(self.module, self.parts, self.concessions, reverse=guess)
-            try:
-                other.run(self.example.arguments())
-            except (AssertionError, ValueError, RuntimeError) as error:
-                if not isinstance(error, MindLayersError):
-                    continue
-            except Exception:
-                pass
-            finally:
-                self.containers += other.containers
-            self.concessions.fixed_axes |= axes
-            return True
+    def _fix_what_branches(self, attempt: Attempt, model: Layer) -> bool:
+        """Fix the axes of the first comparison of sizes whose other answer would matter."""
+        for place, guess in attempt.sizes.guesses.items():
+            harmless = guess.holds_above_one and self._fits_one(
+                model, *attempt.axes[min(guess.axes)]
+            )
+            if not harmless and not self._only_raises(place):
+                self.concessions.fixed_axes |= guess.axes
+                return True
+        return False
+
+    def _fits_one(self, model: Layer, axis: int, size: int) -> bool:
+        """Whether the model is right when the example is cut to size 1 on an axis."""
+        try:
+            cut = Example(
+                self.module, map_leaves(partial(_cut, axis, size), self.example.arguments())
+            )
+            cut.check(model(*_inputs(cut)))
+        except (Unsupported, MindLayersError):
+            return False
+        return True
+
+    def _only_raises(self, place: Any) -> bool:
+        """Whether a comparison is one of the module's own checks on its input."""
+        other = Attempt(self.module, self.parts, self.concessions, reverse=place)
+        try:
+            other.run(self.example.arguments())
+        except Exception as error:
+            refusal = isinstance(error, AssertionError | ValueError | RuntimeError)
+            return refusal and not isinstance(error, MindLayersError)
+        finally:
+            self.containers += other.containers
         return False
 
     def _concede(self, attempt: Attempt, error: Exception) -> None:

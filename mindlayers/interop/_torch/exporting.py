@@ -9,15 +9,15 @@ from typing import Any
 import torch
 
 from mindlayers._core.layer import Layer
-from mindlayers._core.structure import map_leaves
 from mindlayers.interop._onnx import from_onnx
-from mindlayers.interop._torch.example import Example, Unsupported, for_inference
+from mindlayers.interop._torch.example import Example, Unsupported, for_inference, tensors_in
 
 
-def _free_sizes(leaf: Any) -> Any:
-    if not isinstance(leaf, torch.Tensor):
-        return None
-    return dict.fromkeys(range(leaf.ndim), torch.export.Dim.AUTO)
+def _free_sizes(module: Any, arguments: tuple[Any, ...]) -> Any:
+    sizes = torch.export.ShapesCollection()
+    for x in tensors_in(arguments):
+        sizes[x] = dict.fromkeys(range(x.ndim), torch.export.Dim.AUTO)
+    return sizes.dynamic_shapes(module, arguments)
 
 
 def through_onnx(module: Any, example: Example) -> Layer:
@@ -34,7 +34,7 @@ def through_onnx(module: Any, example: Example) -> Layer:
                 arguments,
                 path,
                 dynamo=True,
-                dynamic_shapes=map_leaves(_free_sizes, arguments),
+                dynamic_shapes=_free_sizes(module, arguments),
                 verbose=False,
             )
         except Exception as error:

@@ -12,6 +12,8 @@ from typing import Any
 from mindlayers import ops
 from mindlayers._core.dims import count
 from mindlayers._core.tensor import Tensor
+from mindlayers._dtypes import FLOATS
+from mindlayers.ops._axes import along
 
 Table = dict[str, Callable[..., Any]]
 Picked = namedtuple("Picked", ["values", "indices"])
@@ -114,7 +116,8 @@ def _norm(
 
 def _divide(a: Any, b: Any, *, rounding_mode: str | None = None) -> Any:
     if rounding_mode == "trunc":
-        return (a - ops.fmod(a, b)) // b
+        rest = ops.fmod(a, b)
+        return ops.trunc(a / b) if rest.dtype in FLOATS else (a - rest) // b
     return ops.floor_divide(a, b) if rounding_mode else ops.divide(a, b)
 
 
@@ -154,6 +157,11 @@ def _arange(*bounds: Any, dtype: Any = None, **named: Any) -> Any:
     if step is not None:
         given = [*([0] if len(given) == 1 else []), *given, step]
     return ops.arange(*given, dtype=dtype, **named)
+
+
+def _diff(x: Any, *, dim: int = -1, prepend: Any = None, append: Any = None) -> Any:
+    x = ops.concatenate([part for part in (prepend, x, append) if part is not None], dim)
+    return x[along(dim, slice(1, None))] - x[along(dim, slice(-1))]
 
 
 def _einsum(equation: str, *operands: Any) -> Any:
@@ -200,6 +208,7 @@ FUNCTIONS: Table = {
     "clamp_max": lambda x, max: ops.clip(x, None, max),
     "addmm": lambda bias, a, b: a @ b + bias,
     "outer": lambda a, b: a[:, None] * b,
+    "diff": _diff,
     "einsum": _einsum,
     "where": ops.where,
     "masked_fill": lambda x, mask, value: ops.where(mask, value, x),

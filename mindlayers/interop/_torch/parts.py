@@ -10,6 +10,7 @@ from mindlayers._core.fields import ParameterRule
 from mindlayers._core.layer import Layer
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.tensor import as_array
+from mindlayers._dtypes import promote
 from mindlayers._errors import MindLayersError
 from mindlayers.interop._torch.example import Unsupported, dtype_name
 
@@ -106,7 +107,8 @@ class Parts:
         if state:
             raise Unsupported
         if "num_batches_tracked" in arguments:
-            arguments["num_batches_tracked"] = arguments["num_batches_tracked"].numpy()
+            count, dtype = arguments["num_batches_tracked"], arguments["running_mean"].dtype
+            arguments["num_batches_tracked"] = Parameter(count, promote(dtype, "float32"))
         return arguments
 
 

@@ -5,7 +5,9 @@ from __future__ import annotations
 import operator
 import sys
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
+
+import torch
 
 from mindlayers._core.dims import Dim, evaluate, expression_of
 from mindlayers._core.program import _axis_names
@@ -16,16 +18,22 @@ class NeedsValue(TypeError):
     """The code needs a free size as a plain number. PyTorch's parsers expect a `TypeError`."""
 
 
+class Guess(NamedTuple):
+    """A comparison of free sizes that was answered from the example."""
+
+    axes: set[str]
+    holds_above_one: bool
+
+
 class Sizes:
     """What one run through a module learns about the free axes of its inputs."""
 
-    def __init__(self, examples: dict[str, int], reverse: Any = None) -> None:
-        self.examples = examples
+    def __init__(self, reverse: Any = None) -> None:
+        self.examples: dict[str, int] = {}
         # Each free axis, a child's too, in terms of the axes of the whole model's inputs.
-        self.origins: dict[str, Any] = {name: Dim(name) for name in examples}
+        self.origins: dict[str, Any] = {}
         self.needed: set[str] = set()
-        # The comparisons of free sizes that were answered from the example, and the axes in each.
-        self.guesses: dict[Any, set[str]] = {}
+        self.guesses: dict[Any, Guess] = {}  # by where they were made
         self.reverse = reverse  # one to answer the other way
         self.has_reversed = False
 
@@ -48,7 +56,11 @@ class Sizes:
             return answer
         caller = sys._getframe(2)
         place = caller.f_code, caller.f_lasti, str(gap)
-        self.guesses[place] = self.axes(gap)
+        axes = self.axes(gap)
+        # Such as `n > 1` or `n == 1`, answered as for every size from 2 up.
+        near_one = any(gap * sign - Dim(min(axes)) in (0, -1, -2) for sign in (1, -1))
+        usual = (function(evaluate(gap.expression, dict.fromkeys(axes, n)), 0) for n in (2, 3))
+        self.guesses[place] = Guess(axes, near_one and all(found == answer for found in usual))
         if place == self.reverse:
             self.has_reversed = True
             return not answer
@@ -86,18 +98,11 @@ def _comparison(function: Callable[[Any, Any], bool]) -> Any:
     return compare
 
 
-class FreeSize:
-    """Stands in for an int in `tensor.shape`."""
+class FreeSize(torch.SymInt):  # type: ignore[misc]
+    """Stands in for an int in `tensor.shape`. Its base makes PyTorch accept it as a number."""
 
     def __init__(self, dim: Dim, sizes: Sizes) -> None:
         self.dim, self.sizes = dim, sizes
-
-    @classmethod
-    def __torch_function__(
-        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        """With this, PyTorch accepts it wherever it takes a number."""
-        return NotImplemented
 
     def _as_number(self, *others: Any) -> NoReturn:
         self.sizes.require(self.dim)

@@ -1,0 +1,141 @@
+"""A model's weights, by dotted name, to and from a safetensors file."""
+
+import os
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from mindlayers._core.layer import Layer
+from mindlayers._core.parameter import Parameter
+from mindlayers._core.precision import PrecisionReport, _count_losses
+from mindlayers._core.structure import join
+from mindlayers._core.tensor import own_copy
+from mindlayers._dtypes import IN_MEMORY, promote
+from mindlayers._errors import FormatError, MindLayersWarning, SettingError
+from mindlayers.interop._safetensors_file import Entry, read_array, read_header, write_arrays
+from mindlayers.serialization.atomic import atomic_write
+from mindlayers.serialization.errors import naming_file
+
+__all__ = ["load_safetensors", "save_safetensors"]
+
+
+@dataclass(frozen=True)
+class LoadReport:
+    """What did not fit, by dotted name. It is false when everything did."""
+
+    missing: list[str]  # in the model only
+    surplus: list[str]  # in the file only
+    misshapen: dict[str, str]  # with what was expected and found
+
+    def __bool__(self) -> bool:
+        return bool(self.missing or self.surplus or self.misshapen)
+
+    def __str__(self) -> str:
+        kinds = {
+            "missing from the file": [repr(name) for name in self.missing],
+            "surplus in the file": [repr(name) for name in self.surplus],
+            "misshapen": [f"{name!r} ({how})" for name, how in self.misshapen.items()],
+        }
+        lines = (
+            f"{len(names)} {kind}: {', '.join(names)}" for kind, names in kinds.items() if names
+        )
+        return "\n".join(lines) or "every tensor fits"
+
+
+def _paths(part: Any, path: str = "") -> Iterator[tuple[str, Parameter]]:
+    if isinstance(part, Parameter):
+        yield path, part
+    else:
+        for key, member in part._members.items():
+            yield from _paths(member, join(path, key))
+
+
+def _names_by_parameter(model: Layer, path: object) -> dict[Parameter, list[str]]:
+    """Every name of each parameter: a tied one has several."""
+    if not isinstance(model, Layer) or not isinstance(path, str | os.PathLike):
+        found = f"{type(model).__name__} and {type(path).__name__}"
+        raise SettingError(f"expected a layer and a path, found {found}")
+    model._check_alive()
+    names: dict[Parameter, list[str]] = {}
+    owners: dict[str, Parameter] = {}
+    for name, parameter in _paths(model):
+        if owners.setdefault(name, parameter) is not parameter:
+            raise SettingError(f"expected distinct names, found two parameters named {name!r}")
+        names.setdefault(parameter, []).append(name)
+    return names
+
+
+def _misfit(parameter: Parameter, entry: Entry) -> str | None:
+    if entry.shape != parameter.shape:
+        return f"expected {parameter.shape}, found {entry.shape}"
+    readable = entry.dtype in IN_MEMORY
+    if not readable or not np.can_cast(
+        IN_MEMORY[entry.dtype], IN_MEMORY[parameter.dtype], "same_kind"
+    ):
+        return f"expected {parameter.dtype} values, found {entry.dtype!r}"
+    return None
+
+
+def _compare(names: dict[Parameter, list[str]], entries: dict[str, Entry]) -> LoadReport:
+    owners = {name: parameter for parameter, own in names.items() for name in own}
+    fitted = {name: _misfit(owners[name], e) for name, e in entries.items() if name in owners}
+    return LoadReport(
+        [own[0] for own in names.values() if entries.keys().isdisjoint(own)],
+        # PyTorch counts batches in every batch norm; ours only where the count is used.
+        [n for n in entries if n not in owners and n.rpartition(".")[2] != "num_batches_tracked"],
+        {name: how for name, how in fitted.items() if how},
+    )
+
+
+def load_safetensors(model: Layer, path: str | os.PathLike[str], strict: bool = True) -> LoadReport:
+    """Fill a model's parameters from a file, by dotted name. Each keeps its storage type.
+
+    One `FormatError` lists all missing, surplus and misshapen tensors, and no weight is changed.
+    With `strict=False` whatever fits is loaded, and the result lists the rest. A tied weight may be
+    under any of its names.
+    """
+    names = _names_by_parameter(model, path)
+    losses = PrecisionReport({}, {})
+    loaded = {}
+    with naming_file(os.fspath(path), "read"), open(path, "rb") as file:
+        entries = read_header(file)
+        report = _compare(names, entries)
+        if strict and report:
+            raise FormatError(
+                f"the tensors do not fit the model; strict=False loads those that do\n{report}"
+            )
+        for parameter, own in names.items():
+            usable = [name for name in own if name in entries and name not in report.misshapen]
+            if not usable:
+                continue
+            first, *others = usable
+            values, dtype = read_array(file, entries[first]), parameter.dtype
+            for other in others:
+                if not np.array_equal(values, read_array(file, entries[other]), equal_nan=True):
+                    raise FormatError(
+                        f"{first!r} and {other!r} are tied in the model, but differ here"
+                    )
+            loaded[parameter] = values if entries[first].dtype == dtype else own_copy(values, dtype)
+            if promote(entries[first].dtype, dtype) != dtype:
+                _count_losses(losses, first, values, loaded[parameter])
+    if losses:
+        warnings.warn(f"in the model's storage types, {losses}", MindLayersWarning, stacklevel=2)
+    for parameter, values in loaded.items():
+        parameter._replace(values, parameter.dtype)
+    return report
+
+
+def save_safetensors(model: Layer, path: str | os.PathLike[str]) -> None:
+    """Write a model's parameters by dotted name, atomically, each in its storage type.
+
+    A tied weight is written once. The file's metadata maps its other names to the first, as
+    `safetensors.torch.save_model` does.
+    """
+    names = _names_by_parameter(model, path)
+    arrays = {own[0]: (p._readable(), p.dtype) for p, own in names.items()}
+    aliases = {name: own[0] for own in names.values() for name in own[1:]}
+    with naming_file(os.fspath(path), "written"), atomic_write(path) as file:
+        write_arrays(file, arrays, {**aliases, "format": "pt"})

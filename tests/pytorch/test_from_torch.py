@@ -1,0 +1,302 @@
+import copy
+import gc
+import math
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import mindlayers as ml
+from mindlayers import layers as L
+from mindlayers.interop import from_torch
+from tests.pytorch.comparing import (
+    Function,
+    assert_same_outputs,
+    assert_same_training,
+    converted,
+    randn,
+)
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.bn = nn.Conv2d(3, 3, 3, padding=1, bias=False), nn.BatchNorm2d(3)
+        self.relu = nn.ReLU(inplace=True)
+
+    def forward(self, x):
+        out = self.bn(self.relu(self.conv(x)))
+        out += x
+        return self.relu(out)
+
+
+class Network(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stage, self.fc, self.unused = nn.Sequential(Block(), Block()), nn.Linear(3, 2), Block()
+
+    def forward(self, image):
+        return self.fc(F.adaptive_avg_pool2d(self.stage(image), 1).view(image.size(0), -1))
+
+
+class Attention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.qkv = nn.Linear(8, 24)
+        self.register_buffer("allowed", torch.ones(16, 16).tril())
+
+    def forward(self, x):
+        batch, length, width = x.size()
+        q, k, v = (
+            t.view(batch, length, 2, width // 2).transpose(1, 2) for t in self.qkv(x).chunk(3, 2)
+        )
+        scores = q @ k.transpose(-2, -1) / math.sqrt(k.size(-1))
+        scores = scores.masked_fill(self.allowed[:length, :length] == 0, -math.inf)
+        return (scores.softmax(-1) @ v).transpose(1, 2).contiguous().view(batch, length, width)
+
+
+class Gpt(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.tokens, self.head = nn.Embedding(11, 8), nn.Linear(8, 11, bias=False)
+        self.head.weight = self.tokens.weight
+        self.positions = nn.Parameter(torch.randn(1, 16, 8))
+        self.blocks = nn.ModuleList(Attention() for _ in range(2))
+
+    def forward(self, ids):
+        assert ids.size(1) <= 16, "too long"
+        x = self.tokens(ids) + self.positions[:, : ids.size(1)]
+        for block in self.blocks:
+            x = x + block(x)
+        return self.head(x)
+
+
+def test_structure_names_and_free_sizes():
+    module = Network()
+    module.stage[0].conv.requires_grad_(False)
+    model = converted(module, randn(1, 3, 4, 4))
+    assert [type(model[name]) for name in ("stage", "stage.1", "stage.1.bn")] == [
+        ml.Sequential,
+        ml.Graph,
+        L.BatchNorm2d,
+    ]
+    assert [(x.name, x.shape) for x in model.inputs] == [
+        ("image", ("batch", 3, "image_2", "image_3"))
+    ]
+    x = randn(3, 3, 5, 6)
+    assert_same_training(model, module, x)
+    assert_same_outputs(model, module, x)
+    ml.testing.assert_round_trip(model, x.numpy())
+
+
+def test_a_tied_language_model_takes_any_length():
+    module = Gpt()
+    model = ml.from_json(converted(module, torch.randint(11, (2, 4))).to_json())
+    assert model["head.weight"] is model["tokens.weight"]
+    assert_same_training(model, module, torch.randint(11, (3, 7)))
+    assert_same_outputs(model, module, torch.randint(11, (1, 1)))
+
+
+@pytest.mark.filterwarnings("ignore:enable_nested_tensor")
+@pytest.mark.parametrize("first", [True, False])
+def test_a_whole_transformer_with_masks(first):
+    def inputs(batch, source, target):
+        padding = torch.arange(source) >= torch.randint(1, source + 1, (batch, 1))
+        causal = torch.ones(target, target, dtype=torch.bool).triu(1)
+        src, tgt = (randn(batch, n, 4) if first else randn(n, batch, 4) for n in (source, target))
+        return src, tgt, causal, padding
+
+    module = Function(
+        lambda m, src, tgt, causal, padding: m.inner(
+            src, tgt, tgt_mask=causal, src_key_padding_mask=padding, memory_key_padding_mask=padding
+        ),
+        inner=nn.Transformer(4, 2, 2, 1, 8, 0.0, batch_first=first),
+    )
+    model = converted(module, *inputs(2, 3, 3))
+    assert isinstance(model["inner.encoder.layers.1"], L.TransformerEncoderLayer)
+    assert_same_training(model, module, *inputs(3, 5, 4))
+
+
+def test_attention_and_recurrent_states():
+    def forward(m, x, memory):
+        y, weights = m.attention(x, memory, memory, need_weights=False)
+        state = torch.zeros(1, x.size(0), 3, dtype=x.dtype)
+        y, (hidden, _) = m.lstm(y, (state, state + 1))
+        return {"last": y[:, -1], "hidden": hidden, "weights": weights}
+
+    module = Function(
+        forward,
+        attention=nn.MultiheadAttention(4, 2, kdim=3, vdim=3, add_bias_kv=True, batch_first=True),
+        lstm=nn.LSTM(4, 3, batch_first=True),
+    )
+    model = converted(module, randn(2, 3, 4), randn(2, 5, 3))
+    inputs = randn(4, 2, 4), randn(4, 3, 3)
+    assert list(model(*inputs)) == ["last", "hidden"]
+    assert_same_training(model, module, *inputs)
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda m, x: m.dropout(x),
+        lambda m, x: F.dropout(x, 0.5, m.training),
+        lambda m, x: F.dropout(x) if m.training else x,
+        lambda m, x: F.scaled_dot_product_attention(x, x, x, dropout_p=0.5 * m.training),
+    ],
+)
+def test_dropout_follows_the_mode(forward):
+    x = torch.ones(1000, 1, 1, dtype=torch.float64)
+    model = converted(Function(forward, dropout=nn.Dropout()).eval(), x)
+    assert (model.predict(x.numpy()) == 1).all()
+    with ml.Tape(training=True):
+        y = model(x).numpy()
+    assert set(y.flat) == {0, 2}
+    assert 0.9 < y.mean() < 1.1
+
+
+def test_other_code_for_training_is_left_out_with_a_warning():
+    module = Function(
+        lambda m, x: m.bn(x + torch.randn_like(x) if m.training else x), bn=nn.BatchNorm1d(2)
+    )
+    with pytest.warns(ml.MindLayersWarning, match="only in training mode.*calls randn_like"):
+        model = from_torch(module.double(), (randn(3, 2),))
+    assert_same_outputs(model, module, randn(4, 2))
+    with ml.Tape(training=True):
+        np.testing.assert_allclose(model(randn(4, 2)).numpy().mean(0), 0, atol=1e-9)
+
+
+def remembering(m, x):
+    m.seen.append(x * 2)
+    return x + 1
+
+
+def deep(weight):
+    for _ in range(12):
+        weight = weight.tanh()
+    return weight
+
+
+ENTANGLED = {
+    "called twice": lambda: Function(lambda m, x: m.a(m.a(x)[:, :, 1:]), a=Block()),
+    "changes its input": lambda: Function(
+        lambda m, x: m.a(x) + x, a=nn.Sequential(nn.ReLU(True), Block())
+    ),
+    "leaks a tensor": lambda: Function(
+        lambda m, x: m.b(m.a(x) + m.a.seen.pop()), a=Function(remembering, seen=[]), b=Block()
+    ),
+    "is given a size": lambda: Function(
+        lambda m, x: m.b(m.a(x, x.size(0))), a=Function(lambda _, x, n: x * n), b=Block()
+    ),
+    "is given a weight": lambda: Function(
+        lambda m, x: m.a(x, m.b.bn.bias),
+        a=Function(lambda _, x, w: x * w[:, None, None]),
+        b=Block(),
+    ),
+    "computes a weight": lambda: Function(lambda m, x: x * deep(m.w), w=nn.Parameter(randn(1))),
+    "is parametrized": lambda: nn.Sequential(
+        nn.utils.parametrize.register_parametrization(nn.Conv2d(3, 2, 1), "weight", nn.Tanh())
+    ),
+}
+
+
+@pytest.mark.parametrize("name", ENTANGLED)
+def test_a_module_that_is_no_plain_function(name):
+    module = ENTANGLED[name]()
+    model = converted(module, randn(2, 3, 4, 4))
+    assert_same_training(model, module, randn(3, 3, 5, 4))
+
+
+def test_hooks_are_followed():
+    module = nn.Linear(2, 2)
+    module.register_forward_hook(lambda _, inputs, y: y * 2)
+    assert_same_training(converted(module, randn(2, 2)), module, randn(3, 2))
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda _, x: x * 2 if x.size(1) > 2 else x,
+        lambda _, x: sum(x[:, step] for step in range(x.size(1))),
+        lambda _, x: x * x.size(1) ** 0.5,
+        lambda _, x: x + 1 if x.size(1) == 1 else x,
+    ],
+)
+def test_a_size_that_the_code_depends_on_is_fixed(forward):
+    module = Function(forward)
+    model = converted(module, randn(2, 3))
+    assert_same_outputs(model, module, randn(5, 3))
+    with pytest.raises(ml.InputError, match=r"shape \('batch', 3\), found \(2, 2\)"):
+        model.predict(np.ones((2, 2)))
+
+
+def test_a_shortcut_for_size_one_fixes_nothing():
+    module = Function(lambda _, x: x.mean(1) if x.size(1) > 1 else x[:, 0])
+    assert converted(module, randn(2, 3)).inputs[0].shape == ("batch", "input_0_1")
+
+
+def test_a_fixed_batch_is_pointed_out():
+    with pytest.warns(ml.MindLayersWarning, match="first axis is fixed at 2"):
+        from_torch(Function(lambda _, x: x.view(len(x), -1)), (randn(2, 3, 4),))
+
+
+def test_the_module_and_the_example_are_left_alone():
+    module, x = nn.Sequential(nn.ReLU(True), Network()).double(), randn(2, 3, 4, 4)
+    module[1].fc.eval()
+    state, modes, given = (
+        copy.deepcopy(module.state_dict()),
+        [m.training for m in module.modules()],
+        x.clone(),
+    )
+    model = converted(module, x)
+    model["1.fc.bias"].assign([5, 5])
+    torch.testing.assert_close(module.state_dict(), state, rtol=0, atol=0)
+    assert [m.training for m in module.modules()] == modes
+    assert torch.equal(x, given)
+
+
+def test_freeing_reaches_every_weight_at_once():
+    gc.disable()
+    try:
+        model = converted(Network(), randn(2, 3, 4, 4))
+        parameters = model.parameters()
+        model.free_ref()
+        assert {p.ref_count for p in parameters} == {0}
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+def test_precision_is_kept(dtype):
+    module = nn.Sequential(nn.Linear(3, 2), nn.Tanh()).to(getattr(torch, dtype))
+    model = from_torch(module, torch.randn(2, 3).to(getattr(torch, dtype)))
+    assert model["0.weight"].dtype == dtype
+    assert model["0.weight"].tolist() == module[0].weight.tolist()
+
+
+def test_anything_else_goes_through_an_exported_graph():
+    module = nn.Sequential(nn.Linear(3, 4), Function(lambda _, x: F.celu(x)))
+    with pytest.warns(ml.MindLayersWarning, match="exported ONNX graph.*at '1', it calls celu"):
+        model = from_torch(module, (torch.randn(2, 3),))
+    assert_same_outputs(ml.from_json(model.to_json()), module, torch.randn(5, 3), tolerance=1e-5)
+
+
+def test_a_branch_on_values_is_refused():
+    module = Function(lambda _, x: x if x.sum() > 0 else -x)
+    with pytest.raises(ml.FormatError, match=r"reads a tensor's values.*could not export"):
+        from_torch(module, (torch.ones(2, 3),))
+
+
+@pytest.mark.parametrize(
+    ("module", "inputs", "message"),
+    [
+        ({}, (), "expected a torch.nn.Module, found dict"),
+        (nn.ReLU(), None, "expected a tuple of example inputs, found NoneType"),
+        (nn.Linear(2, 2), (torch.ones(3),), "the module fails on the example inputs"),
+        (Function(lambda _, x: None), (torch.ones(3),), "expected the module to give tensors"),
+    ],
+)
+def test_bad_arguments(module, inputs, message):
+    with pytest.raises(ml.MindLayersError, match=message):
+        from_torch(module, inputs)
