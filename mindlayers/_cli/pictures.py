@@ -12,6 +12,8 @@ from mindlayers.serialization.fields import Above, Max, Min, field_type
 
 Side = Annotated[int, Min(1), Max(16384)]
 
+_PLACE = "the metadata's preprocessing"
+
 
 @dataclass(frozen=True)
 class Preprocessing:
@@ -27,26 +29,22 @@ class Preprocessing:
         given = metadata.get("preprocessing", {})
         hints = get_type_hints(Preprocessing, include_extras=True)
         if not isinstance(given, dict) or given.keys() - hints.keys():
-            raise SettingError(
-                f"expected the metadata's preprocessing to have keys among {list(hints)}, found {given!r:.200}"
-            )
+            raise SettingError(f"{_PLACE}: expected keys among {list(hints)}, found {given!r:.200}")
         values = defaults | given
         for name, value in values.items():
             try:
                 values[name] = field_type(hints[name]).coerce(value)
             except SettingError as error:
-                raise SettingError(f"the metadata's preprocessing: {name}: {error}") from None
+                raise SettingError(f"{_PLACE}: {name}: {error}") from None
         steps = Preprocessing(**values)
         if {len(steps.mean), len(steps.std)} - {1, steps.channels}:
-            raise SettingError(
-                f"the metadata's preprocessing: expected a mean and a std for {steps.channels} channels"
-            )
+            raise SettingError(f"{_PLACE}: expected a mean and a std for {steps.channels} channels")
         return steps
 
     def read(self, path: str) -> NDArray[np.float32]:
-        """The picture as (channels, height, width), upright and with transparency shown as white."""
+        """The picture as (channels, height, width), upright, with transparency as white."""
         try:
-            from PIL import Image, ImageOps
+            from PIL import Image, ImageOps, UnidentifiedImageError
         except ImportError:
             raise MindLayersError(
                 "reading pictures needs Pillow: install the 'images' extra"
@@ -56,7 +54,7 @@ class Preprocessing:
                 with Image.open(path) as opened:
                     picture = ImageOps.exif_transpose(opened)
             except (
-                Image.UnidentifiedImageError,
+                UnidentifiedImageError,
                 Image.DecompressionBombError,
                 SyntaxError,
                 ValueError,
@@ -82,7 +80,7 @@ class Preprocessing:
         if self.size is not None:
             scale = max(scale, self.size[0] / height, self.size[1] / width)
         rows, columns = self.size or (round(height * scale), round(width * scale))
-        # Only the part that is kept is resampled, so a long, thin picture costs no more than another.
+        # Only the part that is kept is resampled, so a long, thin picture costs no more.
         left, top = max(width - columns / scale, 0) / 2, max(height - rows / scale, 0) / 2
         box = left, top, width - left, height - top
         return picture.resize((columns, rows), filters[self.interpolation.upper()], box)

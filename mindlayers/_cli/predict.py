@@ -3,6 +3,7 @@
 import argparse
 import os
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -109,9 +110,7 @@ def _in_batches(
     pieces = []
     with tqdm(total=count, unit=" samples", disable=not sys.stderr.isatty(), leave=False) as bar:
         for part in parts:
-            rows, named_rows = map_leaves(
-                lambda x, part=part: x[part] if x.shape else x, (args, named)
-            )  # type: ignore[misc]
+            rows, named_rows = map_leaves(partial(_rows, part), (args, named))
             found = named_leaves(model.predict(*rows, **named_rows))
             pieces.append({key or "output": y for key, y in found if isinstance(y, np.ndarray)})
             bar.update(len(range(count)[part]))
@@ -123,6 +122,10 @@ def _in_batches(
         )
         for i, name in enumerate(pieces[0])
     }
+
+
+def _rows(part: slice, x: Any) -> Any:
+    return x[part] if x.shape else x
 
 
 def _fixed_batch(model: ml.Layer) -> int | None:

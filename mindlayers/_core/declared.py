@@ -7,8 +7,6 @@ import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Self, dataclass_transform
 
-import numpy as np
-
 from mindlayers._core import precision as precisions
 from mindlayers._core.fields import (
     ArgumentError,
@@ -87,7 +85,7 @@ class Declared(Counted, Referenced):
 
     @classmethod
     def _restore(cls, values: dict[str, Any], metadata: dict[str, Any] | None = None) -> Self:
-        """Rebuild a layer from fields that already have their types, changing and drawing nothing."""
+        """Rebuild a layer from fields that have their types, changing and drawing nothing."""
         layer = cls.__new__(cls)
         layer._construct(values, fresh=False)
         layer._metadata.update(metadata or {})
@@ -226,7 +224,7 @@ class Declared(Counted, Referenced):
 
 def _bare_bytes(leaf: object) -> int:
     data = None if isinstance(leaf, Counted) else getattr(leaf, "_data", leaf)
-    return int(data.nbytes) if isinstance(data, np.ndarray) or hasattr(data, "device") else 0  # type: ignore[union-attr]
+    return int(getattr(data, "nbytes", 0))
 
 
 def _check_fields(cls: type[Declared], own: list[Field], local_names: dict[str, Any]) -> None:

@@ -124,14 +124,14 @@ def name_parts(program: Program, names: Mapping[str, Layer | Parameter]) -> dict
     for part in used:
         if id(part) in named or id(part) in inside:
             continue
-        key = getattr(part, "name", None)
+        key = getattr(part, "name", None) or ""
         if key in parts:
             raise SettingError(f"expected distinct names, found two parts named {key!r}")
         stem = type(part).__name__.lower()
         while not key:
             candidate = f"{stem}_{counts[stem]}" if counts[stem] else stem
             counts[stem] += 1
-            key = None if candidate in taken else candidate
+            key = "" if candidate in taken else candidate
         parts[key] = part
     return parts
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from mindlayers._backends import Backend, IndexRange, current_backend
 from mindlayers._core import scope
-from mindlayers._core.dims import Dim, Shape
+from mindlayers._core.dims import Dim, Shape, known
 from mindlayers._core.operands import Domain, as_operand, common_dtype, write_out
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.structure import leaves, map_leaves
@@ -125,6 +125,10 @@ class Op:
                     remembered = max(remembered, operand._origin[0].depth + 1)
             elif isinstance(operand, Dim):
                 symbolic = True
+        if tracer is not None and tracer.inline and self.name == "shape":
+            sizes = _shape_of(operands[0])
+            if sizes is not None and known(*sizes):
+                return Tensor(sizes, "int64")  # so that shapes which follow from it are known too
         dtype = common_dtype(operands, self.exact, self.domain)
         if symbolic or (tracer is not None and (remembered or self.role != "pure")):
             return self._record(operands, settings, dtype)

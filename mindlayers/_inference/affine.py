@@ -1,6 +1,7 @@
 """The pass that folds batch norm, and other constant scales and shifts, into the weights before."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -26,7 +27,7 @@ def fold_affine(draft: Draft) -> None:
         while (reader := readers.get(call.results[0])) and _is_per_channel(draft, call, reader):
             constants = [operand for operand in reader.args if is_constant(operand)]
             recipe = reader.op, reader.settings, call.dtype, *call.args[1:], *constants
-            folded = draft.once(lambda c=call, r=reader, k=constants: _fold(c, r, k), *recipe)  # type: ignore[misc]
+            folded = draft.once(partial(_fold, call, reader, constants), *recipe)
             if not folded.finite:
                 break
             call.args[1:], call.results = [folded.weight, folded.bias], reader.results

@@ -1,7 +1,7 @@
 """Proving that a model treats each sample on its own, so that a batch can be run in parts.
 
-The model is traced with a free batch size. Each value may hold that size along one axis, and each op
-must be known to leave that axis alone. Anything in doubt means that the batch stays whole.
+The model is traced with a free batch size. Each value may hold that size along one axis, and each
+op must be known to leave that axis alone. Anything in doubt means that the batch stays whole.
 """
 
 from collections.abc import Callable

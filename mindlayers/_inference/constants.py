@@ -1,6 +1,7 @@
 """The pass that works out, once, all that depends on weights alone."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from mindlayers._core.program import Value
@@ -29,12 +30,13 @@ def fold_constants(draft: Draft) -> None:
             remaining.append(call)
             continue
         recipe = call.op, call.dtype, *call.args, *leaves(call.settings), _outline(call.settings)
-        results = draft.once(
-            lambda call=call: _Folded(run_checked(call, call.args, call.settings)), *recipe
-        ).results  # type: ignore[misc]
-        for value, result in zip(call.results, results):
+        for value, result in zip(call.results, draft.once(partial(_fold, call), *recipe).results):
             folded[value], draft.specs[value.index] = result, spec_of(result)
     draft.calls, draft.outputs = remaining, map_leaves(substitute, draft.outputs)
+
+
+def _fold(call: Call) -> _Folded:
+    return _Folded(run_checked(call, call.args, call.settings))
 
 
 def _outline(settings: dict[str, Any]) -> Any:

@@ -15,8 +15,8 @@ from mindlayers._inference.plan import Plan
 from mindlayers.compat.threads import run_parallel, split_evenly
 
 _MIB = 1 << 20
-# A part's largest activation is about as big as the weights, whose reading it has to pay for, within
-# these bounds.
+# A part's largest activation is about as big as the weights, whose reading it has to pay for,
+# within these bounds.
 _HOST_PART_BYTES = 2 * _MIB, 32 * _MIB
 _GPU_PART_BYTES = 1024 * _MIB
 _WORTH_A_THREAD = 2 * _MIB  # bytes of activations in all

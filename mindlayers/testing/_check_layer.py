@@ -44,9 +44,9 @@ def check_layer(
 ) -> None:
     """Check a layer's round trip, shapes, gradients, batching, precisions, devices and leaks.
 
-    Use small inputs with a batch of two or more. Pass `batch_independent=False` if samples are meant
-    to affect one another, `gradients=False` if the layer has none by design, and fewer `precisions`
-    if it does not follow them all. `layer` is left as it was.
+    Use small inputs with a batch of two or more. Pass `batch_independent=False` if samples are
+    meant to affect one another, `gradients=False` if the layer has none by design, and fewer
+    `precisions` if it does not follow them all. `layer` is left as it was.
     """
     if not inputs and not named:
         _require_no_inputs(layer)
@@ -84,17 +84,16 @@ def _check_predict(layer: Layer, inputs: Inputs) -> None:
 
 def _batch_size(layer: Layer, inputs: Inputs) -> int | None:
     """The length of the first axis, if every input and output shares it and it can be split."""
-    arrays = [*inputs.tensors().values(), *inputs.predict(layer).values()]
+    arrays: list[Any] = [*inputs.tensors().values(), *inputs.predict(layer).values()]
     sizes = {x.shape[0] if x.shape else 0 for x in arrays}
     return sizes.pop() if inputs.tensors() and len(sizes) == 1 and min(sizes) > 1 else None
 
 
 def _check_shapes(layer: Layer, inputs: Inputs, batch: int | None) -> None:
     real = outputs_of(inputs.call(layer))
-    for first_axis in [(), ("batch",)] if batch else [()]:
-        symbols = inputs.map(
-            lambda x, first=first_axis: Input(first + x.shape[len(first) :], x.dtype)
-        )  # type: ignore[misc]
+    fixed = inputs.map(lambda x: Input(x.shape, x.dtype))
+    free = inputs.map(lambda x: Input(("batch", *x.shape[1:]), x.dtype))
+    for symbols in (fixed, free) if batch else (fixed,):
         inferred = outputs_of(symbols.call(layer))
         if any(y._shape is None for y in inferred.values()):
             continue  # it says that it cannot know
@@ -113,15 +112,13 @@ def _check_batching(layer: Layer, inputs: Inputs, batch: int) -> None:
     for row in 0, batch - 1:
         for rows in [row] * batch, [row]:
             try:
-                found = inputs.map(lambda x, rows=rows: Tensor(x.numpy()[rows], x.dtype)).predict(
-                    layer
-                )  # type: ignore[misc]
+                found = inputs.rows(rows).predict(layer)
             except InputError:
                 continue  # the batch size is fixed, or an input has no batch axis after all
             expected = {name: y[rows] for name, y in whole.items()}
             require(
                 difference(expected, found, tolerance_of(layer, inputs)),
-                f"batch independence (pass batch_independent=False if mixing is meant), sample {row}",
+                f"batch independence of sample {row} (if mixing is meant, batch_independent=False)",
             )
 
 

@@ -57,7 +57,7 @@ def _mismatch(layer: Layer, inputs: Inputs, training: bool) -> str | None:
                 not abs(measured - terms.sum())
                 <= _TOLERANCE * np.linalg.norm(terms) + rounding + 1e-9
             ):
-                return f"{name}: the tape gives a slope of {terms.sum():.8g}, finite differences {measured:.8g}"
+                return f"{name}: slope {terms.sum():.8g}, but {measured:.8g} by finite differences"
     return None
 
 

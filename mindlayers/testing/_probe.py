@@ -45,6 +45,9 @@ class Inputs:
     def astype(self, precision: str) -> "Inputs":
         return self.map(lambda x: Tensor(x, precision if x.dtype in FLOATS else None))
 
+    def rows(self, rows: list[int]) -> "Inputs":
+        return self.map(lambda x: Tensor(x.numpy()[rows], x.dtype))
+
     def tensors(self) -> dict[str, Tensor]:
         named = [*named_leaves(self.args), *named_leaves(self.kwargs)]
         return {f"input {name}": leaf for name, leaf in named if isinstance(leaf, Tensor)}
