@@ -109,7 +109,7 @@ def _pair_tensors(
             ours = tagged([value], *TENSOR_TAGS)
             theirs = tagged([new[after].get("settings", {}).get(key)], *TENSOR_TAGS)
             if len(ours) != len(theirs) or set(ours) == set(theirs):
-                ours = theirs = [name for name in ours if name in set(theirs)]
+                ours = theirs = sorted(set(ours) & set(theirs))
             for a, b in zip(ours, theirs):
                 if a not in pairs and b not in taken:
                     pairs[a] = b

@@ -56,8 +56,9 @@ def _round_up(size: int, unit: int) -> int:
 def collector_paused() -> Iterator[None]:
     """Records hold no cycles, yet each collection would visit them all: half the time at scale."""
     was_enabled = gc.isenabled()
-    gc.disable()
     try:
+        if was_enabled:  # or another thread's pause could end just before, and this one never
+            gc.disable()
         yield
     finally:
         if was_enabled:

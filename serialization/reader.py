@@ -36,7 +36,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-_READ_BYTES = 1 << 18
+_READ_BYTES = 1 << 19
 
 
 class Document:
@@ -244,6 +244,8 @@ def _checked(source: Source, verify: bool, header_only: bool) -> Iterator[Docume
     # A matching checksum shows that no member of the header comes after the weights.
     if type(json) is not dict or json.get("checksum") != header_checksum(json):
         json, payloads = scanner.finish()
+    else:
+        json["weights"] = scanner.peek_at_weights()
     del scanner
     check_format(json)
     found = header_checksum(json)

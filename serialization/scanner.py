@@ -57,6 +57,14 @@ class Scanner:
     def _lengths(self) -> dict[str, int]:
         return self._expected_lengths(self.header)
 
+    def peek_at_weights(self) -> dict[str, Any]:
+        """A stand-in for the unread weights, which shows whether they begin as numbers."""
+        self._look_ahead()
+        match = re.match(rb"\s*(%b)\s*:\s*\[" % _STRING, self._buffer)
+        with suppress(orjson.JSONDecodeError):
+            return {orjson.loads(match[1]): []} if match else {}
+        return {}
+
     def finish(self) -> tuple[Any, dict[str, Span | bytearray]]:
         """The parsed document, in which each payload is "", and the payloads by name."""
         payloads: dict[str, Span | bytearray] = {}
@@ -102,10 +110,13 @@ class Scanner:
         self._position = 0
         return bool(more)
 
-    def _next_name(self) -> str | None:
-        """Move into the next entry's string, if its value is one."""
+    def _look_ahead(self) -> None:
         while len(self._buffer) - self._position < _LOOKAHEAD and self._fill(_SHORT_READ):
             pass
+
+    def _next_name(self) -> str | None:
+        """Move into the next entry's string, if its value is one."""
+        self._look_ahead()
         match = _ENTRY.match(self._buffer, self._position)
         if match is None:
             return None

@@ -70,6 +70,13 @@ def test_inspect_reads_only_the_header_and_needs_no_class(run, tmp_path):
     assert "absent.\\x1b[2J" in text and text.replace("\n", "").isprintable()
 
 
+@pytest.mark.parametrize("weights", ENCODINGS)
+def test_inspect_names_the_encoding(run, weights):
+    small_model().save("model.json.gz", weights)
+    report = run("inspect model.json.gz --json")
+    assert (report["weights"], report["compressed"]) == (weights, True)
+
+
 def test_inspect_counts_nans(run):
     L.Linear(2, 2, weight=np.array([[np.nan, 1], [np.inf, np.nan]])).save("model.json")
     assert "weight: 2 NaN, 1 infinite" in run("inspect model.json --nan")

@@ -1,4 +1,5 @@
 import enum
+import gc
 import gzip
 import io
 import json
@@ -263,6 +264,17 @@ def test_an_extra_section_shares_the_models_parts(tmp_path, monkeypatch, weights
     assert_same(model, ml.load(path))
     with pytest.raises(ml.FormatError, match="expected a model with its other state"):
         load_with_extra(path, "other")
+
+
+@pytest.mark.parametrize("enabled", [True, False])
+def test_the_cycle_collector_is_left_as_it_was(enabled):
+    (gc.enable if enabled else gc.disable)()
+    try:
+        with pytest.raises(ml.FormatError):
+            ml.from_json(small_model().to_json()[:-9])
+        assert gc.isenabled() == enabled
+    finally:
+        gc.enable()
 
 
 def resident_mib():
