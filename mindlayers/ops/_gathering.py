@@ -94,7 +94,7 @@ def as_indices(indices: Any) -> Any:
 def take(
     x: TensorLike, indices: TensorLike, axis: int | None = None, *, out: TensorLike | None = None
 ) -> Tensor:
-    """The entries of an axis at `indices`, whose axes take its place; of the flat array for None."""
+    """The entries of an axis at `indices`, whose axes take its place. None flattens `x`."""
     x, axis = (flatten(x), 0) if axis is None else (x, axis)
     return _take(x, as_indices(indices), axis=axis, out=out)
 

@@ -220,6 +220,39 @@ EXPRESSIONS = {
         F.interpolate(x, scale_factor=2),
         F.interpolate(x, size=x.size(0) + 3, mode="linear"),
     ),
+    "weights": lambda x: (
+        F.linear(x, x[0], x[0, :, 0]),
+        F.embedding(x.argmax(2), x[0].T, 1),
+        F.prelu(x, x[0, :, 0]),
+        F.batch_norm(x, x[0, :, 0], x[1, :, 0].exp(), eps=0.1),
+        F.batch_norm(x, None, None, training=True),
+        F.conv_transpose1d(x, x[:2].transpose(0, 1), stride=2),
+        F.rms_norm(x, (4,), x[0, 0]),
+        torch.addmm(x[0, :, 0], x[0], x[1].t()),
+        torch.outer(x[0, 0], x[1, 0]),
+    ),
+    "images": lambda x: (
+        F.pixel_shuffle(x.view(-1, 4, 3, 1), 2),
+        F.pixel_unshuffle(x.view(-1, 3, 2, 2), 2),
+        F.adaptive_max_pool2d(x[:, None], 2),
+        F.avg_pool2d(x[:, None], 2, padding=1),
+        F.local_response_norm(x, 2),
+        F.interpolate(x[:, None], size=[5, 2], mode="bicubic"),
+    ),
+    "picking": lambda x: (
+        x.select(1, -1),
+        x.index_select(2, torch.tensor([3, 0])),
+        x.scatter(2, x.argsort(2), x),
+        x.scatter_add(1, x.argmax(1, keepdim=True), x[:, :1]),
+        x.diff(dim=1, prepend=x[:, :1]),
+        x.movedim(0, -1),
+        x.unflatten(2, (2, 2)),
+        x[:, :1].expand_as(x),
+        *iter(x[0]),
+    ),
+    "grouped_attention": lambda x: F.scaled_dot_product_attention(
+        x.repeat(1, 2, 1)[..., None], x[..., None], x[..., None], enable_gqa=True
+    ),
     "attention": lambda x: F.scaled_dot_product_attention(x, x, x, is_causal=True),
 }
 

@@ -68,7 +68,7 @@ class Attempt:
         self.running: list[Any] = []  # left as it was by a failure, to say where that happened
 
     def run(self, arguments: tuple[Any, ...]) -> Layer:
-        inputs = {}
+        inputs: dict[str, Input] = {}
         for name, x in named_tensors(self.root, arguments, {}).items():
             shape = [
                 self._size("batch" if not inputs and not axis else f"{name}_{axis}", axis, size)
@@ -183,7 +183,9 @@ class Attempt:
         self.containers.append(graph)
         parts: dict[str, Any] = graph.parts
         program = graph.program
-        chain = [(part, (Value(place),), {}) for place, part in enumerate(parts.values())]
+        chain: list[Any] = [
+            (part, (Value(place),), {}) for place, part in enumerate(parts.values())
+        ]
         if (
             type(module).forward is not nn.Sequential.forward
             or list(parts) != list(module._modules)

@@ -66,4 +66,7 @@ def _decoder(self: Any, tgt: Any, *args: Any, **kwargs: Any) -> Any:
     return tgt if self.norm is None else self.norm(tgt)
 
 
-PLAIN_FORWARDS = {nn.TransformerEncoder.forward: _encoder, nn.TransformerDecoder.forward: _decoder}
+PLAIN_FORWARDS: dict[Any, Any] = {
+    nn.TransformerEncoder.forward: _encoder,
+    nn.TransformerDecoder.forward: _decoder,
+}

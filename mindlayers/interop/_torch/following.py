@@ -14,9 +14,14 @@ from mindlayers.interop._torch.functional import FUNCTIONAL
 from mindlayers.interop._torch.functions import FUNCTIONS, assign
 from mindlayers.interop._torch.sizes import FreeSize, Sizes
 
+
+def _size(x: Tensor, dim: int | None = None) -> Any:
+    return x.shape if dim is None else x.shape[dim]
+
+
 _QUERIES: dict[str, Callable[..., Any]] = {
     "shape": lambda x: x.shape,
-    "size": lambda x, dim=None: x.shape if dim is None else x.shape[dim],
+    "size": _size,
     "dim": lambda x: x.ndim,
     "ndim": lambda x: x.ndim,
     "numel": lambda x: x.size,

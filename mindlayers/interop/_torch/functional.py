@@ -99,10 +99,10 @@ def _batch_norm(
     eps: float = 1e-5,
 ) -> Any:
     if running_mean is None:
-        return ops.batch_norm_training(x, weight, bias, eps)[0]
+        return ops.batch_norm_training(x, weight, bias, eps=eps)[0]
     if training:
         raise Unsupported("it updates running statistics by itself")
-    return ops.batch_norm(x, running_mean, running_var, weight, bias, eps)
+    return ops.batch_norm(x, running_mean, running_var, weight, bias, eps=eps)
 
 
 def _attention(

@@ -1,6 +1,6 @@
 """PyTorch's tensor functions and methods, by name, written with our ops.
 
-Arguments keep PyTorch's names. One that is missing here raises `TypeError`, and so is never ignored.
+Arguments keep PyTorch's names. One that is missing here raises `TypeError` and is never ignored.
 """
 
 import math
@@ -151,12 +151,8 @@ def _filled(value: Any) -> Callable[..., Any]:
     return filled
 
 
-def _arange(*bounds: Any, dtype: Any = None, **named: Any) -> Any:
-    start, stop, step = named.pop("start", None), named.pop("end", None), named.pop("step", None)
-    given = [*bounds, *(bound for bound in (start, stop) if bound is not None)]
-    if step is not None:
-        given = [*([0] if len(given) == 1 else []), *given, step]
-    return ops.arange(*given, dtype=dtype, **named)
+def _arange(start: Any = 0, end: Any = None, step: Any = 1, *, dtype: Any = None) -> Any:
+    return ops.arange(start, end, step, dtype)
 
 
 def _diff(x: Any, *, dim: int = -1, prepend: Any = None, append: Any = None) -> Any:
