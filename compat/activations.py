@@ -25,7 +25,7 @@ def _negative(xp: Any, x: Array) -> Array:
 
 
 def _clamp(xp: Any, x: Array, low: float, high: float) -> Array:
-    return xp.minimum(xp.maximum(x, bound(x, low)), bound(x, high))
+    return xp.clip(x, low, high)
 
 
 def _clamp_backward(xp: Any, grad: Array, x: Array, low: float, high: float) -> Array:
@@ -33,6 +33,8 @@ def _clamp_backward(xp: Any, grad: Array, x: Array, low: float, high: float) -> 
 
 
 def _leaky_relu(xp: Any, x: Array, slope: Array) -> Array:
+    if isinstance(slope, float) and 0 < slope <= 1:
+        return xp.maximum(x, slope * x)
     return _positive(xp, x) + slope * _negative(xp, x)
 
 
@@ -42,7 +44,7 @@ def _leaky_relu_backward(xp: Any, grad: Array, x: Array, slope: Array) -> Array:
 
 
 def _elu(xp: Any, x: Array, alpha: float) -> Array:
-    return _positive(xp, x) + alpha * xp.expm1(_negative(xp, x))
+    return _positive(xp, x) + alpha * special.expm1_of_negative(xp, _negative(xp, x))
 
 
 def _elu_backward(xp: Any, grad: Array, x: Array, alpha: float) -> Array:

@@ -32,7 +32,7 @@ def row_runs(k: Context, count: int, width: int) -> list[slice]:
 def each(k: Context, work: Callable[[T], R], pieces: Sequence[T]) -> list[R]:
     """`work` on every piece, over the host's cores. Overflow gives no warning.
 
-    Callers cut their pieces whatever the number of threads, so that results do not depend on it.
+    The results come in the order of the pieces, so that a sum over them is repeatable.
     """
     with np.errstate(all="ignore"):
         if k.on_host and len(pieces) > 1:

@@ -7,7 +7,7 @@ import numpy as np
 
 from mindlayers._dtypes import Array
 from mindlayers.compat import special
-from mindlayers.compat.chunks import elementwise, kept
+from mindlayers.compat.chunks import bound, elementwise, kept
 from mindlayers.compat.kernel import Context, kernel
 from mindlayers.compat.rows import row_sums
 from mindlayers.compat.softmax import log_softmax, softmax
@@ -38,8 +38,9 @@ def _binary_by_target(xp: Any, x: Array, target: Array) -> Array:
 
 
 def _logistic(xp: Any, x: Array, target: Array, positive: Array) -> Array:
-    tail = xp.log1p(xp.exp(-xp.abs(x)))
-    return (1 - target) * (tail + xp.maximum(x, 0)) + positive * target * (tail - xp.minimum(x, 0))
+    excess, zero = special.softplus_excess(xp, x), bound(x, 0)
+    rise, fall = xp.maximum(x, zero), xp.minimum(x, zero)
+    return (1 - target) * (excess + rise) + positive * target * (excess - fall)
 
 
 def _logistic_by_input(xp: Any, x: Array, target: Array, positive: Array) -> Array:

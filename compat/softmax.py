@@ -18,12 +18,14 @@ def _along(k: Context, axis: int, fill: Callable[..., None], *arrays: Array) -> 
     shape = arrays[0].shape
     if 0 in shape:
         return k.xp.empty_like(arrays[0])
-    if axis % len(shape) == len(shape) - 1:
+    if axis % len(shape) == len(shape) - 1 and len(shape) != 2:
         result = k.xp.empty(shape, arrays[0].dtype)
         views = [a.reshape(-1, shape[-1]) for a in (result, *arrays)]
     else:
         result = k.xp.empty_like(arrays[0])
-        views = [k.xp.moveaxis(a, axis, -1) for a in (result, *arrays)]
+        order = [*range(len(shape))]
+        order.append(order.pop(axis))
+        views = [a.transpose(order) for a in (result, *arrays)]
     count = len(views[0])
     each(k, lambda run: fill(*(v[run] for v in views)), row_runs(k, count, result.size // count))
     return result

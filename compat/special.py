@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from mindlayers._dtypes import Array
+from mindlayers.compat.chunks import bound
 
 # Chebyshev fits, highest power first.
 # erf(x) / x in powers of x**2, for |x| <= 1, to 8e-18.
@@ -113,6 +114,21 @@ def sigmoid(xp: Any, x: Array) -> Array:
     return times_sigmoid(xp, 1, x)
 
 
+# Without AVX-512, NumPy vectorises `log` and `tanh` but not `log1p` and `expm1`.
+
+
+def expm1_of_negative(xp: Any, x: Array) -> Array:
+    half = xp.tanh(0.5 * x)
+    return 2 * half / (1 - half)
+
+
+def softplus_excess(xp: Any, x: Array) -> Array:
+    """`softplus(x) - max(x, 0)`, which is `log1p(exp(-abs(x)))`."""
+    small = xp.exp(-xp.abs(x))
+    rounded = 1 + small
+    return xp.log(rounded) + (small - (rounded - 1)) / rounded
+
+
 def softplus(xp: Any, x: Array) -> Array:
     """`log(1 + exp(x))`, without overflow."""
-    return xp.maximum(x, 0) + xp.log1p(xp.exp(-xp.abs(x)))
+    return xp.maximum(x, bound(x, 0)) + softplus_excess(xp, x)

@@ -65,8 +65,13 @@ def _by_rows(
     backward: Callable[[Array, Array, Array], Array],
 ) -> tuple[Array, Any]:
     """Run kernels that take (rows, classes) and a label for each row, and reduce."""
-    xp, axis = k.xp, _class_axis(x.shape)
-    rows, flat = xp.moveaxis(x, axis, -1).reshape(-1, x.shape[axis]), labels.reshape(-1)
+    xp, axis, flat = k.xp, _class_axis(x.shape), labels.reshape(-1)
+    if x.ndim <= 2:
+        rows = x.reshape(-1, x.shape[axis])
+    elif k.on_host:  # each class stays contiguous, as NumPy is slow along many short rows
+        rows = x.swapaxes(0, 1).reshape(x.shape[1], -1).T
+    else:
+        rows = xp.moveaxis(x, 1, -1).reshape(-1, x.shape[1])
     losses = widen(forward(rows, flat))
     divisor = 1
     if reduction == "mean":
@@ -74,9 +79,10 @@ def _by_rows(
         divisor = divisor + (divisor == 0)
 
     def gradient(g: Array) -> Array:
-        each = xp.broadcast_to((g / divisor).astype(losses.dtype), labels.shape).reshape(-1)
-        d_rows = backward(each, rows, flat)
-        return xp.moveaxis(d_rows.reshape(*labels.shape, rows.shape[1]), -1, axis)
+        each = xp.empty(labels.shape, losses.dtype)
+        each[...] = g / divisor
+        d_rows = backward(each.reshape(-1), rows, flat).reshape(*labels.shape, rows.shape[1])
+        return d_rows if labels.ndim < 2 else xp.moveaxis(d_rows, -1, 1)
 
     if reduction == "none":
         return losses.reshape(labels.shape), [gradient, None, None]

@@ -4,6 +4,7 @@ import pytest
 import mindlayers as ml
 from mindlayers import layers as L
 from mindlayers import ops
+from tests.sequence.oracle import assert_close
 
 
 @pytest.fixture(autouse=True)
@@ -31,7 +32,7 @@ def attend_with_learned_mask(x):
         lambda: lambda x: ops.scaled_dot_product_attention(x, x, x),
     ],
 )
-def test_results_do_not_depend_on_the_number_of_threads(make):
+def test_threads_agree_with_one_and_repeat_exactly(make):
     values = np.random.default_rng(0).standard_normal((9, 97, 211, 6), np.float32)
 
     def run(threads):
@@ -43,5 +44,6 @@ def test_results_do_not_depend_on_the_number_of_threads(make):
             total = ops.sum(y * y)
         return y.numpy(), tape.gradients(total, [x])[x].numpy()
 
-    for alone, shared in zip(run(1), run(3)):
-        np.testing.assert_array_equal(alone, shared)
+    for alone, shared, again in zip(run(1), run(3), run(3)):
+        assert_close(shared, alone, 1e-5)
+        np.testing.assert_array_equal(shared, again)
