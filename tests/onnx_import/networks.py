@@ -146,7 +146,7 @@ def build(name):
     torch.manual_seed(0)
     module = NETWORKS[name].build().eval()
     for key, value in module.state_dict().items():
-        if "norm" in key and value.is_floating_point():
+        if ("norm" in key or "bias" in key or "slope" in key) and value.is_floating_point():
             value.uniform_(0.5, 1.5)
     return module
 

@@ -2,8 +2,10 @@
 
 import pickle
 import warnings
+from collections import Counter
 from functools import cache
 from pathlib import Path
+from textwrap import fill
 
 import numpy as np
 import onnx
@@ -12,6 +14,8 @@ from onnx import TensorProto, numpy_helper
 import mindlayers as ml
 from mindlayers._dtypes import IN_MEMORY
 from mindlayers.interop import from_onnx
+from mindlayers.interop._onnx import conversion
+from mindlayers.interop._onnx.attention_pattern import FUSED
 
 ROOT = Path(__file__).parents[2]
 DOCS = ROOT / "docs" / "onnx.md"
@@ -29,6 +33,7 @@ COMMON = """
     Slice Gather GatherElements Expand Tile Shape Identity Constant ConstantOfShape Range Cast
     SoftmaxCrossEntropyLoss NegativeLogLikelihoodLoss Adam Adagrad Momentum
 """.split()  # noqa: SIM905
+SUPPORTED = sorted(conversion.OPERATORS.keys() - {FUSED}, key=str.lower)
 
 
 @cache
@@ -77,7 +82,7 @@ def with_constants(model, inputs):
 
 
 def run(case, constants=False):
-    """ "passed" or "refused". A wrong answer raises AssertionError."""
+    """Gives "passed" or "refused". A wrong answer raises AssertionError."""
     for given, wanted in case.data_sets:
         inputs = list(map(as_array, given))
         model = case.model
@@ -95,20 +100,56 @@ def run(case, constants=False):
             assert ours.shape == theirs.shape
             assert ours.dtype == IN_MEMORY[theirs.dtype.name]
             if ours.dtype.kind in "fc":
-                np.testing.assert_allclose(ours, theirs.astype(ours.dtype), case.rtol, case.atol)
+                # ONNX's own runner allows bfloat16 two units in the last place.
+                rtol = 2**-6 if theirs.dtype.name == "bfloat16" else case.rtol
+                np.testing.assert_allclose(ours, theirs.astype(ours.dtype), rtol, case.atol)
             else:
                 np.testing.assert_array_equal(ours, theirs)
     return "passed"
 
 
 @cache
-def results(operator):
-    """The verdict on each ordinary case of an operator."""
-    verdicts = {}
+def verdicts():
+    """Counts by operator, over every ordinary case of one node."""
+    counts = {}
     for case in cases():
-        if operator_of(case) == operator and is_ordinary(case):
+        if (operator := operator_of(case)) and is_ordinary(case):
             try:
-                verdicts[case.name] = run(case)
+                verdict = run(case)
             except (AssertionError, ml.MindLayersError) as error:
-                verdicts[case.name] = f"wrong: {error}"
-    return verdicts
+                verdict = f"{case.name} is wrong: {error}"
+            counts.setdefault(operator, Counter())[verdict] += 1
+    return counts
+
+
+def totals(operators):
+    """How many cases pass, and how many there are."""
+    counts = sum((verdicts().get(operator, Counter()) for operator in operators), Counter())
+    return counts["passed"], counts.total()
+
+
+def table(columns=3):
+    cells = [
+        f"{name} | " + ("{} of {}".format(*totals([name])) if name in verdicts() else "no case")
+        for name in SUPPORTED
+    ]
+    height = -(-len(cells) // columns)
+    cells += [" | "] * (height * columns - len(cells))
+    rows = [" | ".join(cells[row::height]) for row in range(height)]
+    refused = ", ".join(sorted(verdicts().keys() - {*SUPPORTED}, key=str.lower))
+    summary = (
+        "With onnx {}, {} of the {} cases of the {} operators of common networks pass, and {:,} of "
+        "the {:,} cases of all operators. The others are refused."
+    ).format(onnx.__version__, *totals(COMMON), len(COMMON), *totals(verdicts()))
+    lines = [" | ".join(["Operator | Cases passed"] * columns), " | ".join(["---"] * 2 * columns)]
+    grid = "\n".join(f"| {line} |" for line in lines + rows)
+    return f"{fill(summary, 100)}\n\n{grid}\n\n{fill(f'Not supported: {refused}.', 100)}\n"
+
+
+def page_with_table():
+    before, _, rest = DOCS.read_text("utf-8").partition(TABLE_START)
+    return before + TABLE_START + table() + TABLE_END + rest.partition(TABLE_END)[2]
+
+
+if __name__ == "__main__":
+    DOCS.write_text(page_with_table(), "utf-8")

@@ -148,11 +148,12 @@ def test_a_weight_read_in_two_layouts_stays_one_parameter():
 def test_weights_train_and_constants_do_not():
     text = """(float[n, 4] x) => (float[] y) {
         a = Mul(x, gain) b = Mul(a, temperature) c = Add(b, val_3) d = Mul(c, causal)
-        e = Add(d, zero_bias) y = Max(e, floor)
+        e = Add(d, zero_bias) f = Max(e, floor) y = Div(f, pixel_std)
     }"""
     model = model_of(
         text,
         gain=(4,),
+        pixel_std=(4,),
         temperature=np.float32(2),
         val_3=np.float32(1),
         causal=np.tril(np.ones((4, 4), np.float32)),
@@ -215,3 +216,16 @@ def test_nothing_is_left_over():
         assert graph[0].weight.ref_count == 1
         graph.free_ref()
     assert not leaks
+
+
+def test_gelu_with_constants_rounded_to_float16():
+    text = """(float16[n] x) => (float16[] y) {
+        s = Div(x, val_1) e = Erf(s) g = Add(e, val_2) p = Mul(x, g) y = Mul(p, val_3)
+    }"""
+    numbers = {f"val_{i}": np.float16(n) for i, n in enumerate((2**0.5, 1, 0.5), 1)}
+    assert steps(from_onnx(model_of(text, **numbers))) == ["GELU"]
+
+
+def test_a_softmax_of_weights_is_not_attention():
+    text = "(float[3, 4] x) => (float[] y) { p = Softmax(logits) y = MatMul(p, x) }"
+    assert steps(checked(model_of(text, logits=(2, 3)), normal(3, 4))) == ["Softmax", "matmul"]

@@ -44,7 +44,7 @@ def attention(call: Call) -> Iterator[Call]:
     softmax = call.source(_unguarded(call, dropout.input(0) if dropout else weights), "Softmax")
     if softmax is None or not call.conversion.sources[id(weights)].is_read_once():
         return
-    scores = softmax.input(0)
+    scores = softmax.tensor()
     if len(scores._shape or ()) < 2 or softmax["axis"] not in (-1, scores.ndim - 1):
         return
     for factor, product, masks in _masked_products(call, scores, 0):

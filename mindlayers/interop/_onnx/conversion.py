@@ -16,7 +16,7 @@ from mindlayers._core.parameter import Parameter
 from mindlayers._core.program import linearize
 from mindlayers._core.symbolic import Input, Tracer, is_symbolic
 from mindlayers._core.tensor import Tensor
-from mindlayers._dtypes import FLOATS, HALVES
+from mindlayers._dtypes import FLOATS
 from mindlayers._errors import FormatError, MindLayersError, TraceError, printable
 from mindlayers.interop._onnx import operators, patterns, sizes  # noqa: F401
 from mindlayers.interop._onnx.call import OPERATORS, Call
@@ -239,4 +239,5 @@ def _precision(inputs: dict[str, Input], parts: dict[str, Any]) -> str | None:
         for weight in ([part] if isinstance(part, Parameter) else part.parameters())
     ]
     found = {tensor.dtype for tensor in (*inputs.values(), *weights) if tensor.dtype in FLOATS}
-    return found.pop() if weights and len(found) == 1 and found <= set(HALVES) else None
+    # Without weights a graph follows its inputs, but no NumPy array can bring bfloat16.
+    return found.pop() if found == {"bfloat16"} or (weights and found == {"float16"}) else None

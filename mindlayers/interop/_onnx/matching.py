@@ -9,6 +9,7 @@ from mindlayers.interop._onnx.model import Known
 from mindlayers.interop._onnx.operators.reductions import reduced_axes
 
 _DEEPEST_PRODUCT = 4
+_ROUNDING = {"float16": 2**-10, "bfloat16": 2**-7}
 
 
 def both_ways(pair: Sequence[Any]) -> list[Sequence[Any]]:
@@ -22,9 +23,9 @@ def scalar(value: Any) -> float | None:
     return None
 
 
-def is_close(found: float, wanted: float) -> bool:
-    """Whether a constant is the one wanted, rounded to float32."""
-    return math.isclose(found, wanted, rel_tol=1e-6)
+def is_close(found: float, wanted: float, dtype: str) -> bool:
+    """Whether a constant is the one wanted, but for rounding."""
+    return math.isclose(found, wanted, rel_tol=_ROUNDING.get(dtype, 1e-6))
 
 
 def added_number(call: Call, value: Any) -> tuple[Any, float]:

@@ -6,12 +6,14 @@ does the same. Whatever is then left unread drops out of the graph by itself.
 
 import math
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from mindlayers._core.dims import shapes_differ
 from mindlayers._core.tensor import Tensor
+from mindlayers._errors import MindLayersError
 from mindlayers.interop._onnx.attention_pattern import FUSED, attention
 from mindlayers.interop._onnx.call import Call
 from mindlayers.interop._onnx.matching import (
@@ -32,12 +34,14 @@ from mindlayers.interop._onnx.operators.products import linear_weight, vector
 def recognise(call: Call, result: Tensor) -> tuple[Call, Tensor]:
     """The plainest call that gives `result`, and its own result."""
     for pattern in _PATTERNS.get(call.operator, ()):
-        for offer in pattern(call):
-            replacement = call.conversion.apply(offer)[0]
-            # A constant with many axes of size 1 can raise the rank of what it meets.
-            exact = offer.operator != FUSED
-            if replacement.dtype == result.dtype and _alike(replacement, result, exact):
-                return offer, replacement
+        # If a layer does not take these shapes or settings, the arithmetic stays as it is.
+        with suppress(MindLayersError):
+            for offer in pattern(call):
+                replacement = call.conversion.apply(offer)[0]
+                # A constant with many axes of size 1 can raise the rank of what it meets.
+                exact = offer.operator != FUSED
+                if replacement.dtype == result.dtype and _alike(replacement, result, exact):
+                    return offer, replacement
     return call, result
 
 
@@ -71,7 +75,7 @@ def _gated_activation(call: Call) -> Iterator[Call]:
     if len(terms) != 2:
         return
     for x, gate in both_ways(terms):
-        if is_close(factor, 0.5) and (approximation := _gelu_gate(call, x, gate)):
+        if factor == 0.5 and (approximation := _gelu_gate(call, x, gate)):
             yield _offer(call, "Gelu", x, approximate=approximation)
         made = call.source(gate, "Sigmoid", "HardSigmoid", "Tanh")
         if factor != 1 or made is None:
@@ -80,7 +84,7 @@ def _gated_activation(call: Call) -> Iterator[Call]:
             if (inner := call.source(made.input(0), "Softplus")) and inner.input(0) is x:
                 yield _offer(call, "Mish", x)
         elif made.input(0) is x and made.operator == "Sigmoid":
-            yield _offer(call, "Swish", x)
+            yield _offer(call, "Swish", x, alpha=1)
         elif made.input(0) is x and is_pytorch_hard_sigmoid(made):
             yield _offer(call, "HardSwish", x)
 
@@ -93,8 +97,8 @@ def _gelu_gate(call: Call, x: Any, gate: Any) -> str | None:
         return None
     factor, terms = product_of(call, made.input(0), x)
     if made.operator == "Erf":
-        return "none" if is_close(factor, 0.5**0.5) and _only(terms, x, 1) else None
-    if not is_close(factor, math.sqrt(2 / math.pi)):
+        return "none" if is_close(factor, 0.5**0.5, x.dtype) and _only(terms, x, 1) else None
+    if not is_close(factor, math.sqrt(2 / math.pi), x.dtype):
         return None
     # The rest is x + 0.044715 * x**3, or x * (1 + 0.044715 * x**2).
     sums = [call.source(term, "Add") for term in terms if term is not x]
@@ -103,7 +107,11 @@ def _gelu_gate(call: Call, x: Any, gate: Any) -> str | None:
     for low, high in both_ways(sums[0].inputs):
         factor, powers = product_of(call, high, x)
         is_first_term = low is x if len(terms) == 1 else scalar(low) == 1
-        if is_first_term and is_close(factor, 0.044715) and _only(powers, x, 4 - len(terms)):
+        if (
+            is_first_term
+            and is_close(factor, 0.044715, x.dtype)
+            and _only(powers, x, 4 - len(terms))
+        ):
             return "tanh"
     return None
 

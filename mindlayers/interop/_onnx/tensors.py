@@ -114,6 +114,9 @@ def _densified(sparse: SparseTensorProto, model_path: Path | None) -> Known:
 # The names that exporters make up: "val_12", "onnx::Mul_7", "/Constant_output_0", "const_fold__3".
 _MADE_UP = re.compile(r"(?i)val_\d+|[\d_]+|.*const.*|onnx::.*|scalar_tensor.*|_?(to_copy|v_).*")
 
+# What PyTorch's modules commonly call the tensors that they store and do not train.
+_BUFFERS = re.compile(r"(.*[._])?(inv_freq|(cos|sin)_cached|mask|mean|std)|(.*\.)?pe")
+
 
 def is_made_up(name: str) -> bool:
     return bool(_MADE_UP.fullmatch(name))
@@ -122,7 +125,7 @@ def is_made_up(name: str) -> bool:
 def looks_learned(known: Known) -> bool:
     """Tell a weight from a stored constant, as ONNX keeps both in initializers."""
     values = known.array.reshape(-1)
-    if not known.is_float or not values.size:
+    if not known.is_float or not values.size or _BUFFERS.fullmatch(known.name):
         return False
     if len(np.unique(values[:: len(values) // 61 + 1])) > 2:
         return True
