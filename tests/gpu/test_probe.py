@@ -50,7 +50,7 @@ def fresh_process(monkeypatch):
 
 @pytest.fixture
 def mock_cupy(monkeypatch):
-    def install(error=None, driver=13000, capability="90"):
+    def install(error=None, driver=13000, capability="90", version="14.2.0"):
         calls = []
 
         def asarray(values):
@@ -64,7 +64,8 @@ def mock_cupy(monkeypatch):
 
         runtime = types.SimpleNamespace(getDeviceCount=lambda: 1, driverGetVersion=lambda: driver)
         cuda = types.SimpleNamespace(runtime=runtime, Device=card)
-        monkeypatch.setitem(sys.modules, "cupy", types.SimpleNamespace(asarray=asarray, cuda=cuda))
+        module = types.SimpleNamespace(asarray=asarray, cuda=cuda, __version__=version)
+        monkeypatch.setitem(sys.modules, "cupy", module)
         return calls
 
     return install
@@ -100,6 +101,7 @@ FAILURES = {
     "no headers": ({"error": RuntimeError("Failed to find CUDA headers.")}, "headers", "[cuda13]"),
     "old card": ({"error": BAD_TARGET, "capability": "70"}, "(sm_70) is older", "[cuda12]"),
     "new card": ({"error": BAD_TARGET, "capability": "120"}, "(sm_120) is newer", "[cuda13]"),
+    "old cupy": ({"version": "13.6.0"}, "CuPy 13.6.0 is older", "[cuda13]"),
     "wrong answer": ({}, "wrong answer", "nvidia-smi"),
     "anything else": (
         {"error": OSError("odd\x1b[2J\nmore")},

@@ -8,22 +8,18 @@ import cupy
 import numpy as np
 
 from mindlayers._backends.base import Backend, Batch, IndexRange, Locate
-from mindlayers._backends.cuda import blas, faults
+from mindlayers._backends.cuda import blas, faults, memory
 from mindlayers._backends.cuda.fusion import Fused
 from mindlayers._backends.cuda.overrides import OVERRIDES
 from mindlayers._backends.cuda.overrides.tables import forget_tables
 from mindlayers._backends.cuda.prefetch import prefetch
 from mindlayers._dtypes import Array
-from mindlayers._errors import DeviceError, printable
+from mindlayers._errors import printable
 from mindlayers.compat.kernel import Context
 from mindlayers.compat.linear import matmul
 
 # CuPy stages an upload in pinned memory and keeps that memory; for larger arrays it is too much.
 _LARGEST_STAGED = 1 << 28
-
-
-class OutOfMemoryError(DeviceError, MemoryError):
-    """The GPU has no room for an array."""
 
 
 class CudaBackend(Backend):
@@ -108,23 +104,19 @@ class CudaBackend(Backend):
         return faults.flag(self.index)
 
     def explain_out_of_memory(self, error: MemoryError) -> BaseException:
-        if not isinstance(error, cupy.cuda.memory.OutOfMemoryError):
-            return error
-        error.__traceback__ = None  # its frames hold the arrays of the work that failed
-        return OutOfMemoryError(
-            f"GPU {self.index} is out of memory ({str(error).rstrip('.')}). No weight has changed. "
-            "Use a smaller batch or a 16-bit precision, free other models, or use_device('cpu')."
-        )
+        return memory.explained(error, self.index)
 
     def trim_memory(self) -> None:
-        with cupy.cuda.Device(self.index):
-            forget_tables()
-            cupy.get_default_memory_pool().free_all_blocks()
-        cupy.get_default_pinned_memory_pool().free_all_blocks()
+        forget_tables()
+        memory.trim(self.index)
 
 
 def download(array: Array) -> np.ndarray[Any, Any]:
     """A copy in host memory, unless a bad index has spoilt the work that led to it."""
-    faults.raise_flagged(array.device.id)
-    host: np.ndarray[Any, Any] = array.get()
+    card = array.device.id
+    faults.raise_flagged(card)
+    try:
+        host: np.ndarray[Any, Any] = array.get()  # a strided array is first packed on the card
+    except MemoryError as error:
+        raise memory.explained(error, card) from None
     return host

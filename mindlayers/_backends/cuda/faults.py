@@ -11,6 +11,7 @@ import numpy as np
 
 from mindlayers._backends.base import IndexRange, Locate
 from mindlayers._backends.cuda.launch import each_element, launch, packed
+from mindlayers._backends.cuda.memory import from_own_pool
 from mindlayers._dtypes import Array
 
 
@@ -28,7 +29,8 @@ class _Pending:
     """The checks that have been queued on one card since its last read."""
 
     def __init__(self) -> None:
-        self.fault = cupy.zeros(2, np.int64)  # the number of the check, and the value it found
+        with from_own_pool():
+            self.fault = cupy.zeros(2, np.int64)  # the check's number, and the value it found
         self.numbers: dict[_Check, int] = {}
 
 
@@ -66,7 +68,6 @@ def raise_flagged(card: int) -> None:
     number, found = pending.fault.get()
     if number:
         check = list(pending.numbers)[number - 1]
-        del pending  # the traceback would hold its memory
         error = check.allowed.error(int(found.astype(check.dtype)))
         error._op, error._layer, error._layer_path = check.op, check.layer, check.path
         raise error

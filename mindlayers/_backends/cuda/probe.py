@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 DRIVER_LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 INSTALL = 'pip install "mindlayers[cuda13]" (or [cuda12] for a driver older than 580)'
+OLDEST_CUPY = 14
 
 # CUDA's status codes
 _OUT_OF_MEMORY = 2
@@ -91,6 +92,10 @@ def _try_card(index: int) -> Failure | None:
             f"Uninstall every cupy package, then run {INSTALL}.",
             error,
         )
+    version = str(getattr(cupy, "__version__", "0"))
+    if int(version.partition(".")[0]) < OLDEST_CUPY:
+        reason = f"CuPy {version} is older than {OLDEST_CUPY}.0"
+        return Failure(reason, f"Uninstall every cupy package, then run {INSTALL}.")
     try:
         return _check_card(cupy, index)
     except Exception as error:

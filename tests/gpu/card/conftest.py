@@ -1,10 +1,16 @@
 from collections import Counter
 from contextlib import contextmanager
 
-import cupy  # noqa: F401  (installs the emulated card, where that is the one in use)
 import pytest
 
+from mindlayers._backends.cuda import faults
 from tests.gpu.cupy_on_cpu import card
+
+
+@pytest.fixture(autouse=True)
+def _no_bad_index_left_unread():
+    yield
+    faults.raise_flagged(0)
 
 
 @pytest.fixture

@@ -43,6 +43,12 @@ def test_so_does_forgetting_it(level):
     assert POOL.used_bytes() == level
 
 
+def test_a_check_that_is_still_pending_holds_none_of_it(level):
+    with L.Embedding(4, 2) as layer:
+        layer(ml.Tensor([1, 2]) + 1)
+    assert POOL.used_bytes() == level
+
+
 def test_so_does_moving_it_to_the_cpu(level):
     model, optimizer = used(convolutional)
     with ml.use_device("cpu"):

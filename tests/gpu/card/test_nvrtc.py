@@ -33,6 +33,7 @@ def constants_of(file, precision, index):
     element, index = np.dtype(precision.replace("bfloat16", "float32")), np.dtype(index)
     rule = compile_rule(optimizers.adam_rule, FULLEST_ADAM, precision, 3)
     own = {
+        "channel_norm.cu": {"Variance": np.dtype("float64")},
         "cross_entropy.cu": {"Label": index},
         "embedding.cu": {"Id": index},
         "indices.cu": {"Id": index},

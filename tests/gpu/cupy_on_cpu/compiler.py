@@ -45,22 +45,23 @@ def compile_module(source, options=(), *, name_expressions=None, **ignored):
     """Stands in for `cupy.cuda.compiler._compile_module_with_cache`."""
     import cupy
 
-    if name_expressions:
-        raise NotImplementedError("templated kernel names are not emulated")
     paths = [option for option in options if option.startswith("-I")]
     defines = [option for option in options if option.startswith("-D")]
     header = _precompiled_header(tuple(paths), "#include <cupy/" in source)
     source = re.sub(
-        r"extern __shared__ ([\w <>]+) (\w+)\[\];", r"\1* \2 = (\1*)emu_shared;", source
+        r"extern __shared__ ([\w :<>]+) (\w+)\[\];", r"\1* \2 = (\1*)emu_shared;", source
     )
-    exports = "".join(
-        f"\nEMU_EXPORT({name})" for name in re.findall(r"__global__\s+void\s+(\w+)", source)
-    )
+    if name_expressions:
+        names = {expression: f"instance{i}" for i, expression in enumerate(name_expressions)}
+    else:
+        names = {name: name for name in re.findall(r"__global__\s+void\s+(\w+)", source)}
+    exports = "".join(f"\nEMU_EXPORT({name}, {kernel})" for kernel, name in names.items())
     flags = [*_KERNEL_FLAGS, *paths, *defines, *_LINK_FLAGS, "-include", str(header), "-x", "c++"]
     path = str(_build(source + exports, ".so", flags))
     ctypes.PyDLL(path)  # a missing symbol can be raised here, but not from the driver's callback
     module = cupy.cuda.function.Module()
     module.load_file(path)
+    module._set_mapping(names)
     return module
 
 

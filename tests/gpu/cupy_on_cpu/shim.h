@@ -40,10 +40,10 @@ void emu_call(void (*kernel)(Parameters...), void** arguments) {
   emu_call(kernel, arguments, std::index_sequence_for<Parameters...>{});
 }
 
-#define EMU_EXPORT(name)                                                                  \
-  extern "C" __attribute__((externally_visible)) int emu_##name(                          \
-      const unsigned* shape, void** arguments, int backwards) {                           \
-    return emu_run([](void** p) { emu_call(name, p); }, shape, arguments, backwards);     \
+#define EMU_EXPORT(name, ...)                                                               \
+  extern "C" __attribute__((externally_visible)) int emu_##name(                            \
+      const unsigned* shape, void** arguments, int backwards) {                             \
+    return emu_run([](void** p) { emu_call(__VA_ARGS__, p); }, shape, arguments, backwards); \
   }
 
 inline void __syncthreads() { emu_block_barrier(); }

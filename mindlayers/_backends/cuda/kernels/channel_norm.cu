@@ -3,6 +3,7 @@
 // A column is what is summed in one piece: a channel of the whole batch for batch normalisation,
 // and a channel of one sample for group normalisation, which passes its batch as a single sample.
 // A set is the `group` neighbouring columns that share a mean and a variance.
+// `Variance` is double for a batch's own, which float may be too narrow to hold.
 #include "common.cuh"
 #include "rows.cuh"
 #include "slices.cuh"
@@ -28,6 +29,10 @@ __device__ inline Acc gain(const T* weight, Index channel) {
   return weight ? Acc(weight[channel]) : 1;
 }
 
+__device__ inline Acc rstd_of(Variance variance, Acc eps) {
+  return Acc(variance) < infinity() ? rsqrt(Acc(variance) + eps) : Acc(rsqrt((double)variance));
+}
+
 // Each slice's mean, and its sum of squares about that mean.
 extern "C" __global__ void slice_moments(const T* __restrict__ x, Part* __restrict__ parts,
                                          Layout layout) {
@@ -37,13 +42,18 @@ extern "C" __global__ void slice_moments(const T* __restrict__ x, Part* __restri
   FOR_EACH_IN(i, slice) mean += value(i) * share;
   mean = slice_sum(mean);
   FOR_EACH_IN(i, slice) squares += (value(i) - mean) * (value(i) - mean);
-  squares = slice_sum(squares);
-  if (slice.leads()) parts[slice.column * layout.slices + blockIdx.y] = {mean, squares};
+  double total = squares;
+  if (squares == infinity()) {
+    total = 0;
+    FOR_EACH_IN(i, slice) total += (double)(value(i) - mean) * (value(i) - mean);
+  }
+  total = slice_sum(total);
+  if (slice.leads()) parts[slice.column * layout.slices + blockIdx.y] = {mean, total};
 }
 
 // Merges slices into each set's mean and biased variance, as Chan, Golub and LeVeque do.
 extern "C" __global__ void set_moments(const Part* __restrict__ parts, Acc* __restrict__ means,
-                                       Acc* __restrict__ variances, Layout layout) {
+                                       Variance* __restrict__ variances, Layout layout) {
   Index width = layout.group * layout.slices;
   double count = (double)layout.group * layout.length();
   auto length = [&](Index i) {
@@ -63,13 +73,13 @@ extern "C" __global__ void set_moments(const Part* __restrict__ parts, Acc* __re
 }
 
 extern "C" __global__ void normalise(const T* __restrict__ x, const Acc* __restrict__ means,
-                                     const Acc* __restrict__ variances, const T* __restrict__ weight,
-                                     const T* __restrict__ bias, T* __restrict__ y, Layout layout,
-                                     Acc eps) {
+                                     const Variance* __restrict__ variances,
+                                     const T* __restrict__ weight, const T* __restrict__ bias,
+                                     T* __restrict__ y, Layout layout, Acc eps) {
   FOR_EACH(i, layout.size()) {
     Index column = layout.column_of(i), set = column / layout.group;
     Index channel = column % layout.channels;
-    Acc value = (Acc(x[i]) - means[set]) * (gain(weight, channel) * rsqrt(variances[set] + eps));
+    Acc value = (Acc(x[i]) - means[set]) * (gain(weight, channel) * rstd_of(variances[set], eps));
     y[i] = T(bias ? value + Acc(bias[channel]) : value);
   }
 }
@@ -97,12 +107,12 @@ struct Pull {
 
 // The first rows of the grid make each set's pull, and the rest each channel's gradients.
 extern "C" __global__ void merge_gradients(const Part* __restrict__ parts,
-                                           const Acc* __restrict__ variances,
+                                           const Variance* __restrict__ variances,
                                            const T* __restrict__ weight, Pull* __restrict__ pulls,
                                            Acc* __restrict__ of_weight, Acc* __restrict__ of_bias,
                                            Layout layout, Acc eps) {
   Index slices = layout.slices;
-  auto rstd = [&](Index column) { return rsqrt(variances[column / layout.group] + eps); };
+  auto rstd = [&](Index column) { return rstd_of(variances[column / layout.group], eps); };
   FOR_EACH_ROW(row, layout.sets() + layout.channels) {
     bool is_set = row < layout.sets();
     Index channel = row - layout.sets();
@@ -128,11 +138,11 @@ extern "C" __global__ void merge_gradients(const Part* __restrict__ parts,
 
 extern "C" __global__ void normalise_backward(
     const T* __restrict__ gradient, const T* __restrict__ x, const Acc* __restrict__ means,
-    const Acc* __restrict__ variances, const T* __restrict__ weight, const Pull* __restrict__ pulls,
-    T* __restrict__ result, Layout layout, Acc eps) {
+    const Variance* __restrict__ variances, const T* __restrict__ weight,
+    const Pull* __restrict__ pulls, T* __restrict__ result, Layout layout, Acc eps) {
   FOR_EACH(i, layout.size()) {
     Index column = layout.column_of(i), set = column / layout.group;
-    Acc rstd = rsqrt(variances[set] + eps), normal = (Acc(x[i]) - means[set]) * rstd;
+    Acc rstd = rstd_of(variances[set], eps), normal = (Acc(x[i]) - means[set]) * rstd;
     Acc upstream = Acc(gradient[i]) * gain(weight, column % layout.channels);
     result[i] = T((upstream - pulls[set].of_mean - normal * pulls[set].of_spread) * rstd);
   }

@@ -2,15 +2,15 @@
 // A label out of range counts as ignored here: indices.cu has flagged it.
 #include "common.cuh"
 #include "rows.cuh"
+#include "log_total.cuh"
 
 struct Row {
   const T *logits, *weights;
-  Acc peak, total;
+  Acc peak;
 
   __device__ Row(const T* logits, const T* weights, Index classes)
       : logits(logits), weights(weights) {
     peak = row_max(classes, [&](Index c) { return Acc(logits[c]); });
-    total = row_sum(classes, [&](Index c) { return exp(shifted(c)); });
   }
 
   __device__ Acc shifted(Index c) const { return Acc(logits[c]) - peak; }
@@ -30,7 +30,7 @@ extern "C" __global__ void cross_entropy(const T* __restrict__ logits,
     Acc loss = 0;
     if (counts(labels[r], ignored, classes)) {
       Row row(logits + r * classes, weights, classes);
-      Acc log_total = log(row.total);
+      Acc log_total = row_log_total(classes, [&](Index c) { return row.shifted(c); });
       auto weighted = [&](Index c) { return (log_total - row.shifted(c)) * row.weight(c); };
       loss = weighted(labels[r]);
       if (smoothing != 0)
@@ -52,14 +52,16 @@ extern "C" __global__ void cross_entropy_backward(
       continue;
     }
     Row row(logits + r * classes, weights, classes);
+    Acc total = row_sum(classes, [&](Index c) { return exp(row.shifted(c)); });
     Index label = labels[r];
     Acc upstream = gradient[r * gradient_step];
     Acc on_label = upstream * row.weight(label) * (1 - smoothing);
     Acc on_each = upstream * smoothing / classes, on_all = on_label;
-    if (smoothing != 0) on_all += on_each * row_sum(classes, [&](Index c) { return row.weight(c); });
+    if (smoothing != 0)
+      on_all += on_each * row_sum(classes, [&](Index c) { return row.weight(c); });
     FOR_EACH_COLUMN(c, classes) {
       Acc pull = on_each * row.weight(c) + (c == label ? on_label : 0);
-      out[c] = T(exp(row.shifted(c)) / row.total * on_all - pull);
+      out[c] = T(exp(row.shifted(c)) / total * on_all - pull);
     }
   }
 }

@@ -39,7 +39,9 @@ extern "C" __global__ void layer_norm_backward(
     Index start = row * width;
     Acc mean = means[row], rstd = rstds[row];
     auto normal = [&](Index c) { return (Acc(x[start + c]) - mean) * rstd; };
-    auto upstream = [&](Index c) { return Acc(gradient[start + c]) * (weight ? Acc(weight[c]) : 1); };
+    auto upstream = [&](Index c) {
+      return Acc(gradient[start + c]) * (weight ? Acc(weight[c]) : 1);
+    };
     Acc of_mean = centred ? row_sum(width, upstream) / width : 0;
     Acc of_spread = row_sum(width, [&](Index c) { return upstream(c) * normal(c); }) / width;
     FOR_EACH_COLUMN(c, width)
@@ -48,10 +50,10 @@ extern "C" __global__ void layer_norm_backward(
 }
 
 // Writes (slices, 2, width): each slice's part of the weight's gradient, and of the bias's.
-extern "C" __global__ void layer_norm_slices(const T* __restrict__ gradient, const T* __restrict__ x,
-                                             const Acc* __restrict__ means,
-                                             const Acc* __restrict__ rstds, Acc* __restrict__ parts,
-                                             Index rows, Index width, Index slice_length) {
+extern "C" __global__ void layer_norm_slices(
+    const T* __restrict__ gradient, const T* __restrict__ x, const Acc* __restrict__ means,
+    const Acc* __restrict__ rstds, Acc* __restrict__ parts, Index rows, Index width,
+    Index slice_length) {
   Slice slice(width, rows, slice_length);
   Acc weighted = 0, plain = 0;
   FOR_EACH_IN(row, slice) {
@@ -66,7 +68,8 @@ extern "C" __global__ void layer_norm_slices(const T* __restrict__ gradient, con
   parts[(2 * blockIdx.y + 1) * width + slice.column] = plain;
 }
 
-extern "C" __global__ void layer_norm_totals(const Acc* __restrict__ parts, Acc* __restrict__ of_weight,
+extern "C" __global__ void layer_norm_totals(const Acc* __restrict__ parts,
+                                             Acc* __restrict__ of_weight,
                                              Acc* __restrict__ of_bias, Index slices, Index width) {
   FOR_EACH(i, 2 * width) {
     Acc total = 0;

@@ -16,8 +16,9 @@ struct Slice {
   for (Index i = slice.begin + threadIdx.y; i < slice.end; i += blockDim.y)
 
 // Adds up the values of a slice's threads in a fixed order, and gives each of them the result.
-__device__ inline Acc slice_sum(Acc value) {
-  __shared__ Acc values[256];
+template <class V>
+__device__ V slice_sum(V value) {
+  __shared__ V values[256];
   unsigned own = threadIdx.y * blockDim.x + threadIdx.x;
   __syncthreads();  // the last call's readers have finished
   values[own] = value;

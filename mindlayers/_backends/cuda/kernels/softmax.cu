@@ -1,17 +1,20 @@
 // Softmax and its logarithm along the rows of a matrix.
 #include "common.cuh"
 #include "rows.cuh"
+#include "log_total.cuh"
 
 extern "C" __global__ void softmax(const T* __restrict__ x, T* __restrict__ y, Index rows,
                                    Index width, Index logarithm) {
   FOR_EACH_ROW(row, rows) {
     const T* scores = x + row * width;
     Acc peak = row_max(width, [&](Index c) { return Acc(scores[c]); });
-    Acc total = row_sum(width, [&](Index c) { return exp(Acc(scores[c]) - peak); });
-    Acc log_total = log(total);
-    FOR_EACH_COLUMN(c, width) {
-      Acc shifted = Acc(scores[c]) - peak;
-      y[row * width + c] = T(logarithm ? shifted - log_total : exp(shifted) / total);
+    auto shifted = [&](Index c) { return Acc(scores[c]) - peak; };
+    if (logarithm) {
+      Acc log_total = row_log_total(width, shifted);
+      FOR_EACH_COLUMN(c, width) y[row * width + c] = T(shifted(c) - log_total);
+    } else {
+      Acc total = row_sum(width, [&](Index c) { return exp(shifted(c)); });
+      FOR_EACH_COLUMN(c, width) y[row * width + c] = T(exp(shifted(c)) / total);
     }
   }
 }

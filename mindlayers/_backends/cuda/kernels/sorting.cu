@@ -25,7 +25,8 @@ extern "C" __global__ void merge_runs(const Key* __restrict__ keys,
     Index column = i % width, first = i - column % merged, own = i - column % run;
     Index end = min(first + merged, i - column + width), place = first + (i - own);
     for (Index other = first; other < end; other += run)
-      if (other != own) place += rank_among(keys, other, min(other + run, end), keys[i], other < own);
+      if (other != own)
+        place += rank_among(keys, other, min(other + run, end), keys[i], other < own);
     merged_keys[place] = keys[i];
     merged_positions[place] = positions ? positions[i] : column;
   }

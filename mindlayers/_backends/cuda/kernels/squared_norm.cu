@@ -11,7 +11,8 @@ struct Tensors {
 };
 
 extern "C" __global__ void squared_norm(Tensors tensors, double* __restrict__ sums, Index count) {
-  auto tensor = tensors.at[tensor_of_block(count, [&](Index n) { return tensors.at[n].first_block; })];
+  Index number = tensor_of_block(count, [&](Index n) { return tensors.at[n].first_block; });
+  auto tensor = tensors.at[number];
   double total = 0;
   FOR_EACH_IN_CHUNK(i, tensor.first_block, tensor.size) {
     double value = Acc(tensor.values[i]);

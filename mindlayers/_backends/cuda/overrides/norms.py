@@ -1,4 +1,4 @@
-"""Layer, RMS, batch and group normalisation. Statistics are float32, or float64 for float64."""
+"""Layer, RMS, batch and group normalisation."""
 
 import math
 from typing import Any, NamedTuple, TypeAlias
@@ -90,7 +90,10 @@ class _Layout(NamedTuple):
 class _Channels:
     """The launches of channel_norm.cu for one array. `groups` is None for batch normalisation."""
 
-    def __init__(self, x: Array, groups: int | None, eps: float) -> None:
+    def __init__(
+        self, x: Array, groups: int | None, eps: float, variance_type: Any = np.float64
+    ) -> None:
+        self.variance_type = np.dtype(variance_type)
         samples, channels, positions = *x.shape[:2], math.prod(x.shape[2:])
         self.x, self.eps, self.wide = packed(x), float(eps), accumulator(x.dtype)
         self.statistics_shape = (channels,) if groups is None else (samples, groups)
@@ -100,14 +103,17 @@ class _Channels:
         self.layout = _Layout(samples, columns, positions, channels, group, slices, slice_length)
 
     def _launch(self, name: str, grid: Grid, *arguments: Any) -> None:
-        launch(f"channel_norm.cu:{name}", grid, *arguments, T=self.x.dtype)
+        launch(
+            f"channel_norm.cu:{name}", grid, *arguments, T=self.x.dtype, Variance=self.variance_type
+        )
 
     def _parts(self) -> Array:
         return cupy.empty((self.layout.columns, self.layout.slices, 2), np.float64)
 
     def moments(self) -> tuple[Array, Array]:
         layout, parts = self.layout, self._parts()
-        mean, variance = (cupy.empty(self.statistics_shape, self.wide) for _ in range(2))
+        mean = cupy.empty(self.statistics_shape, self.wide)
+        variance = cupy.empty(self.statistics_shape, self.variance_type)
         self._launch("slice_moments", self.sliced, self.x, parts, layout)
         grid = each_row(mean.size, layout.group * layout.slices)
         self._launch("set_moments", grid, parts, mean, variance, layout)
@@ -115,7 +121,7 @@ class _Channels:
 
     def normalise(self, mean: Array, variance: Array, weight: Array, bias: Array) -> Array:
         x, y = self.x, cupy.empty(self.x.shape, self.x.dtype)
-        statistics = packed(mean, self.wide), packed(variance, self.wide)
+        statistics = packed(mean, self.wide), packed(variance, self.variance_type)
         arrays = x, *statistics, packed(weight, x.dtype), packed(bias, x.dtype), y
         self._launch("normalise", each_element(x.size), *arrays, self.layout, self.eps)
         return y
@@ -127,7 +133,7 @@ class _Channels:
     def backward(self, grad: Array, weight: Array, mean: Array, variance: Array) -> Three:
         x, layout, parts = self.x, self.layout, self._parts()
         grad, weight = packed(grad, x.dtype), packed(weight, x.dtype)
-        mean, variance = packed(mean, self.wide), packed(variance, self.wide)
+        mean, variance = packed(mean, self.wide), packed(variance, self.variance_type)
         self._launch("slice_gradients", self.sliced, grad, x, mean, parts, layout)
 
         pulls, d_x = cupy.empty((mean.size, 2), self.wide), cupy.empty(x.shape, x.dtype)
@@ -160,7 +166,9 @@ def batch_norm_inference(
 ) -> Array:
     if not x.size:
         return NotImplemented
-    return _Channels(x, None, eps).normalise(mean, variance, weight, bias)
+    return _Channels(x, None, eps, accumulator(variance.dtype)).normalise(
+        mean, variance, weight, bias
+    )
 
 
 @overrides(channel_norms.group_norm)

@@ -6,6 +6,7 @@ from typing import Any
 import cupy
 import numpy as np
 
+from mindlayers._backends.cuda.memory import from_own_pool
 from mindlayers._backends.cuda.overrides.registry import overrides
 from mindlayers._dtypes import Array
 from mindlayers.compat import resampling
@@ -13,9 +14,6 @@ from mindlayers.compat.kernel import Context
 
 _LARGEST_KEPT = 1 << 17  # bytes
 _MOST_KEPT = 256
-
-# They belong to no model, so they stay out of the pool whose level shows what models hold.
-_pool = cupy.cuda.MemoryPool()
 
 
 @overrides(resampling.resident)
@@ -27,10 +25,9 @@ def resident(k: Context, table: Array) -> Array:
 
 def forget_tables() -> None:
     _uploaded.cache_clear()
-    _pool.free_all_blocks()
 
 
 @functools.lru_cache(_MOST_KEPT)
 def _uploaded(card: int, data: bytes, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array:
-    with cupy.cuda.using_allocator(_pool.malloc):
+    with from_own_pool():
         return cupy.asarray(np.frombuffer(data, dtype).reshape(shape))

@@ -53,6 +53,12 @@ def test_group_norm(precision, shape, groups, learns):
     check(channel_norms.group_norm_backward, precision, *arguments)
 
 
+def test_values_whose_squares_overflow_are_still_normalised():
+    x, gradient = values("float32", 2, 4, 9, scale=1e30), values("float32", 2, 4, 9, seed=1)
+    _, mean, variance = check(channel_norms.group_norm, "float32", x, None, None, 2, EPS)
+    check(channel_norms.group_norm_backward, "float32", gradient, x, None, mean, variance, EPS)
+
+
 def test_variance_is_accurate_beside_a_large_mean():
     x = scrambled(values("float32", 4, 2, 3000, offset=1e4))
     variance = run_override(channel_norms.batch_norm_training, "float32", x, None, None, EPS)[2]

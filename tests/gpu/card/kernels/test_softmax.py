@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from mindlayers.compat import attention, losses, softmax
-from tests.gpu.card.kernels.compare import check, values
+from tests.gpu.card.kernels.compare import check, run_override, values
 
 # One element, less and more than a warp, and a row that takes a whole block.
 WIDTHS = [1, 5, 33, 1031]
@@ -26,6 +26,14 @@ def test_softmax_along_an_inner_axis():
 def test_softmax_of_extreme_values(name):
     rows = [[1e4, 0, -1e4], [-np.inf, 0, 1], [-np.inf] * 3, [np.nan, 0, 1], [np.inf, 0, 1]]
     check(getattr(softmax, name), "float32", np.float32(rows), 1)
+
+
+def test_a_near_certainty_keeps_its_tiny_logarithm():
+    logits, labels = np.float32([[0, -30], [5, 5]]), np.array([0, 0])
+    expected = np.log1p([np.exp(-30), 1])
+    logs = run_override(softmax.log_softmax, "float32", logits, 1)
+    found = run_override(losses.cross_entropy, "float32", logits, labels, None, -100, 0.0)
+    np.testing.assert_allclose([-logs.get()[:, 0], found.get()], [expected] * 2, rtol=1e-5)
 
 
 @pytest.mark.parametrize("first_row", [None, 0, 2])
