@@ -42,8 +42,8 @@ def write_document(
     with naming_file(name_of(target), "written"):
         header = _Header(content, payloads)
         if path is None:
-            with buffered(target.write) as file:  # type: ignore[union-attr]
-                _write_inline(file, header, payloads, weights, ours=False)
+            with buffered(target.write) as stream:  # type: ignore[union-attr]
+                _write_inline(stream, header, payloads, weights, ours=False)
             return
         compress = path.lower().endswith(".gz") if compress is None else compress
         encoded = sum(p.record.base64_length for p in payloads) if weights == "base64" else 0
