@@ -57,11 +57,17 @@ def split_biases(draft: Draft) -> None:
         if call.args[2] is None:
             calls.append(Call(OPS["astype"], [product], {"dtype": call.dtype}, wide, call.results))
         else:
-            trailing = (1,) * (len(specs[-1].shape or ()) - 2) if call.op.name == "conv" else ()
-            bias = Tensor._wrap(constant_operand(draft, call, 2).reshape(-1, *trailing))
+            bias = _bias_column(draft, call)
             calls.append(Call(OPS["add"], [product, bias], {}, wide, call.results))
         call.args[2], call.results = None, [product]
     draft.calls = calls
+
+
+def _bias_column(draft: Draft, call: Call) -> Tensor:
+    """The bias, rounded as its product would take it, and shaped to broadcast."""
+    trailing = (1,) * (len(draft.spec(call.args[1]).shape or ()) - 2)
+    bias = constant_operand(draft, call, 2).reshape(-1, *trailing)
+    return draft.once(lambda: Tensor._wrap(bias), "bias", trailing, call.dtype, call.args[2])
 
 
 def fuse_chains(draft: Draft) -> None:

@@ -37,7 +37,7 @@ class CudaBackend(Backend):
         multiply = functools.partial(
             blas.multiply, float32_compute=self._float32_compute(precision)
         )
-        overrides = {**OVERRIDES, matmul.__name__: multiply}
+        overrides: dict[str, Callable[..., Any]] = {**OVERRIDES, matmul.__name__: multiply}
         return Context(cupy, precision, taped, overrides, self.adopt, download)
 
     def _float32_compute(self, precision: str) -> int:

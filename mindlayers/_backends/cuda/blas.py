@@ -88,7 +88,7 @@ def _gemm(
 ) -> None:
     from cupy_backends.cuda.libs import cublas
 
-    rows, depth, columns = *left.array.shape[-2:], result.shape[-1]
+    (rows, depth), columns = left.array.shape[-2:], result.shape[-1]
     factors = np.array([scale, 0], result.dtype)  # of the product, and of what the result held
     alpha = factors.ctypes.data
     beta = alpha + factors.itemsize

@@ -56,7 +56,7 @@ def compile_rule(rule: Rule, settings: Settings, storage: str, states: int) -> C
         f"const {C_TYPES[constant.dtype]} c{n} = constants.at[{n}];"
         for n, constant in enumerate(code.constants)
     ]
-    constants = np.array(code.constants or [0], np.float64)
+    constants = np.array(code.constants or [np.float64(0)], np.float64)
     macros = {
         "CONSTANTS": len(constants),
         "UNIFORMS": len(shares) or 1,

@@ -21,6 +21,7 @@ def _generated(portable: Callable[..., Any]) -> Fused:
     return Fused(narrowed)
 
 
+_portable: Callable[..., Any]
 for _portable in (
     activations.activate,
     activations.activate_backward,

@@ -94,7 +94,7 @@ class _Channels:
         self, x: Array, groups: int | None, eps: float, variance_type: Any = np.float64
     ) -> None:
         self.variance_type = np.dtype(variance_type)
-        samples, channels, positions = *x.shape[:2], math.prod(x.shape[2:])
+        (samples, channels), positions = x.shape[:2], math.prod(x.shape[2:])
         self.x, self.eps, self.wide = packed(x), float(eps), accumulator(x.dtype)
         self.statistics_shape = (channels,) if groups is None else (samples, groups)
         samples, columns = (samples, channels) if groups is None else (1, samples * channels)

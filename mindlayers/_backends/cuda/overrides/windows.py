@@ -62,6 +62,8 @@ def col2im(k: Context, unrolled: Array, size: Sizes, window: Window) -> Array:
 def max_pool(k: Context, x: Array, window: Window) -> Array:
     if not _suits(x, window):
         return NotImplemented
+    if _is_global(x, window):
+        return x.max(tuple(range(2, x.ndim)), keepdims=True)
     y = _empty_output(x, window, x.dtype)
     _pool("max_pool", window, y, x, y, None, *_reading(x, window), y.size)
     return y
@@ -94,6 +96,8 @@ def avg_pool(
 ) -> Array:
     if not _suits(x, window):
         return NotImplemented
+    if _is_global(x, window) and divisor is None:
+        return x.mean(tuple(range(2, x.ndim)), accumulator(x.dtype), keepdims=True)
     y = _empty_output(x, window, x.dtype)
     _pool("avg_pool", window, y, x, y, *_reading(x, window), y.size, count_padding, divisor or 0)
     return y
@@ -123,6 +127,12 @@ def _pool(name: str, window: Window, result: Array, source: Array, *arguments: A
 
 def _suits(array: Array, window: Window) -> bool:
     return array.dtype.kind == "f" and len(window.kernel) <= _AXES
+
+
+def _is_global(x: Array, window: Window) -> bool:
+    """One window over everything is a reduction, which many threads can share."""
+    whole = window.kernel == x.shape[2:] and not any(map(any, window.pads))
+    return bool(whole and max(window.dilation) == 1 and x.size)
 
 
 def _winner_type(window: Window) -> np.dtype[Any]:

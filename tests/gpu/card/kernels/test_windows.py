@@ -12,6 +12,7 @@ SETTINGS = {
     "3d": ((1, 2, 5, 4, 7), Window((2, 3, 2), (1, 2, 3), (2, 1, 1), ((1, 0), (1, 1), (0, 1)))),
     "gaps": ((2, 1, 9, 9), Window((2, 2), (4, 3), (1, 1), ((0, 0), (0, 0)))),
     "pointwise": ((1, 3, 4, 5), Window((1, 1), (1, 1), (1, 1), ((0, 0), (0, 0)))),
+    "global": ((2, 3, 7, 9), Window((7, 9), (7, 9), (1, 1), ((0, 0), (0, 0)))),
     "many taps": ((1, 2, 18, 17), Window((17, 16), (1, 1), (1, 1), ((0, 1), (1, 0)))),
 }
 CROPPING = ((2, 2, 9, 8), Window((3, 2), (2, 2), (1, 1), ((-2, 1), (1, -3))))
@@ -40,9 +41,10 @@ def test_max_pool(precision, shape, window):
     check(pooling.max_pool_backward, precision, gradient, winners, shape[2:], window)
 
 
-def test_max_pool_of_special_values():
+@pytest.mark.parametrize("taps, pad", [(3, 1), (8, 0)])
+def test_max_pool_of_special_values(taps, pad):
     x = np.float32([[[-np.inf, -np.inf, 1, np.nan, np.inf, np.nan, 2, np.inf]]])
-    window = Window((3,), (1,), (1,), ((1, 1),))
+    window = Window((taps,), (1,), (1,), ((pad, pad),))
     check(
         pooling.max_pool_winners,
         "float32",
