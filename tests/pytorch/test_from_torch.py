@@ -172,6 +172,12 @@ def remembering(m, x):
     return x + 1
 
 
+def partly_frozen(m, x):
+    with torch.no_grad():
+        features = m.a(x).max(1, keepdim=True).values * 2
+    return m.b(features + x) * m.b.bn.weight.data.sum()
+
+
 def deep(weight):
     for _ in range(12):
         weight = weight.tanh()
@@ -194,6 +200,8 @@ ENTANGLED = {
         a=Function(lambda _, x, w: x * w[:, None, None]),
         b=Block(),
     ),
+    "switches gradients off": lambda: Function(partly_frozen, a=Block(), b=Block()),
+    "normalises a weight": lambda: nn.utils.parametrizations.weight_norm(nn.Conv2d(3, 2, 2)),
     "computes a weight": lambda: Function(lambda m, x: x * deep(m.w), w=nn.Parameter(randn(1))),
     "is parametrized": lambda: nn.Sequential(
         nn.utils.parametrize.register_parametrization(nn.Conv2d(3, 2, 1), "weight", nn.Tanh())
@@ -206,6 +214,35 @@ def test_a_module_that_is_no_plain_function(name):
     module = ENTANGLED[name]()
     model = converted(module, randn(2, 3, 4, 4))
     assert_same_training(model, module, randn(3, 3, 5, 4))
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_the_callers_gradient_mode_does_not_matter(mode):
+    module, x = Block().double(), randn(2, 3, 4, 4)
+    with mode():
+        model = from_torch(module, (x,))
+    assert_same_training(model, module, x)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.RNNCell(3, 2),
+        lambda: nn.RNNCell(3, 2, False, "relu"),
+        lambda: nn.GRUCell(3, 2),
+        lambda: nn.LSTMCell(3, 2),
+    ],
+)
+def test_recurrent_cells(make):
+    module = Function(lambda m, x: m.cell(x[:, 1], m.cell(x[:, 0])), cell=make())
+    assert_same_training(converted(module, randn(2, 2, 3)), module, randn(4, 2, 3))
+
+
+def test_whole_channels_are_dropped():
+    x = torch.ones(20, 5, 3, dtype=torch.float64)
+    model = converted(nn.Dropout1d(), x)
+    with ml.Tape(training=True):
+        assert set(model(x).numpy().sum(2).flat) == {0, 6}
 
 
 def test_hooks_are_followed():

@@ -79,7 +79,7 @@ class Attempt:
         module = twin(self.root, self._intercept)
         # Under a tracer, what is computed from weights alone is recorded too.
         tracer = Tracer(training=True, inline=False)
-        with scope.using(scope.tracer, tracer), _announced(), self.follower:
+        with scope.using(scope.tracer, tracer), _announced(), torch.enable_grad(), self.follower:
             outputs = self.follower.ours(module(*arguments))
         if not all(isinstance(leaf, Tensor) for leaf in leaves(outputs)):
             outputs = _only_tensors(outputs)
@@ -112,7 +112,7 @@ class Attempt:
             raise Unsupported("it is given a packed sequence")
         if first._shape is not None:
             self.sizes.require(*sizes_required(layer, first.shape))
-        result = call_layer(module, layer, inputs, keywords)
+        result = self.follower.detached_if_asked(call_layer(module, layer, inputs, keywords))
         self.running.pop()
         if getattr(module, "inplace", False):
             return self.follower.changed(args[0], result)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from mindlayers import ops
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.structure import leaves, map_leaves
 from mindlayers._core.tensor import Constant, Tensor, as_array
@@ -86,6 +87,12 @@ class Follower(TorchFunctionMode):  # type: ignore[misc]
             for leaf in leaves(value)
         )
 
+    def detached_if_asked(self, result: Any) -> Any:
+        """A result as `torch.no_grad()` leaves it."""
+        if torch.is_grad_enabled():
+            return result
+        return map_leaves(lambda x: ops.stop_gradient(x) if isinstance(x, Tensor) else x, result)
+
     def changed(self, tensor: Any, value: Tensor) -> Any:
         """The effect of an operation in place."""
         old = self.ours(tensor)
@@ -129,7 +136,7 @@ class Follower(TorchFunctionMode):  # type: ignore[misc]
         if function.__name__ in ("__bool__", "__int__", "__float__"):
             raise Unsupported("it reads a tensor's values")
         try:
-            result = translate(*inputs, **settings)
+            result = self.detached_if_asked(translate(*inputs, **settings))
         except TypeError as error:
             raise Unsupported(f"it calls {name} with arguments that we do not have") from error
         if in_place:

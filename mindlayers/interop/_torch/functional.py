@@ -122,6 +122,37 @@ def _glu(x: Any, dim: int = -1) -> Any:
     return values * ops.sigmoid(gates)
 
 
+def _weight_norm(v: Any, g: Any, dim: int = 0) -> Any:
+    others = tuple(axis for axis in range(v.ndim) if axis != dim)
+    return v * (g / ops.norm(v, 2, others, keepdims=True))
+
+
+def _channel_dropout(x: Any, p: float, rank: int) -> Any:
+    channels = ops.ones_like(x[(..., *(slice(1),) * rank)])
+    return x * ops.dropout(channels, p)
+
+
+def _rnn_cell(activation: Callable[[Any], Any]) -> Callable[..., Any]:
+    def cell(x: Any, hidden: Any, w_ih: Any, w_hh: Any, b_ih: Any, b_hh: Any) -> Any:
+        return activation(ops.linear(x, w_ih, b_ih) + ops.linear(hidden, w_hh, b_hh))
+
+    return cell
+
+
+def _gru_cell(x: Any, hidden: Any, w_ih: Any, w_hh: Any, b_ih: Any, b_hh: Any) -> Any:
+    given = ops.split(ops.linear(x, w_ih, b_ih), 3, -1)
+    kept = ops.split(ops.linear(hidden, w_hh, b_hh), 3, -1)
+    reset, update = ops.sigmoid(given[0] + kept[0]), ops.sigmoid(given[1] + kept[1])
+    new = ops.tanh(given[2] + reset * kept[2])
+    return new + update * (hidden - new)
+
+
+def _lstm_cell(x: Any, state: Any, *weights: Any) -> Any:
+    gates = _rnn_cell(lambda total: ops.split(total, 4, -1))(x, state[0], *weights)
+    cell = ops.sigmoid(gates[1]) * state[1] + ops.sigmoid(gates[0]) * ops.tanh(gates[2])
+    return ops.sigmoid(gates[3]) * ops.tanh(cell), cell
+
+
 _BY_RANK: Table = {
     **{name: getattr(ops, name) for name in _SPATIAL.split()},
     "max_pool": _max_pool,
@@ -133,6 +164,8 @@ FUNCTIONAL: Table = {
     **{name: getattr(ops, name) for name in _SAME.split()},
     **{f"{name}{rank}d": function for name, function in _BY_RANK.items() for rank in (1, 2, 3)},
     "dropout": _dropout(ops.dropout),
+    "dropout1d": _dropout(lambda x, p: _channel_dropout(x, p, 1)),
+    "dropout3d": _dropout(lambda x, p: _channel_dropout(x, p, 3)),
     "dropout2d": _dropout(ops.dropout2d),
     "softmax": _softmax(ops.softmax),
     "log_softmax": _softmax(ops.log_softmax),
@@ -148,6 +181,11 @@ FUNCTIONAL: Table = {
     "embedding": _embedding,
     "batch_norm": _batch_norm,
     "scaled_dot_product_attention": _attention,
+    "_weight_norm": _weight_norm,
+    "rnn_tanh_cell": _rnn_cell(ops.tanh),
+    "rnn_relu_cell": _rnn_cell(ops.relu),
+    "gru_cell": _gru_cell,
+    "lstm_cell": _lstm_cell,
     "normalize": _normalize,
     "cosine_similarity": lambda a, b, dim=1, eps=1e-8: ops.vecdot(
         _normalize(a, 2, dim, eps), _normalize(b, 2, dim, eps), dim

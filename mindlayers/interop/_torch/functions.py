@@ -30,6 +30,7 @@ _RENAMED = {
     "le": "less_equal", "gt": "greater", "ge": "greater_equal", "and": "bitwise_and",
     "or": "bitwise_or", "xor": "bitwise_xor", "asin": "arcsin", "acos": "arccos", "atan": "arctan",
     "atan2": "arctan2", "clone": "copy", "detach": "stop_gradient", "clamp": "clip", "clip": "clip",
+    "data": "stop_gradient",
     "getitem": "getitem", "T": "transpose", "t": "transpose", "flatten": "flatten",
     "unflatten": "unflatten", "broadcast_to": "broadcast_to",
 }  # fmt: skip
