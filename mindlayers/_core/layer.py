@@ -143,6 +143,9 @@ class Layer(Declared):
 
         return summarize(self, inputs, named)
 
+    def _repr_html_(self) -> str | None:
+        return None if self._freed_at else str(self.summary()._repr_html_())  # type: ignore[attr-defined]
+
     def to_json(self, *, weights: str = "base64", portable: bool = False) -> str:
         """The whole model as one strict JSON text."""
         from mindlayers import _persistence
