@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import io
 import os
+import warnings
 from typing import TYPE_CHECKING, Any
 
 from mindlayers._core import precision, walk
-from mindlayers._errors import FormatError, InputError, SettingError
+from mindlayers._errors import FormatError, InputError, MindLayersWarning, SettingError
 from mindlayers.training._descent import Descent
 from mindlayers.training._optimizer import tensors_in
 from mindlayers.training._order import Layout
@@ -24,7 +25,9 @@ if TYPE_CHECKING:
 def validation_samples(validation: Any) -> Samples | None:
     if validation is None:
         return None
-    pair = isinstance(validation, tuple) and len(validation) == 2
+    pair = isinstance(validation, tuple | list) and len(validation) == 2
+    if pair and isinstance(validation, list):  # or else a data set of two items
+        pair = not isinstance(validation[1], tuple | list)
     x, y = validation if pair else (validation, None)
     return labelled(x, y, "validation ")
 
@@ -41,6 +44,10 @@ def check(fit: Fit, scan_labels: bool, new_epoch: bool) -> None:
     if layout.batch_size == 1 or (reaches_last and layout.size % layout.batch_size == 1):
         check_single_row(trainer.model, fit.samples)
     _check_checkpoint(fit)
+    parameters = [*trainer.model.parameters(), *trainer.loss.parameters()]
+    if not any(parameter.trainable for parameter in parameters):
+        message = "the model has no trainable parameter, so fit() will not change it"
+        warnings.warn(message, MindLayersWarning, stacklevel=5)
 
 
 def _check_continuation(trainer: Trainer, layout: Layout) -> None:

@@ -7,9 +7,6 @@ one that nobody catches, aborts the job.
 
 import atexit
 import os
-import signal
-import sys
-import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -24,7 +21,8 @@ from mindlayers._dtypes import Array
 from mindlayers._errors import DeviceError, InputError, MindLayersError, SettingError
 from mindlayers.compat import threads
 from mindlayers.training._divergence import DivergedError
-from mindlayers.training._ranks import ALONE, Ranks, launched_count
+from mindlayers.training._job import abort, abort_on_uncaught_errors, launched_count
+from mindlayers.training._ranks import ALONE, Ranks
 from mindlayers.training._slots import note_change
 
 T = TypeVar("T")
@@ -54,29 +52,6 @@ def world() -> Ranks:
             "use the mpiexec of the MPI library that mpi4py loads"
         )
     return ALONE if count == 1 else _World()
-
-
-@cache
-def abort_on_uncaught_errors() -> None:
-    """Otherwise the failed rank waits in MPI_Finalize for ranks that are waiting for it."""
-    earlier = sys.excepthook
-
-    def hook(kind: type[BaseException], error: BaseException, trace: Any) -> None:
-        earlier(kind, error, trace)
-        _abort(error)
-
-    sys.excepthook = hook
-
-
-def _abort(error: BaseException) -> None:
-    library = sys.modules.get("mpi4py.MPI")
-    if library is None or not library.Is_initialized() or library.Is_finalized():
-        return
-    rank = library.COMM_WORLD.rank
-    print(f"rank {rank} ends the job: {type(error).__name__}: {error}", file=sys.stderr, flush=True)
-    sys.stdout.flush()
-    time.sleep(0.2)  # lets the launcher pass the message on
-    library.COMM_WORLD.Abort(128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1)
 
 
 class _World(Ranks):
@@ -135,7 +110,7 @@ class _World(Ranks):
             raise  # on every rank at once
         except BaseException as error:
             traceback.print_exception(error)
-            _abort(error)
+            abort(error)
             raise
         finally:
             threads.set_threads(chosen)

@@ -48,13 +48,24 @@ def check_data(model: Layer, scorer: Scorer, samples: Samples, scan_labels: bool
     rows = np.arange(min(_TRIAL_ROWS, samples.size))
     columns = list(samples.take(rows))
     inputs, targets = samples.split(columns)
-    outputs = apply(model, inputs)
+    with _on_trial(len(rows)):
+        outputs = apply(model, inputs)
     if scan_labels:
         for place, value, row in _suspects(samples, columns[samples.input_count :]):
             fault = _fault(scorer, samples, outputs, columns, place, value)
             if fault is not None:
                 raise InputError(f"{samples.names[place]}, row {row}: {fault}")
-    scorer.totals(outputs, targets, len(rows))
+    with _on_trial(len(rows)):
+        scorer.totals(outputs, targets, len(rows))
+
+
+@contextmanager
+def _on_trial(rows: int) -> Iterator[None]:
+    """Say why an error speaks of a batch size that the user did not choose."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{error} (in a trial on the first {rows} of the rows)") from None
 
 
 def _fault(

@@ -6,6 +6,9 @@ from typing import Any
 
 from mindlayers._errors import printable
 
+_RUNNING = "{desc} {bar:16} {n_fmt}/{total_fmt} [{elapsed}<{remaining}]{postfix}"
+_ENDED = "{desc} [{elapsed}]{postfix}"
+
 
 def describe(scores: Mapping[str, float]) -> str:
     return ", ".join(f"{printable(name)} {value:.4g}" for name, value in scores.items())
@@ -26,7 +29,7 @@ class Progress:
                 initial=done,
                 total=total,
                 dynamic_ncols=True,
-                bar_format="{desc} {bar:16} {n_fmt}/{total_fmt} [{elapsed}<{remaining}]{postfix}",
+                bar_format=_RUNNING,
             )
 
     def advance(self, scores: Callable[[], Mapping[str, float]]) -> None:
@@ -36,6 +39,8 @@ class Progress:
     def close(self, scores: Mapping[str, float] | None = None) -> None:
         if self._bar is not None:
             if scores is not None:
+                # The scores take the bar's place, and may wrap: they are drawn only once.
+                self._bar.bar_format, self._bar.dynamic_ncols, self._bar.ncols = _ENDED, False, None
                 self._bar.set_postfix_str(describe(scores), refresh=False)
             self._bar.close()
             self._bar = None

@@ -9,6 +9,7 @@ from typing import TypeVar
 from mindlayers._core.tensor import Tensor
 from mindlayers._dtypes import Array
 from mindlayers.training._configured import checked_argument
+from mindlayers.training._job import launched_count
 
 T = TypeVar("T")
 
@@ -67,11 +68,3 @@ def rank() -> int:
     from mindlayers.training._mpi import mpi
 
     return int(mpi().COMM_WORLD.rank)
-
-
-def launched_count() -> int:
-    """How many ranks the launcher says that it started."""
-    for name in ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE"):
-        if os.environ.get(name, "").isdecimal():
-            return int(os.environ[name])
-    return 1

@@ -25,7 +25,7 @@ from mindlayers.training._fit import Fit
 from mindlayers.training._optimizer import Optimizer, tensors_in
 from mindlayers.training._order import Layout
 from mindlayers.training._progress import Progress
-from mindlayers.training._ranks import ALONE, launched_count, ranks_for
+from mindlayers.training._ranks import ALONE, ranks_for
 from mindlayers.training._samples import labelled
 from mindlayers.training._schedules import improves, monitored
 from mindlayers.training._scores import Metrics, Scorer
@@ -85,10 +85,6 @@ class Trainer(Configured, Counted, type="Trainer"):
         self._start_counting()
         for part in self._owned():
             part._add_owner(self)
-        if launched_count() > 1:
-            from mindlayers.training._mpi import abort_on_uncaught_errors
-
-            abort_on_uncaught_errors()
 
     def _validate(self) -> None:
         Scorer(self.loss, self.metrics)

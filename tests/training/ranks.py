@@ -167,6 +167,12 @@ def fails_before_fit():
     trainer.fit(*runs.data(), distributed=True)
 
 
+def fails_before_mpi_starts():
+    if "1" in (os.environ.get("PMI_RANK"), os.environ.get("OMPI_COMM_WORLD_RANK")):
+        _fail()
+    runs.trainer().fit(*runs.data(), distributed=True)
+
+
 def exits_between_fits():
     trainer = runs.trainer()
     trainer.fit(*runs.data(), distributed=True)

@@ -36,7 +36,7 @@ def changed(array, **values):
         ((X[:, :4], Y), {}, "Linear.*expected an input of shape"),
         (([*zip(X, Y), (X[0, :3], 1)],), {}, r"x, row 43: expected shape \(5,\)"),
         ((X, Y), {"validation": (X, changed(Y, r9=5))}, "validation y, row 9"),
-        ((X, Y), {"validation": (X, Y[:3])}, "validation y to have 43 rows"),
+        ((X, Y), {"validation": [X, Y[:3]]}, "validation y to have 43 rows"),
         ((X, Y), {"batch_size": 0}, "batch_size: expected an integer"),
         ((X, Y), {"epochs": 1.5}, "epochs: expected an integer"),
         ((X, Y), {"batch_size": 50, "drop_last": True}, "one whole batch"),
@@ -74,6 +74,12 @@ def test_a_last_batch_of_one_row_is_refused_at_the_start_if_the_model_needs_two(
 def test_bad_settings(settings, message):
     with pytest.raises(ml.MindLayersError, match=message):
         runs.trainer(**settings).fit(X, Y)
+
+
+def test_a_frozen_model_gets_a_warning():
+    with pytest.warns(ml.MindLayersWarning, match="no trainable parameter") as caught:
+        runs.trainer(model=runs.network().freeze()).fit(X, Y)
+    assert caught[0].filename == __file__
 
 
 def test_a_run_that_cannot_be_saved_does_not_start(tmp_path):

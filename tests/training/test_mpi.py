@@ -79,6 +79,7 @@ def test_bad_input_is_raised_on_every_rank(job):
     [
         ("fails_in_a_step", "rank 1 ends the job: OSError: the disk went away"),
         ("fails_before_fit", "rank 1 ends the job: OSError: the disk went away"),
+        ("fails_before_mpi_starts", "OSError: the disk went away"),
         ("exits_between_fits", "but rank 1 has exited"),
         ("saves_without_the_first", "rank 0, which writes, did not"),
         ("is_killed", "signal 9"),

@@ -8,6 +8,7 @@ import pytest
 import mindlayers as ml
 from mindlayers import layers as L
 from mindlayers import training as T
+from mindlayers.models import _fashion_mnist
 from tests.training import runs
 
 FIT = {"epochs": 3, "batch_size": 8, "validation": runs.data(9, seed=1)}
@@ -57,6 +58,27 @@ def test_any_stop_resumes_to_the_same_file_in_a_new_process(tmp_path):
         whole = (tmp_path / f"{name}.whole").read_bytes()
         for stop in STOPS:
             assert (tmp_path / f"{name}{stop}.json").read_bytes() == whole, (name, stop)
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_convolutional_run_resumes_exactly(threads, tmp_path):
+    images = np.random.default_rng(0).random((150, 1, 28, 28), np.float32)
+
+    def fit(trainer, steps):
+        trainer.fit(images, np.arange(150) % 10, batch_size=64, max_steps=steps)
+        trainer.save(tmp_path / "run.json")
+        return (tmp_path / "run.json").read_bytes()
+
+    def start():
+        ml.seed(0)
+        return runs.trainer(model=_fashion_mnist.network())
+
+    ml.set_threads(threads)
+    try:
+        whole = fit(start(), 4)
+        assert fit(start(), 2) != whole == fit(T.Trainer.load(tmp_path / "run.json"), 4)
+    finally:
+        ml.set_threads(None)
 
 
 LOOP = """
