@@ -52,9 +52,9 @@ class Tagger(nn.Module):
         super().__init__()
         self.words = nn.Embedding(20, 6)
         self.lstm = nn.LSTM(6, 5, 2, batch_first=True, bidirectional=True)
-        self.gru = nn.GRU(10, 4, batch_first=True)
-        self.mix = nn.Conv1d(4, 4, 3, padding=1)
-        self.head = nn.Linear(4, 3)
+        self.gru = nn.GRU(10, 96, batch_first=True)  # too large for the exporter to rearrange
+        self.mix = nn.Conv1d(96, 96, 3, padding=1)
+        self.head = nn.Linear(96, 3)
 
     def forward(self, ids):
         y, (_, cell) = self.lstm(self.words(ids))

@@ -1,4 +1,4 @@
-"""Running ONNX's own node cases. `python -m tests.onnx_import.node_cases` rewrites the docs' table."""
+"""Running ONNX's own node cases. As a program, this rewrites the table in docs/onnx.md."""
 
 import pickle
 import warnings

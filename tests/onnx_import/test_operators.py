@@ -183,3 +183,15 @@ def test_attention_with_a_cache_and_free_lengths():
             graph.predict(**inputs), ReferenceEvaluator(model).run(None, inputs)
         ):
             np.testing.assert_allclose(ours, theirs, atol=1e-5)
+
+
+def test_a_recurrent_module_assembled_twice_is_one_layer():
+    text = """(float[steps, n, 3] x) => (float[] y) {
+        front = Constant<value_ints = [0]>()
+        w1 = Unsqueeze(w, front) r1 = Unsqueeze(r, front)
+        first, last = RNN<hidden_size = 3>(x, w1, r1)
+        w2 = Unsqueeze(w, front) r2 = Unsqueeze(r, front) y = RNN<hidden_size = 3>(last, w2, r2)
+    }"""
+    graph = checked(model_of(text, w=(3, 3), r=(3, 3)), normal(5, 2, 3))
+    assert steps(graph).count("RNN") == 2
+    assert len(graph.parameters()) == 2

@@ -100,7 +100,7 @@ class Call:
         return tensor
 
     def operands(self, *positions: int) -> list[Any]:
-        """Inputs of one type, with single constants as bare numbers, which read better in a file."""
+        """Inputs of one type, with single constants as bare numbers, which read better."""
         values = [self.input(position) for position in positions or range(len(self.inputs))]
         typed = any(isinstance(value, Tensor) for value in values)
         return [

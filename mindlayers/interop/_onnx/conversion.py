@@ -156,7 +156,7 @@ class Conversion:
         elif schema is None:
             yield f"opset {opset} has no such operator"
         elif oldest is not None and schema.version < oldest.version:
-            yield f"its definition of opset {opset} is not supported; export with {OLDEST_OPSET} or later"
+            yield f"its definition of opset {opset} is not supported; use {OLDEST_OPSET} or later"
         elif node.faults:
             yield from node.faults
         else:

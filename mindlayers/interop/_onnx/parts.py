@@ -15,7 +15,7 @@ from mindlayers.interop._onnx.tensors import is_made_up
 _WEIGHT_SUFFIX = re.compile(
     r"(.+?)[._/](weights?|bias(es)?|kernel|gamma|beta|scale|running_mean|running_var|[wWbB])"
 )
-_BLOCK = 64
+_BLOCK = 16
 
 
 class Parts:

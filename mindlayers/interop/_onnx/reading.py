@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, ValueInfoProto
 
 from mindlayers._errors import FormatError
@@ -24,7 +23,7 @@ from mindlayers.interop._onnx.model import (
     Unsupported,
     dtype_named,
 )
-from mindlayers.interop._onnx.wire import lift_weights
+from mindlayers.interop._onnx.wire import parse
 
 _STANDARD_DOMAINS = ("", "ai.onnx")
 _TENSOR_ATTRIBUTES = {AttributeProto.TENSOR: "t", AttributeProto.SPARSE_TENSOR: "sparse_tensor"}
@@ -48,14 +47,7 @@ def read_file(path: Path) -> Model:
         for magic, what in _OTHER_FORMATS.items():
             if start.startswith(magic):
                 raise FormatError(f"expected an ONNX model, found {what}")
-        try:
-            remainder, weights = lift_weights(file, size)
-            proto = onnx.load_model_from_string(remainder)
-        except DecodeError as error:
-            raise FormatError(
-                f"expected an ONNX model, found a file that is cut short, damaged or of another "
-                f"kind: {error}"
-            ) from None
+        proto, weights = parse(file, size)
     return read_proto(proto, path, weights)
 
 
@@ -173,7 +165,7 @@ def _size(axis: Any) -> int | str | None:
 
 
 def _scope(node: NodeProto) -> str:
-    """The module that a node came from, which each of PyTorch's exporters records in its own way."""
+    """The module that a node came from, as either of PyTorch's exporters records it."""
     for entry in node.metadata_props:
         if entry.key == "pkg.torch.onnx.name_scopes":
             return str(["", *re.findall(r"'([^']*)'", str(entry.value))[:-1]][-1])

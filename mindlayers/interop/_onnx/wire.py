@@ -8,9 +8,11 @@ from collections.abc import Iterator
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 from numpy.typing import NDArray
-from onnx import GraphProto, ModelProto, TensorProto
+from onnx import GraphProto, ModelProto, TensorProto, load_model_from_string
+
+from mindlayers._errors import FormatError
 
 _PATH = (
     ModelProto.GRAPH_FIELD_NUMBER,
@@ -28,7 +30,7 @@ class _Field(NamedTuple):
     end: int
 
 
-def lift_weights(file: BinaryIO, size: int) -> tuple[bytes, list[NDArray[Any] | None]]:
+def parse(file: BinaryIO, size: int) -> tuple[ModelProto, list[NDArray[Any] | None]]:
     """The model without its initializers' raw data, and that data for each one that has any."""
     weights: list[NDArray[Any] | None] = []
 
@@ -46,7 +48,13 @@ def lift_weights(file: BinaryIO, size: int) -> tuple[bytes, list[NDArray[Any] | 
                 kept += [_encoded(field.key), _encoded(len(inner)), inner]
         return b"".join(kept)
 
-    return remainder(0, size, 0), weights
+    try:
+        return load_model_from_string(remainder(0, size, 0)), weights
+    except DecodeError as error:
+        raise FormatError(
+            "expected an ONNX model, found a file that is cut short, damaged or of another kind: "
+            f"{error}"
+        ) from None
 
 
 def _fields(file: BinaryIO, start: int, end: int) -> Iterator[_Field]:

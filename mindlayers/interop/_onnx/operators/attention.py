@@ -66,7 +66,7 @@ def _mask(call: Call, query: Tensor, keys: Any, already_causal: bool) -> Tensor 
         offset = call.tensor(_PAST_KEY).shape[2]
     elif call.has(_LENGTHS):
         lengths = lined_up(call.tensor(_LENGTHS), 0, 4)
-        offset = lengths - queries  # type: ignore[assignment]
+        offset = lengths - queries
         allowed.append(ops.less(columns, lengths))
     ahead = columns - (positions(queries, 0, 2) + offset)
     if call["is_causal"] and not already_causal:

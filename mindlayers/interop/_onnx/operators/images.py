@@ -62,7 +62,8 @@ def _resize(call: Call) -> Any:
         return x
     y = ops.resize(
         x,
-        **{"size" if sizes else "scale": tuple(targets)},
+        size=tuple(targets) if sizes else None,
+        scale=None if sizes else tuple(targets),
         axes=tuple(axes),
         method=_METHODS[call["mode"]],  # type: ignore[arg-type]
         exclude_outside=bool(call["exclude_outside"]),

@@ -1,9 +1,11 @@
 """RNN, GRU and LSTM. ONNX puts time first, and orders the gates in its own way."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from mindlayers import layers, ops
 from mindlayers._core.tensor import Tensor
@@ -54,14 +56,30 @@ def _recurrent(call: Call) -> Any:
     count = 2 if call["direction"] == "bidirectional" else 1
     options = [_options(call, direction) for direction in range(count)]
     as_layer = call["direction"] != "reverse" and options[0] == options[-1] and not call.folding
-    if as_layer and all(call.rearranged(i, "own", np.asarray) for i in _WEIGHTS if call.has(i)):
-        y, *last = _by_layer(call, x, first, count, options[0])
+    inputs = [_assembled(call, v) if i in _WEIGHTS else v for i, v in enumerate(call.inputs)]
+    whole = replace(call, inputs=inputs)
+    if as_layer and all(whole.rearranged(i, "own", np.asarray) for i in _WEIGHTS if call.has(i)):
+        y, *last = _by_layer(whole, x, first, count, options[0])
     else:
         y, *last = _by_ops(call, x, first, options)
     if call["layout"]:
         return y, *map(batch_first, last)
     # Made known as a transpose, so that the one that exporters add next cancels it.
     return call.conversion.spelt_out(call, "Transpose", y, perm=(1, 2, 0, 3)), *last
+
+
+def _assembled(call: Call, value: Value) -> Value:
+    """A weight that PyTorch's exporter puts together from slices of its own, worked out now."""
+    made = call.source(value, "Concat", "Reshape", "Slice", "Transpose", "Unsqueeze")
+    parts = [_assembled(call, part) for part in made.inputs] if made else []
+    given: list[Any] = [part for part in parts if part is not None]
+    if made is None or not all(isinstance(part, Known) and not part.is_free for part in given):
+        return value
+    (result,) = call.conversion.fold(replace(made, inputs=parts))
+    # A module that is applied twice is put together twice, and has to come out as one layer.
+    form = f"assembled {result.shape} {xxhash.xxh3_128_hexdigest(result.array.tobytes())}"
+    assembled: Known = given[0].forms.setdefault(form, result)
+    return assembled
 
 
 def _is_zero(call: Call, state: Value) -> bool:
@@ -102,7 +120,7 @@ def _weights(call: Call, stored: list[Any], direction: int) -> dict[str, Any]:
 def _by_layer(
     call: Call, x: Tensor, first: dict[str, Tensor], count: int, options: dict[str, Any]
 ) -> list[Tensor]:
-    stored = [call.input(i).array if call.has(i) else None for i in _WEIGHTS]
+    stored: list[Any] = [call.input(i).array if call.has(i) else None for i in _WEIGHTS]
     (*_, features), size = stored[0].shape, stored[1].shape[-1]
     key = f"layer with {[id(call.input(i)) for i in _WEIGHTS]} and {options}"
     if key not in (made := call.input(1).forms):

@@ -70,7 +70,7 @@ def _running_total(call: Call) -> Any:
     y = ops.flip(x, axis) if call["reverse"] else x
     if call["exclusive"]:
         shifts = for_every_axis([1], [axis], x.shape, 0)
-        pads = [(n, -n if fixed(n) else ops.negative(n)) for n in shifts]
+        pads: Any = [(n, -n if fixed(n) else ops.negative(n)) for n in shifts]
         y = ops.pad(y, pads, value=0 if is_sum else 1)
     y = cast((ops.cumsum if is_sum else ops.cumprod)(y, axis), x.dtype)
     return ops.flip(y, axis) if call["reverse"] else y

@@ -136,7 +136,7 @@ def _pad(call: Call) -> Any:
     sides = amounts[:half], amounts[half:]
     if axes is not None or x._shape is not None:
         everywhere = range(x.ndim) if axes is None else axes
-        sides = tuple(for_every_axis(side, everywhere, x.shape, 0) for side in sides)  # type: ignore[assignment]
+        sides = tuple(for_every_axis(side, everywhere, x.shape, 0) for side in sides)
     pads = list(zip(*sides, strict=True))
     while pads and fixed(*pads[0]) and pads[0] == (0, 0):
         del pads[0]
