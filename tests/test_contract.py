@@ -3,7 +3,7 @@
 import pytest
 
 import mindlayers as ml
-from mindlayers._core.op import OPS
+from mindlayers._core.op import OPS, Op
 from mindlayers._core.registry import LAYER_TYPES, is_built_in
 from mindlayers._core.tracing import trace
 from mindlayers._core.walk import layers_in
@@ -31,6 +31,8 @@ def test_every_layer_has_a_case():
 def test_every_op_has_a_case():
     reached = set()
     for case in CASES:
+        if isinstance(model := case.build(), ml.Graph):  # a trace folds sizes that are known
+            reached.update(s.target.name for s in model.program.steps if isinstance(s.target, Op))
         for training in False, True:
             try:
                 steps = trace(case.build(), case.inputs, training=training).program.steps
