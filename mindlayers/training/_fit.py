@@ -114,6 +114,9 @@ class Fit:
 
     def _agree(self, weight: float) -> float:
         """Add up the ranks' weights, and stop if any of them was asked to."""
+        if self.ranks.count == 1:
+            self._stopped = self.stop_wanted or bool(self.signals.received)
+            return weight
         signals = [float(self.signals.received == number) for number in STOP_SIGNALS]
         weight, stop, *signals = self.ranks.add_numbers([weight, self.stop_wanted, *signals])
         for number, count in zip(STOP_SIGNALS, signals):

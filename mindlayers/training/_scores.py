@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from mindlayers import layers
-from mindlayers._backends import current_backend
+from mindlayers._backends import HOST, current_backend
 from mindlayers._core import scope
 from mindlayers._core.layer import Layer
 from mindlayers._core.structure import map_leaves
@@ -50,10 +50,12 @@ class Scorer:
         """The loss, which a tape may be recording, and the totals."""
         tensors = map_leaves(as_tensor, targets)  # so that each is uploaded once
         loss, totals = self.loss_of(outputs, tensors), self.zeros()
-        with scope.using(scope.tape, None), np.errstate(all="ignore"):
-            totals[0], totals[1] = _total(self.loss, loss, weight), weight
-            for place, measure in enumerate(self._measures, 1):
-                totals[2 * place], totals[2 * place + 1] = measure(outputs, tensors, targets, rows)
+        totals[0], totals[1] = _total(self.loss, loss, weight), weight
+        if self._measures:
+            with scope.using(scope.tape, None), np.errstate(all="ignore"):
+                for place, measure in enumerate(self._measures, 1):
+                    found = measure(outputs, tensors, targets, rows)
+                    totals[2 * place], totals[2 * place + 1] = found
         return loss, totals
 
     def totals(self, outputs: Any, targets: Any, rows: int) -> Array:
@@ -74,8 +76,10 @@ def _weight(layer: Layer, targets: Any, rows: int) -> float:
 
 
 def _total(layer: Layer, value: Tensor, weight: float) -> Array:
-    array = value._on(current_backend()).reshape(()).astype(np.float64)
-    return array if getattr(layer, "reduction", None) == "sum" else array * weight
+    backend = current_backend()
+    array = value._on(backend)
+    total = array.item() if backend is HOST else array.reshape(()).astype(np.float64)
+    return total if getattr(layer, "reduction", None) == "sum" else total * weight
 
 
 def _scalar(layer: Layer, outputs: Any, targets: Any) -> Tensor:

@@ -77,7 +77,8 @@ class Stepper:
             (optimizer._steps, optimizer._updates),
             [statistic._on(backend) for statistic in self._statistics],
         )
-        at_once = backend is HOST or not isinstance(optimizer, Descent)
+        searches = not isinstance(optimizer, Descent)  # only a line search uses the loss's value
+        at_once = backend is HOST or searches
         firsts: list[Array] = []
 
         def evaluate() -> Outcome:
@@ -88,10 +89,9 @@ class Stepper:
                     self._halt_unless_finite(totals)
                 elif not math.isfinite(loss := to_host(totals)[0]):
                     raise LossNotFinite(loss)
-            summed = self._scorer.sums or not part.whole_weight
-            mean = totals[:1] if summed or not at_once else totals[:1] / part.whole_weight
             weight = 1.0 if self._scorer.sums else part.whole_weight
-            return Outcome(Tensor._wrap(mean), gradients, weight, self._halted)
+            value = totals[:1] / weight if searches and weight else totals[:1]
+            return Outcome(Tensor._wrap(value, "float64"), gradients, weight, self._halted)
 
         try:
             optimizer._minimize(evaluate)
