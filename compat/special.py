@@ -58,14 +58,15 @@ _ARTANH = (
 )
 _ARTANH_OF_ERF = tuple(c * 2 ** (6.5 - i) for i, c in enumerate(_ARTANH))
 
-# normal_cdf(-x) ** (-1 / 16) for x >= 0: a minimax fit that gives the tail to 3e-7.
+# normal_cdf(-x) ** (-1 / 16) for x >= 0: a minimax fit that gives the tail to 7e-8.
 _ROOT_OF_TAIL = (
-    6.255113694e-06,
-    4.637656489e-05,
-    5.203526434e-05,
-    0.003408590156,
-    0.02208370106,
-    0.05207420551,
+    7.053975508e-07,
+    -4.686974729e-07,
+    7.089569807e-05,
+    9.05935064e-06,
+    0.003445719275,
+    0.02206938761,
+    0.05207596879,
     2 ** (1 / 16),
 )
 
