@@ -1,0 +1,250 @@
+"""From a traced program to ONNX nodes: types, shapes and names around each op's rule."""
+
+from typing import Any
+
+import numpy as np
+
+from mindlayers._core.dims import Dim, Shape
+from mindlayers._core.layer import Layer
+from mindlayers._core.op import Op
+from mindlayers._core.parameter import Parameter
+from mindlayers._core.program import Step, Trace, Value
+from mindlayers._core.structure import leaves, map_leaves, named_leaves
+from mindlayers._core.symbolic import Spec
+from mindlayers._core.tensor import Tensor
+from mindlayers._core.walk import walk
+from mindlayers._dtypes import COMPLEXES, HALVES, INTEGERS
+from mindlayers._errors import FormatError, TraceError, printable
+from mindlayers.interop._onnx_export import (
+    complexes,
+    elementwise,
+    indexing,
+    losses,
+    networks,
+    recurrent,
+    reductions,
+    resizing,
+    shaping,
+    windows,
+)
+from mindlayers.interop._onnx_export.complexes import Pair
+from mindlayers.interop._onnx_export.inputs import Signature
+from mindlayers.interop._onnx_export.wires import MADE_UP, Builder, Rules, Unexportable, Wire
+
+_FAMILIES = (
+    complexes, elementwise, indexing, losses, networks, recurrent, reductions, resizing, shaping,
+    windows,
+)  # fmt: skip
+RULES: Rules = {name: rule for family in _FAMILIES for name, rule in family.RULES.items()}
+
+# These stay in float16, as do ops that only move values. The rest compute in float32 and round.
+_SAFE_IN_FLOAT16 = {
+    *("conv", "conv_transpose", "linear", "matmul", "layer_norm", "softmax", "astype"),
+    *("add", "subtract", "multiply", "relu", "gelu", "silu", "sigmoid", "tanh"),
+}
+# Settings that may be floats which the graph computes.
+_COMPUTED = {("arange", "start"), ("arange", "stop"), ("arange", "step"), ("resize", "scale")}
+_MOST_LISTED = 5
+_NO_COMPLEX = "ONNX Runtime has no complex tensors, so pass the real and imaginary parts apart"
+
+
+def lower(model: Layer, signature: Signature) -> Builder:
+    return _Lowering(model, signature.trace(model)).graph(signature.names)
+
+
+class _Lowering:
+    def __init__(self, model: Layer, traced: Trace) -> None:
+        self.model, self.traced = model, traced
+        self.builder = Builder()
+        self.paths = {id(part): path for path, part in walk(model)}
+        self.values: dict[int, Wire | Pair] = {}
+        self.stored: dict[int, Wire | Pair] = {}
+        self.faults: dict[str, dict[str, None]] = {}  # for each reason, the places
+
+    def graph(self, input_names: list[str]) -> Builder:
+        for index, (name, spec) in enumerate(zip(input_names, self.traced.specs)):
+            self._input(index, name, spec)
+        for step, node in zip(self.traced.program.steps, self.traced.nodes):
+            assert isinstance(step.target, Op) and node.dtype is not None
+            layer = next((x for x in reversed(node.layers) if id(x) in self.paths), self.model)
+            self.builder.scope = path = self.paths[id(layer)]
+            try:
+                self._step(step.target, step, node.dtype)
+            except (Unexportable, TraceError) as error:
+                place = layer._describe() + (f" at {path!r}" if path else "")
+                self._refuse(f"{step.target.name}: {error}", place)
+                self._carry_on(step)
+        self.builder.scope = ""
+        for name, leaf in self._named_outputs():
+            self._output(name, leaf)
+        if self.faults:
+            raise FormatError("cannot be exported:\n" + "\n".join(self._fault_lines()))
+        return self.builder
+
+    def _refuse(self, reason: str, place: str) -> None:
+        self.faults.setdefault(reason, {})[place] = None
+
+    def _fault_lines(self) -> list[str]:
+        lines = []
+        for reason, places in self.faults.items():
+            more = len(places) - _MOST_LISTED
+            listed = ", ".join([*places][:_MOST_LISTED]) + f" and {more} more" * (more > 0)
+            lines.append(printable(f"  {reason} ({listed})"))
+        return lines
+
+    def _carry_on(self, step: Step) -> None:
+        """Stand in for the results of a refused step, so that later faults are found too."""
+        for result in leaves(step.results):
+            self._stand_in(result.index, self.traced.specs[result.index])
+
+    def _stand_in(self, index: int, spec: Spec) -> None:
+        if spec.shape is not None:
+            self.values[index] = complexes.cast(Wire(self.builder, "bool", spec.shape), spec.dtype)
+
+    def _input(self, index: int, name: str, spec: Spec) -> None:
+        assert spec.shape is not None
+        wire = Wire(self.builder, _outside(spec.dtype), spec.shape)
+        wire.name = name
+        self.builder.inputs.append(wire)
+        for axis, size in enumerate(spec.shape):
+            if isinstance(size, Dim) and isinstance(size.expression, str):
+                self.builder.axes.setdefault(size.expression, wire.size(axis))
+        if spec.dtype in COMPLEXES:
+            self._refuse(_NO_COMPLEX, f"input {name!r}")
+            self._stand_in(index, spec)
+        else:
+            self.values[index] = wire.to(spec.dtype)
+
+    def _named_outputs(self) -> list[tuple[str, Any]]:
+        outputs = self.traced.program.outputs
+        found = [(path, leaf) for path, leaf in named_leaves(outputs) if leaf is not None]
+        if not found:
+            raise FormatError("cannot be exported: expected an output, found none")
+        if isinstance(outputs, dict):
+            return [(path or "output", leaf) for path, leaf in found]
+        match self.model.metadata:
+            case {"onnx": {"outputs": [*names]}} if len(names) == len(found):
+                return [(str(name) or "output", leaf) for name, (_, leaf) in zip(names, found)]
+        single = len(found) == 1
+        return [("output" if single else f"output_{i}", leaf) for i, (_, leaf) in enumerate(found)]
+
+    def _output(self, name: str, leaf: Any) -> None:
+        if not isinstance(leaf, Value | Tensor | Dim | int | float | complex):
+            self._refuse(f"expected a tensor, found {type(leaf).__name__}", f"output {name!r}")
+        elif self._exists(leaf):
+            wire = self._wire(leaf)
+            if isinstance(wire, Pair):
+                self._refuse(_NO_COMPLEX, f"output {name!r}")
+            else:
+                self.builder.outputs.append((name, wire.to(_outside(wire.dtype))))
+
+    def _exists(self, leaf: Any) -> bool:
+        return not isinstance(leaf, Value) or leaf.index in self.values
+
+    def _wire(self, leaf: Any) -> Wire | Pair:
+        if isinstance(leaf, Value):
+            return self.values[leaf.index]
+        if isinstance(leaf, Dim):
+            return self.builder.scalar(leaf)
+        if not isinstance(leaf, Tensor):
+            return self._stored(np.asarray(leaf), None, "")
+        if id(leaf) not in self.stored:
+            name = self.paths.get(id(leaf), "parameter") if isinstance(leaf, Parameter) else ""
+            self.stored[id(leaf)] = self._stored(leaf._host_view(), leaf.dtype, name)
+        return self.stored[id(leaf)]
+
+    def _stored(self, array: Any, dtype: str | None, name: str) -> Any:
+        if array.dtype.kind == "c":
+            parts = ("real", "imag")
+            return Pair(
+                *(self._stored(getattr(array, p), None, name and f"{name}.{p}") for p in parts)
+            )
+        if not name:
+            return self.builder.constant(array, dtype)
+        wire = Wire(self.builder, dtype or array.dtype.name, array.shape, array)
+        wire.name = name
+        return wire
+
+    def _step(self, op: Op, step: Step, dtype: str) -> None:
+        if op.name not in RULES:
+            raise Unexportable("ONNX has no counterpart")
+        if not all(map(self._exists, leaves((step.args, step.kwargs)))):
+            return  # it follows from a step that is already refused
+        all_tensors = all(leaf is None or isinstance(leaf, Value | Tensor) for leaf in step.args)
+        stays = op.style == "movement" or (op.name in _SAFE_IN_FLOAT16 and all_tensors)
+        working = "float32" if dtype in HALVES and not (stays and dtype == "float16") else dtype
+        operands = [self._operand(op, *item, dtype, working) for item in enumerate(step.args)]
+        settings = {
+            name: map_leaves(lambda leaf, name=name: self._setting(op, name, leaf), value)  # type: ignore[misc]
+            for name, value in step.kwargs.items()
+        }
+        if any(isinstance(operand, Pair) for operand in operands):
+            made = complexes.apply(op, RULES[op.name], operands, settings)
+        else:
+            # An op with no operands gets a number instead, through which to reach the graph.
+            made = RULES[op.name](*(operands or [self.builder.scalar(0, working)]), **settings)
+        results = [result.index for result in leaves(step.results)]
+        shapes = [self.traced.specs[index].shape for index in results]
+        if None in shapes:
+            shapes = _late_shapes(op, operands, settings) or shapes
+        wires = made if isinstance(made, tuple | list) else [made]
+        for index, wire, shape in zip(results, wires, shapes, strict=True):
+            wire = complexes.cast(wire.shaped(shape), self.traced.specs[index].dtype)
+            if wire.sizes is None:
+                raise Unexportable("the number of axes of its result depends on the input")
+            self.values[index] = wire
+
+    def _operand(self, op: Op, position: int, leaf: Any, dtype: str, working: str) -> Any:
+        if leaf is None:
+            return None
+        wire = self._wire(leaf)
+        if position in op.exact:
+            return complexes.cast(wire, _outside(wire.dtype))
+        if isinstance(leaf, Value | Tensor) or op.style != "elementwise":
+            wire = complexes.cast(wire, dtype)
+        return complexes.cast(wire, working)
+
+    def _setting(self, op: Op, name: str, leaf: Any) -> Any:
+        """Integers that the graph computes become free sizes, which every rule can take."""
+        if not isinstance(leaf, Value | Tensor):
+            return leaf
+        wire = self._wire(leaf)
+        whole = wire.dtype in INTEGERS
+        if isinstance(wire, Pair) or not (whole or (op.name, name) in _COMPUTED):
+            raise Unexportable(f"expected a fixed {name}, found one that the model computes")
+        flat = wire.to("int64" if whole else "float64").reshape([-1])
+
+        def item(place: int) -> Any:
+            value = flat.cut(0, place, place + 1)
+            return self.builder.new_size(value) if whole else value.squeeze(0)
+
+        places = np.arange(np.prod([*map(int, wire.shape)], dtype=int)).reshape(wire.shape)
+        return _tuples(map_leaves(item, places.tolist()))
+
+
+def _tuples(value: Any) -> Any:
+    return tuple(map(_tuples, value)) if isinstance(value, list) else value
+
+
+def _outside(dtype: str) -> str:
+    """NumPy has no bfloat16, so as with `predict` it comes and goes as float32."""
+    return "float32" if dtype == "bfloat16" else dtype
+
+
+def _late_shapes(op: Op, operands: list[Any], settings: dict[str, Any]) -> list[Any] | None:
+    """Shapes that the trace lacks, now that every rank is known. None if the rule must say."""
+    if any(isinstance(leaf, Wire) for leaf in leaves(settings)):
+        return None
+    try:
+        found = op.shape(*(x and x.shape for x in operands), **settings)
+    except TraceError:
+        return None
+    if found is None:
+        return None
+    # Shape rules take free sizes to be positive, which a computed setting need not be.
+    doubtful = any(MADE_UP in str(leaf) for leaf in leaves(settings))
+
+    def trusted(shape: Shape) -> Shape:
+        return tuple(None if doubtful and MADE_UP in str(size) else size for size in shape)
+
+    return list(map(trusted, found if isinstance(found, list) else [found]))

@@ -1,0 +1,185 @@
+"""Writing a graph to its file.
+
+A protocol buffer would hold two more copies of the weights, so they go from their arrays straight
+into the file, around messages that are encoded without them.
+"""
+
+import json
+import os
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any, BinaryIO
+
+from onnx import GraphProto, ModelProto, TensorProto, helper
+
+from mindlayers import __version__
+from mindlayers._core.dims import Dim, count
+from mindlayers._core.layer import Layer
+from mindlayers._core.symbolic import UNNAMED_AXIS
+from mindlayers._dtypes import stored_size
+from mindlayers._errors import FormatError
+from mindlayers.interop._onnx_export.wires import MADE_UP, Builder, Node, Wire, element_type
+from mindlayers.serialization.atomic import atomic_write
+from mindlayers.serialization.tensors import host_chunks, pack
+
+OPSET, IR_VERSION = 20, 9
+LARGEST_FILE = 2**31 - 1  # the limit of a protocol buffer
+_SMALLEST_EXTERNAL = 1024  # shape inference has to read small constants
+_ALIGNMENT = 4096  # so that a runtime can map the weights into memory
+
+_Piece = bytes | Wire  # a wire stands for the bytes of its array
+
+
+class _Names:
+    def __init__(self) -> None:
+        self._taken: set[str] = set()
+        self._counts: Counter[str] = Counter()
+
+    def unique(self, stem: str) -> str:
+        name = stem = stem.encode(errors="backslashreplace").decode()
+        while name in self._taken:
+            self._counts[stem] += 1
+            name = f"{stem}_{self._counts[stem]}"
+        self._taken.add(name)
+        return name
+
+
+def write(builder: Builder, model: Layer, path: str) -> None:
+    graph, tensors = _graph(builder, model.name or type(model).__name__)
+    header = _header(model)
+    pieces = _pieces(header, graph, tensors)
+    with atomic_write(path) as file:
+        if _length(pieces) <= LARGEST_FILE:
+            _emit(file, pieces)
+            return
+        # Both files are complete before either takes its place.
+        with atomic_write(f"{path}.data") as data:
+            for tensor, wire in tensors:
+                if _length([wire]) >= _SMALLEST_EXTERNAL:
+                    _store_outside(tensor, wire, data, f"{os.path.basename(path)}.data")
+            _emit(file, _pieces(header, graph, tensors))
+            file.flush()
+
+
+def _graph(builder: Builder, title: str) -> tuple[GraphProto, list[tuple[TensorProto, Wire]]]:
+    """The graph, and apart from it the initializers, still without their data."""
+    namer = _Names()
+    names = {wire: namer.unique(wire.name) for wire in builder.inputs}
+    nodes, outputs = list(builder.nodes), []
+    for name, wire in builder.outputs:
+        if wire in names or wire.array is not None:
+            source, wire = wire, Wire(builder, wire.dtype, wire.shape)
+            nodes.append(Node("Identity", [source], [wire], {}, ""))
+        names[wire] = namer.unique(name)
+        outputs.append(wire)
+    nodes = _needed(nodes, outputs)
+    read = dict.fromkeys(wire for node in nodes for wire in node.inputs)
+    tensors = []
+    for stored in read:
+        if stored is not None and stored.array is not None:
+            names[stored] = name = namer.unique(stored.name or "constant")
+            kind = element_type(stored.dtype)
+            tensors.append((TensorProto(name=name, data_type=kind, dims=stored.shape), stored))
+    graph = GraphProto(name=_Names().unique(title))
+    for node in nodes:
+        label = namer.unique("/".join(["", *filter(None, (node.scope, node.operator))]))
+        for place, wire in enumerate(node.outputs):
+            names[wire] = names.get(wire) or namer.unique(f"{label}_output_{place}")
+        sources = [names[wire] if wire else "" for wire in node.inputs]
+        results = [names[wire] for wire in node.outputs]
+        graph.node.append(
+            helper.make_node(node.operator, sources, results, label, **node.attributes)
+        )
+    for listed, wires in (graph.input, builder.inputs), (graph.output, outputs):
+        for wire in wires:
+            sizes = list(map(_declared_size, wire.shape))
+            listed.append(
+                helper.make_tensor_value_info(names[wire], element_type(wire.dtype), sizes)
+            )
+    return graph, tensors
+
+
+def _needed(nodes: list[Node], outputs: list[Wire]) -> list[Node]:
+    wanted: set[Wire | None] = set(outputs)
+    kept = []
+    for node in reversed(nodes):
+        if wanted.intersection(node.outputs):
+            wanted.update(node.inputs)
+            kept.append(node)
+    return kept[::-1]
+
+
+def _declared_size(size: Any) -> int | str | None:
+    if not isinstance(size, Dim):
+        return int(size)
+    return None if MADE_UP in str(size) or UNNAMED_AXIS in str(size) else str(size)
+
+
+def _header(model: Layer) -> ModelProto:
+    header = ModelProto(
+        ir_version=IR_VERSION,
+        opset_import=[helper.make_opsetid("", OPSET)],
+        producer_name="mindlayers",
+        producer_version=__version__,
+    )
+    metadata = dict(model.metadata)
+    try:
+        if isinstance(metadata.get("onnx"), dict):  # what an imported file said of itself
+            imported = metadata.pop("onnx")
+            header.doc_string = str(imported.get("description", ""))
+            metadata = {**imported.get("properties", {}), **metadata}
+        for key, value in metadata.items():
+            text = value if isinstance(value, str) else json.dumps(value, default=_plain)
+            header.metadata_props.add(key=key, value=text)
+    except (TypeError, ValueError) as error:
+        raise FormatError(f"metadata: expected JSON values under names: {error}") from None
+    return header
+
+
+def _plain(value: Any) -> Any:
+    if not hasattr(value, "tolist"):
+        raise TypeError(f"found {type(value).__name__}")
+    return value.tolist()
+
+
+def _store_outside(tensor: TensorProto, wire: Wire, data: BinaryIO, location: str) -> None:
+    data.write(bytes(-data.tell() % _ALIGNMENT))
+    tensor.data_location = TensorProto.EXTERNAL
+    for key, value in ("location", location), ("offset", data.tell()), ("length", _length([wire])):
+        tensor.external_data.add(key=key, value=str(value))
+    _emit(data, [wire])
+
+
+def _pieces(
+    header: ModelProto, graph: GraphProto, tensors: list[tuple[TensorProto, Wire]]
+) -> list[_Piece]:
+    body: list[_Piece] = [graph.SerializeToString()]
+    for tensor, wire in tensors:
+        raw = [] if tensor.external_data else _field(TensorProto.RAW_DATA_FIELD_NUMBER, [wire])
+        body += _field(GraphProto.INITIALIZER_FIELD_NUMBER, [tensor.SerializeToString(), *raw])
+    return [header.SerializeToString(), *_field(ModelProto.GRAPH_FIELD_NUMBER, body)]
+
+
+def _field(number: int, content: list[_Piece]) -> list[_Piece]:
+    """A length-delimited field."""
+    return [_varint(number << 3 | 2) + _varint(_length(content)), *content]
+
+
+def _varint(number: int) -> bytes:
+    return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + _varint(number >> 7)
+
+
+def _length(pieces: Iterable[_Piece]) -> int:
+    return sum(
+        len(piece) if isinstance(piece, bytes) else count(piece.shape) * stored_size(piece.dtype)
+        for piece in pieces
+    )
+
+
+def _emit(file: BinaryIO, pieces: Iterable[_Piece]) -> None:
+    for piece in pieces:
+        if isinstance(piece, bytes):
+            file.write(piece)
+        else:
+            for chunk in host_chunks(piece.array):
+                file.write(pack(chunk, piece.dtype).tobytes())
