@@ -35,12 +35,12 @@ def test_cases_of_one_node():
 
 def test_the_same_cases_with_their_weights_and_settings_stored():
     chosen = [c for c in cases() if operator_of(c) and is_ordinary(c) and c.model.graph.input[1:]]
-    assert outcomes(chosen, constants=True)["passed"] >= 0
+    assert outcomes(chosen, constants=True)["passed"] >= 835
 
 
 def test_cases_that_spell_an_operator_out():
     chosen = [c for c in cases() if not operator_of(c) and is_ordinary(c)]
-    assert outcomes(c for c in chosen if c.name not in ROUNDED_AT_EVERY_STEP)["passed"] >= 0
+    assert outcomes(c for c in chosen if c.name not in ROUNDED_AT_EVERY_STEP)["passed"] >= 546
 
 
 def test_cases_of_other_types():

@@ -19,6 +19,7 @@ NUMBERS = """
 """
 CENTRED = "m = ReduceMean<axes = [-1]>(x) c = Sub(x, m) "
 DEVIATION = "v = ReduceMean<axes = [-1]>(s) e = Add(v, eps) d = Sqrt(e) "
+TOTAL = "e = Exp(s) axis = Constant<value_ints = [1]>() t = ReduceSum(e, axis)"
 ERF = "e = Erf(s) g = Add(e, one) "
 TANH = "t = Tanh(s) g = Add(one, t) h = Mul(half, x) y = Mul(h, g)"
 
@@ -44,6 +45,8 @@ def spelt(nodes):
             "GELU",
         ),
         ("s = Sigmoid(x) y = Mul(s, x)", "SiLU"),
+        (f"m = ReduceMax<axes = [1]>(x) s = Sub(x, m) {TOTAL} y = Div(e, t)", "Softmax"),
+        (f"s = Identity(x) {TOTAL} l = Log(t) y = Sub(s, l)", "LogSoftmax"),
         ("s = Softplus(x) t = Tanh(s) y = Mul(x, t)", "Mish"),
         ("s = HardSigmoid<alpha = 0.16666667>(x) y = Mul(x, s)", "Hardswish"),
         (f"{CENTRED} s = Pow(c, two) {DEVIATION} y = Div(c, d)", "LayerNorm"),
@@ -65,6 +68,7 @@ def test_a_layer_that_is_spelt_out_becomes_that_layer(nodes, layer):
         (f"s = Div(x, root) {ERF} y = Mul(x, g)", "GELU"),
         (f"p = Pow(x, two) q = Mul(p, cubic) r = Add(x, q) s = Mul(r, slope) {TANH}", "GELU"),
         ("n = Neg(x) s = Sigmoid(n) y = Mul(s, x)", "SiLU"),
+        (f"s = Neg(x) {TOTAL} l = Log(t) y = Sub(x, l)", "LogSoftmax"),
         ("s = HardSigmoid(x) y = Mul(x, s)", "Hardswish"),
         (
             f"m = ReduceMean<axes = [1]>(x) c = Sub(x, m) s = Mul(c, c) {DEVIATION} y = Div(c, d)",

@@ -100,3 +100,12 @@ def last_axes_mean(call: Call, value: Any) -> tuple[Any, int] | None:
         return None
     last = sorted(axis % len(shape) - len(shape) for axis in axes) == list(range(-len(axes), 0))
     return (made.input(0), -len(axes)) if last else None
+
+
+def one_axis_reduction(call: Call, value: Any, operator: str) -> tuple[Any, int | None]:
+    """What `value` is a reduction of, and along which axis, if it is along one that it keeps."""
+    made = call.source(value, operator)
+    axes = reduced_axes(made) if made is not None and made["keepdims"] else None
+    if made is None or axes is None or len(axes) != 1 or type(axes[0]) is not int:
+        return None, None
+    return made.input(0), axes[0]

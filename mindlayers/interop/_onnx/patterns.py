@@ -22,6 +22,7 @@ from mindlayers.interop._onnx.matching import (
     factors_of,
     is_close,
     last_axes_mean,
+    one_axis_reduction,
     power_of,
     product_of,
     scalar,
@@ -150,6 +151,23 @@ def _before_centring(call: Call, centred: Any, axis: int) -> Any:
     )
 
 
+def _softmax(call: Call) -> Iterator[Call]:
+    """`exp(x) / sum(exp(x))` or `x - log(sum(exp(x)))`, with or without the maximum taken off."""
+    first, second = call.inputs
+    if call.operator == "Sub":
+        logarithm = call.source(second, "Log")
+        second = logarithm and logarithm.input(0)
+    powers, axis = one_axis_reduction(call, second, "ReduceSum")
+    made = call.source(powers, "Exp")
+    if made is None or first is not (powers if call.operator == "Div" else made.input(0)):
+        return
+    x = made.input(0)
+    if shift := call.source(x, "Sub"):
+        whole, along = one_axis_reduction(call, shift.input(1), "ReduceMax")
+        x = whole if whole is shift.input(0) and along == axis else x
+    yield _offer(call, "Softmax" if call.operator == "Div" else "LogSoftmax", x, axis=axis)
+
+
 def _group_norm(call: Call) -> Iterator[Call]:
     """PyTorch's form: an instance norm over `(batch, groups, the rest)`."""
     norm = call.source(call.input(0), "InstanceNormalization")
@@ -191,8 +209,9 @@ def _affine(call: Call) -> Iterator[Call]:
 
 _PATTERNS: dict[str, tuple[Callable[[Call], Iterator[Call]], ...]] = {
     "Add": (_linear, _affine),
-    "Div": (_normalization, _gated_activation),
+    "Div": (_normalization, _gated_activation, _softmax),
     "MatMul": (attention,),
     "Mul": (_affine, _normalization, _gated_activation),
     "Reshape": (_group_norm,),
+    "Sub": (_softmax,),
 }

@@ -32,7 +32,7 @@ def schema_of(operator: str, opset: int) -> Schema | None:
     return Schema(
         definition,
         definition.since_version,
-        {name: attribute.type.value for name, attribute in attributes.items()},
+        {name: int(attribute.type) for name, attribute in attributes.items()},  # type: ignore[call-overload]
         {name: plain_value(attribute.default_value) for name, attribute in attributes.items()},
         tuple(name for name, attribute in attributes.items() if attribute.required),
         tuple(i for i, formal in enumerate(definition.inputs) if formal.option != optional),
