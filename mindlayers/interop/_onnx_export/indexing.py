@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from mindlayers._core.dims import count, larger
+from mindlayers._core.dims import count, known, larger, smaller
 from mindlayers._core.shapes import broadcast
 from mindlayers.interop._onnx_export.wires import ENDLESS, Rules, Wire, concatenate
 from mindlayers.ops._axes import replaced
@@ -38,16 +38,14 @@ def _slice(x: Wire, *, key: tuple[Any, ...]) -> Wire:
 
 def _bounds(size: Any, start: Any, stop: Any, step: Any) -> tuple[Any, Any, Any]:
     step = 1 if step is None else step
-    if (start is not None and stop is not None) or step > 0:
-        start, stop = 0 if start is None else start, ENDLESS if stop is None else stop
-    else:
-        start, stop = -1 if start is None else start, -ENDLESS if stop is None else stop
-    if all(type(number) is int for number in (size, start, stop, step)):
-        # Going backwards from before the first entry gives nothing, where ONNX gives that entry.
-        if not range(size)[start:stop:step]:
-            return 0, 0, 1
-        stop = min(stop, size)
-    return start, stop, step
+    if step > 0:
+        return 0 if start is None else start, ENDLESS if stop is None else stop, step
+    start, stop = -1 if start is None else start, -size - 1 if stop is None else smaller(stop, size)
+    if known(start) and start >= -1:
+        return start, stop, step
+    # Going backwards from before the first entry gives nothing, where ONNX gives that entry.
+    too_early = smaller(larger(-start - size, 0), 1)
+    return start, stop + (size - stop) * too_early, step
 
 
 def _index(x: Wire, *indices: Wire) -> Wire:

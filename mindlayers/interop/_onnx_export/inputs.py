@@ -15,7 +15,7 @@ from mindlayers._core.structure import leaves, map_leaves, named_leaves
 from mindlayers._core.symbolic import Input, is_symbolic
 from mindlayers._core.tensor import Tensor
 from mindlayers._core.tracing import trace
-from mindlayers._errors import InputError, SettingError, TraceError
+from mindlayers._errors import SettingError
 
 _BATCH = "batch"
 _AXES = (
@@ -72,9 +72,10 @@ class Signature(NamedTuple):
         return Signature(*map_leaves(reshaped, (self.args, self.kwargs)), self.names)  # type: ignore[call-arg]
 
     def fits(self, model: Layer) -> bool:
+        model._check_alive()
         try:
             self.trace(model)
-        except (InputError, SettingError, TraceError):
+        except Exception:  # a user's forward may object to a shape in any way
             return False
         return True
 
@@ -113,7 +114,7 @@ def _given(examples: Any, declared: tuple[Input, ...]) -> Signature:
         *((path, leaf) for path, leaf in named_leaves(kwargs) if isinstance(leaf, Tensor)),
     ]
     names = [str(getattr(leaf, "name", None) or default) for default, leaf in named]
-    if not names:
+    if not names or (type(examples) is tuple and all(type(x) is int for x in examples)):
         raise SettingError(f"example_inputs: expected arrays or Inputs, found {examples!r:.80}")
     if len(set(names)) < len(names):
         raise SettingError(f"example_inputs: expected distinct names, found {names}")
@@ -148,7 +149,8 @@ def _from_examples(
                 )
 
             # Shape rules let a free size pass, so only another fixed one shows that it may vary.
-            if any(with_batch(other).fits(model) for other in (size + 1, 2 * size)):
+            varies = any(with_batch(other).fits(model) for other in (size + 1, 2 * size))
+            if varies and with_batch(_BATCH).fits(model):
                 yield with_batch(_BATCH)
     yield given
 
@@ -169,7 +171,7 @@ def _deduced(model: Layer, first: Layer, declared: tuple[Input, ...]) -> Signatu
                 fixed = _fixed_sizes(call.trace(model))
                 call = call.with_shapes([tuple(fixed.get(a, a) for a in shape) for shape in shapes])
                 told = dtype == "int64" or any(axis in fixed for axis in shapes[0])
-                found += [(call, told)] if call.fits(model) else []
+                found += [(call, told)] if _BATCH not in fixed and call.fits(model) else []
         if len(found) == 1 or (found and all(told for _, told in found)):
             return found[0][0]
         if found:

@@ -13,7 +13,7 @@ _TYPES = {
         ("AveragePool Conv ConvTranspose GRU LSTM RNN Resize", _SINGLE),
         ("MaxPool", {*_FLOATS, "int8", "uint8"}),
         ("ArgMax ArgMin CumSum Einsum Neg TopK Pow Trilu Where", _COMMON),
-        ("ReduceMax ReduceMin ReduceProd ReduceSum", _COMMON),
+        ("ReduceMax ReduceMin ReduceProd ReduceSum ScatterElements", _COMMON),
         ("Clip MatMul Max Min Pad Tile", {*_COMMON, "uint32", "uint64"}),
     ]
     for operator in operators.split()

@@ -153,12 +153,13 @@ class _Lowering:
             self.stored[id(leaf)] = self._stored(leaf._host_view(), leaf.dtype, name)
         return self.stored[id(leaf)]
 
-    def _stored(self, array: Any, dtype: str | None, name: str) -> Any:
+    def _stored(self, array: Any, dtype: str | None, name: str) -> Wire | Pair:
         if array.dtype.kind == "c":
-            parts = ("real", "imag")
-            return Pair(
-                *(self._stored(getattr(array, p), None, name and f"{name}.{p}") for p in parts)
-            )
+            real = self._constant(array.real, None, name and f"{name}.real")
+            return Pair(real, self._constant(array.imag, None, name and f"{name}.imag"))
+        return self._constant(array, dtype, name)
+
+    def _constant(self, array: Any, dtype: str | None, name: str) -> Wire:
         if not name:
             return self.builder.constant(array, dtype)
         wire = Wire(self.builder, dtype or array.dtype.name, array.shape, array)

@@ -217,8 +217,11 @@ class Builder:
                 x.to(substitute) if x and x.dtype == data.dtype and place in places else x
                 for place, x in enumerate(inputs)
             ]
-            inner = [substitute if dtype == data.dtype else dtype for dtype in dtypes[:1]]
-            inner += [substitute if name in ("RNN", "GRU", "LSTM") else d for d in dtypes[1:]]
+            positions = 1 if name == "MaxPool" else None  # int64, whatever the data
+            inner = [
+                substitute if dtype == data.dtype and place != positions else dtype
+                for place, dtype in enumerate(dtypes)
+            ]
             results = self.node(name, inputs, inner, attributes)
             return [result.to(dtype) for result, dtype in zip(results, dtypes)]
         if not known(*leaves(attributes)):
