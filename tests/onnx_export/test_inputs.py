@@ -34,6 +34,11 @@ class Pixels(ml.Layer, type="tests.export.Pixels"):
         return self.mix(ops.transpose(x.reshape(batch, channels, height * width), (0, 2, 1)))
 
 
+class CentredUnlessAlone(ml.Layer, type="tests.export.CentredUnlessAlone"):
+    def forward(self, x):
+        return x if x.shape[0] == 1 else x - x.mean(0)
+
+
 def chain(*layers):
     return lambda: ml.Sequential([make() for make in layers])
 
@@ -113,6 +118,8 @@ def test_a_first_axis_that_the_model_needs_stays_fixed(tmp_path):
     x = floats(2, 5, 4)
     assert Exported(RowByRow(), tmp_path, x).agrees(x).inputs == {"input": (2, 5, 4)}
     assert Exported(L.Unflatten(0, (1, 2)), tmp_path, x).inputs == {"input": (2, 5, 4)}
+    alone = Exported(CentredUnlessAlone(), tmp_path, x[:1]).agrees(x[:1])
+    assert alone.inputs == {"input": (1, 5, 4)}
     weights = floats(4)
     model = ml.Graph(pair := (ml.Input(None), ml.Input(None)), pair[0] * pair[1])
     exported = Exported(model, tmp_path, (floats(4, 4), weights))

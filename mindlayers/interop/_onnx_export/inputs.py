@@ -72,12 +72,15 @@ class Signature(NamedTuple):
         return Signature(*map_leaves(reshaped, (self.args, self.kwargs)), self.names)  # type: ignore[call-arg]
 
     def fits(self, model: Layer) -> bool:
+        return self.ops(model) is not None
+
+    def ops(self, model: Layer) -> list[Any] | None:
+        """The ops that the model runs for this call, or None if it refuses."""
         model._check_alive()
         try:
-            self.trace(model)
+            return [step.target for step in self.trace(model).program.steps]
         except Exception:  # a user's forward may object to a shape in any way
-            return False
-        return True
+            return None
 
 
 def signatures(model: Layer, examples: Any) -> Iterator[Signature]:
@@ -133,7 +136,7 @@ def _from_examples(
 ) -> Iterator[Signature]:
     tensors = given.tensors
     arrays = [i for i, x in enumerate(tensors) if not is_symbolic(x) and x.ndim]
-    if arrays and given.fits(model):
+    if arrays and (ops := given.ops(model)) is not None:
         own = {x.name: x._shape for x in declared}
         if len(arrays) == len(tensors) and all(own.get(name) for name in given.names):
             yield given.with_shapes([own[name] or () for name in given.names])
@@ -149,7 +152,7 @@ def _from_examples(
                 )
 
             # Shape rules let a free size pass, so only another fixed one shows that it may vary.
-            varies = any(with_batch(other).fits(model) for other in (size + 1, 2 * size))
+            varies = any(with_batch(other).ops(model) == ops for other in (size + 1, 2 * size))
             if varies and with_batch(_BATCH).fits(model):
                 yield with_batch(_BATCH)
     yield given
