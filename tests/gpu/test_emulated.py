@@ -21,6 +21,7 @@ def run(*arguments, variables):
         [sys.executable, *arguments], env=variables, cwd=ROOT, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stdout[-20000:] + done.stderr[-4000:]
+    assert "Traceback" not in done.stderr, done.stderr[-4000:]  # from a callback or a finaliser
     return done.stdout
 
 

@@ -39,10 +39,13 @@ def prefetch(batches: Iterable[Batch]) -> Iterator[Batch]:
 
 
 def _copy_stream() -> Any:
+    runtime = cupy.cuda.runtime
     try:
-        return cupy.cuda.Stream(non_blocking=True)
-    except cupy.cuda.runtime.CUDARuntimeError:
+        # Tried bare, because a Stream that fails to be made prints a traceback as it is dropped.
+        runtime.streamDestroy(runtime.streamCreate())
+    except runtime.CUDARuntimeError:
         return cupy.cuda.get_current_stream()  # no overlap then, but still no waiting
+    return cupy.cuda.Stream(non_blocking=True)
 
 
 class _Upload:
