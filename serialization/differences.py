@@ -15,20 +15,14 @@ from mindlayers.serialization.tensors import HostArray, host_chunks
 from mindlayers.serialization.values import ORDER, TENSOR_TAGS, readable, tagged
 
 Change = dict[str, Any]
-_ABSENT = "(absent)"
+ABSENT = "(absent)"
 
 
 def differences(old: Document | None, new: Document | None) -> dict[str, list[Change]]:
     """Plain JSON values. None stands for a file that does not exist."""
     old_layers, new_layers = (document.layers if document else {} for document in (old, new))
     old_tensors, new_tensors = (document.tensors if document else {} for document in (old, new))
-    layers = _pair_layers(old_layers, new_layers)
-    tensors = _pair_tensors(old_layers, new_layers, layers)
-    tensors = {a: b for a, b in tensors.items() if a in old_tensors and b in new_tensors}
-    taken = set(tensors.values())
-    tensors |= {
-        n: n for n in old_tensors if n in new_tensors and n not in tensors and n not in taken
-    }
+    layers, tensors = counterparts(old, new)
 
     def unpaired(table: dict[str, Any], paired: Any) -> list[str]:
         return sorted(table.keys() - set(paired))
@@ -53,7 +47,7 @@ def differences(old: Document | None, new: Document | None) -> dict[str, list[Ch
     renames = {"$layer": layers, **dict.fromkeys(TENSOR_TAGS, tensors)}
     pairs = [(b, _flat(old_layers[a]), _flat(new_layers[b])) for a, b in layers.items()]
     for section in ("model", "examples", "extras"):
-        before, after = (document.content.get(section, _ABSENT) for document in (old, new))
+        before, after = (document.content.get(section, ABSENT) for document in (old, new))
         pairs.append(("(file)", {section: before}, {section: after}))
     for name, before, after in pairs:
         for path, was, now in _changes("", _renamed(before, renames), after):
@@ -63,6 +57,22 @@ def differences(old: Document | None, new: Document | None) -> dict[str, list[Ch
         if change := _tensor_change(old, before_name, new, after_name):
             report["tensors_changed"].append({"name": after_name, **change})
     return report
+
+
+def counterparts(
+    old: Document | None, new: Document | None
+) -> tuple[dict[str, str], dict[str, str]]:
+    """The new name of each old layer, and of each old tensor, that is still there."""
+    old_layers, new_layers = (document.layers if document else {} for document in (old, new))
+    old_tensors, new_tensors = (document.tensors if document else {} for document in (old, new))
+    layers = _pair_layers(old_layers, new_layers)
+    tensors = _pair_tensors(old_layers, new_layers, layers)
+    tensors = {a: b for a, b in tensors.items() if a in old_tensors and b in new_tensors}
+    taken = set(tensors.values())
+    tensors |= {
+        n: n for n in old_tensors if n in new_tensors and n not in tensors and n not in taken
+    }
+    return layers, tensors
 
 
 def _flat(record: dict[str, Any]) -> dict[str, Any]:
@@ -137,13 +147,13 @@ def _changes(path: str, old: Any, new: Any) -> Iterator[tuple[str, Any, Any]]:
         for key in dict.fromkeys([*old, *new]):
             if key != ORDER or old.keys() - {ORDER} == new.keys() - {ORDER}:
                 inner = path if key == "$program" else f"{path}.{key}".lstrip(".")
-                yield from _changes(inner, old.get(key, _ABSENT), new.get(key, _ABSENT))
+                yield from _changes(inner, old.get(key, ABSENT), new.get(key, ABSENT))
     elif type(old) is type(new) is list and any(type(item) is dict for item in old + new):
         lines = list(map(canonical_json, old)), list(map(canonical_json, new))
         for _, i, i_end, j, j_end in SequenceMatcher(None, *lines).get_opcodes():
             for k in range(max(i_end - i, j_end - j)):
-                was = old[i + k] if i + k < i_end else _ABSENT
-                now = new[j + k] if j + k < j_end else _ABSENT
+                was = old[i + k] if i + k < i_end else ABSENT
+                now = new[j + k] if j + k < j_end else ABSENT
                 yield from _changes(f"{path}[{j + k if j + k < j_end else i + k}]", was, now)
     else:
         yield path, old, new

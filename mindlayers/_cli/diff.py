@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from mindlayers._cli._output import brief, say, say_json, say_table
+from mindlayers._cli.report.options import add_page_arguments, given_shapes
 from mindlayers._errors import FormatError, SettingError
 from mindlayers.serialization.differences import Change, differences
 from mindlayers.serialization.reader import open_document
@@ -21,18 +22,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--git", action="store_true", help="take the arguments that git gives a diff driver"
     )
+    add_page_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
     files = arguments.files
     if arguments.git:
-        return _run_for_git(files, arguments.json)
+        if arguments.html is not None:
+            raise SettingError("expected --git or --html, found both; git runs once for each file")
+        return _run_for_git(files, arguments)
     if len(files) != 2:
         raise SettingError(f"expected two files to compare, found {len(files)}")
-    return _compare(files[0], files[1], arguments.json)
+    return _compare(files[0], files[1], arguments)
 
 
-def _run_for_git(words: list[str], as_json: bool) -> int:
+def _run_for_git(words: list[str], arguments: argparse.Namespace) -> int:
     """Always succeeds, since git gives up on the whole diff when a driver fails."""
     if len(words) == 1:
         say(f"{words[0]} is unmerged")
@@ -42,27 +46,35 @@ def _run_for_git(words: list[str], as_json: bool) -> int:
     say(f"mindlayers diff {words[0]}")
     old, new = (None if path in ("/dev/null", os.devnull) else path for path in words[1:5:3])
     try:
-        _compare(old, new, as_json)
+        _compare(old, new, arguments)
     except FormatError as error:
         say(f"cannot be compared: {error}")
     return 0
 
 
-def _compare(old: str | None, new: str | None, as_json: bool) -> int:
+def _compare(old: str | None, new: str | None, arguments: argparse.Namespace) -> int:
+    shapes = given_shapes(arguments)
     with ExitStack() as stack:
         # An edit that has not been sealed yet is a difference like any other.
-        documents = [
+        before, after = [
             None if path is None else stack.enter_context(open_document(path, verify=False))
             for path in (old, new)
         ]
-        report = differences(*documents)
+        report = differences(before, after)
+        if arguments.html is not None and before and after:
+            from mindlayers._cli.report import page
+
+            page.check_destination(arguments.html, before, after)
+            page.write_page(arguments.html, page.diff_page(before, after, report, shapes))
     same = not any(report.values())
-    if as_json:
+    if arguments.json:
         say_json({"same": same, **report})
     elif same:
         say("The models are the same.")
     else:
         _say_report(report)
+    if arguments.html is not None and not arguments.json:
+        say(f"Wrote {arguments.html}")
     return 0 if same else 1
 
 

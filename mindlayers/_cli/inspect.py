@@ -5,11 +5,12 @@ import math
 from typing import Any
 
 from mindlayers._cli._output import brief, byte_size, say, say_json, say_table
+from mindlayers._cli.report.options import add_page_arguments, given_shapes
 from mindlayers.serialization.outline import count_non_finite, outline
 from mindlayers.serialization.reader import open_document
 from mindlayers.serialization.values import tagged
 
-EXAMPLE = "mindlayers inspect model.json --nan"
+EXAMPLE = "mindlayers inspect model.json --html report.html"
 
 _CHECKSUMS = {
     "present": "present; `mindlayers verify` checks them",
@@ -26,14 +27,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--nan", action="store_true", help="read the weights, and count NaNs and infinities"
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
+    add_page_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    with open_document(arguments.file, verify=False, header_only=not arguments.nan) as document:
+    shapes, paged = given_shapes(arguments), arguments.html is not None
+    header_only = not (arguments.nan or paged)
+    with open_document(arguments.file, verify=False, header_only=header_only) as document:
         report = {"file": arguments.file, **outline(document)}
         if arguments.nan:
             for tensor in report["tensors"]:
                 tensor.update(count_non_finite(document, tensor["name"]))
+        if paged:
+            from mindlayers._cli.report import page
+
+            page.check_destination(arguments.html, document)
+            page.write_page(arguments.html, page.inspect_page(document, _facts(report), shapes))
     if arguments.json:
         say_json(report)
         return 0
@@ -49,6 +58,8 @@ def run(arguments: argparse.Namespace) -> int:
             say(f"{tensor['name']}: {tensor['nan']:,} NaN, {tensor['inf']:,} infinite")
         if not faulty:
             say("No value is NaN or infinite.")
+    if paged:
+        say(f"Wrote {arguments.html}")
     return 0
 
 
@@ -93,7 +104,7 @@ def _say_tensors(tensors: list[dict[str, Any]]) -> None:
     say()
 
 
-def _say_totals(report: dict[str, Any]) -> None:
+def _facts(report: dict[str, Any]) -> list[tuple[str, str]]:
     encoding = f"in {report['sidecar']}" if report["sidecar"] else f"as {report['weights']}"
     rows = [
         ("parameters", f"{report['parameters']:,}, of which {report['trainable']:,} trainable"),
@@ -106,6 +117,11 @@ def _say_totals(report: dict[str, Any]) -> None:
     ]
     if extras := ["examples"] * report["examples"] + report["extras"]:
         rows.append(("also holds", ", ".join(extras)))
+    return rows
+
+
+def _say_totals(report: dict[str, Any]) -> None:
+    rows = _facts(report)
     metadata = (
         report["metadata"] if isinstance(report["metadata"], dict) else {"": report["metadata"]}
     )

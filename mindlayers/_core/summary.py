@@ -15,16 +15,40 @@ from mindlayers._dtypes import stored_size
 from mindlayers._errors import TraceError, printable
 
 _HEADINGS = "Layer", "Type", "Output", "Parameters", "Precision"
+_MOST_HTML_ROWS = 500
 
 
 class Summary(str):
     """Text that shows as a table at a prompt and in a notebook."""
 
+    _rows: list[tuple[str, ...]]  # the headings first
+    _totals: str
+
     def __repr__(self) -> str:
         return str(self)
 
     def _repr_html_(self) -> str:
-        return f"<pre>{html.escape(self)}</pre>"
+        """It sets no colours, so that it follows the notebook's theme."""
+        headings, *rows = self._rows
+        shown = "".join(_html_row("td", row) for row in rows[:_MOST_HTML_ROWS])
+        more = len(rows) - _MOST_HTML_ROWS
+        note = f"; print the summary to see {more:,} more layers" if more > 0 else ""
+        # The classes stop MathJax from typesetting a name with dollar signs in it.
+        return (
+            '<div class="tex2jax_ignore mathjax_ignore">'
+            '<div style="max-height:32em;overflow:auto"><table style="margin:0">'
+            f"<thead>{_html_row('th', headings)}</thead><tbody>{shown}</tbody></table></div>"
+            f"<p>{self._totals}{note}</p></div>"
+        )
+
+
+def _html_row(element: str, row: tuple[str, ...]) -> str:
+    sides = ["left"] * (len(row) - 2) + ["right", "left"]
+    cells = (
+        f'<{element} style="text-align:{side}">{html.escape(cell)}</{element}>'
+        for side, cell in zip(sides, row)
+    )
+    return f"<tr>{''.join(cells)}</tr>"
 
 
 def summarize(model: Layer, inputs: tuple[Any, ...], named: dict[str, Any]) -> Summary:
@@ -45,7 +69,10 @@ def summarize(model: Layer, inputs: tuple[Any, ...], named: dict[str, Any]) -> S
         for row in rows
     ]
     rule = "-" * max(map(len, lines))
-    return Summary("\n".join([lines[0], rule, *lines[1:], rule, _totals(model)]))
+    totals = _totals(model)
+    summary = Summary("\n".join([lines[0], rule, *lines[1:], rule, totals]))
+    summary._rows, summary._totals = rows, totals
+    return summary
 
 
 def _output_shapes(
