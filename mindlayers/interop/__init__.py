@@ -7,8 +7,8 @@ if TYPE_CHECKING:
     from mindlayers.interop import nd4j
     from mindlayers.interop._dl4j import from_dl4j
     from mindlayers.interop._mindseye import from_mindseye
-    from mindlayers.interop._onnx import from_onnx
     from mindlayers.interop._onnx_export import to_onnx
+    from mindlayers.interop._onnx_import import from_onnx
     from mindlayers.interop._safetensors import load_safetensors, save_safetensors
     from mindlayers.interop._torch import from_torch
 
@@ -26,7 +26,7 @@ __all__ = [
 _MODULES = {
     "from_dl4j": "_dl4j",
     "from_mindseye": "_mindseye",
-    "from_onnx": "_onnx",
+    "from_onnx": "_onnx_import",
     "from_torch": "_torch",
     "load_safetensors": "_safetensors",
     "save_safetensors": "_safetensors",

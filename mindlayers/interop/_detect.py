@@ -83,7 +83,7 @@ def import_foreign(
     if kind == "ND4J":
         return Tensor(read(path, key, max_bytes=max_bytes))
     if kind == "ONNX":
-        from mindlayers.interop._onnx import from_onnx
+        from mindlayers.interop._onnx_import import from_onnx
 
         return from_onnx(path)
     return None

@@ -14,8 +14,8 @@ from onnx import TensorProto, numpy_helper
 import mindlayers as ml
 from mindlayers._dtypes import IN_MEMORY
 from mindlayers.interop import from_onnx
-from mindlayers.interop._onnx import conversion
-from mindlayers.interop._onnx.attention_pattern import FUSED
+from mindlayers.interop._onnx_import import conversion
+from mindlayers.interop._onnx_import.attention_pattern import FUSED
 
 ROOT = Path(__file__).parents[2]
 DOCS = ROOT / "docs" / "onnx.md"

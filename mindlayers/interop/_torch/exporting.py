@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from mindlayers._core.layer import Layer
-from mindlayers.interop._onnx import from_onnx
+from mindlayers.interop._onnx_import import from_onnx
 from mindlayers.interop._torch.example import Example, Unsupported, for_inference, tensors_in
 
 

@@ -1,0 +1,251 @@
+"""Walking a model's nodes in order, folding what is known and recording the rest as a `Graph`."""
+
+from __future__ import annotations
+
+from collections import ChainMap, defaultdict
+from collections.abc import Iterator, MutableMapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from mindlayers._backends import host_only
+from mindlayers._core import scope
+from mindlayers._core.graph import Graph, parts_of
+from mindlayers._core.parameter import Parameter
+from mindlayers._core.program import linearize
+from mindlayers._core.symbolic import Input, Tracer, is_symbolic
+from mindlayers._core.tensor import Tensor
+from mindlayers._dtypes import FLOATS
+from mindlayers._errors import FormatError, MindLayersError, TraceError, printable
+from mindlayers.interop._onnx_import import operators, patterns, sizes  # noqa: F401
+from mindlayers.interop._onnx_import.call import OPERATORS, Call
+from mindlayers.interop._onnx_import.late_sizes import LateSizes
+from mindlayers.interop._onnx_import.model import (
+    FAILED,
+    Body,
+    Known,
+    Model,
+    Node,
+    Unsupported,
+    Value,
+)
+from mindlayers.interop._onnx_import.parts import Parts
+from mindlayers.interop._onnx_import.schemas import NEWEST_OPSET, OLDEST_OPSET, schema_of
+
+Names = MutableMapping[str, Any]
+
+# What a converter runs into when a node's shapes and attributes contradict one another.
+_MISFITS = (ValueError, LookupError, TypeError, ArithmeticError, MemoryError)
+
+
+class Conversion:
+    def __init__(self, model: Model) -> None:
+        self.model = model
+        self.parts = Parts(model.body.initializers.values())
+        self.readers = _readers(model.body)
+        self.sources: dict[int, Call] = {}  # by the id of its first output
+        self.names: Names = {}  # the values that the node being converted can see
+        self._late_sizes = LateSizes()
+        self._seen: dict[int, Any] = {}  # kept, so that no id is used twice
+        self._problems: dict[tuple[str, str], list[str]] = defaultdict(list)
+
+    def graph(self) -> Graph:
+        body = self.model.body
+        inputs = {name: Input(shape, dtype, name) for name, shape, dtype in body.inputs}
+        # Under a tracer, work on weights is recorded and work on constants is done.
+        with host_only(), scope.using(scope.tape, None), scope.using(scope.running, None):
+            with scope.using(scope.tracer, Tracer(training=False, inline=False)):
+                results = self.run(body, inputs)
+                outputs = [self._output(*named) for named in zip(body.outputs, results)]
+                if self._problems:
+                    raise FormatError(self._report())
+                self._late_sizes.resolve(outputs)
+            result = outputs[0] if len(outputs) == 1 else tuple(outputs)
+            names = self.parts.named(parts_of(linearize(dict(inputs), result).program))
+            graph = Graph(inputs, result, names=names, precision=_precision(inputs, names))
+        self.parts.release_unused()
+        graph.metadata["onnx"] = self.model.metadata
+        return graph
+
+    def run(self, body: Body, inputs: Names) -> list[Value]:
+        """The outputs of a graph, which also sees the values of the graphs around it."""
+        outer, self.names = self.names, ChainMap(dict(inputs), self.names)
+        try:
+            for name, (kind, reason) in body.faults.items():
+                if name in self.readers or kind == "input":
+                    self._problems[kind, reason].append(repr(name))
+                self.names[name] = FAILED
+            for name, known in body.initializers.items():
+                self._bind(name, known)
+            for node in body.nodes:
+                self._convert(node)
+            return [self.names.get(name) for name in body.outputs]
+        finally:
+            self.names = outer
+
+    def apply(self, call: Call) -> list[Any]:
+        """The outputs of a call, worked out now as far as they can be."""
+        rule = OPERATORS[call.operator]
+        given = [value for value in call.inputs if value is not None]
+        if all(isinstance(value, Known) for value in given):
+            if any(value.is_free for value in given):
+                if (folded := sizes.fold(call, rule)) is not None:
+                    return folded
+            elif not any(value.is_weight for value in given):
+                return self.fold(call)
+            elif rule.keeps_weight and len(given[0].readers) <= 1:
+                (result,) = self.fold(call)
+                if not given[0].is_weight or not result.is_float:
+                    return [result]
+                return [Known(result.array, result.dtype, given[0].name, True)]
+        return _as_values(rule.convert(call))
+
+    def fold(self, call: Call) -> list[Any]:
+        with scope.using(scope.tracer, None), np.errstate(all="ignore"):
+            return _as_values(OPERATORS[call.operator].convert(replace(call, folding=True)))
+
+    def made_up(self, beside: Call, operator: str, *inputs: Value, **attributes: Any) -> Call:
+        """A call that the model does not spell out, in the newest form of its operator."""
+        schema = schema_of(operator, NEWEST_OPSET)
+        attributes = {**(schema.defaults if schema else {}), **attributes}
+        return Call(operator, NEWEST_OPSET, list(inputs), attributes, beside.node, self)
+
+    def spelt_out(self, beside: Call, operator: str, *inputs: Value, **attributes: Any) -> Any:
+        """The result of a made-up call, which later calls can look back at."""
+        call = self.made_up(beside, operator, *inputs, **attributes)
+        (result,) = self.apply(call)
+        self._remember(call, result)
+        return result
+
+    def _remember(self, call: Call, result: Any) -> None:
+        """A call is the source only of a tensor that it made, and not of one it handed on."""
+        self._seen.update((id(value), value) for value in call.inputs)
+        if isinstance(result, Tensor) and id(result) not in self._seen:
+            self.sources[id(result)], self._seen[id(result)] = call, result
+
+    def _convert(self, node: Node) -> None:
+        schema = schema_of(node.operator, self.model.opset)
+        attributes = {**(schema.defaults if schema else {}), **node.attributes}
+        inputs = [self.names.get(name) if name else None for name in node.inputs]
+        reasons = list(self._objections(node, attributes))
+        reasons += [
+            f"nothing before it gives its input {name!r}"
+            for name in node.inputs
+            if name and name not in self.names
+        ]
+        outputs = [FAILED] * len(node.outputs)
+        if not reasons and not any(value is FAILED for value in inputs):
+            try:
+                call = Call(node.operator, self.model.opset, inputs, attributes, node, self)
+                outputs = self._outputs_of(call)
+            except TraceError as error:
+                reasons.append(f"it needs a shape that is not known on import ({error})")
+            except (MindLayersError, *_MISFITS) as error:
+                reasons.append(str(error))
+        elif reasons or node.operator == "If":
+            self._check_bodies(node)
+        for reason in reasons:
+            self._problems[node.operator, reason].append(f"at node {node.label}")
+        for name, value in zip(node.outputs, outputs):
+            self._bind(name, value)
+
+    def _check_bodies(self, node: Node) -> None:
+        for inner in (inner for body in node.bodies() for inner in body.all_nodes()):
+            for reason in self._objections(inner, inner.attributes):
+                self._problems[inner.operator, reason].append(f"at node {inner.label}")
+
+    def _objections(self, node: Node, attributes: dict[str, Any]) -> Iterator[str]:
+        """Why a node cannot be imported, whatever its inputs are."""
+        rule, opset = OPERATORS.get(node.operator), self.model.opset
+        schema, oldest = schema_of(node.operator, opset), schema_of(node.operator, OLDEST_OPSET)
+        if rule is None:
+            yield "this operator is not supported"
+        elif schema is None:
+            yield f"opset {opset} has no such operator"
+        elif oldest is not None and schema.version < oldest.version:
+            yield f"its definition of opset {opset} is not supported; use {OLDEST_OPSET} or later"
+        elif node.faults:
+            yield from node.faults
+        else:
+            for name, allowed in rule.allowed.items():
+                if attributes.get(name) is not None and attributes[name] not in allowed:
+                    yield f"the attribute {name}={attributes[name]!r} is not supported"
+            yield from rule.objections(attributes) if rule.objections else ()
+
+    def _outputs_of(self, call: Call) -> list[Any]:
+        outputs = self.apply(call)
+        self._seen.update((id(value), value) for value in call.inputs)
+        if any(call.wants(position) for position in range(len(outputs), len(call.node.outputs))):
+            raise Unsupported(f"outputs after the first {len(outputs)} are not supported")
+        self._late_sizes.name_unknown_sizes(call, outputs)
+        if isinstance(outputs[0], Tensor) and id(outputs[0]) not in self._seen:
+            call, outputs[0] = patterns.recognise(call, outputs[0])
+            self._remember(call, outputs[0])
+        return outputs
+
+    def _bind(self, name: str, value: Value) -> None:
+        if isinstance(value, Known):
+            value.readers += tuple(self.readers.get(name, ()))
+        if name:
+            self.names[name] = value
+
+    def _output(self, name: str, value: Value) -> Any:
+        if isinstance(value, Known | Tensor):
+            node = Node("", (), (), {}, "", "", [])
+            return Call("", 0, [value], {}, node, self).tensor()
+        if value is not FAILED:
+            reason = "nothing gives it" if value is None else "expected a tensor, found a sequence"
+            self._problems["output", reason].append(repr(name))
+        return None
+
+    def _report(self) -> str:
+        lines = [
+            printable(f"{what} {_listed(places)}: {reason}")
+            for (what, reason), places in self._problems.items()
+        ]
+        return "\n  ".join(["the model cannot be imported:", *lines])
+
+
+def _listed(places: list[str]) -> str:
+    if len(places) > 1 and places[0].startswith("at node "):
+        return "at nodes " + ", ".join(place.removeprefix("at node ") for place in places)
+    return ", ".join(places)
+
+
+def _as_values(results: Any) -> list[Any]:
+    def as_value(result: Any) -> Any:
+        if isinstance(result, list):
+            return list(map(as_value, result))
+        if isinstance(result, Tensor) and not is_symbolic(result):
+            is_recorded = isinstance(result, Parameter) and scope.tracer.get() is not None
+            return result if is_recorded else Known(result._data, result.dtype)
+        return result
+
+    return list(map(as_value, results if isinstance(results, tuple) else (results,)))
+
+
+def _readers(body: Body) -> dict[str, list[tuple[Any, ...]]]:
+    """For each value, how each node reads it: two that agree can share a weight's layout."""
+    readers: dict[str, list[tuple[Any, ...]]] = defaultdict(list)
+    bodies = [body]
+    for node in body.all_nodes():
+        bodies.extend(node.bodies())
+        for position, name in enumerate(node.inputs):
+            readers[name].append((node.operator, position, node.attributes.get("transB") or 0))
+    for name in (name for inner in bodies for name in inner.outputs):
+        readers[name].append(("output",))
+    readers.pop("", None)
+    return dict(readers)
+
+
+def _precision(inputs: dict[str, Input], parts: dict[str, Any]) -> str | None:
+    """That of a model in 16 bits throughout, which a graph would otherwise run in float32."""
+    weights = [
+        weight
+        for part in parts.values()
+        for weight in ([part] if isinstance(part, Parameter) else part.parameters())
+    ]
+    found = {tensor.dtype for tensor in (*inputs.values(), *weights) if tensor.dtype in FLOATS}
+    # Without weights a graph follows its inputs, but no NumPy array can bring bfloat16.
+    return found.pop() if found == {"bfloat16"} or (weights and found == {"float16"}) else None

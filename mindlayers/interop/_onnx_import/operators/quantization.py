@@ -1,0 +1,114 @@
+"""Quantised models. Integer products are made in float64, which holds their sums exactly."""
+
+from typing import Any
+
+import numpy as np
+
+from mindlayers import ops
+from mindlayers._core.cast import cast
+from mindlayers._core.shapes import checked_axis
+from mindlayers._core.tensor import Tensor
+from mindlayers._dtypes import INTEGERS
+from mindlayers.interop._onnx_import.call import Call, operator
+from mindlayers.interop._onnx_import.model import DTYPES, Known, Unsupported, dtype_named
+from mindlayers.interop._onnx_import.operators.axes import lined_up
+from mindlayers.interop._onnx_import.operators.convolution import AUTO_PAD, window
+from mindlayers.ops._axes import along
+
+_TYPES = {"output_dtype": (0, *DTYPES), "precision": (0, *DTYPES)}
+
+
+def _setting(call: Call, position: int, axis: int | None = None, like: Tensor | None = None) -> Any:
+    """A scale or a zero point, lined up with the tensor that it is for. It is never trained."""
+    if not call.has(position):
+        return 0
+    values = call.as_tensor(call.input(position), trainable=False)
+    if values.ndim == 0 or like is None or axis is None or values.shape == (1,):
+        return ops.reshape(values, ()) if values.shape == (1,) else values
+    if call["block_size"]:
+        length = like.shape[checked_axis(axis, like.shape)]
+        return ops.repeat(values, call["block_size"], axis)[along(axis, slice(length))]
+    return lined_up(values, axis, like.ndim) if values.ndim == 1 else values
+
+
+def _centred(x: Tensor, zero: Any, dtype: str) -> Tensor:
+    wide = ops.astype(x, dtype)
+    return wide - ops.astype(zero, dtype) if isinstance(zero, Tensor) else wide
+
+
+def _quantized(real: Tensor, zero: Any, dtype: str) -> Tensor:
+    if dtype not in INTEGERS:
+        raise Unsupported(f"quantising to {dtype} is not supported")
+    limits = np.iinfo(dtype)
+    whole = ops.round(real if real.dtype == "float64" else cast(real, "float32")) + zero
+    return cast(ops.clip(whole, limits.min, limits.max), dtype)
+
+
+@operator("QuantizeLinear", allowed=_TYPES)
+def _quantize(call: Call) -> Any:
+    x, axis = call.tensor(), call["axis"]
+    dtype = call.input(2).dtype if call.has(2) else DTYPES.get(call["output_dtype"], "uint8")
+    precision = DTYPES.get(call["precision"], call.input(1).dtype)
+    real = cast(x, precision) / cast(_setting(call, 1, axis, x), precision)
+    return _quantized(real, _setting(call, 2, axis, x), dtype)
+
+
+@operator("DequantizeLinear", allowed=_TYPES, keeps_weight=True)
+def _dequantize(call: Call) -> Any:
+    x, axis = call.tensor(), call["axis"]
+    y = _centred(x, _setting(call, 2, axis, x), "float32") * _setting(call, 1, axis, x)
+    y = cast(y, dtype_named(call["output_dtype"]) if call["output_dtype"] else call.input(1).dtype)
+    if call.folding and y.size > 1:
+        return Known(y._data, y.dtype, call.input(0).name.removesuffix("_quantized"), True)
+    return y
+
+
+@operator("DynamicQuantizeLinear")
+def _quantize_by_range(call: Call) -> Any:
+    x = call.tensor()
+    low, high = ops.minimum(ops.min(x), 0), ops.maximum(ops.max(x), 0)
+    scale = ops.where(ops.equal(low, high), 1, (high - low) / 255)
+    zero = _quantized(ops.negative(low) / scale, 0, "uint8")
+    return _quantized(x / scale, zero, "uint8"), scale, zero
+
+
+def _operand(call: Call, position: int, zero: int, axis: int | None) -> Tensor:
+    value = call.input(position)
+    # As a parameter, a stored matrix stays one byte a value in the file.
+    stored = isinstance(value, Known) and not call.folding
+    x = call.conversion.parts.parameter(value) if stored else call.tensor(position)
+    return _centred(x, _setting(call, zero, axis, x), "float64")
+
+
+def _requantized(call: Call, sums: Tensor, first: Any, second: Any) -> Tensor:
+    scale = cast(first, "float32") * cast(second, "float32") / cast(_setting(call, 6), "float32")
+    return _quantized(sums * cast(scale, "float64"), _setting(call, 7), call.input(7).dtype)
+
+
+@operator("MatMulInteger")
+def _integer_product(call: Call) -> Any:
+    return cast(ops.matmul(_operand(call, 0, 2, -2), _operand(call, 1, 3, -1)), "int32")
+
+
+@operator("QLinearMatMul")
+def _quantized_product(call: Call) -> Any:
+    a, b = _operand(call, 0, 2, -2), _operand(call, 3, 5, -1)
+    return _requantized(call, ops.matmul(a, b), _setting(call, 1, -2, a), _setting(call, 4, -1, b))
+
+
+def _convolution_sums(call: Call, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    sums = ops.conv(x, weight, bias, **window(call, weight.ndim - 2), groups=call["group"])
+    return ops.round(sums)  # a fast route may be out by a rounding error
+
+
+@operator("ConvInteger", allowed=AUTO_PAD)
+def _integer_convolution(call: Call) -> Any:
+    sums = _convolution_sums(call, _operand(call, 0, 2, None), _operand(call, 1, 3, 0))
+    return cast(sums, "int32")
+
+
+@operator("QLinearConv", allowed=AUTO_PAD)
+def _quantized_convolution(call: Call) -> Any:
+    x, weight = _operand(call, 0, 2, None), _operand(call, 3, 5, 0)
+    sums = _convolution_sums(call, x, weight, call.optional(8))
+    return _requantized(call, sums, _setting(call, 1), _setting(call, 4, 1, sums))

@@ -1,0 +1,127 @@
+"""The parameters and layers that an import makes, and the names that they get."""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mindlayers._core.layer import Layer
+from mindlayers._core.parameter import Parameter
+from mindlayers.interop._onnx_import.model import Known
+from mindlayers.interop._onnx_import.tensors import is_made_up
+
+_WEIGHT_SUFFIX = re.compile(
+    r"(.+?)[._/](weights?|bias(es)?|kernel|gamma|beta|scale|running_mean|running_var|[wWbB])"
+)
+_BLOCK = 16
+
+
+class Parts:
+    def __init__(self, initializers: Iterable[Known]) -> None:
+        self._matrices = {
+            _fingerprint(known): known
+            for known in initializers
+            if known.is_weight and known.ndim == 2 and not is_made_up(known.name)
+        }
+        self._claimed: dict[int, Any] = {}  # by id: memory that a parameter has taken over
+        self._names: dict[int, list[str]] = {}  # by id: what the model calls a part, best first
+        self._made: dict[Any, Layer | Parameter] = {}
+
+    def parameter(self, known: Known) -> Parameter:
+        """The one parameter that holds these values. Only floats are trainable."""
+        if "parameter" not in known.forms:
+            made = known.forms["parameter"] = Parameter._wrap(self._own(known), known.dtype)
+            self._made[id(made)], self._names[id(made)] = made, [known.name]
+        parameter: Parameter = known.forms["parameter"]
+        return parameter
+
+    def _own(self, known: Known) -> NDArray[Any]:
+        """The values in memory that no other parameter or constant uses."""
+        array = known.array
+        memory = array if array.base is None else array.base
+        usable = known.is_weight and array.flags.c_contiguous and array.flags.writeable
+        if not usable or id(memory) in self._claimed:
+            return _copy(array)
+        self._claimed[id(memory)] = memory
+        return array
+
+    def original(self, matrix: Known) -> Known:
+        """The weight that `matrix` is an exporter's copy of, or else itself.
+
+        PyTorch writes a tied output layer as a second, transposed matrix under a made-up name.
+        """
+        if "original" not in matrix.forms:
+            twin = self._matrices.get(_fingerprint(matrix)) if is_made_up(matrix.name) else None
+            same = twin is not None and np.array_equal(twin.array, matrix.array)
+            # Two matrices of zeros are equal without being tied.
+            matrix.forms["original"] = twin if same and np.ptp(matrix.array) else None
+        return matrix.forms["original"] or matrix
+
+    def layer(self, kind: type[Layer], scope: str, settings: dict[str, Any]) -> Layer:
+        """A layer, or the same one again where a model applies its weights twice."""
+        weights = [value for value in settings.values() if isinstance(value, Parameter)]
+        described = {k: id(v) if isinstance(v, Parameter) else v for k, v in settings.items()}
+        key = (kind, repr(described)) if weights else object()
+        if key not in self._made:
+            layer = self._made[key] = kind(**settings)
+            stored = [self._names[id(weight)][0] for weight in weights]
+            owners = [match[1] for match in map(_WEIGHT_SUFFIX.fullmatch, stored) if match]
+            chosen = [name for name in stored[:1] if not is_made_up(name)]
+            self._names[id(layer)] = [*owners, _within(scope, layer), *chosen]
+        made = self._made[key]
+        assert isinstance(made, Layer)
+        return made
+
+    def named(self, used: Iterable[Layer | Parameter]) -> dict[str, Layer | Parameter]:
+        """A name for each part. The weights' full names are distinct too."""
+        parts = list({id(part): part for part in used}.values())
+        inside = {id(p) for part in parts if isinstance(part, Layer) for p in part.parameters()}
+        parts = [part for part in parts if id(part) not in inside]
+        names: dict[int, str] = {}
+        taken: set[str] = set()
+        repeats: dict[str, int] = {}
+        # Weights choose first, since it is by their names that people look for them.
+        for part in sorted(parts, key=lambda p: isinstance(p, Layer) and not p.parameters()):
+            inner = part.named_parameters() if isinstance(part, Layer) else {}
+            offered = [name for name in self._names.get(id(part), ()) if name]
+            name = stem = next(
+                (name for name in offered if name not in taken),
+                offered[0] if offered and not inner else type(part).__name__.lower(),
+            )
+            while not taken.isdisjoint(paths := [name, *(f"{name}.{key}" for key in inner)]):
+                repeats[stem] = repeats.get(stem, 0) + 1
+                name = f"{stem}_{repeats[stem]}"
+            taken.update(paths)
+            names[id(part)] = name
+        return {names[id(part)]: part for part in parts}
+
+    def release_unused(self) -> None:
+        """Drop the drafts that a pattern replaced. What the model owns stays."""
+        for part in self._made.values():
+            part.free_ref()
+
+
+def _within(scope: str, layer: Layer) -> str:
+    """A layer with weights is its module. One without may be just a call inside the module."""
+    kind = type(layer).__name__.lower()
+    leaf = scope.rpartition(".")[2].lower()
+    is_module = (
+        layer.parameters() or leaf.isdigit() or leaf.replace("_", "") in kind or kind in leaf
+    )
+    return scope if is_module else f"{scope}.{kind}"
+
+
+def _fingerprint(matrix: Known) -> tuple[Any, ...]:
+    return matrix.shape, matrix.dtype, matrix.array[-1].tobytes()
+
+
+def _copy(array: NDArray[Any]) -> NDArray[Any]:
+    if array.ndim != 2 or array.flags.c_contiguous:
+        return array.copy(order="C")
+    # Transposing in strips keeps both sides in the cache.
+    owned = np.empty(array.shape, array.dtype)
+    for start in range(0, array.shape[1], _BLOCK):
+        owned[:, start : start + _BLOCK] = array[:, start : start + _BLOCK]
+    return owned
