@@ -78,6 +78,7 @@ def test_float32_gelu_is_the_exact_one():
     x = np.linspace(-12, 12, 100001, dtype=np.float32)
     expected = torch.nn.functional.gelu(torch.tensor(x).double()).numpy()
     np.testing.assert_allclose(ops.gelu(x).numpy(), expected, rtol=0, atol=1e-6)
+    np.testing.assert_allclose(ops.gelu(x).numpy(), expected, rtol=1e-3, atol=1e-7)  # the tail
     assert ops.gelu(np.array([-np.inf, np.inf], np.float32)).tolist() == [0, np.inf]
 
 
