@@ -1,5 +1,6 @@
 """Files that appear whole or not at all."""
 
+import errno
 import os
 import re
 import stat
@@ -64,10 +65,13 @@ class Draft:
 @contextmanager
 def atomic_write(path: str | os.PathLike[str], durable: bool = True) -> Iterator[BinaryIO]:
     """Open a file whose content replaces `path` if the block ends without an exception."""
-    if os.path.exists(path) and not os.path.isfile(path):
-        with open(path, "wb") as file:  # a pipe or a device must not be renamed over
+    is_file = os.path.isfile(path)
+    if not os.path.basename(path) or (not is_file and os.path.exists(path)):
+        with open(path, "wb") as file:  # a folder is refused, and a pipe or a device written to
             yield file
         return
+    if is_file and not os.access(path, os.W_OK):  # a rename would get round the protection
+        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), os.fspath(path))
     path = os.path.realpath(path)
     sweep(path, re.escape(_draft_prefix(path)) + r"[0-9a-f]{8}\.tmp")
     with Draft(path, durable) as draft:
@@ -103,9 +107,8 @@ def sweep(path: str, pattern: str, is_needed: Callable[[str], bool] = lambda nam
             leftover = os.path.join(folder, name)
             with suppress(OSError):
                 with open(leftover, "rb") as file:
-                    abandoned = _lock(file.fileno(), exclusive=False, wait=False) and not is_needed(
-                        name
-                    )
+                    unheld = _lock(file.fileno(), exclusive=False, wait=False)
+                    abandoned = unheld and not is_needed(name)
                     if abandoned and sys.platform != "win32":
                         os.unlink(leftover)
                 if abandoned and sys.platform == "win32":

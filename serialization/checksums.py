@@ -43,6 +43,6 @@ def _spell(number: float) -> str:
     """As JavaScript does, which RFC 8785 adopts; orjson's own spelling has changed over time."""
     if isinstance(number, int) or 1e-4 <= abs(number) <= MAX_EXACT_INTEGER:
         return repr(number)
-    if number == 0 or 1e-6 <= abs(number) < 1e21:
+    if 1e-6 <= abs(number) < 1e21:
         return np.format_float_positional(number, trim="-")
     return np.format_float_scientific(number, trim="-", exp_digits=1)

@@ -62,9 +62,11 @@ def _bits(word: str, dtype: str) -> int:
     size = ON_DISK[dtype].itemsize
     if word in _NAMED:
         return int(pack(narrow(np.array([_NAMED[word]]), dtype), dtype).view(f"<u{size}")[0])
-    if not re.fullmatch(f"nan:[0-9a-f]{{{2 * size}}}", word):
-        raise FormatError(f'expected a number, "nan", "inf", "-inf" or "-0.0", found {show(word)}')
-    return int(word[4:], 16)
+    if re.fullmatch(f"nan:[0-9a-f]{{{2 * size}}}", word):
+        bits = int(word[4:], 16)
+        if bits % 2 ** (8 * size - 1) > _bits("inf", dtype):
+            return bits
+    raise FormatError(f'expected a number, "nan", "inf", "-inf" or "-0.0", found {show(word)}')
 
 
 def from_json(record: TensorRecord, json: Any) -> HostArray:

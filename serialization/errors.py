@@ -1,5 +1,6 @@
 """Errors that say which file, and where in it."""
 
+import io
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -46,7 +47,9 @@ def naming_file(name: str, action: str) -> Iterator[None]:
         raise
     except OSError as error:
         kind = MissingFileError if isinstance(error, FileNotFoundError) else FileError
-        failure = kind(f"{printable(name)}: cannot be {action}: {error.strerror or error}")
+        wrong_mode = isinstance(error, io.UnsupportedOperation)
+        cause = "it was not opened for that" if wrong_mode else error.strerror or error
+        failure = kind(f"{printable(name)}: cannot be {action}: {cause}")
         vars(failure)["_file"] = name
         failure.errno = error.errno
         raise failure from error

@@ -7,22 +7,19 @@ from typing import Annotated, Any, Literal, TypeAlias, Union, get_args, get_orig
 import numpy as np
 
 from mindlayers._errors import SettingError
+from mindlayers.serialization.compound_types import Either, Fixed, Keyed, Repeated
 from mindlayers.serialization.field_types import (
     ANYTHING,
     PLAIN_TYPES,
     Above,
     Bound,
     Choice,
-    Either,
     FieldType,
-    Fixed,
-    Keyed,
     Max,
     Min,
     Number,
     Reference,
     Referenced,
-    Repeated,
 )
 
 __all__ = [

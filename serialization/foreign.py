@@ -7,6 +7,7 @@ from mindlayers.serialization.errors import ForeignFileError
 from mindlayers.serialization.field_types import show
 
 _FROM_TORCH = "load it with PyTorch and use ml.interop.from_torch"
+_DL4J_CONFIGURATION = "a DL4J configuration; use ml.interop.from_dl4j on the whole zip"
 _SIGNATURES = (
     (rb"\s*\Z", "an empty file"),
     (rb"version https://git-lfs", "a Git LFS pointer; run `git lfs pull` to fetch the model"),
@@ -27,6 +28,10 @@ _SIGNATURES = (
     ),
     (rb"PK\x03\x04.*\.npy", "a NumPy .npz archive (a zip of arrays)"),
     (rb"PK\x03\x04", "a zip archive"),
+    (
+        rb".?\0.(HEAP|DIRECT|JAVACPP|LONG_SHAPE|MIXED_DATA_TYPES)",
+        "an ND4J array; use ml.interop.nd4j.read",
+    ),
     (rb"\x93NUMPY", "a NumPy .npy array"),
     (rb"\x89HDF", "an HDF5 file, perhaps from Keras; export the model to ONNX first"),
     (rb"GGUF", "a GGUF model"),
@@ -43,7 +48,8 @@ _JSON_KEYS = (
     ({"irVersion"}, "an ONNX model as JSON; use ml.interop.from_onnx"),
     ({"ir_version"}, "an ONNX model as JSON; use ml.interop.from_onnx"),
     ({"class", "id"}, "a MindsEye layer; use ml.interop.from_mindseye"),
-    ({"confs"}, "a DL4J configuration; use ml.interop.from_dl4j on the whole zip"),
+    ({"confs"}, _DL4J_CONFIGURATION),
+    ({"vertices", "networkInputs"}, _DL4J_CONFIGURATION),
     ({"model_type"}, "a Hugging Face configuration, which has no weights"),
     ({"cells", "nbformat"}, "a Jupyter notebook"),
 )

@@ -3,8 +3,9 @@
 from typing import Any
 
 from mindlayers.serialization import field_types as types
+from mindlayers.serialization.compound_types import Either, Fixed, Keyed, Repeated
 from mindlayers.serialization.records import RecordType, Unparsed, Whole
-from mindlayers.serialization.values import ORDER
+from mindlayers.serialization.values import FLOAT_PATTERN, INT_PATTERN, ORDER
 
 Schema = dict[str, Any]
 VALUE: Schema = {"$ref": "#/$defs/value"}
@@ -34,8 +35,8 @@ def reference(name: str) -> Schema:
     return {"$ref": f"#/$defs/{name}"}
 
 
-_FLOAT = tag("$float", STRING)
-_INT = tag("$int", {"type": "string", "pattern": "^-?0x[0-9a-f]+$"})
+_FLOAT = tag("$float", {**STRING, "pattern": f"^({FLOAT_PATTERN})$"})
+_INT = tag("$int", {**STRING, "pattern": f"^{INT_PATTERN}$"})
 _COMPLEX = tag("$complex", array_of({"anyOf": [{"type": "number"}, _FLOAT]}, 2))
 _SLICE = tag("$slice", array_of(VALUE, 3))
 _ELLIPSIS = tag("$ellipsis", {"type": "null"})
@@ -80,16 +81,16 @@ class Describer:
                 return tag("$array", STRING)
             case types.Slice():
                 return _SLICE
-            case types.Either():
+            case Either():
                 return {"anyOf": list(map(self.field, declared.members))}
-            case types.Repeated():
+            case Repeated():
                 return _sequence(array_of(self.field(declared.item)))
-            case types.Fixed():
+            case Fixed():
                 items = {"prefixItems": list(map(self.field, declared.items))}
                 return _sequence(
                     {**array_of({}, len(declared.items)), **(items if declared.items else {})}
                 )
-            case types.Keyed():
+            case Keyed():
                 return self._dict(declared)
             case types.Reference():
                 related = [
@@ -102,7 +103,7 @@ class Describer:
                 return {**VALUE, "type": "object" if declared.kind is dict else "array"}
         return VALUE
 
-    def _dict(self, declared: types.Keyed) -> Schema:
+    def _dict(self, declared: Keyed) -> Schema:
         item = self.field(declared.item)
         pair = {**array_of({}, 2), "prefixItems": [self.field(declared.key), item]}
         plain = {"properties": {ORDER: array_of(STRING)}, "additionalProperties": item}

@@ -136,7 +136,7 @@ def quantize_all(
     tensors: Iterable[tuple[TensorRecord, Array]], dtype: str, names: Names
 ) -> tuple[list[Payload], QuantizationReport]:
     """Payloads for all the tensors, each narrowed to `dtype` where that applies."""
-    if dtype not in QUANTIZED:
+    if not isinstance(dtype, str) or dtype not in QUANTIZED:
         raise SettingError(f"expected quantize to be one of {QUANTIZED} or None, found {dtype!r}")
     payloads = []
     report = QuantizationReport(dtype, {})

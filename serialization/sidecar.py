@@ -26,17 +26,18 @@ from mindlayers.serialization.memory import part_of
 from mindlayers.serialization.sinks import Part, write_parts
 from mindlayers.serialization.tensors import ON_DISK, HostArray, Payload, TensorRecord
 
-_CODES = {
+DTYPE_CODES = {
     **{name: name[0].upper() + str(8 * dtype.itemsize) for name, dtype in ON_DISK.items()},
     "bfloat16": "BF16",
     "bool": "BOOL",
 }
+_SEARCHED_BYTES = 4 * limits.MIB
 
 
 def _entry(record: TensorRecord) -> dict[str, Any]:
     if record.stored == "complex128":  # safetensors has no such type
         return {"dtype": "F64", "shape": [*record.shape, 2]}
-    return {"dtype": _CODES[record.stored], "shape": list(record.shape)}
+    return {"dtype": DTYPE_CODES[record.stored], "shape": list(record.shape)}
 
 
 def write_sidecar(draft: Draft, payloads: Sequence[Payload]) -> tuple[str, dict[str, str]]:
@@ -54,26 +55,37 @@ def write_sidecar(draft: Draft, payloads: Sequence[Payload]) -> tuple[str, dict[
     draft.file.write(len(header).to_bytes(8, "little") + header)
     checksums = write_parts(draft.file, [Part(b"", p) for p in ordered], as_base64=False, ours=True)
     digest = Hasher(header + orjson.dumps(checksums)).hexdigest()
-    name = f"{os.path.basename(draft.path)}.{digest}.safetensors"
+    name = f"{_stem(draft.path)}.{digest}.safetensors"
     draft.publish(os.path.join(os.path.dirname(draft.path), name))
     return name, checksums
 
 
+def _stem(path: str) -> str:
+    """JSON must be able to hold the name, which the file system may not have in UTF-8."""
+    return os.path.basename(path).encode(errors="ignore").decode()
+
+
 def remove_unused_sidecars(path: str) -> None:
-    """Spares any that a JSON file in the folder names, such as a renamed copy of the model."""
+    """Spares any that a model file in the folder names, such as a renamed copy of the model."""
     folder, own_name = os.path.split(path)
+    suffix = os.path.splitext(own_name)[1]
+
+    def may_be_a_model(name: str) -> bool:
+        """Opening every file would be slow in a folder of data."""
+        is_alike = name.startswith(own_name) or os.path.splitext(name)[1] == suffix
+        return (is_alike or ".json" in name.lower()) and not name.endswith(".safetensors")
 
     def is_needed(sidecar: str) -> bool:
         return any(
             _mentions(os.path.join(folder, name), sidecar)
             for name in os.listdir(folder)
-            if (".json" in name or name.startswith(own_name)) and not name.endswith(".safetensors")
+            if may_be_a_model(name)
         )
 
     # A running save shares this lock, as no JSON names its sidecar yet.
     with folder_lock(folder, exclusive=True) as alone:
         if alone:
-            sweep(path, re.escape(own_name) + r"\.[0-9a-f]{16}\.safetensors", is_needed)
+            sweep(path, re.escape(_stem(path)) + r"\.[0-9a-f]{16}\.safetensors", is_needed)
 
 
 def _mentions(path: str, sidecar: str) -> bool:
@@ -81,10 +93,10 @@ def _mentions(path: str, sidecar: str) -> bool:
         return False
     with suppress(FileNotFoundError, PermissionError, zlib.error), open(path, "rb") as file:
         text = file.read(4096)
+        if not text.startswith(b'{"format": "mindlayers", "version"'):
+            text += file.read(_SEARCHED_BYTES)  # a formatter may have moved the name down
         if text.startswith(b"\x1f\x8b"):
-            text = zlib.decompressobj(wbits=31).decompress(text, 4096)
-        elif not text.startswith(b'{"format": "mindlayers", "version"'):
-            text += file.read(4 * limits.MIB)  # a formatter may have moved the name down
+            text = zlib.decompressobj(wbits=31).decompress(text, _SEARCHED_BYTES)
         ending = sidecar[-len("0123456789abcdef.safetensors") :]
         return ending.encode() in text.replace(b"\0", b"")
     return False

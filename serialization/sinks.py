@@ -10,6 +10,7 @@ from typing import IO, Any, NamedTuple
 
 import pybase64
 
+from mindlayers._errors import SettingError
 from mindlayers.serialization import limits
 from mindlayers.serialization.checksums import Hasher
 from mindlayers.serialization.tensors import Payload
@@ -97,7 +98,12 @@ class _Forwarder(io.RawIOBase):
         return True
 
     def write(self, data: Any) -> int:
-        written = self._write(bytes(data))
+        try:
+            written = self._write(bytes(data))
+        except TypeError:
+            raise SettingError(
+                'expected a binary file, found a text one; open it with "wb"'
+            ) from None
         return len(data) if written is None else written
 
 

@@ -2,13 +2,14 @@
 
 import io
 import os
+import re
 import stat
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import IO, Any, TypeAlias
 
-from mindlayers._errors import FormatError, IntegrityError, SettingError
+from mindlayers._errors import IntegrityError, SettingError
 from mindlayers.serialization import limits
 from mindlayers.serialization.field_types import show
 from mindlayers.serialization.foreign import name_bytes, not_a_model
@@ -32,7 +33,7 @@ class Source:
 
 def path_of(file: object) -> str | None:
     """None for a file object."""
-    if isinstance(file, str) and file.startswith('{"format"'):
+    if isinstance(file, str) and re.match(r'\s*\{\s*"', file):
         raise SettingError("expected a path, found JSON text; read that with from_json")
     if isinstance(file, str | os.PathLike):
         path = os.fsdecode(file)
@@ -40,6 +41,8 @@ def path_of(file: object) -> str | None:
             raise SettingError(f"expected a path, found {show(path)}")
         return path
     if hasattr(file, "read") or hasattr(file, "write"):
+        if getattr(file, "closed", False) is True:
+            raise SettingError("expected an open file, found a closed one")
         return None
     raise SettingError(f"expected a path or a binary file object, found {show(file)}")
 
@@ -81,6 +84,8 @@ def _closing(file: io.FileIO) -> Read:
 def text_source(text: str | bytes | bytearray | memoryview) -> Source:
     if not isinstance(text, str | bytes | bytearray | memoryview):
         raise SettingError(f"expected JSON text, found {show(text)}")
+    if isinstance(text, str) and re.fullmatch(r'[^{"\n]+\.json(\.gz)?', text):
+        raise SettingError(f"expected JSON text, found the path {show(text)}; read that with load")
     position = 0
 
     def read(size: int) -> bytes:
@@ -103,8 +108,6 @@ def _reader(file: Any) -> Read:
             return _as_bytes(file.read(size))
         except UnicodeError as error:
             raise IntegrityError(f"expected text, found bytes that are not: {error}") from None
-        except ValueError as error:  # a closed file
-            raise FormatError(f"cannot be read: {error}") from None
 
     return read
 

@@ -10,7 +10,8 @@ import numpy as np
 from mindlayers._dtypes import FLOATS, IN_MEMORY, Array
 from mindlayers._errors import FormatError
 from mindlayers.serialization import limits
-from mindlayers.serialization.field_types import PLAIN_TYPES, Choice, Repeated
+from mindlayers.serialization.compound_types import Repeated
+from mindlayers.serialization.field_types import PLAIN_TYPES, Choice
 from mindlayers.serialization.records import RecordType, Whole
 
 HostArray: TypeAlias = np.ndarray[Any, Any]

@@ -14,20 +14,20 @@ import numpy as np
 
 from mindlayers._errors import FormatError
 from mindlayers.serialization import limits
+from mindlayers.serialization.compound_types import Either, Fixed, Keyed, Repeated
 from mindlayers.serialization.field_types import (
     ANYTHING,
-    Either,
     FieldType,
-    Fixed,
-    Keyed,
     Number,
-    Repeated,
     show,
 )
 
 MAX_EXACT_INTEGER = 2**53 - 1  # beyond it, JavaScript and jq round
 ORDER = "$order"
 TENSOR_TAGS = ("$parameter", "$tensor", "$constant", "$array")
+# Python's own parsers take more, and what one release accepts every later one must.
+FLOAT_PATTERN = r"-?[0-9]+(\.[0-9]+)?([eE][-+]?[0-9]+)?|-?inf|nan(:[7f]ff(?!0{13})[0-9a-f]{13})?"
+INT_PATTERN = "-?0x[0-9a-f]+"
 _QUIET_NAN = "7ff8000000000000"
 _UNCHANGED = frozenset({str, bool, type(None)})
 
@@ -82,7 +82,7 @@ def _encode_float(value: float, declared: bool) -> Any:
     if math.isnan(value):
         bits = struct.pack(">d", value).hex()
         return {"$float": "nan" if bits == _QUIET_NAN else f"nan:{bits}"}
-    lost_as_a_number = math.isinf(value) or is_negative_zero(value)
+    lost_as_a_number = math.isinf(value) or (value == 0 and math.copysign(1, value) < 0)
     if lost_as_a_number or (not declared and type(by_content(value)) is int):
         return {"$float": repr(value)}
     return value
@@ -98,17 +98,11 @@ def _encode_dict(value: dict[Any, Any], item_type: FieldType, refer: Refer) -> A
     return items
 
 
-def is_negative_zero(value: float) -> bool:
-    return value == 0 and math.copysign(1, value) < 0
-
-
 def by_content(number: float) -> float:
     """A JSON number whatever its spelling: an int if it is whole and exact, otherwise a float."""
     if abs(number) > MAX_EXACT_INTEGER:
         return float(number)
-    if isinstance(number, float) and number.is_integer() and not is_negative_zero(number):
-        return int(number)
-    return number
+    return int(number) if isinstance(number, float) and number.is_integer() else number
 
 
 def decode(value: Any, resolvers: Resolvers) -> Any:
@@ -151,15 +145,32 @@ def _decode_tag(tag: str, content: Any) -> Any:
 
 
 def _parse_float(text: str) -> float:
-    if text == "nan" or re.fullmatch("nan:[7f]ff[0-9a-f]{13}", text):
-        value: float = struct.unpack(">d", bytes.fromhex(text[4:] or _QUIET_NAN))[0]
-        return value
-    return float(text)
+    if not re.fullmatch(FLOAT_PATTERN, text):
+        raise ValueError
+    if not text.startswith("nan"):
+        return float(text)
+    value: float = struct.unpack(">d", bytes.fromhex(text[4:] or _QUIET_NAN))[0]
+    return value
+
+
+def _parse_int(text: str) -> int:
+    if not re.fullmatch(INT_PATTERN, text):
+        raise ValueError
+    return _bounded(int(text, 16))
 
 
 def _parse_complex(parts: list[Any]) -> complex:
     real, imaginary = parts
+    if not {type(real), type(imaginary)} <= {int, float}:
+        raise TypeError
     return complex(real, imaginary)
+
+
+def _parse_dict(pairs: list[Any]) -> dict[Any, Any]:
+    items = dict(pairs)
+    if len(items) < len(pairs) or not all(type(pair) is list for pair in pairs):
+        raise ValueError
+    return items
 
 
 def _parse_slice(parts: list[Any]) -> slice:
@@ -169,10 +180,10 @@ def _parse_slice(parts: list[Any]) -> slice:
 
 _TAGS: dict[str, tuple[type, Callable[[Any], Any]]] = {
     "$float": (str, _parse_float),
-    "$int": (str, lambda text: _bounded(int(text, 16))),
+    "$int": (str, _parse_int),
     "$complex": (list, _parse_complex),
     "$tuple": (list, tuple),
-    "$dict": (list, dict),
+    "$dict": (list, _parse_dict),
     "$slice": (list, _parse_slice),
     "$ellipsis": (type(None), lambda _: ...),
 }

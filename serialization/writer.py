@@ -37,8 +37,6 @@ def write_document(
         raise SettingError(f"expected weights to be one of {ENCODINGS}, found {show(weights)}")
     if weights == "sidecar" and path is None:
         raise SettingError('weights="sidecar" makes two files, so it needs a path to save to')
-    if isinstance(target, io.TextIOBase):
-        raise SettingError('expected a binary file, found a text one; open it with "wb"')
     with naming_file(name_of(target), "written"):
         header = _Header(content, payloads)
         if path is None:

@@ -13,6 +13,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    seal(arguments.file)
-    say(f"Sealed {arguments.file}")
+    caveat = "" if seal(arguments.file) else ", without checking its layers: some are custom"
+    say(f"Sealed {arguments.file}{caveat}")
     return 0

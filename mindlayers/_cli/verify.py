@@ -61,7 +61,8 @@ def _check(document: Document, report: dict[str, Any]) -> None:
         return
     try:
         gap, mismatch = replay(built["model"], stored_examples(built["examples"]))
-    except (InputError, SettingError, TraceError) as error:
+    # NumPy itself refuses the sizes that an absurd setting leads to.
+    except (InputError, SettingError, TraceError, ValueError, OverflowError) as error:
         gap, mismatch = math.inf, str(error)
     device = current_device().name
     report["examples"] = {"device": device, "max_difference": gap if math.isfinite(gap) else None}

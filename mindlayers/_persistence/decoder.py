@@ -16,7 +16,7 @@ from mindlayers._persistence.extent import Extent
 from mindlayers._persistence.portable import Call, PortableLayer, check_call
 from mindlayers._persistence.programs import parse_size, parse_value, program_from_json
 from mindlayers._persistence.settings import PROGRAM, migrate, settings_type
-from mindlayers.serialization.errors import located
+from mindlayers.serialization.errors import ForeignFileError, located
 from mindlayers.serialization.field_types import show
 from mindlayers.serialization.fields import field_type
 from mindlayers.serialization.reader import Document
@@ -33,7 +33,7 @@ CALL_RECORD = RecordType(
 
 
 class MissingTypesError(FormatError):
-    """The file is sound as far as can be told, but this process cannot build all its layers."""
+    """The file is sound as far as can be told, but this process lacks its custom layers."""
 
 
 def build(document: Document, sections: dict[str, Any]) -> dict[str, Any]:
@@ -164,9 +164,9 @@ def _check_types(records: list[dict[str, Any]]) -> None:
     remedies = []
     if any("." in name for name in missing):
         remedies.append("import the code that defines them, or save the model with portable=True")
-    if any("." not in name for name in missing):
+    if not (all_custom := all("." in name for name in missing)):
         remedies.append("a type without a dot is misspelt, or needs a newer mindlayers")
-    raise MissingTypesError(
+    raise (MissingTypesError if all_custom else ForeignFileError)(
         f"expected known layer types, found {', '.join(map(show, missing))}; {'; '.join(remedies)}"
     )
 

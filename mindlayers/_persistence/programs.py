@@ -13,7 +13,7 @@ from mindlayers._core.tensor import Tensor
 from mindlayers._dtypes import IN_MEMORY
 from mindlayers._errors import FormatError, MindLayersError
 from mindlayers.serialization import limits
-from mindlayers.serialization.errors import located
+from mindlayers.serialization.errors import ForeignFileError, located
 from mindlayers.serialization.field_types import ANYTHING, PLAIN_TYPES, Choice, Reference, show
 from mindlayers.serialization.fields import Count, field_type
 from mindlayers.serialization.records import RecordType, Unparsed
@@ -141,7 +141,7 @@ def _step(json: Any) -> Step:
     call = OP_STEP.load(json)
     op = OPS.get(call["op"])
     if op is None:
-        raise FormatError(
+        raise ForeignFileError(
             f"expected a known op, found {show(call['op'])}; a newer mindlayers may have it"
         )
     try:
@@ -179,12 +179,12 @@ def _check_results(results: Any) -> None:
 
 
 @cache
-def op_settings_type(op: Op) -> RecordType:
+def _op_settings_type(op: Op) -> RecordType:
     return RecordType(op.setting_types, op.setting_types.keys() - op.defaults.keys())
 
 
 def _op_settings(op: Op, given: dict[Any, Any]) -> dict[str, Any]:
-    declared = op_settings_type(op)
+    declared = _op_settings_type(op)
     free = {name: value for name, value in given.items() if _is_free(value)}
     if free:
         # A size stands for an integer. What a tensor holds is checked when the op runs.

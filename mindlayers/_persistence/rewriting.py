@@ -17,15 +17,21 @@ from mindlayers.serialization.values import tagged
 from mindlayers.serialization.writer import write_document
 
 
-def seal(path: str) -> None:
-    """Give a file the checksums of what it now holds, unless it would not load."""
+def seal(path: str) -> bool:
+    """Give a file the checksums of what it now holds, unless it would not load.
+
+    Gives False if that could not be tried, for want of its custom layers.
+    """
+    checked = False
     with open_document(path, verify=False) as document:
         with host_only(), suppress(MissingTypesError):
             _build_everything(document)
+            checked = True
         payloads = _as_stored(document)
         write_document(
             path, document.content, payloads, document.encoding, True, document.compressed
         )
+    return checked
 
 
 def convert(

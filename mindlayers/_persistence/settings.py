@@ -8,6 +8,7 @@ from mindlayers._core.layer import Layer
 from mindlayers._core.program import Program
 from mindlayers._core.registry import is_built_in
 from mindlayers._errors import FormatError
+from mindlayers.serialization.errors import ForeignFileError
 from mindlayers.serialization.field_types import Reference
 from mindlayers.serialization.records import RecordType
 
@@ -29,7 +30,7 @@ def settings_type(cls: type[Layer]) -> RecordType:
 def migrate(cls: type[Layer], version: int, settings: dict[str, Any]) -> dict[str, Any]:
     if version > cls._version:
         source = "mindlayers" if is_built_in(cls) else f"the code that defines {cls.__name__}"
-        raise FormatError(
+        raise ForeignFileError(
             f"expected record version {cls._version} or older, found version {version}: "
             f"the file is newer than this program, so upgrade {source}"
         )

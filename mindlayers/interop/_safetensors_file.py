@@ -13,10 +13,10 @@ from mindlayers._errors import FormatError
 from mindlayers.serialization import limits
 from mindlayers.serialization.field_types import show
 from mindlayers.serialization.foreign import name_bytes
-from mindlayers.serialization.sidecar import _CODES
+from mindlayers.serialization.sidecar import DTYPE_CODES
 from mindlayers.serialization.tensors import ON_DISK, HostArray, host_chunks, pack, unpack
 
-_DTYPES = {code: name for name, code in _CODES.items() if name != "complex128"}
+_DTYPES = {code: name for name, code in DTYPE_CODES.items() if name != "complex128"}
 _METADATA = "__metadata__"
 
 
@@ -101,10 +101,14 @@ def write_arrays(
     ordered = sorted(arrays.items(), key=lambda item: -ON_DISK[item[1][1]].itemsize)
     end = 0
     for name, (array, dtype) in ordered:
-        if name == _METADATA or _CODES[dtype] not in _DTYPES:
+        if name == _METADATA or DTYPE_CODES[dtype] not in _DTYPES:
             raise FormatError(f"safetensors cannot hold a {dtype} tensor named {name!r}")
         start, end = end, end + array.size * ON_DISK[dtype].itemsize
-        header[name] = {"dtype": _CODES[dtype], "shape": array.shape, "data_offsets": [start, end]}
+        header[name] = {
+            "dtype": DTYPE_CODES[dtype],
+            "shape": array.shape,
+            "data_offsets": [start, end],
+        }
     text = orjson.dumps(header)
     text += b" " * (-len(text) % 8)
     file.write(len(text).to_bytes(8, "little") + text)

@@ -103,12 +103,14 @@ def test_a_mapped_model_can_be_saved_over_its_own_file(tmp_path, weights):
     assert len(os.listdir(tmp_path)) == 1 + (weights == "sidecar")
 
 
-@pytest.mark.parametrize("name", ["last.json", "last.json.gz"])
-def test_a_renamed_model_keeps_its_sidecar(tmp_path, name):
+@pytest.mark.parametrize(
+    ("name", "kept"), [("last.json", "best.json"), ("last.json.gz", "best.json"), ("a.ml", "b.ml")]
+)
+def test_a_renamed_model_keeps_its_sidecar(tmp_path, name, kept):
     filled(1).save(tmp_path / name, "sidecar")
-    (tmp_path / name).rename(tmp_path / "best.json")
+    (tmp_path / name).rename(tmp_path / kept)
     filled(2).save(tmp_path / name, "sidecar")
-    assert (value_in(tmp_path / "best.json"), value_in(tmp_path / name)) == (1, 2)
+    assert (value_in(tmp_path / kept), value_in(tmp_path / name)) == (1, 2)
 
 
 @pytest.mark.parametrize("weights", ["base64", "sidecar"])
@@ -147,6 +149,25 @@ def test_permissions_are_normal_and_then_kept(tmp_path):
         assert {stat.S_IMODE(file.stat().st_mode) for file in tmp_path.iterdir()} == {0o600}
     finally:
         os.umask(umask)
+
+
+def test_a_write_protected_file_is_not_replaced(tmp_path, monkeypatch):
+    path = tmp_path / "model.json"
+    filled(1).save(path)
+    path.chmod(0o444)
+    if os.access(path, os.W_OK):  # root may write to anything
+        monkeypatch.setattr(os, "access", lambda path, mode: False)
+    with pytest.raises(ml.FormatError, match="cannot be written: Permission denied"):
+        filled(2).save(path)
+    assert value_in(path) == 1
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such a name")
+def test_a_name_that_is_not_utf8_can_have_a_sidecar(tmp_path):
+    path = tmp_path / os.fsdecode(b"caf\xe9.json")
+    for value in 1, 2:
+        filled(value).save(path, "sidecar")
+    assert value_in(path) == 2 and len(os.listdir(tmp_path)) == 2
 
 
 def test_a_link_is_written_through(tmp_path):

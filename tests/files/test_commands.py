@@ -245,6 +245,34 @@ def test_seal_accepts_an_edit_only_if_it_loads(run, tmp_path):
     assert path.read_bytes() == before
 
 
+def test_seal_refuses_a_misspelt_type_and_owns_up_to_a_custom_one(run, tmp_path):
+    path = tmp_path / "model.json"
+    path.write_text(HAND_WRITTEN.replace("Linear", "Linaer"))
+    assert "misspelt" in run("seal model.json", 2)
+    edit(path, "Linaer", "acme.Linear")
+    assert "without checking its layers" in run("seal model.json")
+    assert "was not built or run" in run("verify model.json")
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [('"ReLU", "version": 1', '"ReLU", "version": 2'), ('"ReLU"', '"NewLU"'), ('"exp"', '"exp3"')],
+)
+def test_verify_does_not_call_a_newer_file_damaged(run, tmp_path, old, new):
+    x = ml.Input((1,))
+    path = tmp_path / "model.json"
+    path.write_text(json.dumps(unsealed(ml.Graph(x, L.ReLU()(ml.ops.exp(x))))))
+    edit(path, old, new)
+    assert "newer" in run("verify model.json", 2)
+
+
+def test_convert_does_not_write_json_under_another_formats_name(run, tmp_path):
+    small_model().save("model.json")
+    for name in "out.pt", "out.H5", "out.npy":
+        assert name in run(f"convert model.json {name}", 2)
+    assert os.listdir(tmp_path) == ["model.json"]
+
+
 def test_saved_files_follow_the_schema_and_wrong_ones_do_not(run, tmp_path):
     schema = run("schema --json")
     validator = jsonschema.Draft202012Validator(schema)

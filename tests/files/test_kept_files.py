@@ -7,6 +7,7 @@ import pickle
 import re
 import shutil
 import subprocess
+import tempfile
 
 import numpy as np
 import onnx
@@ -71,7 +72,7 @@ def test_rewritten_files_load_equal(tmp_path, rewrite, weights):
 def test_canonical_numbers_are_spelt_as_javascript_does():
     random = np.random.default_rng(0)
     numbers = (random.normal(size=2000) * 10.0 ** random.integers(-30, 30, 2000)).tolist()
-    numbers += [1e21, 1e20, 1e-6, 1e-7, 1e-4, 5e-324, 2.0**53, 2**63, 3.0, "é\n\x1f\u2028"]
+    numbers += [1e21, 1e20, 1e-6, 1e-7, 1e-4, 5e-324, 2.0**53, 2**63, 3.0, -0.0, "é\n\x1f\u2028"]
     assert canonical_json(numbers) == JAVASCRIPT(json.dumps(numbers)).strip()
 
 
@@ -96,6 +97,8 @@ def written(write):
         (safetensors.numpy.save({"x": X}), "a safetensors file"),
         (onnx.helper.make_model(onnx.GraphProto()).SerializeToString(), "an ONNX model"),
         (b'{"class_name": "Sequential", "config": {}}', "a Keras model"),
+        (b'{"vertices": {}, "networkInputs": []}', "a DL4J configuration"),
+        (written(lambda file: ml.interop.nd4j.write(X, file)), "an ND4J array"),
         (b'{"error": "forbidden"}', "whose keys are .'error'."),
         (b"[1, 2]", "no JSON object"),
         (gzip.compress(gzip.compress(b"{}")), "compressed twice"),
@@ -116,6 +119,33 @@ def test_a_missing_file_is_both_kinds_of_error(tmp_path):
         ml.load(tmp_path)
     with pytest.raises(ml.FormatError, match="cannot be written"):
         small_model().save(tmp_path / "absent" / "model.json")
+
+
+def test_what_is_no_path_or_binary_file_is_named(tmp_path):
+    model, closed = small_model(), io.BytesIO()
+    closed.close()
+    model.save(tmp_path / "model.json")
+    with open(tmp_path / "model.json", "rb") as reading, tempfile.NamedTemporaryFile("w") as text:
+        for use in model.save, lambda file: ml.interop.nd4j.write(X, file):
+            for file, cause in [
+                (closed, "found a closed one"),
+                (reading, "not opened for that"),
+                (text, "found a text one"),
+                ("a\0b", "expected a path"),
+                (f"{tmp_path}/folder/", "cannot be written"),
+            ]:
+                with pytest.raises(ml.MindLayersError, match=cause):
+                    use(file)
+    for read in ml.load, ml.interop.nd4j.read, ml.interop.from_mindseye:
+        for file, cause in (
+            (closed, "a closed one"),
+            ("a\0b", "a path"),
+            ('{\n "a": 1}', "JSON text"),
+        ):
+            with pytest.raises(ml.SettingError, match=cause):
+                read(file)
+    with pytest.raises(ml.SettingError, match="read that with load"):
+        ml.from_json("model.json")
 
 
 HAND_WRITTEN = """{
@@ -156,6 +186,7 @@ def test_a_hand_written_file_needs_no_checksums_or_defaults():
         ("[[2, 0.5]]", "[[2]]", "tensor 'w': expected 2 items along axis 1 .* found 1 items"),
         ("[[2, 0.5]]", "[[2, true]]", "tensor 'w': expected values of type float32, found True"),
         ("[[2, 0.5]]", '[[2, "1.5"]]', "tensor 'w': expected a number.* found '1.5'"),
+        ("[[2, 0.5]]", '[[2, "nan:7f800000"]]', "expected a number.* found 'nan:7f800000'"),
         ("[[2, 0.5]]", "[[2, 1e39]]", "expected values that float32 can hold, found 1e.39"),
         ("[[2, 0.5]]", "[[2, 0.5],]", "not valid JSON .trailing comma.*line 8"),
         ("[[2, 0.5]]", "[[2, NaN]]", "where it reads 'NaN.* in or after 'w'"),
@@ -188,6 +219,32 @@ def test_a_program_is_checked_before_it_runs(step, change, message):
     record_of(document, "(model)")["settings"]["program"]["$program"]["steps"][step].update(change)
     with pytest.raises(ml.FormatError, match=rf"program: steps\[{step}\]: .*{message}"):
         load_json(document)
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        {"$int": "10"},
+        {"$int": "0x1_0"},
+        {"$float": " 1"},
+        {"$float": "Infinity"},
+        {"$float": "nan:7ff0000000000000"},
+        {"$complex": [True, 1]},
+        {"$dict": ["ab"]},
+        {"$dict": [[1, 2], [1, 3]]},
+    ],
+    ids=str,
+)
+def test_a_tag_takes_only_what_the_format_says(value):
+    with pytest.raises(ml.FormatError, match=r"expected a valid '\$"):
+        load_json(unsealed(small_model()) | {"model": value})
+
+
+def test_a_plain_zero_has_no_sign_however_it_is_spelt():
+    text = ml.layers.Dropout(0.0).to_json()
+    assert '"p":0.0' in text
+    for spelling in "0", "-0", "-0.0":
+        assert ml.from_json(text.replace('"p":0.0', f'"p":{spelling}')).to_json() == text
 
 
 def test_a_program_may_use_only_its_graphs_parts():

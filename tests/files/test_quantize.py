@@ -71,3 +71,9 @@ def test_integers_are_left_alone(tmp_path):
     model = holding(np.arange(6).reshape(2, 3) + 2**40)
     assert not model.save(tmp_path / "model.json", quantize="int8").tensors
     assert_same(model, ml.load(tmp_path / "model.json"))
+
+
+@pytest.mark.parametrize("wrong", [np.dtype("float16"), np.float16, True, "int4"])
+def test_the_type_is_given_by_name(tmp_path, wrong):
+    with pytest.raises(ml.SettingError, match="expected quantize to be one of"):
+        ml.layers.Linear(2, 2).save(tmp_path / "model.json", quantize=wrong)

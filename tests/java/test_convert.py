@@ -94,3 +94,9 @@ def test_other_files_are_not_claimed(tmp_path):
     ]:
         (tmp_path / "file").write_bytes(content)
         assert detect(tmp_path / "file") is None, content[:40]
+
+
+def test_an_array_becomes_a_npy_file(tmp_path):
+    (tmp_path / "in.dat").write_bytes(ARRAY)
+    assert main(["convert", str(tmp_path / "in.dat"), str(tmp_path / "out.npy")]) == 0
+    assert np.load(tmp_path / "out.npy").tolist() == WEIGHT.tolist()

@@ -12,6 +12,7 @@ from numpy.typing import DTypeLike, NDArray
 from mindlayers._errors import FormatError, SettingError, printable
 from mindlayers.serialization.errors import naming_file
 from mindlayers.serialization.foreign import name_bytes
+from mindlayers.serialization.sources import path_of
 
 Source: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes]
 
@@ -121,11 +122,13 @@ def open_source(source: Source, max_bytes: int | None = None) -> Iterator[Cursor
     if isinstance(source, bytes | bytearray | memoryview):
         yield _whole(io.BytesIO(source), "<bytes>", max_bytes)
         return
+    if isinstance(source, str) and source.lstrip().startswith("{") and not os.path.exists(source):
+        raise SettingError("expected a path, found JSON text; pass that as bytes")
     is_path = isinstance(source, str | os.PathLike)
     if not is_path and (isinstance(source, io.TextIOBase) or not hasattr(source, "read")):
         found = type(source).__name__
         raise SettingError(f"expected a path, bytes or a binary file, found {found}")
-    place = printable(str(source if is_path else getattr(source, "name", "<file>")))
+    place = printable(path_of(source) or str(getattr(source, "name", "<file>")))
     try:
         if isinstance(source, str | os.PathLike):
             with open(source, "rb") as file:

@@ -1,6 +1,5 @@
 """Checking what is to be written, and choosing its form."""
 
-import io
 import os
 from collections.abc import Iterable
 from typing import IO, Any, Literal, TypeAlias, get_args
@@ -21,6 +20,7 @@ from mindlayers.interop.nd4j._stream import stream_chunks
 from mindlayers.serialization.atomic import atomic_write
 from mindlayers.serialization.errors import naming_file
 from mindlayers.serialization.sinks import buffered
+from mindlayers.serialization.sources import name_of, path_of
 
 Form: TypeAlias = Literal["stream", "buffer", "base64", "text", "list", "dump", "txt"]
 
@@ -50,6 +50,7 @@ def write(
     `mode` names the generation of ND4J; the default is the newest that has the `codec`.
     `bfloat16` rounds floats to that type, which NumPy lacks.
 
+    >>> import io
     >>> file = io.BytesIO()
     >>> write(np.array([[1, 2]], np.float32), file, form="text")
     >>> file.getvalue()
@@ -81,14 +82,10 @@ def write(
 
 
 def _write_chunks(chunks: Iterable[bytes], path: str | os.PathLike[str] | IO[bytes]) -> None:
-    if isinstance(path, str | os.PathLike):
-        with naming_file(str(path), "written"), atomic_write(path) as file:
-            file.writelines(chunks)
-    elif hasattr(path, "write") and not isinstance(path, io.TextIOBase):
-        with naming_file("<file>", "written"), buffered(path.write) as forwarder:
-            forwarder.writelines(chunks)
-    else:
-        raise SettingError(f"expected a path or a binary file, found {type(path).__name__}")
+    name = path_of(path)
+    opened = atomic_write(name) if name else buffered(path.write)  # type: ignore[union-attr]
+    with naming_file(name_of(path), "written"), opened as file:
+        file.writelines(chunks)
 
 
 def _check_choice(name: str, value: object, options: tuple[Any, ...]) -> None:
