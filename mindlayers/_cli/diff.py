@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from mindlayers._cli._output import brief, say, say_json, say_table
-from mindlayers._cli.report.options import add_page_arguments, given_shapes
+from mindlayers._cli.inspect import add_page_arguments, given_shapes
 from mindlayers._errors import FormatError, SettingError
 from mindlayers.serialization.differences import Change, differences
 from mindlayers.serialization.reader import open_document

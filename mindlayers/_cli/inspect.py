@@ -5,7 +5,7 @@ import math
 from typing import Any
 
 from mindlayers._cli._output import brief, byte_size, say, say_json, say_table
-from mindlayers._cli.report.options import add_page_arguments, given_shapes
+from mindlayers._errors import SettingError
 from mindlayers.serialization.outline import count_non_finite, outline
 from mindlayers.serialization.reader import open_document
 from mindlayers.serialization.values import tagged
@@ -28,6 +28,32 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     add_page_arguments(parser)
+
+
+def add_page_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--html", metavar="PAGE", help="also write a self-contained web page")
+    parser.add_argument(
+        "--shape",
+        action="append",
+        default=[],
+        metavar="SIZES",
+        help="an input's shape for the page, such as batch,3,224,224; once for each input",
+    )
+
+
+def given_shapes(arguments: argparse.Namespace) -> list[tuple[int | str, ...]]:
+    if arguments.shape and arguments.html is None:
+        raise SettingError("expected --html with --shape, which only the page uses")
+    return list(map(_shape, arguments.shape))
+
+
+def _shape(text: str) -> tuple[int | str, ...]:
+    words = [word.strip() for word in text.strip("()[] ").rstrip(",").split(",")]
+    if not all(word.isidentifier() or (word.isdecimal() and len(word) < 19) for word in words):
+        raise SettingError(
+            f"--shape: expected sizes or names, such as batch,3,224,224, found {text!r}"
+        )
+    return tuple(int(word) if word.isdecimal() else word for word in words)
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -24,9 +24,9 @@ def marks(report: Report) -> dict[tuple[str, str], str]:
 
 def insert_removed(old: Node, new: Node, renames: dict[str, str]) -> None:
     """Give `new` a row for each layer that is gone, after the layer that it used to follow."""
-    blocks = {node.layer: node for node in descendants(new) if node.layer and not node.first}
+    blocks = {node.layer: node for node in descendants(new) if not node.first}
     for before in descendants(old):
-        block = blocks.get(renames.get(before.layer or ""))
+        block = blocks.get(renames[before.layer]) if before.layer in renames else None
         if block is None or not before.children:
             continue
         inputs = sum(child.role == "input" for child in block.children)
@@ -60,17 +60,13 @@ def change_tables(report: Report, weights: Weights) -> Markup:
     # What is no longer finite has no figure, and matters most.
     moved.sort(key=lambda tensor: (tensor["max_change"] is not None, -_relative(tensor)))
     largest = max(map(_relative, moved), default=0)
-    tables = {
-        "Added and removed": table(("Name", "What"), _comings_and_goings(report)),
-        "Settings": table(("Where", "Setting", "Old", "New"), _settings(report)),
-        "Values, those that moved furthest first": table(
-            ("Tensor", "New, with old outlined", "Changed", "Largest change", "Relative change"),
-            (_movement(tensor, largest, weights) for tensor in moved),
-            numbers=3,
-        ),
-    }
-    sizes = 0, 0, len(moved)
-    return join(fold(*item, opened=size <= 30) for item, size in zip(tables.items(), sizes))
+    headings = "Tensor", "New, with old outlined", "Changed", "Largest change", "Relative change"
+    values = table(headings, (_movement(tensor, largest, weights) for tensor in moved), numbers=3)
+    return join(
+        fold("Added and removed", table(("Name", "What"), _comings_and_goings(report)), True),
+        fold("Settings", table(("Where", "Setting", "Old", "New"), _settings(report)), True),
+        fold("Values, those that moved furthest first", values, opened=True),
+    )
 
 
 def _comings_and_goings(report: Report) -> Iterator[Markup]:

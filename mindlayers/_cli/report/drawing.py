@@ -14,7 +14,7 @@ from mindlayers._cli.report.shapes import MODEL_INPUT, Shapes
 from mindlayers._cli.report.weights import Weights
 from mindlayers._core.symbolic import UNNAMED_AXIS, Spec
 from mindlayers._dtypes import FLOATS
-from mindlayers.serialization.values import readable
+from mindlayers.serialization.values import by_content, readable
 
 _OPEN_ROWS = 40  # blocks start unfolded while the whole fits in about this many rows
 _LONGEST_SIZE = 20
@@ -55,13 +55,17 @@ class Drawing:
         self._open = self._opened()
 
     def markup(self) -> Markup:
+        rows: dict[Node, Markup] = {}
+        for block in reversed(self._numbers):  # children first
+            insides = (rows.pop(child) for child in block.children)
+            rows[block] = join(map(self._row, block.children, wires(block.children), insides))
         heads = [tag(f"span.{kind}", text) for kind, text in _COLUMNS.items()]
         return tag(
             "div.scroll",
             tag(
                 "div.graph",
                 tag("div.head.columns", heads, tag("span.spread", "Weights")),
-                self._rows(self._top.children),
+                rows[self._top],
             ),
         )
 
@@ -80,11 +84,8 @@ class Drawing:
             opened.update(blocks)
         return opened
 
-    def _rows(self, nodes: list[Node]) -> Markup:
-        return join(map(self._row, nodes, wires(nodes)))
-
-    def _row(self, node: Node, picture: Markup) -> Markup:
-        inside = join(self._facts(node), node.children and tag("div", self._rows(node.children)))
+    def _row(self, node: Node, picture: Markup, children: Markup) -> Markup:
+        inside = join(self._facts(node), children)
         head = self._head(node)
         body = (
             tag("details", tag("summary.head", head), inside, open=node in self._open)
@@ -172,7 +173,7 @@ class Drawing:
 
     def _facts(self, node: Node) -> Markup:
         pairs = [(key, setting_text(value)[:1000]) for key, value in node.settings.items()]
-        if len(node.sources) > 1:
+        if len(node.sources) > 1 and node.role != "group":
             pairs.insert(0, ("reads", ", ".join(source.label for source in node.sources)))
         facts = join(definitions(pairs), self._weights.table(node.tensors))
         return facts and tag("div.facts", facts)
@@ -193,8 +194,15 @@ def setting_text(value: Any) -> str:
     match value := readable(value):
         case list():
             return f"[{', '.join(map(setting_text, value))}]"
+        case float():
+            value = by_content(value)
         case {"$size": str(name)} | {"$float": str(name)} | {"$layer": str(name)}:
             return name
+        case {"$size": [str(symbol), *operands]}:
+            sizes = [setting_text(x if type(x) in (int, float) else {"$size": x}) for x in operands]
+            return (
+                f"{symbol}({', '.join(sizes)})" if symbol.isalpha() else f"({symbol.join(sizes)})"
+            )
         case {"$value": _}:
             return "(computed)"
     return json.dumps(value, ensure_ascii=False)
@@ -203,7 +211,9 @@ def setting_text(value: Any) -> str:
 def _telling(settings: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     """The settings that the other columns do not show, and that are seldom left as they come."""
     for key, value in settings.items():
-        sized = re.match(r"(in|out|num)_|(eps|momentum|use_bias|.*affine|track_.*)$", key)
+        sized = re.match(
+            r"(in|out|num|normalized)_|(eps|momentum|use_bias|.*affine|track_.*)$", key
+        )
         neutral = value in (
             (1,) if key in ("stride", "dilation", "groups") else (0, "zeros", "none")
         )

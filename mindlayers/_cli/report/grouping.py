@@ -59,7 +59,8 @@ def _grouped(nodes: list[Node], runs: list[_Run]) -> list[Node]:
     owners: dict[Node, Node] = {}
     for start, stop, label in runs:
         members = nodes[start:stop]
-        group = Node("group", label, counted(len(members), "step"), members[-1].place)
+        last = next((member.place for member in reversed(members) if member.place), None)
+        group = Node("group", label, counted(len(members), "step"), last)
         group.children = members
         group.exits = any(member.exits for member in members)
         owners.update(dict.fromkeys(members, group))
@@ -77,7 +78,7 @@ def _grouped(nodes: list[Node], runs: list[_Run]) -> list[Node]:
                 node.sources[position] = outer
                 continue
             if source not in entries[home]:
-                entries[home][source] = Node("input", outer.label, "from", source.place)
+                entries[home][source] = Node("input", outer.label, "input", source.place)
                 home.sources.append(outer)
             node.sources[position] = entries[home][source]
     for group, inputs in entries.items():

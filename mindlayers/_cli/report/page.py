@@ -14,8 +14,7 @@ from mindlayers._cli.report.curves import charts, history
 from mindlayers._cli.report.drawing import Drawing
 from mindlayers._cli.report.markup import Markup, counted, definitions, fold, join, tag
 from mindlayers._cli.report.nodes import Node, node_tree
-from mindlayers._cli.report.options import GivenShape
-from mindlayers._cli.report.shapes import trace_shapes
+from mindlayers._cli.report.shapes import GivenShape, trace_shapes
 from mindlayers._cli.report.weights import Weights
 from mindlayers._errors import SettingError
 from mindlayers.serialization.atomic import atomic_write
@@ -30,8 +29,8 @@ _LONGEST_LINE = 160
 _LONGEST_METADATA = 100_000
 _HOW_TO_READ = (
     "Histograms run from the least value to the greatest, with zero dotted. Heights go by "
+    "the square root of the count, so that outliers show."
 )
-_HOW_TO_READ += "the square root of the count, so that outliers show."
 
 
 def check_destination(path: str, *documents: Document) -> None:
@@ -108,15 +107,14 @@ def diff_page(
     tensors = {*_model_tensors(old, before), *_model_tensors(new, after)}
     model, rest = changes.split(found, layers, tensors)
     counts = [
-        ("added", "layers_added", "layer", "added"),
-        ("removed", "layers_removed", "layer", "removed"),
-        ("changed", "settings_changed", "setting", "changed"),
-        ("moved", "tensors_changed", "tensor", "changed"),
+        ("added", len(model["layers_added"]), "layer", "added"),
+        ("removed", len(model["layers_removed"]), "layer", "removed"),
+        ("changed", len(model["settings_changed"]), "setting", "changed"),
+        ("moved", len(model["tensors_changed"]), "tensor", "changed"),
     ]
     tiles = [
         (kind * bool(count), f"{count:,}", f"{noun}{'s' * (count != 1)} {verb}")
-        for kind, key, noun, verb in counts
-        for count in [len(model[key])]
+        for kind, count, noun, verb in counts
     ]
     growth = after["parameters"] - before["parameters"]
     trend = f"{abs(growth):,} {'more' if growth > 0 else 'fewer'}" if growth else "as before"
@@ -124,7 +122,7 @@ def diff_page(
     sections = {
         "Changes": join(
             _note(weights.note),
-            changes.change_tables(model, weights) or tag("p.same", "The models are the same."),
+            changes.change_tables(model, weights) or tag("p", "The models are the same."),
             fold(
                 f"{counted(sum(map(len, rest.values())), 'change')} outside the model: "
                 "a checkpoint's run, examples or scales",

@@ -8,7 +8,6 @@ from typing import Any
 from mindlayers._backends import host_only
 from mindlayers._cli.pictures import Preprocessing
 from mindlayers._cli.report.nodes import Place
-from mindlayers._cli.report.options import GivenShape
 from mindlayers._core.graph import Graph
 from mindlayers._core.layer import Layer
 from mindlayers._core.sequential import Sequential
@@ -21,6 +20,7 @@ from mindlayers._persistence.decoder import MissingTypesError, build
 from mindlayers._persistence.examples import stored_examples
 from mindlayers.serialization.reader import Document
 
+GivenShape = tuple[int | str, ...]
 MODEL_INPUT: Place = ("", "")
 
 _ADVICE = "Pass --shape, as in --shape batch,3,224,224."
