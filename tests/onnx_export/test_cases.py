@@ -13,6 +13,8 @@ from tests.onnx_export.running import Exported, assert_same
 
 every_case = pytest.mark.parametrize("case", all_cases(), ids=lambda case: case.name)
 NEEDS_FIXED_SIZES = {"ImgTileSubnet"}
+# Every op goes the same way in bfloat16, as float32 that is then rounded.
+IN_BFLOAT16 = {"BatchNorm2d", "Conv2d", "Embedding", "LSTM", "TransformerDecoderLayer"}
 
 
 def resized(x, shape):
@@ -26,8 +28,9 @@ def test_every_op_of_inference_has_a_rule():
 
 
 @every_case
-def test_from_example_arrays(case, tmp_path):
+def test_from_example_arrays_and_back(case, tmp_path):
     exported = Exported(case.build(), tmp_path, case.inputs).agrees(*case.inputs)
+    assert_same(ml.interop.from_onnx(exported.path)(*case.inputs), exported.model(*case.inputs))
     if case.options.get("batch_independent", True):
         assert {shape[0] for shape in exported.inputs.values()} == {"batch"}
     for batch in 1, 5:
@@ -58,8 +61,14 @@ def test_with_every_size_free(case, tmp_path):
             exported.agrees(*arrays, wanted=wanted, tolerance=1e-4)
 
 
-@every_case
-@pytest.mark.parametrize("precision", ["float64", "float16", "bfloat16"])
+@pytest.mark.parametrize(
+    ("case", "precision"),
+    [
+        pytest.param(case, precision, id=f"{case.name}-{precision}")
+        for case in all_cases()
+        for precision in ("float64", "float16", *["bfloat16"] * (case.name in IN_BFLOAT16))
+    ],
+)
 def test_in_other_precisions(case, precision, tmp_path):
     model = case.build()
     model.set_precision(precision, precision)
@@ -69,11 +78,3 @@ def test_in_other_precisions(case, precision, tmp_path):
     assert precision == "float64" or not narrowed
     tolerances = {"float64": 2e-5 if narrowed else 1e-7, "float16": 6e-3, "bfloat16": 2e-2}
     exported.agrees(*case.inputs, tolerance=tolerances[precision])
-
-
-@every_case
-def test_imported_again(case, tmp_path):
-    model = case.build()
-    ml.interop.to_onnx(model, tmp_path / "model.onnx", case.inputs)
-    again = ml.interop.from_onnx(tmp_path / "model.onnx")
-    assert_same(again(*case.inputs), model(*case.inputs))

@@ -51,14 +51,31 @@ def test_names_that_clash_are_told_apart(tmp_path):
     assert list(exported.outputs) == ["x_1", "w"]
 
 
+def test_properties_from_other_tools_stay_apart(tmp_path):
+    model = L.Linear(2, 2)
+    model.metadata.update(classes=["cat", "dog"], epochs=2, removed="x")
+    proto = Exported(model, tmp_path).proto
+    edited = {entry.key: entry.value for entry in proto.metadata_props if entry.key != "removed"}
+    onnx.helper.set_model_props(proto, {**edited, "epochs": "two", "stride": "32"})
+    for _ in range(2):
+        imported = from_onnx(proto)
+        assert imported.metadata.keys() == {"classes", "onnx"}
+        assert imported.metadata["onnx"]["properties"] == {"epochs": "two", "stride": "32"}
+        proto = Exported(imported, tmp_path).proto
+
+
 def test_metadata_travels(tmp_path):
     model = L.Linear(2, 2)
     model.metadata.update(licence="MIT ©", labels=["cat", "dog"], scale={"mean": 0.5})
+    model.metadata.update(version="2", epochs=2, note=None)
     exported = Exported(model, tmp_path)
     found = exported.session.get_modelmeta().custom_metadata_map
     assert found["licence"] == "MIT ©"
     assert json.loads(found["labels"]) == ["cat", "dog"]
-    again = Exported(from_onnx(exported.path), tmp_path)
+    imported = from_onnx(exported.path)
+    assert imported.metadata == {**model.metadata, "onnx": imported.metadata["onnx"]}
+    assert "properties" not in imported.metadata["onnx"]
+    again = Exported(imported, tmp_path)
     assert again.session.get_modelmeta().custom_metadata_map == found
     model.metadata["bad"] = object()
     with pytest.raises(ml.FormatError, match=r"model\.onnx: metadata.*found object"):

@@ -1,13 +1,16 @@
 """The names, types and free axes that an exported model gets."""
 
 import numpy as np
+import onnx
+import onnxruntime
 import pytest
 
 import mindlayers as ml
 from mindlayers import layers as L
 from mindlayers import ops
+from mindlayers._cli.main import main
 from tests.cases import floats, integers
-from tests.onnx_export.running import Exported
+from tests.onnx_export.running import Exported, assert_same, declared_shape
 
 
 class Gated(ml.Layer, type="tests.export.Gated"):
@@ -68,6 +71,8 @@ DEDUCED = {
     ),
     "Residual": (lambda: L.Residual(L.Linear(4, 4)), ("batch", 4)),
     "custom, of one rank": (Pixels, IMAGES),
+    "GroupNorm": (lambda: L.GroupNorm(1, 3), IMAGES),
+    "GlobalAvgPool": (chain(L.ReLU, L.GlobalAvgPool, lambda: L.Linear(3, 2)), IMAGES),
     "custom": (lambda: Gated(4), ("batch", 4)),
 }
 
@@ -87,11 +92,63 @@ def test_a_decoder_has_two_inputs_with_lengths_of_their_own(tmp_path):
     exported.agrees(floats(3, 2, 4), floats(3, 7, 4))
 
 
-@pytest.mark.parametrize("make", [L.ReLU, L.MSELoss, chain(L.Flatten, lambda: L.Linear(12, 2))])
-def test_a_shape_that_cannot_be_told_is_asked_for(make, tmp_path):
-    with pytest.raises(ml.SettingError, match=r"cannot be told.*to_onnx\(model, path, Input"):
-        Exported(make(), tmp_path)
+def flat():
+    return ml.Sequential([L.Dropout(), L.Flatten(), L.Linear(12, 2)])
+
+
+@pytest.mark.parametrize(
+    ("make", "shapes"),
+    [
+        (flat, [(2, 1, 3, 4), (5, 3, 2, 2)]),
+        (lambda: L.PixelShuffle(2), [(2, 4, 3, 5)]),
+        (chain(lambda: L.Reshape((1, 3, 4)), lambda: L.Conv2d(1, 2, 2), L.Flatten), [(3, 12)]),
+        (L.ReLU, [(2, 3), (1, 7)]),
+    ],
+)
+def test_a_guess_at_the_rank_is_announced(make, shapes, tmp_path):
+    with pytest.warns(ml.MindLayersWarning, match=r"the file takes \('batch', .*Input") as warned:
+        exported = Exported(make(), tmp_path)
+    assert warned[0].filename.endswith("running.py")
+    for shape in shapes:
+        exported.agrees(floats(*shape))
+
+
+@pytest.mark.parametrize(
+    ("model", "error", "message"),
+    [
+        (chain(lambda: L.Linear(4, 3), lambda: L.Linear(5, 2)), ml.SettingError, "do not fit"),
+        (RowByRow, ml.FormatError, "RowByRow.*batch is free.*example_inputs"),
+    ],
+)
+def test_inputs_that_cannot_be_told_are_asked_for(model, error, message, tmp_path):
+    with pytest.raises(error, match=message):
+        Exported(model(), tmp_path)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("make", "examples", "inputs"),
+    [
+        (flat, floats(1, 3, 4), {"input": ("batch", 3, 4)}),
+        (convolutional, floats(2, 3, 6, 6), {"input": IMAGES}),
+        (lambda: L.Linear(4, 2), floats(2, 5, 4), {"input": SEQUENCES}),
+        (lambda: L.Embedding(9, 4), integers(9, 1, 1), {"input": ("batch", "sequence")}),
+        (RowByRow, floats(2, 3), {"input": (2, 3)}),
+        (
+            lambda: Gated(4),
+            {"x": floats(2, 5, 4), "mask": floats(2, 5, 1) > 0},
+            {"x": ("batch", "x_sequence", 4), "mask": ("batch", "x_sequence", 1)},
+        ),
+    ],
+)
+def test_convert_follows_the_examples_in_a_file(make, examples, inputs, tmp_path, capsys):
+    model, source, target = make(), tmp_path / "model.json", tmp_path / "model.onnx"
+    model.save(source, examples=examples)
+    assert main(["convert", str(source), str(target)]) == 0
+    assert capsys.readouterr().err == ""
+    assert {x.name: declared_shape(x) for x in onnx.load(target).graph.input} == inputs
+    feed = examples if isinstance(examples, dict) else {"input": examples}
+    assert_same(onnxruntime.InferenceSession(target).run(None, feed), model(*feed.values()))
 
 
 def test_a_graph_keeps_its_names_and_axes(tmp_path):

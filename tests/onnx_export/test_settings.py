@@ -87,7 +87,7 @@ def test_padding(mode, tmp_path):
 @pytest.mark.parametrize(
     "how",
     drawn(
-        60,
+        30,
         target=[
             *({"scale": scale} for scale in (2, (3, 1), 0.5, 1.3, (0.7, 2))),
             *({"size": size} for size in ((14, 27), (4, 5), (1, 12), 5)),

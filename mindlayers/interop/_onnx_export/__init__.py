@@ -6,7 +6,10 @@ from typing import Any
 
 from mindlayers._core.layer import Layer
 from mindlayers._errors import FormatError, MindLayersWarning, SettingError, TraceError
+from mindlayers._persistence.examples import stored_examples
+from mindlayers._persistence.loading import build_model
 from mindlayers.serialization.errors import naming_file
+from mindlayers.serialization.reader import Document, read_document
 
 __all__ = ["to_onnx"]
 
@@ -15,25 +18,49 @@ def to_onnx(model: Layer, path: str | os.PathLike[str], example_inputs: Any = No
     """Write a model's inference as an ONNX file, atomically.
 
     `example_inputs` is an array or an `Input`, a tuple of them, or a dict by keyword. An array's
-    first axis is left free if the model allows. A `Graph` needs none, and neither does a model
-    whose first layers tell the shape. One `FormatError` lists all that cannot be exported.
+    first axis is left free if the model allows. Without examples the layers tell the shape, and a
+    warning says so where that is a guess. One `FormatError` lists all that cannot be exported.
     """
     if not isinstance(model, Layer):
         raise SettingError(f"to_onnx: expected a layer, found {type(model).__name__}")
     if not isinstance(path, str | os.PathLike):
         raise SettingError(f"to_onnx: expected a path, found {type(path).__name__}")
+    _export(model, os.fspath(path), example_inputs, free_all=False)
+
+
+def export_file(source: str, target: str) -> None:
+    """Export a saved model. Its examples, if it has any, show the ranks and types of its inputs."""
+    model, examples = _read_with_examples(source)
+    _export(model, target, examples, free_all=True)
+
+
+def _read_with_examples(source: str) -> tuple[Layer, Any]:
+    def use(document: Document) -> tuple[Layer, Any]:
+        built = build_model(document, examples=document.content.get("examples"))
+        if not isinstance(built["model"], Layer):
+            raise FormatError("expected a model, found a bare tensor")
+        if built["examples"] is None:
+            return built["model"], None
+        examples = stored_examples(built["examples"])
+        return built["model"], examples.named_inputs or examples.inputs or None
+
+    return read_document(source, True, use)
+
+
+def _export(model: Layer, path: str, examples: Any, free_all: bool) -> None:
     try:
         import onnx  # noqa: F401
     except ImportError:
         raise FormatError(
             'writing ONNX needs the onnx package: pip install "mindlayers[onnx]"'
         ) from None
+    from mindlayers.interop._onnx_export.deduction import ADVICE
     from mindlayers.interop._onnx_export.inputs import signatures
     from mindlayers.interop._onnx_export.lowering import lower
     from mindlayers.interop._onnx_export.writing import write
 
-    with naming_file(os.fspath(path), "written"):
-        for signature in signatures(model, example_inputs):
+    with naming_file(path, "written"):
+        for signature in signatures(model, examples, free_all):
             try:
                 graph = lower(model, signature)
                 break
@@ -46,11 +73,19 @@ def to_onnx(model: Layer, path: str | os.PathLike[str], example_inputs: Any = No
                 failure = error
         else:
             raise failure
+        if signature.is_guess:
+            shapes = ", ".join(str(x.shape) for x in signature.tensors)
+            warnings.warn(
+                f"{model._describe()} takes inputs with several numbers of axes, and ONNX needs "
+                f"one, so the file takes {shapes}. {ADVICE}",
+                MindLayersWarning,
+                stacklevel=3,
+            )
         if graph.narrowed:
             warnings.warn(
                 f"{', '.join(sorted(graph.narrowed))} will compute in float32, since ONNX Runtime "
                 "has nothing wider for them",
                 MindLayersWarning,
-                stacklevel=2,
+                stacklevel=3,
             )
-        write(graph, model, os.fspath(path))
+        write(graph, model, path)

@@ -28,7 +28,7 @@ from mindlayers.interop._onnx_export import (
     windows,
 )
 from mindlayers.interop._onnx_export.complexes import Pair
-from mindlayers.interop._onnx_export.inputs import Signature
+from mindlayers.interop._onnx_export.signature import Signature
 from mindlayers.interop._onnx_export.wires import MADE_UP, Builder, Rules, Unexportable, Wire
 
 _FAMILIES = (

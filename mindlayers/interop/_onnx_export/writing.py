@@ -4,7 +4,6 @@ A protocol buffer would hold two more copies of the weights, so they go from the
 into the file, around messages that are encoded without them.
 """
 
-import json
 import os
 from collections import Counter
 from collections.abc import Iterable
@@ -19,6 +18,7 @@ from mindlayers._core.symbolic import UNNAMED_AXIS
 from mindlayers._dtypes import stored_size
 from mindlayers._errors import FormatError
 from mindlayers.interop._onnx_export.wires import MADE_UP, Builder, Node, Wire, element_type
+from mindlayers.interop._onnx_metadata import to_properties
 from mindlayers.serialization.atomic import atomic_write
 from mindlayers.serialization.tensors import host_chunks, pack
 
@@ -122,24 +122,17 @@ def _header(model: Layer) -> ModelProto:
         producer_name="mindlayers",
         producer_version=__version__,
     )
-    metadata = dict(model.metadata)
+    metadata, inherited = dict(model.metadata), {}
     try:
         if isinstance(metadata.get("onnx"), dict):  # what an imported file said of itself
             imported = metadata.pop("onnx")
             header.doc_string = str(imported.get("description", ""))
-            metadata = {**imported.get("properties", {}), **metadata}
-        for key, value in metadata.items():
-            text = value if isinstance(value, str) else json.dumps(value, default=_plain)
+            inherited = imported.get("properties", {})
+        for key, text in {**inherited, **to_properties(metadata)}.items():
             header.metadata_props.add(key=key, value=text)
     except (TypeError, ValueError) as error:
         raise FormatError(f"metadata: expected JSON values under names: {error}") from None
     return header
-
-
-def _plain(value: Any) -> Any:
-    if not hasattr(value, "tolist"):
-        raise TypeError(f"found {type(value).__name__}")
-    return value.tolist()
 
 
 def _store_outside(tensor: TensorProto, wire: Wire, data: BinaryIO, location: str) -> None:

@@ -65,7 +65,7 @@ class Conversion:
             names = self.parts.named(parts_of(linearize(dict(inputs), result).program))
             graph = Graph(inputs, result, names=names, precision=_precision(inputs, names))
         self.parts.release_unused()
-        graph.metadata["onnx"] = self.model.metadata
+        graph.metadata.update(self.model.metadata)
         return graph
 
     def run(self, body: Body, inputs: Names) -> list[Value]:

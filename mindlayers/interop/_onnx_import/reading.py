@@ -24,6 +24,7 @@ from mindlayers.interop._onnx_import.model import (
     dtype_named,
 )
 from mindlayers.interop._onnx_import.wire import parse
+from mindlayers.interop._onnx_metadata import from_properties
 
 _STANDARD_DOMAINS = ("", "ai.onnx")
 _TENSOR_ATTRIBUTES = {AttributeProto.TENSOR: "t", AttributeProto.SPARSE_TENSOR: "sparse_tensor"}
@@ -65,17 +66,18 @@ def read_proto(proto: ModelProto, path: Path | None = None, weights: Sequence[An
         )
     if proto.functions:
         proto = _inlined(proto)
+    own, others = from_properties({str(x.key): str(x.value) for x in proto.metadata_props})
     facts = {
         "producer": f"{proto.producer_name} {proto.producer_version}".strip(),
         "opset": opset,
         "outputs": [str(output.name) for output in proto.graph.output],
         "description": str(proto.doc_string),
-        "properties": {str(entry.key): str(entry.value) for entry in proto.metadata_props},
+        "properties": others,
     }
     body = _Reader(opset, path).body(proto.graph, weights)
     if not body.initializers:
         _find_weights_among_constants(body)
-    return Model(body, opset, {key: value for key, value in facts.items() if value})
+    return Model(body, opset, {"onnx": {k: v for k, v in facts.items() if v}, **own})
 
 
 def _find_weights_among_constants(body: Body) -> None:
@@ -113,6 +115,7 @@ class _Reader:
                 known.is_weight = tensors.looks_learned(known)
             except Unsupported as error:
                 body.faults[name] = "initializer", str(error)
+        _follow_pytorchs_record(graph, body)
         for declared in graph.input:
             # Older files list their weights among the inputs too.
             if (name := str(declared.name)) not in body.initializers and name not in body.faults:
@@ -148,6 +151,33 @@ class _Reader:
         return schemas.plain_value(attribute)
 
 
+def _follow_pytorchs_record(graph: GraphProto, body: Body) -> None:
+    """PyTorch's newer exporter says what was a parameter, and what it folded each tensor from."""
+    signature = _property(graph, "pkg.torch.export.ExportedProgram.graph_signature")
+    if not signature:
+        return
+    kinds = {name: kind for kind, name in re.findall(r": (\w+) target='([^']*)'", signature)}
+    # A tensor that the exporter rewrote has its parameter's name, perhaps with an ending.
+    learned = tuple(f"{name}_" for name, kind in kinds.items() if kind == "PARAMETER")
+    for info in graph.value_info:
+        known = body.initializers.get(name := str(info.name))
+        if known is None or not known.is_float:
+            continue
+        if name in kinds:
+            known.is_weight = kinds[name] == "PARAMETER"
+        elif folded := _property(info, "pkg.onnxscript.optimizer.folded_from"):
+            if not any(f"{source}_".startswith(learned) for source in _quoted(folded)):
+                known.is_weight = False
+
+
+def _property(message: Any, key: str) -> str:
+    return next((str(entry.value) for entry in message.metadata_props if entry.key == key), "")
+
+
+def _quoted(text: str) -> list[str]:
+    return re.findall(r"'([^']*)'", text)
+
+
 def _graph_input(declared: ValueInfoProto) -> GraphInput:
     kind = declared.type.WhichOneof("value")
     if kind != "tensor_type":
@@ -166,9 +196,8 @@ def _size(axis: Any) -> int | str | None:
 
 def _scope(node: NodeProto) -> str:
     """The module that a node came from, as either of PyTorch's exporters records it."""
-    for entry in node.metadata_props:
-        if entry.key == "pkg.torch.onnx.name_scopes":
-            return str(["", *re.findall(r"'([^']*)'", str(entry.value))[:-1]][-1])
+    if scopes := _property(node, "pkg.torch.onnx.name_scopes"):
+        return ["", *_quoted(scopes)[:-1]][-1]
     parts = [part for part in str(node.name).split("/")[:-1] if part]
     # "/layer1/layer1.0/conv/Conv" is in the module "layer1.0.conv".
     following = [*parts[1:], ""]
