@@ -33,6 +33,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     if arguments.output and not os.path.isdir(os.path.dirname(arguments.output) or "."):
         raise ml.SettingError(f"{arguments.output}: its folder does not exist")
+    if arguments.output and os.path.isdir(arguments.output):
+        raise ml.SettingError(f"{arguments.output}: expected a file's name, found a folder")
     device = ml.current_device()
     (images, labels), (held_out, answers) = _digits.data()
     if not arguments.json:

@@ -63,7 +63,10 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
-    arguments = _parser(words[0] if words else None).parse_args(words)
+    if not words:
+        _parser(None).print_help(sys.stderr)
+        raise SystemExit(BAD_INPUT)
+    arguments = _parser(words[0]).parse_args(words)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning

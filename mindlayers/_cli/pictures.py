@@ -25,12 +25,14 @@ class Preprocessing:
     std: tuple[Annotated[float, Above(0)], ...] = (1.0,)
 
     @staticmethod
-    def from_metadata(metadata: dict[str, Any], **defaults: Any) -> "Preprocessing":
+    def from_metadata(
+        metadata: dict[str, Any], defaults: dict[str, Any], overrides: dict[str, Any]
+    ) -> "Preprocessing":
         given = metadata.get("preprocessing", {})
         hints = get_type_hints(Preprocessing, include_extras=True)
         if not isinstance(given, dict) or given.keys() - hints.keys():
             raise SettingError(f"{_PLACE}: expected keys among {list(hints)}, found {given!r:.200}")
-        values = defaults | given
+        values = defaults | given | overrides
         for name, value in values.items():
             try:
                 values[name] = field_type(hints[name]).coerce(value)
@@ -60,6 +62,8 @@ class Preprocessing:
                 ValueError,
             ) as error:
                 raise FormatError(f"expected a picture: {error}") from None
+            if picture.mode == "F":
+                raise FormatError("floating-point pixels have no fixed range; save them as .npy")
         if picture.mode.startswith("I"):  # 16-bit grey, which Pillow's conversion would clip
             picture = Image.fromarray(
                 (np.asarray(picture) / 257).round().clip(0, 255).astype(np.uint8)

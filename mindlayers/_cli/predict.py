@@ -34,7 +34,9 @@ def _delimiter(text: str) -> str:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a model file")
-    add("inputs", metavar="INPUT", nargs="+", help=".npy, .npz, JSON or CSV files, or pictures")
+    add(
+        "inputs", metavar="INPUT", nargs="+", help=".npy, .npz, JSON, CSV, pictures or their folder"
+    )
     add("-o", "--output", metavar="OUT", help="write .npy, .npz, .json or .csv instead of printing")
     add("--json", action="store_true", help="print JSON")
     add("--top", type=_positive, metavar="N", help="print the N likeliest classes of each sample")
@@ -50,7 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--header", action=argparse.BooleanOptionalAction, help="whether a row names the columns")
     add(
         "--columns",
-        type=lambda text: tuple(text.split(",")),
+        type=lambda text: tuple(name.strip() for name in text.split(",")),
         help="names or numbers, such as 2,3,age",
     )
 
@@ -62,7 +64,7 @@ def run(arguments: argparse.Namespace) -> int:
     if not isinstance(model, ml.Layer):
         raise ml.FormatError(f"{arguments.model}: expected a model, found a tensor")
     table = TableOptions(
-        arguments.delimiter, arguments.decimal, arguments.header, arguments.columns
+        arguments.delimiter, arguments.decimal, arguments.header, arguments.columns, _columns(model)
     )
     args, named = read_inputs(model, arguments.inputs, table, arguments.shape)
     try:
@@ -70,11 +72,20 @@ def run(arguments: argparse.Namespace) -> int:
     except ml.InputError as error:
         files = arguments.inputs[0] + ", ..." * (len(arguments.inputs) > 1)
         raise ml.InputError(f"{files}: {error}") from None
+    if arguments.top and not _classifies(outputs):
+        shapes = [y.shape for y in outputs.values()]
+        raise ml.SettingError(f"--top needs one output of shape (samples, classes), found {shapes}")
     if arguments.output is not None:
         results.write(outputs, arguments.output)
-    if arguments.output is None or arguments.top:
+    if arguments.output is None or arguments.top or arguments.json:
         _print(model, outputs, args[0] if args else None, arguments)
     return 0
+
+
+def _columns(model: ml.Layer) -> tuple[str, ...] | None:
+    names = model.metadata.get("columns")
+    listed = isinstance(names, list | tuple) and all(isinstance(name, str) for name in names)
+    return tuple(names) if names and listed else None
 
 
 def _check_output(path: str, read: list[str]) -> None:
@@ -139,18 +150,17 @@ def _fixed_batch(model: ml.Layer) -> int | None:
     return shape[0] if shape and len(shape) > 1 and isinstance(shape[0], int) else None
 
 
+def _classifies(outputs: results.Outputs) -> bool:
+    scores, *others = outputs.values()
+    return not others and scores.ndim == 2 and scores.shape[1] > 1 and scores.dtype.kind == "f"
+
+
 def _print(
     model: ml.Layer, outputs: results.Outputs, first: Any, arguments: argparse.Namespace
 ) -> None:
     scores = next(iter(outputs.values()))
-    classifies = (
-        len(outputs) == 1 and scores.ndim == 2 and scores.shape[1] > 1 and scores.dtype.kind == "f"
-    )
-    if arguments.top and not classifies:
-        shapes = [y.shape for y in outputs.values()]
-        raise ml.SettingError(f"--top needs one output of shape (samples, classes), found {shapes}")
     pictures = isinstance(first, Pictures)
-    if not classifies or not (arguments.top or pictures):
+    if not _classifies(outputs) or not (arguments.top or pictures):
         results.show(outputs, arguments.json)
         return
     classes = model.metadata.get("classes")

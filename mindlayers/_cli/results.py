@@ -1,6 +1,7 @@
 """Predictions as files, and on the terminal."""
 
 import json
+import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -29,7 +30,11 @@ def write(outputs: Outputs, path: str) -> None:
         if suffix == ".npy":
             np.save(file, first)
         elif suffix == ".npz":
-            np.savez(file, **outputs)  # type: ignore[arg-type]
+            # np.savez would take an output named "file" for its own argument.
+            with zipfile.ZipFile(file, "w") as archive:
+                for name, array in outputs.items():
+                    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                        np.save(member, array)
         elif suffix == ".json":
             file.write(json.dumps(_as_json(outputs)).encode() + b"\n")
         else:

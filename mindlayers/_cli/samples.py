@@ -1,8 +1,11 @@
 """A model's inputs from files, in the shapes that it takes."""
 
 import inspect
+import io
 import json
 import math
+import os
+import tokenize
 import zipfile
 import zlib
 from collections.abc import Sequence
@@ -16,11 +19,17 @@ from mindlayers._cli.pictures import Preprocessing
 from mindlayers._cli.tables import TableOptions, read_table
 from mindlayers._core.dims import Shape, known
 from mindlayers._core.tensor import as_array
-from mindlayers._errors import FormatError, InputError
+from mindlayers._errors import FormatError, InputError, SettingError
 from mindlayers.serialization.errors import naming_file
 
 _PICTURE_STARTS = b"\xff\xd8\xff", b"\x89PNG", b"GIF8", b"II*\0", b"MM\0*", b"RIFF"
+_NUMPY_STARTS = b"\x93NUMPY", b"PK\x03\x04", b"PK\x05\x06"
 _PICTURE_SUFFIXES = {".bmp", ".pbm", ".pgm", ".ppm", ".avif", ".jpg", ".jpeg", ".png"}
+# NumPy passes on whatever its header's parser, zipfile or zlib raised.
+_DAMAGED_NUMPY = (
+    *(ValueError, TypeError, EOFError, OverflowError, RuntimeError, SyntaxError),
+    *(tokenize.TokenError, zipfile.BadZipFile, zlib.error),
+)
 
 
 class Pictures:
@@ -67,12 +76,9 @@ def read_inputs(
     """Positional and named inputs. Several files for a model of one input are joined."""
     declared = _declared_shapes(model)
     shapes = [("batch", *sample) if sample else shape for shape in declared.values()] or [None]
+    paths = [file for path in paths for file in _files_of(path)]
     if all(map(_is_picture, paths)):
-        defaults: dict[str, Any] = {}
-        if shapes[0] is not None and len(shapes[0]) == 4:
-            defaults = {"channels": shapes[0][1]} if known(shapes[0][1]) else {}
-            defaults |= {"size": shapes[0][2:]} if known(*shapes[0][2:]) else {}
-        return [Pictures(paths, Preprocessing.from_metadata(model.metadata, **defaults))], {}
+        return [Pictures(paths, _preprocessing(model, shapes[0], sample))], {}
     args: list[Any] = []
     named: dict[str, Any] = {}
     for path in paths:
@@ -87,6 +93,9 @@ def read_inputs(
             args.extend(_shaped(x, shapes[min(len(args), len(shapes) - 1)]) for x in found.values())
         else:
             named |= {key: _shaped(x, declared.get(key)) for key, x in found.items()}
+    for x in args:
+        if sample and x.shape[1:] != sample:
+            raise InputError(f"--shape: expected samples of {sample}, found an array of {x.shape}")
     if len(declared) == 1 and len(args) == len(paths) > 1:
         if len({x.shape[1:] for x in args}) > 1 or not all(x.ndim for x in args):
             raise InputError(
@@ -98,7 +107,33 @@ def read_inputs(
     return args, named
 
 
+def _preprocessing(model: Layer, shape: Shape | None, sample: Shape | None) -> Preprocessing:
+    """What `--shape` says, else the metadata, else what the model's first layer shows."""
+    if sample and (len(sample) != 3 or sample[0] not in (1, 3)):
+        found = ",".join(map(str, sample))
+        raise SettingError(f"--shape: expected 1,HEIGHT,WIDTH or 3,HEIGHT,WIDTH, found {found}")
+    if shape is None or len(shape) != 4:
+        channels, size = getattr(entry_of(model), "in_channels", 3), None
+    else:
+        channels, size = shape[1], shape[2:] if known(*shape[2:]) else None
+    shown = {"channels": 1 if channels == 1 else 3, "size": size}
+    return Preprocessing.from_metadata(model.metadata, shown, shown if sample else {})
+
+
+def _files_of(path: str) -> list[str]:
+    """A folder stands for the pictures in it, at any depth."""
+    if not os.path.isdir(path):
+        return [path]
+    files = (str(file) for file in sorted(Path(path).rglob("[!.]*")) if file.is_file())
+    if pictures := list(filter(_is_picture, files)):
+        return pictures
+    raise FormatError(f"{path}: expected a folder of pictures, found none in it")
+
+
 def _start_of(path: str) -> bytes:
+    """The first bytes of a regular file. A pipe can be read only once, so it gives none."""
+    if not os.path.isfile(path):
+        return b""
     with naming_file(path, "read"), open(path, "rb") as file:
         return file.read(8)
 
@@ -119,7 +154,10 @@ def _shaped(x: Any, shape: Shape | None) -> Any:
     if shape and x.ndim == 2 and x.shape[1] == _width(shape):
         return x.reshape(len(x), *shape[1:])
     if shape and x.ndim == len(shape) - 1:
-        return x[None] if x.size == (_width(shape) or x.size) else x[:, None]
+        if x.size == (_width(shape) or x.size):
+            return x[None]
+        if shape[1] == 1:  # samples that lack their one channel or column
+            return x[:, None]
     return x
 
 
@@ -127,32 +165,31 @@ def _read(path: str, table: TableOptions, width: int | None) -> Any:
     """An array, or a dict of them."""
     if _is_picture(path):
         raise FormatError("pictures cannot be mixed with other inputs")
-    try:
-        if _start_of(path).startswith((b"\x93NUMPY", b"PK")):
-            return _read_numpy(path)
-        data = Path(path).read_bytes()
-        text = data.decode(json.detect_encoding(data), "replace").lstrip()
-        if Path(path).suffix.lower() == ".json" or text.startswith(("[", "{")):
-            return _read_json(text)
-    except InputError as error:
-        raise FormatError(str(error)) from None
+    if _start_of(path).startswith(_NUMPY_STARTS):
+        return _read_numpy(path)
+    data, suffix = Path(path).read_bytes(), Path(path).suffix.lower()
+    if data.startswith(_NUMPY_STARTS):
+        return _read_numpy(io.BytesIO(data))
+    text = data.decode(json.detect_encoding(data), "replace").lstrip()
+    if suffix == ".json" or (suffix not in (".csv", ".tsv") and text.startswith(("[", "{"))):
+        return _read_json(text)
     if "\0" in text:
         raise FormatError("expected .npy, .npz, JSON, CSV or a picture, found other binary data")
     return read_table(data, table, width)
 
 
-def _read_numpy(path: str) -> Any:
+def _read_numpy(source: str | io.BytesIO) -> Any:
     try:
-        found = np.load(path, mmap_mode="r", allow_pickle=False)
+        found = np.load(source, "r" if isinstance(source, str) else None, allow_pickle=False)
         if isinstance(found, np.ndarray):
             return as_array(found)
         with found:
             if "[Content_Types].xml" in found or "mimetype" in found:
                 raise FormatError("this is a workbook; save the sheet as CSV")
             return {name: as_array(found[name]) for name in found}
-    except FormatError:
-        raise
-    except (ValueError, EOFError, SyntaxError, zipfile.BadZipFile, zlib.error) as error:
+    except (FormatError, InputError) as error:
+        raise FormatError(str(error)) from None
+    except _DAMAGED_NUMPY as error:
         raise FormatError(f"expected arrays of numbers as NumPy saves them: {error}") from None
 
 
@@ -164,5 +201,21 @@ def _read_json(text: str) -> Any:
     if isinstance(value, dict) and value.get("format") == "mindlayers":
         return Tensor.from_json(text).numpy()
     if isinstance(value, dict):
-        return {name: as_array(item) for name, item in value.items()}
-    return as_array(value)
+        return {name: _json_array(item, f"[{name!r}]") for name, item in value.items()}
+    return _json_array(value, "")
+
+
+def _json_array(value: Any, place: str) -> Any:
+    try:
+        return as_array(value)
+    except InputError as error:
+        problem = str(error)
+    pending = [(place, value)]
+    while pending:
+        place, item = pending.pop()
+        if isinstance(item, list):
+            pending += reversed([(f"{place}[{i}]", part) for i, part in enumerate(item)])
+        elif not isinstance(item, int | float) or (isinstance(item, int) and abs(item) >= 2**63):
+            problem = f"expected a number at {place or 'the top'}, found {json.dumps(item):.40}"
+            break
+    raise FormatError(problem)

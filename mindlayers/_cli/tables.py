@@ -17,6 +17,10 @@ _SPACES = str.maketrans(
     {"\N{MINUS SIGN}": "-", "\N{NO-BREAK SPACE}": " ", "\N{NARROW NO-BREAK SPACE}": " "}
 )
 _COULD_BE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
+# What stands in a row of data and is no number: a gap, an error, a truth, a share or a price.
+_STANDS_FOR_NUMBER = re.compile(
+    r"n/?a|null|none|true|false|\?|#[A-Z/0]+[!?]?|[-+$€£ ]*[\d.,]+ ?[%$€£]?", re.I
+)
 
 
 def _number_pattern(point: str, grouping: str) -> re.Pattern[str]:
@@ -39,6 +43,7 @@ class TableOptions:
     decimal: str | None = None
     header: bool | None = None
     columns: tuple[str, ...] | None = None
+    trained_on: tuple[str, ...] | None = None  # stands for `columns` where there is a header
 
 
 class _Row(NamedTuple):
@@ -52,7 +57,9 @@ def read_table(data: bytes, options: TableOptions, width: int | None = None) -> 
     delimiter = options.delimiter or _find_delimiter(text, width)
     rows = _rows(text, delimiter)
     names, rows = _split_header(rows, options.header)
-    columns = _choose_columns(names, rows, options.columns)
+    columns = _choose_columns(
+        names, rows, options.columns or (options.trained_on if names else None)
+    )
     cells = [
         (row.line, c, row.cells[c] if c < len(row.cells) else "") for row in rows for c in columns
     ]
@@ -63,6 +70,8 @@ def read_table(data: bytes, options: TableOptions, width: int | None = None) -> 
         if not _NUMBERS[point].fullmatch(cell):
             name = f" ({names[column]!r})" if column < len(names) and names[column] else ""
             hint = "" if options.columns or not cell else "; --columns picks the columns to use"
+            if not names and line == rows[0].line and options.header is None:
+                hint += "; say --header if this line names the columns"
             found = f"{cell!r:.40}" if cell else "nothing"
             raise FormatError(
                 f"line {line}, column {column + 1}{name}: expected a number, found {found}{hint}"
@@ -113,6 +122,7 @@ def _split_header(rows: list[_Row], header: bool | None) -> tuple[list[str], lis
     usual = sorted(filled)[len(filled) // 2]
     # A title may hold a year, but is narrower than the table.
     first = next(i for i, n in enumerate(numbers) if n and (n == filled[i] or filled[i] >= usual))
+    first = _first_flawed_row(rows[:first], usual)
     counts_up = [cell for cell in rows[first].cells if cell] == list(map(str, range(filled[first])))
     fractions = any(re.search("[.,]", cell) for row in rows[first + 1 :] for cell in row.cells)
     if header is None and first == 0 and counts_up and filled[0] > 1 and fractions:
@@ -127,7 +137,22 @@ def _split_header(rows: list[_Row], header: bool | None) -> tuple[list[str], lis
         raise FormatError("expected rows of numbers below the header, found none")
     if header is False:
         return [], rows[next(i for i, count in enumerate(filled) if count >= usual or i == first) :]
-    return rows[first - 1].cells if first else [], rows[first:]
+    # A lone cell above a wider table is a title.
+    titled = first == 0 or filled[first - 1] == 1 < usual - 1
+    return [] if titled else rows[first - 1].cells, rows[first:]
+
+
+def _first_flawed_row(above: list[_Row], usual: int) -> int:
+    """Where the data starts, so that a sample with gaps is never dropped as a title or header."""
+    below_header = False
+    for index, row in enumerate(above):
+        cells = [cell for cell in row.cells if cell]
+        values = [_is_number(cell) or _STANDS_FOR_NUMBER.fullmatch(cell) for cell in cells]
+        # A title such as "Made on,2024" is followed by the header, and a sample is not.
+        if all(values) or (below_header and any(values) and index == len(above) - 1):
+            return index
+        below_header = below_header or (len(cells) >= usual > 1 and not any(values))
+    return len(above)
 
 
 def _choose_columns(
@@ -138,7 +163,7 @@ def _choose_columns(
         known = {str(c + 1): c for c in range(widest)} | {name: c for c, name in enumerate(names)}
         if missing := [name for name in wanted if name not in known]:
             raise FormatError(
-                f"it has no column {missing[0]!r}; expected 1 to {widest} or one of {names}"
+                f"it has no column {missing[0]!r}; --columns picks from 1 to {widest} or {names}"
             )
         return [known[name] for name in wanted]
     used = [c for c in range(widest) if any(c < len(row.cells) and row.cells[c] for row in rows)]

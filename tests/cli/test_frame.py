@@ -1,5 +1,9 @@
 import json
+import os
 import shlex
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -28,3 +32,45 @@ def test_the_demo_trains_saves_and_predicts_the_same_in_a_new_process(tmp_path, 
     report = json.loads(capsys.readouterr().out)
     assert report["accuracy"] >= 0.97 and report["identical"] and report["reason"]
     assert ml.load(tmp_path / "digits.json").metadata["classes"]
+
+
+MISTAKES = {
+    "demo": ["-o absent/out.json", "-o folder"],
+    "info": [""],
+    "inspect": ["absent.json", "folder", "x.csv --html out.html", "cut.json --html out.html"],
+    "verify": ["absent.json", "folder", "x.csv"],
+    "diff": ["model.json", "model.json x.csv", "model.json cut.json --html out.html"],
+    "seal": ["absent.json", "x.csv", "cut.json"],
+    "convert": ["x.csv out.json", "cut.json out.onnx", "model.json absent/out.json"],
+    "predict": [
+        "cut.json x.csv -o out.npy",
+        "model.json folder -o out.npy",
+        "model.json x.csv -o out.txt",
+        "model.json x.csv -o out.npy --top 1",
+        "model.json x.csv -o out.npy --shape 2,2",
+    ],
+    "schema": [],  # it reads nothing
+}
+
+
+@pytest.mark.parametrize(
+    "line", [f"{command} {words}" for command in COMMANDS for words in MISTAKES[command]]
+)
+def test_bad_input_gets_one_message_and_status_2_and_changes_no_file(line, tmp_path):
+    ml.layers.Linear(3, 1).save(tmp_path / "model.json", durable=False)
+    (tmp_path / "cut.json").write_bytes((tmp_path / "model.json").read_bytes()[:200])
+    (tmp_path / "x.csv").write_text("1,2,3\n")
+    (tmp_path / "folder").mkdir()
+
+    def files():
+        return {path: path.is_file() and path.read_bytes() for path in tmp_path.rglob("*")}
+
+    before = files()
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
+    if line == "info ":
+        environment["MINDLAYERS_DEVICE"] = "abacus"
+    command = [sys.executable, "-m", "mindlayers", *line.split()]
+    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert done.stderr.startswith("mindlayers: error: ") and done.stderr.count("\n") == 1
+    assert files() == before

@@ -1,4 +1,8 @@
+import io
 import json
+import os
+import random
+from functools import partial
 
 import numpy as np
 import pytest
@@ -166,6 +170,8 @@ def test_rotation_grey_alpha_and_depth_are_honoured():
         ("x.csv", b"", "x.csv: expected rows of numbers"),
         ("x.json", b"[[1, 2, 3], [4]]", "x.json: expected an array of numbers"),
         ("x.json", b"[1, 2,", "x.json: expected JSON"),
+        ("x.json", b"[[1, 2, 3], [4, null, 6]]", "x.json: expected a number at [1][1], found null"),
+        ("x.json", b'{"x": [{"a": 1}]}', "expected a number at ['x'][0], found {"),
         ("x.json", b'{"a": [1], "b": [2]}', "expected the inputs (x)"),
         ("x.npy", b"\x93NUMPY\x01\x00", "x.npy: expected arrays of numbers"),
         ("x.npz", b"PK\x03\x04", "x.npz: expected arrays of numbers"),
@@ -195,3 +201,100 @@ def test_the_model_is_not_overwritten(tmp_path):
     np.save("x.npy", floats(1, 3))
     assert predict("x.npy", "-o", "model.json") == 2
     assert ml.load("model.json").equals(model)
+
+
+@pytest.mark.parametrize("header", [b"", b"a,b,c\n", b"Title\na,b,c\n"])
+@pytest.mark.parametrize("row", [b"NA,NA,NA", b"1,,NA", b"1%,2%,3%", b"#N/A,#DIV/0!,", b"$1,$2,$3"])
+def test_a_flawed_first_sample_is_never_dropped_as_a_header(header, row):
+    line = header.count(b"\n") + 1
+    with pytest.raises(ml.FormatError, match=f"line {line}, column .*expected a number"):
+        read_table(header + row + b"\n1,2,3\n4,5,6\n", TableOptions())
+
+
+def test_a_header_may_look_like_data_or_have_units_below_it():
+    with pytest.raises(ml.FormatError, match=r"line 1.*--header"):
+        read_table(b"25%,75%\n1,2\n", TableOptions())
+    assert read_table(b"25%,75%\n1,2\n", TableOptions(header=True)).tolist() == [[1, 2]]
+    assert read_table(b"a,b,c\nm,1/s,-\n1,2,3\n", TableOptions()).tolist() == [[1, 2, 3]]
+    with pytest.raises(ml.FormatError, match=r"line 2, column 2 \('b'\)"):
+        read_table(b"a,b,c\n1,,unknown\n1,2,3\n4,5,6\n", TableOptions())
+
+
+@pytest.mark.parametrize("header", ["PK,b,c", "[m],[s],[kg]"])
+def test_a_header_is_not_taken_for_another_format(header, tmp_path, capsys):
+    saved(L.ReLU())
+    (tmp_path / "x.csv").write_text(f"{header}\n1,-2,3\n")
+    assert predict("x.csv") == 0 and capsys.readouterr().out == "1.0,0.0,3.0\n"
+
+
+@pytest.mark.skipif(os.name == "nt", reason="needs /dev/fd")
+@pytest.mark.parametrize("write", [np.save, np.savez, partial(np.savetxt, fmt="%d")])
+def test_a_pipe_is_read_whole(write):
+    saved(L.ReLU())
+    x, data = np.arange(3000, dtype=np.int16).reshape(-1, 3), io.BytesIO()
+    write(data, x)
+    reading, writing = os.pipe()
+    with open(writing, "wb") as pipe:
+        pipe.write(data.getvalue())
+    with open(reading, "rb"):
+        assert predict(f"/dev/fd/{reading}", "-o", "y.npy") == 0
+    np.testing.assert_array_equal(np.load("y.npy"), x)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("write", [np.save, np.savez, np.savez_compressed])
+def test_no_damaged_numpy_file_ends_in_a_traceback(write, tmp_path):
+    saved(L.Linear(3, 2))
+    data, draw = io.BytesIO(), random.Random(0).randrange
+    write(data, floats(2, 3))
+    statuses = set()
+    for _ in range(100):
+        damaged = bytearray(data.getvalue())
+        damaged[draw(len(damaged))] ^= 1 << draw(8)
+        (tmp_path / "x.npy").write_bytes(damaged)
+        statuses.add(predict("x.npy"))
+    assert statuses == {0, 2}
+
+
+def test_an_output_may_have_any_name():
+    x = ml.Input(("n", 2))
+    saved(ml.Graph(x, {"file": -x, "allow_pickle": x * 2}))
+    np.save("x.npy", np.ones((1, 2)))
+    assert predict("x.npy", "-o", "y.npz") == 0
+    with np.load("y.npz") as found:
+        assert {name: y[0, 0] for name, y in found.items()} == {"file": -1, "allow_pickle": 2}
+
+
+def test_a_folder_of_pictures_for_a_chain_that_takes_grey(tmp_path, capsys):
+    saved(ml.Sequential([L.Conv2d(1, 1, 1, weight=[[[[1.0]]]], bias=[0.0]), L.GlobalAvgPool()]))
+    (tmp_path / "photos" / "more").mkdir(parents=True)
+    Image.new("RGB", (4, 4), "white").save("photos/a.png")
+    Image.new("RGB", (4, 4), "black").save("photos/more/b.png")
+    for stray in "notes.txt", "._a.png":
+        (tmp_path / "photos" / stray).write_text("no picture")
+    assert predict("photos") == 0 and capsys.readouterr().out == "1.0\n0.0\n"
+
+
+def test_shape_overrides_the_metadata_and_float_pixels_are_refused(capsys):
+    model = L.ReLU()
+    model.metadata["preprocessing"] = {"size": [4, 4]}
+    saved(model)
+    Image.new("RGB", (9, 7)).save("a.png")
+    assert predict("a.png", "--shape", "1,2,3", "-o", "y.npy") == 0
+    assert np.load("y.npy").shape == (1, 1, 2, 3)
+    Image.new("F", (4, 4), 0.5).save("a.tif")
+    assert predict("a.tif") == 2 and "a.tif: floating-point" in capsys.readouterr().err
+
+
+def test_columns_are_found_by_the_names_in_the_metadata(tmp_path, capsys):
+    model = L.ReLU()
+    model.metadata["columns"] = ["a", "b", "c"]
+    saved(model)
+    for text, *options in [
+        ["kind,c,b,a\ncat,3,2,1\n"],
+        ["Title\n1,2,3\n"],
+        ["x,y,z\n3,2,1\n", "--columns", "z, y, x"],
+    ]:
+        (tmp_path / "x.csv").write_text(text)
+        assert predict("x.csv", *options) == 0 and capsys.readouterr().out == "1.0,2.0,3.0\n"
+    assert predict("x.csv") == 2 and "no column 'a'; --columns" in capsys.readouterr().err
