@@ -26,7 +26,7 @@ class MindLayersError(Exception):
         message = super().__str__()
         if self._op is not None and self._op != (self._layer or "").partition(" ")[0].lower():
             message = f"{self._op}: {message}"
-        if self._layer is None:
+        if self._layer is None or (not self._layer_path and message.startswith(f"{self._layer} ")):
             return message
         place = f" at {'.'.join(self._layer_path)!r}" if self._layer_path else ""
         return f"{self._layer}{place}: {message}"
@@ -67,3 +67,7 @@ class MindLayersWarning(UserWarning):
 def printable(text: str) -> str:
     """Escape control characters, so that text from a file cannot drive a terminal."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def with_article(noun: str) -> str:
+    return f"an {noun}" if noun[:1].lower() in "aeio" else f"a {noun}"

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import inspect
-import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Self, dataclass_transform
 
 from mindlayers._core import precision as precisions
+from mindlayers._core import random, scope
+from mindlayers._core.class_checks import check_class
 from mindlayers._core.fields import (
     ArgumentError,
     ChildRule,
@@ -15,8 +16,10 @@ from mindlayers._core.fields import (
     ParameterRule,
     bind_arguments,
     declared_fields,
+    inherited_fields,
     signature_of,
 )
+from mindlayers._core.frozen import FrozenError, frozen, thawed
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.refcount import Counted
 from mindlayers._core.registry import is_built_in, register
@@ -27,9 +30,15 @@ from mindlayers.serialization.fields import Referenced
 
 Migration = Callable[[dict[str, Any]], dict[str, Any]]
 
-
-class FrozenError(SettingError, AttributeError):
-    """An assignment to a layer's field."""
+_PYTORCH_METHODS = {
+    "train": "a layer trains under Tape(training=True)",
+    "eval": "a layer infers unless it runs under Tape(training=True)",
+    "to": "models follow use_device(), and set_precision() changes their type",
+    "cuda": "models follow use_device()",
+    "state_dict": "use named_parameters()",
+}
+_BOOKKEEPING = {"_holds", "_creator", "_freed_at", "_host_only"}
+_UNBUILT = "an __init__ must pass the fields to super().__init__(), and @dataclass is not needed"
 
 
 class _ConstructorSignature:
@@ -52,20 +61,20 @@ class Declared(Counted, Referenced):
     _metadata: dict[str, Any]
     _cache: dict[str, Any]  # whatever can be worked out again, such as plans
     _host_only = False
+    _revision = 0  # counts assignments to a user's private attributes, which `forward` may read
 
     def __init_subclass__(
         cls,
         type: str | None = None,
         version: int = 1,
         migrations: Mapping[int, Migration] | None = None,
+        **options: Any,
     ) -> None:
+        super().__init_subclass__(**options)
         own = declared_fields(cls)
         if not is_built_in(cls):
-            _check_fields(cls, own, sys._getframe(1).f_locals)
-        cls._fields = {}
-        for base in reversed(cls.__bases__):
-            cls._fields.update(getattr(base, "_fields", {}))
-        cls._fields.update((field.name, field) for field in own)
+            check_class(cls, own, next(base for base in cls.__mro__ if Declared in base.__bases__))
+        cls._fields = inherited_fields(cls) | {field.name: field for field in own}
         if isinstance(version, bool) or not isinstance(version, int) or version < 1:
             raise SettingError(f"{cls.__name__}: expected a version from 1, found {version!r}")
         cls._type, cls._version, cls._migrations = type, version, dict(migrations or {})
@@ -75,7 +84,7 @@ class Declared(Counted, Referenced):
     def __init__(self, /, *args: Any, **kwargs: Any) -> None:
         try:
             given = bind_arguments(self._fields, args, kwargs)
-            chosen = given.get("precision")
+            chosen = given.get("precision", self._fields["precision"].default)
             given["precision"] = precisions.default() if chosen is None else precision_name(chosen)
             self._construct(given, fresh=True)
         except MindLayersError as error:
@@ -101,13 +110,13 @@ class Declared(Counted, Referenced):
         for field in settings:
             if field.name in given:
                 value = given[field.name]
-                state[field.name] = self._checked(field, value) if fresh else value
+                state[field.name] = frozen(self._checked(field, value) if fresh else value)
             else:
-                state[field.name] = self._checked(field, field.default_value())
+                state[field.name] = frozen(self._checked(field, field.default_value()))
         self.validate()
         for field in self._fields.values():
             if field.rule is not None:
-                state[field.name] = self._built(field, given.get(field.name), fresh)
+                state[field.name] = frozen(self._built(field, given.get(field.name), fresh))
         state["_members"] = self._find_members()
         for member in self._members.values():
             member._check_alive()
@@ -158,7 +167,23 @@ class Declared(Counted, Referenced):
     def _values(self) -> dict[str, Any]:
         """Every field by name: what a file stores, and `_restore` takes."""
         self._check_alive()
-        return {name: self.__dict__[name] for name in self._fields}
+        return {name: thawed(self.__dict__[name]) for name in self._fields}
+
+    def _replaced(self, changes: dict[str, Any]) -> Self:
+        layer = type(self).__new__(type(self))
+        Declared.__init__(layer, **{**self._values(), **changes})
+        settings = [name for name in changes if self._fields[name].rule is None]
+        if settings := [name for name in settings if name not in ("name", "precision")]:
+            for name, field in self._fields.items():
+                if isinstance(rule := field.rule, ChildRule) and name not in changes:
+                    with random.unspent_weights():
+                        outdated = repr(rule.build(self)) != repr(rule.build(layer))
+                    if outdated:
+                        raise SettingError(
+                            f"{self._describe()}: {name} is built from {' and '.join(settings)}: "
+                            f"pass {name}= too, as a changed copy or as None for a new one"
+                        )
+        return layer
 
     def _owned(self) -> Iterable[Counted]:
         return self._members.values()
@@ -188,23 +213,38 @@ class Declared(Counted, Referenced):
         def __getattr__(self, name):
             if name in self._fields:
                 self._check_alive()
-            try:
-                return self.__dict__["_members"][name]
-            except KeyError:
-                raise AttributeError(f"{type(self).__name__} has no attribute {name!r}") from None
+            if "_members" not in self.__dict__:
+                raise FrozenError(f"{type(self).__name__} has no {name!r} yet: {_UNBUILT}")
+            if name in self._members:
+                return self._members[name]
+            hint = f": {_PYTORCH_METHODS[name]}" if name in _PYTORCH_METHODS else ""
+            raise AttributeError(f"{type(self).__name__} has no attribute {name!r}{hint}")
 
         def __setattr__(self, name, value):
-            private = name.startswith("_") and not isinstance(value, Counted)
-            if private or isinstance(getattr(type(self), name, None), property):
+            if isinstance(getattr(type(self), name, None), property) or name in _BOOKKEEPING:
                 return super().__setattr__(name, value)
+            holds_parts = any(isinstance(leaf, Counted) for leaf in leaves(value))
+            if name.startswith("_") and not holds_parts:
+                self.__dict__.update({name: value, "_revision": self._revision + 1})
+                scope.Changes.values += 1
+                return None
             remedy = "declare it as a field, so that it is saved"
-            if name == "precision":
+            if name not in self._fields:
+                remedy += ", with child() or param() to build it" * holds_parts
+            elif "_members" not in self.__dict__:
+                remedy = _UNBUILT
+            elif name == "precision":
                 remedy = "use set_precision()"
             elif isinstance(self.__dict__.get(name), Parameter):
                 remedy = f"use {name}.assign(), or pass {name}= to the constructor to tie it"
-            elif name in self._fields:
+            else:
                 remedy = f"use replace({name}=...) for a changed copy"
             raise FrozenError(f"{type(self).__name__}.{name} cannot be assigned: {remedy}")
+
+        def __delattr__(self, name):
+            if name in self._fields:
+                raise FrozenError(f"{type(self).__name__}.{name} cannot be deleted")
+            super().__delattr__(name)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self._restore, (self._values(), self._metadata), {"_host_only": self._host_only}
@@ -225,17 +265,3 @@ class Declared(Counted, Referenced):
 def _bare_bytes(leaf: object) -> int:
     data = None if isinstance(leaf, Counted) else getattr(leaf, "_data", leaf)
     return int(getattr(data, "nbytes", 0))
-
-
-def _check_fields(cls: type[Declared], own: list[Field], local_names: dict[str, Any]) -> None:
-    """Refuse, when the class is defined, what could not be saved later."""
-    layer_base = next(base for base in cls.__mro__ if Declared in base.__bases__)
-    for field in own:
-        if hasattr(layer_base, field.name):
-            raise SettingError(f"{cls.__name__}.{field.name}: every layer has this name already")
-        field.resolve(dict(local_names))
-    if "__post_init__" in vars(cls):
-        raise SettingError(
-            f"{cls.__name__}.__post_init__ would never run: check settings in validate(), "
-            "and build parts with param() or child()"
-        )

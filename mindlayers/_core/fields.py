@@ -4,14 +4,20 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
+import sys
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
+from numbers import Integral, Number
+from types import FrameType
 from typing import Any, ClassVar, get_origin, get_type_hints
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from mindlayers import init as initializers
 from mindlayers._core.parameter import Parameter, as_parameter
+from mindlayers._core.refcount import Counted
 from mindlayers._errors import SettingError
 from mindlayers.serialization.fields import FieldType, field_type
 
@@ -49,6 +55,8 @@ class ParameterRule:
                 raise SettingError("expected None, as the other settings leave this parameter out")
             return None
         shape = tuple(shape) if isinstance(shape, tuple | list) else (shape,)
+        if not all(isinstance(size, Integral) and int(size) >= 0 for size in shape):
+            raise SettingError(f"expected a shape of whole numbers from 0, found {shape!r:.60}")
         if given is None and not draw:
             raise SettingError(f"expected a parameter of shape {shape}, found none")
         parameter = as_parameter(self._initial(layer, shape) if given is None else given, storage)
@@ -62,7 +70,19 @@ class ParameterRule:
         init = (
             self.init.choose(layer) if isinstance(self.init, initializers.per_layer) else self.init
         )
-        return init(shape) if callable(init) else np.full(shape, init, np.float64)
+        values = init(shape) if callable(init) else init
+        if callable(values):
+            raise SettingError(
+                "expected init to give an array, found a function: write init=f(...)"
+            )
+        if isinstance(values, Number):
+            return np.full(shape, values)
+        if isinstance(values, str) or values is None:
+            raise SettingError(
+                "expected init to be a number, an array or a function such as init.zeros, "
+                f"found {values!r:.60}"
+            )
+        return values
 
 
 @dataclass(frozen=True)
@@ -71,10 +91,10 @@ class ChildRule:
 
 
 def param(
-    shape: Callable[[Any], Any] | tuple[int, ...],
+    shape: Callable[[Any], Any] | tuple[int, ...] | int,
     init: Callable[[tuple[int, ...]], Any]
     | initializers.per_layer
-    | float = initializers.fan_in_uniform,
+    | ArrayLike = initializers.fan_in_uniform,
     *,
     trainable: bool = True,
 ) -> Any:
@@ -82,8 +102,8 @@ def param(
 
     `shape` is a shape, or a function from the layer to one. The function may give None to leave the
     weight out, or a dict of shapes for weights whose names depend on the settings. `init` is a
-    number or a function of the shape (see `mindlayers.init`). With `trainable=False` the weight
-    never gets a gradient.
+    number, an array or a function of the shape (see `mindlayers.init`). With `trainable=False` the
+    weight never gets a gradient.
     """
     return ParameterRule(shape, init, trainable)
 
@@ -93,7 +113,15 @@ def child(build: Callable[[Any], Any]) -> Any:
 
     `build` gives a layer, None, or a list or dict of layers.
     """
+    if not callable(build) or isinstance(build, Counted | type):
+        raise SettingError(
+            f"child: expected a function such as lambda layer: Linear(4, 4), found {build!r:.60}"
+        )
     return ChildRule(build)
+
+
+class _UndefinedName(SettingError):
+    """An annotation names something that does not exist, or not yet."""
 
 
 @dataclass
@@ -106,21 +134,30 @@ class Field:
     rule: ParameterRule | ChildRule | None = None
     keyword_only: bool = False
     _type: FieldType | None = None
+    _local_names: dict[str, Any] | None = None
 
     @property
     def type(self) -> FieldType:
         """Built on first use, which keeps the import of a hundred layers quick."""
-        return self._type or self.resolve({})
+        return self._type or self._resolve()
 
-    def resolve(self, local_names: dict[str, Any]) -> FieldType:
+    def resolve_early(self, local_names: dict[str, Any]) -> None:
+        """Check the annotation now, unless it names something that is defined further down."""
+        self._local_names = {n: v for n, v in local_names.items() if n in str(self.annotation)}
+        with suppress(_UndefinedName):
+            self._resolve()
+
+    def _resolve(self) -> FieldType:
         holder = type("", (), {"__annotations__": {"it": self.annotation}})
         holder.__module__ = self.owner.__module__
-        names = {**local_names, self.owner.__name__: self.owner}
+        names = {**(self._local_names or {}), self.owner.__name__: self.owner}
         try:
             hint = get_type_hints(holder, localns=names, include_extras=True)["it"]
             self._type = field_type(hint)
         except (SettingError, NameError) as error:
-            raise SettingError(f"{self.owner.__name__}.{self.name}: {error}") from None
+            kind = _UndefinedName if isinstance(error, NameError) else SettingError
+            raise kind(f"{self.owner.__name__}.{self.name}: {error}") from None
+        self._local_names = None
         return self._type
 
     @property
@@ -159,7 +196,34 @@ def declared_fields(cls: type) -> list[Field]:
             field.keyword_only |= spec.kw_only is True
             delattr(cls, name)
         fields.append(field)
+    return fields + _new_defaults(cls, annotations)
+
+
+def inherited_fields(cls: type) -> dict[str, Field]:
+    fields: dict[str, Field] = {}
+    for base in reversed(cls.__bases__):
+        fields.update(getattr(base, "_fields", {}))
     return fields
+
+
+def _new_defaults(cls: type, annotated: dict[str, Any]) -> list[Field]:
+    """The inherited settings to which a class body gives a value without an annotation."""
+    body = {name: value for name, value in vars(cls).items() if not hasattr(value, "__get__")}
+    return [
+        dataclasses.replace(field, default=body[name], factory=REQUIRED)
+        for name, field in inherited_fields(cls).items()
+        if name in body and name not in annotated and field.rule is None
+    ]
+
+
+def defining_names() -> dict[str, Any]:
+    """The local names where the class statement that is now running stands."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_code.co_name != "__init_subclass__":
+        frame = frame.f_back
+    while frame and frame.f_code.co_name in ("__init_subclass__", "__new__"):
+        frame = frame.f_back
+    return {} if frame is None else dict(frame.f_locals)
 
 
 class ArgumentError(SettingError, TypeError):

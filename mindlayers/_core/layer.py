@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import os
+from collections.abc import Mapping
 from dataclasses import KW_ONLY
 from typing import IO, TYPE_CHECKING, Any, Literal, Self
 
@@ -12,7 +13,7 @@ from mindlayers._core import calling, precision, walk
 from mindlayers._core.compare import first_difference
 from mindlayers._core.declared import Declared
 from mindlayers._core.parameter import Parameter
-from mindlayers._errors import FormatError, SettingError
+from mindlayers._errors import FormatError, SettingError, with_article
 
 if TYPE_CHECKING:
     from mindlayers._core.precision import PrecisionReport
@@ -67,6 +68,8 @@ class Layer(Declared):
 
     @metadata.setter
     def metadata(self, values: dict[str, Any]) -> None:
+        if not isinstance(values, Mapping):
+            raise SettingError(f"expected a dict as metadata, found {values!r:.60}")
         self.__dict__["_metadata"] = dict(values)
 
     def __getitem__(self, key: int | str) -> Any:
@@ -81,9 +84,15 @@ class Layer(Declared):
         children = self._children()
         try:
             return children[key]
-        except IndexError:
-            message = f"{self._describe()} has {len(children)} children, so none at {key}"
+        except (IndexError, TypeError):
+            message = f"{self._describe()} has {len(children)} children, so none at {key!r}"
             raise _NoSuchPart(message) from None
+
+    def __contains__(self, part: object) -> bool:
+        """Whether a part, or a part of that dotted name, is inside this layer."""
+        if isinstance(part, str):
+            return walk.find(self, part) is not None
+        return any(item is part for path, item in walk.walk(self) if path)
 
     def _children(self) -> list[Layer]:
         return [part for part in self._members.values() if isinstance(part, Layer)]
@@ -116,9 +125,11 @@ class Layer(Declared):
         return precision.set_precision(self, compute, storage)
 
     def replace(self, **changes: Any) -> Self:
-        """A layer with some fields changed. It shares the weights and children that are not."""
-        layer = type(self).__new__(type(self))
-        Declared.__init__(layer, **{**self._values(), **changes})
+        """A layer with some fields changed. It shares the weights and children that are not.
+
+        A weight or a built part that the change outdates must be passed too; None makes a new one.
+        """
+        layer = self._replaced(changes)
         layer.metadata.update(copy.deepcopy(self.metadata))
         return layer
 
@@ -159,7 +170,8 @@ class Layer(Declared):
 
         found = _persistence.from_json(text, verify=verify)
         if not isinstance(found, cls):
-            raise FormatError(f"expected a {cls.__name__}, found a {type(found).__name__}")
+            expected, kind = with_article(cls.__name__), with_article(type(found).__name__)
+            raise FormatError(f"expected {expected}, found {kind}")
         return found
 
     def save(

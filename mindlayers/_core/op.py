@@ -242,7 +242,8 @@ class Op:
                 backward = self._refuse_complex
             elif not callable(backward):
                 backward = [f if slot else None for f, slot in zip(backward, slots)]
-            tape._record(Record(slots, outputs, _Backward(backward, several, self.widens), backend))
+            record = Record(slots, outputs, _Backward(backward, several, self.widens), backend)
+            tape._record(record, operands)
         return result
 
     def prepare(self, backend: Backend, k: Context, position: int, operand: Any) -> Any:

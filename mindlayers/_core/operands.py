@@ -91,7 +91,7 @@ def write_out(result: Tensor, out: Any) -> Tensor:
     with np.errstate(all="ignore"):
         destination[...] = convert(backend.contexts[dtype, False], values, dtype)
     if isinstance(out, Parameter):
-        out._changed()
+        out._overwritten()
     if isinstance(out, Tensor):
         out._origin = None
     return as_tensor(out)

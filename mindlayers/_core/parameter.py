@@ -26,6 +26,7 @@ class Parameter(Tensor, Counted):
     _frozen = False
     _buffer = False  # a running statistic or the like, which is never trainable
     _version = 0
+    _overwrites = 0
     _attachments: dict[Any, Any]  # caches and optimiser state, which die with the parameter
 
     def __init__(self, array: TensorLike, dtype: object = None, *, trainable: bool = True) -> None:
@@ -75,9 +76,14 @@ class Parameter(Tensor, Counted):
         self._changed()
 
     def _changed(self) -> None:
-        """Tell cached plans. Whoever updates the array in place must call this."""
+        """Tell cached plans."""
         self._version += 1
         scope.Changes.values += 1
+
+    def _overwritten(self) -> None:
+        """Tell plans and tapes. Whoever updates the array in place must call this."""
+        self._overwrites += 1
+        self._changed()
 
     def _readable(self) -> Array:
         if self._data is None:

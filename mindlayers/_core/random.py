@@ -2,6 +2,8 @@
 
 import os
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from numbers import Integral
 
@@ -52,6 +54,16 @@ def next_weight_draw() -> Draw:
     with _lock:
         state.weights_drawn += 1
         return Draw(state.seed, WEIGHTS, 0, state.weights_drawn - 1)
+
+
+@contextmanager
+def unspent_weights() -> Iterator[None]:
+    """Weights made in the block are thrown away, and must not shift those made later."""
+    drawn = state.weights_drawn
+    try:
+        yield
+    finally:
+        state.weights_drawn = drawn
 
 
 def _next_stream() -> NoiseStream:

@@ -45,6 +45,15 @@ class Sequential(Layer, type="Sequential"):
             members[key] = layer
         return members
 
+    def __getitem__(self, key: int | str | slice) -> Any:
+        """As for any layer; a slice gives a chain that shares these children."""
+        if not isinstance(key, slice):
+            return super().__getitem__(key)
+        self._check_alive()
+        keyed = isinstance(self.layers, dict)
+        layers = dict(list(self._members.items())[key]) if keyed else self._children()[key]
+        return Sequential._restore({"layers": layers, "precision": self.precision})
+
     def __len__(self) -> int:
         return len(self._members)
 
@@ -60,4 +69,5 @@ class Sequential(Layer, type="Sequential"):
         opening, closing = "{}" if keyed else "[]"
         extras = {"name": self.name, "precision": self.precision}
         tail = "".join(f", {key}={value!r}" for key, value in extras.items() if value is not None)
-        return f"Sequential({opening}\n{textwrap.indent(''.join(rows), '    ')}{closing}{tail})"
+        body = textwrap.indent("".join(rows), "    ")
+        return f"{type(self).__name__}({opening}\n{body}{closing}{tail})"

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextvars import Token
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 
@@ -13,12 +13,17 @@ from mindlayers._core import scope
 from mindlayers._core.dims import Shape
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.random import NoiseStream
-from mindlayers._core.tensor import Tensor
+from mindlayers._core.refcount import Counted
+from mindlayers._core.tensor import Tensor, next_key
+from mindlayers._core.walk import parameters_in
 from mindlayers._dtypes import FLOATS, IN_MEMORY, INEXACT, Array
 from mindlayers._errors import InputError, SettingError
 from mindlayers.compat.kernel import widen
 from mindlayers.compat.linear import sum_over
 from mindlayers.compat.rounding import convert
+
+if TYPE_CHECKING:
+    from mindlayers._core.layer import Layer
 
 T = TypeVar("T", bound=Tensor)
 
@@ -53,9 +58,15 @@ class Tape:
     """
 
     def __init__(self, training: bool = False) -> None:
-        self.training = training
+        if not isinstance(training, bool | np.bool_):
+            raise SettingError(f"Tape: expected True or False as training, found {training!r:.60}")
+        self.training = bool(training)
         self._records: list[Record] = []
         self._followed: set[int] = set()
+        self._weights: dict[
+            int, tuple[Parameter, int]
+        ] = {}  # with their overwrites when first read
+        self._ended_at: int | None = None  # a tensor key
         self._updates: list[Callable[[], None]] = []
         self._noise: NoiseStream | None = None
         self._token: Token[Tape | None] | None = None
@@ -64,12 +75,13 @@ class Tape:
     def __enter__(self) -> Self:
         if scope.tape.get() is not None:
             raise SettingError("a tape is already recording; tapes do not nest")
-        self._token = scope.tape.set(self)
+        self._token, self._ended_at = scope.tape.set(self), None
         return self
 
     def __exit__(self, failure: type[BaseException] | None, *details: object) -> None:
         assert self._token is not None
         scope.tape.reset(self._token)
+        self._ended_at = next_key()
         updates, self._updates = self._updates, []
         if failure is None:
             for update in updates:
@@ -89,16 +101,22 @@ class Tape:
             return value.trainable
         return isinstance(value, Tensor) and value._key in self._followed
 
-    def _record(self, record: Record) -> None:
+    def _record(self, record: Record, operands: Sequence[Any] = ()) -> None:
+        for operand in operands:
+            if isinstance(operand, Parameter):
+                self._weights.setdefault(operand._key, (operand, operand._overwrites))
         self._records.append(record)
         self._followed.update(slot.key for slot in record.outputs if slot.dtype in INEXACT)
 
     def gradients(
-        self, scalar: Tensor, sources: Tensor | Iterable[Tensor] | Mapping[Any, Tensor]
+        self,
+        scalar: Tensor,
+        sources: Layer | Tensor | Iterable[Layer | Tensor] | Mapping[Any, Tensor],
     ) -> dict[Tensor, Tensor]:
         """The gradient of `scalar` for each source, in the source's own type.
 
-        Frozen parameters are left out, and a source that `scalar` does not depend on gets zeros.
+        A layer stands for its parameters. Frozen ones are left out, and a source that `scalar` does
+        not depend on gets zeros.
         """
         if self._used:
             raise SettingError("this tape has given its gradients; record a new one")
@@ -108,8 +126,8 @@ class Tape:
                 found = f"{scalar.dtype} of shape {scalar.shape}"
             raise InputError(f"expected a tensor of one float to differentiate, found {found}")
         wanted = self._wanted(sources)
-        if wanted and not self._records and not self._follows(scalar):
-            raise InputError("this tape recorded nothing: compute the value inside its with block")
+        if wanted:
+            self._check_recording(scalar)
         self._used = True
         backend = current_backend()
         try:
@@ -125,12 +143,26 @@ class Tape:
             raise backend.explain_out_of_memory(error) from None
         finally:
             self._records.clear()
+            self._weights.clear()
+
+    def _check_recording(self, scalar: Tensor) -> None:
+        """Refuse what would otherwise give wrong gradients in silence."""
+        if not self._follows(scalar):
+            remedy = "compute the value inside its with block"
+            if not self._records:
+                raise InputError(f"this tape recorded nothing: {remedy}")
+            if self._ended_at is not None and scalar._key > self._ended_at:
+                raise InputError(f"this tape had ended when the value was computed: {remedy}")
+        for weight, overwrites in self._weights.values():
+            if weight._overwrites != overwrites:
+                raise InputError(
+                    f"{weight._describe()} was updated after this tape used it: "
+                    "take the gradients before the optimiser's step"
+                )
 
     def _wanted(self, sources: Any) -> list[Tensor]:
-        if isinstance(sources, Tensor):
-            sources = [sources]
         wanted = {}
-        for source in sources.values() if isinstance(sources, Mapping) else sources:
+        for source in _with_layers_opened(sources):
             if isinstance(source, Parameter):
                 source._check_alive()
             elif not self._follows(source):
@@ -151,6 +183,13 @@ class Tape:
         while self._records:
             _propagate(self._records.pop(), gradients, needed, sources)
         return gradients
+
+
+def _with_layers_opened(sources: Any) -> Iterator[Any]:
+    if isinstance(sources, Tensor | Counted) or not isinstance(sources, Iterable):
+        sources = [sources]
+    for source in sources.values() if isinstance(sources, Mapping) else sources:
+        yield from parameters_in(source).values() if hasattr(source, "_members") else [source]
 
 
 def _slot(tensor: Tensor) -> Slot:

@@ -14,8 +14,9 @@ from mindlayers._backends import HOST, Backend, current_backend, to_host
 from mindlayers._core import scope
 from mindlayers._core.dims import Shape
 from mindlayers._core.operators import Operators
+from mindlayers._core.structure import leaves
 from mindlayers._dtypes import IN_MEMORY, Array, dtype_name, dtype_of
-from mindlayers._errors import FormatError, InputError, TraceError
+from mindlayers._errors import FormatError, InputError, TraceError, with_article
 from mindlayers.compat.rounding import convert
 from mindlayers.serialization.fields import Referenced
 
@@ -23,6 +24,11 @@ if TYPE_CHECKING:
     from mindlayers._core.symbolic import Node
 
 _keys = itertools.count()
+
+
+def next_key() -> int:
+    """A number above the key of every tensor so far, and below that of every later one."""
+    return next(_keys)
 
 
 class Tensor(Operators, Referenced):
@@ -133,7 +139,9 @@ class Tensor(Operators, Referenced):
 
         found: object = _persistence.from_json(text)
         if not isinstance(found, Tensor):
-            raise FormatError(f"expected a tensor, found a {type(found).__name__} layer")
+            raise FormatError(
+                f"expected a tensor, found {with_article(type(found).__name__)} layer"
+            )
         return found
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
@@ -201,14 +209,26 @@ def as_array(value: Any) -> Array:
             value = value.detach().cpu()
             value = value.float() if str(value.dtype) == "torch.bfloat16" else value
             return value.resolve_conj().numpy()
+        tape = scope.tape.get()
+        if tape is not None and any(map(tape._follows, _tensors_inside(value))):
+            raise InputError(
+                f"expected one tensor, found a {type(value).__name__} of them, "
+                "whose gradients would be lost: join them with ops.stack"
+            )
     try:
         array = np.asarray(value)
     except ValueError as error:
         raise InputError(f"expected an array of numbers: {error}") from None
     if array.dtype.kind == "O":
-        raise InputError(f"expected an array of numbers, found {type(value).__name__}")
+        found = "dtype object" if isinstance(value, np.ndarray) else type(value).__name__
+        raise InputError(f"expected an array of numbers, found {found}")
     in_memory = IN_MEMORY[dtype_of(array)]
     return array if array.dtype == in_memory else array.astype(in_memory)
+
+
+def _tensors_inside(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, list | tuple):
+        yield from (leaf for leaf in leaves(value) if isinstance(leaf, Tensor))
 
 
 def as_tensor(value: TensorLike, kind: type[Tensor] = Tensor) -> Tensor:

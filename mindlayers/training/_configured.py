@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self, TypeAlias, dataclass_transform
@@ -13,6 +12,7 @@ from mindlayers._core.fields import (
     Field,
     bind_arguments,
     declared_fields,
+    defining_names,
     signature_of,
 )
 from mindlayers._core.registry import is_built_in
@@ -43,7 +43,7 @@ class Configured(Referenced):
         own = declared_fields(cls)
         if not is_built_in(cls):
             for field in own:
-                field.resolve(dict(sys._getframe(1).f_locals))
+                field.resolve_early(defining_names())
             if type is not None and "." not in type:
                 raise SettingError(
                     f"{cls.__name__}: expected a dotted type such as 'myproject.{cls.__name__}', "

@@ -31,7 +31,7 @@ def writable(tensor: Tensor, backend: Backend) -> Array:
 
 def note_change(tensor: Tensor) -> None:
     if isinstance(tensor, Parameter):
-        tensor._changed()
+        tensor._overwritten()
 
 
 class Slots(dict[str, Array]):

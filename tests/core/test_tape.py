@@ -146,3 +146,43 @@ def test_numpy_inside_forward_cannot_lose_a_gradient_silently():
     with pytest.raises(ml.InputError, match="would lose"), ml.Tape() as tape:
         Careless()(tape.watch(ml.Tensor(floats(2))))
     np.testing.assert_allclose(Careless().predict(floats(2)), np.exp(floats(2)))
+
+
+def test_a_layer_stands_for_its_parameters():
+    layer = L.Linear(2, 1)
+    with ml.Tape() as tape:
+        loss = ops.sum(layer([[3.0, 4.0]]))
+    gradients = tape.gradients(loss, layer)
+    assert (gradients[layer.weight].tolist(), gradients[layer.bias].tolist()) == ([[3, 4]], [1])
+
+
+def test_a_value_computed_after_the_block_is_refused():
+    layer = L.Linear(2, 1)
+    with ml.Tape() as tape:
+        y = layer([[3.0, 4.0]])
+    with pytest.raises(ml.InputError, match="tape had ended"):
+        tape.gradients(ops.sum(y), layer)
+
+
+def test_a_weight_updated_between_the_two_passes_is_refused():
+    weight = ml.Parameter([3.0])
+    with ml.Tape() as tape:
+        loss = ops.sum(weight * weight)
+    ml.training.SGD(lr=1).step({weight: [1.0]})
+    with pytest.raises(ml.InputError, match="was updated after this tape used it"):
+        tape.gradients(loss, weight)
+
+
+def test_assigning_between_the_two_passes_leaves_the_gradient_right():
+    weight = ml.Parameter([3.0])
+    with ml.Tape() as tape:
+        loss = ops.sum(weight * weight)
+    weight.assign([0.0])
+    assert tape.gradients(loss, weight)[weight].tolist() == [6.0]
+
+
+@pytest.mark.parametrize("join", [ops.sum, ml.Tensor])
+def test_a_list_of_tensors_does_not_lose_its_gradients_in_silence(join):
+    weight = ml.Parameter(3.0)
+    with ml.Tape(), pytest.raises(ml.InputError, match=r"ops\.stack"):
+        join([weight * 2, weight * 3])

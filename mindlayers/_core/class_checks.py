@@ -1,0 +1,43 @@
+"""What a user's layer class is refused for when it is defined, rather than when it is saved."""
+
+import copy
+from functools import partial
+from typing import Any
+
+from mindlayers._core.fields import Field, defining_names
+from mindlayers._core.parameter import Parameter
+from mindlayers._core.refcount import Counted
+from mindlayers._core.structure import leaves
+from mindlayers._core.walk import parameters_in
+from mindlayers._errors import SettingError
+
+
+def check_class(cls: type, own: list[Field], layer_base: type) -> None:
+    for name, value in vars(cls).items():
+        if any(map(_has_weights, leaves(value))):
+            raise SettingError(
+                f"{cls.__name__}.{name}: every {cls.__name__} would share these weights; "
+                "write child(lambda layer: ...) for a layer, or param(shape) for a weight"
+            )
+    if "__post_init__" in vars(cls):
+        raise SettingError(
+            f"{cls.__name__}.__post_init__ would never run: check settings in validate(), "
+            "and build parts with param() or child()"
+        )
+    local_names = defining_names()
+    for field in own:
+        if field.owner is cls:
+            if hasattr(layer_base, field.name):
+                raise SettingError(
+                    f"{cls.__name__}.{field.name}: every layer has this name already"
+                )
+            field.resolve_early(local_names)
+        if any(isinstance(leaf, Counted) for leaf in leaves(field.default)):
+            # Each layer gets its own, or freeing one would free the default of all later ones.
+            field.factory = partial(copy.deepcopy, field.default)
+
+
+def _has_weights(value: Any) -> bool:
+    return isinstance(value, Parameter) or (
+        isinstance(value, Counted) and bool(parameters_in(value))
+    )
