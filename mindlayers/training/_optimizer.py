@@ -159,6 +159,8 @@ class Optimizer(Configured):
         >>> SGD(lr=0.25).minimize(lambda: x * x, x).item(), x.item()
         (9.0, 1.5)
         """
+        if not callable(objective):
+            raise SettingError(f"expected a function that gives the loss, found {objective!r:.60}")
         tensors = tensors_in(sources)
         first: list[Tape] = []
 
@@ -180,7 +182,12 @@ class Optimizer(Configured):
         return self._minimize(evaluate)
 
     def _minimize(self, evaluate: Callable[[], Outcome]) -> Tensor:
-        raise SettingError("expected an optimiser such as SGD or Adam, found their base class")
+        if type(self).step is Optimizer.step:
+            raise SettingError(f"{type(self).__name__}: expected a subclass that defines step()")
+        outcome = evaluate()
+        self.step(outcome.gradients)
+        self._steps, self._updates = self._steps + 1, self._updates + 1
+        return outcome.loss
 
     def _rewind(self, steps: int, updates: int) -> None:
         """Forget steps that a halted device did not take."""

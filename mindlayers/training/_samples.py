@@ -56,6 +56,8 @@ class Samples:
         self.names = inputs.names(f"{prefix}x")
         self.input_count = len(self.names)
         self.names += targets.names(f"{prefix}y")
+        if isinstance(inputs.keys, tuple) and not all(isinstance(key, str) for key in inputs.keys):
+            raise InputError(f"expected names as the keys of {prefix}x, found {inputs.keys!r:.60}")
         if not self.input_count:
             raise InputError(f"expected at least one array as {prefix}x, found none")
 
@@ -151,7 +153,7 @@ def labelled(x: Any, y: Any, prefix: str = "") -> Samples:
     ):
         raise InputError(
             f"expected {prefix}targets as y, or data whose items are (input, target), "
-            f"found only a {type(x).__name__} of inputs"
+            "found only inputs"
         )
     return _Pairs(x, prefix)
 

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from mindlayers._errors import SettingError
 from mindlayers.serialization.fields import Count, Size
-from mindlayers.training._configured import Configured, Fraction, Rate
+from mindlayers.training._configured import Configured, Fraction, Rate, checked_argument
 
 
 class Schedule(Configured):
@@ -114,7 +114,7 @@ class PlateauSchedule(Schedule, type="PlateauSchedule"):
 
     def observe(self, score: Any) -> None:
         """Take the latest score."""
-        score = float(score)
+        score = checked_argument("score", score.item() if hasattr(score, "item") else score, float)
         margin = self.threshold * abs(self._best or 0)
         if improves(score, self._best, margin, self.mode, self.monitor):
             self._best, self._waited = score, 0

@@ -159,8 +159,8 @@ class Trainer(Configured, Counted, type="Trainer"):
         batch_size: int | None = None,
         max_steps: int | None = None,
         validation: Any = None,
-        shuffle: bool = True,
-        drop_last: bool = False,
+        shuffle: bool | None = None,
+        drop_last: bool | None = None,
         checkpoint: str | os.PathLike[str] | None = None,
         checkpoint_every: int | None = None,
         callbacks: Sequence[Callback] = (),
@@ -172,7 +172,8 @@ class Trainer(Configured, Counted, type="Trainer"):
         """Train until the run has `epochs` epochs or `max_steps` steps, and give its history.
 
         Both count from the start of the run, so a second call goes on where the first stopped.
-        With neither, the current epoch is finished. `batch_size` is at first 32, and then stays.
+        With neither, the current epoch is finished. `batch_size`, `shuffle` and `drop_last` stay
+        as they last were, and are at first 32, true and false.
 
         `x` and `y` are arrays, mapped or not, or anything indexable by row; several go in a tuple,
         or in a dict by name. Without `y`, each item of `x` is `(input, target)`. `validation` is
@@ -191,7 +192,9 @@ class Trainer(Configured, Counted, type="Trainer"):
             if self._fit is not None:
                 raise SettingError("fit() was called while this trainer was fitting")
             samples = labelled(x, y)
-            size = (self._layout or (0, 32))[1] if batch_size is None else batch_size
+            earlier = self._layout[1:] if self._layout else (32, True, False)
+            given = batch_size, shuffle, drop_last
+            batching = [old if new is None else new for old, new in zip(earlier, given)]
             last = self._epoch + 1 if epochs is None and max_steps is None else epochs
             fit = Fit(
                 self,
@@ -199,7 +202,7 @@ class Trainer(Configured, Counted, type="Trainer"):
                 Scorer(self.loss, self.metrics),
                 samples,
                 _admission.validation_samples(validation),
-                Layout.checked(samples.size, size, shuffle, drop_last),
+                Layout.checked(samples.size, *batching),
                 checked_argument("epochs", last, Count | None),
                 checked_argument("max_steps", max_steps, Count | None),
                 checked_argument("callbacks", callbacks, Sequence[Callback]),

@@ -269,3 +269,41 @@ def test_predict_in_batches_keeps_order_and_structure():
     np.testing.assert_allclose(found["sum"], x.sum(1), atol=1e-6)
     with pytest.raises(ml.InputError, match="a row for each"):
         T.predict(ml.Graph(given, given.sum()), x)
+
+
+def test_a_later_fit_keeps_the_way_of_batching():
+    x, y = runs.data()
+    whole, broken = runs.trainer(), runs.trainer()
+    whole.fit(x, y, epochs=2, batch_size=8, shuffle=False, drop_last=True)
+    broken.fit(x, y, epochs=1, batch_size=8, shuffle=False, drop_last=True)
+    broken.fit(x, y, epochs=2)
+    assert broken.step == 10 and broken.model.equals(whole.model)
+
+
+def test_an_optimiser_of_the_users_own_trains_and_resumes(tmp_path):
+    class Plain(T.Optimizer, type="tests.Plain"):
+        def step(self, gradients):
+            for weight, gradient in gradients.items():
+                weight.assign(weight - self.current_lr * gradient)
+
+    x, y = runs.data()
+    own, sgd = (runs.trainer(kind(0.1, schedule=T.StepSchedule(2))) for kind in (Plain, T.SGD))
+    own.fit(x, y, max_steps=1, checkpoint=tmp_path / "run.json")
+    own = T.Trainer.load(tmp_path / "run.json")
+    for trainer in own, sgd:
+        trainer.fit(x, y, epochs=2)
+    np.testing.assert_allclose(runs.weights(own.model), runs.weights(sgd.model), atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("attempt", "message"),
+    [
+        (lambda: runs.trainer().fit({1: runs.data()[0]}, runs.data()[1]), "names as the keys of x"),
+        (lambda: T.PlateauSchedule().observe(None), "score: expected a number"),
+        (lambda: T.SGD().minimize(3.0, []), "a function that gives the loss"),
+        (lambda: runs.trainer(T.Optimizer()).fit(*runs.data()), r"defines step\(\)"),
+    ],
+)
+def test_an_argument_of_the_wrong_kind_is_named(attempt, message):
+    with pytest.raises(ml.MindLayersError, match=message):
+        attempt()
