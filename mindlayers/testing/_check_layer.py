@@ -16,18 +16,20 @@ from mindlayers._core.layer import Layer
 from mindlayers._core.refcount import track_leaks
 from mindlayers._core.symbolic import Input
 from mindlayers._core.tensor import Tensor
-from mindlayers._dtypes import FLOATS, promote
+from mindlayers._dtypes import FLOATS, precision_name, promote
 from mindlayers._errors import InputError, MindLayersWarning
 from mindlayers.testing._gradients import check_gradients
 from mindlayers.testing._probe import (
     TOLERANCES,
     Inputs,
     difference,
+    failing_on_errors,
     outputs_and_gradients,
     outputs_of,
     read,
     record,
     require,
+    require_layer,
     tolerance_of,
 )
 from mindlayers.testing._round_trip import assert_round_trip
@@ -48,21 +50,24 @@ def check_layer(
     meant to affect one another, `gradients=False` if the layer has none by design, and fewer
     `precisions` if it does not follow them all. `layer` is left as it was.
     """
+    require_layer(layer)
     if not inputs and not named:
         _require_no_inputs(layer)
     given = Inputs.of(inputs, named)
+    precisions = [precision_name(name) for name in precisions]
     assert_round_trip(layer, *inputs, **named)
-    _check_predict(layer, given)
-    batch = _batch_size(layer, given) if batch_independent else None
-    _check_shapes(layer, given, batch)
-    if gradients:
-        check_gradients(layer, given)
-    if batch is not None:
-        _check_batching(layer, given, batch)
-    for precision in precisions:
-        _check_precision(layer, given, precision)
-    _check_devices(layer, given)
-    _check_leaks(layer, given)
+    with failing_on_errors():
+        _check_predict(layer, given)
+        batch = _batch_size(layer, given) if batch_independent else None
+        _check_shapes(layer, given, batch)
+        if gradients:
+            check_gradients(layer, given)
+        if batch is not None:
+            _check_batching(layer, given, batch)
+        for precision in precisions:
+            _check_precision(layer, given, precision)
+        _check_devices(layer, given)
+        _check_leaks(layer, given)
 
 
 def _require_no_inputs(layer: Layer) -> None:
@@ -75,6 +80,7 @@ def _require_no_inputs(layer: Layer) -> None:
 def _check_predict(layer: Layer, inputs: Inputs) -> None:
     before = read(inputs.tensors())
     called = read(inputs.call(layer))
+    require(None if called else "expected a tensor, found none", "the result of forward")
     require(difference(before, read(inputs.tensors())), "the layer changed its inputs")
     require(
         difference(called, inputs.predict(layer), tolerance_of(layer, inputs)),

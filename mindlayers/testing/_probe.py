@@ -1,6 +1,7 @@
 """Running a layer repeatably and without changing it, and comparing what it gives."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -18,6 +19,7 @@ from mindlayers._core.tape import Tape
 from mindlayers._core.tensor import Tensor
 from mindlayers._core.walk import layers_in
 from mindlayers._dtypes import FLOATS
+from mindlayers._errors import MindLayersError, SettingError
 
 Arrays: TypeAlias = dict[str, NDArray[Any]]
 
@@ -145,6 +147,20 @@ def tolerance_of(layer: Layer, inputs: Inputs) -> float:
     return max(
         (TOLERANCES[name] for name in used if name in TOLERANCES), default=TOLERANCES["float32"]
     )
+
+
+def require_layer(layer: object) -> None:
+    if not isinstance(layer, Layer):
+        raise SettingError(f"expected a layer that has been constructed, found {layer!r:.60}")
+
+
+@contextmanager
+def failing_on_errors() -> Iterator[None]:
+    """For inputs that a plain call has taken, an error is the layer's fault."""
+    try:
+        yield
+    except MindLayersError as error:
+        raise AssertionError(f"a plain call works, but then: {error}") from error
 
 
 def require(problem: str | None, context: str) -> None:

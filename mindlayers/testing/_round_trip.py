@@ -8,8 +8,9 @@ import pickle
 import subprocess
 import sys
 import tempfile
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from mindlayers import _persistence
 from mindlayers._backends import current_device, use_device
@@ -20,7 +21,16 @@ from mindlayers._core.tensor import Tensor
 from mindlayers._core.walk import layers_in
 from mindlayers._errors import DeviceError, MindLayersError
 from mindlayers.compat.threads import get_threads, set_threads
-from mindlayers.testing._probe import Arrays, Inputs, difference, record, require, tolerance_of
+from mindlayers.testing._probe import (
+    Arrays,
+    Inputs,
+    difference,
+    failing_on_errors,
+    record,
+    require,
+    require_layer,
+    tolerance_of,
+)
 
 _IN_NEW_PROCESS = "MINDLAYERS_ROUND_TRIP"
 _START = (
@@ -37,8 +47,7 @@ def assert_round_trip(layer: Layer, /, *inputs: Any, **named: Any) -> None:
     outputs, and the weights and outputs after a training step on both copies. `layer` is left as it
     was.
     """
-    import cloudpickle
-
+    require_layer(layer)
     if _IN_NEW_PROCESS in os.environ:
         return  # a module that is imported for its layers calls this at its top level
     given = Inputs.of(inputs, named) if inputs or named else None
@@ -52,8 +61,7 @@ def assert_round_trip(layer: Layer, /, *inputs: Any, **named: Any) -> None:
         behaviour = None if given is None else _behaviour(layer, given)
         with open(folder / "original.pickle", "wb") as file:
             pickle.dump((_source_files(classes), current_device().name, get_threads()), file)
-            # Classes from a function, a script or a notebook cannot be imported, so they travel.
-            cloudpickle.dump((classes, layer, given, behaviour), file)
+            _dump_with_classes((classes, layer, given, behaviour), file)
         done = subprocess.run(
             [sys.executable, "-c", _START, name, *sys.path],
             env={**os.environ, _IN_NEW_PROCESS: "1"},
@@ -65,6 +73,24 @@ def assert_round_trip(layer: Layer, /, *inputs: Any, **named: Any) -> None:
         if not verdict.exists():
             raise AssertionError(f"the new process failed:\n{done.stderr[-4000:]}")
         require(verdict.read_text("utf-8") or None, "the saved and the loaded model differ")
+
+
+def _dump_with_classes(value: Any, file: IO[bytes]) -> None:
+    """Classes from a function, a script or a notebook cannot be imported, so they travel."""
+    import cloudpickle
+
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        def reducer_override(self, obj: Any) -> Any:
+            if isinstance(obj, cached_property):  # before Python 3.12 it holds a lock
+                return cached_property, (obj.func,), {"attrname": obj.attrname}
+            return super().reducer_override(obj)
+
+    try:
+        Pickler(file).dump(value)
+    except (pickle.PicklingError, TypeError) as error:
+        raise AssertionError(
+            f"a class cannot be sent to the new process ({error}): define it at the top of a module"
+        ) from error
 
 
 def _source_files(classes: set[type]) -> dict[str, str]:
@@ -81,7 +107,8 @@ def _behaviour(layer: Layer, inputs: Inputs) -> Arrays:
     before = [(p, p._data) for p in parameters.values()]
     seen = inputs.predict(layer)
     try:
-        tape, _, loss = record(layer, inputs, training=True, keep_statistics=True)
+        with failing_on_errors():
+            tape, _, loss = record(layer, inputs, training=True, keep_statistics=True)
         if loss is not None:
             for source, gradient in tape.gradients(loss, parameters).items():
                 stepped = Tensor(source - _LEARNING_RATE * gradient, source.dtype)

@@ -1,6 +1,7 @@
 """Each check of the testing kit catches a fault planted for it."""
 
 import copy
+import functools
 import os
 import subprocess
 import sys
@@ -147,3 +148,37 @@ def test_a_layer_that_differs_between_devices(monkeypatch):
     layer = planted(lambda self, x: x * 2 if self._host_only and current_backend() is HOST else x)
     with pytest.raises(AssertionError, match="cpu and cuda differ"):
         check_layer(layer, X)
+
+
+@pytest.mark.parametrize(
+    ("forward", "message"),
+    [
+        (lambda self, x: np.tanh(x), "a NumPy function would lose this tensor's gradient"),
+        (lambda self, x: None, "the result of forward: expected a tensor"),
+    ],
+)
+def test_a_forward_that_cannot_be_trained(forward, message):
+    with pytest.raises(AssertionError, match=message):
+        check_layer(planted(forward), X)
+
+
+@pytest.mark.parametrize("check", [check_layer, assert_round_trip])
+def test_a_class_is_not_taken_for_a_layer(check):
+    with pytest.raises(ml.SettingError, match="a layer that has been constructed"):
+        check(Swish, X)
+
+
+def test_a_local_class_with_a_cached_property_reaches_the_new_process():
+    class Offset(ml.Layer, type="tests.Offset"):
+        @functools.cached_property
+        def table(self):
+            return np.arange(3.0)
+
+        def forward(self, x):
+            return x + self.table
+
+    layer = Offset()
+    assert_round_trip(layer, X)
+    layer.table[0] = 5
+    with pytest.raises(AssertionError, match="the saved and the loaded model differ: output"):
+        assert_round_trip(layer, X[:2])
