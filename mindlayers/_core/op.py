@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any, Literal, get_type_hints
+from typing import Any, Literal, get_args, get_type_hints
 
 import numpy as np
 
@@ -40,7 +40,8 @@ class Op:
     list with a function `g -> gradient`, or None, for each input; or one function
     `(g, needs) -> gradients`. `g` is a tuple where `result` is. A gradient may be left broadcast.
 
-    Files store the name and the settings, whose annotations validate them.
+    Files store the name and the settings, whose annotations validate them. An input may be None
+    only if it is annotated `Array | None`.
     """
 
     function: Callable[..., tuple[Any, Any]]
@@ -83,6 +84,12 @@ class Op:
         hints = get_type_hints(self.function, include_extras=True) if names else {}
         return {name: field_type(hints[name]) for name in names}
 
+    @cached_property
+    def optional_inputs(self) -> frozenset[int]:
+        names = inspect.getfullargspec(self.function).args[1:]  # the first is the context
+        hints = get_type_hints(self.function)
+        return frozenset(i for i, n in enumerate(names) if type(None) in get_args(hints.get(n)))
+
     def __call__(self, *inputs: Any, out: Any = None, **settings: Any) -> Tensor:
         """Run on tensors, arrays and numbers, or record the call if anything is symbolic."""
         result: Tensor = self.apply(inputs, settings, out)
@@ -102,8 +109,9 @@ class Op:
             raise
 
     def _call(self, operands: list[Any], settings: dict[str, Any]) -> Any:
-        if operands and operands[0] is None:
-            raise InputError("expected an array or a number, found None")
+        for position, operand in enumerate(operands):
+            if operand is None and position not in self.optional_inputs:
+                raise InputError("expected an array or a number, found None")
         settings, symbolic = self._checked(settings)
         tracer = scope.tracer.get()
         # A graph under construction has no mode yet, so it records noise for later.

@@ -91,7 +91,13 @@ def _by_rows(
 
 @_labelled
 def _nll_loss(
-    k: Context, x: Array, labels: Array, weight: Array, *, ignore_index: int, reduction: Reduction
+    k: Context,
+    x: Array,
+    labels: Array,
+    weight: Array | None,
+    *,
+    ignore_index: int,
+    reduction: Reduction,
 ) -> tuple[Array, Any]:
     def forward(rows: Array, flat: Array) -> Array:
         return kernels.nll(k, rows, flat, weight, ignore_index)
@@ -118,7 +124,7 @@ def _cross_entropy(
     k: Context,
     x: Array,
     labels: Array,
-    weight: Array,
+    weight: Array | None,
     *,
     ignore_index: int,
     reduction: Reduction,
@@ -152,7 +158,7 @@ def _soft_cross_entropy(
     k: Context,
     x: Array,
     target: Array,
-    weight: Array,
+    weight: Array | None,
     *,
     reduction: Reduction,
     label_smoothing: Probability,

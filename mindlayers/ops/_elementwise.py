@@ -4,7 +4,6 @@ import sys
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
-from mindlayers._core.dims import Shape
 from mindlayers._core.op import Op
 from mindlayers._core.shapes import broadcast
 from mindlayers._core.tensor import Tensor, TensorLike
@@ -41,15 +40,9 @@ def real_part_type(dtype: str, /, **settings: Any) -> str:
     return {"complex64": "float32", "complex128": "float64"}.get(dtype, dtype)
 
 
-def _all_given(*shapes: Shape | None) -> Shape:
-    if None in shapes:
-        raise InputError("expected an array or a number, found None")
-    return broadcast(*shapes)
-
-
 def _declare(name: str, function: Callable[..., Any], rules: dict[str, Any]) -> Op:
     function.__name__ = name
-    return Op(function, **{"shape": _all_given, "style": "elementwise", **rules})
+    return Op(function, **{"shape": broadcast, "style": "elementwise", **rules})
 
 
 def publish(function: F, name: str, doc: str) -> F:

@@ -125,7 +125,7 @@ class _Probabilities(IndexRange):
 
 @_loss
 def _binary_cross_entropy(
-    k: Context, x: Array, target: Array, weight: Array, *, reduction: Reduction
+    k: Context, x: Array, target: Array, weight: Array | None, *, reduction: Reduction
 ) -> tuple[Array, Any]:
     _Probabilities("input (a probability, not a logit)", 0, 1).check(x.reshape(-1))
     _Probabilities("target", 0, 1).check(target.reshape(-1))
@@ -144,7 +144,13 @@ def binary_cross_entropy(
 
 @_loss
 def _binary_cross_entropy_with_logits(
-    k: Context, x: Array, target: Array, pos_weight: Array, weight: Array, *, reduction: Reduction
+    k: Context,
+    x: Array,
+    target: Array,
+    pos_weight: Array | None,
+    weight: Array | None,
+    *,
+    reduction: Reduction,
 ) -> tuple[Array, Any]:
     positive = k.xp.ones((), x.dtype) if pos_weight is None else pos_weight
     return _compare(k, "logistic", (x, target, positive), reduction, weight)

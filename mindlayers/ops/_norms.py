@@ -47,14 +47,19 @@ def _with_channels(x: Shape, **weights: Shape | None) -> Shape:
 def _batch_norm_shape(
     x: Shape, mean: Shape, variance: Shape, weight: Shape | None, bias: Shape | None, **_: Any
 ) -> Shape:
-    if mean is None or variance is None:
-        raise InputError("expected a running mean and variance, found None")
     return _with_channels(x, running_mean=mean, running_var=variance, weight=weight, bias=bias)
 
 
 @op(shape=_batch_norm_shape, style="kernel", exact=(1, 2))
 def _batch_norm(
-    k: Context, x: Array, mean: Array, variance: Array, weight: Array, bias: Array, *, eps: Epsilon
+    k: Context,
+    x: Array,
+    mean: Array,
+    variance: Array,
+    weight: Array | None,
+    bias: Array | None,
+    *,
+    eps: Epsilon,
 ) -> tuple[Array, Any]:
     y = channel_norms.batch_norm_inference(k, x, mean, variance, weight, bias, eps)
 
@@ -103,7 +108,7 @@ def _with_statistics(dtype: str, **_: Any) -> list[str]:
 
 @op(shape=_training_shapes, result=_with_statistics, style="kernel")
 def _batch_norm_training(
-    k: Context, x: Array, weight: Array, bias: Array, *, eps: Epsilon
+    k: Context, x: Array, weight: Array | None, bias: Array | None, *, eps: Epsilon
 ) -> tuple[Array, Any]:
     y, mean, variance = channel_norms.batch_norm_training(k, x, weight, bias, eps)
     backward = channel_norms.batch_norm_training_backward
@@ -163,7 +168,13 @@ def _by_groups(
 
 @op(shape=_group_norm_shape, style="kernel")
 def _group_norm(
-    k: Context, x: Array, weight: Array, bias: Array, *, num_groups: Size, eps: Epsilon
+    k: Context,
+    x: Array,
+    weight: Array | None,
+    bias: Array | None,
+    *,
+    num_groups: Size,
+    eps: Epsilon,
 ) -> tuple[Array, Any]:
     return _by_groups(k, x, weight, bias, num_groups, eps)
 
@@ -181,7 +192,7 @@ def group_norm(
 
 @op(shape=lambda *shapes, eps: _group_norm_shape(*shapes, num_groups=1, eps=eps), style="kernel")
 def _instance_norm(
-    k: Context, x: Array, weight: Array, bias: Array, *, eps: Epsilon
+    k: Context, x: Array, weight: Array | None, bias: Array | None, *, eps: Epsilon
 ) -> tuple[Array, Any]:
     return _by_groups(k, x, weight, bias, x.shape[1], eps)
 
@@ -227,8 +238,8 @@ def as_shape(size: int | Sequence[int]) -> Shape:
 def _layer_norm(
     k: Context,
     x: Array,
-    weight: Array,
-    bias: Array,
+    weight: Array | None,
+    bias: Array | None,
     *,
     normalized_shape: tuple[Size, ...],
     eps: Epsilon,
@@ -249,7 +260,12 @@ def layer_norm(
 
 @op(shape=_trailing_shape, style="kernel")
 def _rms_norm(
-    k: Context, x: Array, weight: Array, *, normalized_shape: tuple[Size, ...], eps: Epsilon | None
+    k: Context,
+    x: Array,
+    weight: Array | None,
+    *,
+    normalized_shape: tuple[Size, ...],
+    eps: Epsilon | None,
 ) -> tuple[Array, Any]:
     if eps is None:
         eps = float(np.finfo("float64" if k.precision == "float64" else "float32").eps)

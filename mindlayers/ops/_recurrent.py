@@ -101,7 +101,20 @@ def _run(k: Context, how: Recurrence, inputs: Sequence[Array]) -> tuple[Any, Any
 
 
 @_recurrent("rnn")
-def _rnn(k: Context, *inputs: Array, reverse: bool, nonlinearity: Nonlinearity) -> tuple[Any, Any]:
+def _rnn(
+    k: Context,
+    x: Array,
+    lengths: Array | None,
+    hidden: Array | None,
+    weight_ih: Array,
+    weight_hh: Array,
+    bias_ih: Array | None,
+    bias_hh: Array | None,
+    *,
+    reverse: bool,
+    nonlinearity: Nonlinearity,
+) -> tuple[Any, Any]:
+    inputs = x, lengths, hidden, weight_ih, weight_hh, bias_ih, bias_hh
     return _run(k, Recurrence("rnn", reverse, nonlinearity), inputs)
 
 
@@ -126,12 +139,20 @@ def rnn(
 @_recurrent("gru")
 def _gru(
     k: Context,
-    *inputs: Array,
+    x: Array,
+    lengths: Array | None,
+    hidden: Array | None,
+    weight_ih: Array,
+    weight_hh: Array,
+    bias_ih: Array | None,
+    bias_hh: Array | None,
+    *,
     reverse: bool,
     nonlinearity: Nonlinearity,
     gate_nonlinearity: Nonlinearity,
     linear_before_reset: bool,
 ) -> tuple[Any, Any]:
+    inputs = x, lengths, hidden, weight_ih, weight_hh, bias_ih, bias_hh
     how = Recurrence("gru", reverse, nonlinearity, gate_nonlinearity, linear_before_reset)
     return _run(k, how, inputs)
 
@@ -164,11 +185,22 @@ def gru(
 @_recurrent("lstm")
 def _lstm(
     k: Context,
-    *inputs: Array,
+    x: Array,
+    lengths: Array | None,
+    hidden: Array | None,
+    weight_ih: Array,
+    weight_hh: Array,
+    bias_ih: Array | None,
+    bias_hh: Array | None,
+    peepholes: Array | None,
+    weight_hr: Array | None,
+    cell: Array | None,
+    *,
     reverse: bool,
     nonlinearity: Nonlinearity,
     gate_nonlinearity: Nonlinearity,
 ) -> tuple[Any, Any]:
+    inputs = x, lengths, hidden, weight_ih, weight_hh, bias_ih, bias_hh, peepholes, weight_hr, cell
     return _run(k, Recurrence("lstm", reverse, nonlinearity, gate_nonlinearity), inputs)
 
 

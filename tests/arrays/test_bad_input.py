@@ -17,6 +17,8 @@ BAD_CALLS = [
     (lambda x: x[:, None, :] @ np.ones((4, 3, 1)), "stacks that broadcast together"),
     (lambda x: x + "1", "expected an array of numbers"),
     (lambda x: x + None, "add: expected an array or a number, found None"),
+    (lambda x: ops.matmul(x, None), "matmul: expected an array or a number, found None"),
+    (lambda x: ops.concatenate([x, None]), "expected an array or a number, found None"),
     (lambda x: ops.sum(None), "sum: expected an array or a number, found None"),
     (lambda x: x & x, "expected integers or booleans, found float32"),
     (lambda x: -(x > 0), "negative: expected numbers, found bool"),
