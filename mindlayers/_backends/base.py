@@ -44,6 +44,9 @@ class Backend:
     def _make_context(self, precision: str, taped: bool) -> Context:
         return Context(np, precision, taped)
 
+    def select(self) -> None:
+        """Make this thread's new arrays and kernels go to this device."""
+
     def adopt(self, array: Array) -> Array:
         """The array on this device, from any device; itself if it is here already."""
         return array if isinstance(array, np.ndarray) else to_host(array)

@@ -49,7 +49,10 @@ _host_only = ContextVar("host_only", default=False)
 
 
 def current_backend() -> Backend:
-    return HOST if _host_only.get() else (_choice or _choose()).backend
+    backend = HOST if _host_only.get() else (_choice or _choose()).backend
+    if backend is not HOST:
+        backend.select()  # an op may make an array before it adopts one
+    return backend
 
 
 def current_device() -> Device:

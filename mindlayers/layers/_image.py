@@ -3,11 +3,14 @@
 from typing import Any, Literal
 
 from mindlayers import ops
+from mindlayers._backends import Backend
 from mindlayers._core.dims import known, larger
 from mindlayers._core.layer import Layer
 from mindlayers._core.tensor import Tensor
+from mindlayers._dtypes import Array
 from mindlayers._errors import InputError, SettingError
 from mindlayers.compat.padding import PadMode
+from mindlayers.compat.resampling import resident
 from mindlayers.compat.windows import Pads
 from mindlayers.ops._windows import layout
 from mindlayers.serialization.fields import Count, Size
@@ -118,6 +121,15 @@ class ImgModulusCrop(_Reframe, type="ImgModulusCrop"):
         return ops.pad(x, self._pads(x))
 
 
+class _Table(Tensor):
+    """Settings as indices. They stay on the host to be checked, and a GPU keeps its own copy."""
+
+    __slots__ = ()
+
+    def _on(self, backend: Backend) -> Array:
+        return resident(backend.contexts[self._dtype, False], self._data)
+
+
 class ImgBandSelect(Layer, type="ImgBandSelect"):
     """The channels numbered in `bands`, in that order. One may appear several times.
 
@@ -137,4 +149,4 @@ class ImgBandSelect(Layer, type="ImgBandSelect"):
             raise InputError(
                 f"expected an input of {least} channels or more, found shape {x.shape}"
             )
-        return ops.take(x, self.bands, axis=1)
+        return ops.take(x, _Table(self.bands), axis=1)

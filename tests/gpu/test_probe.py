@@ -22,6 +22,10 @@ class CUDARuntimeError(RuntimeError):
         self.status = status
 
 
+class CUBLASError(CUDARuntimeError):
+    pass
+
+
 class DynamicLibNotFoundError(RuntimeError):
     pass
 
@@ -136,7 +140,7 @@ def test_a_broken_package(monkeypatch, tmp_path):
     assert_falls_back("cannot be imported (AttributeError: half installed)", "Uninstall")
 
 
-@pytest.mark.parametrize("error", [MemoryError(), CUDARuntimeError(2)])
+@pytest.mark.parametrize("error", [MemoryError(), CUDARuntimeError(2), CUBLASError(3)])
 def test_a_full_card_is_not_hidden_by_a_fall_back(mock_cupy, error):
     mock_cupy(error)
     with pytest.raises(ml.DeviceError, match=r"out of memory.*MINDLAYERS_DEVICE=cpu"):

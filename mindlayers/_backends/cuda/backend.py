@@ -50,19 +50,19 @@ class CudaBackend(Backend):
             return blas.FAST_BFLOAT16
         return blas.FAST_TF32 if self.tf32 else blas.FLOAT32
 
-    def _select(self) -> None:
+    def select(self) -> None:
         # CUDA keeps a current card for each thread.
         if cupy.cuda.runtime.getDevice() != self.index:
             cupy.cuda.runtime.setDevice(self.index)
 
     def adopt(self, array: Array) -> Array:
-        self._select()
+        self.select()
         if isinstance(array, cupy.ndarray):
             return array if array.data.device_id == self.index else self.adopt(download(array))
         return self._upload(array, staged=array.nbytes <= _LARGEST_STAGED)
 
     def adopt_weights(self, array: Array) -> Array:
-        self._select()
+        self.select()
         return self._upload(array, False) if isinstance(array, np.ndarray) else self.adopt(array)
 
     def _upload(self, array: Array, staged: bool) -> Array:
@@ -71,12 +71,14 @@ class CudaBackend(Backend):
                 return cupy.asarray(array, order="C")
             uploaded = cupy.empty(array.shape, array.dtype)
             uploaded.set(array)
+            # CUDA reads a pinned array in place and later, and nothing keeps this one alive.
+            cupy.cuda.get_current_stream().synchronize()
         except MemoryError as error:
             raise self.explain_out_of_memory(error) from None
         return uploaded
 
     def prefetch(self, batches: Iterable[Batch]) -> Iterator[Batch]:
-        self._select()
+        self.select()
         try:
             yield from prefetch(batches)
         except MemoryError as error:

@@ -12,6 +12,7 @@ import cupy
 import numpy as np
 
 from mindlayers._backends.cuda.launch import accumulator, steps
+from mindlayers._backends.cuda.memory import with_room
 from mindlayers._dtypes import Array
 from mindlayers.compat.kernel import Context
 
@@ -48,7 +49,7 @@ def multiply(k: Context, a: Array, b: Array, float32_compute: int, scale: float 
     right = _operand(b.astype(dtype, copy=False), batch)
     result = cupy.empty(shape, accumulator(dtype))
     compute = {2: FLOAT32, 4: float32_compute, 8: FLOAT64}[dtype.itemsize]
-    _gemm(left, right, result, math.prod(batch), compute, scale)
+    with_room(_gemm, left, right, result, math.prod(batch), compute, scale)
     return result
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import cupy
 import numpy as np
 
+from mindlayers._backends.cuda.launch import OPTIONS
 from mindlayers._backends.cuda.symbols import Code, Symbol
 from mindlayers._dtypes import Array
 from mindlayers.compat.kernel import Context
@@ -80,4 +81,6 @@ def _declared(prefix: str, dtypes: list[np.dtype[Any]]) -> list[str]:
 
 @functools.cache
 def _kernel(inputs: str, outputs: str, body: str, preamble: str) -> Any:
-    return cupy.ElementwiseKernel(inputs, outputs, body, "fused", preamble=preamble)
+    return cupy.ElementwiseKernel(
+        inputs, outputs, body, "fused", preamble=preamble, options=OPTIONS
+    )

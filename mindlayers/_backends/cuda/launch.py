@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import cupy
 import numpy as np
 
+from mindlayers._backends.cuda.memory import with_room
 from mindlayers._dtypes import Array
 
 THREADS = 256
@@ -20,6 +21,9 @@ WARP = 32
 MOST_BLOCKS = 65535  # kernels loop over whatever more there is
 # A quarter of what fits, so that sums of a few indices cannot overflow.
 NARROW_INDEX_LIMIT = 1 << 29
+# NVRTC would fuse a product with the sum after it, so that `x * x - x * x` could be negative.
+# These kernels wait on memory, so rounding each step as NumPy does costs them little.
+OPTIONS = ("--fmad=false",)
 
 C_TYPES = {
     np.dtype(name): c_type
@@ -88,7 +92,8 @@ def launch(kernel: str, grid: Grid, *arguments: Any, **constants: Any) -> None:
     index = np.int64 if wide else np.int32
     real = np.float64 if constants.get("T") == np.float64 else np.float32
     values = tuple(_as_parameter(argument, index, real) for argument in arguments)
-    _function(kernel, Index=np.dtype(index), **constants)(grid.blocks, grid.threads, values)
+    constants["Index"] = np.dtype(index)
+    with_room(lambda: _function(kernel, **constants)(grid.blocks, grid.threads, values))
 
 
 def source(file: str, **constants: Any) -> str:
@@ -116,7 +121,7 @@ def read(file: str) -> str:
 
 @functools.cache
 def _module(file: str, **constants: Any) -> Any:
-    return cupy.RawModule(code=source(file, **constants))
+    return cupy.RawModule(code=source(file, **constants), options=OPTIONS)
 
 
 @functools.cache

@@ -1,5 +1,6 @@
 """Sums between cards through NCCL, which is optional."""
 
+import warnings
 from typing import Any
 
 import cupy
@@ -24,7 +25,8 @@ def card_address(index: int) -> str:
 
 def _library() -> Any:
     try:
-        from cupy.cuda import nccl
+        with warnings.catch_warnings(action="ignore"):  # CuPy warns where NCCL is absent
+            from cupy.cuda import nccl
     except ImportError:
         return None
     return nccl if nccl.available else None

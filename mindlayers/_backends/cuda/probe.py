@@ -17,8 +17,9 @@ DRIVER_LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 INSTALL = 'pip install "mindlayers[cuda13]" (or [cuda12] for a driver older than 580)'
 OLDEST_CUPY = 14
 
-# CUDA's status codes
-_OUT_OF_MEMORY = 2
+_OUT_OF_MEMORY = {"CUDARuntimeError": 2, "CUDADriverError": 2, "CUBLASError": 3}
+
+# CUDA's other status codes
 _NOT_INITIALISED = 3
 _DRIVER_INSUFFICIENT = 35
 _BUSY = 46
@@ -73,6 +74,11 @@ def started_backends() -> list["CudaBackend"]:
     return [backend for key, backend in _backends.items() if key[0] == os.getpid()]
 
 
+def lacks_memory(error: Exception) -> bool:
+    """Whether CUDA or cuBLAS failed for want of memory. Each has a status of its own for that."""
+    return _OUT_OF_MEMORY.get(type(error).__name__, -1) == getattr(error, "status", None)
+
+
 def _has_driver() -> bool:
     try:
         ctypes.CDLL(DRIVER_LIBRARY)
@@ -110,12 +116,25 @@ def _check_card(cupy: Any, index: int) -> Failure | None:
     with cupy.cuda.Device(index):
         uploaded = cupy.asarray(values)
         product = ((uploaded + uploaded) @ uploaded).get()
-    if np.array_equal(product, (values + values) @ values):
-        return None
+        if np.array_equal(product, (values + values) @ values) and _own_routes_work(cupy):
+            return None
     return Failure(
         "the GPU gave a wrong answer to a small matrix product",
         f"Check the card with nvidia-smi, then reinstall the driver and run {INSTALL}.",
     )
+
+
+def _own_routes_work(cupy: Any) -> bool:
+    """A kernel of ours and a direct call of cuBLAS, which ask more of CUDA than CuPy's own do."""
+    from mindlayers._backends.cuda import blas
+    from mindlayers._backends.cuda.overrides.padding import pad
+    from mindlayers.compat.kernel import Context
+
+    k, pads = Context(cupy, "float16"), ((0, 0), (1, 0), (0, 2))
+    values = np.arange(12, dtype=np.float16).reshape(2, 2, 3)
+    padded, expected = pad(k, cupy.asarray(values), pads, "constant", 0), np.pad(values, pads)
+    product = blas.multiply(k, padded, padded.swapaxes(1, 2), blas.FLOAT32)
+    return np.array_equal(product.get(), expected @ expected.swapaxes(1, 2))
 
 
 def _no_such_card(index: int, count: int, cause: Exception | None = None) -> Failure:
@@ -140,7 +159,7 @@ def _no_such_card(index: int, count: int, cause: Exception | None = None) -> Fai
 
 def _diagnose(cupy: Any, index: int, error: Exception) -> Failure:
     status = getattr(error, "status", None) if "CUDA" in type(error).__name__ else None
-    if isinstance(error, MemoryError) or status == _OUT_OF_MEMORY:
+    if isinstance(error, MemoryError) or lacks_memory(error):
         remedy = "Stop a program that nvidia-smi lists, or set MINDLAYERS_DEVICE=cpu."
         return Failure(f"GPU {index} is out of memory", remedy, error, out_of_memory=True)
     if status in (_NO_DEVICE, _INVALID_DEVICE):

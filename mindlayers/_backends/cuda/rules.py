@@ -1,7 +1,7 @@
 """Turns an optimiser's rule into the macros that kernels/optimizer.cu is compiled with."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -20,7 +20,7 @@ class CompiledRule(NamedTuple):
 
 
 class _RuleCode(Code):
-    """Arithmetic on the step's number alone is done in double, and once for each block."""
+    """Arithmetic on the step's number and rate alone is done in double, and once for each block."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -43,11 +43,17 @@ class _RuleCode(Code):
         return f"uniform[{len(self.shared) - 1}]"
 
 
-@functools.lru_cache(64)
 def compile_rule(rule: Rule, settings: Settings, storage: str, states: int) -> CompiledRule:
+    """The learning rate is left to the kernel's `rate`, as a schedule changes it at every step."""
+    return _compile(rule, settings._replace(lr=0.0), storage, states)
+
+
+@functools.lru_cache(64)
+def _compile(rule: Rule, settings: Settings, storage: str, states: int) -> CompiledRule:
     code, wide = _RuleCode(), accumulator(IN_MEMORY[storage])
     weight, gradient = code.load("tensor.weight[i]", wide), code.load("gradient[i] * gain", wide)
     before = tuple(code.load(f"tensor.states[{n}][i]", wide) for n in range(states))
+    settings = settings._replace(lr=cast(float, code.number("rate")))
     weight, after = rule(code, weight, gradient, before, settings, code.number("step"))
     stores = [f"tensor.weight[i] = T({convert(code.context(storage), weight, storage).name});"]
     stores += [f"tensor.states[{n}][i] = {state.name};" for n, state in enumerate(after)]

@@ -27,8 +27,6 @@ TOLERANCES = {"float64": 1e-11, "float32": 5e-5, "float16": 1e-2, "bfloat16": 6e
 READ_VALUES = {"ops.argwhere", "ops.masked"}
 # They pass sizes as tensors, which op-by-op execution reads. A plan has them as constants.
 READ_SIZES = {"ops.arange", "ops.ones"}
-# It indexes with a list from the host. A plan keeps that on the card.
-UPLOAD_A_LIST = {"ImgBandSelect"}
 # C's division, shifts and integer powers differ from NumPy's, so these keep CuPy's own kernels.
 NOT_GENERATED = {"ops.bits", "ops.integers", "ops.remainders"}
 
@@ -87,7 +85,7 @@ def test_a_step_stays_on_the_card(case, traffic):
     assert all(isinstance(g._data, cupy.ndarray) for g in gradients.values())
     if case.name not in READ_VALUES | READ_SIZES:
         assert (seen["downloads"], seen["syncs"]) == (0, 0)
-        assert seen["uploads"] <= weighings + (case.name in UPLOAD_A_LIST)
+        assert seen["uploads"] <= weighings
 
 
 @each_case

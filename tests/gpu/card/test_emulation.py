@@ -1,5 +1,6 @@
 """The emulated card catches the faults that it is there to catch."""
 
+import platform
 import subprocess
 import sys
 
@@ -46,6 +47,13 @@ def test_a_race_shows_in_the_other_order(emulated, monkeypatch):
         run("x[0] = threadIdx.x;", 64, x := cupy.zeros(1, np.float32))
         winners.append(x.item())
     assert winners == [63, 0]
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="only x86 is made to flush")
+def test_subnormals_are_flushed_inside_a_kernel_alone():
+    tiny = np.float32([1e-40, 1e-37])
+    assert (cupy.asarray(tiny) * 2).get().tolist() == [0, tiny[1] * 2]
+    assert tiny[0] * 2 > 0
 
 
 def test_a_deadlock_raises_and_the_card_goes_on():

@@ -6,6 +6,7 @@ import pytest
 
 import mindlayers as ml
 from mindlayers import layers as L
+from mindlayers._backends.cuda import blas, launch
 from tests.gpu.networks import attending, batch_for, convolutional, step, weights
 
 POOL = cupy.get_default_memory_pool()
@@ -87,6 +88,31 @@ def test_running_out_of_memory_in_predict_says_so_and_can_be_survived(level):
         assert isinstance(caught.value, MemoryError)
     del caught
     np.testing.assert_allclose(model.predict(x), expected, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "owner, name, kind, status",
+    [(blas, "_gemm", "CUBLASError", 3), (launch, "_function", "CUDADriverError", 2)],
+)
+def test_the_pool_makes_room_for_cublas_and_for_a_kernel(owner, name, kind, status, monkeypatch):
+    model, x = ml.Sequential([L.Linear(2, 2), L.Softmax()]), np.ones((1, 2), np.float32)
+    expected, real = model.predict(x), getattr(owner, name)
+    cupy.empty(1 << 24, np.uint8)
+
+    def fail_above(spare):
+        def call(*arguments, **keywords):
+            if POOL.free_bytes() > spare:
+                raise type(kind, (RuntimeError,), {"status": status})("no room")
+            return real(*arguments, **keywords)
+
+        monkeypatch.setattr(owner, name, call)
+
+    fail_above(POOL.free_bytes() - (1 << 23))
+    np.testing.assert_array_equal(model.predict(x), expected)
+    fail_above(-1)
+    with pytest.raises(ml.DeviceError, match=r"GPU 0 is out of memory \(no room\)") as caught:
+        model.predict(x)
+    assert isinstance(caught.value, MemoryError)
 
 
 @pytest.mark.parametrize("first_step", [True, False])

@@ -50,6 +50,7 @@ def constants_of(file, precision, index):
 def assert_compiles_cleanly(source, architecture):
     program = nvrtc.createProgram(source, "kernel.cu", [], [])
     options = ["-ftz=true", "--device-as-default-execution-space", f"-arch={architecture}"]
+    options += launch.OPTIONS
     try:
         nvrtc.compileProgram(
             program,
@@ -95,6 +96,32 @@ def test_a_generated_kernel(architecture, monkeypatch):
     with pytest.raises(Captured) as caught:
         fusion.Fused(chain)(k, *arrays)
     assert_compiles_cleanly(caught.value.args[0], architecture)
+
+
+def test_no_product_is_fused_with_a_sum(monkeypatch):
+    """g++ does not fuse them here, so only NVRTC's own output can show it."""
+
+    class Captured(Exception):
+        pass
+
+    def capture(source, options, *rest, **keywords):
+        raise Captured(source, options)
+
+    def fuses(run, without=()):
+        with pytest.raises(Captured) as caught:
+            run()
+        source, options = caught.value.args
+        program = nvrtc.createProgram(source, "kernel.cu", [], [])
+        options = [option for option in options if option not in without]
+        nvrtc.compileProgram(program, [*options, "-default-device", "-arch=compute_80"])
+        # A product with no rounding mode may yet be fused by the assembler.
+        return bool(re.search(rb"fma\.rn\.f64|mul\.f64", nvrtc.getPTX(program)))
+
+    k, x = current_backend().contexts["float64", False], cupy.empty(3)
+    monkeypatch.setattr(cupy.cuda.compiler, "_compile_module_with_cache", capture)
+    chain = fusion.Fused(lambda k, a, b: a * a - b * b)
+    assert fuses(lambda: chain(k, x, x), without=launch.OPTIONS)
+    assert not fuses(lambda: chain(k, x, x))
 
 
 def test_a_spill_would_be_noticed():

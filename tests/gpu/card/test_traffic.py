@@ -68,7 +68,8 @@ def test_resnet18_on_one_image_takes_at_most_70_launches(precision, tolerance, t
     with traffic() as seen:
         found = model.predict(image)
     assert seen["products"] == 21
-    assert seen["launches"] + seen["products"] + seen["fills"] + seen["device_copies"] <= 70, seen
+    queued = seen["launches"] + seen["products"] + seen["fills"] + seen["device_copies"]
+    assert queued + 1 <= 70, seen  # CUB takes one more for the mean on a real card
     np.testing.assert_allclose(found, expected, atol=tolerance * np.abs(expected).max())
 
 

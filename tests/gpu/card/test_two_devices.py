@@ -13,7 +13,7 @@ import mindlayers as ml
 from mindlayers import layers as L
 from mindlayers import ops
 from mindlayers._backends import current_backend, device
-from mindlayers._backends.cuda import probe
+from mindlayers._backends.cuda import blas, probe
 from mindlayers.compat.kernel import host_kernel
 from tests.gpu.cupy_on_cpu import card
 from tests.gpu.networks import (
@@ -39,6 +39,24 @@ def test_auto_chooses_a_card_that_works():
     with ml.use_device("auto") as chosen:
         assert (chosen.name, chosen.remedy) == ("cuda", None)
         assert "passed the self-check" in chosen.reason
+
+
+def test_auto_falls_back_if_only_our_own_kernels_fail(monkeypatch):
+    monkeypatch.setattr(probe, "_backends", {})
+    monkeypatch.setattr(probe, "_failures", {})
+    monkeypatch.setattr(blas, "_gemm", lambda left, right, result, *_: result.fill(0))
+    with ml.use_device("auto") as chosen:
+        assert chosen.name == "cpu"
+        assert "wrong answer" in chosen.reason
+
+
+def test_a_thread_selects_the_card_before_an_op_makes_an_array(monkeypatch):
+    selected = []
+    ml.current_device()
+    monkeypatch.setattr(cupy.cuda.runtime, "getDevice", lambda: selected[-1] if selected else 1)
+    monkeypatch.setattr(cupy.cuda.runtime, "setDevice", selected.append)
+    ops.arange(3)
+    assert selected == [0]
 
 
 def test_training_and_prediction_agree():

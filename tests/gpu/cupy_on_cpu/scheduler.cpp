@@ -4,6 +4,9 @@
 #include <stdlib.h>
 #include <string.h>
 #include <ucontext.h>
+#ifdef __SSE__
+#include <xmmintrin.h>
+#endif
 
 struct Index { unsigned x, y, z; };
 Index threadIdx, blockIdx, blockDim, gridDim;
@@ -104,6 +107,15 @@ Fault run_block(unsigned threads, bool backwards) {
   return NONE;
 }
 
+// CuPy compiles with -ftz=true. An x86 can flush subnormals too, though it does so for doubles also.
+struct FlushToZero {
+#ifdef __SSE__
+  unsigned before = _mm_getcsr();
+  FlushToZero() { _mm_setcsr(before | 0x8040); }  // of results, and of operands
+  ~FlushToZero() { _mm_setcsr(before); }
+#endif
+};
+
 }  // namespace
 
 extern "C" {
@@ -130,6 +142,7 @@ int emu_run(void (*body)(void**), const unsigned* shape, void** arguments, int b
   if (!blocks || !threads || threads > MAX_THREADS || blockDim.z > 64 || gridDim.x > INT32_MAX ||
       gridDim.y > 65535 || gridDim.z > 65535)
     return BAD_SHAPE;
+  FlushToZero flushing;
   kernel = body;
   parameters = arguments;
   for (size_t i = 0; i < blocks; i++) {

@@ -1,5 +1,5 @@
 // One optimiser step for up to CAPACITY tensors. The rule itself is generated, as two macros:
-// PER_TENSOR works from `step` and fills `uniform`; PER_ELEMENT updates element `i`.
+// PER_TENSOR works from `step` and `rate` and fills `uniform`; PER_ELEMENT updates element `i`.
 #include "bfloat16.cuh"
 #include "tensor_list.cuh"
 
@@ -27,7 +27,8 @@ __device__ inline double count_step(unsigned long long* counter, unsigned long l
 }
 
 extern "C" __global__ void optimizer_step(const Tensor* __restrict__ tensors, Gradients gradients,
-                                          Constants constants, const double* __restrict__ factor,
+                                          Constants constants, double rate,
+                                          const double* __restrict__ factor,
                                           const long long* __restrict__ skip, Index count) {
   if (skip && *skip) return;
   __shared__ Acc uniform[UNIFORMS];

@@ -11,6 +11,7 @@ from mindlayers._backends.cuda.overrides import (  # noqa: F401
     random,
     softmax,
     sorting,
+    sums,
     tables,
     windows,
 )

@@ -65,7 +65,7 @@ def apply_updates(
     for (macros, constants), updates, table in launches:
         addresses = _struct([[update.gradient.data.ptr] for update in updates], STEP_CAPACITY)
         grid = Grid((sum(_blocks(update.weight) for update in updates),), (THREADS,))
-        arguments = table, addresses, constants, factor, skip, len(updates)
+        arguments = table, addresses, constants, np.float64(settings.lr), factor, skip, len(updates)
         sizes = {"T": updates[0].weight.dtype, "CHUNK": CHUNK, "CAPACITY": STEP_CAPACITY}
         launch("optimizer.cu:optimizer_step", grid, *arguments, **sizes, **macros)
     return None

@@ -9,6 +9,7 @@ import numpy as np
 from mindlayers._backends.cuda.fusion import Fused
 from mindlayers._backends.cuda.launch import accumulator, each_element, launch, packed, steps
 from mindlayers._backends.cuda.overrides.registry import overrides
+from mindlayers._backends.cuda.overrides.sums import sum_type
 from mindlayers._dtypes import Array
 from mindlayers.compat import columns, convolution, pooling
 from mindlayers.compat.kernel import Context
@@ -97,7 +98,9 @@ def avg_pool(
     if not _suits(x, window):
         return NotImplemented
     if _is_global(x, window) and divisor is None:
-        return x.mean(tuple(range(2, x.ndim)), accumulator(x.dtype), keepdims=True)
+        axes = tuple(range(2, x.ndim))
+        means = x.mean(axes, sum_type(x, axes), keepdims=True)
+        return means.astype(accumulator(x.dtype), copy=False)
     y = _empty_output(x, window, x.dtype)
     _pool("avg_pool", window, y, x, y, *_reading(x, window), y.size, count_padding, divisor or 0)
     return y

@@ -47,6 +47,7 @@ def check(kernel, precision, *arguments, tolerance=None):
     pairs = zip(expected, found, strict=True) if type(expected) is tuple else [(expected, found)]
     tolerance = TOLERANCES[precision] if tolerance is None else tolerance
     for wanted, array in pairs:
+        wanted = np.asarray(wanted)
         assert array.shape == wanted.shape
         if not _is_floats(wanted):
             np.testing.assert_array_equal(array.get(), wanted, strict=True)

@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 
 from mindlayers._backends import HOST, current_backend
+from mindlayers._backends.cuda import rules
 from mindlayers._backends.cuda.overrides.optimizers import CHUNK, NORM_CAPACITY, STEP_CAPACITY
 from mindlayers.compat import optimizers
 from mindlayers.compat.optimizers import Settings, apply_updates, squared_norm
@@ -64,6 +65,16 @@ def assert_steps_agree(name, storage, sizes=SIZES):
 @pytest.mark.parametrize("name", RULES)
 def test_every_rule(name):
     assert_steps_agree(name, ["float32"])
+
+
+def test_a_new_learning_rate_is_used_without_tracing_the_rule_again(monkeypatch):
+    host, card = (Run(backend, "adamw", ["float32"]) for backend in (HOST, current_backend()))
+    for rate in 0.3, 0.0, 0.02:
+        for run in host, card:
+            run.settings = run.settings._replace(lr=rate)
+            run.step(run.gradients(1))
+        monkeypatch.setattr(rules, "_RuleCode", None)
+    np.testing.assert_allclose(card.snapshot(), host.snapshot(), rtol=2e-6, atol=2e-6)
 
 
 def test_every_storage(precision):

@@ -64,6 +64,30 @@ def test_16_bit_products_ask_for_tensor_cores_and_copy_nothing(
     assert (seen[route], seen["products"], seen["launches"]) == (1, 1, 0)
 
 
+@pytest.mark.parametrize(
+    "equation", ["ij,kj->ki", "bqhd,bkhd->bhqk", "ijk,kj->i", "i,i->", "ij,ij->j", "iz,zj->ij"]
+)
+def test_einsum_and_its_gradient_ask_for_tensor_cores(equation, traffic):
+    sizes = {"b": 2, "d": 4, "h": 3, "i": 2, "j": 3, "k": 5, "q": 6, "z": 0}
+    terms = equation.partition("->")[0].split(",")
+    arrays = [values("float16", *map(sizes.get, term), seed=n) for n, term in enumerate(terms)]
+
+    def results():
+        with ml.Tape() as tape:
+            inputs = [tape.watch(ml.Tensor(array)) for array in arrays]
+            y = ml.ops.einsum(equation, *inputs)
+            loss = (y * y).sum()
+        return [y.numpy(), *(g.numpy() for g in tape.gradients(loss, inputs).values())]
+
+    with ml.use_device("cpu"):
+        expected = results()
+    with traffic() as seen:
+        found = results()
+    assert seen["float32", "32F_FAST_16F"] == seen["products"] >= ("z" not in equation)
+    for wanted, array in zip(expected, found, strict=True):
+        np.testing.assert_allclose(array, wanted, rtol=4e-3, atol=1e-2, strict=True)
+
+
 def test_float16_products_are_summed_in_float32():
     ones = on_card(np.ones((1, 5001), np.float16))
     assert matmul(current_backend().contexts["float16", False], ones, ones.T).get().item() == 5001
