@@ -75,7 +75,7 @@ def fold(heading: str, content: Markup, opened: bool = False) -> Markup:
 
 
 def definitions(pairs: Iterable[tuple[str, Any]]) -> Markup:
-    items = join((tag("dt", term), tag("dd", meaning)) for term, meaning in pairs)
+    items = join(tag("div", tag("dt", term), tag("dd", meaning)) for term, meaning in pairs)
     return items and tag("dl", items)
 
 

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from mindlayers._backends import host_only
-from mindlayers._cli.pictures import Preprocessing
 from mindlayers._cli.report.nodes import Place
 from mindlayers._core.graph import Graph
 from mindlayers._core.layer import Layer
@@ -89,10 +88,9 @@ def _like(leaf: Any) -> Any:
 
 
 def _implied_shape(model: Layer, first: Layer) -> GivenShape | None:
-    if "preprocessing" in model.metadata:
-        channels = getattr(first, "in_channels", 3)
-        steps = Preprocessing.from_metadata(model.metadata, channels=1 if channels == 1 else 3)
-        return ("batch", steps.channels, *(steps.size or ("height", "width")))
+    match model.metadata:
+        case {"preprocessing": {"size": [int(height), int(width)]} as steps}:
+            return ("batch", steps.get("channels", getattr(first, "in_channels", 3)), height, width)
     if hasattr(first, "in_channels") and hasattr(first, "weight"):
         rank = first.weight.ndim - 2
         axes = ("length",) if rank == 1 else ("depth", "height", "width")[-rank:]
