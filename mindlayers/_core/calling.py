@@ -12,7 +12,7 @@ from mindlayers._backends import host_only
 from mindlayers._core import precision, scope
 from mindlayers._core.cast import cast
 from mindlayers._core.structure import leaves, map_leaves
-from mindlayers._core.symbolic import Node, Spec, Tracer, is_symbolic, spec_of
+from mindlayers._core.symbolic import Node, Spec, Tracer, is_symbolic, spec_of, warn_of_lost_layers
 from mindlayers._core.tensor import Constant, Tensor, as_tensor
 from mindlayers._dtypes import FLOATS
 from mindlayers._errors import InputError, MindLayersError, TraceError
@@ -37,6 +37,8 @@ def call(layer: Layer, args: Arguments, kwargs: Keywords) -> Any:
         if tracer is not None and tracer.inline:
             return enter_traced(layer, args, kwargs, tracer)
         if tracer is not None or any(map(is_symbolic, leaves((args, kwargs)))):
+            if tracer is None:
+                warn_of_lost_layers((args, kwargs))
             return _record(layer, args, kwargs)
         return enter(layer, args, kwargs)
     except MindLayersError as error:
@@ -56,7 +58,7 @@ def _as_input(value: Any) -> Any:
         return value
     if isinstance(value, np.generic):
         return value.item()
-    if hasattr(value, "__array__") or hasattr(value, "__cuda_array_interface__"):
+    if hasattr(value, "__array__") or hasattr(value, "__dlpack__"):
         return as_tensor(value)
     if isinstance(value, list) and isinstance(next(leaves(value), 0), int | float | np.generic):
         return as_tensor(value)

@@ -16,7 +16,7 @@ from mindlayers._core.dims import Dim, Shape, known
 from mindlayers._core.operands import Domain, as_operand, common_dtype, write_out
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.structure import leaves, map_leaves
-from mindlayers._core.symbolic import Node, Spec, is_symbolic, spec_of
+from mindlayers._core.symbolic import Node, Spec, is_symbolic, spec_of, warn_of_lost_layers
 from mindlayers._core.tape import Record, Slot, Tape
 from mindlayers._core.tensor import Constant, Tensor
 from mindlayers._dtypes import COMPLEXES, IN_MEMORY, INEXACT, INTEGERS, Array
@@ -121,14 +121,17 @@ class Op:
             and (tracer is not None or not any(map(is_symbolic, operands)))
         ):
             return operands[0] if self.role == "noise" else None
-        remembered = 0
+        remembered, from_layer = 0, False
         for operand in operands:
             if isinstance(operand, Parameter):
                 operand._check_alive()
                 remembered = remembered or 1
+                from_layer = from_layer or scope.running.get() is not None
             elif isinstance(operand, Tensor):
                 if operand._data is None:
                     symbolic = True
+                elif operand._from_layer:
+                    from_layer = True
                 elif operand._origin is not None:
                     remembered = max(remembered, operand._origin[0].depth + 1)
             elif isinstance(operand, Dim):
@@ -139,6 +142,8 @@ class Op:
                 return Tensor(sizes, "int64")  # so that shapes which follow from it are known too
         dtype = common_dtype(operands, self.exact, self.domain)
         if symbolic or (tracer is not None and (remembered or self.role != "pure")):
+            if from_layer and tracer is None:
+                warn_of_lost_layers(operands)
             return self._record(operands, settings, dtype)
         tape = scope.tape.get()
         if self.role == "update":
@@ -146,7 +151,12 @@ class Op:
             tape._updates.append(lambda: self._update(operands, settings, dtype))
             return None
         result = self._compute(operands, settings, dtype, tape)
-        if 0 < remembered <= _DEEPEST_REMEMBERED and tape is None and scope.running.get() is None:
+        if tape is not None:
+            return result
+        if from_layer:
+            for tensor in result if isinstance(result, tuple) else (result,):
+                tensor._from_layer = True
+        elif 0 < remembered <= _DEEPEST_REMEMBERED and scope.running.get() is None:
             specs = map_leaves(spec_of, result)
             Node(self, _held(operands), settings, specs, dtype, depth=remembered).mark(result)
         return result

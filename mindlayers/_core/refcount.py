@@ -111,11 +111,16 @@ def _free_unreferenced(candidates: list[Counted]) -> None:
         item._drop_arrays()
 
 
-def _caller() -> str:
-    """The innermost line of code outside mindlayers."""
-    frame = sys._getframe(1)
+def caller_level() -> int:
+    """The `stacklevel` of the innermost code outside mindlayers, for the function that asks."""
+    frame, level = sys._getframe(1), 1
     while frame.f_back and frame.f_globals.get("__name__", "").startswith("mindlayers."):
-        frame = frame.f_back
+        frame, level = frame.f_back, level + 1
+    return level
+
+
+def _caller() -> str:
+    frame = sys._getframe(caller_level() - 1)
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 

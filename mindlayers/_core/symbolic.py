@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral
@@ -10,10 +11,11 @@ from typing import Any
 
 from mindlayers._core.dims import Dim, Shape
 from mindlayers._core.parameter import Parameter
+from mindlayers._core.refcount import caller_level
 from mindlayers._core.structure import leaves, map_leaves
 from mindlayers._core.tensor import Tensor
 from mindlayers._dtypes import dtype_name
-from mindlayers._errors import SettingError
+from mindlayers._errors import MindLayersWarning, SettingError
 
 _serials = itertools.count()
 
@@ -78,6 +80,18 @@ def is_symbolic(value: object) -> bool:
     return isinstance(value, Dim)
 
 
+def warn_of_lost_layers(arguments: Any) -> None:
+    """For the arguments of a call that joins a graph."""
+    if any(isinstance(leaf, Tensor) and leaf._from_layer for leaf in leaves(arguments)):
+        warnings.warn(
+            "a layer was called on real values, so its result joins the graph as a constant and "
+            "the layer will not be trained or saved: compute from its weights, as in "
+            "table.weight[:n], or call it in a layer's forward; for a constant, use .numpy()",
+            MindLayersWarning,
+            stacklevel=caller_level(),
+        )
+
+
 class Input(Tensor):
     """A symbolic input of a `Graph`.
 
@@ -101,6 +115,7 @@ class Input(Tensor):
         if name is not None and not isinstance(name, str):
             raise SettingError(f"Input: expected a string as the name, found {name!r}")
         self._data = self._origin = None
+        self._from_layer = False
         self._shape = None if shape is None else tuple(map(_input_size, shape))
         self._dtype = dtype_name(dtype)
         self._key = -next(_serials) - 1

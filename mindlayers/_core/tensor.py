@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
@@ -38,10 +39,11 @@ class Tensor(Operators, Referenced):
     array([2., 4.], dtype=float32)
     """
 
-    __slots__ = ("__weakref__", "_data", "_dtype", "_key", "_origin", "_shape")
+    __slots__ = ("__weakref__", "_data", "_dtype", "_from_layer", "_key", "_origin", "_shape")
 
     _data: Array  # None in a symbolic tensor
     _dtype: str
+    _from_layer: bool  # a layer's weights went into its values, and no origin says how
     _key: int  # what a tape knows it by; unlike id(), it is never reused
     _origin: tuple[Node, int] | None  # the call that made it, and which of its results it is
     _shape: Shape | None  # None if even the rank is unknown
@@ -61,6 +63,7 @@ class Tensor(Operators, Referenced):
         self._dtype = dtype
         self._key = next(_keys)
         self._origin = None
+        self._from_layer = False
 
     @classmethod
     def _wrap(cls, data: Array, dtype: str | None = None) -> Self:
@@ -73,7 +76,7 @@ class Tensor(Operators, Referenced):
     def _symbolic(cls, shape: Shape | None, dtype: str) -> Self:
         tensor = cls.__new__(cls)
         tensor._data, tensor._shape, tensor._dtype = None, shape, dtype
-        tensor._key, tensor._origin = next(_keys), None
+        tensor._key, tensor._origin, tensor._from_layer = next(_keys), None, False
         return tensor
 
     @property
@@ -154,7 +157,13 @@ class Tensor(Operators, Referenced):
         return np.array(self._host_view(), dtype, copy=copy)
 
     def __dlpack__(self, **options: Any) -> Any:
-        return self._readable().__dlpack__(**options)
+        # A consumer may write to what it gets, and PyTorch aborts on negative strides.
+        data = self._readable()
+        if options.get("copy") is not False:
+            data = data.copy()
+        elif min(data.strides, default=0) < 0:
+            raise BufferError("a reversed view cannot be shared without a copy")
+        return data.__dlpack__(**options)
 
     def __dlpack_device__(self) -> Any:
         return self._readable().__dlpack_device__()
@@ -202,13 +211,14 @@ TensorLike: TypeAlias = Tensor | ArrayLike
 def as_array(value: Any) -> Array:
     """A NumPy or CuPy array of numbers in native byte order, without a copy where possible."""
     if not isinstance(value, np.ndarray):
-        library = type(value).__module__.partition(".")[0]
-        if library == "cupy":
+        if type(value).__module__.partition(".")[0] == "cupy":
             return value
-        if library == "torch":
+        if isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
             value = value.detach().cpu()
             value = value.float() if str(value.dtype) == "torch.bfloat16" else value
             return value.resolve_conj().numpy()
+        if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
+            value = np.from_dlpack(value)
         tape = scope.tape.get()
         if tape is not None and any(map(tape._follows, _tensors_inside(value))):
             raise InputError(

@@ -141,3 +141,14 @@ def test_arithmetic_on_free_sizes_agrees_with_integers():
         for size, value in pool:
             assert evaluate(expression_of(size), sizes) == value
             assert evaluate(expression_of(size)) == size
+
+
+@pytest.mark.parametrize("join", [ops.add, L.Add()])
+def test_a_layer_that_ran_on_real_values_is_not_lost_in_silence(join):
+    x, table = ml.Input(("batch", 3, 4)), L.Embedding(5, 4)
+    positions = table(np.arange(3))[None] * 2
+    with pytest.warns(ml.MindLayersWarning, match="will not be trained") as caught:
+        join(x, positions)
+    assert caught[0].filename == __file__
+    assert ml.Graph(x, join(x, positions.numpy())).parameters() == []
+    assert ml.Graph(x, join(x, table.weight[:3][None] * 2)).parameters() == [table.weight]
