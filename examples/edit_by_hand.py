@@ -13,7 +13,8 @@ from mindlayers import layers as L
 
 def main() -> None:
     path = Path("edited.json")
-    model = ml.Sequential([L.Linear(2, 1, weight=[[2.0, 3.0]], bias=[-10.0]), L.LeakyReLU(0.25)])
+    linear = L.Linear(2, 1, weight=ml.Parameter([[2.0, 3.0]]), bias=ml.Parameter([-10.0]))
+    model = ml.Sequential([linear, L.LeakyReLU(0.25)])
     model.save(path, weights="numbers")
     text = path.read_text("utf-8")
     print(text)

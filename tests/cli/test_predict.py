@@ -298,3 +298,14 @@ def test_columns_are_found_by_the_names_in_the_metadata(tmp_path, capsys):
         (tmp_path / "x.csv").write_text(text)
         assert predict("x.csv", *options) == 0 and capsys.readouterr().out == "1.0,2.0,3.0\n"
     assert predict("x.csv") == 2 and "no column 'a'; --columns" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("terminal", [True, False])
+def test_the_bar_shows_only_on_a_terminal(terminal, monkeypatch):
+    saved(L.Linear(3, 2))
+    np.save("x.npy", floats(5, 3))
+    screen = io.StringIO()
+    screen.isatty = lambda: terminal
+    monkeypatch.setattr("sys.stderr", screen)
+    assert predict("x.npy", "-o", "y.npy", "--batch-size", "2") == 0
+    assert ("/5 [" in screen.getvalue()) == terminal
