@@ -215,10 +215,18 @@ def test_other_data_or_batches_are_explained():
     assert trainer.fit(*runs.data(40), batch_size=10, new_epoch=True)[-1]["step"] == 11
 
 
+@pytest.fixture
+def interruptible():
+    """A shell starts background jobs with Ctrl-C ignored."""
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, earlier)
+
+
 @pytest.mark.parametrize(
     ("number", "raised"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)]
 )
-def test_a_signal_finishes_the_step_and_saves(number, raised, tmp_path):
+def test_a_signal_finishes_the_step_and_saves(number, raised, tmp_path, interruptible):
     class Signal(T.Schedule, type="tests.Signal"):
         def factor(self, update):
             if update == 3 and armed:
@@ -234,7 +242,7 @@ def test_a_signal_finishes_the_step_and_saves(number, raised, tmp_path):
     assert resumed.fit(*runs.data(), **FIT) == whole.fit(*runs.data(), **FIT)
 
 
-def test_a_second_ctrl_c_acts_at_once(tmp_path):
+def test_a_second_ctrl_c_acts_at_once(tmp_path, interruptible):
     class Impatient(T.Callback):
         def on_step(self, trainer):
             signal.raise_signal(signal.SIGINT)
