@@ -28,7 +28,7 @@ def install(extra: str) -> None:
     print(f"Installing mindlayers[{extra}] into {ENVIRONMENT}", file=sys.stderr)
     if not PYTHON.exists():
         venv.create(ENVIRONMENT, with_pip=True)
-    pip = [str(PYTHON), "-m", "pip", "install", "--quiet", "--editable", f".[{extra}]"]
+    pip = [str(PYTHON), "-m", "pip", "install", "--quiet", "--no-compile", "-e", f".[{extra}]"]
     if subprocess.call(pip, cwd=ROOT):
         sys.exit("The install failed; pip's message is above.")
     stamp.write_bytes(wanted)

@@ -29,11 +29,10 @@ def describe(path, item):
         # What a layer or a tensor inherits is listed once, under Layer or Tensor.
         base = next((b for b in (ml.Layer, ml.Tensor) if b in item.__mro__[1:]), object)
         for name in dir(item):
-            if (not name.startswith("_") or name in SPECIAL) and (
-                name == "forward" or not hasattr(base, name)
-            ):
-                if name not in getattr(item, "_fields", ()):
-                    yield from describe(f"{path}.{name}", getattr(item, name))
+            public = not name.startswith("_") or name in SPECIAL
+            own = name == "forward" or not hasattr(base, name)
+            if public and own and name not in getattr(item, "_fields", ()):
+                yield from describe(f"{path}.{name}", getattr(item, name))
     else:
         yield path + (reference.call_of(item) if inspect.isroutine(item) else "")
 

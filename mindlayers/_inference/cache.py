@@ -3,7 +3,7 @@
 import logging
 import threading
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 from mindlayers._backends import HOST, Backend
@@ -30,19 +30,24 @@ class Plans:
     def __init__(self, model: Layer, backend: Backend) -> None:
         self.backend = backend
         self.checked_at = scope.Changes.values
-        self.precisions = [layer.precision for layer in layers_in(model)]
+        self.states: weakref.WeakKeyDictionary[Layer, Hashable] = weakref.WeakKeyDictionary()
+        self._watch(layers_in(model))
         self.versions = {id(p): (p, p._version) for p in model.parameters()}
         self.by_signature: dict[Hashable, Schedule | None] = {}
         self.shared: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
         self.lock = threading.RLock()
 
-    def still_fit(self, model: Layer) -> bool:
+    def _watch(self, layers: Iterable[Layer]) -> None:
+        for layer in layers:
+            self.states.setdefault(layer, _state(layer))
+
+    def still_fit(self) -> bool:
         now = scope.Changes.values
         with self.lock:
             if any(p._version != version for p, version in self.versions.values()):
                 return False
-        if self.precisions != [layer.precision for layer in layers_in(model)]:
-            return False
+            if any(_state(layer) != state for layer, state in self.states.items()):
+                return False
         self.checked_at = now
         return True
 
@@ -87,7 +92,13 @@ class Plans:
 
     def _trace(self, model: Layer, arguments: Any) -> Trace:
         traced = trace(model, *arguments)
+        # A forward may use layers and weights that it does not own.
+        self._watch({layer for node in traced.nodes for layer in node.layers})
         for leaf in leaves((traced.program.steps, traced.program.outputs)):
-            if isinstance(leaf, Parameter):  # a forward may use weights that it does not own
+            if isinstance(leaf, Parameter):
                 self.versions.setdefault(id(leaf), (leaf, leaf._version))
         return traced
+
+
+def _state(layer: Layer) -> Hashable:
+    return layer.precision, layer._revision

@@ -65,7 +65,7 @@ def _schedule_for(
     if (
         plans is None
         or plans.backend is not backend
-        or (plans.checked_at != scope.Changes.values and not plans.still_fit(layer))
+        or (plans.checked_at != scope.Changes.values and not plans.still_fit())
     ):
         plans = layer._cache["plans"] = Plans(layer, backend)
 

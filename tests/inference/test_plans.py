@@ -242,3 +242,20 @@ def test_a_bad_index_names_its_layer_on_a_plan_that_has_run():
 
 def test_the_rules_for_splitting_name_real_ops():
     assert set(batching._RULES) <= set(OPS)
+
+
+def test_a_plan_is_rebuilt_after_a_private_attribute_or_a_borrowed_layer_changes():
+    borrowed = L.Linear(2, 2, weight=np.eye(2), bias=[0, 0])
+
+    class Scaled(ml.Layer):
+        _factor = 1
+
+        def forward(self, x):
+            return borrowed(x) * self._factor
+
+    model, x = Scaled(), np.ones(2, np.float32)
+    assert model.predict(x).tolist() == [1, 1]
+    model._factor = 2
+    assert model.predict(x).tolist() == [2, 2]
+    borrowed.set_precision("float16")
+    assert model.predict(x).dtype == np.float16
