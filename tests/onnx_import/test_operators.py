@@ -24,6 +24,27 @@ IMAGES = normal(2, 4, 7, 9), normal(1, 4, 10, 6)
         (7, 'y = Pad<pads = [0, 0, 1, 2, 0, 0, 3, 0], mode = "reflect">(x)'),
         (7, "y = Pad<pads = [0, 1, 1, 2, 0, 0, -3, 0], value = 2.5>(x)"),
         (7, "y = Slice<starts = [1, -4], ends = [3, 1000], axes = [1, 3]>(x)"),
+        *(
+            (
+                11,
+                f"from = Constant<value = int64[2] {{{start}, -2}}>() "
+                "to = Constant<value = int64[2] {-200, -200}>() "
+                "axes = Constant<value = int64[2] {1, 2}>() "
+                "by = Constant<value = int64[2] {-1, -2}>() "
+                "half = Slice(x, from, to, axes, by) y = Slice(half, from, to, axes, by)",
+            )
+            for start in (-3, -100)
+        ),
+        *(
+            (
+                11,
+                "roi = Constant<value = float[0] {}>() "
+                f"scales = Constant<value = float[4] {{1, 1, {scales}}}>() "
+                'y = Resize<coordinate_transformation_mode = "tf_half_pixel_for_nn", '
+                'nearest_mode = "floor">(x, roi, scales)',
+            )
+            for scales in ("2, 3", "0.5, 1.5", "1.7, 0.6")
+        ),
         (7, "a, y = Split<axis = 1, split = [1, 3]>(x)"),
         (7, "a = Unsqueeze<axes = [0, 3]>(x) y = Squeeze<axes = [3]>(a)"),
         (7, "y = ReduceSum<axes = [1, 3], keepdims = 0>(x)"),

@@ -64,3 +64,23 @@ def test_an_exported_network(name, dynamo, opset, tmp_path):
             np.testing.assert_allclose(gradient.numpy(), parameter.grad, 1e-4, 1e-5, err_msg=key)
     assert unpaired == FUSED_BY_THE_EXPORTER.get(name, [])
     assert len(by_values) == (2 if unpaired else 0)
+
+
+class Tables(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mix = torch.nn.Linear(4, 4)
+        self.std = torch.nn.Parameter(torch.rand(4) + 1)
+        self.register_buffer("table", torch.randn(4))
+
+    def forward(self, x):
+        angles = torch.outer(torch.arange(6.0), 0.1 ** torch.arange(4.0))
+        return self.mix(x * angles.cos() + self.table) / self.std
+
+
+def test_only_what_pytorch_learned_is_trainable(tmp_path):
+    module, x = Tables().eval(), torch.randn(2, 6, 4)
+    torch.onnx.export(module, (x,), tmp_path / "model.onnx", dynamo=True, verbose=False)
+    graph = from_onnx(tmp_path / "model.onnx")
+    assert set(graph.named_parameters()) == {"mix.weight", "mix.bias", "std"}
+    np.testing.assert_allclose(graph.predict(x), module(x).detach(), atol=1e-5)

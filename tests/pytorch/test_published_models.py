@@ -10,23 +10,16 @@ import pytest
 import safetensors.torch
 import torch
 import transformers
-from huggingface_hub import hf_hub_download
 from PIL import Image
 from skimage import data
 from tokenizers import Tokenizer
 from torch.nn import functional as F
 
 import mindlayers as ml
+from tests.hub import download
 from tests.pytorch.comparing import assert_same_outputs
 
 ROOT = Path(__file__).parents[2]
-
-
-def download(repository, *names):
-    try:
-        return [hf_hub_download(repository, name) for name in names]
-    except Exception as error:  # the client raises its HTTP library's errors as well as its own
-        pytest.skip(f"the hub cannot give {repository}: {type(error).__name__}")
 
 
 @pytest.fixture
@@ -39,7 +32,8 @@ def example(monkeypatch, tmp_path):
 @pytest.fixture
 def resnet_weights():
     download("microsoft/resnet-50", "config.json")
-    return download("timm/resnet18.a1_in1k", "model.safetensors", "config.json")[0]
+    download("timm/resnet18.a1_in1k", "config.json")
+    return download("timm/resnet18.a1_in1k", "model.safetensors")
 
 
 def resnet_in_pytorch(state, x):
@@ -88,7 +82,8 @@ def test_fine_tuning_changes_only_the_head(example, resnet_weights, capsys):
 
 def test_distilgpt2_is_stored_once_and_gives_the_same_greedy_tokens(example):
     name = "distilbert/distilgpt2"
-    vocabulary, *_ = download(name, "tokenizer.json", "config.json", "model.safetensors")
+    files = "tokenizer.json", "config.json", "model.safetensors"
+    vocabulary, *_ = [download(name, file) for file in files]
     prompt = Tokenizer.from_file(vocabulary).encode("The best way to learn a language is").ids
     reference = transformers.GPT2LMHeadModel.from_pretrained(name)
     wanted = reference.generate(torch.tensor([prompt]), max_new_tokens=20, do_sample=False)

@@ -73,19 +73,19 @@ def _export(model: Layer, path: str, examples: Any, free_all: bool) -> None:
                 failure = error
         else:
             raise failure
-        if signature.is_guess:
-            shapes = ", ".join(str(x.shape) for x in signature.tensors)
-            warnings.warn(
-                f"{model._describe()} takes inputs with several numbers of axes, and ONNX needs "
-                f"one, so the file takes {shapes}. {ADVICE}",
-                MindLayersWarning,
-                stacklevel=3,
-            )
-        if graph.narrowed:
-            warnings.warn(
-                f"{', '.join(sorted(graph.narrowed))} will compute in float32, since ONNX Runtime "
-                "has nothing wider for them",
-                MindLayersWarning,
-                stacklevel=3,
-            )
         write(graph, model, path)
+    if signature.is_guess:
+        shapes = ", ".join(str(x.shape) for x in signature.tensors)
+        warnings.warn(
+            f"{model._describe()} takes inputs with several numbers of axes, and ONNX needs "
+            f"one, so the file takes {shapes}. {ADVICE}",
+            MindLayersWarning,
+            stacklevel=3,
+        )
+    if graph.narrowed:
+        warnings.warn(
+            f"{', '.join(sorted(graph.narrowed))} will compute in float32, since ONNX Runtime "
+            "has nothing wider for them",
+            MindLayersWarning,
+            stacklevel=3,
+        )

@@ -92,7 +92,7 @@ def _other_free_axes(model: Layer, given: Signature) -> dict[_Place, str]:
     for i, x in enumerate(tensors):
         for axis in range(1, x.ndim):
             groups[axis, x.shape[axis]].append((i, axis))
-    names = {}
+    names: dict[_Place, str] = {}
     for (axis, size), places in groups.items():
         if _varies(model, given, places, 2 * size, *[size // 2] * (size > 3)):
             x, owner = tensors[places[0][0]], given.names[places[0][0]]

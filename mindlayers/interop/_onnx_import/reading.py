@@ -166,8 +166,7 @@ def _follow_pytorchs_record(graph: GraphProto, body: Body) -> None:
         if name in kinds:
             known.is_weight = kinds[name] == "PARAMETER"
         elif folded := _property(info, "pkg.onnxscript.optimizer.folded_from"):
-            if not any(f"{source}_".startswith(learned) for source in _quoted(folded)):
-                known.is_weight = False
+            known.is_weight &= any(f"{source}_".startswith(learned) for source in _quoted(folded))
 
 
 def _property(message: Any, key: str) -> str:

@@ -17,6 +17,7 @@ from mindlayers.interop._onnx_import.operators.axes import fixed, positions
 from mindlayers.ops._resizing import AspectRatio
 
 _METHODS = {"nearest": "nearest", "linear": "linear", "bilinear": "linear", "cubic": "cubic"}
+_PIXEL_CENTRES = "tf_half_pixel_for_nn"  # of opset 11: half a pixel past "half_pixel"
 # Attributes of Resize under the names that the op has for them.
 _OPTIONS = {
     "coordinate_transformation_mode": "coordinates",
@@ -32,7 +33,7 @@ _OPTIONS = {
     "Upsample",
     allowed={
         "mode": _METHODS,
-        "coordinate_transformation_mode": get_args(Coordinates),
+        "coordinate_transformation_mode": (*get_args(Coordinates), _PIXEL_CENTRES),
         "nearest_mode": get_args(Rounding),
         "keep_aspect_ratio_policy": get_args(AspectRatio),
     },
@@ -47,6 +48,10 @@ def _resize(call: Call) -> Any:
             x, scales = _shrunk(x, scales)
     else:
         scales, sizes = call.numbers(2) or [], call.numbers(3)
+    if options["coordinates"] == _PIXEL_CENTRES:
+        if (call["mode"], options["rounding"]) != ("nearest", "floor"):
+            raise Unsupported(f"{_PIXEL_CENTRES!r} needs mode='nearest' and nearest_mode='floor'")
+        options.update(coordinates="half_pixel", rounding="round_prefer_ceil")
     targets = sizes or scales
     axes = call["axes"] or range(len(targets) if x._shape is None else x.ndim)
     if len(targets) != len(axes):

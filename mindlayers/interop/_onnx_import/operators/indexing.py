@@ -3,6 +3,7 @@
 from typing import Any
 
 from mindlayers import layers, ops
+from mindlayers._core.dims import larger
 from mindlayers._core.shapes import checked_axis
 from mindlayers._core.tensor import Tensor
 from mindlayers.interop._onnx_import.call import Call, operator
@@ -39,18 +40,20 @@ def _slice(call: Call) -> Any:
         for_every_axis(values, axes, x.shape, default)
         for values, default in ((starts, 0), (ends, _ENDLESS), (steps, 1))
     )
-    key = [_plain_slice(*bounds) for bounds in zip(*spread)]
+    key = [_plain_slice(*bounds) for bounds in zip(*spread, x.shape)]
     while key and all(bound is None for bound in (key[-1].start, key[-1].stop, key[-1].step)):
         del key[-1]
     return x[tuple(key)] if key else x
 
 
-def _plain_slice(start: Any, stop: Any, step: Any) -> slice:
+def _plain_slice(start: Any, stop: Any, step: Any, size: Any = None) -> slice:
     """The slice as a person would write it."""
     if fixed(step):
         sign = 1 if step > 0 else -1
         if fixed(start) and (start == min(sign, 0) or start * sign <= -_ENDLESS):
             start = None
+        elif step < 0 and size is not None and fixed(start) and start < 0:
+            start = larger(size + start, 0)  # from before the first item, Python would take none
         if fixed(stop) and stop * sign >= _ENDLESS:
             stop = None
         step = None if step == 1 else step
