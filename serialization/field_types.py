@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from mindlayers._dtypes import IN_MEMORY
-from mindlayers._errors import SettingError
+from mindlayers._errors import SettingError, with_article
 
 MAX_VALUE_DEPTH = 32
 
@@ -49,7 +49,7 @@ def show(value: object) -> str:
     if isinstance(value, np.ndarray):
         return f"an array of {value.dtype} with shape {value.shape}"
     if isinstance(value, Referenced):
-        return f"a {type(value).__name__}"
+        return with_article(type(value).__name__)
     shortener = reprlib.Repr()
     shortener.maxstring = shortener.maxother = 80
     shortener.maxlevel = 3
@@ -177,7 +177,7 @@ class Reference(FieldType):
 
     def __init__(self, target: type) -> None:
         self.target = target
-        self.description = f"a {target.__name__}"
+        self.description = with_article(target.__name__)
         self.accepts = (target,)
 
     def coerce(self, value: Any) -> Any:

@@ -39,7 +39,7 @@ LAYER_STEP = RecordType(
     {"layer": Reference(Layer), "args": _LIST, "kwargs": _OBJECT, "results": _ANY},
     required=("layer", "args", "results"),
 )
-_OPERANDS = (Value, Tensor, Dim, int, float, complex, type(None))
+_OPERANDS = (Value, Tensor, Dim, int, float, complex)
 
 
 def program_to_json(program: Program, refer: Refer) -> dict[str, Any]:
@@ -166,7 +166,8 @@ def _check_operands(op: Op, operands: list[Any]) -> None:
         bound = f"at least {least}" if len(operands) < least else f"at most {most}"
         raise FormatError(f"expected {bound} inputs, found {len(operands)}")
     for position, operand in enumerate(operands):
-        if not isinstance(operand, _OPERANDS) or (operand is None and position == 0):
+        left_out = operand is None and position in op.optional_inputs
+        if not (left_out or isinstance(operand, _OPERANDS)):
             raise FormatError(f"expected tensors or numbers as inputs, found {show(operand)}")
 
 

@@ -149,7 +149,7 @@ def test_what_cannot_be_stored_is_refused_by_name(tmp_path, value):
     with pytest.raises(ml.FormatError, match="Holder at 'inner' cannot be saved: metadata"):
         model.save(tmp_path / "model.json")
     model[0].metadata.clear()
-    model[0].value.append(value)
+    list.append(model[0].value, value)  # past the field's own refusal
     with pytest.raises(ml.FormatError, match="Holder at 'inner' cannot be saved: value"):
         model.to_json()
     assert not os.listdir(tmp_path)

@@ -1,5 +1,6 @@
 """docs/format.md is enough to read a file, and what it shows is true."""
 
+import inspect
 import json
 import pickle
 import re
@@ -12,6 +13,8 @@ import xxhash
 
 import mindlayers as ml
 from mindlayers import layers as L
+from mindlayers._core.op import OPS
+from mindlayers._core.registry import is_built_in
 from tests.files import X, load_json, record_of, small_model, unsealed
 
 PAGE = (Path(__file__).parents[2] / "docs" / "format.md").read_text("utf-8")
@@ -70,6 +73,23 @@ def test_the_pages_examples_load():
     record_of(document, "(model)")["settings"]["program"] = json.loads(PROGRAM)
     expected = (X + linear.predict(X)).reshape(6, 2)
     np.testing.assert_allclose(load_json(document).predict(X), expected, atol=1e-6)
+
+
+def test_the_page_describes_each_op_that_has_no_function():
+    rows = re.findall(r"^\| `(\w+)\((.*?)\)` \|", PAGE, re.MULTILINE)
+    listed = {name: re.findall(r"\w+", arguments) for name, arguments in rows}
+    for name, op in OPS.items():
+        inputs_and_settings = list(inspect.signature(op.function).parameters)[1:]
+        if name in listed or (is_built_in(op.function) and not hasattr(ml.ops, name)):
+            assert listed.get(name) == inputs_and_settings, name
+
+
+def test_the_pages_reader_takes_a_file_without_tensors(tmp_path):
+    document = unsealed(L.ReLU())
+    del document["tensors"], document["weights"]
+    (tmp_path / "model.json").write_text(json.dumps(document))
+    exec(READER, page := {})
+    assert page["read_model"](tmp_path / "model.json") == (document, {})
 
 
 def test_checksums_are_as_the_page_defines_them():

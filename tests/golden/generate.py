@@ -1,4 +1,4 @@
-"""Add a golden file for each encoding, and each example case, that has none."""
+"""Add a golden file for each encoding, and each example case, that has none, and new signatures."""
 
 import re
 
@@ -6,7 +6,7 @@ import mindlayers as ml
 from mindlayers import layers as L
 from mindlayers._core.walk import layers_in
 from tests.cases import all_cases, floats
-from tests.golden import FOLDER
+from tests.golden import FOLDER, signatures
 
 ENCODINGS = {
     "base64.json": {},
@@ -59,6 +59,7 @@ def main():
         model = case.build()
         folder = "ops" if case.name.startswith("ops.") else "layers"
         add(FOLDER / folder / file_name(case, model), model, case.inputs, portable=True)
+    signatures.record_new()
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from mindlayers._persistence.examples import replay, stored_examples
 from mindlayers._persistence.loading import build_model
 from mindlayers._persistence.schema import json_schema
 from mindlayers.serialization.reader import open_document
-from tests.golden import FOLDER, golden_files
+from tests.golden import FOLDER, golden_files, signatures
 from tests.golden.generate import ENCODINGS
 
 REMEDY = "run python -m tests.golden.generate"
@@ -31,6 +31,14 @@ def records():
 def test_every_layer_type_has_a_golden_file_at_its_current_version():
     current = {(name, cls._version) for name, cls in LAYER_TYPES.items() if is_built_in(cls)}
     assert not current - {(record["type"], record["version"]) for record in records()}, REMEDY
+
+
+def test_no_op_or_layer_has_changed_what_files_rely_on():
+    """If one must change, give the layer a new version or the op a new name."""
+    recorded, current = signatures.recorded(), signatures.current()
+    assert {name for name in recorded if name.startswith("op ")} <= current.keys()
+    assert not current.keys() - recorded.keys(), REMEDY
+    assert current == {name: recorded[name] for name in current}, f"for a new setting, {REMEDY}"
 
 
 def test_every_encoding_has_a_golden_file():
