@@ -213,7 +213,7 @@ def as_array(value: Any) -> Array:
     if not isinstance(value, np.ndarray):
         if type(value).__module__.partition(".")[0] == "cupy":
             return value
-        if isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
+        if _is_from_pytorch(value):
             value = value.detach().cpu()
             value = value.float() if str(value.dtype) == "torch.bfloat16" else value
             return value.resolve_conj().numpy()
@@ -234,6 +234,10 @@ def as_array(value: Any) -> Array:
         raise InputError(f"expected an array of numbers, found {found}")
     in_memory = IN_MEMORY[dtype_of(array)]
     return array if array.dtype == in_memory else array.astype(in_memory)
+
+
+def _is_from_pytorch(value: object) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
 def _tensors_inside(value: Any) -> Iterator[Tensor]:
