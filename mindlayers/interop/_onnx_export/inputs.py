@@ -97,7 +97,7 @@ def _other_free_axes(model: Layer, given: Signature) -> dict[_Place, str]:
         if _varies(model, given, places, 2 * size, *[size // 2] * (size > 3)):
             x, owner = tensors[places[0][0]], given.names[places[0][0]]
             name = free_shape(x.ndim, x.dtype, owner if several else None)[axis]
-            names.update(dict.fromkeys(places, name))
+            names.update((place, name) for place in places)
     return names
 
 
