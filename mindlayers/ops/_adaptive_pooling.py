@@ -15,6 +15,7 @@ from mindlayers._errors import InputError
 from mindlayers.compat.kernel import Context
 from mindlayers.compat.resampling import Sampling, widest_window
 from mindlayers.compat.windows import Window
+from mindlayers.ops._axes import possible
 from mindlayers.ops._pooling import averages, maxima, positions_of_maxima
 from mindlayers.ops._resizing import resampled
 from mindlayers.ops._windows import make_window, per_axis, spatial_rank
@@ -29,7 +30,7 @@ def _adaptive_shape(x: Shape, output_size: Any) -> Shape:
     counts = per_axis("output_size", output_size, spatial_rank(x, output_size))
     if 0 in x[2:]:
         raise InputError(f"expected an input with something to pool, found shape {x}")
-    return (*x[:2], *(n if count is None else count for n, count in zip(x[2:], counts)))
+    return possible((*x[:2], *(n if count is None else count for n, count in zip(x[2:], counts))))
 
 
 def _split(x: Shape, output_size: Any, method: str) -> tuple[dict[int, Sampling], Window]:

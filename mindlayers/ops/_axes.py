@@ -1,5 +1,6 @@
 """Axes and lengths in shape rules, where a size may be free."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -16,10 +17,22 @@ Axes: TypeAlias = int | tuple[int, ...] | None
 
 # No axis is this long, so a slice that ends here ends with its axis, however long that is.
 _ENDLESS = 2**62
+# NumPy's limits: the bytes of an array, at up to 16 for a value, must count in 63 bits.
+_MOST_VALUES = 2**59 - 1
+_MOST_AXES = 64
 
 
 def as_tuple(value: Any) -> tuple[Any, ...]:
     return value if isinstance(value, tuple) else (value,)
+
+
+def possible(shape: Shape) -> Shape:
+    """A shape that settings ask for, if an array can have it."""
+    if len(shape) > _MOST_AXES:
+        raise InputError(f"expected a result of at most {_MOST_AXES} axes, found {len(shape)}")
+    if math.prod(size or 1 for size in shape if known(size)) > _MOST_VALUES:
+        raise InputError(f"expected a result that an array can hold, found shape {shape}")
+    return shape
 
 
 def checked_axes(axes: Axes, shape: Shape) -> tuple[int, ...]:

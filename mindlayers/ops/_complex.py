@@ -11,7 +11,7 @@ from mindlayers._dtypes import COMPLEXES, Array
 from mindlayers._errors import InputError
 from mindlayers.compat.kernel import Context
 from mindlayers.compat.reductions import fourier
-from mindlayers.ops._axes import Integer, replaced
+from mindlayers.ops._axes import Integer, possible, replaced
 from mindlayers.ops._elementwise import real_part_type, unary
 from mindlayers.serialization.fields import Size
 
@@ -55,7 +55,7 @@ def _spectrum_shape(x: Shape, *, n: int | None, axis: int) -> Shape:
     length = x[checked_axis(axis, x)]
     if n is None and length == 0:
         raise InputError(f"expected at least one value on axis {axis}, found shape {x}")
-    return replaced(x, axis, length if n is None else n)
+    return possible(replaced(x, axis, length if n is None else n))
 
 
 _transform = op(

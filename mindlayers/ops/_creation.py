@@ -12,7 +12,7 @@ from mindlayers._dtypes import INEXACT, Array, dtype_name
 from mindlayers._errors import InputError, SettingError
 from mindlayers.compat.kernel import Context
 from mindlayers.compat.rounding import convert
-from mindlayers.ops._axes import Integer, Integers, as_tuple, range_length
+from mindlayers.ops._axes import Integer, Integers, as_tuple, possible, range_length
 from mindlayers.ops._shaping import broadcast_to, broadcast_to_shape, moved
 from mindlayers.ops._transforms import copy
 from mindlayers.serialization.fields import Count
@@ -97,10 +97,10 @@ def ones_like(x: TensorLike, dtype: object = None) -> Tensor:
 
 def _arange_shape(*, start: Any, stop: Any, step: Any, dtype: str | None) -> Shape:
     if not any(isinstance(number, float) for number in (start, stop, step)):
-        return (range_length(start, stop, step),)
+        return possible((range_length(start, stop, step),))
     if step == 0 or not math.isfinite((stop - start) / step):
         raise SettingError(f"expected a range that ends, found {start} to {stop} by {step}")
-    return (max(math.ceil((stop - start) / step), 0),)
+    return possible((max(math.ceil((stop - start) / step), 0),))
 
 
 @op(shape=_arange_shape, result=_chosen_dtype)

@@ -11,7 +11,7 @@ from mindlayers._dtypes import Array
 from mindlayers._errors import InputError, TraceError
 from mindlayers.compat.kernel import Context
 from mindlayers.compat.linear import sum_over
-from mindlayers.ops._axes import Axes, Integer, Integers, along, as_tuple, replaced
+from mindlayers.ops._axes import Axes, Integer, Integers, along, as_tuple, possible, replaced
 from mindlayers.ops._shaping import flatten, moved
 from mindlayers.serialization.fields import Count, Max, Min
 
@@ -122,7 +122,7 @@ def _paired(x: Shape, reps: Any) -> list[tuple[Any, Any]]:
     return list(zip((1,) * (len(x) - len(reps)) + reps, (1,) * (len(reps) - len(x)) + x))
 
 
-@moved(lambda x, *, reps: tuple(times * size for times, size in _paired(x, reps)))
+@moved(lambda x, *, reps: possible(tuple(times * size for times, size in _paired(x, reps))))
 def _tile(k: Context, x: Array, *, reps: Count | tuple[Count, ...]) -> Any:
     before = x.shape
     apart = [size for pair in _paired(before, reps) for size in pair]
@@ -142,7 +142,11 @@ def repeat(x: TensorLike, repeats: Integer, axis: int | None = None) -> Tensor:
     return _repeat(x, repeats=repeats, axis=axis)
 
 
-@moved(lambda x, *, repeats, axis: replaced(x, axis, x[checked_axis(axis, x)] * repeats))
+def _repeat_shape(x: Shape, *, repeats: Any, axis: int) -> Shape:
+    return possible(replaced(x, axis, x[checked_axis(axis, x)] * repeats))
+
+
+@moved(_repeat_shape)
 def _repeat(k: Context, x: Array, *, repeats: Count, axis: int) -> Any:
     axis %= x.ndim
     apart = replaced(x.shape, axis, x.shape[axis], repeats)

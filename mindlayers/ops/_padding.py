@@ -15,6 +15,7 @@ from mindlayers.compat.kernel import Context
 from mindlayers.compat.padding import PadMode
 from mindlayers.compat.rounding import convert
 from mindlayers.compat.windows import Pads
+from mindlayers.ops._axes import possible
 from mindlayers.serialization.fields import Count
 
 __all__ = ["pad"]
@@ -34,7 +35,7 @@ def _pad_shape(x: Shape, pads: Pads, mode: str, value: float) -> Shape:
         raise InputError(f"expected to crop no more than there is, found pads {pads} on shape {x}")
     if mode not in ("constant", "mirror") and any(n == 0 != m for n, m in zip(x, shape)):
         raise InputError(f"expected values for {mode} padding to repeat, found shape {x}")
-    return shape
+    return possible(shape)
 
 
 def fill_value(k: Context, value: float) -> float:

@@ -13,6 +13,7 @@ from mindlayers._errors import InputError, SettingError
 from mindlayers.compat import resampling as kernels
 from mindlayers.compat.kernel import Context
 from mindlayers.compat.resampling import Coordinates, Rounding, Sampling
+from mindlayers.ops._axes import possible
 from mindlayers.ops._padding import fill_value
 from mindlayers.ops._windows import per_axis, spatial_rank
 from mindlayers.serialization.fields import Above, Count, Max
@@ -68,7 +69,7 @@ def _targets(
 
 def _resize_shape(x: Shape, **settings: Any) -> Shape:
     targets = _targets(x, **settings)
-    return tuple(targets[axis][0] if axis in targets else n for axis, n in enumerate(x))
+    return possible(tuple(targets[axis][0] if axis in targets else n for axis, n in enumerate(x)))
 
 
 def _resize_dtype(dtype: str, method: str, **_: Any) -> str:

@@ -10,7 +10,7 @@ from mindlayers._core.tensor import Tensor, TensorLike, as_tensor
 from mindlayers._dtypes import Array
 from mindlayers._errors import InputError, SettingError
 from mindlayers.compat.kernel import Context
-from mindlayers.ops._axes import Axes, Integers, as_tuple, checked_axes, replaced
+from mindlayers.ops._axes import Axes, Integers, as_tuple, checked_axes, possible, replaced
 from mindlayers.serialization.fields import Count, Min
 
 __all__ = [
@@ -51,7 +51,7 @@ def _reshape_shape(x: Shape, *, shape: Any) -> Shape:
         sizes = tuple(count(x) // others if size == -1 else size for size in sizes)
     if -1 in sizes or differ(count(sizes), count(x)):
         raise InputError(f"expected a shape that holds the values of {x}, found {shape}")
-    return sizes
+    return possible(sizes)
 
 
 @moved(_reshape_shape)
@@ -132,7 +132,7 @@ def _expand_dims_shape(x: Shape, *, axis: Axes) -> Shape:
             f"expected distinct axes from {-rank} to {rank - 1} to add to shape {x}, found {axis}"
         ) from None
     sizes = iter(x)
-    return tuple(1 if place in axes else next(sizes) for place in range(rank))
+    return possible(tuple(1 if place in axes else next(sizes) for place in range(rank)))
 
 
 @moved(_expand_dims_shape)
@@ -189,7 +189,7 @@ def broadcast_to_shape(x: Shape, *, shape: Any) -> Shape:
     pairs = zip(reversed(x), reversed(sizes))
     if len(x) > len(sizes) or any(known(a, b) and a not in (1, b) for a, b in pairs):
         raise InputError(f"expected a shape that broadcasts to {sizes}, found {x}")
-    return sizes
+    return possible(sizes)
 
 
 @moved(broadcast_to_shape)
