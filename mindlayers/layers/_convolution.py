@@ -1,17 +1,19 @@
 """Convolution layers."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, ClassVar, Literal
 
 from mindlayers import init, ops
-from mindlayers._core.dims import differ
+from mindlayers._core.dims import Shape, differ, known
 from mindlayers._core.fields import param
 from mindlayers._core.layer import Layer
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.tensor import Tensor
 from mindlayers._errors import InputError, SettingError
-from mindlayers.ops._convolution import transposed_window
+from mindlayers.ops._convolution import transposed_size, transposed_window
 from mindlayers.ops._windows import (
+    SAME,
     Padding,
     PerAxis,
     fit_window,
@@ -127,9 +129,36 @@ class _ConvTranspose(Layer):
         weight = _weight_shape(self, self.in_channels, self.out_channels)
         transposed_window(weight, self.stride, self.padding, self.output_padding, self.dilation)
 
-    def forward(self, x: Tensor) -> Tensor:
-        settings = self.stride, self.padding, self.output_padding, self.groups, self.dilation
+    def forward(self, x: Tensor, output_size: Sequence[int] | Tensor | None = None) -> Tensor:
+        extra = self.output_padding
+        if output_size is not None and x.ndim == self._rank + 2:
+            extra = self._padding_for(x.shape, output_size)
+        settings = self.stride, self.padding, extra, self.groups, self.dilation
         return ops.conv_transpose(x, self.weight, self.bias, *settings)
+
+    def _padding_for(self, x: Shape, output_size: Any) -> Shape:
+        """The `output_padding` that gives an output of this size."""
+        sizes = output_size.tolist() if isinstance(output_size, Tensor) else output_size
+        if (
+            not isinstance(sizes, tuple | list)
+            or len(sizes) not in (self._rank, self._rank + 2)
+            or any(known(size) and type(size) is not int for size in sizes)
+        ):
+            raise InputError(
+                f"output_size: expected {self._rank} or {self._rank + 2} integers, "
+                f"found {sizes!r:.60}"
+            )
+        sizes = tuple(sizes[-self._rank :])
+        window = transposed_window(self.weight.shape, self.stride, self.padding, 0, self.dilation)
+        least = transposed_size(window, x)
+        room = [0 if self.padding in SAME else step - 1 for step in window.stride]
+        extra = tuple(size - low for size, low in zip(sizes, least))
+        if any(known(more) and not 0 <= more <= most for more, most in zip(extra, room)):
+            raise InputError(
+                f"output_size: expected from {least} to {tuple(map(sum, zip(least, room)))} "
+                f"for an input of shape {x}, found {sizes}"
+            )
+        return extra
 
 
 class ConvTranspose1d(_ConvTranspose, type="ConvTranspose1d"):
@@ -147,6 +176,7 @@ class ConvTranspose2d(_ConvTranspose, type="ConvTranspose2d"):
 
     `weight` is `(in_channels, out_channels / groups, *kernel_size)`. `padding` is cut off the
     output and `output_padding` is added at its end. `"same"` gives `size * stride` outputs.
+    A call's `output_size`, such as the shape of a skip connection, chooses `output_padding`.
     """
 
     _rank = 2

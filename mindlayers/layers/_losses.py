@@ -1,4 +1,4 @@
-"""Loss layers, called as `loss(output, target)`.
+"""Loss layers, called as `loss(input, target)`.
 
 A reduced loss is at least float32, and the mean of nothing is zero.
 """
@@ -49,7 +49,7 @@ class _Loss(Layer):
 
 
 class MSELoss(_Loss, type="MSELoss"):
-    """`(x - target) ** 2`, for arrays of one shape.
+    """`(input - target) ** 2`, for arrays of one shape.
 
     >>> MSELoss()([1.0, 2.0], [1.0, 4.0]).item()
     2.0
@@ -57,17 +57,17 @@ class MSELoss(_Loss, type="MSELoss"):
 
     reduction: Reduction = "mean"
 
-    def forward(self, x: Tensor, target: Tensor) -> Tensor:
-        return ops.mse_loss(x, target, self.reduction)
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        return ops.mse_loss(input, target, self.reduction)
 
 
 class L1Loss(_Loss, type="L1Loss"):
-    """`abs(x - target)`, for arrays of one shape."""
+    """`abs(input - target)`, for arrays of one shape."""
 
     reduction: Reduction = "mean"
 
-    def forward(self, x: Tensor, target: Tensor) -> Tensor:
-        return ops.l1_loss(x, target, self.reduction)
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        return ops.l1_loss(input, target, self.reduction)
 
 
 class HuberLoss(_Loss, type="HuberLoss"):
@@ -76,35 +76,35 @@ class HuberLoss(_Loss, type="HuberLoss"):
     reduction: Reduction = "mean"
     delta: Positive = 1.0
 
-    def forward(self, x: Tensor, target: Tensor) -> Tensor:
-        return ops.huber_loss(x, target, self.reduction, self.delta)
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        return ops.huber_loss(input, target, self.reduction, self.delta)
 
 
 class BCELoss(_Loss, type="BCELoss"):
-    """`-weight * (target * log(x) + (1 - target) * log(1 - x))`, for probabilities."""
+    """`-weight * (target * log(input) + (1 - target) * log(1 - input))`, for probabilities."""
 
     weight: _Weights = None
     reduction: Reduction = "mean"
 
-    def forward(self, x: Tensor, target: Tensor) -> Tensor:
-        return ops.binary_cross_entropy(x, target, self._weights("weight"), self.reduction)
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        return ops.binary_cross_entropy(input, target, self._weights("weight"), self.reduction)
 
 
 class BCEWithLogitsLoss(_Loss, type="BCEWithLogitsLoss"):
-    """`BCELoss` of `sigmoid(logits)`, exact for any logit. `pos_weight` scales the positives."""
+    """`BCELoss` of `sigmoid(input)`, exact for any logit. `pos_weight` scales the positives."""
 
     weight: _Weights = None
     reduction: Reduction = "mean"
     pos_weight: _Weights = None
 
-    def forward(self, logits: Tensor, target: Tensor) -> Tensor:
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
         return ops.binary_cross_entropy_with_logits(
-            logits, target, self._weights("weight"), self.reduction, self._weights("pos_weight")
+            input, target, self._weights("weight"), self.reduction, self._weights("pos_weight")
         )
 
 
 class KLDivLoss(_Loss, type="KLDivLoss"):
-    """`target * (log(target) - x)`, for log-probabilities `x`.
+    """`target * (log(target) - input)`, for an `input` of log-probabilities.
 
     `reduction="batchmean"` divides the sum by the batch size, which gives the divergence proper.
     """
@@ -112,8 +112,8 @@ class KLDivLoss(_Loss, type="KLDivLoss"):
     reduction: BatchReduction = "mean"
     log_target: bool = False
 
-    def forward(self, x: Tensor, target: Tensor) -> Tensor:
-        return ops.kl_div(x, target, self.reduction, self.log_target)
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        return ops.kl_div(input, target, self.reduction, self.log_target)
 
 
 class _ClassLoss(_Loss):
@@ -140,8 +140,10 @@ class _ClassLoss(_Loss):
 class NLLLoss(_ClassLoss, type="NLLLoss"):
     """`CrossEntropyLoss` for inputs that are log-probabilities already."""
 
-    def forward(self, x: Tensor, labels: Tensor) -> Tensor:
-        return ops.nll_loss(x, labels, self._weights("weight"), self.ignore_index, self.reduction)
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        return ops.nll_loss(
+            input, target, self._weights("weight"), self.ignore_index, self.reduction
+        )
 
 
 class CrossEntropyLoss(_ClassLoss, type="CrossEntropyLoss"):
@@ -156,8 +158,8 @@ class CrossEntropyLoss(_ClassLoss, type="CrossEntropyLoss"):
 
     label_smoothing: Probability = 0.0
 
-    def forward(self, logits: Tensor, labels: Tensor) -> Tensor:
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
         weight = self._weights("weight")
         return ops.cross_entropy(
-            logits, labels, weight, self.ignore_index, self.reduction, self.label_smoothing
+            input, target, weight, self.ignore_index, self.reduction, self.label_smoothing
         )

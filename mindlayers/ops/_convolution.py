@@ -10,6 +10,7 @@ from mindlayers._errors import InputError
 from mindlayers.compat import convolution as kernels
 from mindlayers.compat.kernel import Context
 from mindlayers.compat.windows import Window
+from mindlayers.ops._axes import possible
 from mindlayers.ops._windows import (
     SAME,
     Padding,
@@ -59,7 +60,7 @@ def _conv_shape(
     _check_weight(weight, groups)
     _check_channels(x, weight, bias, weight[1] * groups, weight[0])
     window = make_window(len(x) - 2, weight[2:], stride, padding, dilation)
-    return (x[0], weight[0], *checked_output_size(window, padding, x))
+    return possible((x[0], weight[0], *checked_output_size(window, padding, x)))
 
 
 def conv_window(x: Shape, weight: Shape, stride: Any, padding: Any, dilation: Any) -> Window:
@@ -102,7 +103,7 @@ def transposed_window(
     return window._replace(pads=tuple(pads))
 
 
-def _transposed_size(window: Window, x: Shape) -> Shape:
+def transposed_size(window: Window, x: Shape) -> Shape:
     return tuple(
         (n - 1) * window.stride[axis] + window.span(axis) - sum(window.pads[axis])
         for axis, n in enumerate(x[2:])
@@ -114,13 +115,13 @@ def _conv_transpose_shape(
 ) -> Shape:
     _check_weight(weight, groups)
     _check_channels(x, weight, bias, weight[0], weight[1] * groups)
-    size = _transposed_size(transposed_window(weight, **settings), x)
+    size = transposed_size(transposed_window(weight, **settings), x)
     if any(known(n) and n < 1 for n in (*size, *x[2:])):
         raise InputError(
             f"expected an input that leaves an output after the padding is cut off, "
             f"found shape {x}, which gives size {size} with a weight of shape {weight}"
         )
-    return (x[0], weight[1] * groups, *size)
+    return possible((x[0], weight[1] * groups, *size))
 
 
 @op(shape=_conv_transpose_shape, style="kernel")
@@ -137,7 +138,7 @@ def _conv_transpose(
     dilation: PerAxis = 1,
 ) -> Any:
     window = transposed_window(weight.shape, stride, padding, output_padding, dilation)
-    size = _transposed_size(window, x.shape)
+    size = transposed_size(window, x.shape)
     y = kernels.convolve_input_gradient(k, x, weight, size, window, groups)
     if bias is not None:
         y += bias.reshape(-1, *(1,) * len(size))

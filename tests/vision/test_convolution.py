@@ -87,3 +87,40 @@ def test_integer_input_is_convolved_as_floats():
 def test_half_precision_is_summed_in_float32():
     y = ops.conv(np.ones((1, 4096, 3), np.float16), np.ones((1, 4096, 3), np.float16)).numpy()
     close(y, np.float16([[[12288]]]))
+
+
+@pytest.mark.parametrize("size", [(7, 10), [8, 12], (2, 3, 8, 11)], ids=str)
+def test_output_size_of_a_call_matches_pytorch(size):
+    ours, theirs = pair("ConvTranspose2d", 2, 3, 3, (2, 3), 1, 1)
+    for name, parameter in theirs.double().named_parameters():
+        ours[name].assign(parameter.detach().numpy())
+    x = np.random.default_rng(0).normal(size=(2, 2, 4, 4))
+    expected = theirs(torch.tensor(x), output_size=size).detach().numpy()
+    for y in ours(x, size).numpy(), ours.predict(x, output_size=size):
+        np.testing.assert_allclose(y, expected, atol=1e-9)
+
+
+def test_output_size_follows_a_skip_connection_of_free_size():
+    x = ml.Input(("batch", 1, "height", "width"))
+    up = L.ConvTranspose2d(2, 1, 3, 2, 1)(L.Conv2d(1, 2, 3, 2, 1)(x), output_size=x.shape)
+    model = ml.from_json(ml.Graph(x, L.Concatenate()(x, up)).to_json())
+    for size in (6, 7), (7, 6), (1, 2):
+        image = np.ones((2, 1, *size))
+        assert model.predict(image).shape == model(image).shape == (2, 2, *size)
+
+
+@pytest.mark.parametrize(
+    ("padding", "size", "message"),
+    [
+        (1, (9, 8), r"from \(7, 7\) to \(8, 8\) for an input of shape \(1, 1, 4, 4\), found"),
+        (1, (7, 6), r"from \(7, 7\) to \(8, 8\)"),
+        ("same", (8, 9), r"from \(8, 8\) to \(8, 8\)"),
+        (1, 8, "2 or 4 integers, found 8"),
+        (1, (8, 7.5), "2 or 4 integers"),
+    ],
+)
+def test_an_output_size_out_of_reach_is_refused(padding, size, message):
+    layer = L.ConvTranspose2d(1, 1, 3, 2, padding)
+    for call in layer, layer.predict:
+        with pytest.raises(ml.InputError, match=f"ConvTranspose2d: output_size: .*{message}"):
+            call(np.ones((1, 1, 4, 4)), output_size=size)
