@@ -13,14 +13,15 @@ import numpy as np
 from mindlayers._backends import Backend, IndexRange, current_backend
 from mindlayers._core import scope
 from mindlayers._core.dims import Dim, Shape, known
+from mindlayers._core.op_settings import checked_settings
 from mindlayers._core.operands import Domain, as_operand, common_dtype, write_out
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.structure import leaves, map_leaves
 from mindlayers._core.symbolic import Node, Spec, is_symbolic, spec_of, warn_of_lost_layers
-from mindlayers._core.tape import Record, Slot, Tape
+from mindlayers._core.tape import Backward, Record, Slot, Tape
 from mindlayers._core.tensor import Constant, Tensor
 from mindlayers._dtypes import COMPLEXES, IN_MEMORY, INEXACT, INTEGERS, Array
-from mindlayers._errors import InputError, MindLayersError, SettingError, TraceError
+from mindlayers._errors import InputError, MindLayersError, TraceError
 from mindlayers.compat.kernel import Context, widen
 from mindlayers.compat.rounding import convert
 from mindlayers.serialization.fields import FieldType, field_type
@@ -153,34 +154,17 @@ class Op:
         result = self._compute(operands, settings, dtype, tape)
         if tape is not None:
             return result
-        if from_layer:
+        if from_layer or remembered > _DEEPEST_REMEMBERED:
             for tensor in result if isinstance(result, tuple) else (result,):
                 tensor._from_layer = True
-        elif 0 < remembered <= _DEEPEST_REMEMBERED and scope.running.get() is None:
+        elif remembered and scope.running.get() is None:
             specs = map_leaves(spec_of, result)
             Node(self, _held(operands), settings, specs, dtype, depth=remembered).mark(result)
         return result
 
     def _checked(self, given: dict[str, Any]) -> tuple[dict[str, Any], bool]:
         """Every setting, validated, and whether any is symbolic."""
-        settings, symbolic = {}, False
-        for name, kind in self.setting_types.items():
-            value = given[name] if name in given else self.defaults[name]
-            try:
-                settings[name] = kind.coerce(value)
-            except SettingError:
-                value = _plain_setting(value)
-                free = [leaf for leaf in leaves(value) if is_symbolic(leaf)]
-                symbolic = symbolic or bool(free)
-                try:
-                    if not any(isinstance(leaf, Tensor) for leaf in free):
-                        checked = kind.coerce(
-                            map_leaves(lambda v: 1 if type(v) is Dim else v, value)
-                        )
-                except SettingError as error:
-                    raise SettingError(f"{name}: {error}") from None
-                settings[name] = value if free else checked
-        return settings, symbolic
+        return checked_settings(self.setting_types, self.defaults, given)
 
     def result_dtypes(self, dtype: str, /, settings: dict[str, Any]) -> str | list[str]:
         if self.result is None or isinstance(self.result, str):
@@ -260,7 +244,7 @@ class Op:
                 backward = self._refuse_complex
             elif not callable(backward):
                 backward = [f if slot else None for f, slot in zip(backward, slots)]
-            record = Record(slots, outputs, _Backward(backward, several, self.widens), backend)
+            record = Record(slots, outputs, Backward(backward, several, self.widens), backend)
             tape._record(record, operands)
         return result
 
@@ -315,24 +299,6 @@ class Op:
         raise InputError(f"{self.name}: gradients do not pass through complex values")
 
 
-@dataclass(slots=True)
-class _Backward:
-    """Either form of an op's backward pass, in the one form that a tape runs."""
-
-    given: Any
-    several: bool
-    widens: bool
-
-    def __call__(self, arrived: list[Array], needs: list[bool]) -> Sequence[Array]:
-        if self.widens:
-            arrived = [widen(g) for g in arrived]
-        g = tuple(arrived) if self.several else arrived[0]
-        if callable(self.given):
-            gradients: Sequence[Array] = self.given(g, needs)
-            return gradients
-        return [f(g) if need and f is not None else None for f, need in zip(self.given, needs)]
-
-
 def op(**rules: Any) -> Callable[[Callable[..., tuple[Any, Any]]], Op]:
     """Declare an op. The keywords are the fields of `Op`."""
     return lambda function: Op(function, **rules)
@@ -351,10 +317,3 @@ def _shape_of(operand: Any) -> Shape | None:
 def _held(operands: list[Any]) -> tuple[Any, ...]:
     """Operands for keeping: a caller's own arrays are copied, as they may change later."""
     return tuple(Constant(v) if type(v) is Constant else v for v in operands)
-
-
-def _plain_setting(value: Any) -> Any:
-    """A setting with arrays, lists and tensors that have values turned into tuples of numbers."""
-    if isinstance(value, np.ndarray | np.generic | Tensor) and not is_symbolic(value):
-        value = value.tolist()
-    return tuple(map(_plain_setting, value)) if isinstance(value, list | tuple) else value

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from mindlayers._backends import to_host
 from mindlayers._core import scope
 from mindlayers._core.refcount import Counted
 from mindlayers._core.tensor import Tensor, TensorLike, as_tensor, own_copy
-from mindlayers._dtypes import COMPLEXES, FLOATS, Array
-from mindlayers._errors import InputError, SettingError, TraceError
+from mindlayers._dtypes import COMPLEXES, FLOATS, Array, promote
+from mindlayers._errors import InputError, MindLayersWarning, SettingError, TraceError
 
 
 class Parameter(Tensor, Counted):
@@ -66,7 +68,15 @@ class Parameter(Tensor, Counted):
             raise InputError(f"expected values of shape {self.shape}, found {new.shape}")
         if new.dtype in COMPLEXES and self._dtype not in COMPLEXES:
             raise InputError(f"expected {self._dtype} values, found {new.dtype}")
-        self._replace(own_copy(new._readable(), self._dtype), self._dtype)
+        values = own_copy(new._readable(), self._dtype)
+        if self._dtype in FLOATS and promote(new.dtype, self._dtype) != self._dtype:
+            overflowed = np.count_nonzero(np.isinf(to_host(values)) & np.isfinite(new._host_view()))
+            if overflowed:
+                message = (
+                    f"stored as {self._dtype}, {overflowed} of the values overflow to infinity"
+                )
+                warnings.warn(message, MindLayersWarning, stacklevel=2)
+        self._replace(values, self._dtype)
 
     def _replace(self, data: Array, dtype: str) -> None:
         """Take over `data` as the new values."""

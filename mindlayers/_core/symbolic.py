@@ -84,9 +84,9 @@ def warn_of_lost_layers(arguments: Any) -> None:
     """For the arguments of a call that joins a graph."""
     if any(isinstance(leaf, Tensor) and leaf._from_layer for leaf in leaves(arguments)):
         warnings.warn(
-            "a layer was called on real values, so its result joins the graph as a constant and "
-            "the layer will not be trained or saved: compute from its weights, as in "
-            "table.weight[:n], or call it in a layer's forward; for a constant, use .numpy()",
+            "a layer was called on real values, or many ops were on a weight alone, so the result "
+            "joins the graph as a constant and its weights will not be trained or saved: do it in "
+            "a layer's forward, or briefly, as in table.weight[:n]; for a constant, use .numpy()",
             MindLayersWarning,
             stacklevel=caller_level(),
         )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextvars import Token
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 
 import numpy as np
@@ -34,6 +35,24 @@ class Slot(NamedTuple):
     key: int
     shape: Shape
     dtype: str
+
+
+@dataclass(slots=True)
+class Backward:
+    """Either form of an op's backward pass, in the one form that a tape runs."""
+
+    given: Any
+    several: bool
+    widens: bool
+
+    def __call__(self, arrived: list[Array], needs: list[bool]) -> Sequence[Array]:
+        if self.widens:
+            arrived = [widen(g) for g in arrived]
+        g = tuple(arrived) if self.several else arrived[0]
+        if callable(self.given):
+            gradients: Sequence[Array] = self.given(g, needs)
+            return gradients
+        return [f(g) if need and f is not None else None for f, need in zip(self.given, needs)]
 
 
 class Record(NamedTuple):

@@ -152,3 +152,11 @@ def test_a_layer_that_ran_on_real_values_is_not_lost_in_silence(join):
     assert caught[0].filename == __file__
     assert ml.Graph(x, join(x, positions.numpy())).parameters() == []
     assert ml.Graph(x, join(x, table.weight[:3][None] * 2)).parameters() == [table.weight]
+
+
+def test_a_weight_that_is_lost_in_a_long_computation_warns():
+    scaled = ml.Parameter(floats(2))
+    for _ in range(9):
+        scaled = scaled * 2
+    with pytest.warns(ml.MindLayersWarning, match="will not be trained"):
+        ml.Input((2,)) + scaled

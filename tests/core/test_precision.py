@@ -76,3 +76,9 @@ def test_numbers_and_bare_arrays_never_widen_a_tensor():
     x = ml.Tensor(floats(2), "float16")
     assert {y.dtype for y in (x * np.sqrt(2), x + np.ones(2), np.ones(2) * x, 2 / x)} == {"float16"}
     assert (x + ml.Tensor(floats(2), "bfloat16")).dtype == "float32"
+
+
+def test_assigning_values_that_overflow_the_storage_type_warns():
+    weight = ml.Parameter([0, 0], "float16")
+    with pytest.warns(ml.MindLayersWarning, match="float16, 1 of the values overflow"):
+        weight.assign([1e5, np.inf])

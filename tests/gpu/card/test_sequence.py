@@ -3,10 +3,12 @@
 import numpy as np
 import pytest
 
+from tests import test_scenarios
 from tests.sequence import test_activations, test_attention, test_losses, test_norms
 from tests.sequence import test_noise_and_embedding as test_embedding
 
 test_softmax = test_activations.test_softmax_keeps_rows_apart_and_survives_extremes
+test_mean = test_scenarios.test_the_mean_of_many_float16_rows_is_the_float64_one
 test_masked_row = test_attention.test_a_fully_masked_row_gives_no_nan
 test_attention_dropout = (
     test_attention.test_dropout_is_the_same_for_any_blocks_and_has_the_right_gradient
