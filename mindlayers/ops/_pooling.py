@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from mindlayers._core.dims import Shape
+from mindlayers._core.dims import Shape, count, known
 from mindlayers._core.op import op
 from mindlayers._core.tensor import Tensor, TensorLike
 from mindlayers._dtypes import Array
-from mindlayers._errors import SettingError
+from mindlayers._errors import InputError, SettingError
 from mindlayers.compat import pooling as kernels
 from mindlayers.compat.kernel import Context
 from mindlayers.compat.windows import Window
@@ -24,6 +24,10 @@ from mindlayers.ops._windows import (
 from mindlayers.serialization.fields import Size
 
 __all__ = ["avg_pool", "max_pool", "max_pool_indices"]
+
+# Kernels visit every tap, and padding lets a few bytes of settings ask for any number of them.
+_FREE_TAPS = 2**20
+_TAPS_PER_CELL = 64
 
 
 def pool_window(
@@ -43,7 +47,14 @@ def pool_window(
 
 def _pool_shape(x: Shape, **settings: Any) -> Shape:
     window = pool_window(spatial_rank(x, settings["kernel_size"]), **settings)
-    return (*x[:2], *checked_output_size(window, settings["padding"], x))
+    size = checked_output_size(window, settings["padding"], x)
+    taps, cells = count(window.kernel), count(x[2:])
+    if known(taps, cells) and taps > max(_FREE_TAPS, _TAPS_PER_CELL * cells):
+        raise InputError(
+            f"expected a kernel that is not vastly larger than an input of shape {x}, "
+            f"found {window.kernel}"
+        )
+    return (*x[:2], *size)
 
 
 def _window_on(

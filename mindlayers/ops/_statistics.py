@@ -178,5 +178,7 @@ def cosine_similarity(
 
 
 def _unit(x: Tensor, axis: Integers | None) -> Tensor:
+    if x.dtype == "float16":  # a length may overflow where no value does
+        return _unit(x.astype("float32"), axis).astype("float16")
     length = norm(x, 2, axis, keepdims=True)
     return divide(x, add(length, equal(length, 0)))

@@ -78,6 +78,11 @@ def test_distance_matches_its_formula(name):
         same_as_numpy(ours, partial(theirs, dim=axis), a + 1j * b, b - 2j * a)
 
 
+def test_cosine_of_float16_vectors_whose_length_overflows():
+    x = ml.Tensor([5e4] * 4, "float16")
+    assert ops.cosine_similarity(x, -x).item() == -1
+
+
 def test_distances_of_zeros_and_of_unsigned_integers():
     assert ops.cosine_similarity(ml.Tensor([0, 0], "float16"), [1.0, 2.0]).item() == 0
     assert ops.euclidean_distance(np.uint8([0, 4]), np.uint8([3, 0])).item() == 5

@@ -110,6 +110,8 @@ X = np.ones((1, 2, 4, 4), np.float32)
         (lambda: ops.pad(X, [(1, 1)], "edge"), "replicate"),
         (lambda: ops.pad(X.astype(np.uint8), [(1, 1)], value=-1), "fits uint8"),
         (lambda: ops.pad(X.astype(np.int32), [(1, 1)], value=np.nan), "fits int32"),
+        (lambda: ops.max_pool(X, 2000, 1, 1000), "vastly larger"),
+        (lambda: ops.avg_pool(X, 2000, padding="same"), "vastly larger"),
         (lambda: ops.resize(X), "either a size or a scale"),
         (lambda: ops.resize(X, 2, axes=(3, -1)), "distinct"),
         (lambda: ops.resize(X, 2, axes=(4,)), "axis"),
