@@ -61,7 +61,11 @@ def _as_input(value: Any) -> Any:
     if hasattr(value, "__array__") or hasattr(value, "__dlpack__"):
         return as_tensor(value)
     if isinstance(value, list) and isinstance(next(leaves(value), 0), int | float | np.generic):
-        return as_tensor(value)
+        try:
+            return as_tensor(value)
+        except InputError:
+            if not any(map(is_symbolic, leaves(value))):  # sizes, of which some are free
+                raise
     return map_leaves(_as_input, value) if isinstance(value, tuple | list | dict) else value
 
 

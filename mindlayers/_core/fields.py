@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
+import math
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -22,6 +23,7 @@ from mindlayers._errors import SettingError
 from mindlayers.serialization.fields import FieldType, field_type
 
 REQUIRED: Any = object()
+_MOST_VALUES = 2**48
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,8 @@ class ParameterRule:
         shape = tuple(shape) if isinstance(shape, tuple | list) else (shape,)
         if not all(isinstance(size, Integral) and int(size) >= 0 for size in shape):
             raise SettingError(f"expected a shape of whole numbers from 0, found {shape!r:.60}")
+        if math.prod(map(int, shape)) > _MOST_VALUES:
+            raise SettingError(f"expected a shape that some memory could hold, found {shape}")
         if given is None and not draw:
             raise SettingError(f"expected a parameter of shape {shape}, found none")
         parameter = as_parameter(self._initial(layer, shape) if given is None else given, storage)

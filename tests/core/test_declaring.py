@@ -54,6 +54,7 @@ def test_fields_give_the_constructor_the_repr_and_the_signature():
         (lambda: Gate(2, precision="float8"), "expected a precision"),
         (lambda: L.Linear(2, 2, bias=False), "use_bias=False"),
         (lambda: L.Linear(2, 2, use_bias=False, bias=np.ones(2)), "bias: expected None"),
+        (lambda: L.Linear(2**40, 2**40), "Linear: weight: expected a shape that some memory"),
         (lambda: L.Linear(2, 2, device="cuda"), "use_device"),
         (lambda: ml.Sequential([L.ReLU]), "layers: expected"),
         (lambda: ml.Sequential([L.ReLU(name="a"), L.ReLU(name="a")]), "two layers named 'a'"),

@@ -160,3 +160,9 @@ def test_a_weight_that_is_lost_in_a_long_computation_warns():
         scaled = scaled * 2
     with pytest.warns(ml.MindLayersWarning, match="will not be trained"):
         ml.Input((2,)) + scaled
+
+
+def test_a_list_of_sizes_may_hold_a_free_one():
+    x = ml.Input((1, 1, 4, "width"))
+    wider = L.ConvTranspose2d(1, 1, 3, 2, 1)(x, output_size=[8, 2 * x.shape[3]])
+    assert ml.Graph(x, wider).predict(floats(1, 1, 4, 3)).shape == (1, 1, 8, 6)
