@@ -12,15 +12,15 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from mindlayers._dtypes import HALVES, Array
-from mindlayers.compat.chunks import CHUNK, runs
+from mindlayers.compat.chunks import CHUNK, TILE, runs
 from mindlayers.compat.kernel import Context, exact_kernel, widen
 from mindlayers.compat.rounding import convert
-from mindlayers.compat.threads import run_parallel
+from mindlayers.compat.threads import available_threads, run_parallel
 
 States: TypeAlias = tuple[Array, ...]
 
 _FLUSH_EVERY = 16  # steps
-_WORTH_THREADS = 1 << 21  # elements
+_WORTH_THREADS = 1 << 19  # elements
 
 
 class Settings(NamedTuple):
@@ -169,11 +169,14 @@ def apply_updates(
     if skip is not None and skip.item():
         return
     gain = 1.0 if factor is None else factor.item()
+    # Threads need long pieces, or they spend their time handing over the interpreter.
+    in_threads = available_threads() > 1 and sum(w.size for w in weights) >= _WORTH_THREADS
+    length = TILE if in_threads else CHUNK
     pieces = []
     for weight, gradient, state, counter, dtype in tensors:
         counter += 1
         flat = [array.reshape(-1) for array in (weight, gradient, *state)]
-        pieces += [(flat, run, counter.item(), dtype) for run in runs(weight.size, 1, CHUNK)]
+        pieces += [(flat, run, counter.item(), dtype) for run in runs(weight.size, 1, length)]
 
     def update(piece: tuple[list[Array], slice, int, str]) -> None:
         flat, run, step, dtype = piece
@@ -190,7 +193,7 @@ def apply_updates(
                 old *= np.abs(old) >= np.finfo(old.dtype).tiny
 
     with np.errstate(all="ignore"):
-        if len(pieces) * CHUNK >= _WORTH_THREADS:
+        if in_threads:
             run_parallel(update, pieces)
         else:
             for piece in pieces:
