@@ -190,7 +190,7 @@ def main():
         def large():
             if not quick:
                 sized["1 GB"] = dense_model(80, 1768)
-                yield from against_torch(folder, "1 GB", sized["1 GB"], 3, 1.0, 1.3)
+                yield from against_torch(folder, "1 GB", sized["1 GB"], 7, 1.0, 1.3)
 
         rows = itertools.chain(
             against_torch(folder, "100 MB in 160 tensors", medium, 11, 1.0, 1.0),

@@ -14,6 +14,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 CHUNK = 32768  # elements, for a long formula with several temporaries
+SHARED_CHUNK = 4 * CHUNK  # the same among threads, which lose time at each call to NumPy
 TILE = 8 * CHUNK  # for a few passes, each with a sum or a broadcast to set up
 _WORTH_AN_ARRAY = 1024
 
@@ -60,13 +61,15 @@ def elementwise(
     views = [np.broadcast_to(a, first.shape).transpose(order) for a in arrays]
     access: Any = [["writeonly"], *[["readonly"]] * len(arrays)]
 
+    spans = split_evenly(first.size, min(available_threads(), 1 + first.size // (2 * TILE)))
+
     def fill(span: slice) -> None:
         with np.nditer(
             [result.transpose(order), *views],
             flags=["external_loop", "buffered", "ranged", "delay_bufalloc"],
             op_flags=access,
             order="C",
-            buffersize=CHUNK,
+            buffersize=CHUNK if len(spans) == 1 else SHARED_CHUNK,
         ) as pieces:
             pieces.iterrange = span.start, span.stop  # type: ignore[misc]
             for out, *inputs in pieces:
@@ -75,18 +78,22 @@ def elementwise(
                 else:
                     out[...] = formula(*inputs)
 
-    each(k, fill, split_evenly(first.size, min(available_threads(), 1 + first.size // (2 * TILE))))
+    each(k, fill, spans)
     return result
 
 
 @lru_cache(maxsize=16)
 def _filled(value: float, dtype: np.dtype[Any]) -> Array:
-    return np.full(CHUNK, value, dtype)
+    return np.full(SHARED_CHUNK, value, dtype)
 
 
 def bound(x: Array, value: float) -> Array:
     """`value` as an operand of `maximum` or `minimum`, which NumPy vectorises for arrays only."""
-    if isinstance(x, np.ndarray) and _WORTH_AN_ARRAY <= x.size <= CHUNK and x.flags.c_contiguous:
+    if (
+        isinstance(x, np.ndarray)
+        and _WORTH_AN_ARRAY <= x.size <= SHARED_CHUNK
+        and x.flags.c_contiguous
+    ):
         return _filled(value, x.dtype)[: x.size].reshape(x.shape)
     return value
 

@@ -7,6 +7,8 @@ from mindlayers.compat.chunks import each, row_runs
 from mindlayers.compat.kernel import Context, kernel
 from mindlayers.compat.rows import row_dots, row_sums, wide_row_dots
 
+_FOLDED_ROWS = 16
+
 
 @kernel
 def layer_norm(
@@ -20,6 +22,10 @@ def layer_norm(
     count, width = x.shape
     y = xp.empty(x.shape, x.dtype)
     mean, rstd = xp.zeros(count, x.dtype), xp.empty(count, x.dtype)
+    # NumPy pays for each row that it broadcasts over, so many short rows are taken as one.
+    fold = _FOLDED_ROWS if k.on_host and count >= _FOLDED_ROWS**2 and width else 1
+    if fold > 1:
+        weight, bias = (None if v is None else np.tile(v, fold) for v in (weight, bias))
 
     def fill(run: slice) -> None:
         rows, out = x[run], y[run]
@@ -28,10 +34,12 @@ def layer_norm(
             rows = xp.subtract(rows, mean[run, None], out=out)
         rstd[run] = 1 / xp.sqrt(wide_row_dots(k, rows, rows) / width + eps)
         xp.multiply(rows, rstd[run, None], out=out)
-        if weight is not None:
-            out *= weight
-        if bias is not None:
-            out += bias
+        folded = len(out) // fold * fold
+        for block in out[:folded].reshape(folded // fold, fold * width), out[folded:]:
+            if weight is not None and block.size:
+                block *= weight[: block.shape[1]]
+            if bias is not None and block.size:
+                block += bias[: block.shape[1]]
 
     each(k, fill, row_runs(k, count, width))
     return y, mean, rstd

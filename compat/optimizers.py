@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from mindlayers._dtypes import HALVES, Array
-from mindlayers.compat.chunks import CHUNK, TILE, runs
+from mindlayers.compat.chunks import CHUNK, SHARED_CHUNK, runs
 from mindlayers.compat.kernel import Context, exact_kernel, widen
 from mindlayers.compat.rounding import convert
 from mindlayers.compat.threads import available_threads, run_parallel
@@ -171,7 +171,7 @@ def apply_updates(
     gain = 1.0 if factor is None else factor.item()
     # Threads need long pieces, or they spend their time handing over the interpreter.
     in_threads = available_threads() > 1 and sum(w.size for w in weights) >= _WORTH_THREADS
-    length = TILE if in_threads else CHUNK
+    length = 2 * SHARED_CHUNK if in_threads else CHUNK
     pieces = []
     for weight, gradient, state, counter, dtype in tensors:
         counter += 1

@@ -183,3 +183,10 @@ def train(layer, x):
 def test_bad_input_is_named(call, message):
     with pytest.raises(ml.MindLayersError, match=message):
         call()
+
+
+@pytest.mark.parametrize("rows", [255, 256, 300])
+def test_layer_norm_on_many_short_rows(rows):
+    x, weight, bias = (np.random.RandomState(0).randn(*s) for s in [(rows, 5), (5,), (5,)])
+    expected = torch.layer_norm(torch.tensor(x), (5,), torch.tensor(weight), torch.tensor(bias))
+    np.testing.assert_allclose(ops.layer_norm(x, 5, weight, bias).numpy(), expected, atol=1e-12)
