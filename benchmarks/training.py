@@ -90,11 +90,11 @@ def memory() -> Rows:
     ]
 
 
-def one_rank() -> None:
+def one_rank(batch: int = BATCH) -> None:
     """Print the seconds that a step takes in this job."""
     x, y = random_data(40 * BATCH, 1, 28, 28)
     trainer = training.Trainer(_fashion_mnist.network(), L.CrossEntropyLoss(), training.AdamW())
-    trainer.fit(x, y, batch_size=BATCH, max_steps=5, distributed=True, progress=False)
+    trainer.fit(x, y, batch_size=batch, max_steps=5, distributed=True, progress=False)
     start = time.perf_counter()
     trainer.fit(x, y, max_steps=35, distributed=True, progress=False)
     if training.rank() == 0:
@@ -105,17 +105,26 @@ def ranks() -> Rows:
     search = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
     launcher = shutil.which("mpiexec", path=search) or sys.exit("mpiexec is not installed")
 
-    def step_time(count: int) -> float:
-        job = [sys.executable, "-c", "from benchmarks.training import one_rank; one_rank()"]
+    def step_time(count: int, jobs: int = 1) -> float:
+        script = f"from benchmarks.training import one_rank; one_rank({BATCH // jobs})"
+        command = [launcher, "-n", str(count), sys.executable, "-c", script]
         environment = os.environ | {"OMP_NUM_THREADS": "1"}
-        return float(subprocess.check_output([launcher, "-n", str(count), *job], env=environment))
+        running = [
+            subprocess.Popen(command, env=environment, stdout=subprocess.PIPE) for _ in range(jobs)
+        ]
+        return max(float(job.communicate()[0]) for job in running)
 
-    rounds = [(step_time(1), step_time(2)) for _ in range(5)]
-    gain = statistics.median(one / two for one, two in rounds)
+    rounds = [(step_time(1), step_time(2), step_time(1, jobs=2)) for _ in range(7)]
+    gain = statistics.median(one / two for one, two, _ in rounds)
     yield [
         "Throughput of two single-threaded ranks over one, Fashion-MNIST network, batch 128",
-        f"{BATCH / statistics.median(two for _, two in rounds):,.0f} images a second",
+        f"{BATCH / statistics.median(two for _, two, _ in rounds):,.0f} images a second",
         f"{gain:.2f} ({'target' if gain >= 1.6 else 'MISSES'} 1.6 or more)",
+    ]
+    yield [
+        "The machine's ceiling: two unconnected jobs at once, with half the batch each",
+        f"{BATCH / statistics.median(apart for *_, apart in rounds):,.0f} images a second",
+        f"{statistics.median(one / apart for one, _, apart in rounds):.2f}",
     ]
 
 

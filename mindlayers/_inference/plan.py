@@ -1,5 +1,6 @@
 """A model compiled for one set of input shapes."""
 
+import math
 from collections.abc import Callable, Hashable, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from mindlayers._inference.draft import Draft
 from mindlayers._inference.epilogues import fuse_epilogues
 from mindlayers._inference.lowering import lower
 
+_TINY = 512  # elements in the largest value
 _HOST_PASSES = fold_constants, fold_affine, fuse_epilogues
 _GPU_PASSES = fold_constants, fold_affine, upload_inputs_once, split_biases, fuse_chains
 
@@ -40,6 +42,8 @@ class Plan:
                 rewrite(draft)
             runs = [lower(draft, call) for call in draft.calls]
         self._kept = draft.kept
+        # BLAS starts no threads for such products, so it need not be told how many it may use.
+        self.tiny = all(s.shape is not None and math.prod(s.shape) <= _TINY for s in draft.specs)
         self._blank: list[Any] = [None] * (len(draft.specs) - draft.inputs)
         self.structure = map_leaves(lambda leaf: self._as_value(leaf, draft.inputs), draft.outputs)
         self._outputs = [leaf.index for leaf in leaves(self.structure) if isinstance(leaf, Value)]

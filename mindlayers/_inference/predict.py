@@ -28,8 +28,7 @@ def predict(layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:
             schedule, inputs = _schedule_for(layer, args, kwargs)
             if schedule is not None:
-                with limited_blas():
-                    outputs = _run(schedule, inputs)
+                outputs = _run(schedule, inputs)
                 if type(schedule.structure) is Value:
                     return outputs[0]
                 found = iter(outputs)

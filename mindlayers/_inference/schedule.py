@@ -12,7 +12,7 @@ from mindlayers._core.program import Trace
 from mindlayers._core.structure import leaves
 from mindlayers._dtypes import IN_MEMORY, Array
 from mindlayers._inference.plan import Plan
-from mindlayers.compat.threads import run_parallel, split_evenly
+from mindlayers.compat.threads import limited_blas, run_parallel, split_evenly
 
 _MIB = 1 << 20
 # A part's largest activation is about as big as the weights, whose reading it has to pay for,
@@ -41,7 +41,10 @@ class Whole:
         self.plan, self.structure = plan, plan.structure
 
     def __call__(self, inputs: Sequence[Array]) -> list[Array]:
-        return list(map(_owned, self.plan(inputs), self.plan.fresh))
+        if self.plan.tiny:
+            return list(map(_owned, self.plan(inputs), self.plan.fresh))
+        with limited_blas():
+            return list(map(_owned, self.plan(inputs), self.plan.fresh))
 
 
 def _owned(array: Array, fresh: bool) -> Array:
@@ -87,7 +90,8 @@ class InParts:
                 whole[(*(slice(None),) * axis, place)] = to_host(result)
 
         if self.in_threads:
-            run_parallel(run, self.parts)
+            with limited_blas():
+                run_parallel(run, self.parts)
         else:
             for part in self.parts:
                 run(part)

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import torch
 
 import mindlayers as ml
 from mindlayers import layers as L
