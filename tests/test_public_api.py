@@ -40,7 +40,8 @@ def describe(path, item):
 def options_of(command):
     commands = next(action for action in _parser(command)._actions if action.choices)
     for action in commands.choices[command]._actions:
-        yield f"$ mindlayers {command} {' '.join(action.option_strings) or action.metavar or action.dest}"
+        spelling = " ".join(action.option_strings) or action.metavar or action.dest
+        yield f"$ mindlayers {command} {spelling}"
 
 
 def interface():
