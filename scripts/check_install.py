@@ -28,7 +28,8 @@ def files_to_ship() -> set[str]:
 
 def requirement(route: str, folder: Path) -> str:
     if route == "git":
-        return f"mindlayers[demo] @ git+{ROOT.as_uri()}"
+        # Older pip refuses a named requirement whose URL has no host.
+        return f"mindlayers[demo] @ git+{ROOT.as_uri().replace('://', '://localhost', 1)}"
     # The wheel is built from the sdist, so a file that either lacks is noticed.
     subprocess.run([sys.executable, "-m", "build", "--quiet", "--outdir", folder, ROOT], check=True)
     (wheel,), (sdist,) = folder.glob("*.whl"), folder.glob("*.tar.gz")
