@@ -57,6 +57,8 @@ class SlotTable:
 
     def __init__(self) -> None:
         self._tensors: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        # Loaded tensors outside any layer: nothing else holds them until the user asks for them.
+        self._unowned: list[Tensor] = []
 
     def of(self, tensor: Tensor) -> Slots:
         attachments = _attachments(tensor)
@@ -83,6 +85,8 @@ class SlotTable:
             tensor = record.get("of")
             if tensor is None or tensor.dtype not in FLOATS or tensor._key in self._tensors:
                 raise SettingError(f"tensors.{number}: expected 'of' to be a new tensor of floats")
+            if not isinstance(tensor, Parameter) or not tensor._has_owner():
+                self._unowned.append(tensor)
             slots = self.of(tensor)
             for name, value in record.items():
                 if name != "of":

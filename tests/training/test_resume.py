@@ -1,3 +1,4 @@
+import gc
 import io
 import json
 import signal
@@ -119,14 +120,16 @@ def test_the_trainer_is_the_plain_loop():
     assert model.equals(trainer.model)
 
 
-def test_tied_weights_and_optimised_inputs_keep_their_state():
+@pytest.mark.parametrize("kind", [ml.Tensor, ml.Parameter])
+def test_tied_weights_and_optimised_inputs_keep_their_state(kind):
     first = L.Linear(2, 2)
-    model, x = ml.Sequential([first, L.Linear(2, 2, weight=first.weight)]), ml.Tensor([[1.0, 2.0]])
+    model, x = ml.Sequential([first, L.Linear(2, 2, weight=first.weight)]), kind([[1.0, 2.0]])
     adam, file = T.Adam(0.1), io.BytesIO()
     adam.minimize(lambda: (model(x) ** 2).sum(), [model, x])
     T.save(file, model, adam)
     file.seek(0)
     twin, twin_adam = T.load(file)
+    gc.collect()  # only the optimiser holds the loaded input
     twin_x = twin_adam.parameters()[-1]
     adam.minimize(lambda: (model(x) ** 2).sum(), [model, x])
     twin_adam.minimize(lambda: (twin(twin_x) ** 2).sum(), [twin, twin_x])
