@@ -14,7 +14,8 @@ LAYER_TYPES: dict[str, type[Layer]] = {}
 
 
 def is_built_in(cls: type) -> bool:
-    return cls.__module__.startswith("mindlayers.")
+    # An example in a docstring lives in our module, but has a user's dotted type.
+    return cls.__module__.startswith("mindlayers.") and "." not in (vars(cls).get("_type") or "")
 
 
 def register(cls: type[Layer], name: str) -> None:
