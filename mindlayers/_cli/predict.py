@@ -1,7 +1,6 @@
 """`mindlayers predict`: run a model on files, a batch at a time."""
 
 import argparse
-import os
 import sys
 from functools import partial
 from pathlib import Path
@@ -11,6 +10,7 @@ import numpy as np
 
 import mindlayers as ml
 from mindlayers._cli import results
+from mindlayers._cli._paths import check_not_an_input
 from mindlayers._cli.samples import Pictures, entry_of, read_inputs
 from mindlayers._cli.tables import TableOptions
 from mindlayers._core.structure import map_leaves, named_leaves
@@ -93,8 +93,7 @@ def _check_output(path: str, read: list[str]) -> None:
         raise ml.SettingError(f"{path}: expected a name that ends in {', '.join(results.SUFFIXES)}")
     if not Path(path).absolute().parent.is_dir():
         raise ml.SettingError(f"{path}: its folder does not exist")
-    if os.path.exists(path) and any(os.path.exists(p) and os.path.samefile(path, p) for p in read):
-        raise ml.SettingError(f"{path}: writing there would replace one of the inputs")
+    check_not_an_input(path, read)
 
 
 def _in_batches(

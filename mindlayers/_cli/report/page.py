@@ -9,6 +9,7 @@ from typing import Any
 
 from mindlayers import __version__
 from mindlayers._cli._output import brief, byte_size
+from mindlayers._cli._paths import check_not_an_input
 from mindlayers._cli.report import changes
 from mindlayers._cli.report.curves import charts, history
 from mindlayers._cli.report.drawing import Drawing
@@ -40,8 +41,7 @@ def check_destination(path: str, *documents: Document) -> None:
         for document in documents
         if document.sidecar_name
     ]
-    if os.path.exists(path) and any(os.path.exists(p) and os.path.samefile(path, p) for p in read):
-        raise SettingError(f"{path}: writing there would replace one of the inputs")
+    check_not_an_input(path, read)
     # `diff --html a.json b.json c.json` is an easy slip, and would destroy a model.
     if path.lower().endswith((".json", ".gz", ".safetensors")):
         raise SettingError(f"{path}: expected a name for the page, such as report.html")
