@@ -1,0 +1,43 @@
+"""Why a `forward` failed, where its inputs are to blame. A call that works pays nothing."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from mindlayers._core.tensor import Tensor
+from mindlayers._errors import InputError
+from mindlayers.serialization.field_types import show
+
+
+class _CallError(InputError, TypeError):
+    """Inputs that do not fit the signature of `forward`."""
+
+
+def check_call(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Refuse inputs that `forward` has no place for, and non-arrays where it names `Tensor`."""
+    signature = _signature(forward)
+    try:
+        given = signature.bind(*args, **kwargs).arguments
+    except TypeError as error:
+        expected = ", ".join(signature.parameters)
+        raise _CallError(
+            f"expected the inputs ({expected}), found {len(args) + len(kwargs)}: {error}"
+        ) from None
+    for name, value in given.items():
+        parameter = signature.parameters[name]
+        wanted = parameter.annotation
+        one = parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+        if one and wanted in (Tensor, Tensor | None) and not isinstance(value, wanted):
+            raise _CallError(f"expected an array as {name}, found {describe_input(value)}")
+
+
+def _signature(forward: Callable[..., Any]) -> inspect.Signature:
+    try:
+        return inspect.signature(forward, eval_str=True)
+    except Exception:  # an annotation that only a type checker can resolve
+        return inspect.signature(forward)
+
+
+def describe_input(value: object) -> str:
+    """A container by its kind, as the arrays in it have become tensors."""
+    return f"a {type(value).__name__}" if isinstance(value, tuple | list | dict) else show(value)
