@@ -1,6 +1,7 @@
 """What the rest of mindlayers asks of a device. The base class is the NumPy back end."""
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -73,7 +74,10 @@ class Backend:
     def unless_faulted(self, new: Array, old: Array) -> Array:
         """`new`, or `old` if a bad index awaits its error."""
         flag = self.fault_flag()
-        return new if flag is None else self.xp.where(flag[0], self.adopt(old), new)
+        if flag is None:
+            return new
+        with self.explaining_out_of_memory():
+            return self.xp.where(flag[0], self.adopt(old), new)
 
     def check_indices(
         self, indices: Array, allowed: IndexRange, locate: Locate | None = None
@@ -93,6 +97,20 @@ class Backend:
     def explain_out_of_memory(self, error: MemoryError) -> BaseException:
         """The exception to raise for an allocation that failed inside an op."""
         return error
+
+    def raise_if_out_of_memory(self, error: Exception) -> None:
+        """Call this with any error from work on the device: a GPU has several ways to say so."""
+        if isinstance(error, MemoryError):
+            raise error
+
+    @contextmanager
+    def explaining_out_of_memory(self) -> Iterator[None]:
+        """`raise_if_out_of_memory` for a block, where a microsecond does not matter."""
+        try:
+            yield
+        except Exception as error:
+            self.raise_if_out_of_memory(error)
+            raise
 
     def trim_memory(self) -> None:
         """Hand cached blocks back to the device."""

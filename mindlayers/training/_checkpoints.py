@@ -42,8 +42,8 @@ def read_run(path: File, verify: bool, finish: Callable[[Layer, Optimizer, Recor
         optimizer = Optimizer._from_record(section["optimizer"], f"{SECTION}.optimizer")
         return finish(model, optimizer, section)
     except FormatError as error:
-        name = os.fspath(path) if isinstance(path, str | os.PathLike) else "the checkpoint"
-        raise FormatError(f"cannot resume from {name!r}: {error}") from None
+        name = repr(os.fspath(path)) if isinstance(path, str | os.PathLike) else "the checkpoint"
+        raise FormatError(f"cannot resume from {name}: {error}") from None
 
 
 def save(path: File, model: Layer, optimizer: Optimizer, *, durable: bool = True) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 from mindlayers._backends import current_backend, to_host
 from mindlayers._core import walk
 from mindlayers._core.layer import Layer
+from mindlayers._core.parameter import Parameter
 from mindlayers._core.random import NoiseStream
 from mindlayers._core.structure import leaves
 from mindlayers._core.tensor import Tensor
@@ -37,9 +38,9 @@ def is_finite(tensor: Tensor) -> bool:
     )
 
 
-def weights_not_finite(layer: Layer) -> list[str]:
+def weights_not_finite(layer: Layer) -> dict[str, Parameter]:
     named = layer.named_parameters().items()
-    return [name for name, weight in named if weight.trainable and not is_finite(weight)]
+    return {name: weight for name, weight in named if weight.trainable and not is_finite(weight)}
 
 
 def find_cause(
@@ -58,7 +59,7 @@ def find_cause(
         place = f" at {path!r}" if path else ""
         finding = f"the first layer whose output is not finite is {layer._describe()}{place}"
         if weights := weights_not_finite(layer):
-            finding += f", whose {weights[0]!r} is not finite"
+            finding += f", whose {next(iter(weights))!r} is not finite"
     else:
         finding = f"the first output that is not finite is that of the loss, {loss._describe()}"
     for name, column in zip(samples.names, columns):

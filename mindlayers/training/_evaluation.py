@@ -1,19 +1,23 @@
 """Running a model over a whole data set, in batches and over ranks."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
 from mindlayers._backends import current_backend, to_host
 from mindlayers._core.layer import Layer
 from mindlayers._core.structure import leaves, map_leaves
+from mindlayers._dtypes import Array
 from mindlayers._errors import InputError
+from mindlayers.compat.threads import limited_blas
 from mindlayers.serialization.fields import Size
 from mindlayers.training._configured import checked_argument
 from mindlayers.training._ranks import Ranks, ranks_for
-from mindlayers.training._samples import Samples, apply, unlabelled
+from mindlayers.training._samples import Samples, apply, labelled, unlabelled
 from mindlayers.training._scores import Scorer
+
+T = TypeVar("T")
 
 
 def total_scores(
@@ -29,8 +33,21 @@ def total_scores(
     return list(to_host(totals).tolist())
 
 
+def evaluate(
+    model: Layer, scorer: Scorer, x: Any, y: Any, batch_size: int, distributed: bool
+) -> dict[str, float]:
+    ranks = ranks_for(distributed)
+
+    def own_part() -> tuple[int, list[float]]:
+        samples, size = labelled(x, y), checked_argument("batch_size", batch_size, Size)
+        with limited_blas(), current_backend().explaining_out_of_memory():
+            return samples.size, total_scores(model, scorer, samples, size, ranks)
+
+    return scorer.means([sum(column) for column in zip(*_parts(ranks, "evaluate", own_part))])
+
+
 def predict(model: Layer, x: Any, *, batch_size: int = 256, distributed: bool = False) -> Any:
-    """`model.predict` in batches, for inputs in any form that `Trainer.fit` takes.
+    """`model.predict` in batches, for any `x` that `Trainer.fit` takes beside a `y`.
 
     With `distributed=True` each MPI rank runs a part of the rows, and every rank gets them all, in
     order.
@@ -47,12 +64,30 @@ def predict(model: Layer, x: Any, *, batch_size: int = 256, distributed: bool = 
         own = ranks.share(samples.size)
         return samples.size, list(_outputs(model, samples, own, size))
 
-    sizes, parts = zip(*ranks.together("predict", own_part))
-    if len(set(sizes)) > 1:
-        raise InputError(f"expected the same inputs on every rank, found {sizes} rows")
-    outputs = [output for part in parts for output in part]
-    joined = (np.concatenate(arrays) for arrays in zip(*map(leaves, outputs)))
+    outputs = [output for part in _parts(ranks, "predict", own_part) for output in part]
+    joined = map(_joined, zip(*map(leaves, outputs)))
     return map_leaves(lambda _: next(joined), outputs[0])
+
+
+def _parts(ranks: Ranks, purpose: str, own_part: Callable[[], tuple[int, T]]) -> list[T]:
+    """Each rank's result. `own_part` also gives the size of the data, which must be one size."""
+    sizes, parts = zip(*ranks.together(purpose, own_part))
+    if len(set(sizes)) > 1:
+        raise InputError(
+            f"expected the same data on every rank, found {sizes} rows. "
+            "Each rank is given all of it, and takes its own part"
+        )
+    return list(parts)
+
+
+def _joined(batches: Sequence[Array]) -> Array:
+    for batch in batches:
+        if batch.shape[1:] != batches[0].shape[1:]:
+            raise InputError(
+                f"expected every batch to give rows of shape {batches[0].shape[1:]} like the "
+                f"first, found {batch.shape[1:]}"
+            )
+    return np.concatenate(batches)
 
 
 def _outputs(model: Layer, samples: Samples, own: slice, batch_size: int) -> Iterator[Any]:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from mindlayers._backends import current_backend
+from mindlayers._core.parameter import Parameter
 from mindlayers._core.random import NoiseStream
 from mindlayers._dtypes import Array
 from mindlayers._errors import InputError
@@ -55,13 +56,12 @@ class Fit:
     def run(self) -> None:
         self._stepper = Stepper(self.trainer, self.scorer, self.samples, self.ranks)
         # A weight may be infinite by design, as a forbidden transition is.
-        model = self.trainer.model
-        self._excused = {n for n in weights_not_finite(model) if not np.isnan(model[n]).any()}
+        self._excused = {name for name, w in self._not_finite().items() if not np.isnan(w).any()}
         self._saved_at: int | None = None
         self._stopped = False
         with self.signals, self.ranks.in_lockstep(), limited_blas():
             try:
-                with self._explaining():
+                with self._explaining(), current_backend().explaining_out_of_memory():
                     while not self._stopped and (self._epoch_is_full() or not self._finished()):
                         self._run_epoch()
                     self._save()
@@ -159,14 +159,22 @@ class Fit:
         self._stepper.settle()
         if self._saved_at == trainer._step:
             return
-        bad = [name for name in weights_not_finite(trainer.model) if name not in self._excused]
-        if bad:
-            finding = f"the loss was finite, but {bad[0]!r} is not finite after the update"
+        if bad := [name for name in self._not_finite() if name not in self._excused]:
+            finding = f"the loss was finite, but {bad[0]} is not finite after the update"
             raise diverged(trainer._step, finding + self._remedy())
         if self.checkpoint is not None:
             if self.ranks.rank == 0:
                 trainer._write(self.checkpoint, durable=True)
             self._saved_at = trainer._step
+
+    def _not_finite(self) -> dict[str, Parameter]:
+        """The weights that are not finite, by what an error calls them."""
+        owners = {"": self.trainer.model, "the loss's ": self.trainer.loss}
+        return {
+            f"{whose}{name!r}": weight
+            for whose, layer in owners.items()
+            for name, weight in weights_not_finite(layer).items()
+        }
 
     def _remedy(self) -> str:
         if self.checkpoint is None or self._saved_at is None:

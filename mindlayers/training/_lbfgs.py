@@ -124,19 +124,22 @@ class LBFGS(Optimizer, type="LBFGS"):
     def _minimize(self, evaluate: Callable[[], Outcome]) -> Tensor:
         self._refuse_open_tape()
         problem = _Problem(self, evaluate)
-        if problem.tensors:
+        if any(tensor.size for tensor in problem.tensors):
             self._adopt(problem.tensors)
-            start, history, last = problem.position(), list(self._history), self._last
-            try:
-                with np.errstate(all="ignore"):
-                    self._iterate(problem)
-            except BaseException:
-                problem.move_to(start)
-                self._history, self._last = history, last
-                raise
+            with problem.backend.explaining_out_of_memory(), np.errstate(all="ignore"):
+                self._iterate_or_undo(problem)
         self._steps += 1
         self._updates += 1
         return problem.first.loss
+
+    def _iterate_or_undo(self, problem: _Problem) -> None:
+        start, history, last = problem.position(), list(self._history), self._last
+        try:
+            self._iterate(problem)
+        except BaseException:
+            problem.move_to(start)
+            self._history, self._last = history, last
+            raise
 
     def _adopt(self, tensors: list[Tensor]) -> None:
         """The history describes one list of tensors, so another list starts it afresh."""

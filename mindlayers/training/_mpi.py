@@ -7,6 +7,7 @@ one that nobody catches, aborts the job.
 
 import atexit
 import os
+import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -32,7 +33,7 @@ _EXIT = "has exited"
 _ROLL_CALL = -1  # in place of a step, in the first rank's notices
 
 
-def mpi() -> Any:
+def _library() -> Any:
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
@@ -40,12 +41,17 @@ def mpi() -> Any:
             f"distributed work needs mpi4py and an MPI library ({str(error).splitlines()[0]}): "
             "pip install 'mindlayers[mpi]' mpich"
         ) from error
+    if not MPI.Is_initialized() or MPI.Is_finalized():  # any other call would kill the process
+        raise DeviceError(
+            "expected MPI to be running, found it finalized or not yet initialized: "
+            "with mpi4py.rc.initialize = False, call MPI.Init() first"
+        )
     return MPI
 
 
 @cache
 def world() -> Ranks:
-    count = mpi().COMM_WORLD.size
+    count = _library().COMM_WORLD.size
     if count == 1 and launched_count() > 1:
         raise DeviceError(
             f"mpiexec started {launched_count()} ranks, but MPI sees 1: "
@@ -58,17 +64,28 @@ class _World(Ranks):
     def __init__(self) -> None:
         from mpi4py.util import pkl5
 
-        self._mpi = library = mpi()
+        self._mpi = library = _library()
         abort_on_uncaught_errors()
         self._comm = library.COMM_WORLD.Dup()  # apart from the user's own messages
         self._objects = pkl5.Intracomm(self._comm)  # carries results of over 2 GB
         self.rank, self.count = self._comm.rank, self._comm.size
         self._machine = self._comm.Split_type(library.COMM_TYPE_SHARED)
+        self._cores_each = self._count_cores_each()
         self._notices: list[Any] = []
         self._roll_call_heard = False
         self._placed_on: object = None
         self._nccl: Any = None
-        atexit.register(self._leave)
+        # `python -m mpi4py` aborts the job when a rank exits with an error, but only after Python's
+        # exit hooks, so this one must not wait for ranks that may be in the user's own MPI calls.
+        if "mpi4py.run" not in sys.modules:
+            atexit.register(self._leave)
+
+    def _count_cores_each(self) -> int:
+        """An even share of the cores that this machine's ranks may use between them."""
+        own = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()
+        cores = len(set().union(*self._machine.allgather(own))) or os.cpu_count() or 1
+        quota = threads.container_quota("/sys/fs/cgroup") or cores
+        return int(max(1, min(cores, quota) // self._machine.size))
 
     def together(self, purpose: str, work: Callable[[], T]) -> list[T]:
         for rank, other in enumerate(self._roll_call(f"called {purpose}")):
@@ -101,8 +118,7 @@ class _World(Ranks):
     def in_lockstep(self) -> Iterator[None]:
         # Ranks that each used all of a machine's cores would only hold one another up.
         chosen = threads._chosen
-        fair = max(1, (os.cpu_count() or 1) // self._machine.size)
-        threads.set_threads(chosen or min(threads.get_threads(), fair))
+        threads.set_threads(chosen or min(threads.get_threads(), self._cores_each))
         try:
             with threads.limited_blas():
                 yield

@@ -62,9 +62,10 @@ def ranks_for(distributed: bool) -> Ranks:
 
 
 def rank() -> int:
-    """This process's number in its MPI job, from 0. Outside a job it is 0."""
+    """This process's number in its MPI job, from 0. Outside a job it is 0.
+
+    Unless a distributed call came before, this joins the job, so every rank must then call it.
+    """
     if launched_count() == 1 and "mpi4py.MPI" not in sys.modules and "PMIX_RANK" not in os.environ:
         return 0
-    from mindlayers.training._mpi import mpi
-
-    return int(mpi().COMM_WORLD.rank)
+    return ranks_for(distributed=True).rank

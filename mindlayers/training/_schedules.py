@@ -133,7 +133,7 @@ class PlateauSchedule(Schedule, type="PlateauSchedule"):
 def improves(score: float, best: float | None, margin: float, mode: str, name: str | None) -> bool:
     """Whether `score` beats `best`. In mode "auto", an accuracy should rise and all else fall."""
     if best is None:
-        return not math.isnan(score)
+        return math.isfinite(score)
     rising = mode == "max" or (mode == "auto" and "accuracy" in (name or ""))
     return score > best + margin if rising else score < best - margin
 

@@ -142,5 +142,7 @@ def _accuracy(
     classes = xp.arange(scores.shape[1]).reshape((-1,) + (1,) * (scores.ndim - 2))
     labels = labels[:, None]
     own = xp.where(classes == labels, scores, -np.inf).max(axis=1, keepdims=True)
-    ahead = ((scores > own) | ((scores == own) & (classes < labels))).sum(axis=1, keepdims=True)
+    # Counting those behind makes a score that is NaN a miss. Of equal ones the first is ahead.
+    behind = (scores < own) | ((scores == own) & (classes >= labels))
+    ahead = scores.shape[1] - behind.sum(axis=1, keepdims=True)
     return ((ahead < top) & (labels >= 0)).sum(), counted

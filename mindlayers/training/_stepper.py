@@ -78,7 +78,8 @@ class Stepper:
             [statistic._on(backend) for statistic in self._statistics],
         )
         searches = not isinstance(optimizer, Descent)  # only a line search uses the loss's value
-        at_once = backend is HOST or searches
+        # Only the built-in step heeds the device's flag, so any other waits to see a finite loss.
+        at_once = backend is HOST or type(optimizer).step is not Descent.step
         firsts: list[Array] = []
 
         def evaluate() -> Outcome:

@@ -6,7 +6,7 @@ import copy
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY
-from typing import Any, Literal
+from typing import Any, Literal, final
 
 import numpy as np
 
@@ -20,7 +20,7 @@ from mindlayers.training import _admission
 from mindlayers.training._callback import Callback
 from mindlayers.training._checkpoints import SECTION, File, Seed, read_run, write_run
 from mindlayers.training._configured import Configured, Rate, Record, checked_argument
-from mindlayers.training._evaluation import total_scores
+from mindlayers.training._evaluation import evaluate
 from mindlayers.training._fit import Fit
 from mindlayers.training._optimizer import Optimizer, tensors_in
 from mindlayers.training._order import Layout
@@ -31,6 +31,7 @@ from mindlayers.training._schedules import improves, monitored
 from mindlayers.training._scores import Metrics, Scorer
 
 
+@final
 class Trainer(Configured, Counted, type="Trainer"):
     """Trains `model` to lower `loss(model(x), y)`. A saved trainer resumes bit for bit.
 
@@ -76,7 +77,7 @@ class Trainer(Configured, Counted, type="Trainer"):
     def _start(self) -> None:
         self._step = self._epoch = self._batch = self._waited = 0
         self._layout: tuple[int, int, bool, bool] | None = None
-        self._totals: list[float] = [0.0] * (2 + 2 * len(self.metrics))
+        self._totals: list[float] = [0.0] * (2 * len(Scorer(self.loss, self.metrics).names))
         self._history: list[dict[str, float]] = []
         self._best: tuple[str, float, int] | None = None  # the score's name, value and epoch
         self._best_weights: list[Tensor] = []
@@ -238,21 +239,15 @@ class Trainer(Configured, Counted, type="Trainer"):
         self, x: Any, y: Any = None, *, batch_size: int = 256, distributed: bool = False
     ) -> dict[str, float]:
         """The loss and the metrics on some data, without dropout or batch statistics."""
-        ranks, scorer = ranks_for(distributed), Scorer(self.loss, self.metrics)
-
-        def own_part() -> list[float]:
-            size = checked_argument("batch_size", batch_size, Size)
-            return total_scores(self.model, scorer, labelled(x, y), size, ranks)
-
-        return scorer.means([sum(column) for column in zip(*ranks.together("evaluate", own_part))])
+        return evaluate(self.model, Scorer(self.loss, self.metrics), x, y, batch_size, distributed)
 
     def _end_epoch(self, scores: dict[str, float]) -> None:
         self._epoch, self._batch, self._totals = self._epoch + 1, 0, [0.0] * len(self._totals)
-        position = {"epoch": self._epoch, "step": self._step, "lr": self.optimizer.current_lr}
-        self._history.append({**position, **scores})
         schedule = self.optimizer.schedule
         if schedule is not None and (plateau := schedule._plateau()):
             plateau.observe(scores[monitored(plateau.monitor, scores)])
+        position = {"epoch": self._epoch, "step": self._step, "lr": self.optimizer.current_lr}
+        self._history.append({**position, **scores})
         name = monitored(self.monitor, scores)
         best = self._best[1] if self._best is not None and self._best[0] == name else None
         if not improves(scores[name], best, self.min_delta, self.mode, name):
@@ -275,7 +270,7 @@ class Trainer(Configured, Counted, type="Trainer"):
 
     def _write(self, path: File, *, durable: bool) -> None:
         apart = ("model", "optimizer")
-        settings = {name: getattr(self, name) for name in Trainer._fields if name not in apart}
+        settings = {name: getattr(self, name) for name in self._fields if name not in apart}
         record = {"type": "Trainer", "settings": settings, "parts": {}, "state": self._state()}
         write_run(path, self.model, self.optimizer, {"trainer": record}, durable=durable)
 
@@ -291,7 +286,7 @@ class Trainer(Configured, Counted, type="Trainer"):
                 "expected a trainer's checkpoint, found that of a plain loop: use training.load"
             )
         given = {"model": model, "optimizer": optimizer}
-        return Trainer._from_record(section["trainer"], f"{SECTION}.trainer", given)
+        return cls._from_record(section["trainer"], f"{SECTION}.trainer", given)
 
     def _set_state(self, state: Record) -> None:
         shapes = [weight.shape for weight in state["best_weights"]]

@@ -12,6 +12,7 @@ import numpy as np
 import mindlayers as ml
 from mindlayers import layers as L
 from mindlayers import training as T
+from mindlayers.compat import threads
 from tests.training import runs
 
 
@@ -99,6 +100,11 @@ def everything():
         lambda: trainer.fit(x, y, epochs=9, callbacks=terminate, checkpoint="term.json", **shared)
     )
     found["unequal"] = _caught(lambda: runs.trainer().fit(*runs.data(43 + T.rank()), **shared))
+    own_rows = runs.data(20 + T.rank())
+    found["sharded"] = [
+        _caught(lambda: trainer.evaluate(*own_rows, distributed=True)),
+        _caught(lambda: T.predict(trainer.model, own_rows[0], distributed=True)),
+    ]
     found["one bad"] = _caught(lambda: runs.trainer().fit(x, y + 2 * (T.rank() == 1), **shared))
     x[15] = np.nan
     found["diverged"] = _caught(lambda: runs.trainer().fit(x, y, shuffle=False, **shared))
@@ -179,6 +185,31 @@ def exits_between_fits():
     if T.rank() == 1:
         sys.exit(3)
     trainer.fit(*runs.data(), distributed=True)
+
+
+def exits_once_it_knows_its_rank():
+    if T.rank() == 1:
+        sys.exit(3)
+    runs.trainer().fit(*runs.data(), distributed=True)
+
+
+def exits_while_the_other_waits_in_mpi():
+    from mpi4py import MPI
+
+    runs.trainer().fit(*runs.data(), distributed=True)
+    if T.rank() == 1:
+        sys.exit(3)
+    MPI.COMM_WORLD.Barrier()
+
+
+def on_four_cores_of_many():
+    """As a scheduler gives a job a part of a large machine."""
+    os.cpu_count, os.sched_getaffinity = lambda: 64, lambda _: {8, 9, 10, 11}
+    threads.container_quota, threads._default_threads = lambda _: None, lambda: 4
+    seen = []
+    note = _At(1, lambda _: seen.append(ml.get_threads()))
+    runs.trainer().fit(*runs.data(), callbacks=[note], distributed=True)
+    _report((seen, ml.get_threads()))
 
 
 def saves_without_the_first():

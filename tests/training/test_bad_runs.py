@@ -148,3 +148,16 @@ def test_weights_spoilt_by_a_nan_gradient_never_replace_the_checkpoint(tmp_path)
     with pytest.raises(T.DivergedError, match=r"step 2: .*'0\.weight' is not finite"):
         trainer.fit([[4.0], [0.0]], [[1.0], [1.0]], **settings)
     assert np.isfinite(runs.weights(ml.load(path))).all()
+
+
+def test_nor_do_the_losss_own(tmp_path):
+    class Rooted(ml.Layer, type="tests.RootedLoss"):
+        shift: ml.Parameter = ml.param((), init=0.0)
+
+        def forward(self, x, y):
+            return ml.ops.mse_loss(x, y) + ml.ops.sqrt(self.shift)
+
+    trainer = T.Trainer(L.Linear(5, 5), Rooted(), T.SGD())
+    with pytest.raises(T.DivergedError, match="step 1: .*the loss's 'shift' is not finite"):
+        trainer.fit(X, X, max_steps=1, checkpoint=tmp_path / "run.json")
+    assert not list(tmp_path.iterdir())

@@ -85,3 +85,8 @@ def test_an_error_in_the_objective_puts_the_weights_back():
     with pytest.raises(StopIteration):
         T.LBFGS().minimize(lambda: (next(calls), rosenbrock(x))[1], x)
     assert x.tolist() == [-1.2, 1.0]
+
+
+def test_a_tensor_without_values_needs_no_search():
+    x = ml.Tensor(np.zeros(0))
+    assert T.LBFGS().minimize(lambda: ops.sum(x * x) + 2, x).item() == 2

@@ -70,6 +70,7 @@ def test_one_rank_stops_them_all_at_the_same_step(job):
 def test_bad_input_is_raised_on_every_rank(job):
     for found in job[1]:
         assert "same number of rows" in found["unequal"]
+        assert all("same data on every rank" in message for message in found["sharded"])
         assert found["one bad"].startswith("InputError") and "from 0 to 2" in found["one bad"]
         assert "step 2" in found["diverged"] and "row 15 of x" in found["diverged"]
 
@@ -81,6 +82,7 @@ def test_bad_input_is_raised_on_every_rank(job):
         ("fails_before_fit", "rank 1 ends the job: OSError: the disk went away"),
         ("fails_before_mpi_starts", "OSError: the disk went away"),
         ("exits_between_fits", "but rank 1 has exited"),
+        ("exits_once_it_knows_its_rank", "but rank 1 has exited"),
         ("saves_without_the_first", "rank 0, which writes, did not"),
         ("is_killed", "signal 9"),
     ],
@@ -89,6 +91,30 @@ def test_a_failing_rank_ends_the_job(name, message, tmp_path):
     done = runs.under_mpi(["-m", "tests.training.ranks", name], tmp_path)
     said = done.stdout + done.stderr
     assert done.returncode != 0 and message in said and "TIMED OUT" not in said.upper()
+
+
+def test_mpi4pys_own_launcher_still_aborts_when_a_rank_exits(tmp_path):
+    arguments = ["-m", "mpi4py", "-m", "tests.training.ranks", "exits_while_the_other_waits_in_mpi"]
+    done = runs.under_mpi(arguments, tmp_path)
+    assert done.returncode != 0 and "TIMED OUT" not in (done.stdout + done.stderr).upper()
+    assert "Traceback" not in done.stderr
+
+
+def test_ranks_divide_the_cores_that_the_job_was_given(tmp_path):
+    done = runs.under_mpi(["-m", "tests.training.ranks", "on_four_cores_of_many"], tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert pickle.loads((tmp_path / "found_1.pickle").read_bytes()) == ([2], 4)
+
+
+def test_an_mpi_that_is_not_running_is_an_error_and_not_a_crash(tmp_path):
+    done = runs.in_new_process(
+        "import mpi4py\n"
+        "mpi4py.rc.initialize = False\n"
+        "try: trainer().fit(*data(), distributed=True)\n"
+        "except ml.DeviceError as error: print(error)",
+        tmp_path,
+    )
+    assert "call MPI.Init() first" in done.stdout, done.stderr
 
 
 def test_distributed_without_mpiexec_is_one_rank_and_without_mpi4py_says_so(tmp_path):

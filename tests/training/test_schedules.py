@@ -51,6 +51,17 @@ def test_plateau_matches_pytorch(mode):
     assert ours.factor(0) == 0.02
 
 
+@pytest.mark.parametrize("first", [np.inf, np.nan])
+def test_plateau_recovers_from_a_first_score_that_is_not_finite(first):
+    ours, peer = T.PlateauSchedule(0.5, patience=1), their_optimizer()
+    theirs = lr_scheduler.ReduceLROnPlateau(peer, factor=0.5, patience=1)
+    for score in first, 3.0, 2.0, 1.0, 1.0, 1.0:
+        ours.observe(score)
+        theirs.step(score)
+        assert 2 * ours.factor(0) == peer.param_groups[0]["lr"]
+    assert ours.factor(0) == 0.5
+
+
 def test_a_schedule_of_ones_own_is_saved_by_its_type(tmp_path):
     class Halving(T.Schedule, type="tests.Halving"):
         every: int

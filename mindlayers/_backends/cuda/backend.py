@@ -73,16 +73,15 @@ class CudaBackend(Backend):
             uploaded.set(array)
             # CUDA reads a pinned array in place and later, and nothing keeps this one alive.
             cupy.cuda.get_current_stream().synchronize()
-        except MemoryError as error:
-            raise self.explain_out_of_memory(error) from None
+        except Exception as error:
+            self.raise_if_out_of_memory(error)
+            raise
         return uploaded
 
     def prefetch(self, batches: Iterable[Batch]) -> Iterator[Batch]:
         self.select()
-        try:
+        with self.explaining_out_of_memory():
             yield from prefetch(batches)
-        except MemoryError as error:
-            raise self.explain_out_of_memory(error) from None
 
     def fuse(self, function: Callable[..., Any]) -> Callable[..., Any]:
         fused = Fused(function)
@@ -98,7 +97,8 @@ class CudaBackend(Backend):
         self, indices: Array, allowed: IndexRange, locate: Locate | None = None
     ) -> None:
         if isinstance(indices, cupy.ndarray):
-            faults.queue_check(self.adopt(indices), allowed, locate)
+            with self.explaining_out_of_memory():
+                faults.queue_check(self.adopt(indices), allowed, locate)
         else:
             super().check_indices(indices, allowed)
 
@@ -106,7 +106,15 @@ class CudaBackend(Backend):
         return faults.flag(self.index)
 
     def explain_out_of_memory(self, error: MemoryError) -> BaseException:
-        return memory.explained(error, self.index)
+        try:
+            self.raise_if_out_of_memory(error)
+        except MemoryError as explained:
+            return explained
+        return error
+
+    def raise_if_out_of_memory(self, error: Exception) -> None:
+        memory.raise_if_exhausted(error, self.index)
+        super().raise_if_out_of_memory(error)
 
     def trim_memory(self) -> None:
         forget_tables()
@@ -119,6 +127,7 @@ def download(array: Array) -> np.ndarray[Any, Any]:
     faults.raise_flagged(card)
     try:
         host: np.ndarray[Any, Any] = array.get()  # a strided array is first packed on the card
-    except MemoryError as error:
-        raise memory.explained(error, card) from None
+    except Exception as error:
+        memory.raise_if_exhausted(error, card)
+        raise
     return host

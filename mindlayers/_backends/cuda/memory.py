@@ -47,11 +47,14 @@ def with_room(queue: Callable[..., object], *arguments: Any) -> None:
         trim(card)
 
 
-def explained(error: MemoryError, card: int) -> BaseException:
-    if not isinstance(error, cupy.cuda.memory.OutOfMemoryError):
-        return error
-    error.__traceback__ = None  # its frames hold the arrays of the work that failed
-    return _out_of_memory(error, card)
+def raise_if_exhausted(error: Exception, card: int) -> None:
+    """Give the pool's error, and CUDA's own when CuPy loads one of its kernels, as ours."""
+    outside_pool = lacks_memory(error)
+    if outside_pool or isinstance(error, cupy.cuda.memory.OutOfMemoryError):
+        error.__traceback__ = None  # its frames hold the arrays of the work that failed
+        if outside_pool:
+            trim(card)  # or a smaller batch would fail in the same way
+        raise _out_of_memory(error, card) from None
 
 
 def _out_of_memory(error: Exception, card: int) -> OutOfMemoryError:

@@ -7,6 +7,7 @@ import cupy
 import numpy as np
 
 from mindlayers._backends.base import Batch
+from mindlayers._backends.cuda.probe import lacks_memory
 from mindlayers._dtypes import IN_MEMORY, Array
 
 _FLOATS = [dtype for dtype in IN_MEMORY.values() if dtype.kind == "f"]
@@ -64,7 +65,14 @@ class _Upload:
             self._done = stream.record(cupy.cuda.Event(disable_timing=True))
 
     def _send(self, source: Array, target: Array) -> None:
-        pinned = cupy.cuda.alloc_pinned_memory(source.nbytes)
+        try:
+            pinned = cupy.cuda.alloc_pinned_memory(source.nbytes)
+        except RuntimeError as error:
+            if not lacks_memory(error):
+                raise
+            target.set(source, self._stream)  # slower, but it needs no pinned memory
+            self._stream.synchronize()
+            return
         np.frombuffer(pinned, source.dtype, source.size).reshape(source.shape)[...] = source
         target.data.copy_from_host_async(pinned.ptr, source.nbytes, self._stream)
         # CuPy holds the pinned block until the event has passed.
