@@ -5,6 +5,7 @@ python3 scripts/run.py test [pytest options]
 """
 
 import os
+import shutil
 import subprocess
 import sys
 import venv
@@ -27,7 +28,12 @@ def install(extra: str) -> None:
         return
     print(f"Installing mindlayers[{extra}] into {ENVIRONMENT}", file=sys.stderr)
     if not PYTHON.exists():
-        venv.create(ENVIRONMENT, with_pip=True)
+        venv.create(ENVIRONMENT)
+    # A step of its own, so that it is tried again after Python's missing part has been installed.
+    has_pip = shutil.which("pip", path=PYTHON.parent)
+    add_pip = [str(PYTHON), "-m", "ensurepip", "--default-pip"]
+    if not has_pip and subprocess.call(add_pip, stdout=subprocess.DEVNULL):
+        sys.exit("Python could not set up pip. On Debian or Ubuntu: apt install python3-venv")
     pip = [str(PYTHON), "-m", "pip", "install", "--quiet", "--no-compile", "-e", f".[{extra}]"]
     if subprocess.call(pip, cwd=ROOT):
         sys.exit("The install failed; pip's message is above.")
