@@ -94,10 +94,6 @@ class Backend:
         if outside.any():
             raise allowed.error(int(values[outside].flat[0]))
 
-    def explain_out_of_memory(self, error: MemoryError) -> BaseException:
-        """The exception to raise for an allocation that failed inside an op."""
-        return error
-
     def raise_if_out_of_memory(self, error: Exception) -> None:
         """Call this with any error from work on the device: a GPU has several ways to say so."""
         if isinstance(error, MemoryError):

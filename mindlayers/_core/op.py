@@ -235,8 +235,9 @@ class Op:
                 else:
                     parts = zip(data, dtypes, strict=True)
                     result = tuple(Tensor._wrap(self.finish(k, a, name), name) for a, name in parts)
-        except MemoryError as error:
-            raise backend.explain_out_of_memory(error) from None
+        except Exception as error:
+            backend.raise_if_out_of_memory(error)
+            raise
         if tape is not None and slots is not None and backward is not None:
             several = not isinstance(dtypes, str)
             outputs = [Slot(t._key, t._shape, t._dtype) for t in (result if several else [result])]

@@ -158,8 +158,9 @@ class Tape:
                     source: Tensor._wrap(_finish(g, _slot(source), backend), source.dtype)
                     for source, g in zip(wanted, gradients)
                 }
-        except MemoryError as error:
-            raise backend.explain_out_of_memory(error) from None
+        except Exception as error:
+            backend.raise_if_out_of_memory(error)
+            raise
         finally:
             self._records.clear()
             self._weights.clear()

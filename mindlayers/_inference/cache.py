@@ -59,9 +59,8 @@ class Plans:
             if signature not in self.by_signature:
                 try:
                     schedule: Schedule | None = self._schedule(model, arguments, threads)
-                except MemoryError as error:
-                    raise self.backend.explain_out_of_memory(error) from None
                 except Exception as error:  # if the fault is real, the plain route raises it
+                    self.backend.raise_if_out_of_memory(error)
                     logging.getLogger("mindlayers").debug("predict runs without a plan: %s", error)
                     schedule = None
                 if len(self.by_signature) >= _MOST_PLANS:

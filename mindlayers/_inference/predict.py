@@ -46,8 +46,9 @@ def predict(layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 def _run(schedule: Schedule, inputs: list[Array]) -> list[Array]:
     try:
         return schedule(inputs)
-    except MemoryError as error:
-        raise current_backend().explain_out_of_memory(error) from None
+    except Exception as error:
+        current_backend().raise_if_out_of_memory(error)
+        raise
 
 
 def _op_by_op(layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

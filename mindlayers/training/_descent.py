@@ -41,6 +41,7 @@ class Descent(Optimizer):
         super()._start()
         self._held_steps, self._held_weight = 0, 0.0
         self._scaled = False
+        self._outcome: Outcome | None = None  # of the evaluation that `_minimize` is stepping by
 
     def _moments(self) -> dict[str, float]:
         """The names and first values of the arrays that the rule keeps, in the rule's order."""
@@ -61,11 +62,17 @@ class Descent(Optimizer):
 
         Frozen parameters are passed over. If anything in the mapping is wrong, nothing changes.
         """
-        self._step(gradients, 1.0, None)
+        if self._outcome is None:
+            self._step(gradients, 1.0, None)
+        else:
+            self._step(gradients, self._outcome.weight, self._outcome.halted)
 
     def _minimize(self, evaluate: Callable[[], Outcome]) -> Tensor:
-        outcome = evaluate()
-        self._step(outcome.gradients, outcome.weight, outcome.halted)
+        self._outcome = outcome = evaluate()
+        try:
+            self.step(outcome.gradients)  # which a subclass may have overridden
+        finally:
+            self._outcome = None
         return outcome.loss
 
     def _step(self, gradients: Gradients, weight: float, halted: Array | None) -> None:
@@ -86,8 +93,9 @@ class Descent(Optimizer):
                     self._update(pairs, 1.0, halted, backend)
                 else:
                     self._accumulate(pairs, weight, halted, backend)
-        except MemoryError as error:
-            raise backend.explain_out_of_memory(error) from None
+        except Exception as error:
+            backend.raise_if_out_of_memory(error)
+            raise
         self._steps += 1
         self._scaled = False
 
@@ -100,7 +108,7 @@ class Descent(Optimizer):
             if "accumulated" in (slots := self._slots.of(tensor)):
                 sums[tensor._key] = tensor, slots.like("accumulated", tensor, backend)
         for tensor, gradient in pairs:
-            self._slots.of(tensor)
+            self._slots.of(tensor)  # enters it in the table
             share = gradient * weight
             if halted is not None:
                 share = backend.xp.where(halted.reshape(()) != 0, share.dtype.type(0), share)

@@ -158,6 +158,6 @@ def test_nor_do_the_losss_own(tmp_path):
             return ml.ops.mse_loss(x, y) + ml.ops.sqrt(self.shift)
 
     trainer = T.Trainer(L.Linear(5, 5), Rooted(), T.SGD())
-    with pytest.raises(T.DivergedError, match="step 1: .*the loss's 'shift' is not finite"):
+    with pytest.raises(T.DivergedError, match=r"step 1: .*the loss's 'shift' is not finite"):
         trainer.fit(X, X, max_steps=1, checkpoint=tmp_path / "run.json")
     assert not list(tmp_path.iterdir())

@@ -131,6 +131,19 @@ def test_metrics(loss, metric, outputs, targets, expected):
     assert trainer.evaluate(outputs, targets, batch_size=2)["it"] == pytest.approx(expected)
 
 
+def test_a_score_that_is_nan_is_never_among_the_top():
+    trainer = T.Trainer(L.Identity(), L.NLLLoss(), T.SGD(), metrics=["top2_accuracy"])
+    outputs = [[np.nan] * 4, [0, 1, np.nan, 2], [1, 1, 1, 0], [1, 1, 1, 0]]
+    found = [trainer.evaluate([row], [n])["top2_accuracy"] for row, n in zip(outputs, [1, 2, 1, 2])]
+    assert found == [0, 0, 1, 0]
+
+
+def test_a_run_that_names_a_metric_twice_resumes(tmp_path):
+    trainer = runs.trainer(metrics=["accuracy", "accuracy"])
+    history = trainer.fit(*runs.data(), checkpoint=tmp_path / "run")
+    assert T.Trainer.load(tmp_path / "run").history == history
+
+
 def test_accumulated_uneven_batches_equal_one_large_batch():
     large, small = (
         runs.trainer(T.Adam(0.1, accumulate=n), runs.network(False, False)) for n in (1, 3)
@@ -178,7 +191,7 @@ def test_an_accuracy_is_monitored_upwards():
 def test_a_plateau_schedule_hears_of_each_epoch():
     schedule = T.WarmupSchedule(0, T.PlateauSchedule(0.5, 0, threshold=0.99))
     history = runs.trainer(T.SGD(0.1, schedule=schedule)).fit(*runs.data(), epochs=4)
-    assert [entry["lr"] for entry in history] == [0.1, 0.1, 0.05, 0.025]
+    assert [entry["lr"] for entry in history] == [0.1, 0.05, 0.025, 0.0125]
 
 
 def test_callbacks_and_periodic_checkpoints(tmp_path):
@@ -269,6 +282,8 @@ def test_predict_in_batches_keeps_order_and_structure():
     np.testing.assert_allclose(found["sum"], x.sum(1), atol=1e-6)
     with pytest.raises(ml.InputError, match="a row for each"):
         T.predict(ml.Graph(given, given.sum()), x)
+    with pytest.raises(ml.InputError, match=r"rows of shape \(1,\) like the first, found \(2,\)"):
+        T.predict(L.ReLU(), Rows(lambda row: np.ones(row + 1), 3), batch_size=1)
 
 
 def test_a_later_fit_keeps_the_way_of_batching():
@@ -293,6 +308,22 @@ def test_an_optimiser_of_the_users_own_trains_and_resumes(tmp_path):
     for trainer in own, sgd:
         trainer.fit(x, y, epochs=2)
     np.testing.assert_allclose(runs.weights(own.model), runs.weights(sgd.model), atol=1e-6)
+
+
+def test_a_step_that_a_subclass_overrides_is_the_one_taken():
+    class Doubling(T.SGD):
+        def step(self, gradients):
+            super().step({weight: 2 * gradient for weight, gradient in gradients.items()})
+
+    # The batches are uneven, so their weights have to reach the built-in step.
+    own, sgd = runs.trainer(Doubling(0.1, accumulate=2)), runs.trainer(T.SGD(0.2, accumulate=2))
+    for trainer in own, sgd:
+        trainer.fit(*runs.data(), epochs=2)
+    np.testing.assert_allclose(runs.weights(own.model), runs.weights(sgd.model), atol=1e-6)
+    assert own.optimizer.steps == 4
+    x = ml.Tensor(3.0)
+    Doubling(0.125).minimize(lambda: x * x, x)
+    assert x.item() == 1.5
 
 
 @pytest.mark.parametrize(

@@ -105,13 +105,6 @@ class CudaBackend(Backend):
     def fault_flag(self) -> Array | None:
         return faults.flag(self.index)
 
-    def explain_out_of_memory(self, error: MemoryError) -> BaseException:
-        try:
-            self.raise_if_out_of_memory(error)
-        except MemoryError as explained:
-            return explained
-        return error
-
     def raise_if_out_of_memory(self, error: Exception) -> None:
         memory.raise_if_exhausted(error, self.index)
         super().raise_if_out_of_memory(error)

@@ -8,6 +8,7 @@ import mindlayers as ml
 from mindlayers import layers as L
 from mindlayers._backends.cuda import blas, launch
 from tests.gpu.networks import attending, batch_for, convolutional, step, weights
+from tests.training import runs
 
 POOL = cupy.get_default_memory_pool()
 
@@ -113,6 +114,53 @@ def test_the_pool_makes_room_for_cublas_and_for_a_kernel(owner, name, kind, stat
     with pytest.raises(ml.DeviceError, match=r"GPU 0 is out of memory \(no room\)") as caught:
         model.predict(x)
     assert isinstance(caught.value, MemoryError)
+
+
+def no_room(*arguments, **keywords):
+    raise cupy.cuda.runtime.CUDARuntimeError(2)
+
+
+def fit(optimizer):
+    return runs.trainer(optimizer).fit(*runs.data(), batch_size=16)
+
+
+@pytest.mark.parametrize(
+    "name, use",
+    [
+        ("exp", lambda: ml.ops.exp(ml.Tensor([1.0]))),
+        ("cumsum", lambda: ml.Graph(x := ml.Input((3,)), ml.ops.cumsum(x, 0)).predict([1, 2, 3])),
+        ("ones", lambda: step(attending(), ml.training.SGD(), *batch_for(attending))),
+        ("sqrt", lambda: ml.training.SGD(clip_norm=1).step({ml.Parameter([1.0]): [1.0]})),
+        ("concatenate", lambda: ml.training.LBFGS().minimize((x := ml.Tensor(1.0)).sum, x)),
+        ("zeros", lambda: L.Embedding(4, 2)(ml.Tensor([1, 2]) + 1)),
+        ("stack", lambda: fit(ml.training.SGD())),
+        ("where", lambda: runs.trainer().evaluate(*runs.data())),
+    ],
+)
+def test_no_room_for_one_of_cupys_own_kernels_is_the_same_error(name, use, monkeypatch):
+    ml.current_device()
+    cupy.empty(1 << 24, np.uint8)
+    monkeypatch.setattr(cupy, name, no_room)
+    with pytest.raises(ml.DeviceError, match="GPU 0 is out of memory") as caught:
+        use()
+    assert isinstance(caught.value, MemoryError)
+    assert POOL.free_bytes() < 1 << 24  # so that the next attempt has room
+
+
+def test_another_of_cudas_errors_is_not_taken_for_that(monkeypatch):
+    def invalid(*arguments):
+        raise cupy.cuda.runtime.CUDARuntimeError(1)
+
+    ml.current_device()
+    monkeypatch.setattr(cupy, "stack", invalid)
+    with pytest.raises(cupy.cuda.runtime.CUDARuntimeError, match="invalid"):
+        fit(ml.training.SGD())
+
+
+def test_batches_arrive_without_pinned_memory(monkeypatch):
+    expected = fit(ml.training.SGD(0.1))
+    monkeypatch.setattr(cupy.cuda, "alloc_pinned_memory", no_room)
+    assert fit(ml.training.SGD(0.1)) == expected
 
 
 @pytest.mark.parametrize("first_step", [True, False])

@@ -81,6 +81,21 @@ def test_a_nan_found_late_winds_the_run_back_to_its_step():
     assert failing.model.equals(whole.model)
 
 
+def test_a_step_of_the_users_own_is_never_given_the_gradients_of_a_nan():
+    taken = []
+
+    class Noting(T.SGD):
+        def step(self, gradients):
+            taken.append(self.steps)
+            super().step(gradients)
+
+    x = X.copy()
+    x[17] = np.nan
+    with pytest.raises(T.DivergedError, match="step 3"):
+        runs.trainer(Noting()).fit(x, Y, batch_size=8, shuffle=False)
+    assert taken == [0, 1]
+
+
 def test_a_bad_index_made_on_the_card_winds_the_run_back_too():
     def trainer():
         ml.seed(0)
