@@ -14,6 +14,8 @@ from mindlayers._errors import MindLayersWarning
 P = ParamSpec("P")
 R = TypeVar("R")
 
+_HALF = np.dtype(np.float16)
+
 
 def _unchanged(array: Array) -> Array:
     return array
@@ -38,7 +40,7 @@ class Context:
 def widen(value: Any) -> Any:
     """A float16 array as float32; anything else as it is."""
     dtype = getattr(value, "dtype", None)
-    return value.astype(np.float32) if dtype is not None and dtype == np.float16 else value
+    return value.astype(np.float32) if dtype is not None and dtype == _HALF else value
 
 
 def exact_kernel(

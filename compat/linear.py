@@ -29,5 +29,6 @@ def sum_over(k: Context, x: Array, axes: tuple[int, ...]) -> Array:
     # NumPy adds float32 rows one by one, which drifts. BLAS is quicker, and is safe on a block.
     rows = math.prod(x.shape[: len(axes)])
     if axes == tuple(range(len(axes))) and 0 < rows <= _BLOCK_ROWS and x.flags.c_contiguous:
-        return (k.xp.ones(rows, x.dtype) @ x.reshape(rows, -1)).reshape(x.shape[len(axes) :])
+        ones = k.xp.ones((1, rows), x.dtype)
+        return product(ones, x.reshape(rows, -1)).reshape(x.shape[len(axes) :])
     return k.xp.asarray(x.sum(axes, dtype="float64"), x.dtype)

@@ -9,7 +9,13 @@ import math
 import numpy as np
 
 from mindlayers._dtypes import Array
-from mindlayers.compat.threads import available_threads, run_parallel, single_blas, split_evenly
+from mindlayers.compat.threads import (
+    available_threads,
+    limited_blas,
+    run_parallel,
+    single_blas,
+    split_evenly,
+)
 
 WORTH_A_THREAD = 1 << 22  # multiplications
 _WAKES_BLAS = 1 << 18
@@ -18,9 +24,12 @@ _LEAST_ROWS = 16  # reading a matrix takes as long as multiplying it by this man
 
 def product(a: Array, b: Array, out: Array | None = None) -> Array:
     """`np.matmul` for arrays of two or more axes."""
-    if a.size * b.shape[-1] < _WAKES_BLAS > b.size * a.shape[-2] or available_threads() == 1:
+    if a.size * b.shape[-1] < _WAKES_BLAS > b.size * a.shape[-2]:
         return np.matmul(a, b, out=out)
-    stack = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    if available_threads() == 1:
+        with limited_blas():
+            return np.matmul(a, b, out=out)
+    stack = () if a.ndim == b.ndim == 2 else np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     (rows, depth), columns = a.shape[-2:], b.shape[-1]
     work = math.prod(stack) * max(rows, _LEAST_ROWS) * depth * max(columns, _LEAST_ROWS)
     parts = min(available_threads(), work // WORTH_A_THREAD)

@@ -4,18 +4,22 @@ NumPy lets go of the interpreter lock inside its loops, so Python threads that e
 single-threaded BLAS keep every core busy, and not only during matrix products.
 """
 
+from __future__ import annotations
+
 import contextvars
 import itertools
 import math
 import numbers
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cache
-from typing import Any, TypeVar
+from queue import SimpleQueue
+from typing import NamedTuple, TypeVar
 
 from mindlayers._errors import SettingError
+from mindlayers.compat.blas import BlasLimit
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -62,7 +66,7 @@ def run_parallel(work: Callable[[T], R], items: Sequence[T]) -> list[R]:
     """
     count = min(available_threads(), len(items))
     if count <= 1:
-        with nullcontext() if getattr(_local, "working", False) else limited_blas():
+        with limited_blas():
             return [work(item) for item in items]
     results: dict[int, R] = {}
     errors: dict[int, BaseException] = {}
@@ -80,12 +84,10 @@ def run_parallel(work: Callable[[T], R], items: Sequence[T]) -> list[R]:
             _local.working = False
 
     with single_blas():
-        helpers = _shared.start(take_items, count - 1)
+        turns = _helpers.offer(take_items, count - 1)
         take_items()
-        for helper in helpers:
-            # A helper still queued behind another caller's work has nothing left to do.
-            if not helper.cancel():
-                helper.result()
+        for turn in turns:
+            turn.acquire()  # waits for a helper at work, and turns away one that has not begun
     if errors:
         raise errors[min(errors)]
     return [results.pop(index) for index in range(len(items))]
@@ -94,12 +96,13 @@ def run_parallel(work: Callable[[T], R], items: Sequence[T]) -> list[R]:
 def limited_blas() -> AbstractContextManager[None]:
     """A block in which BLAS keeps to `get_threads()`: it knows of no setting or quota itself."""
     threads = get_threads()
-    return nullcontext() if threads == _blas_default() else _shared.blas_limit(threads)
+    settled = threads == _blas_default() or getattr(_local, "working", False)
+    return nullcontext() if settled else BlasLimit(threads)
 
 
 def single_blas() -> AbstractContextManager[None]:
     """A block in which BLAS keeps to the calling thread."""
-    return _shared.blas_limit(1)
+    return BlasLimit(1)
 
 
 @cache
@@ -130,65 +133,55 @@ def container_quota(root: str) -> int | None:
     return None
 
 
-@cache
-def _blas_libraries() -> list[Any]:
-    from threadpoolctl import ThreadpoolController
+class _Job(NamedTuple):
+    turn: threading.Lock
+    context: contextvars.Context
+    work: Callable[[], None]
 
-    return list(ThreadpoolController().select(user_api="blas").lib_controllers)
+    def run(self) -> None:
+        if self.turn.acquire(blocking=False):
+            try:
+                self.context.run(self.work)
+            finally:
+                self.turn.release()
 
 
-class _Shared:
-    """The helper threads and the BLAS setting, which all callers in a process have in common."""
+class _Helpers:
+    """The threads that all callers share. A queue and bare locks hand over faster than futures."""
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
-        self.pool: Any = None
-        self.pool_size = 0
-        self.limits: list[int] = []
-        self.original: list[tuple[Any, int]] = []
+        self.jobs: SimpleQueue[_Job] = SimpleQueue()
+        self.count = 0
 
-    def start(self, job: Callable[[], None], count: int) -> list[Any]:
-        with self.lock:
-            try:
-                if count > self.pool_size:
-                    from concurrent.futures import ThreadPoolExecutor
+    def offer(self, work: Callable[[], None], count: int) -> list[threading.Lock]:
+        """Offer `work` to `count` helpers. Each holds its lock for as long as it works."""
+        if self.count < count:
+            self._grow(count)
+        turns = [threading.Lock() for _ in range(min(count, self.count))]
+        for turn in turns:
+            self.jobs.put(_Job(turn, contextvars.copy_context(), work))
+        return turns
 
-                    self.pool, self.pool_size = ThreadPoolExecutor(count, "mindlayers"), count
-                return [self.pool.submit(contextvars.copy_context().run, job) for _ in range(count)]
-            except RuntimeError:  # no thread starts once the interpreter is shutting down
-                return []
+    def _grow(self, count: int) -> None:
+        with self.lock, suppress(RuntimeError):  # no thread starts while Python shuts down
+            while self.count < count:
+                threading.Thread(target=self._serve, name="mindlayers", daemon=True).start()
+                self.count += 1
 
-    @contextmanager
-    def blas_limit(self, threads: int) -> Iterator[None]:
-        """The lowest limit of all open blocks holds, and the last to close restores BLAS."""
-        with self.lock:
-            if not self.limits:
-                self.original = [(library, library.num_threads) for library in _blas_libraries()]
-            self.limits.append(threads)
-            self.apply_limits()
-        try:
-            yield
-        finally:
-            with self.lock:
-                self.limits.remove(threads)
-                self.apply_limits()
-
-    def apply_limits(self) -> None:
-        for library, threads in self.original:
-            library.set_num_threads(min(self.limits, default=threads))
+    def _serve(self) -> None:
+        while True:
+            self.jobs.get().run()
 
 
 def _start_afresh() -> None:
     """A forked child has none of its parent's threads, and may be given other cores."""
-    global _shared
-    inherited, _shared = _shared, _Shared()
-    if inherited.limits:
-        for library, threads in inherited.original:
-            library.set_num_threads(threads)
+    global _helpers
+    _helpers = _Helpers()
     _blas_default.cache_clear()
     _default_threads.cache_clear()
 
 
-_shared = _Shared()
+_helpers = _Helpers()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_start_afresh)

@@ -3,6 +3,7 @@ import os
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from threadpoolctl import threadpool_info, threadpool_limits
 
 from mindlayers._errors import SettingError
 from mindlayers.compat import threads
+from mindlayers.compat.blas import BlasLimit
 from mindlayers.compat.products import product
 
 
@@ -56,6 +58,32 @@ def test_blas_is_limited_during_work_and_restored_even_after_an_error():
             threads.run_parallel(abs, range(2))
             assert blas_threads() == {threads.get_threads()}
         assert blas_threads() == {3}
+
+
+@pytest.mark.skipif(not blas_threads(), reason="threadpoolctl cannot see this NumPy's BLAS")
+def test_blas_is_limited_and_restored_whichever_thread_opens_and_closes():
+    before, block = blas_threads(), BlasLimit(max(blas_threads()) + 1)
+    with ThreadPoolExecutor(1) as other:
+        block.__enter__()
+        other.submit(block.__exit__).result()
+        assert blas_threads() == before
+        other.submit(block.__enter__).result()
+        assert blas_threads() == {max(before) + 1}
+        block.__exit__()
+        assert blas_threads() == before
+
+
+@pytest.mark.skipif(not blas_threads(), reason="threadpoolctl cannot see this NumPy's BLAS")
+def test_a_product_keeps_to_one_thread_when_told_to(monkeypatch):
+    seen, matmul = [], np.matmul
+    monkeypatch.setattr(threads, "_blas_default", lambda: 3)
+    monkeypatch.setattr(
+        np, "matmul", lambda *a, **k: (seen.append(blas_threads()), matmul(*a, **k))
+    )
+    threads.set_threads(1)
+    with threadpool_limits(3, "blas"):
+        product(np.ones((300, 300)), np.ones((300, 300)))
+    assert seen == [{1}]
 
 
 @pytest.mark.parametrize("count", [0, -1, 1.5, "2", True])
