@@ -1,11 +1,15 @@
 """Spread, norms and distances over any axes. An `axis` of None means all of them."""
 
 import math
+from collections.abc import Callable
 from typing import Annotated, Any
 
+import numpy as np
+
 from mindlayers._core.op import op
+from mindlayers._core.operands import as_operand, common_dtype
 from mindlayers._core.tensor import Tensor, TensorLike
-from mindlayers._dtypes import Array
+from mindlayers._dtypes import HALVES, INEXACT, Array
 from mindlayers.compat.kernel import Context
 from mindlayers.compat.reductions import total
 from mindlayers.ops import _reductions as reductions
@@ -15,7 +19,8 @@ from mindlayers.ops._complex import conjugated
 from mindlayers.ops._creation import zeros_like
 from mindlayers.ops._elementwise import real_part_type
 from mindlayers.ops._logic import equal
-from mindlayers.ops._reductions import reduce, reduced_shape, shared_among
+from mindlayers.ops._reductions import reduce, reduced_shape, shared_among, total_type
+from mindlayers.ops._transforms import astype, copy
 from mindlayers.serialization.fields import Above, Min
 
 __all__ = [
@@ -41,7 +46,37 @@ def _over(k: Context, g: Array, y: Array) -> Array:
     return k.xp.where(y == 0, 0, g / y)
 
 
+def _in_range(
+    k: Context,
+    x: Array,
+    axes: tuple[int, ...],
+    rule: Callable[[Array], Any],
+    power: float,
+    root: bool = True,
+) -> Any:
+    """`rule(x)`, rescaled where the powers that it sums would overflow or vanish.
+
+    With `root` the result grows as `x` does, and otherwise as its square. A GPU always rescales,
+    as it would have to pause to find out.
+    """
+    limits = np.finfo(x.dtype)
+    if k.on_host or not x.size:
+        y, gradient = rule(x)
+        least = float(limits.tiny / limits.eps) ** (1 / power if root else 1)
+        if not x.size or (least <= y.min() and y.max() < math.inf):
+            return y, gradient
+    unit = k.xp.clip(abs(x).max(axes, keepdims=True), limits.tiny, limits.max)
+    if power == 2:
+        unit = unit / (2 * k.xp.frexp(unit)[0])  # a power of two divides without rounding
+    y, gradient = rule(x / unit)
+    return (y * unit, gradient) if root else (y * unit * unit, lambda g: gradient(g) * unit)
+
+
 def _spread(k: Context, x: Array, axes: tuple[int, ...], ddof: float, root: bool) -> Any:
+    return _in_range(k, x, axes, lambda x: _plain_spread(k, x, axes, ddof, root), 2, root)
+
+
+def _plain_spread(k: Context, x: Array, axes: tuple[int, ...], ddof: float, root: bool) -> Any:
     terms = math.prod(x.shape[axis] for axis in axes)
     freedom = max(terms - ddof, 0)
     centred = x - total(k, x, axes) / terms
@@ -87,6 +122,12 @@ def std(
 
 
 def _length(k: Context, x: Array, axes: tuple[int, ...], order: float) -> Any:
+    if 1 < order < math.inf:
+        return _in_range(k, x, axes, lambda x: _plain_length(k, x, axes, order), order)
+    return _plain_length(k, x, axes, order)
+
+
+def _plain_length(k: Context, x: Array, axes: tuple[int, ...], order: float) -> Any:
     xp = k.xp
     if order == 2:
         y = xp.sqrt(total(k, _squares(x), axes))
@@ -128,7 +169,18 @@ def vecdot(
     out: TensorLike | None = None,
 ) -> Tensor:
     """The dot product `sum(conj(a) * b)`, by default along the last axis."""
-    return reductions.sum(multiply(conjugated(a), b), axis, keepdims=keepdims, out=out)
+    # Products are made as wide as their sum, or they could overflow where it does not.
+    dtype = _common_dtype(a, b)
+    wide = "float32" if dtype in HALVES else total_type(dtype)
+    if wide != dtype:
+        a, b = astype(a, wide), astype(b, wide)
+    y = reductions.sum(multiply(conjugated(a), b), axis, keepdims=keepdims)
+    y = astype(y, dtype) if dtype in HALVES else y
+    return y if out is None else copy(y, out=out)
+
+
+def _common_dtype(a: TensorLike, b: TensorLike) -> str:
+    return common_dtype([as_operand(a), as_operand(b)], (), "any")
 
 
 def euclidean_distance(
@@ -157,9 +209,7 @@ def manhattan_distance(
 
 def _difference(a: TensorLike, b: TensorLike) -> Tensor:
     # Integers become floats first, as a difference of unsigned ones would wrap around.
-    whole = str(getattr(a, "dtype", "")).startswith(("int", "uint", "bool"))
-    floats = str(getattr(b, "dtype", "")).startswith(("float", "bfloat", "complex"))
-    return subtract(multiply(a, 1.0) if whole and not floats else a, b)
+    return subtract(a if _common_dtype(a, b) in INEXACT else multiply(a, 1.0), b)
 
 
 def cosine_similarity(

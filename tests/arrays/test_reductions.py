@@ -154,6 +154,51 @@ def test_large_values():
     assert ops.var(np.float32([1e6 + 1, 1e6 + 3])).item() == 1
 
 
+@pytest.mark.parametrize(
+    ("dtype", "size"),
+    [("float32", s) for s in (1e19, 1e20, 1e37, 1e-19, 1e-25, 1e-36)]
+    + [("float64", 1e200), ("float64", 1e-200), ("bfloat16", 1e20)],
+)
+def test_norms_and_spreads_are_right_wherever_they_fit(dtype, size):
+    """PyTorch gives the answers, for values brought near 1 in float64."""
+    sizes = np.array([[size], [1.0]])
+    x = ml.Tensor(values(np.random.default_rng(3), (2, 40)) * sizes, dtype)
+    tolerance = {"float64": 1e-12, "float32": 2e-5, "bfloat16": 2e-2}[dtype]
+    pairs = [
+        (partial(ops.norm, ord=p, axis=1), partial(torch.linalg.vector_norm, ord=p, dim=1), 1)
+        for p in (0.5, 1, 2, 3, 20)
+    ]
+    pairs.append((partial(ops.std, axis=1), partial(torch.std, dim=1, correction=0), 1))
+    if 1e-20 < size < 1e20:
+        pairs.append((partial(ops.var, axis=1), partial(torch.var, dim=1, correction=0), 2))
+    for ours, theirs, degree in pairs:
+        near_one = torch.tensor(x.numpy() / sizes, requires_grad=True)
+        wanted = theirs(near_one)
+        wanted.sum().backward()
+        with ml.Tape() as tape:
+            found = ours(tape.watch(x))
+            total = found.sum()
+        if wanted[0].item() * size**degree < float(np.finfo(found.numpy().dtype).max):
+            found = found.numpy() / sizes[:, 0] ** degree
+            np.testing.assert_allclose(found, wanted.detach(), tolerance)
+            slopes = tape.gradients(total, x)[x].numpy() / sizes ** (degree - 1)
+            np.testing.assert_allclose(slopes, near_one.grad, tolerance, tolerance)
+    np.testing.assert_allclose(ops.cosine_similarity(x, -x, 1).numpy(), -1, tolerance)
+
+
+def test_rescaling_keeps_special_values_and_small_differences():
+    x = np.float32([[0, 0], [np.inf, 1], [np.nan, 1], [1e6 + 1, 1e6 + 3], [3e38, -3e38]])
+    np.testing.assert_array_equal(ops.std(x, 1).numpy(), [0, np.nan, np.nan, 1, x[4, 0]])
+    np.testing.assert_array_equal(ops.norm(x[:3], 2, 1).numpy(), [0, np.inf, np.nan])
+    assert ops.norm(np.complex64([3e30, 4e30j])).item() == pytest.approx(5e30)
+
+
+def test_products_of_a_dot_are_as_wide_as_their_sum():
+    found = ops.vecdot(np.float16([300, 300]), np.float16([300, -299]))
+    assert (found.dtype, found.item()) == ("float16", 300)
+    assert ops.vecdot(np.uint8([200, 100]), np.uint8([200, 100])).item() == 50_000
+
+
 def test_empty_arrays_and_no_axes():
     empty = np.zeros((0, 3))
     assert ops.sum(empty, 0).tolist() == ops.norm(empty, math.inf, 0).tolist() == [0, 0, 0]

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from tests import test_scenarios
+from tests.arrays import test_reductions
 from tests.sequence import test_activations, test_attention, test_losses, test_norms
 from tests.sequence import test_noise_and_embedding as test_embedding
 
@@ -17,6 +18,11 @@ test_repeated_ids = test_embedding.test_many_repeated_ids_are_summed_in_float32
 test_bad_losses = test_losses.test_bad_input_is_named
 test_half_losses = test_losses.test_half_precision_losses_are_summed_in_float32
 test_mean_of_nothing = test_losses.test_the_mean_of_nothing_is_zero
+test_rescaling = test_reductions.test_rescaling_keeps_special_values_and_small_differences
+
+
+def test_norms_of_large_values():
+    test_reductions.test_norms_and_spreads_are_right_wherever_they_fit("float32", 1e20)
 
 
 @pytest.mark.parametrize("make", test_norms.NORMS)
