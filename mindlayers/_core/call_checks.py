@@ -1,4 +1,4 @@
-"""Why a `forward` failed, where its inputs are to blame. A call that works pays nothing."""
+"""Whether inputs suit a `forward`. This is slow, so it is asked only where there is doubt."""
 
 import inspect
 from collections.abc import Callable
@@ -28,7 +28,7 @@ def check_call(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[
         wanted = parameter.annotation
         one = parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
         if one and wanted in (Tensor, Tensor | None) and not isinstance(value, wanted):
-            raise _CallError(f"expected an array as {name}, found {describe_input(value)}")
+            raise not_an_array(name, value)
 
 
 def _signature(forward: Callable[..., Any]) -> inspect.Signature:
@@ -38,6 +38,8 @@ def _signature(forward: Callable[..., Any]) -> inspect.Signature:
         return inspect.signature(forward)
 
 
-def describe_input(value: object) -> str:
-    """A container by its kind, as the arrays in it have become tensors."""
-    return f"a {type(value).__name__}" if isinstance(value, tuple | list | dict) else show(value)
+def not_an_array(name: str, value: object) -> InputError:
+    found = f"a {type(value).__name__}" if isinstance(value, tuple | list | dict) else show(value)
+    if isinstance(value, tuple) and value and isinstance(value[0], Tensor):
+        found += f" of {len(value)}: pick one of a layer's outputs, as in layer(x)[0]"
+    return _CallError(f"expected an array as {name}, found {found}")

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-import inspect
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from mindlayers._backends import host_only
 from mindlayers._core import precision, scope
+from mindlayers._core.call_checks import check_call
 from mindlayers._core.cast import cast
 from mindlayers._core.structure import leaves, map_leaves
 from mindlayers._core.symbolic import Node, Spec, Tracer, is_symbolic, spec_of, warn_of_lost_layers
@@ -22,10 +22,6 @@ if TYPE_CHECKING:
 
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
-
-
-class _CallError(InputError, TypeError):
-    """Inputs that do not fit the signature of `forward`."""
 
 
 def call(layer: Layer, args: Arguments, kwargs: Keywords) -> Any:
@@ -95,27 +91,18 @@ def _forward(layer: Layer, args: Arguments, kwargs: Keywords, compute: str | Non
             )
 
         args, kwargs = map_leaves(to_compute, args), kwargs and map_leaves(to_compute, kwargs)
+    if args and type(args[0]) is tuple:  # several outputs of a layer: an op would stack them
+        check_call(layer.forward, args, kwargs)
     try:
         outputs = layer.forward(*args, **kwargs)
-    except TypeError:
-        _check_signature(layer, args, kwargs)
+    except (AttributeError, TypeError):
+        check_call(layer.forward, args, kwargs)
         raise
     if isinstance(outputs, Tensor):
         return outputs
     return map_leaves(
         lambda o: as_tensor(o) if isinstance(o, np.ndarray | np.number) else o, outputs
     )
-
-
-def _check_signature(layer: Layer, args: Arguments, kwargs: Keywords) -> None:
-    signature = inspect.signature(layer.forward)
-    try:
-        signature.bind(*args, **kwargs)
-    except TypeError as error:
-        expected = ", ".join(signature.parameters)
-        raise _CallError(
-            f"expected the inputs ({expected}), found {len(args) + len(kwargs)}: {error}"
-        ) from None
 
 
 def enter_traced(layer: Layer, args: Arguments, kwargs: Keywords, tracer: Tracer) -> Any:

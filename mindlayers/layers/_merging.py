@@ -6,9 +6,10 @@ from functools import reduce
 from typing import Any
 
 from mindlayers import ops
+from mindlayers._core.call_checks import not_an_array
 from mindlayers._core.dims import count
 from mindlayers._core.layer import Layer
-from mindlayers._core.tensor import Tensor
+from mindlayers._core.tensor import Tensor, as_tensor
 from mindlayers._errors import InputError
 from mindlayers.ops._joining import common_shape
 
@@ -21,6 +22,9 @@ def _unpacked(inputs: tuple[Any, ...]) -> tuple[Any, ...]:
         inputs = tuple(inputs[0])
     if not inputs:
         raise InputError("expected at least one input, found none")
+    for position, x in enumerate(inputs):
+        if isinstance(x, tuple):  # several outputs of a layer, which an op would stack
+            raise not_an_array(f"input {position}", x)
     return inputs
 
 
@@ -33,7 +37,7 @@ def _combined(
 ) -> Tensor:
     inputs = _unpacked(inputs)
     if flat:
-        samples = [x.shape[1:] for x in inputs]
+        samples = [as_tensor(x).shape[1:] for x in inputs]
         shape = next((sample for sample in samples if count(sample) != 1), samples[0])
         return ops.unflatten(reduce(function, map(_as_rows, inputs)), 1, shape)
     if shapes := [x._shape for x in inputs if isinstance(x, Tensor) and x._shape is not None]:
@@ -103,4 +107,6 @@ class Residual(Layer, type="Residual"):
 
     def forward(self, x: Tensor, *others: Any, **named: Any) -> Tensor:
         y = self.body(x, *others, **named)
+        if not isinstance(y, Tensor):
+            raise not_an_array("the output of body", y)
         return _combined(ops.add, (y, x if self.shortcut is None else self.shortcut(x)))
