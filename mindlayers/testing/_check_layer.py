@@ -113,14 +113,17 @@ def _check_shapes(layer: Layer, inputs: Inputs, batch: int | None) -> None:
 
 
 def _check_batching(layer: Layer, inputs: Inputs, batch: int) -> None:
-    """A sample gives the same result alone, and in a batch of nothing but itself."""
+    """A sample gives the same result alone, and in a larger batch of nothing but itself."""
     whole = inputs.predict(layer)
     for row in 0, batch - 1:
-        for rows in [row] * batch, [row]:
+        for rows in [row] * (batch + 1), [row]:
             try:
                 found = inputs.rows(rows).predict(layer)
-            except InputError:
-                continue  # the batch size is fixed, or an input has no batch axis after all
+            except InputError as error:
+                raise AssertionError(
+                    f"a batch of {batch} works, but not one of {len(rows)} (if the size is meant "
+                    f"to be fixed, or an input has no batch axis, batch_independent=False): {error}"
+                ) from error
             expected = {name: y[rows] for name, y in whole.items()}
             require(
                 difference(expected, found, tolerance_of(layer, inputs)),
@@ -166,7 +169,7 @@ def _check_devices(layer: Layer, inputs: Inputs) -> None:
             "cpu and cuda differ",
         )
         expected, found = (
-            outputs_and_gradients(copy, inputs, training=True) for copy in (on_host, twin)
+            outputs_and_gradients(one, inputs, training=True) for one in (on_host, twin)
         )
         require(difference(expected, found, tolerance), "cpu and cuda differ in training")
 

@@ -126,6 +126,8 @@ def test_a_setting_that_changed_its_type():
         (lambda self, x: x * x.numpy(), "gradients: input 0"),
         (lambda self, x: x * x.numpy() if ml.is_training() else x, "gradients in training"),
         (lambda self, x: x - ops.mean(x, axis=0), "batch independence"),
+        (lambda self, x: x.reshape(4, 3), "a batch of 4 works, but not one of 5"),
+        (lambda self, x: x[:4], "batch independence"),
         (lambda self, x: x if x.shape[0] == 4 else x[:, :2], "shape inference"),
         (lambda self, x: ops.astype(x, "float64"), "precision float32: output is float64"),
         (lambda self, x: x * 1e5 / 1e5, "precision float16: output"),
@@ -139,6 +141,11 @@ def test_a_faulty_forward(monkeypatch, forward, message):
     with pytest.raises(AssertionError, match=message):
         check_layer(planted(forward), X)
     KEPT.clear()
+
+
+def test_a_batch_size_may_be_fixed_on_purpose():
+    x = ml.Input((4, 3))
+    check_layer(ml.Graph(x, x * 2), X, batch_independent=False)
 
 
 def test_a_layer_that_differs_between_devices(monkeypatch):
