@@ -3,6 +3,8 @@
 In memory a bfloat16 array is a float32 array whose values have been rounded.
 """
 
+from collections.abc import Collection
+from contextlib import suppress
 from functools import cache
 from typing import Any, Literal, TypeAlias, get_args
 
@@ -36,18 +38,21 @@ def dtype_of(array: Array) -> str:
 
 def dtype_name(dtype: object) -> str:
     """Name a dtype that a user gave as a string, a NumPy type or a Python type."""
-    if isinstance(dtype, str) and dtype in IN_MEMORY:
-        return dtype
-    if isinstance(dtype, type | np.dtype) and (name := np.dtype(dtype).name) in IN_MEMORY:
-        return name
-    raise SettingError(f"expected a dtype ({', '.join(IN_MEMORY)}), found {dtype!r}")
+    return _name_among(IN_MEMORY, dtype, "dtype")
 
 
 def precision_name(precision: object) -> str:
     """Like `dtype_name`, for the four floating-point precisions only."""
-    name = np.dtype(precision).name if isinstance(precision, type | np.dtype) else precision
-    if not isinstance(name, str) or name not in FLOATS:
-        raise SettingError(f"expected a precision ({', '.join(FLOATS)}), found {precision!r}")
+    return _name_among(FLOATS, precision, "precision")
+
+
+def _name_among(names: Collection[str], given: object, what: str) -> str:
+    name = given
+    if isinstance(given, type | np.dtype):
+        with suppress(TypeError):  # an abstract type, such as np.floating
+            name = np.dtype(given).name
+    if not isinstance(name, str) or name not in names:
+        raise SettingError(f"expected a {what} ({', '.join(names)}), found {given!r}")
     return name
 
 

@@ -55,7 +55,7 @@ def _relu(k: Context, x: Array) -> tuple[Array, Any]:
     return y, [lambda g: kernels.relu_backward(k, g, y)]
 
 
-def relu(x: TensorLike, *, out: Any = None) -> Tensor:
+def relu(x: TensorLike, *, out: TensorLike | None = None) -> Tensor:
     """`max(x, 0)`."""
     return _relu(x, out=out)
 
@@ -66,7 +66,7 @@ def _sigmoid(k: Context, x: Array) -> tuple[Array, Any]:
     return y, [lambda g: kernels.sigmoid_backward(k, g, y)]
 
 
-def sigmoid(x: TensorLike, *, out: Any = None) -> Tensor:
+def sigmoid(x: TensorLike, *, out: TensorLike | None = None) -> Tensor:
     """`1 / (1 + exp(-x))`."""
     return _sigmoid(x, out=out)
 
@@ -76,7 +76,7 @@ def _erf(k: Context, x: Array) -> tuple[Array, Any]:
     return _activate(k, x, "erf")
 
 
-def erf(x: TensorLike, *, out: Any = None) -> Tensor:
+def erf(x: TensorLike, *, out: TensorLike | None = None) -> Tensor:
     """The error function."""
     return _erf(x, out=out)
 
@@ -86,7 +86,9 @@ def _gelu(k: Context, x: Array, *, approximate: Approximation = "none") -> tuple
     return _activate(k, x, "gelu" if approximate == "none" else "gelu_tanh")
 
 
-def gelu(x: TensorLike, approximate: Approximation = "none", *, out: Any = None) -> Tensor:
+def gelu(
+    x: TensorLike, approximate: Approximation = "none", *, out: TensorLike | None = None
+) -> Tensor:
     """`x * (1 + erf(x / sqrt(2))) / 2`, or its approximation through `tanh`."""
     return _gelu(x, approximate=approximate, out=out)
 
@@ -96,7 +98,7 @@ def _silu(k: Context, x: Array) -> tuple[Array, Any]:
     return _activate(k, x, "silu")
 
 
-def silu(x: TensorLike, *, out: Any = None) -> Tensor:
+def silu(x: TensorLike, *, out: TensorLike | None = None) -> Tensor:
     """`x * sigmoid(x)`."""
     return _silu(x, out=out)
 
@@ -106,7 +108,7 @@ def _mish(k: Context, x: Array) -> tuple[Array, Any]:
     return _activate(k, x, "mish")
 
 
-def mish(x: TensorLike, *, out: Any = None) -> Tensor:
+def mish(x: TensorLike, *, out: TensorLike | None = None) -> Tensor:
     """`x * tanh(softplus(x))`."""
     return _mish(x, out=out)
 
@@ -116,7 +118,9 @@ def _leaky_relu(k: Context, x: Array, *, negative_slope: float = 0.01) -> tuple[
     return _activate(k, x, "leaky_relu", negative_slope)
 
 
-def leaky_relu(x: TensorLike, negative_slope: float = 0.01, *, out: Any = None) -> Tensor:
+def leaky_relu(
+    x: TensorLike, negative_slope: float = 0.01, *, out: TensorLike | None = None
+) -> Tensor:
     """`x` above zero, and `negative_slope * x` elsewhere."""
     return _leaky_relu(x, negative_slope=negative_slope, out=out)
 
@@ -126,7 +130,7 @@ def _elu(k: Context, x: Array, *, alpha: float = 1.0) -> tuple[Array, Any]:
     return _activate(k, x, "elu", alpha)
 
 
-def elu(x: TensorLike, alpha: float = 1.0, *, out: Any = None) -> Tensor:
+def elu(x: TensorLike, alpha: float = 1.0, *, out: TensorLike | None = None) -> Tensor:
     """`x` above zero, and `alpha * (exp(x) - 1)` elsewhere."""
     return _elu(x, alpha=alpha, out=out)
 
@@ -136,7 +140,7 @@ def _selu(k: Context, x: Array) -> tuple[Array, Any]:
     return _activate(k, x, "selu")
 
 
-def selu(x: TensorLike, *, out: Any = None) -> Tensor:
+def selu(x: TensorLike, *, out: TensorLike | None = None) -> Tensor:
     """`1.0507 * elu(x, 1.6733)`, with the constants that keep unit variance."""
     return _selu(x, out=out)
 
@@ -149,7 +153,7 @@ def _softplus(
 
 
 def softplus(
-    x: TensorLike, beta: float = 1.0, threshold: float = 20.0, *, out: Any = None
+    x: TensorLike, beta: float = 1.0, threshold: float = 20.0, *, out: TensorLike | None = None
 ) -> Tensor:
     """`log(1 + exp(beta * x)) / beta`, or `x` itself where `beta * x > threshold`."""
     return _softplus(x, beta=beta, threshold=threshold, out=out)
@@ -173,13 +177,13 @@ def _hardtanh(
 
 
 def hardtanh(
-    x: TensorLike, min_val: float = -1.0, max_val: float = 1.0, *, out: Any = None
+    x: TensorLike, min_val: float = -1.0, max_val: float = 1.0, *, out: TensorLike | None = None
 ) -> Tensor:
     """`x` held between two limits. The gradient is zero at the limits and beyond them."""
     return _hardtanh(x, min_val=min_val, max_val=max_val, out=out)
 
 
-def relu6(x: TensorLike, *, out: Any = None) -> Tensor:
+def relu6(x: TensorLike, *, out: TensorLike | None = None) -> Tensor:
     """`x` held between 0 and 6."""
     return hardtanh(x, 0.0, 6.0, out=out)
 
@@ -189,7 +193,7 @@ def _hardsigmoid(k: Context, x: Array) -> tuple[Array, Any]:
     return _activate(k, x, "hardsigmoid")
 
 
-def hardsigmoid(x: TensorLike, *, out: Any = None) -> Tensor:
+def hardsigmoid(x: TensorLike, *, out: TensorLike | None = None) -> Tensor:
     """`relu6(x + 3) / 6`."""
     return _hardsigmoid(x, out=out)
 
@@ -199,7 +203,7 @@ def _hardswish(k: Context, x: Array) -> tuple[Array, Any]:
     return _activate(k, x, "hardswish")
 
 
-def hardswish(x: TensorLike, *, out: Any = None) -> Tensor:
+def hardswish(x: TensorLike, *, out: TensorLike | None = None) -> Tensor:
     """`x * hardsigmoid(x)`."""
     return _hardswish(x, out=out)
 
@@ -223,7 +227,7 @@ def _prelu(k: Context, x: Array, weight: Array) -> tuple[Array, Any]:
     ]
 
 
-def prelu(x: TensorLike, weight: TensorLike, *, out: Any = None) -> Tensor:
+def prelu(x: TensorLike, weight: TensorLike, *, out: TensorLike | None = None) -> Tensor:
     """`leaky_relu` with a learned slope: one in all, or one for each index of axis 1."""
     return _prelu(x, weight, out=out)
 
@@ -239,7 +243,7 @@ def _softmax(k: Context, x: Array, *, axis: int = -1) -> tuple[Array, Any]:
     return y, [lambda g: softmaxes.softmax_backward(k, g, y, axis)]
 
 
-def softmax(x: TensorLike, axis: int = -1, *, out: Any = None) -> Tensor:
+def softmax(x: TensorLike, axis: int = -1, *, out: TensorLike | None = None) -> Tensor:
     """`exp(x)`, scaled to sum to 1 along `axis`."""
     return _softmax(x, axis=axis, out=out)
 
@@ -250,6 +254,6 @@ def _log_softmax(k: Context, x: Array, *, axis: int = -1) -> tuple[Array, Any]:
     return y, [lambda g: softmaxes.log_softmax_backward(k, g, y, axis)]
 
 
-def log_softmax(x: TensorLike, axis: int = -1, *, out: Any = None) -> Tensor:
+def log_softmax(x: TensorLike, axis: int = -1, *, out: TensorLike | None = None) -> Tensor:
     """The logarithm of `softmax`, which stays finite where that would underflow."""
     return _log_softmax(x, axis=axis, out=out)

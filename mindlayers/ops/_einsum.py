@@ -14,6 +14,7 @@ from mindlayers._dtypes import Array
 from mindlayers._errors import InputError, SettingError
 from mindlayers.compat.kernel import Context
 from mindlayers.compat.linear import matmul
+from mindlayers.compat.threads import limited_blas
 from mindlayers.ops._elementwise import numbers_only
 
 __all__ = ["einsum"]
@@ -69,7 +70,8 @@ def _contract(k: Context, terms: Sequence[str], arrays: Sequence[Array], result:
     if not k.on_host and _is_product(terms, result) and all(x.dtype.kind == "f" for x in arrays):
         return _as_product(k, terms, arrays, result)
     equation = f"{','.join(terms)}->{result}"
-    return k.xp.asarray(k.xp.einsum(equation, *arrays, optimize=len(arrays) > 1))
+    with limited_blas():
+        return k.xp.asarray(k.xp.einsum(equation, *arrays, optimize=len(arrays) > 1))
 
 
 def _is_product(terms: Sequence[str], result: str) -> bool:

@@ -21,7 +21,7 @@ Sections = Annotated[int, Min(1), Max(65536)] | tuple[int, ...]
 
 
 def _listed(arrays: Any, name: str) -> list[Any]:
-    if not hasattr(arrays, "__iter__"):
+    if not hasattr(arrays, "__iter__") or getattr(arrays, "shape", None) == ():
         raise InputError(f"{name}: expected a list of arrays, found {type(arrays).__name__}")
     return list(arrays)
 

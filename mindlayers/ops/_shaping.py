@@ -1,17 +1,18 @@
 """The same values in another shape or order. A result may share memory with its input."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Annotated, Any
 
 from mindlayers._core.dims import Shape, count, differ, known
 from mindlayers._core.op import Op, op
+from mindlayers._core.op_settings import checked_settings
 from mindlayers._core.shapes import checked_axis
 from mindlayers._core.tensor import Tensor, TensorLike, as_tensor
 from mindlayers._dtypes import Array
 from mindlayers._errors import InputError, SettingError
 from mindlayers.compat.kernel import Context
 from mindlayers.ops._axes import Axes, Integers, as_tuple, checked_axes, possible, replaced
-from mindlayers.serialization.fields import Count, Min
+from mindlayers.serialization.fields import Count, FieldType, Min, field_type
 
 __all__ = [
     "broadcast_to",
@@ -27,6 +28,7 @@ __all__ = [
 ]
 
 Sizes = Annotated[int | tuple[int, ...], Min(-1)]
+_AXIS, _AXES = field_type(int), field_type(int | tuple[int, ...])
 
 
 def moved(shape: Callable[..., Any], **rules: Any) -> Callable[[Callable[..., Any]], Op]:
@@ -162,8 +164,14 @@ def transpose(x: TensorLike, axes: Integers | None = None) -> Tensor:
     return _transpose(x, axes=axes)
 
 
+def _as_settings(kind: FieldType, **given: Any) -> Iterable[Any]:
+    """Validate the settings of a function that reads them before any op does."""
+    return checked_settings(dict.fromkeys(given, kind), {}, given)[0].values()
+
+
 def swapaxes(x: TensorLike, axis1: int, axis2: int) -> Tensor:
     """Exchange two axes."""
+    axis1, axis2 = _as_settings(_AXIS, axis1=axis1, axis2=axis2)
     shape = as_tensor(x).shape
     first, second = checked_axis(axis1, shape), checked_axis(axis2, shape)
     swaps = {first: second, second: first}
@@ -171,11 +179,12 @@ def swapaxes(x: TensorLike, axis1: int, axis2: int) -> Tensor:
 
 
 def moveaxis(
-    x: TensorLike, source: int | tuple[int, ...], destination: int | tuple[int, ...]
+    x: TensorLike, source: int | Sequence[int], destination: int | Sequence[int]
 ) -> Tensor:
     """Move axes to new places. The others keep their order."""
     shape = as_tensor(x).shape
-    sources, places = checked_axes(source, shape), checked_axes(destination, shape)
+    given = _as_settings(_AXES, source=source, destination=destination)
+    sources, places = (checked_axes(axes, shape) for axes in given)
     if len(sources) != len(places):
         raise InputError(f"moveaxis: expected a place for each of {source}, found {destination}")
     order = [axis for axis in range(len(shape)) if axis not in sources]

@@ -17,6 +17,7 @@ SizesLike: TypeAlias = int | Sequence[int]
 PaddingLike: TypeAlias = int | Sequence[int | Sequence[int]] | PaddingName
 
 SAME = ("same", "same_lower")
+_LONGEST_STEP = 2**31 - 1  # kernels multiply it by sizes, which must not overflow
 
 
 def per_axis(name: str, value: Any, rank: int) -> tuple[Any, ...]:
@@ -40,7 +41,7 @@ def layout(rank: int | None, channels: Any = "channels") -> str:
     return f"(batch, {channels}, {names})"
 
 
-def explicit_pads(padding: Any, rank: int) -> Pads:
+def _explicit_pads(padding: Any, rank: int) -> Pads:
     """The (before, after) of each axis; zeros for a named padding."""
     amounts = per_axis("padding", 0 if isinstance(padding, str) else padding, rank)
     return tuple(amount if isinstance(amount, tuple) else (amount, amount) for amount in amounts)
@@ -52,15 +53,23 @@ def split_total(total: Any, padding: str) -> tuple[Any, Any]:
     return (half, total - half) if padding == "same" else (total - half, half)
 
 
+def _steps(name: str, value: Any, rank: int) -> tuple[Any, ...]:
+    steps = per_axis(name, value, rank)
+    for step in steps:
+        if type(step) is int and step > _LONGEST_STEP:
+            raise SettingError(f"{name}: expected at most {_LONGEST_STEP}, found {step}")
+    return steps
+
+
 def make_window(
     rank: int, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool = False
 ) -> Window:
     """The window as far as it is known without an input: "same" has no pads yet."""
     return Window(
         per_axis("kernel_size", kernel, rank),
-        per_axis("stride", stride, rank),
-        per_axis("dilation", dilation, rank),
-        explicit_pads(padding, rank),
+        _steps("stride", stride, rank),
+        _steps("dilation", dilation, rank),
+        _explicit_pads(padding, rank),
         ceil_mode and padding not in SAME,
     )
 

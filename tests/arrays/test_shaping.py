@@ -109,3 +109,10 @@ def test_settings_may_be_tensors_in_a_graph_of_unknown_rank():
     found = ml.Graph(x, outputs)(np.arange(6.0).reshape(2, 3))
     wanted = [[[0, 1], [2, 3], [4, 5]], [[0, 1], [3, 4]], [[7]] * 3, [[2], [5]], [3, 12]]
     assert [y.tolist() for y in found] == wanted
+
+
+def test_axes_and_sizes_may_be_lists_or_arrays():
+    x = np.arange(24.0).reshape(2, 3, 4)
+    wanted = np.moveaxis(x, [0, 1], [2, 0])
+    np.testing.assert_array_equal(ops.moveaxis(x, [0, 1], np.array([2, 0])).numpy(), wanted)
+    assert ops.layer_norm(x, ops.shape(x)[1:]).tolist() == ops.layer_norm(x, (3, 4)).tolist()
