@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from mindlayers._core.random import next_weight_draw
 from mindlayers.compat import random
@@ -31,10 +31,12 @@ _Initializer: TypeAlias = Callable[[_Shape], NDArray[Any]]
 
 
 def zeros(shape: _Shape) -> NDArray[Any]:
+    """0 everywhere."""
     return np.zeros(shape, np.float32)
 
 
 def ones(shape: _Shape) -> NDArray[Any]:
+    """1 everywhere."""
     return np.ones(shape, np.float32)
 
 
@@ -82,7 +84,14 @@ def glorot_uniform(shape: _Shape) -> NDArray[Any]:
 
 
 @dataclass(frozen=True)
-class per_layer:
-    """An initialiser chosen from the settings: `per_layer(lambda layer: normal(layer.std))`."""
+class _PerLayer:
+    choose: Callable[[Any], _Initializer | ArrayLike]
 
-    choose: Callable[[Any], _Initializer | float]
+
+def per_layer(choose: Callable[[Any], _Initializer | ArrayLike]) -> _PerLayer:
+    """An initialiser chosen from the settings: `per_layer(lambda layer: normal(layer.std))`."""
+    return _PerLayer(choose)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -19,8 +19,7 @@ SPECIAL = {"__call__", "__enter__", "__getitem__", "__iter__", "__len__", "__arr
 
 def describe(path, item):
     if inspect.ismodule(item):
-        public = getattr(item, "__all__", [name for name in vars(item) if not name.startswith("_")])
-        for name in public:
+        for name in item.__all__:
             yield from describe(f"{path}.{name}", getattr(item, name))
     elif inspect.isclass(item) and issubclass(item, BaseException):
         yield f"{path} < {', '.join(base.__name__ for base in item.__bases__)}"
@@ -54,6 +53,14 @@ def test_the_public_interface_is_as_pinned():
     assert not found - pinned, "new public names: pin them if they are meant"
 
 
+def test_a_package_shows_only_its_public_names():
+    for package, name in (ml, "load"), (ml.layers, "Linear"), (ml.ops, "sum"), (ml.init, "ones"):
+        imported = {}
+        exec(f"from {package.__name__} import *", imported)
+        assert dir(package) == sorted(imported.keys() - {"__builtins__"})
+        assert name in imported and not any(found.startswith("_") for found in dir(package))
+
+
 def test_the_reference_is_current():
     assert reference.PAGE.read_text("utf-8") == reference.page(), "run python -m scripts.reference"
 
@@ -76,6 +83,12 @@ with ml.Tape(training=True) as tape:
     loss = ops.cross_entropy(model(np.ones((2, 4))), np.array([0, 1]))
 ml.training.Adam(lr=1e-3).step(tape.gradients(loss, model.parameters()))
 ml.load("model.json").predict(np.ones(4))
+convolutions = [L.Conv1d(1, 1, 1, weight=np.ones((1, 1, 1)), bias=[0.0])]
+ml.Sequential(convolutions)
+convolutions[0].weight.numpy()
+L.CrossEntropyLoss(weight=[1.0, 2.0])
+convolutions[0].weight.grad  # type: ignore[union-attr]
+ops.op  # type: ignore[attr-defined]
 L.Linear("4", 3)  # type: ignore[arg-type]
 Swish()  # type: ignore[call-arg]
 Swish(3).size = 4  # type: ignore[misc]

@@ -11,9 +11,20 @@ from mindlayers._core.structure import leaves
 from mindlayers._core.walk import parameters_in
 from mindlayers._errors import SettingError
 
+RESERVED = "every layer has this name already"
+
+
+def is_reserved(name: str, layer_base: type) -> bool:
+    """Whether a private name is one that layers run on, which a user's own would displace."""
+    if not name.startswith("_") or name.endswith("_"):
+        return False
+    return hasattr(layer_base, name) or name in ("_cache", "_members", "_metadata", "_owners")
+
 
 def check_class(cls: type, own: list[Field], layer_base: type) -> None:
     for name, value in vars(cls).items():
+        if is_reserved(name, layer_base):
+            raise SettingError(f"{cls.__name__}.{name}: {RESERVED}")
         if any(map(_has_weights, leaves(value))):
             raise SettingError(
                 f"{cls.__name__}.{name}: every {cls.__name__} would share these weights; "
@@ -28,9 +39,7 @@ def check_class(cls: type, own: list[Field], layer_base: type) -> None:
     for field in own:
         if field.owner is cls:
             if hasattr(layer_base, field.name):
-                raise SettingError(
-                    f"{cls.__name__}.{field.name}: every layer has this name already"
-                )
+                raise SettingError(f"{cls.__name__}.{field.name}: {RESERVED}")
             field.resolve_early(local_names)
         if any(isinstance(leaf, Counted) for leaf in leaves(field.default)):
             # Each layer gets its own, or freeing one would free the default of all later ones.

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, ClassVar, Self, dataclass_transform
 
 from mindlayers._core import precision as precisions
 from mindlayers._core import random, scope
-from mindlayers._core.class_checks import check_class
+from mindlayers._core.class_checks import RESERVED, check_class, is_reserved
 from mindlayers._core.fields import (
     ArgumentError,
     ChildRule,
@@ -23,7 +24,9 @@ from mindlayers._core.frozen import FrozenError, frozen, thawed
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.refcount import Counted
 from mindlayers._core.registry import is_built_in, register
-from mindlayers._core.structure import leaves, named_leaves
+from mindlayers._core.structure import leaves, map_leaves, named_leaves
+from mindlayers._core.tensor import as_tensor
+from mindlayers._core.walk import check_distinct_names
 from mindlayers._dtypes import precision_name
 from mindlayers._errors import InputError, MindLayersError, SettingError
 from mindlayers.serialization.fields import Referenced
@@ -73,7 +76,7 @@ class Declared(Counted, Referenced):
         super().__init_subclass__(**options)
         own = declared_fields(cls)
         if not is_built_in(cls):
-            check_class(cls, own, next(base for base in cls.__mro__ if Declared in base.__bases__))
+            check_class(cls, own, _layer_base(cls))
         cls._fields = inherited_fields(cls) | {field.name: field for field in own}
         if isinstance(version, bool) or not isinstance(version, int) or version < 1:
             raise SettingError(f"{cls.__name__}: expected a version from 1, found {version!r}")
@@ -120,6 +123,7 @@ class Declared(Counted, Referenced):
         state["_members"] = self._find_members()
         for member in self._members.values():
             member._check_alive()
+        check_distinct_names(self)
         self._start_counting()
         for member in self._members.values():
             member._add_owner(self)
@@ -128,6 +132,8 @@ class Declared(Counted, Referenced):
         try:
             return field.type.coerce(value)
         except SettingError as error:
+            with suppress(MindLayersError):
+                return field.type.coerce(map_leaves(_as_numpy, value))
             raise SettingError(f"{field.name}: {error}") from None
 
     def _built(self, field: Field, given: Any, fresh: bool) -> Any:
@@ -223,6 +229,8 @@ class Declared(Counted, Referenced):
         def __setattr__(self, name, value):
             if isinstance(getattr(type(self), name, None), property) or name in _BOOKKEEPING:
                 return super().__setattr__(name, value)
+            if is_reserved(name, _layer_base(type(self))):
+                raise FrozenError(f"{type(self).__name__}.{name} cannot be assigned: {RESERVED}")
             holds_parts = any(isinstance(leaf, Counted) for leaf in leaves(value))
             if name.startswith("_") and not holds_parts:
                 self.__dict__.update({name: value, "_revision": self._revision + 1})
@@ -260,6 +268,18 @@ class Declared(Counted, Referenced):
             ):
                 shown.append(f"{field.name}={value!r}")
         return f"{type(self).__name__}({', '.join(shown)})"
+
+
+def _layer_base(cls: type) -> type:
+    """`Layer`, which cannot be imported here."""
+    return next(base for base in reversed(cls.__mro__) if Declared in base.__bases__)
+
+
+def _as_numpy(leaf: Any) -> Any:
+    """Any library's tensor as an array. A parameter stays, as a copy would not be tied to it."""
+    if hasattr(leaf, "__dlpack__") and not isinstance(leaf, Parameter):
+        return as_tensor(leaf).numpy()
+    return leaf
 
 
 def _bare_bytes(leaf: object) -> int:

@@ -11,19 +11,36 @@ from contextlib import suppress
 from dataclasses import dataclass
 from numbers import Integral, Number
 from types import FrameType
-from typing import Any, ClassVar, get_origin, get_type_hints
+from typing import (
+    TYPE_CHECKING,
+    Annotated,
+    Any,
+    ClassVar,
+    TypeAlias,
+    TypeVar,
+    get_origin,
+    get_type_hints,
+)
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from mindlayers import init as initializers
 from mindlayers._core.parameter import Parameter, as_parameter
 from mindlayers._core.refcount import Counted
 from mindlayers._errors import SettingError
+from mindlayers.init import _PerLayer, fan_in_uniform
 from mindlayers.serialization.fields import FieldType, field_type
 
 REQUIRED: Any = object()
 _MOST_VALUES = 2**48
+
+# A field that a constructor also fills from any array. Type checkers give a field and its argument
+# one type, and in a union with Any they allow any argument, yet still check the field's uses.
+T = TypeVar("T")
+if TYPE_CHECKING:
+    OrArray: TypeAlias = T | Any
+else:
+    OrArray = Annotated[T, "or an array"]
 
 
 @dataclass(frozen=True)
@@ -71,9 +88,7 @@ class ParameterRule:
         return parameter
 
     def _initial(self, layer: Any, shape: tuple[int, ...]) -> Any:
-        init = (
-            self.init.choose(layer) if isinstance(self.init, initializers.per_layer) else self.init
-        )
+        init = self.init.choose(layer) if isinstance(self.init, _PerLayer) else self.init
         values = init(shape) if callable(init) else init
         if callable(values):
             raise SettingError(
@@ -96,9 +111,7 @@ class ChildRule:
 
 def param(
     shape: Callable[[Any], Any] | tuple[int, ...] | int,
-    init: Callable[[tuple[int, ...]], Any]
-    | initializers.per_layer
-    | ArrayLike = initializers.fan_in_uniform,
+    init: Callable[[tuple[int, ...]], Any] | _PerLayer | ArrayLike = fan_in_uniform,
     *,
     trainable: bool = True,
 ) -> Any:
@@ -267,15 +280,17 @@ def bind_arguments(
 
 def signature_of(fields: dict[str, Field]) -> inspect.Signature:
     kinds = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY
+
+    def default(field: Field) -> Any:
+        if field.required:
+            return inspect.Parameter.empty
+        return None if field.rule else field.default_value()
+
     parameters = [
         inspect.Parameter(
             field.name,
             kinds[field.keyword_only],
-            default=inspect.Parameter.empty
-            if field.required
-            else None
-            if field.rule
-            else field.default_value(),
+            default=default(field),
             annotation=field.annotation,
         )
         for field in sorted(fields.values(), key=lambda field: field.keyword_only)

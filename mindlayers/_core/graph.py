@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 from mindlayers._core import program as programs
 from mindlayers._core import scope
@@ -35,8 +35,9 @@ class Graph(Layer, type="Graph"):
     ['linear.weight', 'linear.bias']
     """
 
+    # Files store these two. They are no part of the interface: a part is `graph["name"]`.
     parts: dict[str, Layer | Parameter]
-    program: Any  # a Program, which files store in a form of its own
+    program: Any  # a Program
 
     _inline = ("parts",)
 
@@ -52,12 +53,23 @@ class Graph(Layer, type="Graph"):
         try:
             if not all(isinstance(leaf, Tensor) for leaf in leaves(outputs)):
                 raise SettingError(f"expected tensors as the outputs, found {outputs!r:.80}")
+            if names is not None and not isinstance(names, Mapping):
+                raise SettingError(f"expected a dict as names, found {names!r:.60}")
             program = linearize(_named_inputs(inputs), outputs).program
             parts = name_parts(program, names or {})
         except MindLayersError as error:
             error._layer = "Graph"
             raise
         Declared.__init__(self, parts, program, name=name, precision=precision)
+
+    def _replaced(self, changes: dict[str, Any]) -> Self:
+        # The program calls the layers that it was built from, whatever `parts` says.
+        if fixed := [name for name in changes if name not in ("name", "precision")]:
+            raise SettingError(
+                f"{self._describe()}: expected name or precision to replace, found {fixed[0]}: "
+                "build a new graph for other parts"
+            )
+        return super()._replaced(changes)
 
     def _checked(self, field: Field, value: Any) -> Any:
         return value if isinstance(value, Program) else super()._checked(field, value)

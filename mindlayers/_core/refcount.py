@@ -134,22 +134,22 @@ class LeakReport:
     """What `track_leaks` found. It is false when nothing survived."""
 
     def __init__(self) -> None:
-        self.leaks: list[Leak] = []
+        self._leaks: list[Leak] = []
 
     @property
     def bytes(self) -> int:
-        return sum(leak.bytes for leak in self.leaks)
+        return sum(leak.bytes for leak in self._leaks)
 
     def __len__(self) -> int:
-        return len(self.leaks)
+        return len(self._leaks)
 
     def __iter__(self) -> Iterator[Leak]:
-        return iter(self.leaks)
+        return iter(self._leaks)
 
     def __repr__(self) -> str:
-        if not self.leaks:
+        if not self._leaks:
             return "no leaks"
-        rows = (f"  {what}, {size:,} bytes, created at {site}" for what, size, site in self.leaks)
+        rows = (f"  {what}, {size:,} bytes, created at {site}" for what, size, site in self)
         return "\n".join([f"{len(self)} still alive, holding {self.bytes:,} bytes:", *rows])
 
 
@@ -174,4 +174,4 @@ def track_leaks() -> Iterator[LeakReport]:
         for reference, site in created:
             item = reference()
             if item is not None and item._freed_at is None:
-                report.leaks.append(Leak(item._describe(), item._own_bytes(), site))
+                report._leaks.append(Leak(item._describe(), item._own_bytes(), site))

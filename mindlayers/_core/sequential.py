@@ -1,10 +1,11 @@
 """A chain of layers."""
 
 import textwrap
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 from mindlayers._core.layer import Layer
+from mindlayers._dtypes import Precision
 from mindlayers._errors import SettingError
 
 
@@ -22,6 +23,16 @@ class Sequential(Layer, type="Sequential"):
     layers: list[Layer] | dict[str, Layer]
 
     _inline = ("layers",)
+
+    if TYPE_CHECKING:  # or a list[Linear], which is no list[Layer], would be refused
+
+        def __init__(
+            self,
+            layers: Sequence[Layer] | Mapping[str, Layer],
+            *,
+            name: str | None = None,
+            precision: Precision | None = None,
+        ) -> None: ...
 
     def forward(self, *inputs: Any, **named: Any) -> Any:
         chain = self._children()

@@ -68,9 +68,7 @@ class Tracer:
     training: bool
     inline: bool  # whether to go inside child layers, or record each as one call
     layers: tuple[Any, ...] = ()
-    updates: list[Node] = field(
-        default_factory=list
-    )  # calls that matter although nothing uses them
+    updates: list[Node] = field(default_factory=list)  # calls that matter although none uses them
     observer: Callable[[tuple[Any, ...], Any], None] | None = None  # told of each layer's outputs
 
 

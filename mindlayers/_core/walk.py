@@ -5,6 +5,7 @@ from typing import Any
 
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.structure import join
+from mindlayers._errors import SettingError
 
 
 def walk(layer: Any, enter: Callable[[Any], bool] | None = None) -> Iterator[tuple[str, Any]]:
@@ -35,14 +36,29 @@ def parameters_in(layer: Any) -> dict[str, Parameter]:
     return {path: item for path, item in walk(layer) if isinstance(item, Parameter)}
 
 
+def check_distinct_names(layer: Any) -> None:
+    """A member named "a.b" must not hide the "b" inside a member "a"."""
+    members = layer._members
+    if any("." in key and any(head in members for head, _ in _splits(key)) for key in members):
+        seen = set()
+        for path, _ in walk(layer):
+            if path in seen:
+                raise SettingError(f"expected distinct names, found two parts named {path!r}")
+            seen.add(path)
+
+
+def _splits(path: str) -> Iterator[tuple[str, str]]:
+    return ((path[:cut], path[cut + 1 :]) for cut, letter in enumerate(path) if letter == ".")
+
+
 def find(layer: Any, path: str) -> Any:
     """The part with a dotted name, or None. A member's own name may hold dots."""
     if path in layer._members:
         return layer._members[path]
-    for cut in (position for position, letter in enumerate(path) if letter == "."):
-        member = layer._members.get(path[:cut])
+    for head, rest in _splits(path):
+        member = layer._members.get(head)
         if member is not None and not isinstance(member, Parameter):
-            found = find(member, path[cut + 1 :])
+            found = find(member, rest)
             if found is not None:
                 return found
     return None

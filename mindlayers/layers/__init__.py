@@ -1,5 +1,7 @@
 """The catalogue of layers. Each family lists its own in `__all__`."""
 
+import typing as _typing
+
 from mindlayers.layers._activations import *
 from mindlayers.layers._affine import *
 from mindlayers.layers._attention import *
@@ -19,3 +21,10 @@ from mindlayers.layers._resizing import *
 from mindlayers.layers._shaping import *
 from mindlayers.layers._shared_convolution import *
 from mindlayers.layers._transformer import *
+
+# Type checkers read the families' lists, and would take a computed one for empty.
+if not _typing.TYPE_CHECKING:
+    __all__ = sorted(name for name in globals() if not name.startswith("_"))
+
+    def __dir__() -> list[str]:
+        return __all__

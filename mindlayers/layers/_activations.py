@@ -1,7 +1,7 @@
 """Activation layers. Each keeps its input's shape."""
 
 from mindlayers import ops
-from mindlayers._core.fields import param
+from mindlayers._core.fields import OrArray, param
 from mindlayers._core.layer import Layer
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.tensor import Tensor
@@ -66,7 +66,7 @@ class PReLU(Layer, type="PReLU"):
 
     num_parameters: Size = 1
     init: float = 0.25
-    weight: Parameter = param(lambda s: (s.num_parameters,), per_layer(lambda s: s.init))
+    weight: OrArray[Parameter] = param(lambda s: (s.num_parameters,), per_layer(lambda s: s.init))
 
     def forward(self, x: Tensor) -> Tensor:
         return ops.prelu(x, self.weight)

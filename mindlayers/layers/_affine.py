@@ -4,7 +4,7 @@ from typing import Any
 
 from mindlayers import ops
 from mindlayers._core.dims import shapes_differ
-from mindlayers._core.fields import param
+from mindlayers._core.fields import OrArray, param
 from mindlayers._core.layer import Layer
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.tensor import Tensor
@@ -43,7 +43,7 @@ class Bias(Layer, type="Bias"):
 
     shape: Size | tuple[Size, ...] = ()
     axis: int | None = None
-    bias: Parameter = param(lambda s: s.shape, init=0.0)
+    bias: OrArray[Parameter] = param(lambda s: s.shape, init=0.0)
 
     def forward(self, x: Tensor) -> Tensor:
         return x + _lined_up(self.bias, x, self.axis)
@@ -58,7 +58,7 @@ class Scale(Layer, type="Scale"):
 
     shape: Size | tuple[Size, ...] = ()
     axis: int | None = None
-    weight: Parameter = param(lambda s: s.shape, init=1.0)
+    weight: OrArray[Parameter] = param(lambda s: s.shape, init=1.0)
 
     def forward(self, x: Tensor) -> Tensor:
         return x * _lined_up(self.weight, x, self.axis)
@@ -73,7 +73,7 @@ class Constant(Layer, type="Constant"):
     """
 
     shape: Count | tuple[Count, ...] = ()
-    value: Parameter = param(lambda s: s.shape, init=0.0)
+    value: OrArray[Parameter] = param(lambda s: s.shape, init=0.0)
 
     def forward(self, x: Tensor | None = None) -> Tensor:
         if x is None:

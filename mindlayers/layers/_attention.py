@@ -7,7 +7,7 @@ import numpy as np
 
 from mindlayers import init, ops
 from mindlayers._core.dims import Shape, differ, shapes_differ
-from mindlayers._core.fields import child, param
+from mindlayers._core.fields import OrArray, child, param
 from mindlayers._core.layer import Layer
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.scope import is_training
@@ -68,17 +68,17 @@ class MultiheadAttention(Layer, type="MultiheadAttention"):
     add_zero_attn: bool = False
     kdim: Size | None = None
     vdim: Size | None = None
-    in_proj_weight: Parameter | None = param(
+    in_proj_weight: OrArray[Parameter | None] = param(
         lambda s: (3 * s.embed_dim, s.embed_dim) if s._packed() else None, init.glorot_uniform
     )
-    q_proj_weight: Parameter | None = _separate_projection(0)
-    k_proj_weight: Parameter | None = _separate_projection(1)
-    v_proj_weight: Parameter | None = _separate_projection(2)
-    in_proj_bias: Parameter | None = param(
+    q_proj_weight: OrArray[Parameter | None] = _separate_projection(0)
+    k_proj_weight: OrArray[Parameter | None] = _separate_projection(1)
+    v_proj_weight: OrArray[Parameter | None] = _separate_projection(2)
+    in_proj_bias: OrArray[Parameter | None] = param(
         lambda s: (3 * s.embed_dim,) if s.use_bias else None, init.zeros
     )
-    bias_k: Parameter | None = _learned_position()
-    bias_v: Parameter | None = _learned_position()
+    bias_k: OrArray[Parameter | None] = _learned_position()
+    bias_v: OrArray[Parameter | None] = _learned_position()
     out_proj: Layer = child(_output_projection)
 
     def validate(self) -> None:

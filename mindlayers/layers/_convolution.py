@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal
 
 from mindlayers import init, ops
 from mindlayers._core.dims import Shape, differ, known
-from mindlayers._core.fields import param
+from mindlayers._core.fields import OrArray, param
 from mindlayers._core.layer import Layer
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.tensor import Tensor
@@ -57,8 +57,8 @@ class _Conv(Layer):
     groups: Size = 1
     use_bias: bool = True
     padding_mode: Literal["zeros", "reflect", "replicate", "circular"] = "zeros"
-    weight: Parameter = param(lambda s: _weight_shape(s, s.out_channels, s.in_channels))
-    bias: Parameter | None = _bias()
+    weight: OrArray[Parameter] = param(lambda s: _weight_shape(s, s.out_channels, s.in_channels))
+    bias: OrArray[Parameter | None] = _bias()
 
     def validate(self) -> None:
         _check_groups(self)
@@ -121,8 +121,8 @@ class _ConvTranspose(Layer):
     use_bias: bool = True
     dilation: PerAxis = 1
     padding_mode: Literal["zeros"] = "zeros"
-    weight: Parameter = param(lambda s: _weight_shape(s, s.in_channels, s.out_channels))
-    bias: Parameter | None = _bias()
+    weight: OrArray[Parameter] = param(lambda s: _weight_shape(s, s.in_channels, s.out_channels))
+    bias: OrArray[Parameter | None] = _bias()
 
     def validate(self) -> None:
         _check_groups(self)

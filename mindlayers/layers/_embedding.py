@@ -5,7 +5,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from mindlayers import init, ops
-from mindlayers._core.fields import param
+from mindlayers._core.fields import OrArray, param
 from mindlayers._core.layer import Layer
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.tensor import Tensor
@@ -28,7 +28,7 @@ class Embedding(Layer, type="Embedding"):
     num_embeddings: Size
     embedding_dim: Size
     padding_idx: int | None = None
-    weight: Parameter = param(
+    weight: OrArray[Parameter] = param(
         lambda s: (s.num_embeddings, s.embedding_dim), init.per_layer(lambda s: s._first_table)
     )
 

@@ -1,7 +1,7 @@
 """Layers that multiply matrices."""
 
 from mindlayers import init, ops
-from mindlayers._core.fields import param
+from mindlayers._core.fields import OrArray, param
 from mindlayers._core.layer import Layer
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.tensor import Tensor
@@ -21,8 +21,8 @@ class Linear(Layer, type="Linear"):
     in_features: Size
     out_features: Size
     use_bias: bool = True
-    weight: Parameter = param(lambda s: (s.out_features, s.in_features))
-    bias: Parameter | None = param(
+    weight: OrArray[Parameter] = param(lambda s: (s.out_features, s.in_features))
+    bias: OrArray[Parameter | None] = param(
         lambda s: (s.out_features,) if s.use_bias else None,
         init.per_layer(lambda s: init.uniform(s.in_features**-0.5)),
     )

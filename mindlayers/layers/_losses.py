@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from mindlayers import ops
+from mindlayers._core.fields import OrArray
 from mindlayers._core.layer import Layer
 from mindlayers._core.tensor import Constant, Tensor
 from mindlayers._errors import SettingError
@@ -29,10 +30,15 @@ __all__ = [
 ]
 
 _Host: TypeAlias = np.ndarray[Any, Any]
-_Weights: TypeAlias = np.ndarray[Any, Any] | tuple[float, ...] | float | None
+_Weights: TypeAlias = OrArray[np.ndarray[Any, Any] | tuple[float, ...] | float | None]
 
 
 class _Loss(Layer):
+    def validate(self) -> None:
+        for name in self._fields.keys() & {"weight", "pos_weight"}:
+            if np.iscomplexobj(getattr(self, name)):
+                raise SettingError(f"{name}: expected real numbers, found complex ones")
+
     def _mean_weight(self, target: _Host) -> float:
         """What a mean over these samples is divided by, up to a factor common to all samples.
 
@@ -122,6 +128,7 @@ class _ClassLoss(_Loss):
     reduction: Reduction = "mean"
 
     def validate(self) -> None:
+        super().validate()
         if self.weight is not None and np.ndim(self.weight) != 1:
             raise SettingError(
                 f"weight: expected one number for each class, found shape {np.shape(self.weight)}"

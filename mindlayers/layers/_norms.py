@@ -5,17 +5,17 @@ from typing import Any, ClassVar
 
 from mindlayers import init, ops
 from mindlayers._core.dims import Shape, count, differ
-from mindlayers._core.fields import param
+from mindlayers._core.fields import OrArray, param
 from mindlayers._core.layer import Layer
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.scope import is_training
 from mindlayers._core.tensor import Tensor
 from mindlayers._errors import InputError, SettingError
+from mindlayers.ops._axes import as_tuple
 from mindlayers.ops._norms import (
     Epsilon,
     _count_batch,
     _moving_average,
-    as_shape,
     values_per_channel,
 )
 from mindlayers.serialization.fields import Probability, Size
@@ -57,13 +57,15 @@ class _RunningNorm(Layer):
     track_running_stats: bool = True
     _: KW_ONLY
     use_bias: bool = True
-    weight: Parameter | None = param(lambda s: (s.num_features,) if s.affine else None, init.ones)
-    bias: Parameter | None = param(
+    weight: OrArray[Parameter | None] = param(
+        lambda s: (s.num_features,) if s.affine else None, init.ones
+    )
+    bias: OrArray[Parameter | None] = param(
         lambda s: (s.num_features,) if s.affine and s.use_bias else None, init.zeros
     )
-    running_mean: Parameter | None = param(_statistic, init.zeros, trainable=False)
-    running_var: Parameter | None = param(_statistic, init.ones, trainable=False)
-    num_batches_tracked: Parameter | None = param(
+    running_mean: OrArray[Parameter | None] = param(_statistic, init.zeros, trainable=False)
+    running_var: OrArray[Parameter | None] = param(_statistic, init.ones, trainable=False)
+    num_batches_tracked: OrArray[Parameter | None] = param(
         lambda s: () if s.track_running_stats and s.momentum is None else None,
         init.zeros,
         trainable=False,
@@ -148,8 +150,10 @@ class GroupNorm(Layer, type="GroupNorm"):
     affine: bool = True
     _: KW_ONLY
     use_bias: bool = True
-    weight: Parameter | None = param(lambda s: (s.num_channels,) if s.affine else None, init.ones)
-    bias: Parameter | None = param(
+    weight: OrArray[Parameter | None] = param(
+        lambda s: (s.num_channels,) if s.affine else None, init.ones
+    )
+    bias: OrArray[Parameter | None] = param(
         lambda s: (s.num_channels,) if s.affine and s.use_bias else None, init.zeros
     )
 
@@ -166,12 +170,12 @@ class GroupNorm(Layer, type="GroupNorm"):
 
 
 def _gain_shape(layer: Any) -> Shape | None:
-    return as_shape(layer.normalized_shape) if layer.elementwise_affine else None
+    return as_tuple(layer.normalized_shape) if layer.elementwise_affine else None
 
 
 class _TrailingNorm(Layer):
     normalized_shape: Size | tuple[Size, ...]
-    weight: Parameter | None = param(_gain_shape, init.ones)
+    weight: OrArray[Parameter | None] = param(_gain_shape, init.ones)
 
     def validate(self) -> None:
         if self.normalized_shape == ():
@@ -188,7 +192,9 @@ class LayerNorm(_TrailingNorm, type="LayerNorm"):
     eps: Epsilon = 1e-5
     elementwise_affine: bool = True
     use_bias: bool = True
-    bias: Parameter | None = param(lambda s: _gain_shape(s) if s.use_bias else None, init.zeros)
+    bias: OrArray[Parameter | None] = param(
+        lambda s: _gain_shape(s) if s.use_bias else None, init.zeros
+    )
 
     def forward(self, x: Tensor) -> Tensor:
         return ops.layer_norm(x, self.normalized_shape, self.weight, self.bias, self.eps)

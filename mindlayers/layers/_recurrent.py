@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from mindlayers import init, ops
 from mindlayers._core.dims import Shape, differ, shapes_differ
-from mindlayers._core.fields import param
+from mindlayers._core.fields import OrArray, param
 from mindlayers._core.layer import Layer
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.tensor import Tensor
@@ -30,7 +30,7 @@ class _Recurrent(_Sized):
     use_bias: bool = True
     dropout: Probability = 0.0
     bidirectional: bool = False
-    weights: dict[str, Parameter] = param(
+    weights: OrArray[dict[str, Parameter]] = param(
         lambda s: s._weight_shapes(), init.per_layer(lambda s: init.uniform(s.hidden_size**-0.5))
     )
 

@@ -10,7 +10,7 @@ from typing import Any, Literal, TypeAlias
 
 from mindlayers import init, ops
 from mindlayers._core.dims import Shape, differ, known, larger
-from mindlayers._core.fields import param
+from mindlayers._core.fields import OrArray, param
 from mindlayers._core.layer import Layer
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.tensor import Tensor
@@ -125,7 +125,7 @@ class SharedConv2d(_Shared, type="SharedConv2d"):
     array([-5., -5.], dtype=float32)
     """
 
-    weight: Parameter = param(
+    weight: OrArray[Parameter] = param(
         lambda s: _filter_shape(s, s.input_window, s.in_channels), init.uniform(1)
     )
 
@@ -169,7 +169,7 @@ class SharedDeconv2d(_Shared, type="SharedDeconv2d"):
     array([[[[12.,  3.]]]], dtype=float32)
     """
 
-    weight: Parameter = param(
+    weight: OrArray[Parameter] = param(
         lambda s: _filter_shape(s, s.output_window, s.out_channels), init.uniform(1)
     )
 

@@ -1,5 +1,7 @@
 """Functions on tensors, arrays and symbolic tensors, with gradients, on either device."""
 
+import typing as _typing
+
 from mindlayers.ops._activations import *
 from mindlayers.ops._adaptive_pooling import *
 from mindlayers.ops._arithmetic import *
@@ -28,3 +30,10 @@ from mindlayers.ops._scattering import *
 from mindlayers.ops._shaping import *
 from mindlayers.ops._statistics import *
 from mindlayers.ops._transforms import *
+
+# Type checkers read the families' lists, and would take a computed one for empty.
+if not _typing.TYPE_CHECKING:
+    __all__ = sorted(name for name in globals() if not name.startswith("_"))
+
+    def __dir__() -> list[str]:
+        return __all__

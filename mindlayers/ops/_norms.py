@@ -26,7 +26,6 @@ __all__ = [
 ]
 
 Epsilon = Annotated[float, Min(0)]
-Optional = TensorLike | None
 
 
 def _check_weights(x: Shape, wanted: Shape, **weights: Shape | None) -> None:
@@ -82,8 +81,8 @@ def batch_norm(
     x: TensorLike,
     running_mean: TensorLike,
     running_var: TensorLike,
-    weight: Optional = None,
-    bias: Optional = None,
+    weight: TensorLike | None = None,
+    bias: TensorLike | None = None,
     *,
     eps: float = 1e-5,
 ) -> Tensor:
@@ -116,7 +115,11 @@ def _batch_norm_training(
 
 
 def batch_norm_training(
-    x: TensorLike, weight: Optional = None, bias: Optional = None, *, eps: float = 1e-5
+    x: TensorLike,
+    weight: TensorLike | None = None,
+    bias: TensorLike | None = None,
+    *,
+    eps: float = 1e-5,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`batch_norm` by the batch's own statistics: the result, the mean and the biased variance.
 
@@ -182,8 +185,8 @@ def _group_norm(
 def group_norm(
     x: TensorLike,
     num_groups: int,
-    weight: Optional = None,
-    bias: Optional = None,
+    weight: TensorLike | None = None,
+    bias: TensorLike | None = None,
     eps: float = 1e-5,
 ) -> Tensor:
     """Normalise each group of channels of each sample, then scale and shift each channel."""
@@ -198,7 +201,11 @@ def _instance_norm(
 
 
 def instance_norm(
-    x: TensorLike, *, weight: Optional = None, bias: Optional = None, eps: float = 1e-5
+    x: TensorLike,
+    *,
+    weight: TensorLike | None = None,
+    bias: TensorLike | None = None,
+    eps: float = 1e-5,
 ) -> Tensor:
     """`group_norm` with one channel to a group."""
     return _instance_norm(x, weight, bias, eps=eps)
@@ -230,8 +237,9 @@ def _by_rows(
     return y.reshape(shape), backward
 
 
-def as_shape(size: int | Sequence[int]) -> Shape:
-    return tuple(size) if isinstance(size, list | tuple) else (size,)
+def _as_sizes(size: Any) -> Any:
+    several = isinstance(size, list | tuple) or getattr(size, "ndim", 0) > 0
+    return size if several else (size,)
 
 
 @op(shape=_trailing_shape, style="kernel")
@@ -250,12 +258,12 @@ def _layer_norm(
 def layer_norm(
     x: TensorLike,
     normalized_shape: int | Sequence[int],
-    weight: Optional = None,
-    bias: Optional = None,
+    weight: TensorLike | None = None,
+    bias: TensorLike | None = None,
     eps: float = 1e-5,
 ) -> Tensor:
     """`(x - mean) / sqrt(variance + eps) * weight + bias`, over the last axes."""
-    return _layer_norm(x, weight, bias, normalized_shape=as_shape(normalized_shape), eps=eps)
+    return _layer_norm(x, weight, bias, normalized_shape=_as_sizes(normalized_shape), eps=eps)
 
 
 @op(shape=_trailing_shape, style="kernel")
@@ -275,14 +283,14 @@ def _rms_norm(
 def rms_norm(
     x: TensorLike,
     normalized_shape: int | Sequence[int],
-    weight: Optional = None,
+    weight: TensorLike | None = None,
     eps: float | None = None,
 ) -> Tensor:
     """`x / sqrt(mean(x**2) + eps) * weight`, over the last axes.
 
     `eps` defaults to the machine epsilon of float64, or of float32 for any other precision.
     """
-    return _rms_norm(x, weight, normalized_shape=as_shape(normalized_shape), eps=eps)
+    return _rms_norm(x, weight, normalized_shape=_as_sizes(normalized_shape), eps=eps)
 
 
 @op(shape=lambda x, **_: _with_channels(x), style="kernel")

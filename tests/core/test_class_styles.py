@@ -129,6 +129,21 @@ def test_habits_from_other_libraries_are_explained():
         L.ReLU().eval()
 
 
+@pytest.mark.parametrize("name", ["_cache", "_values", "_version"])
+def test_a_private_name_cannot_displace_one_that_layers_run_on(name):
+    with pytest.raises(ml.SettingError, match=f"Net.{name}: every layer has this name"):
+        type("Net", (ml.Layer,), {name: lambda self, x: x, "__module__": "a"})
+    with pytest.raises(ml.SettingError, match=f"{name} cannot be assigned: every layer has"):
+        setattr(DefinedBelow(), name, None)
+
+
+def test_a_dotted_name_cannot_hide_another_part():
+    inner = ml.Sequential({"b": L.Linear(1, 1)})
+    assert len(ml.Sequential({"a": inner, "a.c": L.Linear(1, 1)}).parameters()) == 4
+    with pytest.raises(ml.SettingError, match=r"two parts named 'a\.b'"):
+        ml.Sequential({"a": inner, "a.b": L.Linear(1, 1)})
+
+
 @pytest.mark.parametrize(
     "obtain", [lambda a: a, copy.deepcopy, lambda a: ml.from_json(a.to_json())]
 )

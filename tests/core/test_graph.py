@@ -166,3 +166,11 @@ def test_a_list_of_sizes_may_hold_a_free_one():
     x = ml.Input((1, 1, 4, "width"))
     wider = L.ConvTranspose2d(1, 1, 3, 2, 1)(x, output_size=[8, 2 * x.shape[3]])
     assert ml.Graph(x, wider).predict(floats(1, 1, 4, 3)).shape == (1, 1, 8, 6)
+
+
+def test_replace_cannot_swap_parts_that_the_graph_would_not_call():
+    x = ml.Input(("batch", 3))
+    graph = ml.Graph(x, L.Linear(3, 3)(x))
+    assert graph.replace(name="copy").parameters() == graph.parameters()
+    with pytest.raises(ml.SettingError, match="found parts: build a new graph"):
+        graph.replace(parts={"linear": L.Linear(3, 3)})

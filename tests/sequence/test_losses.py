@@ -177,3 +177,24 @@ X = np.full((2, 3), 0.5)
 def test_bad_input_is_named(call, message):
     with pytest.raises(ml.MindLayersError, match=message):
         call()
+
+
+@pytest.mark.parametrize("kind", [torch.tensor, torch.nn.Parameter, ml.Tensor])
+def test_weights_may_be_any_tensor(kind):
+    weight, x = torch.tensor([1.0, 3.0]), torch.tensor([[0.5, -1.0], [2.0, 0.0]])
+    given = kind(weight.tolist() if kind is torch.tensor else weight)
+    for name, setting, target in (
+        ("CrossEntropyLoss", "weight", torch.tensor([0, 1])),
+        ("BCEWithLogitsLoss", "pos_weight", torch.eye(2)),
+    ):
+        loss = ml.from_json(getattr(L, name)(**{setting: given}).to_json())
+        wanted = getattr(torch.nn, name)(**{setting: weight})(x, target)
+        assert loss(x, target).item() == pytest.approx(wanted.item())
+
+
+@pytest.mark.parametrize(
+    ("weight", "message"), [(ml.Parameter([1.0]), "a Parameter"), (np.array([1j]), "complex")]
+)
+def test_weights_that_a_loss_could_not_follow_are_refused(weight, message):
+    with pytest.raises(ml.SettingError, match=f"weight: .*found {message}"):
+        L.NLLLoss(weight)
