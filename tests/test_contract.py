@@ -39,5 +39,5 @@ def test_every_op_has_a_case():
             except ml.TraceError:
                 continue
             reached.update(step.target.name for step in steps)
-    built_in = {name for name, op in OPS.items() if op.function.__module__.startswith("mindlayers")}
+    built_in = {name for name, op in OPS.items() if is_built_in(op.function)}
     assert not built_in - reached

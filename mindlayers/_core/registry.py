@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from mindlayers._errors import MindLayersWarning, SettingError
@@ -13,7 +14,8 @@ if TYPE_CHECKING:
 LAYER_TYPES: dict[str, type[Layer]] = {}
 
 
-def is_built_in(cls: type) -> bool:
+def is_built_in(cls: Callable[..., object]) -> bool:
+    """Whether a layer's class, or an op's function, comes with mindlayers."""
     # An example in a docstring lives in our module, but has a user's dotted type.
     return cls.__module__.startswith("mindlayers.") and "." not in (vars(cls).get("_type") or "")
 
