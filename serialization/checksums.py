@@ -1,11 +1,13 @@
 """Checksums of content, which no formatter changes."""
 
+import re
 from typing import Any
 
 import numpy as np
 import orjson
 import xxhash
 
+from mindlayers._errors import FormatError
 from mindlayers.serialization import limits
 from mindlayers.serialization.values import MAX_EXACT_INTEGER, by_content
 
@@ -20,23 +22,36 @@ def header_checksum(document: dict[str, Any]) -> str:
 
 
 def canonical_json(value: Any) -> bytes:
-    return orjson.dumps(_canonical(value, 0), option=orjson.OPT_SORT_KEYS)
+    (canonical,) = _with_numbers_spelt([value], 0)
+    try:
+        return orjson.dumps(canonical, option=orjson.OPT_SORT_KEYS)
+    except orjson.JSONEncodeError:
+        import json
+
+        text = json.dumps(value, ensure_ascii=False)
+        if found := re.search(r'[^"]{0,40}[\ud800-\udfff][^"]{0,40}', text):
+            raise FormatError(f"expected valid Unicode, found {found[0]!r}") from None
+        raise
 
 
-def _canonical(value: Any, depth: int) -> Any:
-    kind = type(value)
-    if kind is int and -MAX_EXACT_INTEGER <= value <= MAX_EXACT_INTEGER:
-        return value
-    if kind is int or kind is float:
-        return orjson.Fragment(_spell(by_content(value)))
-    if depth > limits.JSON_DEPTH:
-        limits.check_limit(depth, limits.JSON_DEPTH, "levels of nesting")
-    depth += 1
-    if kind is dict:
-        return {k: v if type(v) is str else _canonical(v, depth) for k, v in value.items()}
-    if kind is list:
-        return [_canonical(item, depth) for item in value]
-    return value
+def _with_numbers_spelt(container: Any, level: int) -> Any:
+    """Only the containers that change are copied, as a header may be most of a file."""
+    if level > limits.JSON_DEPTH:
+        limits.check_limit(level, limits.JSON_DEPTH, "levels of nesting")
+    result = container
+    for key, item in container.items() if type(container) is dict else enumerate(container):
+        kind = type(item)
+        if kind is dict or kind is list:
+            spelt = _with_numbers_spelt(item, level + 1)
+        elif kind is float or (kind is int and abs(item) > MAX_EXACT_INTEGER):
+            spelt = orjson.Fragment(_spell(by_content(item)))
+        else:
+            continue
+        if spelt is not item:
+            if result is container:
+                result = container.copy()
+            result[key] = spelt
+    return result
 
 
 def _spell(number: float) -> str:

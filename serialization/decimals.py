@@ -95,7 +95,8 @@ def _floats(items: list[Any], dtype: str) -> HostArray:
     words = {index: item for index, item in enumerate(items) if type(item) is str}
     for index in words:
         items[index] = 0
-    values = narrow(np.array(items, np.float64), dtype)
+    # The parser keeps the sign of -0.0 but not of -0, which are one number. Adding 0 drops it.
+    values = narrow(np.array(items, np.float64) + 0.0, dtype)
     if np.isinf(values).any():
         raise FormatError(
             f"expected values that {dtype} can hold, found {items[np.isinf(values).argmax()]}"

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from mindlayers.serialization.checksums import canonical_json
-from mindlayers.serialization.errors import MissingFileError, naming_file
+from mindlayers.serialization.errors import MissingFileError
 from mindlayers.serialization.reader import Document
 from mindlayers.serialization.tensors import HostArray, host_chunks
 from mindlayers.serialization.values import ORDER, TENSOR_TAGS, readable, tagged
@@ -180,20 +180,12 @@ def _tensor_change(old: Document, old_name: str, new: Document, new_name: str) -
     if "shape" in change:
         return change
     try:
-        return change | _movement(_values(old, old_name), _values(new, new_name))
+        return change | _movement(old.read_one(old_name).ravel(), new.read_one(new_name).ravel())
     except MissingFileError:  # git hands over an old JSON file without its sidecar
-        if old.checksum_of(old_name) != new.checksum_of(new_name):
-            change["checksum"] = {
-                "old": old.checksum_of(old_name),
-                "new": new.checksum_of(new_name),
-            }
-        return change
-
-
-def _values(document: Document, name: str) -> HostArray:
-    with naming_file(document.name, "read"):
-        values: HostArray = document.read([name])[name]
-    return values.reshape(-1)
+        was, now = old.checksum_of(old_name), new.checksum_of(new_name)
+        if was is None or now is None:
+            raise
+        return change if was == now else change | {"checksum": {"old": was, "new": now}}
 
 
 def _movement(old: HostArray, new: HostArray) -> Change:

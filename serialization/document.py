@@ -1,5 +1,6 @@
 """The members of a file's top-level object."""
 
+from collections.abc import Container
 from typing import Any
 
 from mindlayers._errors import FormatError, MindLayersError
@@ -55,6 +56,17 @@ def check_format(document: Any) -> None:
             f"expected format version {VERSION}, found version {version}: "
             "the file comes from a newer mindlayers, so upgrade to read it"
         )
+
+
+def check_model(model: dict[str, Any], layers: Container[str], tensors: Container[str]) -> None:
+    match list(model.items()):
+        case [("$layer", str(name))] if name in layers:
+            return
+        case [("$tensor" | "$parameter" | "$constant", str(name))] if name in tensors:
+            return
+    raise FormatError(
+        f'model: expected {{"$layer": id}} with an id that "layers" lists, found {show(model)}'
+    )
 
 
 def _place(table: str, index: int, json: Any, key: str) -> str:

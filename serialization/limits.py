@@ -1,5 +1,7 @@
 """Bounds on what a file may ask of its reader. A save refuses what a load would."""
 
+import math
+
 from mindlayers._errors import FormatError
 
 MIB = 1 << 20
@@ -13,6 +15,7 @@ LAYER_DEPTH = 100
 # Sharing lets a few records stand for exponentially many calls.
 EXPANDED_CALLS = 2_000_000
 AXES = 32
+ELEMENTS = 2**48
 INTEGER_BITS = 4096
 SIZE_TERMS = 256
 # Trained weights shrink by a third; only a file of constants comes near this.
@@ -23,6 +26,12 @@ GZIP_RATIO = 100
 def check_limit(found: int, limit: int, what: str) -> None:
     if found > limit:
         raise FormatError(f"expected at most {limit:,} {what} (a limit of the format), found more")
+
+
+def check_shape(shape: tuple[int, ...]) -> None:
+    check_limit(len(shape), AXES, "axes")
+    # NumPy refuses a vast shape even where another axis is empty.
+    check_limit(math.prod(filter(None, shape)), ELEMENTS, "elements")
 
 
 def check_expansion(compressed: int, expanded: int) -> None:

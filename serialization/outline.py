@@ -53,7 +53,7 @@ def _layers(document: Document) -> list[dict[str, Any]]:
         if name in found or name not in document.layers:
             continue
         record = document.layers[name]
-        settings = record.get("settings", {})
+        settings = {key: readable(value) for key, value in record.get("settings", {}).items()}
         children = tagged(settings, "$layer")
         found[name] = {
             "id": name,
@@ -61,7 +61,7 @@ def _layers(document: Document) -> list[dict[str, Any]]:
             "version": record.get("version", 1),
             "depth": depth,
             "portable": "portable" in record,
-            "settings": readable(settings),
+            "settings": settings,
             "children": children,
             "parameters": tagged(settings, "$parameter"),
         }
@@ -72,7 +72,7 @@ def _layers(document: Document) -> list[dict[str, Any]]:
 def count_non_finite(document: Document, name: str) -> dict[str, int]:
     counts = {"nan": 0, "inf": 0}
     if document.tensors[name].dtype in (*FLOATS, *COMPLEXES):
-        for chunk in host_chunks(document.read([name])[name]):
+        for chunk in host_chunks(document.read_one(name)):
             counts["nan"] += int(np.count_nonzero(np.isnan(chunk)))
             counts["inf"] += int(np.count_nonzero(np.isinf(chunk)))
     return counts

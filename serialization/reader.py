@@ -14,6 +14,7 @@ from mindlayers.serialization.document import (
     CONTENT,
     DOCUMENT,
     check_format,
+    check_model,
     layer_table,
     tensor_table,
 )
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _READ_BYTES = 1 << 19
+_TINY_BYTES = 1 << 10  # a view, and the objects behind it, would outweigh a copy
 
 
 class Document:
@@ -54,6 +56,7 @@ class Document:
         self.content = {key: members[key] for key in CONTENT if key in members}
         self.tensors = tensor_table(members.get("tensors", []))
         self.layers = layer_table(members.get("layers", []))
+        check_model(members["model"], self.layers, self.tensors)
         self.sealed = "checksum" in members
         self.edited = edited  # whether the header differs from its checksum
         self.name = source.name
@@ -89,10 +92,16 @@ class Document:
         """
         records = [self.tensors[name] for name in names]
         if place is not None:
-            return {r.name: place(self.read([r.name])[r.name]) for r in records}
+            return {r.name: place(self.read_one(r.name)) for r in records}
         stored = self._read_stored(records)
         stored.reverse()  # so that each can be dropped once it has been widened
         return {r.name: self._restore(r, stored.pop()) for r in records}
+
+    def read_one(self, name: str) -> HostArray:
+        """An error names this file, even while another is open."""
+        with naming_file(self.name, "read"):
+            values: HostArray = self.read([name])[name]
+        return values
 
     def checksum_of(self, name: str) -> Any:
         """As the file states it, or None."""
@@ -189,7 +198,7 @@ def _typed(record: TensorRecord, buffer: HostArray) -> HostArray:
     if record.stored == "bool":
         return (buffer != 0).reshape(record.shape) if buffer.size else np.empty(record.shape, bool)
     array = buffer.view(ON_DISK[record.stored]).reshape(record.shape)
-    return array if array.flags.aligned else array.copy()
+    return array if len(buffer) > _TINY_BYTES and array.flags.aligned else array.copy()
 
 
 def _payload_lengths(header: Any) -> dict[str, int]:

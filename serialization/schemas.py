@@ -22,6 +22,7 @@ class StrictField(Field[Any]):
             refusal_of_none = str(error)
         super().__init__(
             data_key=key,
+            attribute=key,
             required=required,
             allow_none=not refusal_of_none,
             error_messages={
@@ -44,28 +45,32 @@ def _literal(message: str) -> str:
 
 
 def strict_schema(fields: Mapping[str, FieldType], required: Collection[str]) -> Schema:
+    # The names become a class's attributes, where a field called "Meta" would be overwritten.
     strict: dict[str, Any] = {
-        key: StrictField(declared, key, key in required) for key, declared in fields.items()
+        f"field_{key}": StrictField(declared, key, key in required)
+        for key, declared in fields.items()
     }
     return Schema.from_dict(strict)(unknown=RAISE)
 
 
-def load_record(schema: Schema, record: dict[str, Any]) -> dict[str, Any]:
+def load_record(schema: Schema, record: dict[Any, Any]) -> dict[str, Any]:
     try:
         loaded: dict[str, Any] = schema.load(record)
     except ValidationError as error:
         messages = error.messages_dict
+        known = [str(field.data_key) for field in schema.fields.values()]
+        keys = sorted(messages, key=lambda key: (key in known, show(key)))
         faults = [
-            f"{key}: {messages[key][0]}" if key in schema.fields else _unknown(key, schema)
-            for key in sorted(messages, key=lambda key: (key in schema.fields, key))[:_FAULTS_SHOWN]
+            f"{key}: {messages[key][0]}" if key in known else _unknown(key, known)
+            for key in keys[:_FAULTS_SHOWN]
         ]
-        if len(messages) > _FAULTS_SHOWN:
-            faults.append(f"and {len(messages) - _FAULTS_SHOWN} more")
+        if len(keys) > _FAULTS_SHOWN:
+            faults.append(f"and {len(keys) - _FAULTS_SHOWN} more")
         raise FormatError("; ".join(faults)) from None
     return loaded
 
 
-def _unknown(key: str, schema: Schema) -> str:
-    if close := get_close_matches(key[:100], list(schema.fields), n=1):
+def _unknown(key: object, known: list[str]) -> str:
+    if isinstance(key, str) and (close := get_close_matches(key[:100], known, n=1)):
         return f"unknown key {show(key)} (did you mean {close[0]!r}?)"
-    return f"unknown key {show(key)} (expected {', '.join(schema.fields) or 'none'})"
+    return f"unknown key {show(key)} (expected {', '.join(known) or 'none'})"

@@ -76,9 +76,7 @@ class TensorRecord:
     @classmethod
     def from_json(cls, json: Any) -> "TensorRecord":
         record = cls(**TENSOR_RECORD.load(json))
-        limits.check_limit(len(record.shape), limits.AXES, "axes")
-        # NumPy refuses a vast shape even where another axis is empty.
-        limits.check_limit(math.prod(filter(None, record.shape)), 2**48, "elements")
+        limits.check_shape(record.shape)
         if record.quantized and record.dtype not in FLOATS:
             raise FormatError(f"expected a quantized tensor to hold floats, found {record.dtype}")
         if (record.quantized == "int8") != (record.scales is not None):

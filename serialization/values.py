@@ -120,18 +120,23 @@ def decode(value: Any, resolvers: Resolvers) -> Any:
             return resolvers[tag](content)
         if tag in _TAGS:
             return _decode_tag(tag, decode(content, resolvers))
-    return {key: decode(value[key], resolvers) for key in _ordered_keys(value)}
+    return {key: decode(value[key], resolvers) for key in _checked_keys(value)}
 
 
-def _ordered_keys(value: dict[str, Any]) -> list[str]:
-    keys = sorted(value.keys() - {ORDER})
-    for key in keys:
-        if key.startswith("$"):
+def _checked_keys(value: dict[str, Any]) -> list[str]:
+    for key in value:
+        if key.startswith("$") and key != ORDER:
             raise FormatError(f"expected a known tag alone in its object, found {show(key)}")
     order = value.get(ORDER, [])
     if type(order) is not list or not all(type(key) is str for key in order):
         raise FormatError(f"expected a list of keys in {ORDER!r}, found {show(order)}")
-    return [key for key in dict.fromkeys(order + keys) if key in value and key != ORDER]
+    return _ordered_keys(value)
+
+
+def _ordered_keys(value: dict[str, Any]) -> list[str]:
+    order = value.get(ORDER)
+    first = [key for key in order if type(key) is str] if type(order) is list else []
+    return [key for key in dict.fromkeys(first + sorted(value)) if key in value and key != ORDER]
 
 
 def _decode_tag(tag: str, content: Any) -> Any:
@@ -204,7 +209,7 @@ def find_tags(value: Any, found: Mapping[str, list[Any]]) -> None:
 
 
 def readable(value: Any) -> Any:
-    """Parsed JSON for a report: without the tags that only preserve Python's types."""
+    """Parsed JSON for a report: dicts in order, and no tags that only keep Python's types."""
     if type(value) is list:
         return list(map(readable, value))
     if type(value) is not dict:
@@ -214,7 +219,7 @@ def readable(value: Any) -> Any:
             return readable(items)
         case {"$float": str(text)} if re.fullmatch(r"-?[0-9]{1,17}\.0", text):
             return float(text)
-    return {key: readable(item) for key, item in value.items() if key != ORDER}
+    return {key: readable(value[key]) for key in _ordered_keys(value)}
 
 
 def tagged(value: Any, *tags: str) -> list[str]:

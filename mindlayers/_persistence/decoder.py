@@ -17,11 +17,11 @@ from mindlayers._persistence.portable import Call, PortableLayer, check_call
 from mindlayers._persistence.programs import parse_size, parse_value, program_from_json
 from mindlayers._persistence.settings import PROGRAM, migrate, settings_type
 from mindlayers.serialization.errors import ForeignFileError, located
-from mindlayers.serialization.field_types import show
+from mindlayers.serialization.field_types import ANYTHING, show
 from mindlayers.serialization.fields import field_type
 from mindlayers.serialization.reader import Document
 from mindlayers.serialization.records import RecordType, Unparsed
-from mindlayers.serialization.values import TENSOR_TAGS, decode, find_tags
+from mindlayers.serialization.values import TENSOR_TAGS, Resolvers, decode, find_tags
 
 PORTABLE_RECORD = RecordType(
     {"parts": field_type(dict[str, Layer | Parameter]), "calls": Unparsed(list)}, ("parts", "calls")
@@ -38,46 +38,46 @@ class MissingTypesError(FormatError):
 
 def build(document: Document, sections: dict[str, Any]) -> dict[str, Any]:
     """The object for each section's JSON. Only the layers and tensors that they use are made."""
-    decoder = _Decoder(document, sections)
-    return {name: decoder.section(name, json) for name, json in sections.items()}
+    records, tags = _reachable(document, list(sections.values()))
+    _check_types(records)
+    parts = _Parts(document, _read(document, tags))
+    resolvers = parts.resolvers()
+    extent = Extent()
+    for record in records:
+        try:
+            layer = parts.layers[record["id"]] = _build_layer(record, resolvers)
+            extent.add(layer)
+        except MindLayersError as error:
+            raise located(_place(record), error) from None
+        except MemoryError:
+            raise
+        except Exception as error:  # from a layer's own checks or migrations
+            raise FormatError(f"{_place(record)}: {type(error).__name__}: {error}") from error
+    return {name: _decode(name, json, resolvers) for name, json in sections.items()}
 
 
-class _Decoder:
-    def __init__(self, document: Document, sections: dict[str, Any]) -> None:
+class _Parts:
+    """What the references in a document stand for."""
+
+    def __init__(self, document: Document, arrays: dict[str, Any]) -> None:
+        self.layers: dict[str, Layer] = {}
         self._document = document
-        self._layers: dict[str, Layer] = {}
+        self._arrays = arrays
         self._tensors: dict[str, tuple[str, Any]] = {}
+
+    def resolvers(self) -> Resolvers:
+        """Not kept here: that cycle would hold the file's data until the collector next ran."""
         plain: dict[str, Callable[[Any], Any]] = {
             "$layer": self._layer,
             "$size": parse_size,
             **{tag: partial(self._tensor, tag) for tag in TENSOR_TAGS},
         }
-        self._resolvers = plain | {"$program": partial(program_from_json, resolvers=plain)}
-        records, tags = _reachable(document, list(sections.values()))
-        _check_types(records)
-        self._arrays = _read(document, tags)
-        extent = Extent()
-        for record in records:
-            try:
-                layer = self._layers[record["id"]] = self._build(record)
-                extent.add(layer)
-            except MindLayersError as error:
-                raise located(_place(record), error) from None
-            except MemoryError:
-                raise
-            except Exception as error:  # from a layer's own checks or migrations
-                raise FormatError(f"{_place(record)}: {type(error).__name__}: {error}") from error
-
-    def section(self, name: str, json: Any) -> Any:
-        try:
-            return decode(json, self._resolvers)
-        except MindLayersError as error:
-            raise located(name, error) from None
+        return plain | {"$program": partial(program_from_json, resolvers=plain)}
 
     def _layer(self, name: Any) -> Layer:
-        if type(name) is not str or name not in self._layers:
+        if type(name) is not str or name not in self.layers:
             raise FormatError(f"expected the id of an earlier layer, found {show(name)}")
-        return self._layers[name]
+        return self.layers[name]
 
     def _tensor(self, tag: str, name: Any) -> Any:
         if type(name) is not str or name not in self._document.tensors:
@@ -101,41 +101,60 @@ class _Decoder:
         parameter._frozen, parameter._buffer = record.frozen, record.buffer
         return parameter
 
-    def _build(self, record: dict[str, Any]) -> Layer:
-        settings = {}
-        for key, json in record.get("settings", {}).items():
-            settings[key] = self.section(key, json)
-        metadata = self.section("metadata", record["metadata"]) if "metadata" in record else {}
-        if type(metadata) is not dict:
-            raise FormatError(f"metadata: expected a dict, found {show(metadata)}")
-        cls = LAYER_TYPES.get(record["type"])
-        if cls is None:
-            return PortableLayer._restore(self._stand_in(record, settings), metadata)
-        settings = migrate(cls, record.get("version", 1), settings)
-        layer = cls._restore(settings_type(cls).load(settings), metadata)
-        if isinstance(layer, Graph):
-            _check_parts(layer)
-        return layer
 
-    def _stand_in(self, record: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
-        try:
-            json = decode(record["portable"], {**self._resolvers, "$value": parse_value})
-            portable = PORTABLE_RECORD.load(json)
-            calls = [CALL_RECORD.load(call) for call in portable["calls"]]
-            checked = tuple(Call(**{"training": call["inference"], **call}) for call in calls)
-            for call in checked:
-                check_call(call)
-        except MindLayersError as error:
-            raise located("portable", error) from None
-        common = {key: settings.pop(key) for key in Layer._fields if key in settings}
-        return {
-            **settings_type(Layer).load(common),
-            "saved_type": record["type"],
-            "saved_version": record.get("version", 1),
-            "settings": settings,
-            "parts": portable["parts"],
-            "calls": checked,
-        }
+def _decode(place: str, json: Any, resolvers: Resolvers) -> Any:
+    try:
+        return decode(json, resolvers)
+    except MindLayersError as error:
+        raise located(place, error) from None
+
+
+def _build_layer(record: dict[str, Any], resolvers: Resolvers) -> Layer:
+    settings = {k: _decode(k, json, resolvers) for k, json in record.get("settings", {}).items()}
+    metadata = _metadata(record["metadata"], resolvers) if "metadata" in record else {}
+    cls = LAYER_TYPES.get(record["type"])
+    if cls is None:
+        return PortableLayer._restore(_stand_in(record, settings, resolvers), metadata)
+    settings = migrate(cls, record.get("version", 1), settings)
+    layer = cls._restore(settings_type(cls).load(settings), metadata)
+    if isinstance(layer, Graph):
+        _check_parts(layer)
+    return layer
+
+
+def _metadata(json: Any, resolvers: Resolvers) -> dict[Any, Any]:
+    """Checked as a save checks it, so that what loads can be saved again."""
+    try:
+        metadata = ANYTHING.coerce(decode(json, resolvers))
+    except MindLayersError as error:
+        raise located("metadata", error) from None
+    if type(metadata) is not dict:
+        raise FormatError(f"metadata: expected a dict, found {show(metadata)}")
+    return metadata
+
+
+def _stand_in(
+    record: dict[str, Any], settings: dict[str, Any], resolvers: Resolvers
+) -> dict[str, Any]:
+    """The fields of the `PortableLayer` that runs a record of an unknown type."""
+    try:
+        json = decode(record["portable"], {**resolvers, "$value": parse_value})
+        portable = PORTABLE_RECORD.load(json)
+        calls = [CALL_RECORD.load(call) for call in portable["calls"]]
+        checked = tuple(Call(**{"training": call["inference"], **call}) for call in calls)
+        for call in checked:
+            check_call(call)
+    except MindLayersError as error:
+        raise located("portable", error) from None
+    common = {key: settings.pop(key) for key in Layer._fields if key in settings}
+    return {
+        **settings_type(Layer).load(common),
+        "saved_type": record["type"],
+        "saved_version": record.get("version", 1),
+        "settings": settings,
+        "parts": portable["parts"],
+        "calls": checked,
+    }
 
 
 def _place(record: dict[str, Any]) -> str:

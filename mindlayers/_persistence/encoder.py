@@ -4,7 +4,6 @@ from collections import deque
 from typing import Any
 
 import numpy as np
-import orjson
 
 from mindlayers._core.dims import Dim
 from mindlayers._core.layer import Layer
@@ -18,9 +17,10 @@ from mindlayers._dtypes import Array, dtype_of
 from mindlayers._errors import FormatError, InputError, SettingError, TraceError
 from mindlayers._persistence.extent import Extent
 from mindlayers._persistence.portable import Call, PortableLayer
-from mindlayers._persistence.programs import program_to_json
+from mindlayers._persistence.programs import program_to_json, size_to_json
 from mindlayers._persistence.settings import settings_type
 from mindlayers.serialization import limits
+from mindlayers.serialization.checksums import canonical_json
 from mindlayers.serialization.errors import located
 from mindlayers.serialization.field_types import ANYTHING, FieldType
 from mindlayers.serialization.names import Names
@@ -106,7 +106,7 @@ class Encoder:
             name = self.tensor_names.take(wanted)
             array = part._readable() if isinstance(part, Tensor) else part
             dtype = part.dtype if isinstance(part, Tensor) else dtype_of(part)
-            limits.check_limit(array.ndim, limits.AXES, "axes")
+            limits.check_shape(array.shape)
             record = TensorRecord(name, dtype, array.shape)
             if isinstance(part, Parameter):
                 record.is_parameter = True
@@ -126,7 +126,7 @@ class Encoder:
         if type(value) is Value:
             return {"$value": value.index}
         if type(value) is Dim:
-            return {"$size": encode(_as_lists(value.expression), ANYTHING, self._refer)}
+            return {"$size": size_to_json(value, self._refer)}
         if type(value) is Program:
             return {"$program": program_to_json(value, self._refer)}
         raise ANYTHING.mismatch(value)
@@ -165,7 +165,7 @@ class Encoder:
         records = []
         for call in calls:
             record = {k: encode(v, ANYTHING, self._refer) for k, v in call._asdict().items()}
-            if orjson.dumps(record["training"]) == orjson.dumps(record["inference"]):
+            if canonical_json(record["training"]) == canonical_json(record["inference"]):
                 del record["training"]
             records.append(record)
         return {"parts": encode(layer._members, ANYTHING, self._refer), "calls": records}
@@ -192,7 +192,3 @@ def _tag(part: Any) -> str:
     if isinstance(part, Tensor):
         return "$constant" if isinstance(part, Constant) else "$tensor"
     return "$array"
-
-
-def _as_lists(expression: Any) -> Any:
-    return list(map(_as_lists, expression)) if isinstance(expression, tuple) else expression

@@ -6,7 +6,6 @@ from mindlayers._core.layer import Layer
 from mindlayers._core.tensor import Tensor
 from mindlayers._errors import FormatError
 from mindlayers._persistence.decoder import build
-from mindlayers.serialization.field_types import show
 from mindlayers.serialization.memory import collector_paused
 from mindlayers.serialization.reader import Document, parse_document, read_document
 from mindlayers.serialization.sources import File
@@ -45,10 +44,7 @@ def load_with_extra(path: File, name: str, verify: bool = True) -> tuple[Layer, 
 
 def build_model(document: Document, **sections: Any) -> dict[str, Any]:
     """The model, under "model", with further sections that may share its parts."""
-    built = build(document, {"model": document.content["model"], **sections})
-    if not isinstance(built["model"], Layer | Tensor):
-        raise FormatError(f'model: expected {{"$layer": id}}, found {show(built["model"])}')
-    return built
+    return build(document, {"model": document.content["model"], **sections})
 
 
 def _layer(model: Layer | Tensor) -> Layer:

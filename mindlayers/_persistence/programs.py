@@ -79,14 +79,24 @@ def _is_free(setting: Any) -> bool:
     return any(isinstance(leaf, Value | Dim) for leaf in leaves(setting))
 
 
+def size_to_json(size: Dim, refer: Refer) -> Any:
+    def as_lists(part: Any) -> Any:
+        return list(map(as_lists, part)) if isinstance(part, tuple) else part
+
+    return encode(_checked_size(as_lists(size.expression)), ANYTHING, refer)
+
+
 def parse_size(json: Any) -> Any:
     """A tree of sizes, names and five operators. Nothing in it is evaluated as Python."""
-    expression = decode(json, {})
+    return evaluate(_checked_size(decode(json, {})))
+
+
+def _checked_size(expression: Any) -> Any:
     parts = list(leaves(expression))
     limits.check_limit(len(parts), limits.SIZE_TERMS, "terms in a size")
     if not all((type(p) is str and p) or (type(p) is int and abs(p) < 2**64) for p in parts):
-        raise FormatError(f"expected an expression of sizes, found {show(json)}")
-    return evaluate(expression)
+        raise FormatError(f"expected an expression of sizes, found {show(expression)}")
+    return expression
 
 
 def program_from_json(json: Any, resolvers: Resolvers) -> Program:
@@ -99,20 +109,23 @@ def program_from_json(json: Any, resolvers: Resolvers) -> Program:
             inputs.append(ProgramInput(**INPUT_RECORD.load(declared)))
         if len({declared.name for declared in inputs}) < len(inputs):
             raise FormatError("expected distinct names, found one used twice")
-        known = len(inputs)
+        usable = [True] * len(inputs)  # for each value so far
         for position, step_json in enumerate(record["steps"]):
             place = f"steps[{position}]"
             step = _step(decode(step_json, resolvers))
-            _check_known((step.args, step.kwargs), known)
+            _check_usable((step.args, step.kwargs), usable)
+            is_update = isinstance(step.target, Op) and step.target.role == "update"
             for result in leaves(step.results):
                 if type(result) is Value:
-                    if result.index != known:
-                        raise FormatError(f"expected result {known} next, found {result.index}")
-                    known += 1
+                    if result.index != len(usable):
+                        raise FormatError(
+                            f"expected result {len(usable)} next, found {result.index}"
+                        )
+                    usable.append(not is_update)
             steps.append(step)
         place = "outputs"
         outputs = decode(record["outputs"], resolvers)
-        _check_known(outputs, known)
+        _check_usable(outputs, usable)
     except MindLayersError as error:
         raise located(place, error) from None
     return Program(tuple(inputs), tuple(steps), outputs)
@@ -125,10 +138,12 @@ def parse_value(json: Any) -> Value:
     return Value(index)
 
 
-def _check_known(used: Any, known: int) -> None:
-    for leaf in leaves(used):
-        if type(leaf) is Value and leaf.index >= known:
-            raise FormatError(f"expected one of the {known} earlier values, found {leaf.index}")
+def _check_usable(used: Any, usable: list[bool]) -> None:
+    for index in (leaf.index for leaf in leaves(used) if type(leaf) is Value):
+        if index >= len(usable):
+            raise FormatError(f"expected one of the {len(usable)} earlier values, found {index}")
+        if not usable[index]:
+            raise FormatError(f"expected a tensor, found {index}, the result of an update")
 
 
 def _step(json: Any) -> Step:

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from mindlayers._backends import host_only
+from mindlayers._errors import FormatError
 from mindlayers._persistence.decoder import MissingTypesError
 from mindlayers._persistence.examples import stored_examples
 from mindlayers._persistence.loading import build_model
@@ -22,11 +23,8 @@ def seal(path: str) -> bool:
 
     Gives False if that could not be tried, for want of its custom layers.
     """
-    checked = False
     with open_document(path, verify=False) as document:
-        with host_only(), suppress(MissingTypesError):
-            _build_everything(document)
-            checked = True
+        checked = _check_that_it_loads(document)
         payloads = _as_stored(document)
         write_document(
             path, document.content, payloads, document.encoding, True, document.compressed
@@ -40,12 +38,19 @@ def convert(
     with open_document(source) as document:
         if document.edited:
             return None  # leaving the block raises the error, and nothing has been written
+        if not document.sealed:  # what is written will be
+            _check_that_it_loads(document)
         if quantize is None:
             write_document(target, document.content, _as_stored(document), weights)
             return None
         if "examples" in document.content:  # their outputs change, so the model has to run
             extras = _build_everything(document)
             model, examples = extras.pop("model"), stored_examples(extras.pop("examples"))
+            if examples.inputs and examples.named_inputs:
+                raise FormatError(
+                    "examples: expected inputs by position or by name, so that they can be run "
+                    "again for the quantized model, found both"
+                )
             return save(
                 model,
                 target,
@@ -57,6 +62,13 @@ def convert(
         payloads, report = _quantized(document, quantize)
         write_document(target, document.content, payloads, weights)
         return report
+
+
+def _check_that_it_loads(document: Document) -> bool:
+    with host_only(), suppress(MissingTypesError):
+        _build_everything(document)
+        return True
+    return False
 
 
 def _build_everything(document: Document) -> dict[str, Any]:

@@ -239,8 +239,10 @@ def test_a_program_is_checked_before_it_runs(step, change, message):
     ids=str,
 )
 def test_a_tag_takes_only_what_the_format_says(value):
+    document = unsealed(ml.layers.ReLU())
+    document["layers"][0]["metadata"] = {"key": value}
     with pytest.raises(ml.FormatError, match=r"expected a valid '\$"):
-        load_json(unsealed(small_model()) | {"model": value})
+        load_json(document)
 
 
 def test_a_plain_zero_has_no_sign_however_it_is_spelt():
@@ -282,3 +284,9 @@ def test_records_migrate_by_version():
     assert_same(Gain(0.25), ml.from_json(second))
     with pytest.raises(ml.FormatError, match="KeyError: 'percent'"):
         ml.from_json(first.replace("percent", "other"), verify=False)
+
+
+@pytest.mark.parametrize(("text", "sign"), [("-0", 1), ("-0.0", 1), ("-0e0", 1), ('"-0.0"', -1)])
+def test_only_a_string_gives_a_weight_of_negative_zero(text, sign):
+    model = ml.from_json(HAND_WRITTEN.replace("0.5", text))
+    assert np.copysign(1, model.weight.numpy()[0, 1]) == sign

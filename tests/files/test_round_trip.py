@@ -17,6 +17,7 @@ import mindlayers as ml
 from mindlayers import layers as L
 from mindlayers._dtypes import IN_MEMORY
 from mindlayers._persistence import load_with_extra, save
+from mindlayers.serialization.reader import Document
 from tests.files import ENCODINGS, Holder, X, assert_same, holding, large_model, small_model
 
 
@@ -171,8 +172,8 @@ def test_other_refusals():
 
 
 def test_names_that_clash_stay_apart(tmp_path):
-    inner = ml.Sequential({"b": L.Linear(1, 1)})
-    model = ml.Sequential({"a": inner, "a.b": L.Linear(1, 1), "(model)": L.Linear(1, 1)})
+    long = "x" * 200  # only this much of a name is kept
+    model = ml.Sequential({name: L.Linear(1, 1) for name in (f"a{long}", f"b{long}", "(model)")})
     x = ml.Input((1,))
     weight = ml.Parameter([2.0])
     for tricky in model, ml.Graph(x, x * weight, names={"__metadata__": weight}):
@@ -295,3 +296,15 @@ def test_freeing_part_of_a_loaded_model_returns_its_memory(tmp_path, weights):
     assert before - resident_mib() > 20
     for index, view in enumerate(kept):
         assert (view == 4 * index).all()
+
+
+def test_a_load_leaves_nothing_for_the_cycle_collector():
+    text = small_model().to_json()
+    ml.from_json(text)
+    gc.collect()
+    gc.disable()
+    try:
+        _model = ml.from_json(text)
+        assert Document not in map(type, gc.get_objects())
+    finally:
+        gc.enable()

@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 import xxhash
 
 import mindlayers as ml
@@ -75,13 +76,17 @@ def test_the_pages_examples_load():
     np.testing.assert_allclose(load_json(document).predict(X), expected, atol=1e-6)
 
 
-def test_the_page_describes_each_op_that_has_no_function():
+def test_the_page_describes_each_op_that_differs_from_its_function():
     rows = re.findall(r"^\| `(\w+)\((.*?)\)` \|", PAGE, re.MULTILINE)
     listed = {name: re.findall(r"\w+", arguments) for name, arguments in rows}
     for name, op in OPS.items():
         inputs_and_settings = list(inspect.signature(op.function).parameters)[1:]
         if name in listed or (is_built_in(op.function) and not hasattr(ml.ops, name)):
             assert listed.get(name) == inputs_and_settings, name
+        elif is_built_in(op.function):
+            arguments = inspect.signature(getattr(ml.ops, name)).parameters.keys() - {"out"}
+            assert op.setting_types.keys() <= arguments, name
+            assert len(arguments) == len(inputs_and_settings), name
 
 
 def test_the_pages_reader_takes_a_file_without_tensors(tmp_path):
@@ -103,3 +108,12 @@ def test_checksums_are_as_the_page_defines_them():
     assert xxhash.xxh3_64_hexdigest(canonical.encode()) == stated
     data = model["linear.weight"].numpy().astype("<f4").tobytes()
     assert xxhash.xxh3_64_hexdigest(data) == of_weights["linear.weight"]
+
+
+def test_no_step_may_use_the_result_of_an_update():
+    x = ml.Input((1,))
+    document = unsealed(ml.Graph(x, ml.ops.exp(x)))
+    program = record_of(document, "(model)")["settings"]["program"]["$program"]
+    program["steps"][0]["op"] = "count_batch"
+    with pytest.raises(ml.FormatError, match=r"outputs: .* the result of an update"):
+        load_json(document)

@@ -1,6 +1,7 @@
 import gzip
 import io
 import json
+import math
 import subprocess
 import sys
 import tracemalloc
@@ -11,7 +12,7 @@ import pytest
 import mindlayers as ml
 from mindlayers import layers as L
 from mindlayers.serialization import limits
-from tests.files import assert_same, holding, load_json, unsealed
+from tests.files import Holder, assert_same, holding, load_json, unsealed
 
 
 def test_types_are_never_imported_and_all_missing_ones_are_listed():
@@ -152,6 +153,42 @@ def test_a_save_refuses_what_a_load_would(monkeypatch, limit, value, weights, me
         ml.from_json(text)
     with pytest.raises(ml.FormatError, match=message):
         model.to_json(weights=weights)
+
+
+def adding_a_size(size_of):
+    x = ml.Input(tuple("abcdef"))
+    return ml.Graph(x, x + size_of(x.shape))
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: adding_a_size(lambda shape: math.prod(n + 2 for n in shape)), "256 terms"),
+        (lambda: adding_a_size(lambda shape: shape[0] * 2**70), "an expression of sizes"),
+        (lambda: Holder(np.empty((0, 2**50), np.uint8)), "elements"),
+        (lambda: ml.Graph(x := ml.Input((1,)), {"a\udcff": x}), r"valid Unicode, found 'a\\udcff'"),
+    ],
+)
+def test_a_save_refuses_values_that_no_file_can_hold(make, message):
+    with pytest.raises(ml.MindLayersError, match=message):
+        make().to_json()
+
+
+def nested(levels, leaf):
+    return [nested(levels - 1, leaf)] if levels else leaf
+
+
+@pytest.mark.parametrize("leaf", [1, "text"])
+def test_nesting_is_limited_where_the_format_says(leaf):
+    document = unsealed(L.ReLU())
+    load_json({**document, "extras": {"a.b": nested(126, leaf)}})
+    with pytest.raises(ml.FormatError, match="128 levels"):
+        load_json({**document, "extras": {"a.b": nested(127, leaf)}})
+    document["layers"][0]["metadata"] = {"a": nested(31, leaf)}
+    load_json(document).to_json()
+    document["layers"][0]["metadata"] = {"a": nested(32, leaf)}
+    with pytest.raises(ml.FormatError, match="metadata: expected at most 32 levels"):
+        load_json(document)
 
 
 def test_gzip_cannot_expand_without_bound(tmp_path, monkeypatch):

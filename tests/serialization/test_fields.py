@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 from numpy.typing import NDArray
 
-from mindlayers._errors import SettingError
+from mindlayers._errors import FormatError, SettingError
 from mindlayers.serialization.fields import Above, Min, Probability, Referenced, Size, field_type
+from mindlayers.serialization.records import RecordType
 
 
 class Part(Referenced):
@@ -94,3 +95,16 @@ def test_annotations_that_cannot_be_saved_are_refused(annotation):
 def test_may_refer():
     assert field_type(dict[str, list[Part | None]]).may_refer
     assert not field_type(dict[str, list[int | None]]).may_refer
+
+
+def test_a_record_may_use_marshmallows_own_names():
+    names = "Meta", "load", "fields", "opts"
+    record = RecordType(dict.fromkeys(names, field_type(int)), names)
+    assert record.schema.load(dict.fromkeys(names, 1)) == dict.fromkeys(names, 1)
+    with pytest.raises(FormatError, match=r"^Meta: expected an integer, found 'x'$"):
+        record.load({**dict.fromkeys(names, 1), "Meta": "x"})
+
+
+def test_a_record_reports_keys_that_are_not_strings():
+    with pytest.raises(FormatError, match=r"^unknown key 'b' .*; unknown key 1 \(expected a\)$"):
+        RecordType({"a": field_type(int)}, ()).load({1: 0, "b": 0})
