@@ -8,6 +8,7 @@ import numpy as np
 
 from mindlayers import interop
 from mindlayers._cli._output import say, say_json
+from mindlayers._cli._paths import check_output, files_of
 from mindlayers._core.layer import Layer
 from mindlayers._core.tensor import Tensor
 from mindlayers._errors import SettingError
@@ -17,11 +18,12 @@ from mindlayers.interop._detect import import_foreign
 from mindlayers.serialization.atomic import atomic_write
 from mindlayers.serialization.document import ENCODINGS
 from mindlayers.serialization.errors import naming_file
+from mindlayers.serialization.reader import open_document
 from mindlayers.serialization.tensors import QUANTIZED
 
 EXAMPLE = "mindlayers convert model.onnx model.json.gz --quantize float16"
 
-_EXPORTERS = {".onnx": "to_onnx", ".safetensors": "save_safetensors"}
+_OTHER_FORMATS = ".onnx", ".safetensors", ".npy"
 _TARGETS = ".json, .json.gz, .onnx or .safetensors, or .npy for an ND4J array"
 # JSON under one of these names would look like a conversion that had worked.
 _NOT_WRITTEN = (".npz", ".pt", ".pth", ".pkl", ".h5", ".keras", ".tflite", ".gguf", ".zip", ".csv")
@@ -51,12 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     source, target = arguments.source, arguments.target
-    suffix = os.path.splitext(target)[1].lower()
-    if suffix in _NOT_WRITTEN:
-        raise SettingError(f"expected OUT to end in {_TARGETS}, found {target}")
-    exporter = _EXPORTERS.get(suffix)
-    if (exporter or suffix == ".npy") and (arguments.weights or arguments.quantize):
-        raise SettingError(f"--weights and --quantize are for model files, and {target} is not one")
+    suffix = _checked_suffix(arguments)
     weights = arguments.weights or "base64"
     imported = import_foreign(
         source,
@@ -65,23 +62,11 @@ def run(arguments: argparse.Namespace) -> int:
         key=arguments.key,
         max_bytes=arguments.max_bytes,
     )
+    if imported is not None:
+        check_output(target, [source])
     report = None
-    if suffix == ".onnx" and imported is None:
-        from mindlayers.interop._onnx_export import export_file
-
-        export_file(source, target)
-    elif exporter:
-        model = load(source) if imported is None else imported
-        if not isinstance(model, Layer):
-            raise SettingError(
-                f"{source} holds an array, so expected .json or .npy, found {target}"
-            )
-        getattr(interop, exporter)(model, target)
-    elif suffix == ".npy":
-        if not isinstance(imported, Tensor):
-            raise SettingError(f"only an ND4J array can become {target}, and {source} is not one")
-        with naming_file(target, "written"), atomic_write(target) as file:
-            np.save(file, imported.numpy())
+    if suffix in _OTHER_FORMATS:
+        _export(source, imported, target, suffix)
     elif imported is None:
         report = convert(source, target, weights, arguments.quantize)
     else:
@@ -91,3 +76,38 @@ def run(arguments: argparse.Namespace) -> int:
     else:
         say(f"Wrote {target}" + (f". {report}" if report else ""))
     return 0
+
+
+def _checked_suffix(arguments: argparse.Namespace) -> str:
+    target: str = arguments.target
+    check_output(target)
+    stem, suffix = os.path.splitext(target.lower())
+    gzipped = suffix == ".gz" and stem.endswith(_OTHER_FORMATS + _NOT_WRITTEN)
+    if gzipped or suffix in _NOT_WRITTEN:
+        raise SettingError(f"expected OUT to end in {_TARGETS}, found {target}")
+    if suffix in _OTHER_FORMATS and (arguments.weights or arguments.quantize):
+        raise SettingError(f"--weights and --quantize are for model files, and {target} is not one")
+    return suffix
+
+
+def _export(source: str, imported: Layer | Tensor | None, target: str, suffix: str) -> None:
+    """`imported` is None where the source is a model file of ours."""
+    if suffix == ".npy":
+        if not isinstance(imported, Tensor):
+            raise SettingError(f"only an ND4J array can become {target}, and {source} is not one")
+        with naming_file(target, "written"), atomic_write(target) as file:
+            np.save(file, imported.numpy())
+        return
+    if isinstance(imported, Tensor):
+        raise SettingError(f"{source} holds an array, so expected .json or .npy, found {target}")
+    if imported is None:
+        with open_document(source, verify=False, header_only=True) as document:
+            check_output(target, files_of(document))
+    if suffix == ".safetensors":
+        interop.save_safetensors(load(source) if imported is None else imported, target)
+    elif imported is not None:
+        interop.to_onnx(imported, target)
+    else:
+        from mindlayers.interop._onnx_export import export_file
+
+        export_file(source, target)

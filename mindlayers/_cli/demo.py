@@ -1,8 +1,6 @@
 """`mindlayers demo`: train on digits, save as JSON, load in a new process, and compare."""
 
 import argparse
-import json
-import os
 import subprocess
 import sys
 import tempfile
@@ -13,6 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 import mindlayers as ml
+from mindlayers._cli._output import say, say_json
+from mindlayers._cli._paths import check_output
 from mindlayers.models import _digits
 
 EXAMPLE = "mindlayers demo --output digits.json"
@@ -31,10 +31,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    if arguments.output and not os.path.isdir(os.path.dirname(arguments.output) or "."):
-        raise ml.SettingError(f"{arguments.output}: its folder does not exist")
-    if arguments.output and os.path.isdir(arguments.output):
-        raise ml.SettingError(f"{arguments.output}: expected a file's name, found a folder")
+    if arguments.output is not None:
+        check_output(arguments.output)
     device = ml.current_device()
     (images, labels), (held_out, answers) = _digits.data()
     if not arguments.json:
@@ -50,12 +48,12 @@ def run(arguments: argparse.Namespace) -> int:
     right = int((scores.argmax(axis=1) == answers).sum())
     if arguments.json:
         report = {"device": device.name, "reason": device.reason, "accuracy": right / len(answers)}
-        print(json.dumps({**report, "file_bytes": size, "identical": identical}, indent=2))
+        say_json({**report, "file_bytes": size, "identical": identical})
     else:
-        print(f"Held-out accuracy: {right / len(answers):.1%} ({right} of {len(answers)})")
+        say(f"Held-out accuracy: {right / len(answers):.1%} ({right} of {len(answers)})")
         place = f"in {path}" if arguments.output else "(keep it with --output FILE)"
-        print(f"Saved as {size:,} bytes of JSON {place}")
-        print(f"Loaded in a new process: predictions {'are identical' if identical else 'DIFFER'}")
+        say(f"Saved as {size:,} bytes of JSON {place}")
+        say(f"Loaded in a new process: predictions {'are identical' if identical else 'DIFFER'}")
     return 0 if identical else 1
 
 

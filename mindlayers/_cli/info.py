@@ -2,7 +2,6 @@
 
 import argparse
 import dataclasses
-import json
 import platform
 from importlib import metadata
 
@@ -10,6 +9,7 @@ import numpy as np
 
 from mindlayers import __version__
 from mindlayers._backends import current_backend, current_device
+from mindlayers._cli._output import say_json
 
 EXAMPLE = "mindlayers info --json"
 
@@ -29,7 +29,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.json:
         fields = dataclasses.asdict(device)
         report = {"device": fields.pop("name"), **fields, "card": card, "versions": versions}
-        print(json.dumps(report, indent=2))
+        say_json(report)
         return 0
     lines = {"device": device, "reason": device.reason, "remedy": device.remedy, "card": card}
     if card is not None:

@@ -10,7 +10,7 @@ import numpy as np
 
 import mindlayers as ml
 from mindlayers._cli import results
-from mindlayers._cli._paths import check_not_an_input
+from mindlayers._cli._paths import check_output
 from mindlayers._cli.samples import Pictures, entry_of, read_inputs
 from mindlayers._cli.tables import TableOptions
 from mindlayers._core.structure import map_leaves, named_leaves
@@ -61,8 +61,6 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.output is not None:
         _check_output(arguments.output, [arguments.model, *arguments.inputs])
     model = ml.load(arguments.model)
-    if not isinstance(model, ml.Layer):
-        raise ml.FormatError(f"{arguments.model}: expected a model, found a tensor")
     table = TableOptions(
         arguments.delimiter, arguments.decimal, arguments.header, arguments.columns, _columns(model)
     )
@@ -72,6 +70,8 @@ def run(arguments: argparse.Namespace) -> int:
     except ml.InputError as error:
         files = arguments.inputs[0] + ", ..." * (len(arguments.inputs) > 1)
         raise ml.InputError(f"{files}: {error}") from None
+    if not outputs:
+        raise ml.FormatError(f"{arguments.model}: expected a model that gives arrays, found none")
     if arguments.top and not _classifies(outputs):
         shapes = [y.shape for y in outputs.values()]
         raise ml.SettingError(f"--top needs one output of shape (samples, classes), found {shapes}")
@@ -89,11 +89,9 @@ def _columns(model: ml.Layer) -> tuple[str, ...] | None:
 
 
 def _check_output(path: str, read: list[str]) -> None:
+    check_output(path, read)
     if Path(path).suffix.lower() not in results.SUFFIXES:
         raise ml.SettingError(f"{path}: expected a name that ends in {', '.join(results.SUFFIXES)}")
-    if not Path(path).absolute().parent.is_dir():
-        raise ml.SettingError(f"{path}: its folder does not exist")
-    check_not_an_input(path, read)
 
 
 def _in_batches(

@@ -91,6 +91,8 @@ def read_inputs(
             args.append(_shaped(found, shape))
         elif all(key.startswith("arr_") for key in found) or len(found) == len(declared) == 1:
             args.extend(_shaped(x, shapes[min(len(args), len(shapes) - 1)]) for x in found.values())
+        elif repeated := found.keys() & named.keys():
+            raise InputError(f"{path}: expected each input once, found {min(repeated)!r} again")
         else:
             named |= {key: _shaped(x, declared.get(key)) for key, x in found.items()}
     for x in args:

@@ -162,9 +162,8 @@ def _choose_columns(
     if wanted is not None:
         known = {str(c + 1): c for c in range(widest)} | {name: c for c, name in enumerate(names)}
         if missing := [name for name in wanted if name not in known]:
-            raise FormatError(
-                f"it has no column {missing[0]!r}; --columns picks from 1 to {widest} or {names}"
-            )
+            choices = f"1 to {widest}" + (f" or {names}" if names else "")
+            raise FormatError(f"it has no column {missing[0]!r}; --columns picks from {choices}")
         return [known[name] for name in wanted]
     used = [c for c in range(widest) if any(c < len(row.cells) and row.cells[c] for row in rows)]
     if empty := [name for name in names[:widest] if name and names.index(name) not in used]:

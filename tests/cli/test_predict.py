@@ -309,3 +309,18 @@ def test_the_bar_shows_only_on_a_terminal(terminal, monkeypatch):
     monkeypatch.setattr("sys.stderr", screen)
     assert predict("x.npy", "-o", "y.npy", "--batch-size", "2") == 0
     assert ("/5 [" in screen.getvalue()) == terminal
+
+
+def test_an_input_named_in_two_files_is_refused(capsys):
+    a, b = ml.Input(("batch", 1)), ml.Input(("batch", 1))
+    saved(ml.Graph({"a": a, "b": b}, a + b))
+    for name in "first.npz", "second.npz":
+        np.savez(name, a=floats(2, 1), b=floats(2, 1))
+    assert predict("first.npz", "second.npz") == 2
+    assert "second.npz: expected each input once, found 'a' again" in capsys.readouterr().err
+
+
+def test_a_model_without_outputs_is_refused(capsys):
+    saved(ml.Graph(ml.Input(("batch", 1)), ()))
+    np.save("x.npy", floats(2, 1))
+    assert predict("x.npy") == 2 and "a model that gives arrays" in capsys.readouterr().err

@@ -122,6 +122,25 @@ def test_bad_input_gets_one_message_and_status_2(run, tmp_path, line):
     assert os.listdir(tmp_path) == ["page.json"]
 
 
+@pytest.mark.parametrize("line", ["inspect {}", "diff {0} {0}", "convert {} out.json"])
+@pytest.mark.parametrize("model", [{}, {"$layer": "absent"}, {"$tensor": "absent"}])
+def test_a_file_without_its_model_is_bad_input(run, tmp_path, line, model):
+    (tmp_path / "a.json").write_text(json.dumps({**unsealed(L.ReLU()), "model": model}))
+    assert "a.json: model: expected" in run(line.format("a.json"), 2)
+
+
+def test_inspect_lists_layers_in_the_order_that_they_run(run, tmp_path):
+    model = ml.Sequential({"second": L.ReLU(), "first": L.Tanh()})
+    (tmp_path / "a.json").write_text(json.dumps(json.loads(model.to_json()), sort_keys=True))
+    assert run("inspect a.json --json")["layers"][0]["children"] == ["second", "first"]
+
+
+def test_diff_needs_the_weights_or_their_checksums(run, tmp_path):
+    document = {**unsealed(L.Linear(1, 1)), "weights": {}, "sidecar": "absent.safetensors"}
+    (tmp_path / "a.json").write_text(json.dumps(document))
+    assert "found no file" in run("diff a.json a.json", 2)
+
+
 def test_diff_measures_how_far_tensors_moved(run):
     model = L.Linear(2, 1, weight=np.array([[3.0, 4.0]]), bias=np.zeros(1))
     model.save("a.json")
@@ -214,6 +233,23 @@ def test_convert_does_not_launder_an_edit(run, tmp_path):
     assert os.listdir(tmp_path) == ["a.json"]
 
 
+def test_convert_seals_only_what_loads(run, tmp_path):
+    (tmp_path / "a.json").write_text(HAND_WRITTEN.replace('"in_features": 2', '"in_features": 3'))
+    assert "expected shape (1, 3)" in run("convert a.json b.json", 2)
+    assert os.listdir(tmp_path) == ["a.json"]
+
+
+def test_no_other_format_replaces_a_model(run, tmp_path):
+    ml.Graph(x := ml.Input((1, 4)), L.Linear(4, 2)(x)).save("a.json", "sidecar")
+    run("convert a.json a.onnx")
+    (sidecar,) = tmp_path.glob("*.safetensors")
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    assert "replace one of the inputs" in run(f"convert a.json {sidecar.name}", 2)
+    assert "replace one of the inputs" in run("convert a.onnx a.onnx", 2)
+    assert "a name for the page" in run("inspect --html a.onnx a.json", 2)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
 def test_convert_to_onnx_and_back(run):
     model = ml.Graph(x := ml.Input(("batch", 4)), L.Tanh()(L.Linear(4, 2)(x)))
     model.save("a.json")
@@ -268,7 +304,7 @@ def test_verify_does_not_call_a_newer_file_damaged(run, tmp_path, old, new):
 
 def test_convert_does_not_write_json_under_another_formats_name(run, tmp_path):
     small_model().save("model.json")
-    for name in "out.pt", "out.H5", "out.npy":
+    for name in "out.pt", "out.H5", "out.npy", "out.onnx.gz":
         assert name in run(f"convert model.json {name}", 2)
     assert os.listdir(tmp_path) == ["model.json"]
 

@@ -50,7 +50,6 @@ def cells(*content: Any, numbers: int = 0) -> list[Markup]:
 
 
 def table(headings: tuple[str, ...], rows: Iterable[Markup], numbers: int = 0) -> Markup:
-
     def run(part: list[Markup]) -> Markup:
         return tag("div.scroll", tag("table", _head(headings, numbers), tag("tbody", part)))
 

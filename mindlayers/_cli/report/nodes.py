@@ -39,7 +39,7 @@ class Node:
 def node_tree(document: Document) -> Node | None:
     """None for the file of a bare tensor."""
     roots = tagged(document.content["model"], "$layer")
-    if not roots or roots[0] not in document.layers:
+    if not roots:
         return None
     with naming_file(document.name, "read"):
         return _Tree(document).layer(roots[0], "", None, 1)
@@ -86,12 +86,8 @@ class _Tree:
         return node
 
     def _chain(self, name: str, chain: Any, chosen: str | None, depth: int) -> list[Node]:
-        if isinstance(chain, dict) and "$dict" not in chain:
-            order = chain.get("$order")
-            keys = [key for key in order if type(key) is str] if type(order) is list else []
-            chain = [chain.get(key) for key in dict.fromkeys(keys + sorted(chain))]
         nodes: list[Node] = []
-        for part in _all_tagged(chain, "$layer", str):
+        for part in _all_tagged(readable(chain), "$layer", str):
             if part in self._document.layers:
                 node = self.layer(part, name, chosen, depth + 1)
                 node.place, node.sources = (name, len(nodes)), nodes[-1:]

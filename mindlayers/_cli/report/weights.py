@@ -6,7 +6,7 @@ from itertools import groupby
 
 from mindlayers._cli.report.distribution import BINS, Distribution, distributions
 from mindlayers._cli.report.markup import Markup, cells, chip, join, shape_text, table, tag
-from mindlayers.serialization.errors import MissingFileError, naming_file
+from mindlayers.serialization.errors import MissingFileError
 from mindlayers.serialization.reader import Document
 from mindlayers.serialization.tensors import HostArray
 
@@ -33,12 +33,10 @@ class Weights:
 
     def _read(self, document: Document, name: str) -> HostArray | None:
         try:
-            with naming_file(document.name, "read"):
-                values: HostArray = document.read([name])[name]
+            return document.read_one(name)
         except MissingFileError as error:
             self.note = f"Histograms are left out: {error}"
             return None
-        return values
 
     def non_finite(self, names: Iterable[str]) -> tuple[int, int]:
         found = [self.measured[name][0] for name in names if name in self.measured]
