@@ -142,9 +142,9 @@ def scaling(folder, few, many):
         "2,000 layers": lambda: few.save(paths[0], durable=False),
         "ours": lambda: many.save(paths[1], durable=False),
     }
-    yield row("Save 20,000 layers", race(saves, 3), "ours", "2,000 layers", 12)
+    yield row("Save 20,000 layers", race(saves, 9), "ours", "2,000 layers", 12)
     loads = {"2,000 layers": lambda: ml.load(paths[0]), "ours": lambda: ml.load(paths[1])}
-    yield row("Load 20,000 layers", race(loads, 3), "ours", "2,000 layers", 12)
+    yield row("Load 20,000 layers", race(loads, 9), "ours", "2,000 layers", 12)
 
 
 _PEAK = """

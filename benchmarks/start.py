@@ -1,4 +1,4 @@
-"""From process start to the first prediction of a saved 2.7 MB network, and installed size."""
+"""From process start to a first prediction or to a command's end, and installed size."""
 
 import compileall
 import configparser
@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from importlib import metadata
 from pathlib import Path
 
@@ -17,6 +17,7 @@ from packaging.utils import canonicalize_name
 
 import mindlayers as ml
 from benchmarks import networks
+from benchmarks.files import dense_model
 from benchmarks.harness import against, duration, print_table, race
 
 ROOT = Path(__file__).parents[1]
@@ -40,26 +41,45 @@ y = onnxruntime.InferenceSession("model.onnx").run(None, {"x": numpy.ones((1, 78
 }
 
 
-def process(program: str, folder: str, expected: float) -> Callable[[], None]:
-    command = [sys.executable, "-c", f"{program}assert abs(float(y[0, 0]) - {expected}) < 1e-5"]
+def process(folder: str, *words: str, prints: str = "") -> Callable[[], None]:
     environment = {**os.environ, "PYTHONPATH": str(ROOT)}
-    return lambda: subprocess.run(command, cwd=folder, env=environment, check=True)
+
+    def run() -> None:
+        command = [sys.executable, *words]
+        assert prints in subprocess.check_output(command, cwd=folder, env=environment, text=True)
+
+    return run
 
 
 def first_prediction() -> list[str]:
-    compileall.compile_dir(ROOT / "mindlayers", quiet=2)  # as an install does
+    """Of a saved 2.7 MB network."""
     module, x = networks.dense(784, 512, 512, 10).eval(), torch.ones(1, 784)
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
         ml.interop.from_torch(module, (x,)).save(Path(folder, "model.json"))
         torch.save(module.state_dict(), Path(folder, "model.pt"))
         torch.onnx.export(module, (x,), f"{folder}/model.onnx", input_names=["x"], dynamo=False)
-        expected = module(x)[0, 0].item()
-        times = race({name: process(text, folder, expected) for name, text in PROGRAMS.items()}, 11)
+        check = f"assert abs(float(y[0, 0]) - {module(x)[0, 0].item()}) < 1e-5"
+        runs = {name: process(folder, "-c", text + check) for name, text in PROGRAMS.items()}
+        times = race(runs, 11)
     ratios = (
         against(times.ratio("ours", "pytorch"), 0.2),
         against(times.ratio("ours", "onnxruntime"), 1.5),
     )
     return ["Process start to first prediction", duration(times.median("ours")), *ratios]
+
+
+def commands() -> Iterator[list[str]]:
+    with tempfile.TemporaryDirectory() as folder:
+        dense_model(80, 1532).save(Path(folder, "model.json"))  # 1.0 GB as base64
+        runs = {
+            "`mindlayers --help`": process(folder, "-m", "mindlayers", "--help", prints="usage"),
+            "`mindlayers inspect` on a 1 GB file": process(
+                folder, "-m", "mindlayers", "inspect", "model.json", prints="187,884,480"
+            ),
+        }
+        times = race({**runs, "peer": process(folder, "-c", "import numpy, marshmallow")}, 15)
+    for name in runs:
+        yield [name, duration(times.median(name)), against(times.ratio(name, "peer"), 2)]
 
 
 def installed_bytes(*requirements: str) -> int:
@@ -96,9 +116,11 @@ def install_size() -> list[str]:
 
 
 def main() -> None:
+    compileall.compile_dir(ROOT / "mindlayers", quiet=2)  # as an install does
     print_table(
         ["Work", "Ours", "Of PyTorch", "Of ONNX Runtime"], [first_prediction(), install_size()]
     )
+    print_table(["Command", "Ours", "Of importing NumPy and marshmallow"], commands())
 
 
 if __name__ == "__main__":
