@@ -17,9 +17,10 @@ from mindlayers._inference.constants import fold_constants
 from mindlayers._inference.draft import Draft
 from mindlayers._inference.epilogues import fuse_epilogues
 from mindlayers._inference.lowering import lower
+from mindlayers._inference.recurrences import prepare_lstms
 
 _TINY = 512  # elements in the largest value
-_HOST_PASSES = fold_constants, fold_affine, fuse_epilogues
+_HOST_PASSES = fold_constants, fold_affine, fuse_epilogues, prepare_lstms
 _GPU_PASSES = fold_constants, fold_affine, upload_inputs_once, split_biases, fuse_chains
 
 

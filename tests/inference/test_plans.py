@@ -13,8 +13,10 @@ from mindlayers._core.op import OPS
 from mindlayers._core.tracing import trace
 from mindlayers._inference import batching, schedule
 from mindlayers._inference.schedule import InParts
+from mindlayers.compat import host_lstm
 from mindlayers.testing._probe import difference, read
 from tests.cases import all_cases, floats, integers
+from tests.sequence.oracle import assert_close, flatten, twins
 
 
 def latest(model):
@@ -259,3 +261,27 @@ def test_a_plan_is_rebuilt_after_a_private_attribute_or_a_borrowed_layer_changes
     assert model.predict(x).tolist() == [2, 2]
     borrowed.set_precision("float16")
     assert model.predict(x).dtype == np.float16
+
+
+@pytest.mark.parametrize("states", ["none", "inputs", "constants"])
+@pytest.mark.parametrize(
+    ("dtype", "use_bias", "shape"),
+    [("float32", True, (3, 7, 5)), ("float64", False, (1, 1, 5)), ("float64", True, (4, 30, 5))],
+)
+def test_a_prepared_lstm_matches_pytorch(monkeypatch, states, dtype, use_bias, shape):
+    monkeypatch.setattr(host_lstm, "DRIVEN_AT_ONCE", 400)
+    rng = np.random.default_rng(0)
+    layer, module = twins(rng, "LSTM", 5, 6, 2, bidirectional=True, use_bias=use_bias, dtype=dtype)
+    x = (rng.standard_normal(shape) * 30 ** rng.integers(3, size=shape)).astype(dtype)
+    first = tuple(rng.standard_normal((2, 4, len(x), 6)).astype(dtype))
+    if states == "constants":
+        model, inputs = function_layer(lambda x: layer(x, first)), (x,)
+    else:
+        model, inputs = layer, (x, first) if states == "inputs" else (x,)
+    found = flatten(model.predict(*inputs))
+    given = None if states == "none" else tuple(torch.tensor(state).double() for state in first)
+    for ours, theirs in zip(found, flatten(module(torch.tensor(x).double(), given)), strict=True):
+        assert_close(ours, theirs, 1e-4 if dtype == "float32" else 1e-11)
+    if ml.current_device().name == "cpu":
+        prepared = model._cache["plans"].shared.values()
+        assert sum(isinstance(item, host_lstm.PreparedLstm) for item in prepared) == 4

@@ -1,0 +1,61 @@
+"""A standard LSTM on the host, for inference, in half the NumPy calls that `cells` makes.
+
+Threads hand over Python's lock at every call, so on two cores the count matters more than the sums.
+"""
+
+import numpy as np
+
+from mindlayers._dtypes import Array
+from mindlayers.compat.cells import Weights
+from mindlayers.compat.chunks import runs
+from mindlayers.compat.products import product
+from mindlayers.compat.recurrent import DRIVEN_AT_ONCE
+
+
+def _by_gate(matrix: Array) -> Array:
+    """(4 * hidden, n) as (4, n, hidden): the three sigmoid gates, negated, and then the new one."""
+    admit, forget, new, emit = np.split(matrix.T, 4, axis=1)
+    return np.ascontiguousarray([-admit, -forget, -emit, new])
+
+
+class PreparedLstm:
+    """Without peepholes or a projection. The weights have the dtype of the inputs to come."""
+
+    def __init__(self, weights: Weights) -> None:
+        self.input, self.hidden = _by_gate(weights.input), _by_gate(weights.hidden)
+        biases = [b for b in (weights.input_bias, weights.hidden_bias) if b is not None]
+        self.bias = _by_gate(np.sum(biases, axis=0)[:, None]) if biases else None
+
+    def __call__(
+        self, x: Array, hidden: Array | None, memory: Array | None, reverse: bool
+    ) -> tuple[Array, Array, Array]:
+        """Every step's output for (batch, steps, features) inputs, and the last two states."""
+        (batch, steps, features), size = x.shape, self.hidden.shape[2]
+        y = np.empty((steps, batch, size), x.dtype)
+        order = slice(None, None, -1 if reverse else 1)
+        inputs, outputs = x.swapaxes(0, 1)[order], y[order]
+        # The memory lies after the gates, so that one division applies two of them.
+        work = np.zeros((5, batch, size), x.dtype)
+        gates, odds, divisors, gated = work[:4], work[:3], work[:2], work[3:]
+        admit, forget, emit, new, kept = work
+        if memory is not None:
+            kept[...] = memory
+        if hidden is None:
+            hidden = np.zeros_like(kept)
+        for span in runs(steps, gates.size, DRIVEN_AT_ONCE):
+            count = len(inputs[span])
+            driven = product(inputs[span].reshape(count * batch, features), self.input)
+            if self.bias is not None:
+                driven += self.bias
+            for share, output in zip(
+                driven.reshape(4, count, batch, size).swapaxes(0, 1), outputs[span]
+            ):
+                product(hidden, self.hidden, gates)
+                gates += share
+                np.exp(odds, out=odds)
+                odds += 1  # now the reciprocals of the gates
+                np.tanh(new, out=new)
+                np.divide(gated, divisors, out=divisors)
+                np.add(admit, forget, out=kept)
+                hidden = np.divide(np.tanh(kept, out=new), emit, out=output)
+        return y.swapaxes(0, 1), hidden, kept
