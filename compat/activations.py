@@ -4,10 +4,13 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from mindlayers._dtypes import Array
 from mindlayers.compat import special
-from mindlayers.compat.chunks import bound, elementwise, kept
+from mindlayers.compat.chunks import CHUNK, bound, elementwise, kept
 from mindlayers.compat.kernel import Context, kernel
+from mindlayers.compat.tabulated import Tabulated
 
 _SELU_ALPHA = 1.6732632423543772848170429916717
 _SELU_SCALE = 1.0507009873554804934193349852946
@@ -140,14 +143,27 @@ FORMULAS: dict[str, tuple[Callable[..., Array], Callable[..., Array]]] = {
 }
 
 
+_GELU = Tabulated(lambda x: _gelu(np, x))
+_GELU_SLOPE = Tabulated(lambda x: _gelu_backward(np, 1, x))
+
+
+def _is_tabulated(k: Context, x: Array, name: str) -> bool:
+    """Small arrays would not repay the making of the table."""
+    return name == "gelu" and k.on_host and x.dtype == np.float32 and x.size >= CHUNK
+
+
 @kernel
 def activate(k: Context, x: Array, name: str, *settings: float) -> Array:
+    if _is_tabulated(k, x, name):
+        return elementwise(k, _GELU, x, takes_out=True)
     value = FORMULAS[name][0]
     return elementwise(k, lambda x: value(k.xp, x, *settings), x)
 
 
 @kernel
 def activate_backward(k: Context, grad: Array, x: Array, name: str, *settings: float) -> Array:
+    if _is_tabulated(k, x, name):
+        return elementwise(k, lambda x, grad: _GELU_SLOPE(x) * grad, x, grad)
     gradient = FORMULAS[name][1]
     return elementwise(k, lambda x, grad: gradient(k.xp, grad, x, *settings), x, grad)
 

@@ -105,9 +105,10 @@ def attention(
             keep = block.keep(k, weights.shape, how.draw, how.rate)
             weights = scale_kept(k, weights, keep, survivor_scale(how.rate))
         mixed = matmul(k, weights, value[block.keys])
-        if totals is not None:
-            mixed /= totals
-        y[block.queries] = mixed
+        if totals is None:
+            y[block.queries] = mixed
+        else:
+            np.divide(mixed, totals, out=y[block.queries])
 
     each(k, fill, [block for group in _blocks(k, query, key, how.causal) for block in group])
     return y

@@ -1,6 +1,6 @@
 """Work in pieces that stay in the processor's cache. A GPU takes everything in one piece."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from typing import Any, TypeVar
 
@@ -8,7 +8,7 @@ import numpy as np
 
 from mindlayers._dtypes import Array
 from mindlayers.compat.kernel import Context
-from mindlayers.compat.threads import available_threads, run_parallel, split_evenly
+from mindlayers.compat.threads import among_threads, available_threads, run_parallel, split_evenly
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -47,39 +47,53 @@ def elementwise(
     """`formula(*arrays)`, where the others broadcast to the first. Overflow gives no warning.
 
     The formula's temporaries are small, so a long one costs little. With `takes_out` it may be
-    given `out=` to fill, which spares a copy.
+    given `out=` to fill, which spares a copy, and is short enough to take longer pieces.
     """
     first = arrays[0]
-    if not k.on_host or first.size <= CHUNK:
+    length = SHARED_CHUNK if takes_out or among_threads() else CHUNK
+    if not k.on_host or first.size <= length:
         with np.errstate(all="ignore"):
             if first.ndim == 0:
                 return formula(*(a.reshape(1) for a in arrays)).reshape(())
             return formula(*arrays)
     result = np.empty_like(first)
-    # The result keeps the first array's layout, and all are walked in that order.
-    order = sorted(range(first.ndim), key=lambda axis: -result.strides[axis])
-    views = [np.broadcast_to(a, first.shape).transpose(order) for a in arrays]
-    access: Any = [["writeonly"], *[["readonly"]] * len(arrays)]
-
     spans = split_evenly(first.size, min(available_threads(), 1 + first.size // (2 * TILE)))
+    length = SHARED_CHUNK if len(spans) > 1 else length
+    alike = all(a.shape == first.shape and a.flags.c_contiguous for a in arrays)
+    walk = _slices if alike else _buffers
 
     def fill(span: slice) -> None:
-        with np.nditer(
-            [result.transpose(order), *views],
-            flags=["external_loop", "buffered", "ranged", "delay_bufalloc"],
-            op_flags=access,
-            order="C",
-            buffersize=CHUNK if len(spans) == 1 else SHARED_CHUNK,
-        ) as pieces:
-            pieces.iterrange = span.start, span.stop  # type: ignore[misc]
-            for out, *inputs in pieces:
-                if takes_out:
-                    formula(*inputs, out=out)
-                else:
-                    out[...] = formula(*inputs)
+        for out, *inputs in walk(result, arrays, span, length):
+            if takes_out:
+                formula(*inputs, out=out)
+            else:
+                out[...] = formula(*inputs)
 
     each(k, fill, spans)
     return result
+
+
+def _slices(result: Array, arrays: Sequence[Array], span: slice, length: int) -> Iterator[Any]:
+    """Matching runs of C-ordered arrays of one shape."""
+    flat = [a.reshape(-1)[span] for a in (result, *arrays)]
+    for start in range(0, len(flat[0]), length):
+        yield [a[start : start + length] for a in flat]
+
+
+def _buffers(result: Array, arrays: Sequence[Array], span: slice, length: int) -> Iterator[Any]:
+    """The same for arrays of any layout, which are walked in the order of the result's memory."""
+    order = sorted(range(result.ndim), key=lambda axis: -result.strides[axis])
+    views = [np.broadcast_to(a, result.shape).transpose(order) for a in arrays]
+    access: Any = [["writeonly"], *[["readonly"]] * len(arrays)]
+    with np.nditer(
+        [result.transpose(order), *views],
+        flags=["external_loop", "buffered", "ranged", "delay_bufalloc"],
+        op_flags=access,
+        order="C",
+        buffersize=length,
+    ) as pieces:
+        pieces.iterrange = span.start, span.stop  # type: ignore[misc]
+        yield from pieces
 
 
 @lru_cache(maxsize=16)

@@ -7,7 +7,7 @@ import numpy as np
 
 from mindlayers._dtypes import Array
 from mindlayers.compat import special
-from mindlayers.compat.chunks import bound, elementwise, kept
+from mindlayers.compat.chunks import bound, each, elementwise, kept, row_runs
 from mindlayers.compat.kernel import Context, kernel
 from mindlayers.compat.rows import row_sums
 from mindlayers.compat.softmax import log_softmax, softmax
@@ -142,6 +142,22 @@ def nll_backward(
     return kept(k.xp, pull[:, None], _is_label(k, labels, classes))
 
 
+def _against_rivals(k: Context, logits: Array, labels: Array) -> Array:
+    """Cross-entropy from the other classes' odds against the label, unless those overflow."""
+    losses = np.empty(len(logits), logits.dtype)
+
+    def fill(run: slice) -> None:
+        rows = logits[run]
+        own = np.arange(len(rows)), labels[run]
+        odds = rows - rows[own][:, None]
+        np.exp(odds, out=odds)
+        odds[own] -= 1
+        np.log1p(row_sums(k, odds), out=losses[run])
+
+    each(k, fill, row_runs(k, *logits.shape))
+    return losses
+
+
 @kernel
 def cross_entropy(
     k: Context,
@@ -152,6 +168,10 @@ def cross_entropy(
     smoothing: float,
 ) -> Array:
     """The loss of each row of (rows, classes) logits."""
+    if k.on_host and not smoothing:
+        losses = _against_rivals(k, logits, labels * (labels != ignore_index))
+        if np.isfinite(losses.sum()):
+            return losses * label_weights(k, labels, weight, ignore_index, logits.dtype)
     logs = log_softmax(k, logits, -1)
     losses = nll(k, logs, labels, weight, ignore_index)
     if not smoothing:

@@ -12,15 +12,16 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from mindlayers._dtypes import HALVES, Array
-from mindlayers.compat.chunks import CHUNK, SHARED_CHUNK, runs
+from mindlayers.compat.chunks import CHUNK, SHARED_CHUNK, each, runs
 from mindlayers.compat.kernel import Context, exact_kernel, widen
 from mindlayers.compat.rounding import convert
-from mindlayers.compat.threads import available_threads, run_parallel
+from mindlayers.compat.threads import available_threads, split_evenly
 
 States: TypeAlias = tuple[Array, ...]
 
 _FLUSH_EVERY = 16  # steps
 _WORTH_THREADS = 1 << 19  # elements
+_COST_OF_A_RUN = 8192  # its calls to NumPy take as long as this many elements
 
 
 class Settings(NamedTuple):
@@ -101,7 +102,7 @@ def adam_rule(
     correction = (1 - s.beta2**step) ** 0.5
     spread = xp.sqrt(states[-1])
     spread += s.eps * correction
-    change = mean / spread
+    change = xp.divide(mean, spread, out=spread)
     change *= s.lr * correction / (1 - s.beta1**step)
     weight -= change
     return weight, states
@@ -119,7 +120,7 @@ def rmsprop_rule(
         variance = xp.maximum(variance - updated[1] * updated[1], 0.0)
     spread = xp.sqrt(variance)
     spread += s.eps
-    change = gradient / spread
+    change = xp.divide(gradient, spread, out=spread)
     if s.momentum is not None:
         change = _blend(states[-1], change, s.momentum)
         updated.append(change)
@@ -135,7 +136,7 @@ def adagrad_rule(
     total += gradient * gradient
     spread = xp.sqrt(total)
     spread += s.eps
-    change = gradient / spread
+    change = xp.divide(gradient, spread, out=spread)
     change *= s.lr / (1 + (step - 1) * s.lr_decay)
     weight -= change
     return weight, (total,)
@@ -169,17 +170,15 @@ def apply_updates(
     if skip is not None and skip.item():
         return
     gain = 1.0 if factor is None else factor.item()
-    # Threads need long pieces, or they spend their time handing over the interpreter.
-    in_threads = available_threads() > 1 and sum(w.size for w in weights) >= _WORTH_THREADS
-    length = 2 * SHARED_CHUNK if in_threads else CHUNK
-    pieces = []
+    threads = available_threads() if sum(w.size for w in weights) >= _WORTH_THREADS else 1
+    flattened = []
     for weight, gradient, state, counter, dtype in tensors:
         counter += 1
         flat = [array.reshape(-1) for array in (weight, gradient, *state)]
-        pieces += [(flat, run, counter.item(), dtype) for run in runs(weight.size, 1, length)]
+        flattened.append((flat, counter.item(), dtype))
 
-    def update(piece: tuple[list[Array], slice, int, str]) -> None:
-        flat, run, step, dtype = piece
+    def update(index: int, run: slice) -> None:
+        flat, step, dtype = flattened[index]
         weight, gradient, *state = [array[run] for array in flat]
         gradient = gradient if gain == 1 else gradient * gain
         new, new_state = rule(np, widen(weight), gradient, tuple(state), settings, step)
@@ -192,12 +191,23 @@ def apply_updates(
                 # A dead unit's moments decay to subnormals and stay there, which a CPU is slow at.
                 old *= np.abs(old) >= np.finfo(old.dtype).tiny
 
-    with np.errstate(all="ignore"):
-        if in_threads:
-            run_parallel(update, pieces)
-        else:
-            for piece in pieces:
-                update(piece)
+    shares = _shares([weight.size for weight in weights], threads)
+    each(k, lambda share: [update(*piece) for piece in share], shares)
+
+
+def _shares(sizes: list[int], threads: int) -> list[list[tuple[int, slice]]]:
+    """For each thread, runs of the tensors by index, with about as many elements for all."""
+    # Threads need long runs, or they spend their time handing over the interpreter.
+    length = 2 * (CHUNK if threads == 1 else SHARED_CHUNK)
+    shares: list[list[tuple[int, slice]]] = [[] for _ in range(threads)]
+    loads = [0] * threads
+    for index, size in sorted(enumerate(sizes), key=lambda item: -item[1]):
+        cuts = threads if size >= threads * 2 * CHUNK else 1
+        for run in split_evenly(size, cuts * -(-size // (cuts * length))):
+            lightest = loads.index(min(loads))
+            shares[lightest].append((index, run))
+            loads[lightest] += run.stop - run.start + _COST_OF_A_RUN
+    return shares
 
 
 def _update_unless_skipped(

@@ -48,9 +48,14 @@ def get_threads() -> int:
     return _chosen or _default_threads()
 
 
+def among_threads() -> bool:
+    """Whether this code is work of `run_parallel`, with other threads busy beside it."""
+    return getattr(_local, "working", False)
+
+
 def available_threads() -> int:
     """How many threads `run_parallel` would use if it were called here: 1 inside its work."""
-    return 1 if getattr(_local, "working", False) else get_threads()
+    return 1 if among_threads() else get_threads()
 
 
 def split_evenly(length: int, parts: int) -> list[slice]:
@@ -96,7 +101,7 @@ def run_parallel(work: Callable[[T], R], items: Sequence[T]) -> list[R]:
 def limited_blas() -> AbstractContextManager[None]:
     """A block in which BLAS keeps to `get_threads()`: it knows of no setting or quota itself."""
     threads = get_threads()
-    settled = threads == _blas_default() or getattr(_local, "working", False)
+    settled = threads == _blas_default() or among_threads()
     return nullcontext() if settled else BlasLimit(threads)
 
 

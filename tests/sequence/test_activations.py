@@ -74,12 +74,23 @@ def test_erf_is_exact_to_rounding(dtype, ulps):
     compare(ops.erf, torch.erf, x[:20001:100], dtype=dtype)
 
 
-def test_float32_gelu_is_the_exact_one():
-    x = np.linspace(-12, 12, 100001, dtype=np.float32)
+@pytest.mark.parametrize("count", [20001, 300001], ids=["formula", "table"])
+def test_float32_gelu_is_the_exact_one(count):
+    x = np.linspace(-12, 12, count, dtype=np.float32)
     expected = torch.nn.functional.gelu(torch.tensor(x).double()).numpy()
     np.testing.assert_allclose(ops.gelu(x).numpy(), expected, rtol=0, atol=1e-6)
     np.testing.assert_allclose(ops.gelu(x).numpy(), expected, rtol=1e-3, atol=1e-7)  # the tail
-    assert ops.gelu(np.array([-np.inf, np.inf], np.float32)).tolist() == [0, np.inf]
+    edges = np.float32([-np.inf, np.inf, np.nan, 0, 3e38, -3e38, 1e-30])
+    with ml.Tape() as tape:
+        watched = tape.watch(ml.Tensor(np.r_[edges, x]))
+        y = ops.gelu(watched)
+        total = ops.sum(y)
+    slope = tape.gradients(total, [watched])[watched].numpy()
+    np.testing.assert_allclose(y.numpy()[:7], [0, np.inf, np.nan, 0, 3e38, 0, 5e-31], rtol=1e-6)
+    np.testing.assert_allclose(slope[:7], [0, 1, np.nan, 0.5, 1, 0, 0.5], atol=1e-6)
+    exact = torch.tensor(x).double().requires_grad_()
+    torch.nn.functional.gelu(exact).sum().backward()
+    np.testing.assert_allclose(slope[7:], exact.grad, rtol=0, atol=1e-6)
 
 
 def test_relu_blocks_an_infinite_gradient():

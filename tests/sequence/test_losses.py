@@ -198,3 +198,14 @@ def test_weights_may_be_any_tensor(kind):
 def test_weights_that_a_loss_could_not_follow_are_refused(weight, message):
     with pytest.raises(ml.SettingError, match=f"weight: .*found {message}"):
         L.NLLLoss(weight)
+
+
+@pytest.mark.parametrize("gap", [-1e30, -200.0, -80.0, -30.0, 0.0, 30.0, 80.0, 200.0, np.inf])
+def test_cross_entropy_keeps_its_digits_however_sure_the_logits_are(gap):
+    logits = np.float32([[0, -gap, -gap - 1], [1, 2, 3], [np.nan, 0, 0]])
+    losses = ops.cross_entropy(logits, [0, 1, -100], reduction="none").numpy()
+    rivals = np.logaddexp(*logits[0, 1:].astype(float))
+    expected = [np.logaddexp(0, rivals), np.logaddexp.reduce([1.0, 2.0, 3.0]) - 2, 0]
+    np.testing.assert_allclose(losses, np.float32(expected), rtol=1e-5)
+    alone = ops.cross_entropy(logits[:1], [0]).item()
+    np.testing.assert_allclose(alone, np.float32(expected[0]), rtol=1e-5)
