@@ -90,8 +90,7 @@ def write_out(result: Tensor, out: Any) -> Tensor:
         raise InputError("expected out to be writable, found a read-only array")
     with np.errstate(all="ignore"):
         destination[...] = convert(backend.contexts[dtype, False], values, dtype)
-    if isinstance(out, Parameter):
-        out._overwritten()
     if isinstance(out, Tensor):
+        out._overwritten()
         out._origin = None
     return as_tensor(out)

@@ -27,7 +27,6 @@ class Parameter(Tensor, Counted):
 
     _frozen = False
     _buffer = False  # a running statistic or the like, which is never trainable
-    _version = 0
     _overwrites = 0
     _attachments: dict[Any, Any]  # caches and optimiser state, which die with the parameter
 
@@ -85,14 +84,8 @@ class Parameter(Tensor, Counted):
         self._data, self._dtype = data, dtype
         self._changed()
 
-    def _changed(self) -> None:
-        """Tell cached plans."""
-        self._version += 1
-        scope.Changes.values += 1
-
     def _overwritten(self) -> None:
-        """Tell plans and tapes. Whoever updates the array in place must call this."""
-        self._overwrites += 1
+        self._overwrites += 1  # for tapes
         self._changed()
 
     def _readable(self) -> Array:

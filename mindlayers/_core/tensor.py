@@ -39,7 +39,16 @@ class Tensor(Operators, Referenced):
     array([2., 4.], dtype=float32)
     """
 
-    __slots__ = ("__weakref__", "_data", "_dtype", "_from_layer", "_key", "_origin", "_shape")
+    __slots__ = (
+        "__weakref__",
+        "_data",
+        "_dtype",
+        "_from_layer",
+        "_key",
+        "_origin",
+        "_shape",
+        "_version",
+    )
 
     _data: Array  # None in a symbolic tensor
     _dtype: str
@@ -47,6 +56,7 @@ class Tensor(Operators, Referenced):
     _key: int  # what a tape knows it by; unlike id(), it is never reused
     _origin: tuple[Node, int] | None  # the call that made it, and which of its results it is
     _shape: Shape | None  # None if even the rank is unknown
+    _version: int  # how often it has changed
 
     def __init__(self, array: TensorLike, dtype: object = None) -> None:
         if isinstance(array, Tensor):
@@ -64,6 +74,7 @@ class Tensor(Operators, Referenced):
         self._key = next(_keys)
         self._origin = None
         self._from_layer = False
+        self._version = 0
 
     @classmethod
     def _wrap(cls, data: Array, dtype: str | None = None) -> Self:
@@ -109,6 +120,15 @@ class Tensor(Operators, Referenced):
         """The array on `backend`, where it then stays."""
         self._data = data = backend.adopt(self._readable())
         return data
+
+    def _changed(self) -> None:
+        """Tell cached plans."""
+        self._version += 1
+        scope.Changes.values += 1
+
+    def _overwritten(self) -> None:
+        """Whoever updates the array in place must call this."""
+        self._changed()
 
     def _host_view(self) -> NDArray[Any]:
         view = to_host(self._readable()).view()

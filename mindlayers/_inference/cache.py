@@ -9,9 +9,9 @@ from typing import Any
 from mindlayers._backends import HOST, Backend
 from mindlayers._core import scope
 from mindlayers._core.layer import Layer
-from mindlayers._core.parameter import Parameter
 from mindlayers._core.program import Trace
 from mindlayers._core.structure import leaves
+from mindlayers._core.tensor import Tensor
 from mindlayers._core.tracing import trace
 from mindlayers._core.walk import layers_in
 from mindlayers._inference.batching import split_axes, with_batch
@@ -31,21 +31,31 @@ class Plans:
         self.backend = backend
         self.checked_at = scope.Changes.values
         self.states: weakref.WeakKeyDictionary[Layer, Hashable] = weakref.WeakKeyDictionary()
+        self.versions: dict[int, tuple[weakref.ref[Tensor], int]] = {}  # by key
+        self._watch_tensors(model.parameters())
         self._watch(layers_in(model))
-        self.versions = {id(p): (p, p._version) for p in model.parameters()}
         self.by_signature: dict[Hashable, Schedule | None] = {}
         self.shared: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
         self.lock = threading.RLock()
 
     def _watch(self, layers: Iterable[Layer]) -> None:
         for layer in layers:
-            self.states.setdefault(layer, _state(layer))
+            if layer not in self.states:
+                self.states[layer] = _state(layer)
+                # Tracing works out at once whatever follows from a plain tensor alone.
+                self._watch_tensors([getattr(layer, name) for name in layer._fields])
+
+    def _watch_tensors(self, values: Any) -> None:
+        for leaf in leaves(values):
+            if isinstance(leaf, Tensor) and leaf._data is not None:
+                self.versions.setdefault(leaf._key, (weakref.ref(leaf), leaf._version))
 
     def still_fit(self) -> bool:
         now = scope.Changes.values
         with self.lock:
-            if any(p._version != version for p, version in self.versions.values()):
-                return False
+            for reference, version in self.versions.values():
+                if (tensor := reference()) is not None and tensor._version != version:
+                    return False
             if any(_state(layer) != state for layer, state in self.states.items()):
                 return False
         self.checked_at = now
@@ -93,9 +103,7 @@ class Plans:
         traced = trace(model, *arguments)
         # A forward may use layers and weights that it does not own.
         self._watch({layer for node in traced.nodes for layer in node.layers})
-        for leaf in leaves((traced.program.steps, traced.program.outputs)):
-            if isinstance(leaf, Parameter):
-                self.versions.setdefault(id(leaf), (leaf, leaf._version))
+        self._watch_tensors(([(n.args, n.kwargs) for n in traced.nodes], traced.program.outputs))
         return traced
 
 

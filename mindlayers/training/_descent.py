@@ -16,7 +16,7 @@ from mindlayers.serialization.fields import Count, Size
 from mindlayers.training._configured import Positive, Rate
 from mindlayers.training._optimizer import Gradients, Optimizer, Outcome
 from mindlayers.training._scaling import LossScale
-from mindlayers.training._slots import note_change, working_dtype, writable
+from mindlayers.training._slots import working_dtype, writable
 
 Pairs = list[tuple[Tensor, Array]]
 
@@ -157,7 +157,7 @@ class Descent(Optimizer):
                 k, rule, settings, weights, gradients, states, steps, storage, factor, skip
             )
         for tensor, _ in pairs:
-            note_change(tensor)
+            tensor._overwritten()
         self._updates += 1
 
     def _launches(self, pairs: Pairs, backend: Backend) -> dict[Settings, list[tuple[Any, ...]]]:

@@ -16,7 +16,7 @@ from mindlayers.serialization.fields import Size
 from mindlayers.training._configured import Rate, Record
 from mindlayers.training._line_search import Point, strong_wolfe
 from mindlayers.training._optimizer import Optimizer, Outcome
-from mindlayers.training._slots import note_change, working_dtype, writable
+from mindlayers.training._slots import working_dtype, writable
 
 _PROBES = 25  # in one line search
 _LEAST_CURVATURE = 1e-10
@@ -49,7 +49,7 @@ class _Problem:
             values = position[start : start + tensor.size].reshape(tensor.shape)
             k = self.backend.contexts[tensor.dtype, False]
             writable(tensor, self.backend)[...] = convert(k, values, tensor.dtype)
-            note_change(tensor)
+            tensor._overwritten()
             start += tensor.size
 
     def read(self, outcome: Outcome) -> tuple[float, Array]:

@@ -24,7 +24,6 @@ from mindlayers.compat import threads
 from mindlayers.training._divergence import DivergedError
 from mindlayers.training._job import abort, abort_on_uncaught_errors, launched_count
 from mindlayers.training._ranks import ALONE, Ranks
-from mindlayers.training._slots import note_change
 
 T = TypeVar("T")
 
@@ -167,7 +166,7 @@ class _World(Ranks):
                 self._comm.Bcast(raw[start : start + (1 << 30)])
             if self.rank:
                 tensor._data = values
-                note_change(tensor)
+                tensor._overwritten()
 
     def write_once(self, step: int, write: Callable[[], object]) -> None:
         # Notices in place of a barrier, so that the first rank may also save on its own.

@@ -29,11 +29,6 @@ def writable(tensor: Tensor, backend: Backend) -> Array:
     return data
 
 
-def note_change(tensor: Tensor) -> None:
-    if isinstance(tensor, Parameter):
-        tensor._overwritten()
-
-
 class Slots(dict[str, Array]):
     """One tensor's arrays by name. Each is made on first use, and follows device and precision."""
 

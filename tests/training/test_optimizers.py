@@ -281,3 +281,23 @@ def test_a_copy_goes_on_independently(clone):
     adam.step({model.bias: [3.0, -1.0]})
     twin_adam.step({twin.bias: [3.0, -1.0]})
     assert twin.equals(model)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [lambda t: T.SGD(1.0).step({t: [1.0, 1.0]}), lambda t: ml.ops.subtract(t, 1, out=t)],
+)
+def test_predict_follows_a_plain_tensor_that_is_changed_in_place(change):
+    class Holding(ml.Layer):
+        log_gain: ml.Tensor
+
+        def forward(self, x):
+            return x * ml.ops.exp(self.log_gain) + outside
+
+    field, outside, x = ml.Tensor([1.0, 2.0]), ml.Tensor([5.0, 6.0]), np.ones(2)
+    model = Holding(field)
+    for tensor in field, outside:
+        model.predict(x)
+        change(tensor)
+        np.testing.assert_allclose(model.predict(x), np.exp(field.numpy()) + outside.numpy())
+    assert (field.tolist(), outside.tolist()) == ([0, 1], [4, 5])
