@@ -149,7 +149,7 @@ _GELU_SLOPE = Tabulated(lambda x: _gelu_backward(np, 1, x))
 
 def _is_tabulated(k: Context, x: Array, name: str) -> bool:
     """Small arrays would not repay the making of the table."""
-    return name == "gelu" and k.on_host and x.dtype == np.float32 and x.size >= CHUNK
+    return name == "gelu" and k.on_host and x.dtype == np.float32 and x.size > CHUNK
 
 
 @kernel

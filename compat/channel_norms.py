@@ -24,32 +24,57 @@ def _per_channel(k: Context, statistic: Array, channels: int) -> Array:
     return statistic if repeats == 1 else k.xp.repeat(statistic, repeats, axis=1)
 
 
+def _moments(tiling: Tiling, source: Array, groups: int) -> tuple[Array, Array | None]:
+    """The means, and the variances too where the mean square gives them without cancellation."""
+    k, count = tiling.k, max(1, tiling.count)
+    if not k.on_host:  # the test of the means would have to wait for the device
+        (mean,) = tiling.totals(lambda tile: [row_sums(k, source[tile], 1 / count)], 1)
+        return _group_means(mean, groups), None
+
+    def sums(tile: Tile) -> list[Array]:
+        return [row_sums(k, source[tile], 1 / count), wide_row_dots(k, source[tile], source[tile])]
+
+    mean, squares = (_group_means(total, groups) for total in tiling.totals(sums, 2))
+    variance = squares / count - mean * mean
+    return mean, variance if (mean * mean <= 2 * variance).all() else None
+
+
 def _normalise(
     tiling: Tiling, x: Array, weight: Array | None, bias: Array | None, groups: int, eps: float
 ) -> tuple[Array, Array, Array]:
-    k, channels, count = tiling.k, x.shape[1], max(1, tiling.count)
-    y = tiling.empty()
+    k, channels, y = tiling.k, x.shape[1], tiling.empty()
     source, target = tiling.view(x), tiling.view(y)
-    mean = _group_means(tiling.total(lambda tile: row_sums(k, source[tile], 1 / count)), groups)
-    centre = tiling.per_tile(_per_channel(k, mean, channels))
+    mean, variance = _moments(tiling, source, groups)
+    offset = _per_channel(k, mean, channels)
+    if variance is None:
+        centre = tiling.per_tile(offset)
 
-    def squares(tile: Tile) -> Array:
-        centred = k.xp.subtract(source[tile], centre(tile), out=target[tile])
-        return wide_row_dots(k, centred, centred)
+        def squares(tile: Tile) -> list[Array]:
+            centred = k.xp.subtract(source[tile], centre(tile), out=target[tile])
+            return [wide_row_dots(k, centred, centred)]
 
-    variance = _group_means(tiling.total(squares), groups) / count
+        variance = _group_means(tiling.totals(squares, 1)[0], groups) / max(1, tiling.count)
+        source, offset = target, None
     rstd = _per_channel(k, 1 / k.xp.sqrt(variance + eps), channels)
-    scale = tiling.per_tile(rstd if weight is None else rstd * weight)
-    shift = None if bias is None else tiling.per_tile(bias[None])
+    gain = rstd if weight is None else rstd * weight
+    shift = None if bias is None else bias[None]
+    if offset is not None:
+        shift = (0 if shift is None else shift) - offset * gain
+    _scale_and_shift(tiling, source, target, gain, shift)
+    return y, mean, variance
+
+
+def _scale_and_shift(
+    tiling: Tiling, source: Array, target: Array, gain: Array, shift: Array | None
+) -> None:
+    scale, added = tiling.per_tile(gain), None if shift is None else tiling.per_tile(shift)
 
     def fill(tile: Tile) -> None:
-        out = target[tile]
-        out *= scale(tile)
-        if shift is not None:
-            out += shift(tile)
+        out = tiling.k.xp.multiply(source[tile], scale(tile), out=target[tile])
+        if added is not None:
+            out += added(tile)
 
     tiling.each(fill)
-    return y, mean, variance
 
 
 def _sum_gradients(
@@ -58,11 +83,12 @@ def _sum_gradients(
     """Sums of the gradient, and of its product with `x - mean`, which is left in `centred`."""
     k, source, centre = tiling.k, tiling.view(x), tiling.per_tile(mean)
 
-    def weighted(tile: Tile) -> Array:
+    def sums(tile: Tile) -> list[Array]:
         k.xp.subtract(source[tile], centre(tile), out=centred[tile])
-        return wide_row_dots(k, upstream[tile], centred[tile])
+        return [row_sums(k, upstream[tile]), wide_row_dots(k, upstream[tile], centred[tile])]
 
-    return tiling.total(lambda tile: row_sums(k, upstream[tile])), tiling.total(weighted)
+    plain, weighted = tiling.totals(sums, 2)
+    return plain, weighted
 
 
 def _normalise_backward(
@@ -161,17 +187,10 @@ def batch_norm_inference(
 ) -> Array:
     tiling = Tiling(k, x, True)
     y = tiling.empty()
-    source, target = tiling.view(x), tiling.view(y)
     with np.errstate(all="ignore"):
         gain = (1 if weight is None else weight) / k.xp.sqrt(variance + eps)
-        scale = tiling.per_tile(gain[None])
-        shift = tiling.per_tile(((0 if bias is None else bias) - mean * gain)[None])
-
-    def fill(tile: Tile) -> None:
-        out = k.xp.multiply(source[tile], scale(tile), out=target[tile])
-        out += shift(tile)
-
-    tiling.each(fill)
+        shift = (0 if bias is None else bias) - mean * gain
+        _scale_and_shift(tiling, tiling.view(x), tiling.view(y), gain[None], shift[None])
     return y
 
 

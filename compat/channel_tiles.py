@@ -76,10 +76,13 @@ class Tiling:
                 np.setbufsize(_LONG_RUN)  # or NumPy would copy out what is broadcast along a row
             return each(self.k, work, self.tiles)
 
-    def total(self, sums_of: Callable[[Tile], Array]) -> Array:
-        """A statistic, from each tile's sums over its positions."""
-        totals = self.k.xp.zeros(self.sizes[:2])
-        for tile, sums in zip(self.tiles, self.each(sums_of)):
-            totals[tile[:2]] += sums
-        by_lane = totals.reshape(len(totals), *self.lanes)
-        return by_lane.sum(axis=(0, 1, 3))[None] if self.pool_samples else by_lane.sum(axis=(1, 3))
+    def totals(self, sums_of: Callable[[Tile], list[Array]], count: int) -> list[Array]:
+        """`count` statistics, from each tile's sums over its positions."""
+        totals = [self.k.xp.zeros(self.sizes[:2]) for _ in range(count)]
+        for tile, found in zip(self.tiles, self.each(sums_of)):
+            for total, sums in zip(totals, found):
+                total[tile[:2]] += sums
+        by_lane = [total.reshape(len(total), *self.lanes) for total in totals]
+        if self.pool_samples:
+            return [total.sum(axis=(0, 1, 3))[None] for total in by_lane]
+        return [total.sum(axis=(1, 3)) for total in by_lane]

@@ -51,7 +51,7 @@ def elementwise(
     """
     first = arrays[0]
     length = SHARED_CHUNK if takes_out or among_threads() else CHUNK
-    if not k.on_host or first.size <= length:
+    if not k.on_host or first.size <= (length if first.flags.c_contiguous else CHUNK):
         with np.errstate(all="ignore"):
             if first.ndim == 0:
                 return formula(*(a.reshape(1) for a in arrays)).reshape(())

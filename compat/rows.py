@@ -8,9 +8,13 @@ from mindlayers.compat.kernel import Context
 
 def row_sums(k: Context, x: Array, factor: float = 1.0) -> Array:
     """Each term is multiplied by `factor` first, so that a mean cannot overflow."""
-    if k.on_host:
-        return x @ np.full(x.shape[-1], factor, x.dtype)
-    return (x if factor == 1 else x * factor).sum(axis=-1)
+    if not k.on_host:
+        return (x if factor == 1 else x * factor).sum(axis=-1)
+    factors = np.full(x.shape[-1], factor, x.dtype)
+    if x.ndim > 1 and x.size and x.flags.c_contiguous:
+        # Unlike `@`, `dot` lets other threads run even when there are few rows.
+        return x.reshape(-1, x.shape[-1]).dot(factors).reshape(x.shape[:-1])
+    return x @ factors
 
 
 def row_dots(k: Context, a: Array, b: Array) -> Array:

@@ -191,3 +191,14 @@ def test_layer_norm_on_many_short_rows(rows):
     x, weight, bias = (np.random.RandomState(0).randn(*s) for s in [(rows, 5), (5,), (5,)])
     expected = torch.layer_norm(torch.tensor(x), (5,), torch.tensor(weight), torch.tensor(bias))
     np.testing.assert_allclose(ops.layer_norm(x, 5, weight, bias).numpy(), expected, atol=1e-12)
+
+
+@pytest.mark.parametrize("offset", [0, 1.4, 1.5, 1000])
+@pytest.mark.parametrize("make", [lambda n: n.GroupNorm(2, 4), lambda n: n.BatchNorm2d(4)])
+def test_a_large_mean_costs_the_variance_no_digits(make, offset):
+    x = np.random.default_rng(0).normal(offset, 1, (3, 4, 100, 100)).astype(np.float32)
+    with ml.Tape(training=True):
+        y = make(ml.layers)(x).numpy()
+    expected = make(torch.nn).double()(torch.tensor(x).double()).detach().numpy()
+    np.testing.assert_allclose(y.std(), expected.std(), rtol=2e-6)
+    np.testing.assert_allclose(y, expected, rtol=0, atol=4e-6 * (1 + offset))
