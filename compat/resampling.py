@@ -81,6 +81,14 @@ def widest_window(length: int, count: int) -> int:
     return int((stops - starts).max())
 
 
+def as_ratio(scale: float) -> tuple[float, float]:
+    """The simple fraction that a scale stands for, such as 11 over 10, or else itself over 1."""
+    from fractions import Fraction
+
+    simple = Fraction(scale).limit_denominator(1000)
+    return simple.as_integer_ratio() if float(simple) == scale else (scale, 1)
+
+
 def _apply_all(k: Context, x: Array, tables: Mapping[int, Table]) -> Array:
     if not tables:
         return x
@@ -131,10 +139,11 @@ def _positions(sampling: Sampling) -> Array:
     """Where in the input each output lies."""
     length, count, scale = sampling.length, sampling.outputs, sampling.scale
     outputs = np.arange(count, dtype=np.float64)
+    top, bottom = (max(count, 1), length) if scale is None else as_ratio(scale)
 
     def unscaled(values: Array) -> Array:
         # Multiplying first keeps whole results whole, which decides how they round.
-        return values * length / max(count, 1) if scale is None else values / scale
+        return values * bottom / top
 
     match sampling.coordinates:
         case "asymmetric":

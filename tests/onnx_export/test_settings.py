@@ -109,6 +109,12 @@ def test_resizing(how, tmp_path):
     on_images(lambda x: ops.resize(x, **target, **how, fill=0.25), tmp_path)
 
 
+@pytest.mark.parametrize("scale", [1.1, 7 / 3])
+def test_a_scale_is_taken_as_a_fraction(scale, tmp_path):
+    x = floats(1, 2, 60)
+    Exported(ml.layers.Upsample(scale_factor=scale), tmp_path, x).agrees(x)
+
+
 @pytest.mark.parametrize("shape", [(2, 3, 5), (2, 3, 4, 5), (2, 3, 2, 4, 5)], ids=len)
 def test_usual_resizing_is_one_node(shape, tmp_path):
     x = floats(*shape)

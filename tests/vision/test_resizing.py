@@ -28,6 +28,13 @@ def test_upsample_matches_pytorch(mode, seed, blocks):
     assert_matches(*layers, draw.array(2, 3, *draw.each(2, 7, rank)))
 
 
+@pytest.mark.parametrize("scale", [1.1, 7 / 3])
+def test_a_position_that_should_be_whole_is_not_rounded_down(scale):
+    x = np.arange(60, dtype=np.float32)[None, None]
+    wanted = torch.nn.Upsample(scale_factor=scale)(torch.tensor(x))
+    assert L.Upsample(scale_factor=scale).predict(x).tolist() == wanted.tolist()
+
+
 def test_a_scale_that_is_no_simple_fraction():
     layer, x = L.Upsample(scale_factor=1.7, mode="bilinear"), Draws(0).array(1, 2, 10, 7)
     expected = torch.nn.Upsample(scale_factor=1.7, mode="bilinear")(torch.tensor(x))

@@ -10,6 +10,7 @@ from typing import Any
 from mindlayers._core.dims import known
 from mindlayers._core.structure import leaves
 from mindlayers._dtypes import FLOATS
+from mindlayers.compat.resampling import as_ratio
 from mindlayers.interop._onnx_export.wires import Rules, Wire
 from mindlayers.ops._windows import per_axis
 
@@ -42,7 +43,11 @@ def _resize(x: Wire, *, size: Any, scale: Any, axes: Any, region: Any, **how: An
     outside = []
     for axis, part in zip(chosen, region or [(0.0, 1.0)] * len(chosen)):
         length, (outputs, factor) = lengths[axis], plans[axis]
-        positions = _positions(length, outputs, factor, part, how["coordinates"])
+        if size is None and isinstance(targets[axis], int | float):
+            ratio: tuple[Any, Any] = as_ratio(targets[axis])
+        else:
+            ratio = (factor, 1) if factor else (outputs.at_least(1), length)
+        positions = _positions(length, outputs, ratio, part, how["coordinates"])
         after = len(shape) - axis - 1
         x = _sampled(x, axis, after, positions, length, factor or outputs / length, **how)
         if how["coordinates"] == "tf_crop_and_resize":
@@ -91,13 +96,13 @@ def _resize_node(x: Wire, targets: dict[int, Any], scaled: bool, **how: Any) -> 
 
 
 def _positions(
-    length: Wire, outputs: Wire, factor: Wire | None, region: Any, coordinates: str
+    length: Wire, outputs: Wire, ratio: tuple[Any, Any], region: Any, coordinates: str
 ) -> Any:
-    """Where in the input each output lies."""
+    """Where in the input each output lies. `ratio` is the scale, as a fraction."""
     numbers = length.graph.count_to(outputs, "float64")
 
     def unscaled(values: Wire) -> Any:
-        return values / factor if factor else values * length / outputs.at_least(1)
+        return values * ratio[1] / ratio[0]
 
     cornered = numbers * (length - 1) / (outputs - 1).at_least(1)
     centred = unscaled(numbers + 0.5) - 0.5
