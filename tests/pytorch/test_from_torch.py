@@ -319,6 +319,61 @@ def test_anything_else_goes_through_an_exported_graph():
     assert_same_outputs(ml.from_json(model.to_json()), module, torch.randn(5, 3), tolerance=1e-5)
 
 
+def with_view(view_of, change_view=True):
+    """The example lies within the limits, so its outputs cannot show a change that was lost."""
+
+    def forward(m, x):
+        y = x * 2
+        view = view_of(m, y)
+        (view if change_view else y).clamp_(-3, 3)
+        return y if change_view else view
+
+    first = Function(lambda _, x: x[:, 0])
+    return Function(forward, same=nn.Identity(), flat=nn.Flatten(), first=first)
+
+
+@pytest.mark.parametrize(
+    "module",
+    [
+        with_view(lambda m, y: y[:, :2]),
+        with_view(lambda m, y: y.view(-1), change_view=False),
+        with_view(lambda m, y: y.select(1, 0).transpose(0, 1)),
+        with_view(lambda m, y: m.flat(m.same(y))),
+        with_view(lambda m, y: m.first(y), change_view=False),
+    ],
+)
+def test_a_change_through_a_view_is_not_lost(module):
+    with pytest.warns(ml.MindLayersWarning, match="changed in place through a view"):
+        model = from_torch(module, (torch.rand(2, 3, 4),))
+    assert_same_outputs(model, module, torch.randn(5, 3, 4) * 9, tolerance=1e-6)
+
+
+def updating_parts(m, x):
+    y, total = m.a(x), torch.zeros(2, 4, dtype=x.dtype)
+    y[:, 0] += y[:, 1]
+    y[..., 1:] *= 2
+    total[1] += y.sum((0, 1))
+    return y.flatten(1).relu_()[:, :4] + total.sum(0)
+
+
+def test_changes_in_place_that_are_kept():
+    module = Function(updating_parts, a=nn.Linear(4, 4))
+    assert_same_training(converted(module, randn(2, 3, 4)), module, randn(5, 3, 4))
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda _, x: (x > 5).type(torch.DoubleTensor) + (x > 6).type(torch.DoubleTensor),
+        lambda _, x: x.long().masked_fill(x > 5, 2.5),
+        lambda _, x: x + torch.ones(x.size(0), 1, dtype=x.dtype, requires_grad=False),
+    ],
+)
+def test_types_and_options_that_the_example_does_not_show(forward):
+    module = Function(forward)
+    assert_same_outputs(converted(module, randn(2, 3) / 9), module, randn(9, 3) * 9)
+
+
 def test_a_branch_on_values_is_refused():
     module = Function(lambda _, x: x if x.sum() > 0 else -x)
     with pytest.raises(ml.FormatError, match=r"reads a tensor's values.*could not export"):

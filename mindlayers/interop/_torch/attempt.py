@@ -20,10 +20,18 @@ from mindlayers._core.symbolic import Input, Tracer
 from mindlayers._core.tensor import Tensor
 from mindlayers._errors import MindLayersError
 from mindlayers.interop._torch.calls import PLAIN_FORWARDS, call_layer, sizes_required
-from mindlayers.interop._torch.example import Unsupported, dtype_name, named_tensors, twin
+from mindlayers.interop._torch.example import (
+    Unsupported,
+    dtype_name,
+    named_tensors,
+    tensors_in,
+    twin,
+)
 from mindlayers.interop._torch.following import Follower
 from mindlayers.interop._torch.parts import Parts, own_state
 from mindlayers.interop._torch.sizes import Sizes, has_free_size
+
+_GIVE_VIEWS = nn.Flatten, nn.Identity, nn.Unflatten
 
 
 @dataclass
@@ -80,7 +88,7 @@ class Attempt:
         # Under a tracer, what is computed from weights alone is recorded too.
         tracer = Tracer(training=True, inline=False)
         with scope.using(scope.tracer, tracer), _announced(), torch.enable_grad(), self.follower:
-            outputs = self.follower.ours(module(*arguments))
+            outputs = self.follower.read(module(*arguments))
         if not all(isinstance(leaf, Tensor) for leaf in leaves(outputs)):
             outputs = _only_tensors(outputs)
         return self._container(self.root, Graph(inputs, outputs, names=self._names(self.root)))
@@ -106,7 +114,7 @@ class Attempt:
         self.follower.progress()
         self.running.append(module)
         layer = self.parts.layers[id(module)]
-        inputs, keywords = self.follower.ours((args, kwargs))
+        inputs, keywords = self.follower.read((args, kwargs))
         first = next(leaves((inputs, keywords)))
         if not isinstance(first, Tensor) or isinstance(next(iter(args), None), tuple):
             raise Unsupported("it is given a packed sequence")
@@ -116,7 +124,10 @@ class Attempt:
         self.running.pop()
         if getattr(module, "inplace", False):
             return self.follower.changed(args[0], result)
-        return self.follower.stand_in(result)
+        result = self.follower.stand_in(result)
+        if args and isinstance(module, _GIVE_VIEWS):
+            self.follower.aliases.share(args[0], result)
+        return result
 
     def _call_module(self, module: Any, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         self.running.append(module)
@@ -138,7 +149,8 @@ class Attempt:
         outer = {key: follower.ours(x) for key, (_, x) in given.items()}
         inner = {key: self._input_like(x) for key, x in outer.items()}
         follower.values.update(inner)
-        outputs = follower.ours(forward(*args, **kwargs))
+        returned = forward(*args, **kwargs)
+        outputs = follower.read(returned)
         names = self._names(module)
         try:
             graph = Graph({given[key][0]: x for key, x in inner.items()}, outputs, names=names)
@@ -149,7 +161,10 @@ class Attempt:
         if changed or len(graph.parts) > len(names):
             raise CannotStandAlone
         follower.values.update(outer)
-        return follower.stand_in(layer(*outer.values()))
+        results = follower.stand_in(layer(*outer.values()))
+        for original, result in zip(tensors_in(returned), tensors_in(results)):
+            follower.aliases.share(original, result)
+        return results
 
     def _input_like(self, x: Tensor) -> Input:
         def named(size: Any) -> Any:

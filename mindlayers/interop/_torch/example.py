@@ -109,6 +109,8 @@ class Example:
             raise Unsupported("the outputs have shapes {}, and PyTorch's {}".format(*shapes))
         for ours, theirs in zip(found, self.outputs):
             wanted = as_array(theirs)
+            if ours.dtype.kind != wanted.dtype.kind:
+                raise Unsupported(f"an output is {ours.dtype}, and PyTorch's {wanted.dtype}")
             largest = max(float(abs(wanted[np.isfinite(wanted)]).max(initial=0)), 0.01)
             tolerance = _TOLERANCES.get(dtype_name(theirs.dtype), 1e-3 * theirs.is_complex())
             if not np.allclose(ours, wanted, 0, tolerance * largest, equal_nan=True):

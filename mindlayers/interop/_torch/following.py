@@ -10,6 +10,7 @@ from mindlayers import ops
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.structure import leaves, map_leaves
 from mindlayers._core.tensor import Constant, Tensor, as_array
+from mindlayers.interop._torch.aliases import Aliases, may_give_views
 from mindlayers.interop._torch.example import Unsupported, dtype_name
 from mindlayers.interop._torch.functional import FUNCTIONAL
 from mindlayers.interop._torch.functions import FUNCTIONS, assign
@@ -35,6 +36,9 @@ _QUERIES: dict[str, Callable[..., Any]] = {
 }
 _TABLE = {**FUNCTIONS, **FUNCTIONAL}
 _IN_PLACE = {"iand": "and", "ior": "or", "ixor": "xor", "ipow": "pow", "idiv": "div"}
+_READS_VALUES = frozenset(
+    ("item", "tolist", "numpy", "__array__", "__bool__", "__float__", "__index__", "__int__")
+)
 # Where the values live and how they are laid out does not change them.
 _PLACEMENT = frozenset(("device", "layout", "memory_format", "non_blocking", "pin_memory"))
 
@@ -44,7 +48,7 @@ class Follower(TorchFunctionMode):  # type: ignore[misc]
 
     def __init__(self, parameters: dict[int, Parameter], sizes: Sizes) -> None:
         super().__init__()
-        self.sizes = sizes
+        self.sizes, self.aliases = sizes, Aliases()
         self.values: dict[int, Tensor] = dict(parameters)
         self._alive: list[Any] = []  # so that no id is used twice
 
@@ -79,6 +83,11 @@ class Follower(TorchFunctionMode):  # type: ignore[misc]
 
         return map_leaves(one, value)
 
+    def read(self, value: Any) -> Any:
+        """`ours`, for tensors whose values are about to be used."""
+        self.aliases.require_current(value)
+        return self.ours(value)
+
     def involves(self, value: Any) -> bool:
         return any(
             self.involves((leaf.start, leaf.stop, leaf.step))
@@ -98,6 +107,7 @@ class Follower(TorchFunctionMode):  # type: ignore[misc]
         old = self.ours(tensor)
         if isinstance(old, Parameter):
             raise Unsupported("it changes a weight or a buffer in place")
+        self.aliases.note_change(tensor)
         return self.bind(tensor, value if value.dtype == old.dtype else value.astype(old.dtype))
 
     def progress(self) -> None:
@@ -108,38 +118,53 @@ class Follower(TorchFunctionMode):  # type: ignore[misc]
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        kwargs = kwargs or {}
+        name, kwargs = _name_of(function), kwargs or {}
+        if name == "setitem":
+            self.aliases.note_assignment(*args)
+        if name not in _QUERIES:
+            self.aliases.require_current((args, kwargs))
         if not self.involves((args, kwargs)):
-            return function(*args, **kwargs)
-        name = function.__self__.__name__ if function.__name__ == "__get__" else function.__name__
-        name = name[2:-2] if name.startswith("__") else name
+            result = function(*args, **kwargs)
+        elif function.__name__ in _READS_VALUES:
+            raise Unsupported("it reads a tensor's values")
+        else:
+            result = self._follow(name, args, kwargs)
+        if args and may_give_views(name, args):
+            self.aliases.share(args[0], result)
+            if name == "getitem":
+                self.aliases.note_item(args[0], args[1], result)
+        return result
+
+    def _follow(self, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         inputs, settings = self.ours((args, kwargs))
         settings = {key: value for key, value in settings.items() if key not in _PLACEMENT}
         if name in _QUERIES:
             return self.stand_in(_QUERIES[name](*inputs, **settings))
         self.progress()
-        if name in ("len", "iter", "unbind", "chunk", "split"):
+        if name in ("len", "unbind", "chunk", "split"):
             axis = inputs[1 if name == "unbind" else 2 :] or [settings.get("dim", 0)]
             self.sizes.require(inputs[0].shape[axis[0]])
         if name == "len":
             return inputs[0].shape[0]
-        if name == "iter":
-            return iter(self.stand_in(list(inputs[0])))
         if name == "setitem":
             self.changed(args[0], assign(*inputs))
             return None
         in_place = settings.pop("inplace", False) or name.endswith("_") or name in _IN_PLACE
         translate = _TABLE.get(name) or _TABLE.get(_IN_PLACE.get(name, name.removesuffix("_")))
         if translate is None:
-            reads = name in ("item", "tolist", "numpy", "index", "array")
-            raise Unsupported("it reads a tensor's values" if reads else f"it calls {name}")
-        if function.__name__ in ("__bool__", "__int__", "__float__"):
-            raise Unsupported("it reads a tensor's values")
+            raise Unsupported(f"it calls {name}")
         try:
             result = self.detached_if_asked(translate(*inputs, **settings))
         except TypeError as error:
             raise Unsupported(f"it calls {name} with arguments that we do not have") from error
         if in_place:
             return self.changed(args[0], result)
-        # Such as `contiguous`: a later change in place must reach both names.
-        return args[0] if inputs and result is inputs[0] else self.stand_in(result)
+        # Such as a cast to the type that it has: a later change in place must reach both names.
+        may_be_copy = name == "contiguous" and self.aliases.is_shared(args[0])
+        is_same = inputs and result is inputs[0] and not may_be_copy
+        return args[0] if is_same else self.stand_in(result)
+
+
+def _name_of(function: Any) -> str:
+    name: str = function.__self__.__name__ if function.__name__ == "__get__" else function.__name__
+    return name[2:-2] if name.startswith("__") else name

@@ -74,6 +74,14 @@ def _interpolate(
     return layers.Upsample.forward(settings, x)
 
 
+def _pixel_shuffle(x: Any, upscale_factor: int) -> Any:
+    return layers.PixelShuffle(upscale_factor).forward(x)
+
+
+def _pixel_unshuffle(x: Any, downscale_factor: int) -> Any:
+    return layers.PixelUnshuffle(downscale_factor).forward(x)
+
+
 def _embedding(
     ids: Any,
     weight: Any,
@@ -174,10 +182,8 @@ FUNCTIONAL: Table = {
     "glu": _glu,
     "pad": _pad,
     "interpolate": _interpolate,
-    "pixel_shuffle": lambda x, upscale_factor: layers.PixelShuffle(upscale_factor).forward(x),
-    "pixel_unshuffle": lambda x, downscale_factor: layers.PixelUnshuffle(downscale_factor).forward(
-        x
-    ),
+    "pixel_shuffle": _pixel_shuffle,
+    "pixel_unshuffle": _pixel_unshuffle,
     "embedding": _embedding,
     "batch_norm": _batch_norm,
     "scaled_dot_product_attention": _attention,

@@ -13,6 +13,7 @@ from mindlayers import ops
 from mindlayers._core.dims import count
 from mindlayers._core.tensor import Tensor
 from mindlayers._dtypes import FLOATS
+from mindlayers.interop._torch.example import dtype_name
 from mindlayers.ops._axes import along
 
 Table = dict[str, Callable[..., Any]]
@@ -21,18 +22,18 @@ Picked = namedtuple("Picked", ["values", "indices"])
 _SAME = (
     "abs sign square reciprocal sqrt exp expm1 log log1p log2 log10 sin cos tan sinh cosh tanh "
     "floor ceil trunc round erf sigmoid isnan isinf isfinite logical_not logical_and logical_or "
-    "logical_xor maximum minimum matmul remainder fmod floor_divide invert"
+    "logical_xor maximum minimum matmul remainder fmod floor_divide invert clip getitem flatten "
+    "unflatten broadcast_to where"
 )
+_REDUCTIONS = "sum mean prod argmax argmin any all logsumexp"
 _RENAMED = {
     "neg": "negative", "mul": "multiply", "pow": "power", "truediv": "divide",
     "true_divide": "divide", "floordiv": "floor_divide", "mod": "remainder", "mm": "matmul",
     "bmm": "matmul", "dot": "matmul", "eq": "equal", "ne": "not_equal", "lt": "less",
     "le": "less_equal", "gt": "greater", "ge": "greater_equal", "and": "bitwise_and",
     "or": "bitwise_or", "xor": "bitwise_xor", "asin": "arcsin", "acos": "arccos", "atan": "arctan",
-    "atan2": "arctan2", "clone": "copy", "detach": "stop_gradient", "clamp": "clip", "clip": "clip",
-    "data": "stop_gradient",
-    "getitem": "getitem", "T": "transpose", "t": "transpose", "flatten": "flatten",
-    "unflatten": "unflatten", "broadcast_to": "broadcast_to",
+    "atan2": "arctan2", "clone": "copy", "detach": "stop_gradient", "clamp": "clip",
+    "data": "stop_gradient", "T": "transpose", "t": "transpose",
 }  # fmt: skip
 _CASTS = {
     "float": "float32", "double": "float64", "half": "float16", "bfloat16": "bfloat16",
@@ -53,9 +54,10 @@ def _as(x: Any, dtype: str | None) -> Any:
 
 def _to(x: Any, *targets: Any, dtype: str | None = None) -> Any:
     for target in targets:
-        name = target.dtype if isinstance(target, Tensor) else target
-        if isinstance(name, str) and not name.startswith(("cpu", "cuda", "mps")):
-            dtype = name
+        if hasattr(target, "dtype"):  # a tensor, or a class such as `torch.FloatTensor`
+            dtype = dtype_name(target.dtype)
+        elif isinstance(target, str) and not target.startswith(("cpu", "cuda", "mps")):
+            dtype = target
     return _as(x, dtype)
 
 
@@ -146,8 +148,11 @@ def _split(x: Any, split_size_or_sections: Any, dim: int = 0) -> Any:
 
 
 def _filled(value: Any) -> Callable[..., Any]:
-    def filled(*sizes: Any, dtype: Any = None, **size: Any) -> Any:
-        return ops.full(_together(sizes, *size.values()), value, _made(dtype))
+    # A gradient for a tensor that the module makes itself reaches no weight.
+    def filled(
+        *sizes: Any, size: Any = None, dtype: Any = None, requires_grad: bool = False
+    ) -> Any:
+        return ops.full(_together(sizes) if size is None else size, value, _made(dtype))
 
     return filled
 
@@ -177,21 +182,9 @@ FUNCTIONS: Table = {
     **{name: getattr(ops, name) for name in _SAME.split()},
     **{name: getattr(ops, ours) for name, ours in _RENAMED.items()},
     **{name: lambda x, dtype=dtype: _as(x, dtype) for name, dtype in _CASTS.items()},
-    **{
-        name: _reduction(getattr(ops, name.removeprefix("a") if name in ("amax", "amin") else name))
-        for name in (
-            "sum",
-            "mean",
-            "prod",
-            "amax",
-            "amin",
-            "argmax",
-            "argmin",
-            "any",
-            "all",
-            "logsumexp",
-        )
-    },
+    **{name: _reduction(getattr(ops, name)) for name in _REDUCTIONS.split()},
+    "amax": _reduction(ops.max),
+    "amin": _reduction(ops.min),
     **dict.fromkeys(("contiguous", "cpu", "cuda"), lambda x: x),
     **dict.fromkeys(("to", "type", "type_as"), _to),
     "add": lambda a, b, *, alpha=1: ops.add(a, _scaled(b, alpha)),
@@ -207,8 +200,7 @@ FUNCTIONS: Table = {
     "outer": lambda a, b: a[:, None] * b,
     "diff": _diff,
     "einsum": _einsum,
-    "where": ops.where,
-    "masked_fill": lambda x, mask, value: ops.where(mask, value, x),
+    "masked_fill": lambda x, mask, value: _as(ops.where(mask, value, x), x.dtype),
     "var": _spread(ops.var),
     "std": _spread(ops.std),
     "max": _extreme("max"),
