@@ -13,11 +13,12 @@ from mindlayers._core.parameter import Parameter
 from mindlayers._core.precision import PrecisionReport, _count_losses
 from mindlayers._core.structure import join
 from mindlayers._core.tensor import own_copy
-from mindlayers._dtypes import IN_MEMORY, promote
+from mindlayers._dtypes import IN_MEMORY, INTEGERS, promote
 from mindlayers._errors import FormatError, MindLayersWarning, SettingError
 from mindlayers.interop._safetensors_file import Entry, read_array, read_header, write_arrays
 from mindlayers.serialization.atomic import atomic_write
 from mindlayers.serialization.errors import naming_file
+from mindlayers.serialization.sources import name_of
 
 __all__ = ["load_safetensors", "save_safetensors"]
 
@@ -90,7 +91,9 @@ def _compare(names: dict[Parameter, list[str]], entries: dict[str, Entry]) -> Lo
     )
 
 
-def load_safetensors(model: Layer, path: str | os.PathLike[str], strict: bool = True) -> LoadReport:
+def load_safetensors(
+    model: Layer, path: str | os.PathLike[str], *, strict: bool = True
+) -> LoadReport:
     """Fill a model's parameters from a file, by dotted name. Each keeps its storage type.
 
     One `FormatError` lists all missing, surplus and misshapen tensors, and no weight is changed.
@@ -100,7 +103,7 @@ def load_safetensors(model: Layer, path: str | os.PathLike[str], strict: bool = 
     names = _names_by_parameter(model, path)
     losses = PrecisionReport({}, {})
     loaded = {}
-    with naming_file(os.fspath(path), "read"), open(path, "rb") as file:
+    with naming_file(name_of(path), "read"), open(path, "rb") as file:
         entries = read_header(file)
         report = _compare(names, entries)
         if strict and report:
@@ -119,6 +122,11 @@ def load_safetensors(model: Layer, path: str | os.PathLike[str], strict: bool = 
                         f"{first!r} and {other!r} are tied in the model, but differ here"
                     )
             loaded[parameter] = values if entries[first].dtype == dtype else own_copy(values, dtype)
+            if dtype in INTEGERS and not np.array_equal(values, loaded[parameter]):
+                raise FormatError(
+                    f"tensor {first!r}: expected values that fit {dtype}, "
+                    f"found {values.min()} to {values.max()}"
+                )
             if promote(entries[first].dtype, dtype) != dtype:
                 _count_losses(losses, first, values, loaded[parameter])
     if losses:
@@ -137,5 +145,5 @@ def save_safetensors(model: Layer, path: str | os.PathLike[str]) -> None:
     names = _names_by_parameter(model, path)
     arrays = {own[0]: (p._readable(), p.dtype) for p, own in names.items()}
     aliases = {name: own[0] for own in names.values() for name in own[1:]}
-    with naming_file(os.fspath(path), "written"), atomic_write(path) as file:
+    with naming_file(name_of(path), "written"), atomic_write(path) as file:
         write_arrays(file, arrays, {**aliases, "format": "pt"})

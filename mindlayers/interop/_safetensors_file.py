@@ -30,10 +30,12 @@ class Entry(NamedTuple):
 def _header_of(file: BinaryIO, size: int) -> tuple[Any, int]:
     start = file.read(4096)
     length = int.from_bytes(start[:8], "little")
-    if start[8:9] != b"{" or length > limits.HEADER_BYTES:
+    if not start[8:].lstrip().startswith(b"{") or length > limits.HEADER_BYTES:
         found = name_bytes(start)
         if start.startswith(b'{"format": "mindlayers"'):
             found = "a mindlayers model; use ml.load"
+        elif b'"weight_map"' in start:
+            found = "the index of a sharded one; load each shard with strict=False"
         raise FormatError(f"expected a safetensors file, found {found or 'something else'}")
     if 8 + length > size:
         raise FormatError(

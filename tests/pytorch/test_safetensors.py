@@ -115,6 +115,24 @@ def test_values_that_overflow_are_reported(path):
         load_safetensors(model, path)
 
 
+def test_integers_that_do_not_fit_are_refused(path):
+    model = L.Constant((2,), value=ml.Parameter(np.int8([0, 0])))
+    safetensors.torch.save_file({"value": torch.tensor([127, -1])}, path)
+    load_safetensors(model, path)
+    safetensors.torch.save_file({"value": torch.tensor([300, -1])}, path)
+    with pytest.raises(ml.FormatError, match=r"'value': expected .* fit int8, found -1 to 300"):
+        load_safetensors(model, path)
+    assert model.value.tolist() == [127, -1]
+
+
+def test_a_header_may_be_padded_in_front(path):
+    text = b'\n  {"weight": {"dtype": "F32", "shape": [1], "data_offsets": [0, 4]}}'
+    path.write_bytes(len(text).to_bytes(8, "little") + text + np.array(3, "<f4").tobytes())
+    model = L.Scale(1)
+    load_safetensors(model, path)
+    assert model.weight.tolist() == safetensors.torch.load_file(path)["weight"].tolist() == [3]
+
+
 def test_empty_and_strided_parameters(path):
     model = ml.Sequential([L.Constant((0, 2)), L.Constant((2, 3))])
     model["1.value"]._replace(np.arange(6, dtype=np.float32).reshape(3, 2).T, "float32")
@@ -160,12 +178,15 @@ def test_other_files_are_named(path):
         (lambda: torch.save(theirs().state_dict(), path), "a PyTorch checkpoint"),
         (lambda: model.save(path), "a mindlayers model; use ml.load"),
         (lambda: path.write_text("version https://git-lfs.github.com/spec/v1"), "Git LFS pointer"),
+        (lambda: path.write_text('{"metadata": {}, "weight_map": {}}'), "index of a sharded"),
     ]:
         make()
         with pytest.raises(ml.FormatError, match=message):
             load_safetensors(model, path)
     with pytest.raises(ml.SettingError, match="expected a layer and a path"):
         load_safetensors(path, model)
+    with pytest.raises(ml.SettingError, match="expected a path"):
+        load_safetensors(model, "a\0")
 
 
 def test_a_failed_save_leaves_no_file(path):
