@@ -7,6 +7,7 @@ import pytest
 
 import mindlayers as ml
 from mindlayers._core.op import OPS
+from mindlayers._core.registry import is_built_in
 from mindlayers.interop._onnx_export.lowering import RULES
 from tests.cases import all_cases
 from tests.onnx_export.running import Exported, assert_same
@@ -23,7 +24,7 @@ def resized(x, shape):
 
 
 def test_every_op_of_inference_has_a_rule():
-    builtin = {n: op for n, op in OPS.items() if op.function.__module__.startswith("mindlayers.")}
+    builtin = {n: op for n, op in OPS.items() if is_built_in(op.function)}
     assert set(RULES) == {name for name, op in builtin.items() if op.role == "pure"}
 
 

@@ -8,7 +8,8 @@ from onnx.reference import ReferenceEvaluator
 
 import mindlayers as ml
 from mindlayers.interop import from_onnx
-from tests.onnx_import.building import checked, model_of, normal, steps
+from mindlayers.interop._onnx_import.model import DTYPES
+from tests.onnx_import.building import checked, model_of, normal, reference, steps
 
 IMAGE = "(float[n, 4, h, w] x) => (float[] y)"
 IMAGES = normal(2, 4, 7, 9), normal(1, 4, 10, 6)
@@ -182,12 +183,100 @@ def test_local_functions_are_expanded():
     assert steps(checked(model, normal(5))) == ["LeakyReLU", "negative"]
 
 
+def with_functions(calls, functions, opsets='"": 18, "acme": 1'):
+    header = f"<ir_version: 10, opset_import: [{opsets}]>"
+    graph = f"model (float[n, 3, 2] x) => (float[n, 3, 2] y) {{ {calls} }}"
+    defined = [
+        f'<domain: "acme", opset_import: ["": {opset}, "acme": 1]> {text}'
+        for opset, text in functions
+    ]
+    return onnx.parser.parse_model("\n".join([header, graph, *defined]))
+
+
+LEAK = "Leak <slope: float = 0.5> (v) => (w) { w = LeakyRelu<alpha: float = @slope>(v) }"
+TWICE = """Twice <first> (v) => (w) {
+    u = acme.Leak<slope: float = @first>(v) w = acme.Leak(u)
+}"""
+SOFTMAX = "Soft (v) => (w) { w = Softmax(v) }"
+
+
+@pytest.mark.parametrize(
+    ("call", "slope"),
+    [("Leak", 0.5), ("Leak<slope = 0.25>", 0.25), ("Twice<first = 4.0>", 2), ("Twice", 0.25)],
+)
+@pytest.mark.parametrize("opset", [16, 18])
+def test_a_function_has_its_own_defaults_and_opset(call, slope, opset):
+    model = with_functions(f"y = acme.{call}(x)", [(opset, LEAK), (18, TWICE)])
+    before, x = model.SerializeToString(), normal(2, 3, 2)
+    graph = checked(model, x)
+    np.testing.assert_array_equal(graph.predict(x), np.where(x > 0, x, slope * x))
+    assert model.SerializeToString() == before
+
+
+def test_a_function_keeps_the_meaning_of_its_opset():
+    alone = with_functions("y = acme.Soft(x)", [(11, SOFTMAX)], '"acme": 1')
+    np.testing.assert_allclose(from_onnx(alone).predict(normal(2, 3, 2)).sum((1, 2)), 1, 1e-6)
+    with pytest.raises(ml.FormatError, match=r"'Soft' is of opset 11 .* 18, .* 'Softmax'"):
+        from_onnx(with_functions("y = acme.Soft(x)", [(11, SOFTMAX)]))
+
+
+def test_a_function_that_calls_itself_is_refused():
+    model = with_functions("y = acme.Again(x)", [(18, "Again (v) => (w) { w = acme.Again(v) }")])
+    with pytest.raises(ml.FormatError, match="calls itself"):
+        from_onnx(model)
+
+
+@pytest.mark.parametrize("code", DTYPES, ids=DTYPES.get)
+def test_values_that_are_stored_one_by_one(code):
+    wanted = np.array([0, 1, -3, 100]).astype(helper.tensor_dtype_to_np_dtype(code))
+    model = model_of("() => (float[] y) { y = Identity(w) }")
+    model.graph.initializer.append(helper.make_tensor("w", code, [4], wanted))
+    assert not model.graph.initializer[0].raw_data
+    assert from_onnx(model).predict().tolist() == wanted.tolist()
+
+
+@pytest.mark.parametrize("scale", [1 / 6, 1 / 3, 2 / 3, 4 / 3, 5 / 3])
+@pytest.mark.parametrize("opset", [11, 19])
+def test_nearest_pixels_for_a_scale_that_float32_cannot_hold(scale, opset):
+    text = f"""{IMAGE} {{
+        y = Resize<coordinate_transformation_mode = "asymmetric", nearest_mode = "floor">(x, roi, s)
+    }}"""
+    model = model_of(text, opset, roi=np.float32([]), s=np.float32([1, 1, scale, scale]))
+    checked(model, normal(1, 4, 21, 30))
+
+
+@pytest.mark.parametrize("computed", ["start", "step", "both"])
+def test_a_computed_slice_backwards_from_before_the_start(computed):
+    names = {"start": "s, e, a, back", "step": "early, e, a, p", "both": "s, e, a, p"}[computed]
+    text = f"(float[n] x, int64[1] s, int64[1] p) => (float[] y) {{ y = Slice(x, {names}) }}"
+    model = model_of(text, e=[-99], a=[0], back=[-1], early=[-9])
+    checked(model, *((normal(5), np.int64([start]), np.int64([-1])) for start in (-9, -2, 3)))
+
+
+@pytest.mark.parametrize("stage", range(4))
+def test_each_stage_of_capped_attention(stage):
+    text = f"""(float[1, 2, n, 4] q) => (float[] y, float[] scores) {{
+        y, , , scores = Attention<softcap = 0.5, qk_matmul_output_mode = {stage}>(q, q, q, mask)
+    }}"""
+    checked(model_of(text, 23, mask=(3, 3)), normal(1, 2, 3, 4))
+
+
+def test_valid_pooling_takes_whole_windows_even_with_ceil_mode():
+    nodes = 'y = MaxPool<kernel_shape = [2, 2], strides = [2, 2], auto_pad = "VALID"{}>(x)'
+    rounded, plain = (model_of(f"{IMAGE} {{ {nodes.format(s)} }}") for s in (", ceil_mode = 1", ""))
+    x = IMAGES[0]
+    np.testing.assert_array_equal(from_onnx(rounded).predict(x), reference(plain, x)[0])
+
+
 def test_sparse_weights():
     model = model_of("(float[n, 2] x) => (float[] y) { y = MatMul(x, w) }")
     values = helper.make_tensor("w", TensorProto.FLOAT, [3], [1, 2, 3])
     places = helper.make_tensor("", TensorProto.INT64, [3], [0, 2, 4])
     model.graph.sparse_initializer.append(helper.make_sparse_tensor(values, places, [2, 3]))
     assert from_onnx(model).predict([[1, 10]]).tolist() == [[1, 30, 2]]
+    model.graph.sparse_initializer[0].dims[:] = [2**28, 2**28]
+    with pytest.raises(ml.FormatError, match="sparse tensor 'w'"):
+        from_onnx(model)
 
 
 def test_attention_with_a_cache_and_free_lengths():

@@ -10,6 +10,7 @@ from mindlayers._persistence.examples import stored_examples
 from mindlayers._persistence.loading import build_model
 from mindlayers.serialization.errors import naming_file
 from mindlayers.serialization.reader import Document, read_document
+from mindlayers.serialization.sources import name_of
 
 __all__ = ["to_onnx"]
 
@@ -25,7 +26,7 @@ def to_onnx(model: Layer, path: str | os.PathLike[str], example_inputs: Any = No
         raise SettingError(f"to_onnx: expected a layer, found {type(model).__name__}")
     if not isinstance(path, str | os.PathLike):
         raise SettingError(f"to_onnx: expected a path, found {type(path).__name__}")
-    _export(model, os.fspath(path), example_inputs, free_all=False)
+    _export(model, name_of(path), example_inputs, free_all=False)
 
 
 def export_file(source: str, target: str) -> None:

@@ -19,6 +19,7 @@ from mindlayers._dtypes import stored_size
 from mindlayers._errors import FormatError
 from mindlayers.interop._onnx_export.wires import MADE_UP, Builder, Node, Wire, element_type
 from mindlayers.interop._onnx_metadata import to_properties
+from mindlayers.interop._protobuf import field_start
 from mindlayers.serialization.atomic import atomic_write
 from mindlayers.serialization.tensors import host_chunks, pack
 
@@ -154,12 +155,7 @@ def _pieces(
 
 
 def _field(number: int, content: list[_Piece]) -> list[_Piece]:
-    """A length-delimited field."""
-    return [_varint(number << 3 | 2) + _varint(_length(content)), *content]
-
-
-def _varint(number: int) -> bytes:
-    return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + _varint(number >> 7)
+    return [field_start(number, _length(content)), *content]
 
 
 def _length(pieces: Iterable[_Piece]) -> int:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from mindlayers._core.graph import Graph
 from mindlayers._errors import FormatError, SettingError
 from mindlayers.serialization.errors import naming_file
+from mindlayers.serialization.sources import name_of
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -35,5 +36,5 @@ def from_onnx(model: str | os.PathLike[str] | ModelProto) -> Graph:
         return Conversion(reading.read_proto(model)).graph()
     if not isinstance(model, str | os.PathLike):
         raise SettingError(f"expected a path or a ModelProto, found {type(model).__name__}")
-    with naming_file(os.fspath(model), "read"):
+    with naming_file(name_of(model), "read"):
         return Conversion(reading.read_file(Path(model))).graph()

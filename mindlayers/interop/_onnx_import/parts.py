@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from mindlayers._core.layer import Layer
 from mindlayers._core.parameter import Parameter
 from mindlayers.interop._onnx_import.model import Known
-from mindlayers.interop._onnx_import.tensors import is_made_up
+from mindlayers.interop._onnx_import.origins import is_made_up
 
 _WEIGHT_SUFFIX = re.compile(
     r"(.+?)[._/](weights?|bias(es)?|kernel|gamma|beta|scale|running_mean|running_var|[wWbB])"

@@ -1,23 +1,20 @@
 """From a file or a ModelProto to a `Model`. Nothing of the protocol buffer is kept."""
 
 import os
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import onnx
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, ValueInfoProto
 
 from mindlayers._errors import FormatError
-from mindlayers.interop._onnx_import import schemas, tensors
+from mindlayers.interop._onnx_import import functions, origins, schemas, tensors
 from mindlayers.interop._onnx_import.model import (
     Body,
     GraphInput,
-    Known,
     Model,
     Node,
     Unsupported,
@@ -26,7 +23,6 @@ from mindlayers.interop._onnx_import.model import (
 from mindlayers.interop._onnx_import.wire import parse
 from mindlayers.interop._onnx_metadata import from_properties
 
-_STANDARD_DOMAINS = ("", "ai.onnx")
 _TENSOR_ATTRIBUTES = {AttributeProto.TENSOR: "t", AttributeProto.SPARSE_TENSOR: "sparse_tensor"}
 _NOT_NAMES = ("", "?", "None", "-1")  # what exporters write for any free axis, equal or not
 _OTHER_FORMATS = {
@@ -56,16 +52,9 @@ def read_proto(proto: ModelProto, path: Path | None = None, weights: Sequence[An
     if not proto.graph.output or not proto.opset_import:
         missing = "opset" if proto.graph.output else "graph with outputs"
         raise FormatError(f"the model has no {missing}: it is cut short, or not an ONNX model")
-    newest = onnx.defs.onnx_opset_version()
-    versions = [o.version for o in proto.opset_import if o.domain in _STANDARD_DOMAINS]
-    opset = max(versions, default=newest)
-    if not 0 < opset <= newest:
-        raise FormatError(
-            f"expected an opset up to {newest}, the last that onnx {onnx.__version__} knows, "
-            f"found {opset}"
-        )
+    opset = _opset(proto)
     if proto.functions:
-        proto = _inlined(proto)
+        proto = functions.expanded(proto, opset)
     own, others = from_properties({str(x.key): str(x.value) for x in proto.metadata_props})
     facts = {
         "producer": f"{proto.producer_name} {proto.producer_version}".strip(),
@@ -76,25 +65,25 @@ def read_proto(proto: ModelProto, path: Path | None = None, weights: Sequence[An
     }
     body = _Reader(opset, path).body(proto.graph, weights)
     if not body.initializers:
-        _find_weights_among_constants(body)
+        origins.find_weights_among_constants(body)
     return Model(body, opset, {"onnx": {k: v for k, v in facts.items() if v}, **own})
 
 
-def _find_weights_among_constants(body: Body) -> None:
-    """Some exporters, such as Paddle's, write every weight as a Constant node."""
-    for node in body.nodes:
-        value = node.attributes.get("value") if node.operator == "Constant" else None
-        if isinstance(value, Known) and tensors.looks_learned(value):
-            value.is_weight = bool(np.ptp(value.array))
+def _opset(proto: ModelProto) -> int:
+    """A model that only calls functions may leave it to them to name the standard opset."""
 
+    def versions(part: Any) -> list[int]:
+        return [o.version for o in part.opset_import if o.domain in schemas.STANDARD_DOMAINS]
 
-def _inlined(proto: ModelProto) -> ModelProto:
-    from onnx import inliner
-
-    try:
-        return inliner.inline_local_functions(proto)
-    except (RuntimeError, ValueError, onnx.checker.ValidationError) as error:
-        raise FormatError(f"the model's functions cannot be expanded: {error}") from None
+    newest = onnx.defs.onnx_opset_version()
+    named = versions(proto) or [n for function in proto.functions for n in versions(function)]
+    opset = max(named, default=newest)
+    if not 0 < opset <= newest:
+        raise FormatError(
+            f"expected an opset up to {newest}, the last that onnx {onnx.__version__} knows, "
+            f"found {opset}"
+        )
+    return opset
 
 
 @dataclass
@@ -112,10 +101,10 @@ class _Reader:
         for (name, tensor), raw in zip_longest(stored, weights):
             try:
                 body.initializers[name] = known = tensors.decode(tensor, self.path, raw)
-                known.is_weight = tensors.looks_learned(known)
+                known.is_weight = origins.looks_learned(known)
             except Unsupported as error:
                 body.faults[name] = "initializer", str(error)
-        _follow_pytorchs_record(graph, body)
+        origins.follow_pytorchs_record(graph, body)
         for declared in graph.input:
             # Older files list their weights among the inputs too.
             if (name := str(declared.name)) not in body.initializers and name not in body.faults:
@@ -126,11 +115,11 @@ class _Reader:
         return body
 
     def node(self, proto: NodeProto, position: int) -> Node:
-        standard = proto.domain in _STANDARD_DOMAINS
+        standard = proto.domain in schemas.STANDARD_DOMAINS
         operator = str(proto.op_type) if standard else f"{proto.domain}.{proto.op_type}"
         label = repr(proto.name) if proto.name else f"number {position}"
         inputs, outputs = tuple(map(str, proto.input)), tuple(map(str, proto.output))
-        node = Node(operator, inputs, outputs, {}, label, _scope(proto), [])
+        node = Node(operator, inputs, outputs, {}, label, origins.scope_of(proto), [])
         schema = schemas.schema_of(operator, self.opset) if standard else None
         if schema is not None:
             node.faults.extend(schemas.departures(proto, schema))
@@ -151,32 +140,6 @@ class _Reader:
         return schemas.plain_value(attribute)
 
 
-def _follow_pytorchs_record(graph: GraphProto, body: Body) -> None:
-    """PyTorch's newer exporter says what was a parameter, and what it folded each tensor from."""
-    signature = _property(graph, "pkg.torch.export.ExportedProgram.graph_signature")
-    if not signature:
-        return
-    kinds = {name: kind for kind, name in re.findall(r": (\w+) target='([^']*)'", signature)}
-    # A tensor that the exporter rewrote has its parameter's name, perhaps with an ending.
-    learned = tuple(f"{name}_" for name, kind in kinds.items() if kind == "PARAMETER")
-    for info in graph.value_info:
-        known = body.initializers.get(name := str(info.name))
-        if known is None or not known.is_float:
-            continue
-        if name in kinds:
-            known.is_weight = kinds[name] == "PARAMETER"
-        elif folded := _property(info, "pkg.onnxscript.optimizer.folded_from"):
-            known.is_weight &= any(f"{source}_".startswith(learned) for source in _quoted(folded))
-
-
-def _property(message: Any, key: str) -> str:
-    return next((str(entry.value) for entry in message.metadata_props if entry.key == key), "")
-
-
-def _quoted(text: str) -> list[str]:
-    return re.findall(r"'([^']*)'", text)
-
-
 def _graph_input(declared: ValueInfoProto) -> GraphInput:
     kind = declared.type.WhichOneof("value")
     if kind != "tensor_type":
@@ -191,13 +154,3 @@ def _size(axis: Any) -> int | str | None:
     if axis.HasField("dim_value"):
         return int(axis.dim_value) if axis.dim_value >= 0 else None
     return None if axis.dim_param in _NOT_NAMES else str(axis.dim_param)
-
-
-def _scope(node: NodeProto) -> str:
-    """The module that a node came from, as either of PyTorch's exporters records it."""
-    if scopes := _property(node, "pkg.torch.onnx.name_scopes"):
-        return ["", *_quoted(scopes)[:-1]][-1]
-    parts = [part for part in str(node.name).split("/")[:-1] if part]
-    # "/layer1/layer1.0/conv/Conv" is in the module "layer1.0.conv".
-    following = [*parts[1:], ""]
-    return ".".join(a for a, b in zip(parts, following) if not b.startswith(f"{a}."))

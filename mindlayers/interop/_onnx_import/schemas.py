@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from onnx import AttributeProto, NodeProto, defs, helper
 
+STANDARD_DOMAINS = ("", "ai.onnx")
 OLDEST_OPSET = 7
 # An operator that changed after this may mean something that its converter does not know of.
 NEWEST_OPSET = 29

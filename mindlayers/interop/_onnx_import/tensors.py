@@ -8,11 +8,19 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from onnx import SparseTensorProto, TensorProto, numpy_helper
+from onnx import SparseTensorProto, TensorProto, helper
 
 from mindlayers._dtypes import IN_MEMORY, stored_size
 from mindlayers._errors import FormatError
 from mindlayers.interop._onnx_import.model import Known, dtype_named
+
+_FIELD_TYPES = {
+    "float_data": "<f4",
+    "double_data": "<f8",
+    "int32_data": "<i4",
+    "int64_data": "<i8",
+    "uint64_data": "<u8",
+}
 
 
 def decode(
@@ -29,15 +37,23 @@ def decode(
         if min(shape, default=0) < 0:
             raise FormatError(f"expected sizes from 0, found the shape {shape}")
         if tensor.data_location == TensorProto.EXTERNAL:
-            array = _from_bytes(_external_bytes(tensor, size, model_path), size, dtype)
-        elif raw is not None or tensor.HasField("raw_data"):
-            data = np.frombuffer(tensor.raw_data, np.uint8) if raw is None else raw
-            array = _from_bytes(data, size, dtype)
-        else:
-            array = numpy_helper.to_array(tensor).astype(IN_MEMORY[dtype])
-        return Known(array.reshape(shape), dtype, str(tensor.name))
+            raw = _external_bytes(tensor, size, model_path)
+        elif raw is None and tensor.HasField("raw_data"):
+            raw = np.frombuffer(tensor.raw_data, np.uint8)
+        elif raw is None:
+            raw = _listed_bytes(tensor, dtype)
+        return Known(_from_bytes(raw, size, dtype).reshape(shape), dtype, str(tensor.name))
     except ValueError as error:
         raise FormatError(f"tensor {tensor.name!r}: {error}") from None
+
+
+def _listed_bytes(tensor: TensorProto, dtype: str) -> NDArray[Any]:
+    """Values that are stored one by one. onnx 1.17 itself misreads bfloat16 and complex ones."""
+    field = helper.tensor_dtype_to_field(tensor.data_type)
+    values = np.array(getattr(tensor, field), _FIELD_TYPES[field])
+    if values.dtype.kind != "f":  # narrow integers, and the bits of 16-bit floats
+        values = values.astype(f"<u{stored_size(dtype)}", copy=False)
+    return values.view(np.uint8)
 
 
 def _from_bytes(data: NDArray[Any], size: int, dtype: str) -> NDArray[Any]:
@@ -106,32 +122,6 @@ def _densified(sparse: SparseTensorProto, model_path: Path | None) -> Known:
             dense.reshape(-1)[places] = values.array
         else:
             dense[tuple(places.T)] = values.array
-    except (IndexError, ValueError) as error:
+    except (IndexError, MemoryError, ValueError) as error:
         raise FormatError(f"sparse tensor {values.name!r}: {error}") from None
     return Known(dense, values.dtype, values.name)
-
-
-# The names that exporters make up: "val_12", "onnx::Mul_7", "/Constant_output_0", "const_fold__3".
-_MADE_UP = re.compile(r"(?i)val_\d+|[\d_]+|.*const.*|onnx::.*|scalar_tensor.*|_?(to_copy|v_).*")
-
-# What PyTorch's modules commonly call the tensors that they store and do not train.
-_BUFFERS = re.compile(r"(.*[._])?(inv_freq|(cos|sin)_cached|mask|mean|std)|(.*\.)?pe")
-
-
-def is_made_up(name: str) -> bool:
-    return bool(_MADE_UP.fullmatch(name))
-
-
-def looks_learned(known: Known) -> bool:
-    """Tell a weight from a stored constant, as ONNX keeps both in initializers."""
-    values = known.array.reshape(-1)
-    if not known.is_float or not values.size or _BUFFERS.fullmatch(known.name):
-        return False
-    if len(np.unique(values[:: len(values) // 61 + 1])) > 2:
-        return True
-    distinct = np.unique(values)
-    if not np.isfinite(distinct).all():
-        return False
-    if len(distinct) == 1:
-        return not is_made_up(known.name)
-    return len(distinct) > 2 or values.size == 2 or 0 not in distinct  # else it is a mask

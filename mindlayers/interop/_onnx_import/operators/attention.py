@@ -107,7 +107,7 @@ def _in_stages(
     # A query that sees no key gives zeros.
     blind = ops.all(ops.equal(wide, -math.inf), -1, keepdims=True)
     weights = cast(ops.where(blind, 0, ops.softmax(ops.where(blind, 0, wide))), query.dtype)
-    stage = (capped, capped, masked, weights)[call["qk_matmul_output_mode"]]
+    stage = (scores, capped, masked, weights)[call["qk_matmul_output_mode"]]
     return cast(ops.matmul(weights, value), query.dtype), stage
 
 

@@ -5,11 +5,12 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from mindlayers import layers, ops
-from mindlayers._core.dims import Shape, larger, smaller
+from mindlayers._core.dims import Dim, Shape, larger, smaller
+from mindlayers._core.structure import leaves
 from mindlayers._core.tensor import Tensor
 from mindlayers.interop._onnx_import.call import Call, operator
 from mindlayers.interop._onnx_import.model import Unsupported
-from mindlayers.interop._onnx_import.operators.axes import brief, fixed, positions
+from mindlayers.interop._onnx_import.operators.axes import brief, positions
 
 _SAME = {"SAME_UPPER": "same", "SAME_LOWER": "same_lower"}
 AUTO_PAD = {"auto_pad": ("", "NOTSET", "VALID", *_SAME)}
@@ -36,9 +37,10 @@ def _padding(pairs: list[tuple[Any, Any]]) -> Any:
     return brief([before if before == after else (before, after) for before, after in pairs])
 
 
-def _convolved(call: Call, kind: str, channels: tuple[int, int], settings: dict[str, Any]) -> Any:
+def _convolved(call: Call, channels: tuple[int, int], settings: dict[str, Any]) -> Any:
     """By a layer if the weights and settings are fixed, or else by the op."""
-    weight, free = call.input(1), settings.pop("free", False)
+    weight, kind = call.input(1), call.operator
+    free = any(isinstance(leaf, Dim) for leaf in leaves(settings))
     if not call.weights(1, 2) or not 3 <= weight.ndim <= 5 or free or call.folding:
         function = ops.conv if kind == "Conv" else ops.conv_transpose
         return function(call.tensor(), call.tensor(1), call.optional(2), **settings)
@@ -58,7 +60,7 @@ def _convolved(call: Call, kind: str, channels: tuple[int, int], settings: dict[
 def _conv(call: Call) -> Any:
     outputs, inputs, *kernel = call.input(1).shape
     settings = {**window(call, len(kernel)), "groups": call["group"]}
-    return _convolved(call, "Conv", (inputs * call["group"], outputs), settings)
+    return _convolved(call, (inputs * call["group"], outputs), settings)
 
 
 @operator("ConvTranspose", allowed=AUTO_PAD)
@@ -74,9 +76,8 @@ def _conv_transpose(call: Call) -> Any:
         upper = call["auto_pad"] == "SAME_UPPER"
         settings["padding"] = _padding([pair if upper else pair[::-1] for pair in halves])
         extra = [n - smaller(total, 0) for n, total in zip(extra, surplus)]
-        settings["free"] = not fixed(*surplus)
     settings["output_padding"] = brief(extra)
-    return _convolved(call, "ConvTranspose", (inputs, outputs * call["group"]), settings)
+    return _convolved(call, (inputs, outputs * call["group"]), settings)
 
 
 def _surplus(call: Call, kernel: list[int], extra: list[int]) -> list[Any]:

@@ -1,9 +1,12 @@
 """Resizing, sampling, and moving pixels between space and channels."""
 
 import math
+from fractions import Fraction
 from functools import reduce
 from itertools import product
 from typing import Any, get_args
+
+import numpy as np
 
 from mindlayers import layers, ops
 from mindlayers._core.cast import cast
@@ -18,6 +21,7 @@ from mindlayers.ops._resizing import AspectRatio
 
 _METHODS = {"nearest": "nearest", "linear": "linear", "bilinear": "linear", "cubic": "cubic"}
 _PIXEL_CENTRES = "tf_half_pixel_for_nn"  # of opset 11: half a pixel past "half_pixel"
+_LARGEST_DENOMINATOR = 100
 # Attributes of Resize under the names that the op has for them.
 _OPTIONS = {
     "coordinate_transformation_mode": "coordinates",
@@ -42,12 +46,12 @@ def _resize(call: Call) -> Any:
     x = call.tensor()
     options = {ours: call[name] for name, ours in _OPTIONS.items() if call[name] is not None}
     if call.operator == "Upsample" or call.opset < 11:
-        scales, sizes = call.numbers(1, "scales") or [], None
+        scales, sizes = _scales(call, 1), None
         options.update(coordinates="asymmetric", rounding="floor")
         if call["mode"] == "nearest" and call.operator == "Resize":
             x, scales = _shrunk(x, scales)
     else:
-        scales, sizes = call.numbers(2) or [], call.numbers(3)
+        scales, sizes = _scales(call, 2), call.numbers(3)
     if options["coordinates"] == _PIXEL_CENTRES:
         if (call["mode"], options["rounding"]) != ("nearest", "floor"):
             raise Unsupported(f"{_PIXEL_CENTRES!r} needs mode='nearest' and nearest_mode='floor'")
@@ -78,6 +82,18 @@ def _resize(call: Call) -> Any:
     if y.dtype != x.dtype and x.dtype in INTEGERS:
         raise Unsupported(f"interpolating {x.dtype} values is not supported; cast them to floats")
     return y
+
+
+def _scales(call: Call, position: int) -> list[Any]:
+    """A third as float32 is slightly more, and with that every nearest pixel would be one short."""
+
+    def meant(scale: Any) -> Any:
+        if not fixed(scale) or not math.isfinite(scale):
+            return scale
+        simple = float(Fraction(scale).limit_denominator(_LARGEST_DENOMINATOR))
+        return simple if np.float32(simple) == np.float32(scale) else scale
+
+    return list(map(meant, call.numbers(position, "scales") or ()))
 
 
 def _shrunk(x: Tensor, scales: list[Any]) -> tuple[Tensor, list[Any]]:

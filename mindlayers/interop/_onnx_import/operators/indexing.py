@@ -48,15 +48,17 @@ def _slice(call: Call) -> Any:
 
 def _plain_slice(start: Any, stop: Any, step: Any, size: Any = None) -> slice:
     """The slice as a person would write it."""
+    may_go_back = not fixed(step) or step < 0
     if fixed(step):
         sign = 1 if step > 0 else -1
         if fixed(start) and (start == min(sign, 0) or start * sign <= -_ENDLESS):
             start = None
-        elif step < 0 and size is not None and fixed(start) and start < 0:
-            start = larger(size + start, 0)  # from before the first item, Python would take none
         if fixed(stop) and stop * sign >= _ENDLESS:
             stop = None
         step = None if step == 1 else step
+    if may_go_back and start is not None and size is not None and not (fixed(start) and start >= 0):
+        # Going back from before the first item, ONNX takes that item, and Python none.
+        start = ops.maximum(start, -size) if isinstance(start, Tensor) else larger(start, -size)
     return slice(start, stop, step)
 
 
