@@ -168,6 +168,9 @@ def test_labels_can_be_the_outputs():
     assert_allclose(both, [prediction() ** 2, prediction()])
     with pytest.raises(ml.SettingError, match=r"labels \('prediction', .*found 'loss'"):
         load(loss_network(), outputs="loss")
+    for outputs in 3, [["prediction"]]:
+        with pytest.raises(ml.SettingError, match="expected the file's labels"):
+            load(loss_network(), outputs=outputs)
 
 
 def test_shared_weights_and_constants_get_true_gradients():

@@ -153,6 +153,8 @@ def test_data_sets():
     assert_same(nd4j.read(same, "features_mask"), [1, 0], "f8")
     with pytest.raises(FormatError, match=r"holds 3 arrays; choose with key=.* 'features', "):
         nd4j.read(same)
+    with pytest.raises(SettingError, match="key: expected a name"):
+        nd4j.read(same, 0)
 
 
 def test_arrays_written_one_after_another():

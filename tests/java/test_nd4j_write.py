@@ -88,11 +88,6 @@ def test_an_array_keeps_its_order_and_a_view_is_written_by_value():
     assert written(MATRIX.T) == written(MATRIX.T.tolist())
 
 
-def test_bfloat16_rounds_to_nearest():
-    data = written([1.5, 1 + 3 / 256], bfloat16=True)
-    assert data == stream([0x3FC0, 0x3F82], (2,), (1,), "BFLOAT16", "u2", flags=2048)
-
-
 def random_view(rng, dtype):
     shape = rng.integers(0 if rng.random() < 0.1 else 1, 4, rng.integers(0, 4))
     base = np.asarray(rng.uniform(0, 100, 2 * shape)).astype(rng.choice(["<", ">"]) + dtype)

@@ -30,8 +30,9 @@ class Builder:
     def model(self, root: Entry, outputs: str | Sequence[str] | None) -> Layer:
         if outputs is not None:
             labels = root.wiring.labels if root.wiring else {}
-            wanted = [outputs] if isinstance(outputs, str) else list(outputs)
-            if not root.wiring or not wanted or not all(label in labels for label in wanted):
+            wanted: list[Any] = list(outputs) if isinstance(outputs, list | tuple) else [outputs]
+            exist = all(isinstance(label, str) and label in labels for label in wanted)
+            if not root.wiring or not wanted or not exist:
                 known = ", ".join(map(brief, labels)) or "it has none"
                 raise SettingError(
                     f"outputs: expected the file's labels ({known}), found {outputs!r}"

@@ -31,8 +31,6 @@ class ElementType(NamedTuple):
         return flat.astype(bool) if self.dtype == "bool" else flat
 
     def encode(self, flat: NDArray[Any], byte_order: str) -> bytes:
-        if self.dtype == "bfloat16":
-            flat = flat.view(np.uint32) >> 16
         return flat.astype(byte_order + self.code, copy=False).tobytes()
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from mindlayers._errors import FormatError
+from mindlayers._errors import FormatError, SettingError
 from mindlayers.interop._java.cursor import Cursor, Source, open_source
 from mindlayers.interop._java.records import brief, looks_like_json
 from mindlayers.interop.nd4j._buffer import is_buffer, read_buffer
@@ -21,6 +21,8 @@ def read(source: Source, key: str | None = None, *, max_bytes: int | None = None
     >>> read(b'{"dataType": "FLOAT", "shape": [1, 2], "data": [1.0, "NaN"]}')
     array([[ 1., nan]], dtype=float32)
     """
+    if not isinstance(key, str | None):
+        raise SettingError(f"key: expected a name, such as '0' or 'features', found {brief(key)}")
     with open_source(source, max_bytes) as cursor:
         arrays = _read_all(cursor)
     if key is None and len(arrays) == 1:

@@ -9,8 +9,6 @@ from numpy.typing import ArrayLike
 
 from mindlayers._dtypes import FLOATS, dtype_of
 from mindlayers._errors import InputError, SettingError
-from mindlayers.compat.kernel import Context
-from mindlayers.compat.rounding import round_to_bfloat16
 from mindlayers.interop._java.records import MAX_RANK
 from mindlayers.interop.nd4j import _to_json
 from mindlayers.interop.nd4j._buffer import buffer_chunks
@@ -40,7 +38,6 @@ def write(
     order: Order | None = None,
     codec: Codec | None = None,
     mode: Mode | None = None,
-    bfloat16: bool = False,
 ) -> None:
     """Write an array for ND4J to a path, atomically, or to a binary file.
 
@@ -48,7 +45,6 @@ def write(
     forms `"base64"`, `"text"`, `"list"` and `"dump"`, or the `"txt"` of `Nd4j.writeTxt`.
     Without an `order`, an array keeps its own and a view is written in `"c"` order.
     `mode` names the generation of ND4J; the default is the newest that has the `codec`.
-    `bfloat16` rounds floats to that type, which NumPy lacks.
 
     >>> import io
     >>> file = io.BytesIO()
@@ -60,7 +56,7 @@ def write(
     _check_choice("order", order, (None, *get_args(Order)))
     _check_choice("codec", codec, (None, *get_args(Codec)))
     _check_choice("mode", mode, (None, *get_args(Mode)))
-    stored = _stored(array, order, bfloat16)
+    stored = _stored(array, order)
     name = stored.element.name
     chunks: Iterable[bytes]
     if form in _DECIMAL_FORMS:
@@ -94,18 +90,16 @@ def _check_choice(name: str, value: object, options: tuple[Any, ...]) -> None:
         raise SettingError(f"{name}: expected one of {expected}, found {value!r}")
 
 
-def _stored(value: ArrayLike, order: Order | None, bfloat16: bool) -> Stored:
+def _stored(value: ArrayLike, order: Order | None) -> Stored:
     try:
         array = np.asarray(value)
     except (TypeError, ValueError) as error:
         raise InputError(f"expected an array: {error}") from None
     dtype = dtype_of(array)
-    if dtype not in (FLOATS if bfloat16 else BY_DTYPE):
-        raise InputError(f"expected {'floats' if bfloat16 else 'real numbers'}, found {dtype}")
+    if dtype not in BY_DTYPE:
+        raise InputError(f"expected real numbers, found {dtype}")
     if array.ndim > MAX_RANK:
         raise InputError(f"expected at most {MAX_RANK} axes, found {array.ndim}")
     order = order or ("f" if np.isfortran(array) and array.base is None else "c")
     flat = array.ravel("C" if order == "c" else "F")
-    if bfloat16:
-        flat, dtype = round_to_bfloat16(Context(), flat), "bfloat16"
     return Stored(flat, BY_DTYPE[dtype], array.shape, order)
