@@ -15,13 +15,15 @@ R = TypeVar("R")
 
 CHUNK = 32768  # elements, for a long formula with several temporaries
 SHARED_CHUNK = 4 * CHUNK  # the same among threads, which lose time at each call to NumPy
-TILE = 8 * CHUNK  # for a few passes, each with a sum or a broadcast to set up
+TILE = 12 * CHUNK  # for a few passes, each with a sum or a broadcast to set up
+_WORTH_A_THREAD = 16 * CHUNK
 _WORTH_AN_ARRAY = 1024
 
 
 def runs(count: int, item_size: int, budget: int) -> list[slice]:
     """Cut `count` items into even runs of about `budget` elements, and at least one item."""
     pieces = max(1, -(-count // max(1, budget // max(1, item_size))))
+    pieces += pieces % 2 if pieces > 1 else 0  # so that two threads finish together
     step = max(1, -(-count // pieces))
     return [slice(start, start + step) for start in range(0, count, step)]
 
@@ -57,7 +59,7 @@ def elementwise(
                 return formula(*(a.reshape(1) for a in arrays)).reshape(())
             return formula(*arrays)
     result = np.empty_like(first)
-    spans = split_evenly(first.size, min(available_threads(), 1 + first.size // (2 * TILE)))
+    spans = split_evenly(first.size, min(available_threads(), 1 + first.size // _WORTH_A_THREAD))
     length = SHARED_CHUNK if len(spans) > 1 else length
     alike = all(a.shape == first.shape and a.flags.c_contiguous for a in arrays)
     walk = _slices if alike else _buffers

@@ -28,12 +28,13 @@ def layer_norm(
         weight, bias = (None if v is None else np.tile(v, fold) for v in (weight, bias))
 
     def fill(run: slice) -> None:
-        rows, out = x[run], y[run]
+        out = y[run]
+        out[...] = x[run]  # a plain copy is the quickest way to bring both into the cache
         if centred:
-            mean[run] = row_sums(k, rows, 1 / width)
-            rows = xp.subtract(rows, mean[run, None], out=out)
-        rstd[run] = 1 / xp.sqrt(wide_row_dots(k, rows, rows) / width + eps)
-        xp.multiply(rows, rstd[run, None], out=out)
+            mean[run] = row_sums(k, out, 1 / width)
+            out -= mean[run, None]
+        rstd[run] = 1 / xp.sqrt(wide_row_dots(k, out, out) / width + eps)
+        out *= rstd[run, None]
         folded = len(out) // fold * fold
         for block in out[:folded].reshape(folded // fold, fold * width), out[folded:]:
             if weight is not None and block.size:

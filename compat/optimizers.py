@@ -191,8 +191,11 @@ def apply_updates(
                 # A dead unit's moments decay to subnormals and stay there, which a CPU is slow at.
                 old *= np.abs(old) >= np.finfo(old.dtype).tiny
 
-    shares = _shares([weight.size for weight in weights], threads)
-    each(k, lambda share: [update(*piece) for piece in share], shares)
+    def update_all(share: list[tuple[int, slice]]) -> None:
+        for index, run in share:
+            update(index, run)
+
+    each(k, update_all, _shares([weight.size for weight in weights], threads))
 
 
 def _shares(sizes: list[int], threads: int) -> list[list[tuple[int, slice]]]:
