@@ -15,7 +15,7 @@ from mindlayers.compat.kernel import Context, kernel, widen
 from mindlayers.compat.linear import matmul
 from mindlayers.compat.random import Draw, keep_mask
 from mindlayers.compat.rows import row_sums
-from mindlayers.compat.softmax import SAFE_TOTALS, hide, masked_softmax, softmax_backward
+from mindlayers.compat.softmax import are_safe, hide, masked_softmax, softmax_backward
 
 HOST_BLOCK = 4 * CHUNK  # scores
 DEVICE_BLOCK = 2**26
@@ -86,7 +86,7 @@ def _weights(
         scores = matmul(k, scaled, columns)
         hide(k, scores, mask, first_row)
         totals = row_sums(k, np.exp(scores, out=scores))
-        if totals.min() > SAFE_TOTALS[0] and totals.max() < SAFE_TOTALS[1]:
+        if are_safe(totals):
             return scores, totals[..., None]
     return widen(masked_softmax(k, matmul(k, scaled, columns), mask, first_row)), None
 

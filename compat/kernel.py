@@ -43,6 +43,20 @@ def widen(value: Any) -> Any:
     return value.astype(np.float32) if dtype is not None and dtype == _HALF else value
 
 
+def _routed(portable: Callable[..., R], widens: bool) -> Callable[..., R]:
+    name = portable.__name__
+
+    @functools.wraps(portable)
+    def route(k: Context, /, *args: Any, **kwargs: Any) -> R:
+        if name in k.overrides:
+            result: R = k.overrides[name](k, *args, **kwargs)
+            if result is not NotImplemented:
+                return result
+        return portable(k, *(map(widen, args) if widens else args), **kwargs)
+
+    return route
+
+
 def exact_kernel(
     portable: Callable[Concatenate[Context, P], R],
 ) -> Callable[Concatenate[Context, P], R]:
@@ -50,18 +64,7 @@ def exact_kernel(
 
     A device may override it by name. An override that returns `NotImplemented` declines.
     """
-    name = portable.__name__
-
-    @functools.wraps(portable)
-    def route(k: Context, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        override = k.overrides.get(name)
-        if override is not None:
-            result: R = override(k, *args, **kwargs)
-            if result is not NotImplemented:
-                return result
-        return portable(k, *args, **kwargs)
-
-    return route
+    return _routed(portable, widens=False)
 
 
 def kernel(portable: Callable[Concatenate[Context, P], R]) -> Callable[Concatenate[Context, P], R]:
@@ -70,13 +73,7 @@ def kernel(portable: Callable[Concatenate[Context, P], R]) -> Callable[Concatena
     An override sees float16 arrays as they are; the portable code gets its positional ones
     widened. Either may answer in float16 or float32: the op rounds the result.
     """
-    call: Callable[..., R] = portable
-
-    @functools.wraps(portable)
-    def widened(k: Context, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        return call(k, *map(widen, args), **kwargs)
-
-    return exact_kernel(widened)
+    return _routed(portable, widens=True)
 
 
 def host_kernel(

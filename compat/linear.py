@@ -5,7 +5,7 @@ import operator
 
 from mindlayers._dtypes import Array
 from mindlayers.compat.kernel import Context, kernel
-from mindlayers.compat.products import product
+from mindlayers.compat.products import product, products
 
 
 @kernel
@@ -16,6 +16,12 @@ def matmul(k: Context, a: Array, b: Array) -> Array:
         # One large product beats a batch of small ones, on both devices.
         return multiply(a.reshape(-1, a.shape[-1]), b).reshape(*a.shape[:-1], b.shape[1])
     return multiply(a, b)
+
+
+@kernel
+def linear_backward(k: Context, grad: Array, x: Array, weight: Array) -> list[Array]:
+    """Both gradients of `x @ weight.T`, for matrices on the host."""
+    return products((grad, weight), (grad.T, x))
 
 
 _BLOCK_ROWS = 1024

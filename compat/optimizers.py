@@ -68,6 +68,14 @@ def _blend(average: Array, share: Array, keep: float) -> Array:
     return average
 
 
+def _mix(average: Array, value: Array, keep: float) -> Array:
+    """`_blend` of `value * (1 - keep)`, with no temporary array. `keep` is below 1."""
+    average *= keep / (1 - keep)
+    average += value
+    average *= 1 - keep
+    return average
+
+
 def _blend_square(average: Array, gradient: Array, keep: float) -> Array:
     share = gradient * (1 - keep)
     share *= gradient
@@ -95,7 +103,7 @@ def adam_rule(
     gradient = _regularized(xp, weight, gradient, s)
     if s.weight_decay is not None and s.decoupled:
         weight *= 1 - s.lr * s.weight_decay
-    mean = _blend(states[0], gradient * (1 - s.beta1), s.beta1)
+    mean = _mix(states[0], gradient, s.beta1)
     square = _blend_square(states[1], gradient, s.beta2)
     states = (mean, square, xp.maximum(states[2], square)) if s.amsgrad else (mean, square)
     # Both corrections of bias are folded into scalars.

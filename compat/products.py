@@ -29,20 +29,48 @@ def product(a: Array, b: Array, out: Array | None = None) -> Array:
     if available_threads() == 1:
         with limited_blas():
             return np.matmul(a, b, out=out)
-    stack = () if a.ndim == b.ndim == 2 else np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    (rows, depth), columns = a.shape[-2:], b.shape[-1]
-    work = math.prod(stack) * max(rows, _LEAST_ROWS) * depth * max(columns, _LEAST_ROWS)
-    parts = min(available_threads(), work // WORTH_A_THREAD)
+    parts = min(available_threads(), _threads_worth(a, b))
     if parts <= 1:
         with single_blas():
             return np.matmul(a, b, out=out)
-    y = np.empty((*stack, rows, columns), np.result_type(a, b)) if out is None else out
+    y = _empty_result(a, b) if out is None else out
+    run_parallel(_multiply, _pieces(a, b, y, parts))
+    return y
+
+
+def products(*pairs: tuple[Array, Array]) -> list[Array]:
+    """Products of equal cost, side by side, so that each is cut less and threads are woken once."""
+    parts, left_over = divmod(available_threads(), len(pairs))
+    if left_over or _threads_worth(*pairs[0]) < parts:
+        return [product(a, b) for a, b in pairs]
+    jobs = [(a, b, _empty_result(a, b)) for a, b in pairs]
+    run_parallel(_multiply, [piece for job in jobs for piece in _pieces(*job, parts)])
+    return [y for _, _, y in jobs]
+
+
+def _stack(a: Array, b: Array) -> tuple[int, ...]:
+    return () if a.ndim == b.ndim == 2 else np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+
+
+def _threads_worth(a: Array, b: Array) -> int:
+    (rows, depth), columns = a.shape[-2:], b.shape[-1]
+    work: int = max(rows, _LEAST_ROWS) * depth * max(columns, _LEAST_ROWS)
+    return math.prod(_stack(a, b)) * work // WORTH_A_THREAD
+
+
+def _empty_result(a: Array, b: Array) -> Array:
+    return np.empty((*_stack(a, b), a.shape[-2], b.shape[-1]), np.promote_types(a.dtype, b.dtype))
+
+
+def _pieces(a: Array, b: Array, y: Array, parts: int) -> list[tuple[Array, Array, Array]]:
+    *stack, rows, columns = y.shape
     if stack and stack[0] >= parts:
         a, b = (np.broadcast_to(m, (*stack, *m.shape[-2:])) for m in (a, b))
-        pieces = [(a[part], b[part], y[part]) for part in split_evenly(stack[0], parts)]
-    elif rows >= columns:  # every thread reads the operand that is not cut, so cut the larger
-        pieces = [(a[..., part, :], b, y[..., part, :]) for part in split_evenly(rows, parts)]
-    else:
-        pieces = [(a, b[..., part], y[..., part]) for part in split_evenly(columns, parts)]
-    run_parallel(lambda piece: np.matmul(*piece), pieces)
-    return y
+        return [(a[part], b[part], y[part]) for part in split_evenly(stack[0], parts)]
+    if rows >= columns:  # every thread reads the operand that is not cut, so cut the larger
+        return [(a[..., part, :], b, y[..., part, :]) for part in split_evenly(rows, parts)]
+    return [(a, b[..., part], y[..., part]) for part in split_evenly(columns, parts)]
+
+
+def _multiply(piece: tuple[Array, Array, Array]) -> None:
+    np.matmul(*piece)

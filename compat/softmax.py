@@ -10,7 +10,11 @@ from mindlayers.compat.kernel import Context, kernel
 from mindlayers.compat.rows import row_dots, row_sums
 
 # Totals of exponentials between these bounds have lost nothing to underflow or overflow.
-SAFE_TOTALS = (1e-6, 1e15)
+_SAFE_TOTALS = (1e-6, 1e15)
+
+
+def are_safe(totals: Array) -> bool:
+    return bool(totals.min() > _SAFE_TOTALS[0] and totals.max() < _SAFE_TOTALS[1])
 
 
 def _along(k: Context, axis: int, fill: Callable[..., None], *arrays: Array) -> Array:
@@ -18,7 +22,10 @@ def _along(k: Context, axis: int, fill: Callable[..., None], *arrays: Array) -> 
     shape = arrays[0].shape
     if 0 in shape:
         return k.xp.empty_like(arrays[0])
-    if axis % len(shape) == len(shape) - 1 and len(shape) != 2:
+    if len(shape) == 2 and axis % 2:
+        result = k.xp.empty_like(arrays[0])
+        views = [result, *arrays]
+    elif axis % len(shape) == len(shape) - 1:
         result = k.xp.empty(shape, arrays[0].dtype)
         views = [a.reshape(-1, shape[-1]) for a in (result, *arrays)]
     else:
@@ -38,8 +45,8 @@ def _exponentials(k: Context, out: Array, x: Array) -> Array:
         return row_sums(k, out)
     # Finding a row's maximum costs more than its exponentials, and few rows need it.
     totals = row_sums(k, np.exp(x, out=out))
-    unsafe = ~((totals > SAFE_TOTALS[0]) & (totals < SAFE_TOTALS[1]))
-    if unsafe.any():
+    if not are_safe(totals):
+        unsafe = ~((totals > _SAFE_TOTALS[0]) & (totals < _SAFE_TOTALS[1]))
         rows = x[unsafe]
         rows -= rows.max(axis=-1, keepdims=True)
         out[unsafe] = np.exp(rows, out=rows)

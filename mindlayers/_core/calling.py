@@ -28,8 +28,10 @@ def call(layer: Layer, args: Arguments, kwargs: Keywords) -> Any:
     """Run a layer, or record the call if its inputs are symbolic."""
     try:
         layer._check_alive()
-        args, kwargs = as_inputs(args, kwargs)
         tracer = scope.tracer.get()
+        if tracer is None and _is_one_tensor(args, kwargs) and args[0]._data is not None:
+            return enter(layer, args, kwargs)  # the usual call, kept short
+        args, kwargs = as_inputs(args, kwargs)
         if tracer is not None and tracer.inline:
             return enter_traced(layer, args, kwargs, tracer)
         if tracer is not None or any(map(is_symbolic, leaves((args, kwargs)))):
@@ -40,6 +42,10 @@ def call(layer: Layer, args: Arguments, kwargs: Keywords) -> Any:
     except MindLayersError as error:
         error._passed_through(layer)
         raise
+
+
+def _is_one_tensor(args: Arguments, kwargs: Keywords) -> bool:
+    return len(args) == 1 and not kwargs and isinstance(args[0], Tensor)
 
 
 def as_inputs(args: Arguments, kwargs: Keywords) -> tuple[Arguments, Keywords]:
@@ -83,7 +89,7 @@ def enter(layer: Layer, args: Arguments, kwargs: Keywords) -> Any:
 
 
 def _forward(layer: Layer, args: Arguments, kwargs: Keywords, compute: str | None) -> Any:
-    if compute is not None:
+    if compute is not None and not (_is_one_tensor(args, kwargs) and args[0]._dtype == compute):
 
         def to_compute(leaf: Any) -> Any:
             return (

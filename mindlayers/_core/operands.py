@@ -27,7 +27,7 @@ def as_operand(value: Any) -> Any:
     """A tensor, a Python number, a free size or None."""
     if isinstance(value, Tensor) or type(value) in _AS_THEY_ARE:
         return value
-    if isinstance(value, np.number | np.bool_):
+    if isinstance(value, (np.number, np.bool_)):
         return value.item()
     return as_tensor(value, Constant)
 

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
+_CONTAINERS = (tuple, list, dict)
+
 
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
     """The same containers, holding `function` of each leaf."""
@@ -17,7 +19,7 @@ def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
 
 
 def leaves(value: Any) -> Iterator[Any]:
-    if isinstance(value, tuple | list | dict):
+    if isinstance(value, _CONTAINERS):
         for item in value.values() if isinstance(value, dict) else value:
             yield from leaves(item)
     else:
@@ -26,7 +28,7 @@ def leaves(value: Any) -> Iterator[Any]:
 
 def named_leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
     """Each leaf with its dotted path."""
-    if isinstance(value, tuple | list | dict):
+    if isinstance(value, _CONTAINERS):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             yield from named_leaves(item, join(path, key))
     else:

@@ -1,5 +1,6 @@
 """Matrix products."""
 
+from collections.abc import Callable
 from typing import Any
 
 from mindlayers._core.dims import Shape, count, differ, shapes_differ
@@ -36,11 +37,21 @@ def _linear(k: Context, x: Array, weight: Array, bias: Array | None) -> Any:
     y = products.matmul(k, rows, weight.T)
     if bias is not None:
         y += bias
-    return y.reshape(*shape[:-1], flat[1]), [
+    each: list[Callable[[Array], Array]] = [
         lambda g: products.matmul(k, g.reshape(flat), weight).reshape(shape),
         lambda g: products.matmul(k, g.reshape(flat).T, rows),
         lambda g: g,
     ]
+
+    def together(g: Array, needs: list[bool]) -> list[Array]:
+        if not (needs[0] and needs[1]):
+            return [gradient(g) if need else None for gradient, need in zip(each, needs)]
+        d_rows, d_weight = products.linear_backward(k, g.reshape(flat), rows, weight)
+        return [d_rows.reshape(shape), d_weight, g]
+
+    # Short products are quicker together. That keeps `x` even for a frozen weight, but it is small.
+    short = k.on_host and x.size <= weight.size
+    return y.reshape(*shape[:-1], flat[1]), together if short else each
 
 
 def linear(x: TensorLike, weight: TensorLike, bias: TensorLike | None = None) -> Tensor:
