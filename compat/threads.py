@@ -19,7 +19,7 @@ from queue import SimpleQueue
 from typing import NamedTuple, TypeVar
 
 from mindlayers._errors import SettingError
-from mindlayers.compat.blas import BlasLimit
+from mindlayers.compat.blas import BlasLimit, ThreadLimit
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -175,8 +175,9 @@ class _Helpers:
                 self.count += 1
 
     def _serve(self) -> None:
-        while True:
-            self.jobs.get().run()
+        with ThreadLimit(1):
+            while True:
+                self.jobs.get().run()
 
 
 def _start_afresh() -> None:

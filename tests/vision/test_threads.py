@@ -10,9 +10,8 @@ import pytest
 from threadpoolctl import threadpool_info, threadpool_limits
 
 from mindlayers._errors import SettingError
-from mindlayers.compat import threads
-from mindlayers.compat.blas import BlasLimit
-from mindlayers.compat.products import product
+from mindlayers.compat import blas, threads
+from mindlayers.compat.products import product, products
 
 
 @pytest.fixture(autouse=True)
@@ -62,7 +61,7 @@ def test_blas_is_limited_during_work_and_restored_even_after_an_error():
 
 @pytest.mark.skipif(not blas_threads(), reason="threadpoolctl cannot see this NumPy's BLAS")
 def test_blas_is_limited_and_restored_whichever_thread_opens_and_closes():
-    before, block = blas_threads(), BlasLimit(max(blas_threads()) + 1)
+    before, block = blas_threads(), blas.BlasLimit(max(blas_threads()) + 1)
     with ThreadPoolExecutor(1) as other:
         block.__enter__()
         other.submit(block.__exit__).result()
@@ -84,6 +83,25 @@ def test_a_product_keeps_to_one_thread_when_told_to(monkeypatch):
     with threadpool_limits(3, "blas"):
         product(np.ones((300, 300)), np.ones((300, 300)))
     assert seen == [{1}]
+
+
+def test_a_blas_with_a_limit_for_each_thread_is_limited_in_helpers_too(monkeypatch):
+    local, meeting = threading.local(), threading.Barrier(2, timeout=60)
+    library = blas._Library(lambda: getattr(local, "n", 8), lambda n: setattr(local, "n", n))
+    monkeypatch.setattr(blas, "_libraries", lambda: blas._Libraries([], [library]))
+    monkeypatch.setattr(threads, "_helpers", threads._Helpers())
+    seen = threads.run_parallel(lambda _: (meeting.wait(), library.get_threads())[1], range(2))
+    assert (seen, library.get_threads()) == ([1, 1], 8)
+
+
+@pytest.mark.parametrize("rows", [3, 130])
+@pytest.mark.parametrize("count", [1, 2, 3, 4])
+def test_products_side_by_side_equal_numpys(count, rows):
+    threads.set_threads(count)
+    random = np.random.default_rng(0)
+    g, weight, x = (random.standard_normal(s) for s in [(rows, 301), (301, 260), (rows, 260)])
+    for found, expected in zip(products((g, weight), (g.T, x)), [g @ weight, g.T @ x], strict=True):
+        np.testing.assert_allclose(found, expected, rtol=0, atol=1e-11, strict=True)
 
 
 @pytest.mark.parametrize("count", [0, -1, 1.5, "2", True])
