@@ -14,7 +14,8 @@ from mindlayers._cli._paths import check_output
 from mindlayers._cli.samples import Pictures, entry_of, read_inputs
 from mindlayers._cli.tables import TableOptions
 from mindlayers._core.structure import map_leaves, named_leaves
-from mindlayers._inference.batching import split_axes
+from mindlayers._core.tracing import trace
+from mindlayers._inference.batching import split_axes, with_batch
 
 EXAMPLE = "mindlayers predict model.json samples.csv -o scores.npy"
 
@@ -106,9 +107,8 @@ def _in_batches(
         if (fixed := _fixed_batch(model)) and count % fixed == 0:
             size, axes = fixed, []
         elif count > size:
-            axes = split_axes(
-                model, map_leaves(lambda x: ml.Input(x.shape, x.dtype), (tuple(args), named)), size
-            )
+            inputs = map_leaves(lambda x: ml.Input(x.shape, x.dtype), (tuple(args), named))
+            axes = split_axes(lambda rows: trace(model, *with_batch(inputs, rows)), count, size)
     # Samples that may affect one another have to run together.
     parts = (
         [slice(i, i + size) for i in range(0, count, size)]

@@ -65,6 +65,9 @@ class Op:
     # "update": its result becomes the value of its first input, a parameter, when a training tape
     # ends well.
     role: Literal["pure", "noise", "update"] = "pure"
+    # The result from the inputs' shapes, for an op that reads no values. A trace that knows those
+    # shapes takes it as a constant, so that shapes which follow from it are known too.
+    from_shapes: Callable[..., Tensor] | None = None
 
     def __post_init__(self) -> None:
         self.name = self.function.__name__.lstrip("_")
@@ -122,27 +125,13 @@ class Op:
             and (tracer is not None or not any(map(is_symbolic, operands)))
         ):
             return operands[0] if self.role == "noise" else None
-        remembered, from_layer = 0, False
-        for operand in operands:
-            if isinstance(operand, Parameter):
-                operand._check_alive()
-                remembered = remembered or 1
-                from_layer = from_layer or scope.running.get() is not None
-            elif isinstance(operand, Tensor):
-                if operand._data is None:
-                    symbolic = True
-                elif operand._from_layer:
-                    from_layer = True
-                elif operand._origin is not None:
-                    remembered = max(remembered, operand._origin[0].depth + 1)
-            elif isinstance(operand, Dim):
-                symbolic = True
-        if tracer is not None and tracer.inline and self.name == "shape":
-            sizes = _shape_of(operands[0])
-            if sizes is not None and known(*sizes):
-                return Tensor(sizes, "int64")  # so that shapes which follow from it are known too
+        free, remembered, from_layer = _ancestry(operands)
+        if tracer is not None and tracer.inline and self.from_shapes is not None:
+            shapes = list(map(_shape_of, operands))
+            if all(shape is not None and known(*shape) for shape in shapes):
+                return self.from_shapes(*shapes)
         dtype = common_dtype(operands, self.exact, self.domain)
-        if symbolic or (tracer is not None and (remembered or self.role != "pure")):
+        if symbolic or free or (tracer is not None and (remembered or self.role != "pure")):
             if from_layer and tracer is None:
                 warn_of_lost_layers(operands)
             return self._record(operands, settings, dtype)
@@ -307,6 +296,26 @@ def op(**rules: Any) -> Callable[[Callable[..., tuple[Any, Any]]], Op]:
 
 def _op_named(name: str) -> Op:
     return OPS[name]
+
+
+def _ancestry(operands: list[Any]) -> tuple[bool, int, bool]:
+    """Whether any is symbolic; how deep they remember parameters; whether a layer's went in."""
+    symbolic, remembered, from_layer = False, 0, False
+    for operand in operands:
+        if isinstance(operand, Parameter):
+            operand._check_alive()
+            remembered = remembered or 1
+            from_layer = from_layer or scope.running.get() is not None
+        elif isinstance(operand, Tensor):
+            if operand._data is None:
+                symbolic = True
+            elif operand._from_layer:
+                from_layer = True
+            elif operand._origin is not None:
+                remembered = max(remembered, operand._origin[0].depth + 1)
+        elif isinstance(operand, Dim):
+            symbolic = True
+    return symbolic, remembered, from_layer
 
 
 def _shape_of(operand: Any) -> Shape | None:

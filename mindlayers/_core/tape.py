@@ -82,9 +82,8 @@ class Tape:
         self.training = bool(training)
         self._records: list[Record] = []
         self._followed: set[int] = set()
-        self._weights: dict[
-            int, tuple[Parameter, int]
-        ] = {}  # with their overwrites when first read
+        # By key, with their count of overwrites when first read.
+        self._weights: dict[int, tuple[Parameter, int]] = {}
         self._ended_at: int | None = None  # a tensor key
         self._updates: list[Callable[[], None]] = []
         self._noise: NoiseStream | None = None

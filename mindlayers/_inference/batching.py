@@ -8,12 +8,10 @@ from collections.abc import Callable
 from typing import Any
 
 from mindlayers._core.dims import Dim, Shape, count, evaluate, known
-from mindlayers._core.layer import Layer
 from mindlayers._core.op import Op
 from mindlayers._core.program import Step, Trace, Value
 from mindlayers._core.structure import leaves, map_leaves
 from mindlayers._core.tensor import Tensor
-from mindlayers._core.tracing import trace
 
 BATCH = "batch"
 
@@ -22,15 +20,15 @@ class _Mixes(Exception):
     """Samples may affect one another."""
 
 
-def split_axes(model: Layer, arguments: Any, *sizes: int) -> list[int] | None:
-    """The batch axis of each output, or None if the batch cannot be run in parts of these sizes.
+def split_axes(trace_at: Callable[[Any], Trace], *sizes: int) -> list[int] | None:
+    """The batch axis of each output, or None unless batches of all these sizes do the same work.
 
-    `arguments` are the positional and the named ones. The first tensor's length is the batch's.
+    `trace_at` traces the model with a number of rows, which may be free.
     """
     try:
-        free = trace(model, *with_batch(arguments, Dim(BATCH)))
-        for size in {_batch_of(arguments), *sizes}:
-            _check_same_calls(free, trace(model, *with_batch(arguments, size)), size)
+        free = trace_at(Dim(BATCH))
+        for size in sizes:
+            _check_same_calls(free, trace_at(size), size)
         axes = [_axis(spec.shape) for spec in free.specs]
         for step in free.program.steps:
             _check_step(step, free, axes)
@@ -42,13 +40,9 @@ def split_axes(model: Layer, arguments: Any, *sizes: int) -> list[int] | None:
     return None if None in outputs else [axis for axis in outputs if axis is not None]
 
 
-def _batch_of(arguments: Any) -> int:
-    return next(len(leaf) for leaf in leaves(arguments) if isinstance(leaf, Tensor))
-
-
 def with_batch(arguments: Any, size: Any) -> Any:
-    """The arguments, with a placeholder of `size` rows for each that is as long as the batch."""
-    batch = _batch_of(arguments)
+    """The arguments, with a placeholder of `size` rows for each tensor as long as the first."""
+    batch = next(len(leaf) for leaf in leaves(arguments) if isinstance(leaf, Tensor))
 
     def resize(leaf: Any) -> Any:
         if isinstance(leaf, Tensor) and leaf.shape[:1] == (batch,):

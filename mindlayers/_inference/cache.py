@@ -85,19 +85,21 @@ class Plans:
         shapes = [declared.shape or () for declared in whole.program.inputs]
         batch = shapes[0][0] if shapes and shapes[0] else 1
         parts = count_parts(whole, batch, self.backend, threads)
-        sizes = {part.stop - part.start for part in split_evenly(batch, parts)}
-        axes = split_axes(model, arguments, *sizes) if parts > 1 else None
+        sizes = sorted({part.stop - part.start for part in split_evenly(batch, parts)})
+        traces = {batch: whole}
+
+        def trace_at(rows: Any) -> Trace:
+            if rows not in traces:
+                traces[rows] = self._trace(model, with_batch(arguments, rows))
+            return traces[rows]
+
+        axes = split_axes(trace_at, batch, *sizes) if parts > 1 else None
         if axes is None:
             return Whole(Plan(whole, self.backend, self.shared))
-
-        def plan_for(rows: int) -> Plan:
-            return Plan(self._trace(model, with_batch(arguments, rows)), self.backend, self.shared)
-
+        plans = {rows: Plan(traces[rows], self.backend, self.shared) for rows in sizes}
         outputs = [whole.specs[value.index] for value in leaves(whole.program.outputs)]
         batched = [shape[:1] == (batch,) for shape in shapes]
-        return InParts(
-            plan_for, batch, parts, batched, list(zip(outputs, axes)), self.backend is HOST
-        )
+        return InParts(plans, batch, parts, batched, list(zip(outputs, axes)), self.backend is HOST)
 
     def _trace(self, model: Layer, arguments: Any) -> Trace:
         traced = trace(model, *arguments)

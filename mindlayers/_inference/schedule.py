@@ -1,7 +1,7 @@
 """How a batch is run: whole, or in parts that bound the memory and share the cores."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -42,9 +42,11 @@ class Whole:
 
     def __call__(self, inputs: Sequence[Array]) -> list[Array]:
         if self.plan.tiny:
-            return list(map(_owned, self.plan(inputs), self.plan.fresh))
-        with limited_blas():
-            return list(map(_owned, self.plan(inputs), self.plan.fresh))
+            outputs = self.plan(inputs)
+        else:
+            with limited_blas():
+                outputs = self.plan(inputs)
+        return list(map(_owned, outputs, self.plan.fresh))
 
 
 def _owned(array: Array, fresh: bool) -> Array:
@@ -59,23 +61,15 @@ class InParts:
 
     def __init__(
         self,
-        plan_for: Callable[[int], Plan],
+        plans: dict[int, Plan],  # by the number of rows
         batch: int,
         parts: int,
         batched: list[bool],
         outputs: list[tuple[Any, int]],
         in_threads: bool,
     ) -> None:
-        self.batch, self.batched, self.outputs, self.in_threads = (
-            batch,
-            batched,
-            outputs,
-            in_threads,
-        )
-        self.parts = split_evenly(batch, parts)
-        self.plans = {
-            rows: plan_for(rows) for rows in sorted({p.stop - p.start for p in self.parts})
-        }
+        self.plans, self.batch, self.parts = plans, batch, split_evenly(batch, parts)
+        self.batched, self.outputs, self.in_threads = batched, outputs, in_threads
         self.structure = next(iter(self.plans.values())).structure
 
     def __call__(self, inputs: Sequence[Array]) -> list[Array]:
@@ -90,8 +84,7 @@ class InParts:
                 whole[(*(slice(None),) * axis, place)] = to_host(result)
 
         if self.in_threads:
-            with limited_blas():
-                run_parallel(run, self.parts)
+            run_parallel(run, self.parts)
         else:
             for part in self.parts:
                 run(part)

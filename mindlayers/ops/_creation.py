@@ -128,7 +128,7 @@ def arange(
     return _arange(start=start, stop=stop, step=step, dtype=_name(dtype) or default)
 
 
-@moved(lambda x: (len(x),), result="int64", exact=(0,))
+@moved(lambda x: (len(x),), result="int64", exact=(0,), from_shapes=lambda x: Tensor(x, "int64"))
 def _shape(k: Context, x: Array) -> Any:
     return k.xp.asarray(x.shape, "int64"), None
 
