@@ -24,13 +24,28 @@ class ThreadLimit:
 
     def __init__(self, threads: int) -> None:
         self.threads = threads
+        self.before = [(library, library.get_threads()) for library in _libraries().per_thread]
 
     def __enter__(self) -> None:
-        self.before = [(library, library.get_threads()) for library in _libraries().per_thread]
+        try:
+            self._limit()
+        except BaseException:  # Ctrl-C must not leave the process's BLAS limited
+            self._restore()
+            raise
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            self._restore()
+        except BaseException:
+            self._restore()
+            raise
+
+    def _limit(self) -> None:
         for library, _ in self.before:
             library.set_threads(self.threads)
 
-    def __exit__(self, *_: object) -> None:
+    def _restore(self) -> None:
+        """It is safe to repeat, and to call after any part of `_limit`."""
         for library, threads in self.before:
             library.set_threads(threads)
 
@@ -38,37 +53,44 @@ class ThreadLimit:
 class BlasLimit(ThreadLimit):
     """For every library. The lowest limit of all open blocks holds, and the last one restores."""
 
-    def __enter__(self) -> None:
-        super().__enter__()
-        self.blocks = _blocks
-        self.blocks.open(self.threads)
+    def __init__(self, threads: int) -> None:
+        super().__init__(threads)
+        self.holds, self.holder, self.outer = _holds, threading.get_ident(), held_limit()
 
-    def __exit__(self, *_: object) -> None:
-        self.blocks.close(self.threads)
-        super().__exit__()
+    def _limit(self) -> None:
+        super()._limit()
+        self.holds.set(self.holder, min(self.threads, self.outer or self.threads))
+
+    def _restore(self) -> None:
+        self.holds.set(self.holder, self.outer)
+        super()._restore()
 
 
-class _OpenBlocks:
+def held_limit() -> int | None:
+    """The limit of the `BlasLimit` blocks that this thread is inside, if any."""
+    return _holds.limits.get(threading.get_ident())
+
+
+class _Holds:
+    """Each thread's limit on the process-wide libraries, and what those were set to before."""
+
     def __init__(self) -> None:
         self.lock = threading.Lock()
-        self.limits: list[int] = []
+        self.limits: dict[int, int] = {}
         self.before: list[tuple[_Library, int]] = []
 
-    def open(self, limit: int) -> None:
+    def set(self, holder: int, limit: int | None) -> None:
         with self.lock:
-            if not self.limits:
+            if not self.before:
                 self.before = [(each, each.get_threads()) for each in _libraries().process_wide]
-            self.limits.append(limit)
-            self.apply(self.limits)
-
-    def close(self, limit: int) -> None:
-        with self.lock:
-            self.limits.remove(limit)
-            self.apply(self.limits)
-
-    def apply(self, limits: list[int]) -> None:
-        for library, threads in self.before:
-            library.set_threads(min(limits, default=threads))
+            if limit is None:
+                self.limits.pop(holder, None)
+            else:
+                self.limits[holder] = limit
+            for library, threads in self.before:
+                library.set_threads(min(self.limits.values(), default=threads))
+            if not self.limits:
+                self.before = []
 
 
 @cache
@@ -98,12 +120,12 @@ def _own_switches(openblas: Any) -> _Library:
 
 def _start_afresh() -> None:
     """In a forked child, the threads that would have closed the open blocks are gone."""
-    global _blocks
-    inherited, _blocks = _blocks, _OpenBlocks()
-    if inherited.limits:
-        inherited.apply([])
+    global _holds
+    inherited, _holds = _holds, _Holds()
+    for library, threads in inherited.before:
+        library.set_threads(threads)
 
 
-_blocks = _OpenBlocks()
+_holds = _Holds()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_start_afresh)

@@ -5,9 +5,7 @@ import math
 import numpy as np
 
 from mindlayers._dtypes import Array
-from mindlayers.compat.products import product
-
-_WORTH_SHARING = 1 << 18  # multiplications
+from mindlayers.compat.products import WAKES_BLAS, product
 
 
 class PreparedDense:
@@ -24,7 +22,7 @@ class PreparedDense:
     ) -> Array:
         """`clip(x @ weight.T + bias + residual, *clamp)` in a new array."""
         rows = x if x.ndim == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-        small = len(rows) * self.transposed.size < _WORTH_SHARING
+        small = len(rows) * self.transposed.size < WAKES_BLAS
         y = rows.dot(self.transposed) if small else product(rows, self.transposed)
         if self.bias is not None:
             y += self.bias

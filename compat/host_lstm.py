@@ -10,6 +10,7 @@ from mindlayers.compat.cells import Weights
 from mindlayers.compat.chunks import runs
 from mindlayers.compat.products import product
 from mindlayers.compat.recurrent import DRIVEN_AT_ONCE
+from mindlayers.compat.threads import single_blas
 
 
 def _by_gate(matrix: Array) -> Array:
@@ -30,6 +31,12 @@ class PreparedLstm:
         self, x: Array, hidden: Array | None, memory: Array | None, reverse: bool
     ) -> tuple[Array, Array, Array]:
         """Every step's output for (batch, steps, features) inputs, and the last two states."""
+        with single_blas():  # once, or each step's product would set the limit and lift it
+            return self._run(x, hidden, memory, reverse)
+
+    def _run(
+        self, x: Array, hidden: Array | None, memory: Array | None, reverse: bool
+    ) -> tuple[Array, Array, Array]:
         (batch, steps, features), size = x.shape, self.hidden.shape[2]
         y = np.empty((steps, batch, size), x.dtype)
         order = slice(None, None, -1 if reverse else 1)

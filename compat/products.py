@@ -18,13 +18,13 @@ from mindlayers.compat.threads import (
 )
 
 WORTH_A_THREAD = 1 << 22  # multiplications
-_WAKES_BLAS = 1 << 18
+WAKES_BLAS = 1 << 18
 _LEAST_ROWS = 16  # reading a matrix takes as long as multiplying it by this many rows
 
 
 def product(a: Array, b: Array, out: Array | None = None) -> Array:
     """`np.matmul` for arrays of two or more axes."""
-    if a.size * b.shape[-1] < _WAKES_BLAS > b.size * a.shape[-2]:
+    if a.size * b.shape[-1] < WAKES_BLAS and b.size * a.shape[-2] < WAKES_BLAS:
         return np.matmul(a, b, out=out)
     if available_threads() == 1:
         with limited_blas():

@@ -11,6 +11,7 @@ from mindlayers.compat.rows import row_dots, row_sums
 
 # Totals of exponentials between these bounds have lost nothing to underflow or overflow.
 _SAFE_TOTALS = (1e-6, 1e15)
+_FEW_SCORES = 256  # for which the calls to NumPy cost more than their work
 
 
 def are_safe(totals: Array) -> bool:
@@ -56,6 +57,12 @@ def _exponentials(k: Context, out: Array, x: Array) -> Array:
 
 @kernel
 def softmax(k: Context, x: Array, axis: int) -> Array:
+    if k.on_host and 0 < x.size <= _FEW_SCORES:
+        with np.errstate(all="ignore"):
+            y = np.exp(x - np.maximum.reduce(x, axis, keepdims=True))
+            y /= np.add.reduce(y, axis, keepdims=True)
+        return y
+
     def fill(out: Array, x: Array) -> None:
         out /= _exponentials(k, out, x)[..., None]
 

@@ -5,7 +5,6 @@ as smooth as GELU to float32's own rounding, in 5 passes where a polynomial take
 """
 
 from collections.abc import Callable
-from functools import cached_property
 
 import numpy as np
 
@@ -21,9 +20,9 @@ class Tabulated:
 
     def __init__(self, formula: Callable[[Array], Array]) -> None:
         self.formula = formula
+        self.lines: tuple[Array, Array] | None = None  # `cached_property` could hang after a fork
 
-    @cached_property
-    def _lines(self) -> tuple[Array, Array]:
+    def _tabulate(self) -> tuple[Array, Array]:
         lines = [self._fit(cells) for cells in np.arange(1 << (32 - _DROPPED_BITS)).reshape(32, -1)]
         slopes, intercepts = np.concatenate(lines, axis=1)
         return slopes, intercepts
@@ -39,7 +38,7 @@ class Tabulated:
         return np.array([slopes, start - slopes * left], np.float32)
 
     def __call__(self, x: Array, out: Array | None = None) -> Array:
-        slopes, intercepts = self._lines
+        slopes, intercepts = self.lines = self.lines or self._tabulate()
         cells = (x.view(np.uint32) >> _DROPPED_BITS).astype(np.intp)
         y = slopes.take(cells, out=out, mode="wrap")  # the default mode copies `out`
         y *= x

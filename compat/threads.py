@@ -19,7 +19,7 @@ from queue import SimpleQueue
 from typing import NamedTuple, TypeVar
 
 from mindlayers._errors import SettingError
-from mindlayers.compat.blas import BlasLimit, ThreadLimit
+from mindlayers.compat.blas import BlasLimit, ThreadLimit, held_limit
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -78,13 +78,13 @@ def run_parallel(work: Callable[[T], R], items: Sequence[T]) -> list[R]:
     tickets = itertools.count()
 
     def take_items() -> None:
-        _local.working = True
+        index = -1
         try:
+            _local.working = True
             while not errors and (index := next(tickets)) < len(items):
-                try:
-                    results[index] = work(items[index])
-                except BaseException as error:
-                    errors[index] = error
+                results[index] = work(items[index])
+        except BaseException as error:
+            errors[index if isinstance(error, Exception) else -1] = error  # Ctrl-C comes first
         finally:
             _local.working = False
 
@@ -101,13 +101,13 @@ def run_parallel(work: Callable[[T], R], items: Sequence[T]) -> list[R]:
 def limited_blas() -> AbstractContextManager[None]:
     """A block in which BLAS keeps to `get_threads()`: it knows of no setting or quota itself."""
     threads = get_threads()
-    settled = threads == _blas_default() or among_threads()
+    settled = threads in (_blas_default(), held_limit()) or among_threads()
     return nullcontext() if settled else BlasLimit(threads)
 
 
 def single_blas() -> AbstractContextManager[None]:
     """A block in which BLAS keeps to the calling thread."""
-    return BlasLimit(1)
+    return nullcontext() if held_limit() == 1 or among_threads() else BlasLimit(1)
 
 
 @cache

@@ -77,11 +77,7 @@ def _fold(call: Call, reader: Call, constants: list[Any]) -> _Weights:
 
 
 def _vector(operand: Any, absent: float = 0.0) -> Array:
-    values = (
-        operand._host_view()
-        if isinstance(operand, Tensor)
-        else absent
-        if operand is None
-        else operand
-    )
+    if operand is None:
+        operand = absent
+    values = operand._host_view() if isinstance(operand, Tensor) else operand
     return np.asarray(values, np.float64).ravel()

@@ -1,6 +1,9 @@
 """A model's plans, kept for as long as its weights, precisions and device stay the same."""
 
+from __future__ import annotations
+
 import logging
+import os
 import threading
 import weakref
 from collections.abc import Hashable, Iterable
@@ -36,7 +39,12 @@ class Plans:
         self._watch(layers_in(model))
         self.by_signature: dict[Hashable, Schedule | None] = {}
         self.shared: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
-        self.lock = threading.RLock()
+        self._locks: dict[int, threading.RLock] = {}
+
+    @property
+    def lock(self) -> threading.RLock:
+        """One for each process: a forked child lacks the thread that may hold its parent's."""
+        return self._locks.setdefault(os.getpid(), threading.RLock())
 
     def _watch(self, layers: Iterable[Layer]) -> None:
         for layer in layers:

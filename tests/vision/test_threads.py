@@ -182,3 +182,59 @@ def test_a_product_cut_over_threads_equals_numpys(first, second):
     out = np.empty_like(a @ b, order="F")
     assert product(a, b, out) is out
     np.testing.assert_allclose(out, a @ b, rtol=0, atol=1e-11)
+
+
+@pytest.mark.parametrize("interrupted", range(4))
+def test_ctrl_c_while_limiting_or_restoring_leaves_blas_as_it_was(monkeypatch, interrupted):
+    counts, calls = {"shared": 8, "own": 8}, iter(range(99))
+
+    def library(name):
+        def set_threads(count):
+            if next(calls) == interrupted:
+                raise KeyboardInterrupt
+            counts[name] = count
+
+        return blas._Library(lambda: counts[name], set_threads)
+
+    libraries = blas._Libraries([library("shared")], [library("own")])
+    monkeypatch.setattr(blas, "_libraries", lambda: libraries)
+    with pytest.raises(KeyboardInterrupt), threads.single_blas():
+        pass
+    assert (counts, blas.held_limit()) == ({"shared": 8, "own": 8}, None)
+
+
+def test_ctrl_c_is_not_hidden_by_an_earlier_items_error():
+    meeting = threading.Barrier(2, timeout=60)
+
+    def fail(error):
+        meeting.wait()
+        raise error
+
+    with pytest.raises(KeyboardInterrupt):
+        threads.run_parallel(fail, [ValueError, KeyboardInterrupt])
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_child_forked_while_another_thread_makes_a_plan_can_predict():
+    script = """
+import os, signal, threading
+import mindlayers as ml
+ml.use_device("cpu")
+tracing, forked = threading.Event(), threading.Event()
+class Waiting(ml.Layer):
+    def forward(self, x):
+        if not tracing.is_set():
+            tracing.set()
+            forked.wait()
+        return x * 2
+model = Waiting()
+threading.Thread(target=model.predict, args=([1.0],)).start()
+tracing.wait()
+if os.fork() == 0:
+    signal.alarm(30)
+    print(model.predict([3.0]), flush=True)
+    os._exit(0)
+forked.set()
+os.wait()
+"""
+    assert output_of(script) == "[6.]"
