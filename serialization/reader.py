@@ -251,7 +251,11 @@ def _checked(source: Source, verify: bool, header_only: bool) -> Iterator[Docume
     json = scanner.header if header_only else None
     payloads: dict[str, Any] = {}
     # A matching checksum shows that no member of the header comes after the weights.
-    if type(json) is not dict or json.get("checksum") != header_checksum(json):
+    if (
+        type(json) is not dict
+        or json.get("checksum") != header_checksum(json)
+        or scanner.looks_cut()
+    ):
         json, payloads = scanner.finish()
     else:
         json["weights"] = scanner.peek_at_weights()

@@ -57,6 +57,17 @@ class Scanner:
     def _lengths(self) -> dict[str, int]:
         return self._expected_lengths(self.header)
 
+    def looks_cut(self) -> bool:
+        """After a whole header come only objects, so a whole file ends by closing two.
+
+        A stream's end is out of reach, and is taken on trust.
+        """
+        if self._source.file is None:
+            return False
+        descriptor = self._source.file.fileno()
+        end = os.pread(descriptor, _LOOKAHEAD, max(0, os.fstat(descriptor).st_size - _LOOKAHEAD))
+        return not b"".join(end.split()).endswith(b"}}")
+
     def peek_at_weights(self) -> dict[str, Any]:
         """A stand-in for the unread weights, which shows whether they begin as numbers."""
         self._look_ahead()
