@@ -2,18 +2,23 @@
 
 import argparse
 import os
+import re
 from contextlib import ExitStack
 from typing import Any
 
 from mindlayers._cli._output import brief, say, say_json, say_table
 from mindlayers._cli.inspect import add_page_arguments, given_shapes
+from mindlayers._cli.report.curves import history
 from mindlayers._errors import FormatError, SettingError
-from mindlayers.serialization.differences import Change, differences
-from mindlayers.serialization.reader import open_document
+from mindlayers.serialization.differences import ABSENT, Change, differences
+from mindlayers.serialization.reader import Document, open_document
 
 EXAMPLE = "mindlayers diff before.json after.json"
 
 _MOST_SETTINGS = 100
+# These grow with a run or a model, and would bury what a reviewer is looking for.
+_BULK_SETTINGS = re.compile(r"extras\.training\.\w+\.state\.(history|totals|tensors)\b")
+_BULK_TENSORS = re.compile(r"training\.(optimizer|trainer)\.state\.")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -61,6 +66,7 @@ def _compare(old: str | None, new: str | None, arguments: argparse.Namespace) ->
             for path in (old, new)
         ]
         report = differences(before, after)
+        scores = _last_scores(before), _last_scores(after)
         if arguments.html is not None and before and after:
             from mindlayers._cli.report import page
 
@@ -72,10 +78,31 @@ def _compare(old: str | None, new: str | None, arguments: argparse.Namespace) ->
     elif same:
         say("The models are the same.")
     else:
-        _say_report(report)
+        shown = {kind: [c for c in changes if not _is_bulk(c)] for kind, changes in report.items()}
+        _say_report(shown)
+        _say_run(*scores, left_out=sum(len(report[kind]) - len(shown[kind]) for kind in report))
     if arguments.html is not None and not arguments.json:
         say(f"Wrote {arguments.html}")
     return 0 if same else 1
+
+
+def _is_bulk(change: Change) -> bool:
+    if "setting" in change:
+        return bool(_BULK_SETTINGS.match(change["setting"]))
+    return bool(_BULK_TENSORS.match(change.get("name", "")))
+
+
+def _last_scores(document: Document | None) -> dict[str, str]:
+    scores = history(document) if document else {}
+    return {name: f"{points[-1][1]:.4g}" for name, points in scores.items()}
+
+
+def _say_run(old: dict[str, str], new: dict[str, str], left_out: int) -> None:
+    for name in old | new:
+        if old.get(name) != new.get(name):
+            say(f"~ last epoch: {name}: {old.get(name, ABSENT)} -> {new.get(name, ABSENT)}")
+    if left_out:
+        say(f"~ and {left_out:,} more in the run's history and state; --json lists them all")
 
 
 def _say_report(report: dict[str, list[Change]]) -> None:
@@ -108,7 +135,8 @@ def _say_report(report: dict[str, list[Change]]) -> None:
 
 
 def _transition(change: Change) -> str:
-    return f"{brief(change['old'])} -> {brief(change['new'])}"
+    values = change["old"], change["new"]
+    return " -> ".join(ABSENT if value == ABSENT else brief(value) for value in values)
 
 
 def _figure(value: Any, otherwise: str) -> str:

@@ -70,6 +70,17 @@ def test_inspect_reads_only_the_header_and_needs_no_class(run, tmp_path):
     assert "absent.\\x1b[2J" in text and text.replace("\n", "").isprintable()
 
 
+@pytest.mark.parametrize("weights", ["base64", "numbers"])
+def test_inspect_notices_a_file_that_is_cut_after_its_header(run, tmp_path, weights):
+    L.Linear(2, 1).save("model.json", weights)
+    whole = (tmp_path / "model.json").read_bytes().rstrip()
+    for end in range(whole.index(b'"weights"'), len(whole)):
+        (tmp_path / "model.json").write_bytes(whole[:end])
+        assert "cut short" in run("inspect model.json", 2)
+    (tmp_path / "model.json").write_bytes(whole + b"\r\n" * 5000)
+    run("inspect model.json")
+
+
 @pytest.mark.parametrize("weights", ENCODINGS)
 def test_inspect_names_the_encoding(run, weights):
     small_model().save("model.json.gz", weights)
@@ -156,8 +167,21 @@ def test_diff_measures_how_far_tensors_moved(run):
     assert (weight["values_changed"], weight["max_change"]) == (1, 0.5)
     assert weight["relative_change"] == pytest.approx(0.1)
     assert (bias["values_changed"], bias["frozen"]) == (1, {"old": False, "new": True})
-    assert 'metadata.epoch: "(absent)" -> 2' in run("diff a.json b.json", 1)
+    assert "metadata.epoch: (absent) -> 2" in run("diff a.json b.json", 1)
     assert run("diff a.json absent.json", 2).startswith("mindlayers: error: absent.json")
+
+
+def test_diff_of_checkpoints_sums_up_the_history_and_the_moments(run):
+    trainer = ml.training.Trainer(L.Linear(4, 4), L.MSELoss(), ml.training.Adam(), keep_best=True)
+    early = trainer.fit(X, X, epochs=2, checkpoint="a.json")[-1]["loss"]
+    trainer.optimizer.lr = 0.1
+    late = trainer.fit(X, X, epochs=120, checkpoint="b.json")[-1]["loss"]
+    text = run("diff a.json b.json", 1)
+    assert f"last epoch: loss: {early:.4g} -> {late:.4g}" in text and "epoch: 2 -> 120" in text
+    assert "lr: 0.001 -> 0.1" in text and "\nweight " in text
+    assert "exp_avg" not in text and text.count("\n") < 20
+    listed = json.dumps(run("diff a.json b.json --json", 1))
+    assert "history[119]" in listed and "exp_avg" in listed
 
 
 def test_diff_follows_layers_that_an_insertion_renumbers(run):

@@ -117,6 +117,8 @@ def test_a_diff_shows_where_a_run_went_on_or_both_runs(show):
     checkpoint("early.json", 1), checkpoint("late.json", 4), checkpoint("other.json", 4, lr=0.5)
     page = show("diff early.json late.json", 1)
     assert "old file" in page.each("figure text") and not page.each(".dashed")
+    left = "e.textContent == 'old file' ? e.getBBox().x : null"
+    assert min(filter(None, page.each("figure text", left))) > 50  # clear of the axis's numbers
     assert tiles(page)[2:4] == ["0 settings changed", "2 tensors changed"]
     page = show("diff late.json other.json", 1)
     assert len(page.each(".curve.dashed")) == len(page.each(".curve:not(.dashed)")) == 5

@@ -86,7 +86,8 @@ def _chart(name: str, series: list[_Series], resumed: int) -> Markup:
         yield tag("text", "epoch", x=(_LEFT + _RIGHT) // 2, y=_HEIGHT - 4, text_anchor="middle")
         if 0 < resumed < epochs:
             yield tag("path.zero", d=f"M{x(resumed)} {_TOP}V{_BOTTOM}")
-            yield tag("text", "old file", x=x(resumed) - 4, y=_TOP + 12, text_anchor="end")
+            gap, anchor = (-4, "end") if 2 * resumed > epochs else (4, "start")
+            yield tag("text", "old file", x=x(resumed) + gap, y=_TOP + 12, text_anchor=anchor)
 
     def line(one: _Series) -> Iterator[Markup]:
         path, pen = [], "M"
