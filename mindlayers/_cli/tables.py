@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import re
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -160,11 +161,7 @@ def _choose_columns(
 ) -> list[int]:
     widest = max(len(row.cells) for row in rows)
     if wanted is not None:
-        known = {str(c + 1): c for c in range(widest)} | {name: c for c, name in enumerate(names)}
-        if missing := [name for name in wanted if name not in known]:
-            choices = f"1 to {widest}" + (f" or {names}" if names else "")
-            raise FormatError(f"it has no column {missing[0]!r}; --columns picks from {choices}")
-        return [known[name] for name in wanted]
+        return _named_columns(names, widest, wanted)
     used = [c for c in range(widest) if any(c < len(row.cells) and row.cells[c] for row in rows)]
     if empty := [name for name in names[:widest] if name and names.index(name) not in used]:
         raise FormatError(f"column {empty[0]!r} is empty; --columns picks the columns to use")
@@ -173,6 +170,32 @@ def _choose_columns(
         [str(start + i) for i in range(len(rows))] for start in (0, 1)
     )
     return used[1:] if numbered and len(used) > 1 and names[:1] == [""] else used
+
+
+def _named_columns(names: list[str], widest: int, wanted: tuple[str, ...]) -> list[int]:
+    """By exact name, else whatever its case and spacing, else by number."""
+
+    def loose(name: str) -> str:
+        return " ".join(name.casefold().split())
+
+    exact, alike = defaultdict(list), defaultdict(list)
+    for column, name in enumerate(names):
+        exact[name].append(column)
+        alike[loose(name)].append(column)
+    numbered = {str(column + 1): [column] for column in range(widest)}
+    columns = []
+    for name in wanted:
+        found = exact.get(name) or alike.get(loose(name)) or numbered.get(name)
+        if not found:
+            choices = f"1 to {widest}" + (f" or {names}" if names else "")
+            raise FormatError(f"it has no column {name!r}; --columns picks from {choices}")
+        if len(found) > 1:
+            raise FormatError(
+                f"{name!r} could be column {found[0] + 1} or {found[1] + 1}; "
+                "--columns picks them by number"
+            )
+        columns += found
+    return columns
 
 
 def _find_point(cells: list[tuple[int, str]], delimiter: str) -> str:

@@ -293,11 +293,14 @@ def test_columns_are_found_by_the_names_in_the_metadata(tmp_path, capsys):
     for text, *options in [
         ["kind,c,b,a\ncat,3,2,1\n"],
         ["Title\n1,2,3\n"],
+        ["C,B,A,a\n3,2,9,1\n"],
         ["x,y,z\n3,2,1\n", "--columns", "z, y, x"],
     ]:
         (tmp_path / "x.csv").write_text(text)
         assert predict("x.csv", *options) == 0 and capsys.readouterr().out == "1.0,2.0,3.0\n"
     assert predict("x.csv") == 2 and "no column 'a'; --columns" in capsys.readouterr().err
+    (tmp_path / "x.csv").write_text("a,b,c,b\n1,2,3,4\n")
+    assert predict("x.csv") == 2 and "'b' could be column 2 or 4" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("terminal", [True, False])
