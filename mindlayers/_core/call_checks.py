@@ -42,4 +42,6 @@ def not_an_array(name: str, value: object) -> InputError:
     found = f"a {type(value).__name__}" if isinstance(value, tuple | list | dict) else show(value)
     if isinstance(value, tuple) and value and isinstance(value[0], Tensor):
         found += f" of {len(value)}: pick one of a layer's outputs, as in layer(x)[0]"
+    elif isinstance(value, tuple):
+        found += ", which stands for several inputs: write one array's numbers as a list"
     return _CallError(f"expected an array as {name}, found {found}")

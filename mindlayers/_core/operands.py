@@ -1,5 +1,6 @@
 """What an op accepts as input, and the type in which it then computes."""
 
+import sys
 from collections.abc import Container
 from typing import Any, Literal, TypeAlias
 
@@ -19,13 +20,18 @@ from mindlayers.compat.rounding import convert
 # "float" and "real" refuse complex numbers.
 Domain: TypeAlias = Literal["float", "inexact", "real", "any"]
 
-_AS_THEY_ARE = frozenset((type(None), bool, int, float, complex, Dim))
+_AS_THEY_ARE = frozenset((type(None), bool, float, complex, Dim))
 _NUMBER_RANKS = {bool: 0, int: 1, Dim: 1, float: 2, complex: 3}
 
 
 def as_operand(value: Any) -> Any:
     """A tensor, a Python number, a free size or None."""
     if isinstance(value, Tensor) or type(value) in _AS_THEY_ARE:
+        return value
+    if type(value) is int:
+        if abs(value) > sys.float_info.max:
+            bits = value.bit_length()
+            raise InputError(f"expected a number that fits float64, found one of {bits:,} bits")
         return value
     if isinstance(value, (np.number, np.bool_)):
         return value.item()

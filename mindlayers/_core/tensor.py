@@ -245,6 +245,8 @@ def as_array(value: Any) -> Array:
                 f"expected one tensor, found a {type(value).__name__} of them, "
                 "whose gradients would be lost: join them with ops.stack"
             )
+    if type(value) is not np.ndarray:
+        refuse_masked(value)
     try:
         array = np.asarray(value)
     except ValueError as error:
@@ -254,6 +256,19 @@ def as_array(value: Any) -> Array:
         raise InputError(f"expected an array of numbers, found {found}")
     in_memory = IN_MEMORY[dtype_of(array)]
     return array if array.dtype == in_memory else array.astype(in_memory)
+
+
+def refuse_masked(value: Any) -> None:
+    """NumPy would drop the mask of an array, or of a list's rows, and use what it hides."""
+    masked = getattr(sys.modules.get("numpy.ma"), "MaskedArray", None)
+    if masked is None:
+        return
+    for part in value if isinstance(value, list | tuple) else (value,):
+        if isinstance(part, masked) and part.dtype.names is None and part.mask.any():
+            raise InputError(
+                "expected a value in every place, found a masked array that hides some: "
+                "use its filled(), or leave those rows out"
+            )
 
 
 def _is_from_pytorch(value: object) -> bool:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mindlayers._backends import to_host
-from mindlayers._core.tensor import Tensor, as_array
+from mindlayers._core.tensor import Tensor, as_array, refuse_masked
 from mindlayers._dtypes import Array
 from mindlayers._errors import InputError
 
@@ -195,6 +195,7 @@ def _column(data: Any, name: str) -> Any:
     library = type(data).__module__.partition(".")[0]
     try:
         if isinstance(data, np.ndarray):
+            refuse_masked(data)
             as_array(data[:1])
             return np.asarray(data)
         whole = isinstance(data, list | range | Tensor)

@@ -47,3 +47,11 @@ def test_several_outputs_are_not_stacked_into_one_input(make):
     for run, x in (make().predict, floats(1, 1, 4)), (make(), ml.Input(("batch", 5, 4))):
         with pytest.raises(ml.InputError, match="found a tuple of 2: pick one"):
             run(x)
+
+
+def test_a_tuple_of_numbers_is_told_to_be_a_list():
+    layer = L.Linear(2, 1)
+    for run in layer, layer.predict:
+        with pytest.raises(ml.InputError, match=r"several inputs: write .* as a list"):
+            run((1.0, 2.0))
+        assert run([1.0, 2.0]).shape == (1,)

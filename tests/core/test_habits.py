@@ -99,3 +99,33 @@ def test_anything_that_speaks_dlpack_is_an_input():
         __dlpack__, __dlpack_device__ = x.__dlpack__, x.__dlpack_device__
 
     np.testing.assert_array_equal(L.ReLU().predict(Foreign()), np.maximum(x, 0))
+
+
+@pytest.mark.parametrize("form", [np.ma.copy, list])
+def test_what_a_masked_array_hides_is_never_used(form):
+    model, x = L.Linear(2, 2), floats(6, 2)
+    trainer = ml.training.Trainer(model, L.MSELoss(), ml.training.SGD())
+    given = np.ma.array(x, mask=np.zeros(x.shape))
+    assert np.array_equal(ml.Tensor(form(given)).numpy(), x)
+    given[5, 1] = np.ma.masked
+    for use in (
+        model,
+        model.predict,
+        ml.Tensor,
+        ml.ops.sum,
+        lambda hidden: trainer.fit(hidden, x, batch_size=1, shuffle=False),
+        lambda hidden: trainer.fit(x, hidden, batch_size=1, shuffle=False),
+        lambda hidden: ml.training.predict(model, hidden),
+    ):
+        with pytest.raises(ml.InputError, match="masked array"):
+            use(form(given))
+    assert trainer.optimizer.steps == 0
+
+
+@pytest.mark.parametrize("number", [10**400, -(10**5000)], ids=["large", "unprintable"])
+@pytest.mark.parametrize("dtype", ["float32", "int64"])
+def test_an_integer_beyond_any_float_is_refused(number, dtype):
+    x = ml.Tensor([1, 2], dtype)
+    for use in x.__add__, x.__lt__, ml.ops.exp, lambda n: ml.ops.full_like(x, n):
+        with pytest.raises(ml.InputError, match="expected a number that fits"):
+            use(number)
