@@ -165,7 +165,7 @@ class Descent(Optimizer):
         factor, moments = self._factor(), self._moments()
         shared = {"clip_value": self.clip_value, "maximize": self.maximize, **self._rule_settings()}
         launches: dict[Settings, list[tuple[Any, ...]]] = {}
-        settings = None
+        settings, first_moment = None, next(iter(moments), None)
         for tensor, gradient in pairs:
             if settings is None or self.groups:
                 terms: dict[str, Any] = {
@@ -174,6 +174,8 @@ class Descent(Optimizer):
                 }
                 settings = Settings(self._setting("lr", tensor) * factor, **terms, **shared)
             slots = self._slots.of(tensor)
+            if first_moment and first_moment not in slots:
+                slots.pop("step", None)  # momentum that is turned on later has its own first step
             states = tuple(slots.like(name, tensor, backend, v) for name, v in moments.items())
             row = writable(tensor, backend), gradient, states, slots.counter(backend), tensor._dtype
             launches.setdefault(settings, []).append(row)

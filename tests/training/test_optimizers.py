@@ -301,3 +301,13 @@ def test_predict_follows_a_plain_tensor_that_is_changed_in_place(change):
         change(tensor)
         np.testing.assert_allclose(model.predict(x), np.exp(field.numpy()) + outside.numpy())
     assert (field.tolist(), outside.tolist()) == ([0, 1], [4, 5])
+
+
+def test_momentum_that_is_turned_on_later_starts_undampened():
+    pair = Pair()
+    ours, theirs = T.SGD(lr=0.1, dampening=0.5), torch.optim.SGD(pair.theirs, 0.1, dampening=0.5)
+    for momentum in 0, 0, 0.9, 0.9, 0, 0.5:
+        ours.momentum = theirs.param_groups[0]["momentum"] = momentum
+        ours.step(pair.gradients())
+        theirs.step()
+        pair.assert_equal()
