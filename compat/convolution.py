@@ -4,6 +4,8 @@
 The gradient for the input is also the transposed convolution.
 """
 
+import math
+
 import numpy as np
 
 from mindlayers._dtypes import Array
@@ -37,8 +39,10 @@ def convolve_input_gradient(
         return k.xp.zeros(shape, gradient.dtype)
     if k.on_host:
         gradient, weight = widen(gradient), widen(weight)
-        # Towards few channels it is cheaper to scatter those than to unroll the many.
-        if len(weight) <= 4 * shape[1] or shape[1] > 8:
+        # It is cheaper to scatter a few channels, or from a few pixels, than to unroll the many.
+        few_channels = shape[1] <= 8 and len(weight) > 4 * shape[1]
+        reached = math.prod(gradient.shape[2:]) * math.prod(window.stride)
+        if not few_channels and math.prod(size) <= 8 * reached:
             return host_convolution.input_gradient(gradient, weight, size, window, groups)
     return columns.input_gradient(k, gradient, weight, size, window, groups)
 

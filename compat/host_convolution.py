@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 
 from mindlayers._dtypes import Array
+from mindlayers.compat import winograd
 from mindlayers.compat.products import WORTH_A_THREAD
 from mindlayers.compat.routes import Depthwise, Route, Unrolled
 from mindlayers.compat.threads import available_threads, run_parallel, split_evenly
 from mindlayers.compat.tiles import Tile, channels_first, channels_last, cut, scratch
 from mindlayers.compat.windows import Sizes, Window
-from mindlayers.compat.winograd import Winograd, saves_time
 
 
 class PreparedConvolution:
@@ -111,11 +111,13 @@ def _spread(
 
     It transforms as many patches as the output has, so it suits a layer that shrinks its input.
     """
-    gradient = channels_last(gradient)
-    route = _choose(weight.shape, window, groups, gradient.shape, reused=False)
+    if not winograd.applies(window, groups) or min(map(min, window.pads)) < 0:
+        return None
+    if not winograd.spreading_saves_time(weight.shape, len(gradient), gradient.shape[2:], size):
+        return None
+    gradient, route = channels_last(gradient), winograd.Winograd(weight.shape, window, groups)
     tiles = _tiles(route, gradient.shape)
-    in_bands = len(tiles) > len(gradient)  # whose blocks would overlap
-    if not isinstance(route, Winograd) or in_bands or min(map(min, window.pads)) < 0:
+    if len(tiles) > len(gradient):  # they are bands of samples, whose blocks would overlap
         return None
     packed = route.pack(weight)
     inside = [slice(before, before + n) for (before, _), n in zip(window.pads, size)]
@@ -165,9 +167,9 @@ def _add_up(terms: Iterator[Array]) -> Array:
 def _choose(shape: Sizes, window: Window, groups: int, output: Sizes, reused: bool) -> Route:
     if groups > 1 and shape[:2] == (groups, 1) and len(shape) <= 4:
         return Depthwise(shape, window, groups)
-    plain = groups == 1 and window[:3] == ((3, 3), (1, 1), (1, 1))
-    if plain and saves_time(shape, output[0], output[1:-1], reused):
-        return Winograd(shape, window, groups)
+    batch, size = output[0], output[1:-1]
+    if winograd.applies(window, groups) and winograd.saves_time(shape, batch, size, reused):
+        return winograd.Winograd(shape, window, groups)
     return Unrolled(shape, window, groups)
 
 

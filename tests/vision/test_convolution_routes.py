@@ -32,7 +32,7 @@ def random_case(kind, random):
     groups, channels, out = draw(1, 3, 1)[0], draw(1, 14, 1)[0], draw(1, 5, 1)[0]
     pads = tuple(draw(-1, 4, 2) for _ in range(rank))
     if kind == "winograd":
-        kernel, stride, dilation, groups = (3, 3), (1, 1), (1, 1), 1
+        kernel, stride, dilation, groups = (int(random.choice([3, 5])),) * 2, (1, 1), (1, 1), 1
         pads = tuple(draw(0, 1, 2) for _ in pads) if random.random() < 0.5 else pads
     elif kind == "depthwise":
         groups, channels, out = draw(2, 6, 1)[0], 1, 1
@@ -62,7 +62,8 @@ def test_routes_agree_with_pytorch(kind, seed, monkeypatch):
     random = np.random.default_rng(seed)
     x, weight, window, groups = random_case(kind, random)
     gradient, wanted = expected(x, weight, window, groups, random)
-    monkeypatch.setattr(host_convolution, "saves_time", lambda *_: True)
+    monkeypatch.setattr(winograd, "saves_time", lambda *_: True)
+    monkeypatch.setattr(winograd, "spreading_saves_time", lambda *_: True)
     if seed % 2:
         for route in (routes.Unrolled, routes.Depthwise, winograd.Winograd):
             monkeypatch.setattr(route, "pixels_per_tile", lambda _: seed * 3)
@@ -85,30 +86,33 @@ def test_routes_agree_with_pytorch(kind, seed, monkeypatch):
 
 
 @pytest.mark.parametrize("size", [(14, 14), (11, 17)])
-def test_winograds_own_transpose_over_several_tiles(size):
-    random, window = np.random.default_rng(0), SAME._replace(pads=((0, 0), (1, 0)))
-    x, weight = random.standard_normal((21, 48, *size)), random.standard_normal((64, 48, 3, 3))
+@pytest.mark.parametrize("kernel", [(3, 3), (5, 5)])
+def test_winograds_own_transpose_over_several_tiles(size, kernel):
+    random, window = np.random.default_rng(0), SAME._replace(kernel=kernel, pads=((0, 0), (1, 0)))
+    x = random.standard_normal((21, 48, *size))
+    weight = random.standard_normal((64, 48, *kernel))
     gradient, (_, wanted, _) = expected(x, weight, window, 1, random)
     threads.set_threads(2)
     found = host_convolution._spread(gradient, weight, size, window, 1)
     np.testing.assert_allclose(found, wanted, rtol=0, atol=1e-9, strict=True)
 
 
-def wide_layer(dtype=np.float32):
+def wide_layer(dtype=np.float32, kernel=(3, 3)):
     random = np.random.default_rng(0)
     x = random.random((3, 64, 23, 30)).astype(dtype)
-    assert winograd.saves_time((48, 64, 3, 3), 3, (23, 30), reused=False)
-    return x, random.standard_normal((48, 64, 3, 3)).astype(dtype), random
+    assert winograd.saves_time((48, 64, *kernel), 3, (23, 30), reused=False)
+    return x, random.standard_normal((48, 64, *kernel)).astype(dtype), random
 
 
-def test_winograd_is_accurate_in_float32():
-    x, weight, random = wide_layer()
-    gradient, wanted = expected(x.astype(float), weight.astype(float), SAME, 1, random)
+@pytest.mark.parametrize("kernel", [(3, 3), (5, 5)])
+def test_winograd_is_accurate_in_float32(kernel):
+    (x, weight, random), window = wide_layer(kernel=kernel), SAME._replace(kernel=kernel)
+    gradient, wanted = expected(x.astype(float), weight.astype(float), window, 1, random)
     gradient = gradient.astype(np.float32)
     found = (
-        convolution.convolve(K, x, weight, None, SAME, 1),
-        convolution.convolve_input_gradient(K, gradient, weight, x.shape[2:], SAME, 1),
-        convolution.convolve_weight_gradient(K, gradient, x, SAME, 1),
+        convolution.convolve(K, x, weight, None, window, 1),
+        convolution.convolve_input_gradient(K, gradient, weight, x.shape[2:], window, 1),
+        convolution.convolve_weight_gradient(K, gradient, x, window, 1),
     )
     for ours, answer in zip(found, wanted):
         assert ours.dtype == np.float32
