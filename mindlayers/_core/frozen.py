@@ -1,6 +1,8 @@
-"""Lists and dicts that refuse changes, so that a layer always computes what its file says."""
+"""Lists, dicts and arrays that refuse changes, so that a layer always computes what its file says."""
 
 from typing import Any, NoReturn
+
+import numpy as np
 
 from mindlayers._errors import SettingError
 
@@ -43,4 +45,7 @@ def _rebuilt(value: Any, as_list: type, as_dict: type) -> Any:
     if isinstance(value, list) or type(value) is tuple:
         kind = as_list if isinstance(value, list) else tuple
         return kind([_rebuilt(item, as_list, as_dict) for item in value])
+    if isinstance(value, np.ndarray) and value.flags.writeable:  # as from a pickle or a deep copy
+        value = value.view()
+        value.flags.writeable = False
     return value

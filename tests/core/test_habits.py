@@ -129,3 +129,10 @@ def test_an_integer_beyond_any_float_is_refused(number, dtype):
     for use in x.__add__, x.__lt__, ml.ops.exp, lambda n: ml.ops.full_like(x, n):
         with pytest.raises(ml.InputError, match="expected a number that fits"):
             use(number)
+
+
+@pytest.mark.parametrize("clone", CLONES, ids=["deepcopy", "pickle"])
+def test_an_array_in_a_field_stays_read_only_in_a_copy(clone):
+    loss = clone(L.CrossEntropyLoss(weight=np.ones(2)))
+    with pytest.raises(ValueError, match="read-only"):
+        loss.weight[0] = 2
