@@ -224,6 +224,8 @@ class Op:
                 else:
                     parts = zip(data, dtypes, strict=True)
                     result = tuple(Tensor._wrap(self.finish(k, a, name), name) for a, name in parts)
+        except OverflowError as error:  # a Python integer that no array can hold
+            raise InputError(f"expected numbers that fit the array's type: {error}") from None
         except Exception as error:
             backend.raise_if_out_of_memory(error)
             raise
