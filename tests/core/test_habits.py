@@ -136,3 +136,13 @@ def test_an_array_in_a_field_stays_read_only_in_a_copy(clone):
     loss = clone(L.CrossEntropyLoss(weight=np.ones(2)))
     with pytest.raises(ValueError, match="read-only"):
         loss.weight[0] = 2
+
+
+def test_an_integer_that_a_result_cannot_hold_is_refused():
+    for make in (
+        lambda: ml.ops.full((2,), 2**70, "int64"),
+        lambda: ml.ops.arange(0, 2, 2**70),
+        lambda: ml.ops.pad(np.ones(2), [(1, 1)], value=10**400),
+    ):
+        with pytest.raises(ml.InputError, match="fit"):
+            make()
