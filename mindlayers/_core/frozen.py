@@ -1,4 +1,4 @@
-"""Lists, dicts and arrays that refuse changes, so that a layer always computes what its file says."""
+"""Lists, dicts and arrays that refuse changes, so that a layer computes what its file says."""
 
 from typing import Any, NoReturn
 
