@@ -13,10 +13,12 @@ import numpy as np
 from mindlayers._dtypes import Array
 from mindlayers.compat import winograd
 from mindlayers.compat.products import WORTH_A_THREAD
-from mindlayers.compat.routes import Depthwise, Route, Unrolled
+from mindlayers.compat.routes import Abreast, Depthwise, Route, Unrolled
 from mindlayers.compat.threads import available_threads, run_parallel, split_evenly
 from mindlayers.compat.tiles import Tile, channels_first, channels_last, cut, scratch
 from mindlayers.compat.windows import Sizes, Window
+
+_FEW_FILTERS, _MANY_PIXELS = 8, 4096
 
 
 class PreparedConvolution:
@@ -170,6 +172,9 @@ def _choose(shape: Sizes, window: Window, groups: int, output: Sizes, reused: bo
     batch, size = output[0], output[1:-1]
     if winograd.applies(window, groups) and winograd.saves_time(shape, batch, size, reused):
         return winograd.Winograd(shape, window, groups)
+    thin = shape[0] <= _FEW_FILTERS and shape[-1] > 2 and batch * math.prod(size) >= _MANY_PIXELS
+    if thin and Abreast.applies(window, groups, size):
+        return Abreast(shape, window, groups)
     return Unrolled(shape, window, groups)
 
 

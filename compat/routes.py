@@ -90,6 +90,49 @@ class Unrolled(Route):
         return columns.reshape(self.groups, count, -1)
 
 
+class Abreast(Route):
+    """im2col for a few filters: neighbouring pixels of a row pass for the channels of one pixel.
+
+    They share most of their inputs, so there is less to unroll, and the product is not so thin.
+    """
+
+    PIXELS = 4
+
+    def __init__(self, shape: Sizes, window: Window, groups: int) -> None:
+        super().__init__(shape, window, groups)
+        kernel = (*window.kernel[:-1], window.kernel[-1] + self.PIXELS - 1)
+        wide = window._replace(kernel=kernel, stride=(*window.stride[:-1], self.PIXELS))
+        self.wide = Unrolled((self.PIXELS * shape[0], shape[1], *kernel), wide, groups)
+        self.shifts = [slice(first, first + shape[-1]) for first in range(self.PIXELS)]
+
+    @classmethod
+    def applies(cls, window: Window, groups: int, size: Sizes) -> bool:
+        plain = groups == window.stride[-1] == window.dilation[-1] == 1
+        return plain and len(size) > 1 and size[-1] % cls.PIXELS == 0
+
+    def pixels_per_tile(self) -> int:
+        return self.PIXELS * self.wide.pixels_per_tile()
+
+    def pack(self, weight: Array) -> Array:
+        shifted = np.zeros(self.wide.shape, weight.dtype)
+        for filters, taps in zip(np.split(shifted, self.PIXELS), self.shifts):
+            filters[..., taps] = weight
+        return self.wide.pack(shifted)
+
+    def apply(self, block: Array, packed: Array, out: Array) -> None:
+        self.wide.apply(block, packed, self._joined(out))
+
+    def correlate(self, block: Array, gradient: Array) -> Array:
+        return self.wide.correlate(block, self._joined(gradient))
+
+    def unpack(self, total: Array) -> Array:
+        shifted = np.split(self.wide.unpack(total), self.PIXELS)
+        return np.sum([filters[..., taps] for filters, taps in zip(shifted, self.shifts)], axis=0)
+
+    def _joined(self, tile: Array) -> Array:
+        return tile.reshape(*tile.shape[:-2], -1, self.wide.shape[0])
+
+
 class Depthwise(Route):
     """One 1-D or 2-D filter for each channel: multiply and add along whole rows of pixels."""
 

@@ -97,6 +97,30 @@ def test_winograds_own_transpose_over_several_tiles(size, kernel):
     np.testing.assert_allclose(found, wanted, rtol=0, atol=1e-9, strict=True)
 
 
+@pytest.mark.parametrize("count", [1, 3])
+@pytest.mark.parametrize(
+    ("shape", "out", "window"),
+    [
+        ((21, 1, 28, 28), 6, Window((5, 5), (1, 1), (1, 1), ((2, 2), (2, 2)))),
+        ((2, 9, 301, 62), 3, Window((2, 4), (2, 1), (3, 1), ((1, 0), (-1, 2)))),
+        ((5, 2, 9, 12, 14), 1, Window((1, 3, 3), (1, 1, 1), (1, 1, 1), ((0, 0),) * 3)),
+    ],
+)
+def test_a_few_filters_take_pixels_abreast_and_match_pytorch(shape, out, window, count):
+    random = np.random.default_rng(0)
+    x = random.standard_normal(shape)
+    weight = random.standard_normal((out, shape[1], *window.kernel))
+    gradient, (y, _, d_weight) = expected(x, weight, window, 1, random)
+    threads.set_threads(count)
+    prepared = PreparedConvolution(weight, None, window, 1)
+    np.testing.assert_allclose(prepared(x), y, rtol=0, atol=1e-9, strict=True)
+    assert list(prepared.packed) == [routes.Abreast]
+    found = host_convolution.weight_gradient(gradient, x, window, 1)
+    np.testing.assert_allclose(found, d_weight, rtol=0, atol=1e-9, strict=True)
+    x[0] = np.nan
+    np.testing.assert_allclose(prepared(x)[1:], y[1:], rtol=0, atol=1e-9)
+
+
 def wide_layer(dtype=np.float32, kernel=(3, 3)):
     random = np.random.default_rng(0)
     x = random.random((3, 64, 23, 30)).astype(dtype)
