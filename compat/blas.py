@@ -75,7 +75,7 @@ class _Holds:
     """Each thread's limit on the process-wide libraries, and what those were set to before."""
 
     def __init__(self) -> None:
-        self.lock = threading.Lock()
+        self.lock = threading.RLock()
         self.limits: dict[int, int] = {}
         self.before: list[tuple[_Library, int]] = []
 
@@ -128,4 +128,9 @@ def _start_afresh() -> None:
 
 _holds = _Holds()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_start_afresh)
+    # OpenBLAS takes a lock to set its limit, which a child forked just then would wait on for ever.
+    os.register_at_fork(
+        before=lambda: _holds.lock.acquire(),
+        after_in_parent=lambda: _holds.lock.release(),
+        after_in_child=_start_afresh,
+    )

@@ -238,3 +238,26 @@ forked.set()
 os.wait()
 """
     assert output_of(script) == "[6.]"
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_fork_waits_until_blas_has_taken_its_limit_and_the_child_is_not_limited():
+    script = """
+import os, threading
+from mindlayers.compat import blas
+calls, setting, forked = [], threading.Event(), threading.Event()
+def set_threads(count):
+    setting.set()
+    if not calls:
+        forked.wait(0.2)
+    calls.append(count)
+blas._libraries = lambda: blas._Libraries([blas._Library(lambda: 8, set_threads)], [])
+threading.Thread(target=blas.BlasLimit(1).__enter__).start()
+setting.wait()
+if os.fork() == 0:
+    print(calls, flush=True)
+    os._exit(0)
+forked.set()
+os.wait()
+"""
+    assert output_of(script) == "[1, 8]"
