@@ -3,12 +3,14 @@
 Threads hand over Python's lock at every call, so on two cores the count matters more than the sums.
 """
 
+from collections.abc import Callable, Iterator
+
 import numpy as np
 
 from mindlayers._dtypes import Array
 from mindlayers.compat.cells import Weights
 from mindlayers.compat.chunks import runs
-from mindlayers.compat.products import product
+from mindlayers.compat.products import is_shared, product
 from mindlayers.compat.recurrent import DRIVEN_AT_ONCE
 from mindlayers.compat.threads import single_blas
 
@@ -23,9 +25,20 @@ class PreparedLstm:
     """Without peepholes or a projection. The weights have the dtype of the inputs to come."""
 
     def __init__(self, weights: Weights) -> None:
-        self.input, self.hidden = _by_gate(weights.input), _by_gate(weights.hidden)
         biases = [b for b in (weights.input_bias, weights.hidden_bias) if b is not None]
-        self.bias = _by_gate(np.sum(biases, axis=0)[:, None]) if biases else None
+        bias = sum(biases, np.zeros(len(weights.input), weights.input.dtype))
+        # As the weight of a last input that is always 1, the bias needs no pass of its own.
+        self.input = _by_gate(np.column_stack([weights.input, bias]))
+        self.hidden = _by_gate(weights.hidden)
+
+    def _driven(self, inputs: Array, size: int) -> Iterator[Array]:
+        """The input's share of the gates at each step, worked out for several steps at once."""
+        steps, batch, features = inputs.shape
+        for span in runs(steps, 4 * batch * size, DRIVEN_AT_ONCE):
+            rows = np.empty((*inputs[span].shape[:2], features + 1), inputs.dtype)
+            rows[..., :-1], rows[..., -1] = inputs[span], 1
+            driven = product(rows.reshape(-1, features + 1), self.input)
+            yield from driven.reshape(4, len(rows), batch, size).swapaxes(0, 1)
 
     def __call__(
         self, x: Array, hidden: Array | None, memory: Array | None, reverse: bool
@@ -37,7 +50,7 @@ class PreparedLstm:
     def _run(
         self, x: Array, hidden: Array | None, memory: Array | None, reverse: bool
     ) -> tuple[Array, Array, Array]:
-        (batch, steps, features), size = x.shape, self.hidden.shape[2]
+        (batch, steps, _), size = x.shape, self.hidden.shape[2]
         y = np.empty((steps, batch, size), x.dtype)
         order = slice(None, None, -1 if reverse else 1)
         inputs, outputs = x.swapaxes(0, 1)[order], y[order]
@@ -49,15 +62,10 @@ class PreparedLstm:
             kept[...] = memory
         if hidden is None:
             hidden = np.zeros_like(kept)
-        for span in runs(steps, gates.size, DRIVEN_AT_ONCE):
-            count = len(inputs[span])
-            driven = product(inputs[span].reshape(count * batch, features), self.input)
-            if self.bias is not None:
-                driven += self.bias
-            for share, output in zip(
-                driven.reshape(4, count, batch, size).swapaxes(0, 1), outputs[span]
-            ):
-                product(hidden, self.hidden, gates)
+        multiply: Callable[..., Array] = product if is_shared(hidden, self.hidden) else np.matmul
+        with single_blas():
+            for share, output in zip(self._driven(inputs, size), outputs):
+                multiply(hidden, self.hidden, gates)
                 gates += share
                 np.exp(odds, out=odds)
                 odds += 1  # now the reciprocals of the gates

@@ -38,6 +38,11 @@ def product(a: Array, b: Array, out: Array | None = None) -> Array:
     return y
 
 
+def is_shared(a: Array, b: Array) -> bool:
+    """Whether `product` would use threads. If not, `np.matmul` in `single_blas` does the same."""
+    return min(available_threads(), _threads_worth(a, b)) > 1
+
+
 def products(*pairs: tuple[Array, Array]) -> list[Array]:
     """Products of equal cost, side by side, so that each is cut less and threads are woken once."""
     parts, left_over = divmod(available_threads(), len(pairs))
