@@ -109,7 +109,7 @@ def measure(work: Work, thread_counts: list[int]) -> Iterator[str]:
         for contestants in forward, {"ours": our_pass, "theirs": their_pass}:
             with limited_blas():
                 calls = 1 if sequences else 3
-                result = race(contestants, rounds=5, calls=calls, pause=0.02 * (threads - 1))
+                result = race(contestants, rounds=9, calls=calls, pause=0.02 * (threads - 1))
             ratio = against(result.ratio("ours", "theirs"), TARGET)
             yield f"{duration(result.median('ours'))}, {ratio}"
 

@@ -32,6 +32,12 @@ def row_runs(k: Context, count: int, width: int) -> list[slice]:
     return runs(count, width, TILE) if k.on_host else [slice(None)]
 
 
+def long_row_runs(k: Context, count: int, width: int) -> list[slice]:
+    """For rows that do not affect one another, and work with many small calls for each run."""
+    share = -(-count // available_threads()) * width
+    return runs(count, width, min(max(share, TILE), 2 * TILE)) if k.on_host else [slice(None)]
+
+
 def each(k: Context, work: Callable[[T], R], pieces: Sequence[T]) -> list[R]:
     """`work` on every piece, over the host's cores. Overflow gives no warning.
 

@@ -44,12 +44,6 @@ class PreparedLstm:
         self, x: Array, hidden: Array | None, memory: Array | None, reverse: bool
     ) -> tuple[Array, Array, Array]:
         """Every step's output for (batch, steps, features) inputs, and the last two states."""
-        with single_blas():  # once, or each step's product would set the limit and lift it
-            return self._run(x, hidden, memory, reverse)
-
-    def _run(
-        self, x: Array, hidden: Array | None, memory: Array | None, reverse: bool
-    ) -> tuple[Array, Array, Array]:
         (batch, steps, _), size = x.shape, self.hidden.shape[2]
         y = np.empty((steps, batch, size), x.dtype)
         order = slice(None, None, -1 if reverse else 1)
@@ -63,7 +57,7 @@ class PreparedLstm:
         if hidden is None:
             hidden = np.zeros_like(kept)
         multiply: Callable[..., Array] = product if is_shared(hidden, self.hidden) else np.matmul
-        with single_blas():
+        with single_blas():  # once, rather than for each step
             for share, output in zip(self._driven(inputs, size), outputs):
                 multiply(hidden, self.hidden, gates)
                 gates += share

@@ -3,7 +3,7 @@
 import numpy as np
 
 from mindlayers._dtypes import Array
-from mindlayers.compat.chunks import each, row_runs
+from mindlayers.compat.chunks import each, long_row_runs, row_runs
 from mindlayers.compat.kernel import Context, kernel
 from mindlayers.compat.rows import row_dots, row_sums, wide_row_dots
 
@@ -42,7 +42,7 @@ def layer_norm(
             if bias is not None and block.size:
                 block += bias[: block.shape[1]]
 
-    each(k, fill, row_runs(k, count, width))
+    each(k, fill, long_row_runs(k, count, width))
     return y, mean, rstd
 
 
