@@ -16,6 +16,8 @@ from mindlayers.compat.softmax import log_softmax, softmax
 _LOWEST_LOG = -100
 _LOWEST_VARIANCE = 1e-12
 
+_LONGEST_ODDS = 1e15  # a gradient divided by more might underflow
+
 
 def _huber(xp: Any, x: Array, target: Array, delta: float) -> Array:
     distance = xp.abs(x - target)
@@ -142,20 +144,34 @@ def nll_backward(
     return kept(k.xp, pull[:, None], _is_label(k, labels, classes))
 
 
-def _against_rivals(k: Context, logits: Array, labels: Array) -> Array:
-    """Cross-entropy from the other classes' odds against the label, unless those overflow."""
-    losses = np.empty(len(logits), logits.dtype)
+@kernel
+def against_rivals(
+    k: Context, logits: Array, labels: Array, weight: Array | None, ignore_index: int
+) -> tuple[Array, Callable[[Array], Array]] | None:
+    """The host's short route to `cross_entropy` without smoothing, and its backward pass.
+
+    It takes the other classes' odds against the label, so it needs no row's maximum. Where those
+    are too long it gives None.
+    """
+    counted = labels != ignore_index
+    classes = labels * counted
+    totals = np.empty(len(logits), logits.dtype)
+    kept_odds = np.empty_like(logits) if k.taped else None
 
     def fill(run: slice) -> None:
         rows = logits[run]
-        own = np.arange(len(rows)), labels[run]
-        odds = rows - rows[own][:, None]
+        own = np.arange(len(rows)), classes[run]
+        odds = np.subtract(rows, rows[own][:, None], None if kept_odds is None else kept_odds[run])
         np.exp(odds, out=odds)
-        odds[own] -= 1
-        np.log1p(row_sums(k, odds), out=losses[run])
+        odds[own] -= 1  # which leaves NaN if the label's logit is infinite
+        totals[run] = row_sums(k, odds)
+        odds[own] = -totals[run]
 
     each(k, fill, row_runs(k, *logits.shape))
-    return losses
+    if not totals.max(initial=0) < _LONGEST_ODDS:
+        return None
+    gains = counted if weight is None else weight[classes] * counted
+    return np.log1p(totals) * gains, lambda grad: kept_odds * (grad * gains / (1 + totals))[:, None]
 
 
 @kernel
@@ -168,10 +184,6 @@ def cross_entropy(
     smoothing: float,
 ) -> Array:
     """The loss of each row of (rows, classes) logits."""
-    if k.on_host and not smoothing:
-        losses = _against_rivals(k, logits, labels * (labels != ignore_index))
-        if np.isfinite(losses.sum()):
-            return losses * label_weights(k, labels, weight, ignore_index, logits.dtype)
     logs = log_softmax(k, logits, -1)
     losses = nll(k, logs, labels, weight, ignore_index)
     if not smoothing:

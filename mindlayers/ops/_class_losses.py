@@ -17,6 +17,9 @@ from mindlayers.serialization.fields import Probability
 
 __all__ = ["cross_entropy", "nll_loss"]
 
+# Each row's loss, and a function from their gradients to the rows'.
+_RowLosses = tuple[Array, Callable[[Array], Array]]
+
 
 def _class_axis(x: Shape) -> int:
     return min(1, len(x) - 1)
@@ -61,8 +64,7 @@ def _by_rows(
     weight: Array | None,
     ignore_index: int,
     reduction: str,
-    forward: Callable[[Array, Array], Array],
-    backward: Callable[[Array, Array, Array], Array],
+    run: Callable[[Array, Array], _RowLosses],
 ) -> tuple[Array, Any]:
     """Run kernels that take (rows, classes) and a label for each row, and reduce."""
     xp, axis, flat = k.xp, _class_axis(x.shape), labels.reshape(-1)
@@ -72,8 +74,8 @@ def _by_rows(
         rows = x.swapaxes(0, 1).reshape(x.shape[1], -1).T
     else:
         rows = xp.moveaxis(x, 1, -1).reshape(-1, x.shape[1])
-    losses = widen(forward(rows, flat))
-    divisor = 1
+    losses, backward = run(rows, flat)
+    losses, classes, divisor = widen(losses), rows.shape[1], 1
     if reduction == "mean":
         divisor = kernels.label_weights(k, flat, weight, ignore_index, "float64").sum()
         divisor = divisor + (divisor == 0)
@@ -81,7 +83,7 @@ def _by_rows(
     def gradient(g: Array) -> Array:
         each = xp.empty(labels.shape, losses.dtype)
         each[...] = g / divisor
-        d_rows = backward(each.reshape(-1), rows, flat).reshape(*labels.shape, rows.shape[1])
+        d_rows = backward(each.reshape(-1)).reshape(*labels.shape, classes)
         return d_rows if labels.ndim < 2 else xp.moveaxis(d_rows, -1, 1)
 
     if reduction == "none":
@@ -99,13 +101,12 @@ def _nll_loss(
     ignore_index: int,
     reduction: Reduction,
 ) -> tuple[Array, Any]:
-    def forward(rows: Array, flat: Array) -> Array:
-        return kernels.nll(k, rows, flat, weight, ignore_index)
+    def run(rows: Array, flat: Array) -> _RowLosses:
+        settings = flat, weight, ignore_index
+        losses, classes = kernels.nll(k, rows, *settings), rows.shape[1]
+        return losses, lambda g: kernels.nll_backward(k, g, *settings, classes)
 
-    def backward(g: Array, rows: Array, flat: Array) -> Array:
-        return kernels.nll_backward(k, g, flat, weight, ignore_index, rows.shape[1])
-
-    return _by_rows(k, x, labels, weight, ignore_index, reduction, forward, backward)
+    return _by_rows(k, x, labels, weight, ignore_index, reduction, run)
 
 
 def nll_loss(
@@ -130,15 +131,14 @@ def _cross_entropy(
     reduction: Reduction,
     label_smoothing: Probability,
 ) -> tuple[Array, Any]:
-    def forward(rows: Array, flat: Array) -> Array:
-        return kernels.cross_entropy(k, rows, flat, weight, ignore_index, label_smoothing)
+    def run(rows: Array, flat: Array) -> _RowLosses:
+        given = rows, flat, weight, ignore_index
+        if k.on_host and not label_smoothing and (short := kernels.against_rivals(k, *given)):
+            return short
+        losses = kernels.cross_entropy(k, *given, label_smoothing)
+        return losses, lambda g: kernels.cross_entropy_backward(k, g, *given, label_smoothing)
 
-    def backward(g: Array, rows: Array, flat: Array) -> Array:
-        return kernels.cross_entropy_backward(
-            k, g, rows, flat, weight, ignore_index, label_smoothing
-        )
-
-    return _by_rows(k, x, labels, weight, ignore_index, reduction, forward, backward)
+    return _by_rows(k, x, labels, weight, ignore_index, reduction, run)
 
 
 def _soft_shape(

@@ -209,3 +209,10 @@ def test_cross_entropy_keeps_its_digits_however_sure_the_logits_are(gap):
     np.testing.assert_allclose(losses, np.float32(expected), rtol=1e-5)
     alone = ops.cross_entropy(logits[:1], [0]).item()
     np.testing.assert_allclose(alone, np.float32(expected[0]), rtol=1e-5)
+    compare(
+        ops.cross_entropy,
+        torch.nn.functional.cross_entropy,
+        logits[:2],
+        np.array([0, 1]),
+        dtype="float32",
+    )
