@@ -1,6 +1,6 @@
 """Whole networks on the CPU, against PyTorch and ONNX Runtime, at 1 and 2 threads.
 
-python -m benchmarks.cpu [words that pick rows] [--threads 1] [--rounds 7]
+python -m benchmarks.cpu [words that pick rows] [--threads 1] [--rounds 15]
 """
 
 import argparse
@@ -193,7 +193,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("words", nargs="*")
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=15)
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     ml.use_device("cpu")
