@@ -77,10 +77,21 @@ def network(nodes: int) -> bytes:
 
 def network_rows() -> Iterator[tuple[object, ...]]:
     files = {nodes: network(nodes) for nodes in (500, 5000, 20_000)}
-    times = race({str(n): lambda n=n: from_mindseye(files[n], "new") for n in files}, rounds=3)
+    # A small import is repeated, or it would catch the machine at only one of its speeds.
+    repeats = {nodes: max(1, 5000 // nodes) for nodes in files}
+
+    def load(nodes: int) -> None:
+        for _ in range(repeats[nodes]):
+            from_mindseye(files[nodes], "new")
+
+    times = race({str(nodes): lambda nodes=nodes: load(nodes) for nodes in files}, rounds=3)
     for nodes in files:
-        per_node = times.ratio(str(nodes), "500") * 500 / nodes
-        yield f"{nodes:,}", duration(times.median(str(nodes))), against(per_node, None)
+        per_node = times.ratio(str(nodes), "500") * 5000 / (nodes * repeats[nodes])
+        yield (
+            f"{nodes:,}",
+            duration(times.median(str(nodes)) / repeats[nodes]),
+            against(per_node, None),
+        )
 
 
 def main() -> None:
