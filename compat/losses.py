@@ -153,8 +153,7 @@ def against_rivals(
     It takes the other classes' odds against the label, so it needs no row's maximum. Where those
     are too long it gives None.
     """
-    counted = labels != ignore_index
-    classes = labels * counted
+    classes = labels * (labels != ignore_index)
     totals = np.empty(len(logits), logits.dtype)
     kept_odds = np.empty_like(logits) if k.taped else None
 
@@ -170,7 +169,7 @@ def against_rivals(
     each(k, fill, row_runs(k, *logits.shape))
     if not totals.max(initial=0) < _LONGEST_ODDS:
         return None
-    gains = counted if weight is None else weight[classes] * counted
+    gains = label_weights(k, labels, weight, ignore_index, logits.dtype)
     return np.log1p(totals) * gains, lambda grad: kept_odds * (grad * gains / (1 + totals))[:, None]
 
 

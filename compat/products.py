@@ -29,7 +29,7 @@ def product(a: Array, b: Array, out: Array | None = None) -> Array:
     if available_threads() == 1:
         with limited_blas():
             return np.matmul(a, b, out=out)
-    parts = min(available_threads(), _threads_worth(a, b))
+    parts = _parts(a, b)
     if parts <= 1:
         with single_blas():
             return np.matmul(a, b, out=out)
@@ -40,13 +40,13 @@ def product(a: Array, b: Array, out: Array | None = None) -> Array:
 
 def is_shared(a: Array, b: Array) -> bool:
     """Whether `product` would use threads. If not, `np.matmul` in `single_blas` does the same."""
-    return min(available_threads(), _threads_worth(a, b)) > 1
+    return _parts(a, b) > 1
 
 
 def products(*pairs: tuple[Array, Array]) -> list[Array]:
     """Products of equal cost, side by side, so that each is cut less and threads are woken once."""
     parts, left_over = divmod(available_threads(), len(pairs))
-    if left_over or _threads_worth(*pairs[0]) < parts:
+    if left_over or _parts(*pairs[0]) < parts:
         return [product(a, b) for a, b in pairs]
     jobs = [(a, b, _empty_result(a, b)) for a, b in pairs]
     run_parallel(_multiply, [piece for job in jobs for piece in _pieces(*job, parts)])
@@ -57,10 +57,11 @@ def _stack(a: Array, b: Array) -> tuple[int, ...]:
     return () if a.ndim == b.ndim == 2 else np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
 
 
-def _threads_worth(a: Array, b: Array) -> int:
+def _parts(a: Array, b: Array) -> int:
+    """How many of the available threads the product is worth."""
     (rows, depth), columns = a.shape[-2:], b.shape[-1]
     work: int = max(rows, _LEAST_ROWS) * depth * max(columns, _LEAST_ROWS)
-    return math.prod(_stack(a, b)) * work // WORTH_A_THREAD
+    return min(available_threads(), math.prod(_stack(a, b)) * work // WORTH_A_THREAD)
 
 
 def _empty_result(a: Array, b: Array) -> Array:

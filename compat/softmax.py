@@ -23,10 +23,7 @@ def _along(k: Context, axis: int, fill: Callable[..., None], *arrays: Array) -> 
     shape = arrays[0].shape
     if 0 in shape:
         return k.xp.empty_like(arrays[0])
-    if len(shape) == 2 and axis % 2:
-        result = k.xp.empty_like(arrays[0])
-        views = [result, *arrays]
-    elif axis % len(shape) == len(shape) - 1:
+    if axis % len(shape) == len(shape) - 1 and len(shape) != 2:
         result = k.xp.empty(shape, arrays[0].dtype)
         views = [a.reshape(-1, shape[-1]) for a in (result, *arrays)]
     else:

@@ -119,10 +119,10 @@ def _blas_default() -> int:
 
 @cache
 def _default_threads() -> int:
-    return min(_blas_default(), container_quota("/sys/fs/cgroup") or _blas_default())
+    return min(_blas_default(), container_quota() or _blas_default())
 
 
-def container_quota(root: str) -> int | None:
+def container_quota(root: str = "/sys/fs/cgroup") -> int | None:
     """The cores that a control group allows, of either version, or None without a limit."""
     for names in _QUOTA_FILES:
         try:

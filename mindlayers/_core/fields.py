@@ -29,10 +29,10 @@ from mindlayers._core.parameter import Parameter, as_parameter
 from mindlayers._core.refcount import Counted
 from mindlayers._errors import SettingError
 from mindlayers.init import _PerLayer, fan_in_uniform
+from mindlayers.serialization import limits
 from mindlayers.serialization.fields import FieldType, field_type
 
 REQUIRED: Any = object()
-_MOST_VALUES = 2**48
 
 # A field that a constructor also fills from any array. Type checkers give a field and its argument
 # one type, and in a union with Any they allow any argument, yet still check the field's uses.
@@ -76,7 +76,7 @@ class ParameterRule:
         shape = tuple(shape) if isinstance(shape, tuple | list) else (shape,)
         if not all(isinstance(size, Integral) and int(size) >= 0 for size in shape):
             raise SettingError(f"expected a shape of whole numbers from 0, found {shape!r:.60}")
-        if math.prod(map(int, shape)) > _MOST_VALUES:
+        if math.prod(map(int, shape)) > limits.ELEMENTS:
             raise SettingError(f"expected a shape that some memory could hold, found {shape}")
         if given is None and not draw:
             raise SettingError(f"expected a parameter of shape {shape}, found none")

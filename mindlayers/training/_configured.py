@@ -42,8 +42,9 @@ class Configured(Referenced):
     def __init_subclass__(cls, type: str | None = None) -> None:
         own = declared_fields(cls)
         if not is_built_in(cls):
+            local_names = defining_names()
             for field in own:
-                field.resolve_early(defining_names())
+                field.resolve_early(local_names)
             if type is not None and "." not in type:
                 raise SettingError(
                     f"{cls.__name__}: expected a dotted type such as 'myproject.{cls.__name__}', "

@@ -83,7 +83,7 @@ class _World(Ranks):
         """An even share of the cores that this machine's ranks may use between them."""
         own = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()
         cores = len(set().union(*self._machine.allgather(own))) or os.cpu_count() or 1
-        quota = threads.container_quota("/sys/fs/cgroup") or cores
+        quota = threads.container_quota() or cores
         return int(max(1, min(cores, quota) // self._machine.size))
 
     def together(self, purpose: str, work: Callable[[], T]) -> list[T]:

@@ -205,7 +205,7 @@ def exits_while_the_other_waits_in_mpi():
 def on_four_cores_of_many():
     """As a scheduler gives a job a part of a large machine."""
     os.cpu_count, os.sched_getaffinity = lambda: 64, lambda _: {8, 9, 10, 11}
-    threads.container_quota, threads._default_threads = lambda _: None, lambda: 4
+    threads.container_quota, threads._default_threads = lambda: None, lambda: 4
     seen = []
     note = _At(1, lambda _: seen.append(ml.get_threads()))
     runs.trainer().fit(*runs.data(), callbacks=[note], distributed=True)
