@@ -11,6 +11,7 @@ from mindlayers._backends import host_only
 from mindlayers._core import precision, scope
 from mindlayers._core.call_checks import check_call
 from mindlayers._core.cast import cast
+from mindlayers._core.columns import with_tables_read
 from mindlayers._core.structure import leaves, map_leaves
 from mindlayers._core.symbolic import Node, Spec, Tracer, is_symbolic, spec_of, warn_of_lost_layers
 from mindlayers._core.tensor import Constant, Tensor, as_tensor
@@ -31,7 +32,7 @@ def call(layer: Layer, args: Arguments, kwargs: Keywords) -> Any:
         tracer = scope.tracer.get()
         if tracer is None and _is_one_tensor(args, kwargs) and args[0]._data is not None:
             return enter(layer, args, kwargs)  # the usual call, kept short
-        args, kwargs = as_inputs(args, kwargs)
+        args, kwargs = as_inputs(layer, args, kwargs)
         if tracer is not None and tracer.inline:
             return enter_traced(layer, args, kwargs, tracer)
         if tracer is not None or any(map(is_symbolic, leaves((args, kwargs)))):
@@ -48,8 +49,9 @@ def _is_one_tensor(args: Arguments, kwargs: Keywords) -> bool:
     return len(args) == 1 and not kwargs and isinstance(args[0], Tensor)
 
 
-def as_inputs(args: Arguments, kwargs: Keywords) -> tuple[Arguments, Keywords]:
-    """Arrays and lists of numbers become tensors. Flags, numbers and None stay as they are."""
+def as_inputs(layer: Layer, args: Arguments, kwargs: Keywords) -> tuple[Arguments, Keywords]:
+    """Turn arrays, tables and lists of numbers into tensors. Flags, numbers and None stay."""
+    args, kwargs = with_tables_read(layer, args, kwargs)
     if args and isinstance(args[0], int | float | np.number):
         args = (np.asarray(args[0]), *args[1:])
     return tuple(map(_as_input, args)), {key: _as_input(value) for key, value in kwargs.items()}

@@ -4,22 +4,24 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from mindlayers._core import program as programs
 from mindlayers._core import scope
 from mindlayers._core.cast import cast
+from mindlayers._core.columns import Place
 from mindlayers._core.declared import Declared
 from mindlayers._core.fields import Field
+from mindlayers._core.frozen import frozen
 from mindlayers._core.layer import Layer
 from mindlayers._core.parameter import Parameter
-from mindlayers._core.program import Program, ProgramInput, linearize
+from mindlayers._core.program import Program, ProgramInput, Value, linearize
 from mindlayers._core.structure import leaves
 from mindlayers._core.symbolic import Input, is_symbolic
 from mindlayers._core.tensor import Tensor, as_tensor
 from mindlayers._core.walk import walk
 from mindlayers._dtypes import COMPLEXES, FLOATS, INEXACT, promote
-from mindlayers._errors import InputError, MindLayersError, SettingError
+from mindlayers._errors import InputError, MindLayersError, SettingError, printable
 
 
 class Graph(Layer, type="Graph"):
@@ -35,9 +37,12 @@ class Graph(Layer, type="Graph"):
     ['linear.weight', 'linear.bias']
     """
 
-    # Files store these two. They are no part of the interface: a part is `graph["name"]`.
+    # Files store these fields. They are no part of the interface: a part is `graph["name"]`.
     parts: dict[str, Layer | Parameter]
     program: Any  # a Program
+    # The ways in which a converted graph differs from its original, until the user accepts them.
+    # Each cause says where it shows: only under `Tape(training=True)`, or in every gradient.
+    training_differences: dict[str, Literal["training", "gradients"]] | None = None
 
     _inline = ("parts",)
 
@@ -77,15 +82,52 @@ class Graph(Layer, type="Graph"):
     def _find_members(self) -> dict[str, Any]:
         return dict(self.parts)
 
+    def _positional_inputs(self) -> list[str]:
+        return [declared.name for declared in self.program.inputs]
+
+    def _layers_fed(self, place: Place) -> list[tuple[Layer, Place]]:
+        names = self._positional_inputs()
+        value = Value(names.index(place)) if place in names else Value(place)  # type: ignore[arg-type]
+        return [
+            (step.target, where)
+            for step in self.program.steps
+            if isinstance(step.target, Layer)
+            for where, argument in (*enumerate(step.args), *step.kwargs.items())
+            if type(argument) is Value and argument == value
+        ]
+
+    def _add_training_difference(self, cause: str, shows_in: str) -> None:
+        """Make the graph refuse to train until the user accepts this difference."""
+        differences = {**(self.training_differences or {}), cause: shows_in}
+        self.__dict__["training_differences"] = frozen(differences)
+
+    def _forget_training_differences(self) -> None:
+        self.__dict__["training_differences"] = None
+
+    def _refuse_to_differ(self) -> None:
+        tape = scope.tape.get()
+        causes = [
+            printable(cause)
+            for cause, shows_in in (self.training_differences or {}).items()
+            if tape is not None and (tape.training or shows_in == "gradients")
+        ]
+        if causes:
+            raise SettingError(
+                "this converted model predicts as its original does, but would not train like it: "
+                f"{'; '.join(causes)}. To train it anyway, call model.accept_training_differences()"
+            )
+
     @property
     def inputs(self) -> tuple[Input, ...]:
         """A symbolic tensor like each input, with its name, shape and dtype."""
         return tuple(Input(shape, dtype, name) for name, shape, dtype in self.program.inputs)
 
     def forward(self, /, *inputs: Any, **named: Any) -> Any:
+        if self.training_differences:
+            self._refuse_to_differ()
         if "dying" not in self._cache:
             self._cache["dying"] = programs.last_uses(self.program)
-        given = _in_order([declared.name for declared in self.program.inputs], inputs, named)
+        given = _in_order(self._positional_inputs(), inputs, named)
         tensors = list(map(_as_declared, self.program.inputs, given))
         return programs.run(self.program, tensors, self._cache["dying"])
 

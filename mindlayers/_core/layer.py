@@ -10,6 +10,7 @@ from typing import IO, TYPE_CHECKING, Any, Literal, Self
 
 from mindlayers._backends import host_only
 from mindlayers._core import calling, precision, walk
+from mindlayers._core.columns import Place, positional_names
 from mindlayers._core.compare import first_difference
 from mindlayers._core.declared import Declared
 from mindlayers._core.parameter import Parameter
@@ -97,6 +98,14 @@ class Layer(Declared):
     def _children(self) -> list[Layer]:
         return [part for part in self._members.values() if isinstance(part, Layer)]
 
+    def _positional_inputs(self) -> list[str]:
+        """The names of the inputs that can be given by position."""
+        return positional_names(self.forward)
+
+    def _layers_fed(self, place: Place) -> list[tuple[Layer, Place]]:
+        """The children that are known to get this input unchanged, and where each takes it."""
+        return []
+
     def parameters(self) -> list[Parameter]:
         """Every parameter once, running statistics included."""
         return list(walk.parameters_in(self).values())
@@ -115,6 +124,18 @@ class Layer(Declared):
         for parameter in self.parameters():
             parameter.trainable = True
         return self
+
+    def accept_training_differences(self) -> Self:
+        """Let a converted model train, although it will not train exactly as its original does.
+
+        Until then training is refused with the cause. A saved file remembers the choice.
+        """
+        for part in walk.layers_in(self):
+            part._forget_training_differences()
+        return self
+
+    def _forget_training_differences(self) -> None:
+        """Only a `Graph` has any."""
 
     def set_precision(self, compute: str | None, storage: str | None = None) -> PrecisionReport:
         """Set the precision of this layer and all inside it.

@@ -1,12 +1,17 @@
 """A chain of layers."""
 
+import copy
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from mindlayers._core.columns import Place
 from mindlayers._core.layer import Layer
 from mindlayers._dtypes import Precision
 from mindlayers._errors import SettingError
+
+# The metadata that says how to prepare inputs. A slice that starts at the first layer keeps it.
+_ABOUT_INPUTS = ("columns", "preprocessing")
 
 
 class Sequential(Layer, type="Sequential"):
@@ -43,6 +48,12 @@ class Sequential(Layer, type="Sequential"):
             x = layer(x)
         return x
 
+    def _positional_inputs(self) -> list[str]:
+        return self[0]._positional_inputs() if self._members else []
+
+    def _layers_fed(self, place: Place) -> list[tuple[Layer, Place]]:
+        return [(self[0], place)] if self._members else []
+
     def _find_members(self) -> dict[str, Any]:
         if isinstance(self.layers, dict):
             return dict(self.layers)
@@ -63,7 +74,12 @@ class Sequential(Layer, type="Sequential"):
         self._check_alive()
         keyed = isinstance(self.layers, dict)
         layers = dict(list(self._members.items())[key]) if keyed else self._children()[key]
-        return Sequential._restore({"layers": layers, "precision": self.precision})
+        same_inputs = range(len(self))[key][:1] == range(1)
+        about_inputs = {k: v for k, v in self._metadata.items() if k in _ABOUT_INPUTS}
+        return Sequential._restore(
+            {"layers": layers, "precision": self.precision},
+            copy.deepcopy(about_inputs) if same_inputs else None,
+        )
 
     def __len__(self) -> int:
         return len(self._members)

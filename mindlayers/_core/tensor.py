@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike, NDArray
 from mindlayers._backends import HOST, Backend, current_backend, to_host
 from mindlayers._core import scope
 from mindlayers._core.dims import Shape
+from mindlayers._core.frames import is_table, table_as_array
 from mindlayers._core.operators import Operators
 from mindlayers._core.structure import leaves
 from mindlayers._dtypes import IN_MEMORY, Array, dtype_name, dtype_of
@@ -230,6 +231,8 @@ TensorLike: TypeAlias = Tensor | ArrayLike
 
 def as_array(value: Any) -> Array:
     """A NumPy or CuPy array of numbers in native byte order, without a copy where possible."""
+    if (type(value) is not np.ndarray or value.dtype.names) and is_table(value):
+        value = table_as_array(value)
     if not isinstance(value, np.ndarray):
         if type(value).__module__.partition(".")[0] == "cupy":
             return value

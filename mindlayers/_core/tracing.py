@@ -29,7 +29,7 @@ def trace(
     """
     try:
         layer._check_alive()
-        args, kwargs = map_leaves(_placeholder, calling.as_inputs(args, kwargs or {}))
+        args, kwargs = map_leaves(_placeholder, calling.as_inputs(layer, args, kwargs or {}))
         assert kwargs is not None
         named = [*named_leaves(args), *named_leaves(kwargs)]
         inputs = {name: leaf for name, leaf in named if isinstance(leaf, Tensor)}

@@ -73,7 +73,7 @@ def _schedule_for(
     if len(args) == 1 and not kwargs and type(x := args[0]) is np.ndarray and x.dtype.isnative:
         signature, inputs = (threads, x.shape, x.dtype), [x]  # the usual call, kept short
     else:
-        args, kwargs = calling.as_inputs(args, kwargs)
+        args, kwargs = calling.as_inputs(layer, args, kwargs)
         given = list(leaves((args, kwargs)))
         if not all(isinstance(v, (Tensor, *_PLAIN)) and not is_symbolic(v) for v in given):
             return None, []
@@ -87,4 +87,4 @@ def _schedule_for(
     try:
         return plans.by_signature[signature], inputs
     except KeyError:
-        return plans.add(signature, layer, calling.as_inputs(args, kwargs), threads), inputs
+        return plans.add(signature, layer, calling.as_inputs(layer, args, kwargs), threads), inputs

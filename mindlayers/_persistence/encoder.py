@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from mindlayers._core.dims import Dim
+from mindlayers._core.graph import Graph
 from mindlayers._core.layer import Layer
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.program import Program, Value
@@ -178,6 +179,8 @@ def _declaration(layer: Layer) -> tuple[str, int, dict[str, Any], dict[str, Fiel
         values = {"name": layer.name, "precision": layer.precision, **layer.settings}
         return layer.saved_type, layer.saved_version, values, {}
     cls = type(layer)
+    if isinstance(layer, Graph) and not layer.training_differences:
+        del values["training_differences"]  # so that readers from before this setting can load it
     if cls._type is None:
         raise FormatError(
             "expected its class to have a type name, found none; declare it as "

@@ -38,12 +38,12 @@ class Replay(NamedTuple):
     mismatch: str | None
 
 
-def given_examples(given: Any) -> Examples:
+def given_examples(model: Layer, given: Any) -> Examples:
     """A tuple goes by position and a dict by name. Anything else is the only input."""
     if isinstance(given, Mapping):
-        inputs = calling.as_inputs((), dict(given))
+        inputs = calling.as_inputs(model, (), dict(given))
     else:
-        inputs = calling.as_inputs(given if isinstance(given, tuple) else (given,), {})
+        inputs = calling.as_inputs(model, given if isinstance(given, tuple) else (given,), {})
     return Examples(*map_leaves(lambda x: x.numpy() if isinstance(x, Tensor) else x, inputs))
 
 

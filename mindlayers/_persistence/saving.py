@@ -29,7 +29,8 @@ def save(
     extras: Mapping[str, Any] | None = None,
 ) -> QuantizationReport | None:
     """`Layer.save`. Each of `extras` is a section for `load_with_extra`, which `load` skips."""
-    given = None if examples is None else given_examples(examples)
+    has_examples = examples is not None and isinstance(model, Layer)
+    given = given_examples(model, examples) if has_examples else None  # type: ignore[arg-type]
     encoder = _encoder(model, portable, given)
     content = {"model": encoder.model(model)}
     report = None

@@ -53,7 +53,7 @@ def check_layer(
     require_layer(layer)
     if not inputs and not named:
         _require_no_inputs(layer)
-    given = Inputs.of(inputs, named)
+    given = Inputs.of(layer, inputs, named)
     precisions = [precision_name(name) for name in precisions]
     assert_round_trip(layer, *inputs, **named)
     with failing_on_errors():

@@ -35,8 +35,8 @@ class Inputs:
     kwargs: dict[str, Any]
 
     @staticmethod
-    def of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Inputs":
-        return Inputs(*as_inputs(args, kwargs)).map(Tensor)
+    def of(layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Inputs":
+        return Inputs(*as_inputs(layer, args, kwargs)).map(Tensor)
 
     def map(self, function: Callable[[Tensor], Any]) -> "Inputs":
         def apply(leaf: Any) -> Any:

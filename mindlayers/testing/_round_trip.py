@@ -15,6 +15,7 @@ from typing import IO, Any
 from mindlayers import _persistence
 from mindlayers._backends import current_device, use_device
 from mindlayers._core.compare import first_difference
+from mindlayers._core.graph import Graph
 from mindlayers._core.layer import Layer
 from mindlayers._core.registry import LAYER_TYPES, is_built_in
 from mindlayers._core.tensor import Tensor
@@ -50,7 +51,7 @@ def assert_round_trip(layer: Layer, /, *inputs: Any, **named: Any) -> None:
     require_layer(layer)
     if _IN_NEW_PROCESS in os.environ:
         return  # a module that is imported for its layers calls this at its top level
-    given = Inputs.of(inputs, named) if inputs or named else None
+    given = Inputs.of(layer, inputs, named) if inputs or named else None
     classes = {type(part) for part in layers_in(layer) if not is_built_in(type(part))}
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -106,6 +107,8 @@ def _behaviour(layer: Layer, inputs: Inputs) -> Arrays:
     parameters = layer.named_parameters()
     before = [(p, p._data) for p in parameters.values()]
     seen = inputs.predict(layer)
+    if any(isinstance(part, Graph) and part.training_differences for part in layers_in(layer)):
+        return seen  # such a converted model refuses to train
     try:
         with failing_on_errors():
             tape, _, loss = record(layer, inputs, training=True, keep_statistics=True)

@@ -26,7 +26,7 @@ def signatures(model: Layer, examples: Any, free_all: bool) -> Iterator[Signatur
     first = _leading(model)
     declared = first.inputs if isinstance(first, Graph) else ()
     if examples is not None:
-        yield from _from_examples(model, _given(examples, declared), declared, free_all)
+        yield from _from_examples(model, _given(model, examples, declared), declared, free_all)
     elif declared and all(x._shape is not None for x in declared):
         yield Signature(declared, {}, [str(x.name) for x in declared])
     elif isinstance(first, Graph) and not declared:
@@ -41,13 +41,13 @@ def _leading(model: Layer) -> Layer:
     return model
 
 
-def _given(examples: Any, declared: tuple[Input, ...]) -> Signature:
+def _given(model: Layer, examples: Any, declared: tuple[Input, ...]) -> Signature:
     if isinstance(examples, Mapping):
-        args, kwargs = calling.as_inputs((), dict(examples))
+        args, kwargs = calling.as_inputs(model, (), dict(examples))
     else:
         listed = isinstance(examples, list) and all(hasattr(x, "dtype") for x in examples)
         several = listed or isinstance(examples, tuple)
-        args, kwargs = calling.as_inputs(tuple(examples) if several else (examples,), {})
+        args, kwargs = calling.as_inputs(model, tuple(examples) if several else (examples,), {})
     positional = [leaf for leaf in leaves(args) if isinstance(leaf, Tensor)]
     defaults = [x.name for x in declared] if len(declared) == len(positional) else None
     named = [

@@ -35,7 +35,8 @@ each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 
 
 def prepared(case, precision=None):
-    layer, inputs = case.build(), Inputs.of(case.inputs, {})
+    layer = case.build()
+    inputs = Inputs.of(layer, case.inputs, {})
     if precision is None:
         return layer, inputs
     with warnings.catch_warnings():
