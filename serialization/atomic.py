@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import BinaryIO
 
+from mindlayers.serialization.replacing import check_holds_no_model
+
 if sys.platform != "win32":
     import fcntl
 
@@ -64,6 +66,14 @@ class Draft:
 
 @contextmanager
 def atomic_write(path: str | os.PathLike[str], durable: bool = True) -> Iterator[BinaryIO]:
+    """`replacing`, for every format but our own. It refuses to replace a model or its sidecar."""
+    check_holds_no_model(os.fspath(path))
+    with replacing(path, durable) as file:
+        yield file
+
+
+@contextmanager
+def replacing(path: str | os.PathLike[str], durable: bool) -> Iterator[BinaryIO]:
     """Open a file whose content replaces `path` if the block ends without an exception."""
     is_file = os.path.isfile(path)
     if not os.path.basename(path) or (not is_file and os.path.exists(path)):

@@ -1,6 +1,7 @@
 """The members of a file's top-level object."""
 
 from collections.abc import Container
+from contextlib import suppress
 from typing import Any
 
 from mindlayers._errors import FormatError, MindLayersError
@@ -107,3 +108,11 @@ def tensor_table(records: list[Any]) -> dict[str, TensorRecord]:
                     "with one scale for each index of the first axis"
                 )
     return table
+
+
+def payload_lengths(header: Any) -> dict[str, int]:
+    """Only a guide for the scanner: a fault in the table is reported once all has been parsed."""
+    if type(header) is dict and type(header.get("tensors")) is list:
+        with suppress(FormatError):
+            return {n: r.base64_length for n, r in tensor_table(header["tensors"]).items()}
+    return {}

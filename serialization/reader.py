@@ -16,6 +16,7 @@ from mindlayers.serialization.document import (
     check_format,
     check_model,
     layer_table,
+    payload_lengths,
     tensor_table,
 )
 from mindlayers.serialization.errors import (
@@ -201,14 +202,6 @@ def _typed(record: TensorRecord, buffer: HostArray) -> HostArray:
     return array if len(buffer) > _TINY_BYTES and array.flags.aligned else array.copy()
 
 
-def _payload_lengths(header: Any) -> dict[str, int]:
-    """Only a guide for the scanner: a fault in the table is reported once all has been parsed."""
-    if type(header) is dict and type(header.get("tensors")) is list:
-        with suppress(FormatError):
-            return {n: r.base64_length for n, r in tensor_table(header["tensors"]).items()}
-    return {}
-
-
 @contextmanager
 def open_document(file: File, verify: bool = True, header_only: bool = False) -> Iterator[Document]:
     """With `header_only`, the weights of a sound file are not read, and cannot be asked for."""
@@ -247,7 +240,7 @@ def parse_document(text: str | bytes, verify: bool = True) -> Iterator[Document]
 
 @contextmanager
 def _checked(source: Source, verify: bool, header_only: bool) -> Iterator[Document]:
-    scanner = Scanner(source, _payload_lengths)
+    scanner = Scanner(source, payload_lengths)
     json = scanner.header if header_only else None
     payloads: dict[str, Any] = {}
     # A matching checksum shows that no member of the header comes after the weights.

@@ -40,7 +40,7 @@ class Scanner:
         """Reads up to the weights. `expected_lengths` maps a header to each payload's length."""
         self._source = source
         self._expected_lengths = expected_lengths
-        self._text = bytearray(source.start)
+        self.text = bytearray(source.start)  # all that has been read, less the base64
         self._buffer = b""
         self._position = 0
         self._weights_start = self._read_to_weights()
@@ -50,7 +50,7 @@ class Scanner:
         """The members that come before the weights, or None if they cannot be parsed alone."""
         if self._weights_start is not None:
             with suppress(orjson.JSONDecodeError):
-                return orjson.loads(self._text[: self._weights_start] + b"}}")
+                return orjson.loads(self.text[: self._weights_start] + b"}}")
         return None
 
     @cached_property
@@ -83,22 +83,22 @@ class Scanner:
             if name in payloads:
                 raise FormatError(f"expected the weights of {name!r} once, found them twice")
             payloads[name] = self._payload(name)
-            self._text += b'"'
+            self.text += b'"'
             self._check_text_size()
-        self._text += self._buffer[self._position :]
+        self.text += self._buffer[self._position :]
         while more := self._source.read(_LONG_READ):
-            self._text += more
+            self.text += more
             self._check_text_size()
         try:
-            return orjson.loads(self._text), payloads
+            return orjson.loads(self.text), payloads
         except orjson.JSONDecodeError as error:
             raise self._explain(error) from None
 
     def _check_text_size(self) -> None:
-        limits.check_limit(len(self._text), limits.TEXT_BYTES, "bytes of header and numbers")
+        limits.check_limit(len(self.text), limits.TEXT_BYTES, "bytes of header and numbers")
 
     def _read_to_weights(self) -> int | None:
-        text = self._text
+        text = self.text
         searched = counted = depth = 0
         while True:
             for match in list(_WEIGHTS.finditer(text, max(searched, counted))):
@@ -135,7 +135,7 @@ class Scanner:
             name: str = orjson.loads(match[1])
         except orjson.JSONDecodeError:
             return None
-        self._text += match[0]
+        self.text += match[0]
         self._position = match.end()
         return name
 
@@ -191,7 +191,7 @@ class Scanner:
     def _explain(self, error: orjson.JSONDecodeError) -> FormatError:
         if "memory" in error.msg:
             return FormatError("there is not enough memory to parse it; it may well be sound")
-        text = self._text
+        text = self.text
         try:
             offset = len(text.decode()[: error.pos].encode())
             fault = f"{error.msg} at line {error.lineno}, column {error.colno}"

@@ -10,11 +10,12 @@ import orjson
 
 from mindlayers._errors import FormatError, SettingError
 from mindlayers.serialization import decimals, limits
-from mindlayers.serialization.atomic import Draft, atomic_write, folder_lock
+from mindlayers.serialization.atomic import Draft, folder_lock, replacing
 from mindlayers.serialization.checksums import Hasher, header_checksum
 from mindlayers.serialization.document import CONTENT, ENCODINGS, FORMAT, VERSION
 from mindlayers.serialization.errors import naming_file
 from mindlayers.serialization.field_types import show
+from mindlayers.serialization.replacing import check_only_a_model_is_replaced, held_by
 from mindlayers.serialization.sidecar import remove_unused_sidecars, write_sidecar
 from mindlayers.serialization.sinks import Part, buffered, gzipped, write_parts
 from mindlayers.serialization.sources import File, name_of, path_of
@@ -30,8 +31,12 @@ def write_document(
     weights: str = "base64",
     durable: bool = True,
     compress: bool | None = None,
+    overwrite: bool = False,
 ) -> None:
-    """A path is replaced atomically, and by default compressed if it ends in ".gz"."""
+    """A path is replaced atomically, and by default compressed if it ends in ".gz".
+
+    Without `overwrite`, a file that holds more than an earlier model is refused.
+    """
     path = path_of(target)
     if weights not in ENCODINGS:
         raise SettingError(f"expected weights to be one of {ENCODINGS}, found {show(weights)}")
@@ -43,13 +48,16 @@ def write_document(
             with buffered(target.write) as stream:  # type: ignore[union-attr]
                 _write_inline(stream, header, payloads, weights, ours=False)
             return
+        held = held_by(path)
+        if not overwrite:
+            check_only_a_model_is_replaced(held, content.get("extras", ()))
         compress = path.lower().endswith(".gz") if compress is None else compress
         encoded = sum(p.record.base64_length for p in payloads) if weights == "base64" else 0
         real_path = os.path.realpath(path)
         try:
             # The locks last until the JSON that needs the sidecar is in place.
             with ExitStack() as locks, ExitStack() as stack:
-                file: IO[bytes] = stack.enter_context(atomic_write(path, durable))
+                file: IO[bytes] = stack.enter_context(replacing(path, durable))
                 if compress:
                     file = stack.enter_context(gzipped(file, noisy=encoded > 100 * header.size))
                 if weights == "sidecar":

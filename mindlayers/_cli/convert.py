@@ -8,7 +8,7 @@ import numpy as np
 
 from mindlayers import interop
 from mindlayers._cli._output import say, say_json
-from mindlayers._cli._paths import check_output, files_of
+from mindlayers._cli._paths import check_writable
 from mindlayers._core.layer import Layer
 from mindlayers._core.tensor import Tensor
 from mindlayers._errors import SettingError
@@ -18,7 +18,6 @@ from mindlayers.interop._detect import import_foreign
 from mindlayers.serialization.atomic import atomic_write
 from mindlayers.serialization.document import ENCODINGS
 from mindlayers.serialization.errors import naming_file
-from mindlayers.serialization.reader import open_document
 from mindlayers.serialization.tensors import QUANTIZED
 
 EXAMPLE = "mindlayers convert model.onnx model.json.gz --quantize float16"
@@ -62,8 +61,8 @@ def run(arguments: argparse.Namespace) -> int:
         key=arguments.key,
         max_bytes=arguments.max_bytes,
     )
-    if imported is not None:
-        check_output(target, [source])
+    if imported is not None or suffix in _OTHER_FORMATS:
+        check_writable(target, [source])
     report = None
     if suffix in _OTHER_FORMATS:
         _export(source, imported, target, suffix)
@@ -80,7 +79,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _checked_suffix(arguments: argparse.Namespace) -> str:
     target: str = arguments.target
-    check_output(target)
+    check_writable(target)
     stem, suffix = os.path.splitext(target.lower())
     gzipped = suffix == ".gz" and stem.endswith(_OTHER_FORMATS + _NOT_WRITTEN)
     if gzipped or suffix in _NOT_WRITTEN:
@@ -100,9 +99,6 @@ def _export(source: str, imported: Layer | Tensor | None, target: str, suffix: s
         return
     if isinstance(imported, Tensor):
         raise SettingError(f"{source} holds an array, so expected .json or .npy, found {target}")
-    if imported is None:
-        with open_document(source, verify=False, header_only=True) as document:
-            check_output(target, files_of(document))
     if suffix == ".safetensors":
         interop.save_safetensors(load(source) if imported is None else imported, target)
     elif imported is not None:

@@ -203,6 +203,7 @@ class Layer(Declared):
         portable: bool = False,
         examples: tuple[Any, ...] | None = None,
         durable: bool = True,
+        overwrite: bool = False,
     ) -> Any:
         """Write the model as JSON, atomically.
 
@@ -210,6 +211,9 @@ class Layer(Declared):
         `"float16"`, `"bfloat16"` or `"int8"`, and the result then reports the error. `portable`
         stores custom layers so that they load without their class. `examples` are inputs, stored
         with their outputs. `durable=False` skips fsync.
+
+        An earlier model at `path` is replaced. A save that would lose more, such as a checkpoint's
+        run or the exact weights that are being quantized, is refused without `overwrite=True`.
         """
         from mindlayers import _persistence
 
@@ -221,4 +225,5 @@ class Layer(Declared):
             portable=portable,
             examples=examples,
             durable=durable,
+            overwrite=overwrite,
         )

@@ -26,6 +26,7 @@ def save(
     portable: bool = False,
     examples: Any = None,
     durable: bool = True,
+    overwrite: bool = False,
     extras: Mapping[str, Any] | None = None,
 ) -> QuantizationReport | None:
     """`Layer.save`. Each of `extras` is a section for `load_with_extra`, which `load` skips."""
@@ -48,7 +49,7 @@ def save(
         content["extras"] = {name: encoder.section(name, value) for name, value in extras.items()}
     content["layers"] = encoder.layers()
     payloads += [Payload.of(record, array) for record, array in encoder.tensors[prepared:]]
-    write_document(path, content, payloads, weights, durable)
+    write_document(path, content, payloads, weights, durable, overwrite=overwrite)
     return report
 
 

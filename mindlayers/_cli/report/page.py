@@ -9,7 +9,7 @@ from typing import Any
 
 from mindlayers import __version__
 from mindlayers._cli._output import brief, byte_size
-from mindlayers._cli._paths import check_output, files_of
+from mindlayers._cli._paths import check_output
 from mindlayers._cli.report import changes
 from mindlayers._cli.report.curves import charts, history
 from mindlayers._cli.report.drawing import Drawing
@@ -35,7 +35,7 @@ _HOW_TO_READ = (
 
 
 def check_destination(path: str, *documents: Document) -> None:
-    check_output(path, [file for document in documents for file in files_of(document)])
+    check_output(path, [document.name for document in documents])
     # `diff --html a.json b.json c.json` is an easy slip, and would destroy a model.
     if os.path.splitext(path)[1].lower() not in (".html", ".htm", ""):
         raise SettingError(f"{path}: expected a name for the page, such as report.html")
