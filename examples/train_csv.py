@@ -18,6 +18,27 @@ from mindlayers import layers as L
 CHECKPOINT = Path("table-run.json")
 
 
+def read_table(path: str, columns: list[str] | None) -> tuple[list[str], np.ndarray, list[str]]:
+    """The names of the columns, their numbers, and each row's class."""
+    numbers, labels = [], []
+    with open(path, newline="", encoding="utf-8-sig") as file:
+        reader = csv.reader(file, skipinitialspace=True, strict=True)
+        header = next(reader, [])
+        # The index column that pandas and R write has no name, and is no feature.
+        columns = columns or [name for name in header[:-1] if name]
+        if not columns or any(header[:-1].count(name) != 1 for name in columns):
+            sys.exit(f"{path}: expected each of {columns} once before the class, found {header}")
+        try:
+            for row in filter(any, reader):
+                if len(row) != len(header) or not row[-1].strip():
+                    raise ValueError(f"expected a cell for each of {header}, found {row}")
+                numbers.append([float(row[header.index(name)]) for name in columns])
+                labels.append(row[-1].strip())
+        except (ValueError, csv.Error) as error:
+            sys.exit(f"{path}: after reading line {reader.line_num}: {error}")
+    return columns, np.array(numbers, np.float32), labels
+
+
 def new_trainer(x: np.ndarray, columns: list[str], classes: list[str]) -> ml.training.Trainer:
     ml.seed(0)
     width = x.shape[1]
@@ -40,17 +61,19 @@ def main() -> None:
     parser.add_argument("--epochs", type=int, default=30)
     arguments = parser.parse_args()
 
-    with open(arguments.table, newline="", encoding="utf-8-sig") as file:
-        header, *rows = filter(any, csv.reader(file))
-    x = np.array([row[:-1] for row in rows], np.float32)
-    classes, y = np.unique([row[-1] for row in rows], return_inverse=True)
+    # A resumed run finds its columns by name, in whatever order the file now has them.
+    trainer = ml.training.Trainer.load(CHECKPOINT) if CHECKPOINT.exists() else None
+    known = trainer.model.metadata if trainer else {}
+    columns, x, labels = read_table(arguments.table, known.get("columns"))
+    classes, y = np.unique(labels, return_inverse=True)
     held_out, used = np.split(np.random.default_rng(0).permutation(len(x)), [len(x) // 5])
 
-    if CHECKPOINT.exists():
-        trainer = ml.training.Trainer.load(CHECKPOINT)
-        print(f"Resuming after {len(trainer.history)} epochs")
+    if trainer is None:
+        trainer = new_trainer(x[used], columns, classes.tolist())
+    elif classes.tolist() != known["classes"]:
+        sys.exit(f"{CHECKPOINT} is a run on the classes {known['classes']}; move it to start anew")
     else:
-        trainer = new_trainer(x[used], header[:-1], classes.tolist())
+        print(f"Resuming after {len(trainer.history)} epochs")
     try:
         history = trainer.fit(
             x[used],

@@ -1,21 +1,21 @@
 """`mindlayers predict`: run a model on files, a batch at a time."""
 
 import argparse
+import os
 import sys
-from functools import partial
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
-
-import numpy as np
 
 import mindlayers as ml
 from mindlayers._cli import results
 from mindlayers._cli._paths import check_output
-from mindlayers._cli.samples import Pictures, entry_of, read_inputs
-from mindlayers._cli.tables import TableOptions
-from mindlayers._core.structure import map_leaves, named_leaves
-from mindlayers._core.tracing import trace
-from mindlayers._inference.batching import split_axes, with_batch
+from mindlayers._cli.batches import Batches
+from mindlayers._cli.classes import KINDS, Ranking, kind_of_scores
+from mindlayers._cli.layout import TableOptions
+from mindlayers._cli.picture_files import files_of
+from mindlayers._cli.pictures import Pictures
+from mindlayers._cli.samples import Inputs
+from mindlayers._errors import printable
 
 EXAMPLE = "mindlayers predict model.json samples.csv -o scores.npy"
 
@@ -32,6 +32,20 @@ def _delimiter(text: str) -> str:
     return text if len(text) == 1 else "\t"
 
 
+def _encoding(text: str) -> str:
+    try:
+        same_as_utf8 = "é".encode(text, "replace") == "é".encode()
+    except (LookupError, UnicodeError):
+        raise argparse.ArgumentTypeError(
+            f"expected an encoding such as cp1252 or utf-16, found {text!r}"
+        ) from None
+    return TableOptions.encoding if same_as_utf8 else text
+
+
+def _lines(text: str) -> list[int | str]:
+    return [word if word == "empty" else _positive(word) for word in text.split(",")]
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a model file")
@@ -41,52 +55,79 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-o", "--output", metavar="OUT", help="write .npy, .npz, .json or .csv instead of printing")
     add("--json", action="store_true", help="print JSON")
     add("--top", type=_positive, metavar="N", help="print the N likeliest classes of each sample")
+    add("--scores", choices=KINDS, help="what the model gives, where its last layers do not tell")
     add("--batch-size", type=_positive, default=256, metavar="N", help="samples at a time (256)")
     add(
         "--shape",
         type=lambda text: tuple(map(_positive, text.split(","))),
         help="the shape of one sample, such as 1,8,8, where the model does not tell it",
     )
+    add(
+        "--columns",
+        type=lambda text: tuple(name.strip() for name in text.split(",")),
+        help="the columns of a table to use, by name or number, such as 2,3,age",
+    )
     add = parser.add_argument_group("where a CSV file is ambiguous").add_argument
     add("--delimiter", type=_delimiter, help="the character between cells, or 'tab'")
     add("--decimal", choices=[".", ","], metavar="MARK", help="the decimal mark, . or ,")
     add("--header", action=argparse.BooleanOptionalAction, help="whether a row names the columns")
+    add("--encoding", type=_encoding, default="utf-8", help="such as cp1252 or utf-16 (utf-8)")
     add(
-        "--columns",
-        type=lambda text: tuple(name.strip() for name in text.split(",")),
-        help="names or numbers, such as 2,3,age",
+        "--skip",
+        type=_lines,
+        action="extend",
+        default=[],
+        metavar="LINES",
+        help="lines that are no samples, such as 2,40, or 'empty' for rows of empty cells",
     )
+    add("--no-totals", action="store_true", help="a row that looks like a total is a sample")
 
 
 def run(arguments: argparse.Namespace) -> int:
+    paths = [file for path in arguments.inputs for file in files_of(path)]
     if arguments.output is not None:
-        _check_output(arguments.output, [arguments.model, *arguments.inputs])
+        _check_output(arguments.output, [arguments.model, *paths])
     model = ml.load(arguments.model)
-    table = TableOptions(
-        arguments.delimiter, arguments.decimal, arguments.header, arguments.columns, _columns(model)
-    )
-    args, named = read_inputs(model, arguments.inputs, table, arguments.shape)
-    try:
-        outputs = _in_batches(model, args, named, arguments.batch_size)
-    except ml.InputError as error:
-        files = arguments.inputs[0] + ", ..." * (len(arguments.inputs) > 1)
-        raise ml.InputError(f"{files}: {error}") from None
-    if not outputs:
-        raise ml.FormatError(f"{arguments.model}: expected a model that gives arrays, found none")
-    if arguments.top and not _classifies(outputs):
-        shapes = [y.shape for y in outputs.values()]
-        raise ml.SettingError(f"--top needs one output of shape (samples, classes), found {shapes}")
+    inputs = Inputs(model, _table_options(arguments), arguments.columns, arguments.shape)
+    inputs.read(paths)
+    batches = Batches(model, inputs, arguments.batch_size)
+    outputs = _predict(batches, arguments, inputs.has_table)
+
+    pictures = paths if inputs.args and isinstance(inputs.args[0], Pictures) else None
+    prints = arguments.output is None or arguments.top or arguments.json
+    ranking = None
+    if arguments.top or (prints and pictures and _classifies(outputs, fewest=2)):
+        ranking = _ranking(model, batches, outputs, pictures, arguments.scores)
     if arguments.output is not None:
         results.write(outputs, arguments.output)
-    if arguments.output is None or arguments.top or arguments.json:
-        _print(model, outputs, args[0] if args else None, arguments)
+    if ranking is not None:
+        (ranking.show_json if arguments.json else ranking.show)(arguments.top or 5)
+        return 0
+    if any(map(os.path.isdir, arguments.inputs)):
+        # The results hold only numbers, and the user did not choose the order of the pictures.
+        for row, path in enumerate(paths, 1):
+            _say_aside(f"{row}\t{printable(path)}", to_errors=prints)
+    if prints:
+        results.show(outputs, arguments.json)
     return 0
 
 
-def _columns(model: ml.Layer) -> tuple[str, ...] | None:
-    names = model.metadata.get("columns")
-    listed = isinstance(names, list | tuple) and all(isinstance(name, str) for name in names)
-    return tuple(names) if names and listed else None
+def _say_aside(line: str, to_errors: bool) -> None:
+    stream = sys.stderr if to_errors else sys.stdout
+    encoding = stream.encoding or "utf-8"
+    print(line.encode(encoding, "backslashreplace").decode(encoding), file=stream)
+
+
+def _table_options(arguments: argparse.Namespace) -> TableOptions:
+    return TableOptions(
+        delimiter=arguments.delimiter,
+        decimal=arguments.decimal,
+        header=arguments.header,
+        encoding=arguments.encoding,
+        skip=frozenset(arguments.skip) - {"empty"},
+        skip_empty="empty" in arguments.skip,
+        find_totals=not arguments.no_totals,
+    )
 
 
 def _check_output(path: str, read: list[str]) -> None:
@@ -95,74 +136,45 @@ def _check_output(path: str, read: list[str]) -> None:
         raise ml.SettingError(f"{path}: expected a name that ends in {', '.join(results.SUFFIXES)}")
 
 
-def _in_batches(
-    model: ml.Layer, args: list[Any], named: dict[str, Any], size: int
-) -> results.Outputs:
-    from tqdm import tqdm
-
-    arrays = [*args, *named.values()]
-    count = arrays[0].shape[0] if arrays and arrays[0].shape else 0
-    axes: list[int] | None = None
-    if all(x.shape[:1] == (count,) for x in arrays):
-        if (fixed := _fixed_batch(model)) and count % fixed == 0:
-            size, axes = fixed, []
-        elif count > size:
-            inputs = map_leaves(lambda x: ml.Input(x.shape, x.dtype), (tuple(args), named))
-            axes = split_axes(lambda rows: trace(model, *with_batch(inputs, rows)), count, size)
-    # Samples that may affect one another have to run together.
-    parts = (
-        [slice(i, i + size) for i in range(0, count, size)]
-        if axes is not None and count
-        else [slice(None)]
-    )
-    pieces = []
-    with tqdm(total=count, unit=" samples", disable=not sys.stderr.isatty(), leave=False) as bar:
-        for part in parts:
-            rows, named_rows = map_leaves(partial(_rows, part), (args, named))
-            found = named_leaves(model.predict(*rows, **named_rows))
-            pieces.append({key or "output": y for key, y in found if isinstance(y, np.ndarray)})
-            bar.update(len(range(count)[part]))
-    if len(pieces) == 1:
-        return pieces[0]
-    return {
-        name: np.concatenate(
-            [np.atleast_1d(piece[name]) for piece in pieces], axes[i] if axes else 0
-        )
-        for i, name in enumerate(pieces[0])
-    }
+def _predict(batches: Batches, arguments: argparse.Namespace, has_table: bool) -> results.Outputs:
+    """All outputs. What the options cannot do with them is refused after the first batch."""
+    try:
+        calls = batches.run()
+        first = next(calls)
+        if not first:
+            raise ml.FormatError(
+                f"{arguments.model}: expected a model that gives arrays, found none"
+            )
+        if arguments.output is not None:
+            results.check_fit(first, arguments.output)
+        return batches.join(first, calls)
+    except ml.InputError as error:
+        files = arguments.inputs[0] + ", ..." * (len(arguments.inputs) > 1)
+        hint = "; --columns, --delimiter and --decimal change how a table is read" * has_table
+        raise ml.InputError(f"{files}: {error}{hint}") from None
 
 
-def _rows(part: slice, x: Any) -> Any:
-    return x[part] if x.shape else x
-
-
-def _fixed_batch(model: ml.Layer) -> int | None:
-    """The batch size of a graph that takes only one, as exported models often do."""
-    entry = entry_of(model)
-    shape = (
-        entry.program.inputs[0].shape
-        if isinstance(entry, ml.Graph) and entry.program.inputs
-        else None
-    )
-    return shape[0] if shape and len(shape) > 1 and isinstance(shape[0], int) else None
-
-
-def _classifies(outputs: results.Outputs) -> bool:
+def _classifies(outputs: results.Outputs, fewest: int) -> bool:
+    """Whether there is one output, with at least so many scores for each sample."""
     scores, *others = outputs.values()
-    return not others and scores.ndim == 2 and scores.shape[1] > 1 and scores.dtype.kind == "f"
-
-
-def _print(
-    model: ml.Layer, outputs: results.Outputs, first: Any, arguments: argparse.Namespace
-) -> None:
-    scores = next(iter(outputs.values()))
-    pictures = isinstance(first, Pictures)
-    if not _classifies(outputs) or not (arguments.top or pictures):
-        results.show(outputs, arguments.json)
-        return
-    classes = model.metadata.get("classes")
-    classes = (
-        classes if isinstance(classes, list | tuple) and len(classes) == scores.shape[1] else None
+    return (
+        not others and scores.ndim == 2 and scores.shape[1] >= fewest and scores.dtype.kind == "f"
     )
-    samples = first.paths if pictures else [f"sample {row + 1}" for row in range(len(scores))]
-    results.show_classes(scores, samples, classes, arguments.top or 5, arguments.json)
+
+
+def _ranking(
+    model: ml.Layer,
+    batches: Batches,
+    outputs: results.Outputs,
+    pictures: Sequence[str] | None,
+    kind: str | None,
+) -> Ranking:
+    scores = next(iter(outputs.values()))
+    if not _classifies(outputs, fewest=1) or (pictures and len(scores) != len(pictures)):
+        shapes = [y.shape for y in outputs.values()]
+        raise ml.SettingError(f"--top needs one output of shape (samples, classes), found {shapes}")
+    if kind is None and model.metadata.get("scores") in KINDS:
+        kind = model.metadata["scores"]
+    if kind is None and (traced := batches.trace()) is not None:
+        kind = kind_of_scores(traced)
+    return Ranking(scores, kind, model.metadata.get("classes"), pictures)

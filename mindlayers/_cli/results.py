@@ -1,96 +1,88 @@
-"""Predictions as files, and on the terminal."""
+"""Predictions as files, and on the terminal. Each is written a block of rows at a time."""
 
 import json
+import math
+import sys
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import IO, Any, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
-from mindlayers._cli._output import say, say_json, say_table
+from mindlayers._cli._output import say
+from mindlayers._cli.spool import blocks
 from mindlayers._errors import SettingError
 from mindlayers.serialization.atomic import atomic_write
 from mindlayers.serialization.errors import naming_file
 
-Outputs: TypeAlias = dict[str, NDArray[Any]]
+Outputs: TypeAlias = dict[str, Any]  # arrays or spools
 
 SUFFIXES = ".npy", ".npz", ".json", ".csv"
 
 
-def write(outputs: Outputs, path: str) -> None:
-    suffix = Path(path).suffix.lower()
-    if len(outputs) > 1 and suffix in (".npy", ".csv"):
+def check_fit(outputs: Outputs, path: str) -> None:
+    """Refuse a format that cannot hold these outputs."""
+    if len(outputs) > 1 and Path(path).suffix.lower() in (".npy", ".csv"):
         raise SettingError(
             f"{path}: the model has the outputs {list(outputs)}, so write .npz or .json"
         )
+
+
+def write(outputs: Outputs, path: str) -> None:
+    suffix, first = Path(path).suffix.lower(), next(iter(outputs.values()))
     with naming_file(path, "written"), atomic_write(path) as file:
-        first = next(iter(outputs.values()))
         if suffix == ".npy":
-            np.save(file, first)
+            _write_npy(first, file)
         elif suffix == ".npz":
-            # np.savez would take an output named "file" for its own argument.
             with zipfile.ZipFile(file, "w") as archive:
                 for name, array in outputs.items():
                     with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                        np.save(member, array)
-        elif suffix == ".json":
-            file.write(json.dumps(_as_json(outputs)).encode() + b"\n")
+                        _write_npy(array, member)
         else:
-            file.writelines(f"{line}\n".encode() for line in _csv_lines(first))
+            pieces = _json_text(outputs) if suffix == ".json" else _csv_text(first)
+            file.writelines(piece.encode() for piece in pieces)
 
 
 def show(outputs: Outputs, as_json: bool) -> None:
     if as_json:
-        print(json.dumps(_as_json(outputs)))
+        sys.stdout.writelines(_json_text(outputs))
         return
     for name, array in outputs.items():
         if len(outputs) > 1:
             say(f"# {name}")
-        for line in _csv_lines(array):
-            print(line)
+        sys.stdout.writelines(_csv_text(array))
 
 
-def show_classes(
-    scores: NDArray[Any],
-    samples: Sequence[str],
-    classes: Sequence[object] | None,
-    top: int,
-    as_json: bool,
-) -> None:
-    """The likeliest classes of each sample. Scores are logits, unless they are probabilities."""
-    shares = scores.astype(np.float64)
-    if not ((shares >= 0).all() and np.allclose(shares.sum(axis=1), 1, atol=1e-2)):
-        with np.errstate(invalid="ignore"):
-            shares = np.exp(shares - shares.max(axis=1, keepdims=True))
-            shares /= shares.sum(axis=1, keepdims=True)
-    report = []
-    for sample, row in zip(samples, shares):
-        best = np.argsort(-row, kind="stable")[:top].tolist()
-        names = [str(classes[c]) if classes else None for c in best]
-        if as_json:
-            found = [
-                {"class": c, "name": n, "probability": _plain(row[c])} for c, n in zip(best, names)
-            ]
-            report.append({"input": sample, "top": found})
-        else:
-            say(sample)
-            say_table(
-                [("", f"{row[c]:.1%}", f"class {c}", n or "") for c, n in zip(best, names)], [1]
-            )
-    if as_json:
-        say_json(report)
+def _with_rows(array: Any) -> Any:
+    return array if array.shape else array.reshape(1)
 
 
-def _csv_lines(array: NDArray[Any]) -> list[str]:
-    numbers = array.astype(int) if array.dtype == bool else np.atleast_1d(array)
-    return [",".join(map(str, np.ravel(row))) for row in np.atleast_1d(numbers)]
+def _write_npy(array: Any, file: IO[bytes]) -> None:
+    header = {"descr": array.dtype.str, "fortran_order": False, "shape": array.shape}
+    np.lib.format.write_array_header_1_0(file, header)
+    file.writelines(block.tobytes() for block in blocks(_with_rows(array)))
 
 
-def _as_json(outputs: Outputs) -> Any:
-    plain = {name: _plain(array) for name, array in outputs.items()}
-    return next(iter(plain.values())) if len(plain) == 1 else plain
+def _csv_text(array: Any) -> Iterator[str]:
+    for block in blocks(_with_rows(array)):
+        numbers = block.astype(int) if block.dtype == bool else block
+        rows = numbers.reshape(len(block), math.prod(block.shape[1:])).astype(str).tolist()
+        yield "".join(",".join(row) + "\n" for row in rows)
+
+
+def _json_text(outputs: Outputs) -> Iterator[str]:
+    """One output as its nested lists, or several as an object."""
+    for position, (name, array) in enumerate(outputs.items()):
+        if len(outputs) > 1:
+            yield f"{', ' if position else '{'}{json.dumps(name)}: "
+        if not array.shape:
+            yield json.dumps(_plain(array))
+            continue
+        for number, block in enumerate(blocks(array)):
+            yield (", " if number else "[") + json.dumps(_plain(block))[1:-1]
+        yield "]"
+    yield "}\n" if len(outputs) > 1 else "\n"
 
 
 def _plain(array: Any) -> Any:

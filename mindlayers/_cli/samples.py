@@ -1,55 +1,33 @@
 """A model's inputs from files, in the shapes that it takes."""
 
+import codecs
 import inspect
 import io
-import json
 import math
-import os
-import tokenize
-import zipfile
-import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from mindlayers import Graph, Layer, Sequential, Tensor
-from mindlayers._cli.pictures import Preprocessing
-from mindlayers._cli.tables import TableOptions, read_table
+from mindlayers import Graph, Layer, Sequential
+from mindlayers._cli import arrays
+from mindlayers._cli.choice import Wanted
+from mindlayers._cli.layout import TableOptions
+from mindlayers._cli.picture_files import is_picture
+from mindlayers._cli.pictures import Pictures, Preprocessing
+from mindlayers._cli.spool import blocks, spooled
+from mindlayers._cli.tables import read_table
+from mindlayers._core.columns import Place, expected_columns, refuse_other_order
 from mindlayers._core.dims import Shape, known
-from mindlayers._core.tensor import as_array
+from mindlayers._core.frames import comparable_name
 from mindlayers._errors import FormatError, InputError, SettingError
 from mindlayers.serialization.errors import naming_file
 
-_PICTURE_STARTS = b"\xff\xd8\xff", b"\x89PNG", b"GIF8", b"II*\0", b"MM\0*", b"RIFF"
-_NUMPY_STARTS = b"\x93NUMPY", b"PK\x03\x04", b"PK\x05\x06"
-_PICTURE_SUFFIXES = {".bmp", ".pbm", ".pgm", ".ppm", ".avif", ".jpg", ".jpeg", ".png"}
-# NumPy passes on whatever its header's parser, zipfile or zlib raised.
-_DAMAGED_NUMPY = (
-    *(ValueError, TypeError, EOFError, OverflowError, RuntimeError, SyntaxError),
-    *(tokenize.TokenError, zipfile.BadZipFile, zlib.error),
-)
-
-
-class Pictures:
-    """Files that are read a batch at a time, and stand for one array."""
-
-    dtype = np.dtype("float32")
-
-    def __init__(self, paths: Sequence[str], steps: Preprocessing) -> None:
-        self.paths, self.steps = paths, steps
-        self.shape = (len(paths), *steps.read(paths[0]).shape)
-
-    def __getitem__(self, rows: slice) -> Any:
-        pictures = [self.steps.read(path) for path in self.paths[rows]]
-        for path, picture in zip(self.paths[rows], pictures):
-            if picture.shape != self.shape[1:]:
-                raise InputError(
-                    f"{path}: expected the size of {self.paths[0]}, {self.shape[2:]}, found "
-                    f"{picture.shape[1:]}; say --shape to have pictures resized"
-                )
-        return np.stack(pictures)
+_CHUNK = 1 << 16
 
 
 def entry_of(model: Layer) -> Layer:
@@ -70,43 +48,151 @@ def _declared_shapes(model: Layer) -> dict[str, Shape | None]:
     }
 
 
-def read_inputs(
-    model: Layer, paths: Sequence[str], table: TableOptions, sample: Shape | None
-) -> tuple[list[Any], dict[str, Any]]:
-    """Positional and named inputs. Several files for a model of one input are joined."""
-    declared = _declared_shapes(model)
-    shapes = [("batch", *sample) if sample else shape for shape in declared.values()] or [None]
-    paths = [file for path in paths for file in _files_of(path)]
-    if all(map(_is_picture, paths)):
-        return [Pictures(paths, _preprocessing(model, shapes[0], sample))], {}
-    args: list[Any] = []
-    named: dict[str, Any] = {}
-    for path in paths:
-        shape = shapes[min(len(args), len(shapes) - 1)]
-        with naming_file(path, "read"):
-            found = _read(
-                path, table, _width(shape) or getattr(entry_of(model), "in_features", None)
-            )
-        if not isinstance(found, dict):
-            args.append(_shaped(found, shape))
-        elif all(key.startswith("arr_") for key in found) or len(found) == len(declared) == 1:
-            args.extend(_shaped(x, shapes[min(len(args), len(shapes) - 1)]) for x in found.values())
-        elif repeated := found.keys() & named.keys():
-            raise InputError(f"{path}: expected each input once, found {min(repeated)!r} again")
+class Inputs:
+    """A model's positional and named inputs. Each is an array, or is read by slices of rows."""
+
+    def __init__(
+        self,
+        model: Layer,
+        options: TableOptions,
+        picked: Sequence[str] | None,
+        sample: Shape | None,
+    ) -> None:
+        self.args: list[Any] = []
+        self.named: dict[str, Any] = {}
+        self.has_table = False
+        self._model, self._options, self._picked, self._sample = model, options, picked, sample
+        self._declared = _declared_shapes(model)
+        self._first_names: list[str] | None = None  # of the first table, where tables are joined
+
+    def read(self, paths: Sequence[str]) -> None:
+        """Read the files in order. Several files for a model of one input are joined."""
+        if all(map(is_picture, paths)):
+            steps = _preprocessing(self._model, self._shape(0), self._sample)
+            self.args.append(Pictures(paths, steps))
         else:
-            named |= {key: _shaped(x, declared.get(key)) for key, x in found.items()}
-    for x in args:
-        if sample and x.shape[1:] != sample:
-            raise InputError(f"--shape: expected samples of {sample}, found an array of {x.shape}")
-    if len(declared) == 1 and len(args) == len(paths) > 1:
-        if len({x.shape[1:] for x in args}) > 1 or not all(x.ndim for x in args):
-            raise InputError(
-                f"expected samples of one shape in every file, found {[x.shape for x in args]}"
+            for path in paths:
+                with naming_file(path, "read"), open(path, "rb") as file:
+                    self._read_file(file)
+        if self._picked and not self.has_table:
+            raise SettingError(f"{paths[0]}: --columns needs a table, and this is a plain array")
+        for x in self.args:
+            if self._sample and x.shape[1:] != self._sample:
+                raise InputError(
+                    f"--shape: expected samples of {self._sample}, found an array of {x.shape}"
+                )
+        if len(self._declared) == 1 and len(self.args) == len(paths) > 1:
+            self.args = [_joined(self.args, paths, lone_rows=self._shape(0) is None)]
+
+    def _read_file(self, file: io.BufferedReader) -> None:
+        if is_picture(file.name):
+            raise FormatError("pictures cannot be mixed with other inputs")
+        start, suffix = file.read(_CHUNK), Path(file.name).suffix.lower()
+        opens_json = start.removeprefix(codecs.BOM_UTF8).lstrip().startswith((b"[", b"{"))
+        is_csv = suffix in (".csv", ".tsv")
+        if start.startswith(arrays.NUMPY_STARTS):
+            self._add_content(arrays.load_numpy(file, start))
+        elif suffix == ".json" or (opens_json and not is_csv):
+            self._add_content(arrays.load_json(start + file.read()))
+        elif b"\0" in start and not is_csv and self._options.encoding == TableOptions.encoding:
+            raise FormatError(
+                "expected .npy, .npz, JSON, CSV or a picture, found other binary data; "
+                "if it is text in another encoding than UTF-8, name that with --encoding"
             )
-        args = [
-            np.vstack(args) if args[0].ndim == 1 and shapes[0] is None else np.concatenate(args)
-        ]
-    return args, named
+        else:
+            chunks, place = chain([start], iter(partial(file.read, _CHUNK), b"")), self._next_place
+            self._add_table(place, *read_table(chunks, self._options, self._wanted(place)))
+
+    @property
+    def _next_place(self) -> int:
+        return 0 if len(self._declared) == 1 else len(self.args)
+
+    def _add_content(self, content: Any) -> None:
+        """Add what a JSON or NumPy file holds: one input, or several by name."""
+        if not isinstance(content, Mapping) or self._are_columns(content):
+            self._add_value(self._next_place, content, "")
+            return
+        in_order = all(key.startswith("arr_") for key in content)
+        for key, value in content.items():
+            if key in self.named:
+                raise FormatError(f"expected each input once, found {key!r} again")
+            positional = in_order or len(content) == len(self._declared) == 1
+            self._add_value(self._next_place if positional else key, value, f"[{key!r}]")
+
+    def _are_columns(self, content: Mapping[str, Any]) -> bool:
+        """Whether the keys name the columns of one input, rather than the model's inputs."""
+        wanted = self._wanted(self._next_place)
+        names = set(map(comparable_name, wanted.picked or wanted.names or ()))
+        if not names or all(key.startswith("arr_") for key in content):
+            return False
+        names_a_column = any(comparable_name(key) in names for key in content)
+        names_an_input = any(key in content for key in self._model._positional_inputs())
+        if len(self._declared) > 1:
+            return names_a_column and not self._declared.keys() <= content.keys()
+        if names_an_input and not names_a_column:
+            return False
+        if len(content) > 1:
+            return True
+        # A lone key may hold a whole table under any name, or else it holds one column.
+        [value] = content.values()
+        if arrays.has_named_columns(value):
+            return names_a_column and isinstance(value, dict)
+        return arrays.as_numbers(value, f"{list(content)}").ndim < 2
+
+    def _add_value(self, place: Place, value: Any, where: str) -> None:
+        if arrays.has_named_columns(value):
+            self._add_table(place, *arrays.read_named(value, self._wanted(place), where))
+        else:
+            self._add(place, arrays.as_numbers(value, where))
+
+    def _add_table(self, place: Place, table: Any, names: list[str]) -> None:
+        expected = self._wanted(place).names
+        if expected and len(names) != len(expected):
+            raise FormatError(
+                f"expected the columns {expected!r:.200}, found {len(names)} columns; "
+                "name them in a header, pick them with --columns, or name the file's marks with "
+                "--delimiter and --decimal"
+            )
+        if not expected and not self._picked and all(names):
+            refuse_other_order(self._model, names)
+            self._first_names = names if len(self._declared) == 1 else None
+        self.has_table = True
+        self._add(place, table)
+
+    def _add(self, place: Place, x: Any) -> None:
+        if isinstance(place, str):
+            self.named[place] = _shaped(x, self._shape(place))
+        else:
+            self.args.append(_shaped(x, self._shape(place)))
+
+    def _shape(self, place: Place) -> Shape | None:
+        if isinstance(place, str):
+            return self._declared.get(place)
+        shapes = list(self._declared.values())
+        if self._sample:
+            return ("batch", *self._sample)
+        return shapes[place] if place < len(shapes) else None
+
+    def _wanted(self, place: Place) -> Wanted:
+        names = expected_columns(self._model, place, only_table=len(self._declared) == 1)
+        wanted = Wanted(self._picked, names or self._first_names, _width(self._shape(place)))
+        if wanted.width is None and (listed := wanted.picked or wanted.names):
+            return replace(wanted, width=len(listed))
+        return replace(
+            wanted, width=wanted.width or getattr(entry_of(self._model), "in_features", None)
+        )
+
+
+def _joined(parts: list[Any], paths: Sequence[str], lone_rows: bool) -> Any:
+    """The samples of all files in order. With `lone_rows`, a flat array is one sample."""
+    parts = [x[:][None] if lone_rows and x.ndim == 1 else x for x in parts]
+    for x, path in zip(parts, paths):
+        if not x.ndim or x.shape[1:] != parts[0].shape[1:]:
+            raise InputError(
+                f"{path}: expected samples of one shape in every file, found an array of "
+                f"{x.shape} here and of {parts[0].shape} in {paths[0]}"
+            )
+    return spooled(np.asarray(block) for x in parts for block in blocks(x))
 
 
 def _preprocessing(model: Layer, shape: Shape | None, sample: Shape | None) -> Preprocessing:
@@ -119,32 +205,20 @@ def _preprocessing(model: Layer, shape: Shape | None, sample: Shape | None) -> P
     else:
         channels, size = shape[1], shape[2:] if known(*shape[2:]) else None
     shown = {"channels": 1 if channels == 1 else 3, "size": size}
-    return Preprocessing.from_metadata(model.metadata, shown, shown if sample else {})
+    described = _metadata_on_pictures(model, 0)
+    if any(other["preprocessing"] != described[0]["preprocessing"] for other in described):
+        raise SettingError(
+            "the model's parts prepare pictures in different ways; say which is right in the "
+            'whole model\'s metadata["preprocessing"]'
+        )
+    return Preprocessing.from_metadata([*described, {}][0], shown, shown if sample else {})
 
 
-def _files_of(path: str) -> list[str]:
-    """A folder stands for the pictures in it, at any depth."""
-    if not os.path.isdir(path):
-        return [path]
-    files = (str(file) for file in sorted(Path(path).rglob("[!.]*")) if file.is_file())
-    if pictures := list(filter(_is_picture, files)):
-        return pictures
-    raise FormatError(f"{path}: expected a folder of pictures, found none in it")
-
-
-def _start_of(path: str) -> bytes:
-    """The first bytes of a regular file. A pipe can be read only once, so it gives none."""
-    if not os.path.isfile(path):
-        return b""
-    with naming_file(path, "read"), open(path, "rb") as file:
-        return file.read(8)
-
-
-def _is_picture(path: str) -> bool:
-    return (
-        _start_of(path).startswith(_PICTURE_STARTS)
-        or Path(path).suffix.lower() in _PICTURE_SUFFIXES
-    )
+def _metadata_on_pictures(layer: Layer, place: Place) -> list[dict[str, Any]]:
+    """The metadata that says how to prepare this input: the layer's, or that of those it feeds."""
+    if "preprocessing" in layer.metadata:
+        return [layer.metadata]
+    return [found for fed in layer._layers_fed(place) for found in _metadata_on_pictures(*fed)]
 
 
 def _width(shape: Shape | None) -> int | None:
@@ -154,70 +228,10 @@ def _width(shape: Shape | None) -> int | None:
 def _shaped(x: Any, shape: Shape | None) -> Any:
     """Flat rows take the shape of a sample, and a lone sample gains its batch axis."""
     if shape and x.ndim == 2 and x.shape[1] == _width(shape):
-        return x.reshape(len(x), *shape[1:])
+        return x.reshape((len(x), *shape[1:]))
     if shape and x.ndim == len(shape) - 1:
-        if x.size == (_width(shape) or x.size):
-            return x[None]
+        if _width(shape) in (None, math.prod(x.shape)):
+            return x.reshape((1, *x.shape))
         if shape[1] == 1:  # samples that lack their one channel or column
-            return x[:, None]
+            return x.reshape((len(x), 1, *x.shape[1:]))
     return x
-
-
-def _read(path: str, table: TableOptions, width: int | None) -> Any:
-    """An array, or a dict of them."""
-    if _is_picture(path):
-        raise FormatError("pictures cannot be mixed with other inputs")
-    if _start_of(path).startswith(_NUMPY_STARTS):
-        return _read_numpy(path)
-    data, suffix = Path(path).read_bytes(), Path(path).suffix.lower()
-    if data.startswith(_NUMPY_STARTS):
-        return _read_numpy(io.BytesIO(data))
-    text = data.decode(json.detect_encoding(data), "replace").lstrip()
-    if suffix == ".json" or (suffix not in (".csv", ".tsv") and text.startswith(("[", "{"))):
-        return _read_json(text)
-    if "\0" in text:
-        raise FormatError("expected .npy, .npz, JSON, CSV or a picture, found other binary data")
-    return read_table(data, table, width)
-
-
-def _read_numpy(source: str | io.BytesIO) -> Any:
-    try:
-        found = np.load(source, "r" if isinstance(source, str) else None, allow_pickle=False)
-        if isinstance(found, np.ndarray):
-            return as_array(found)
-        with found:
-            if "[Content_Types].xml" in found or "mimetype" in found:
-                raise FormatError("this is a workbook; save the sheet as CSV")
-            return {name: as_array(found[name]) for name in found}
-    except (FormatError, InputError) as error:
-        raise FormatError(str(error)) from None
-    except _DAMAGED_NUMPY as error:
-        raise FormatError(f"expected arrays of numbers as NumPy saves them: {error}") from None
-
-
-def _read_json(text: str) -> Any:
-    try:
-        value = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise FormatError(f"expected JSON: {error}") from None
-    if isinstance(value, dict) and value.get("format") == "mindlayers":
-        return Tensor.from_json(text).numpy()
-    if isinstance(value, dict):
-        return {name: _json_array(item, f"[{name!r}]") for name, item in value.items()}
-    return _json_array(value, "")
-
-
-def _json_array(value: Any, place: str) -> Any:
-    try:
-        return as_array(value)
-    except InputError as error:
-        problem = str(error)
-    pending = [(place, value)]
-    while pending:
-        place, item = pending.pop()
-        if isinstance(item, list):
-            pending += reversed([(f"{place}[{i}]", part) for i, part in enumerate(item)])
-        elif not isinstance(item, int | float) or (isinstance(item, int) and abs(item) >= 2**63):
-            problem = f"expected a number at {place or 'the top'}, found {json.dumps(item):.40}"
-            break
-    raise FormatError(problem)

@@ -1,215 +1,227 @@
-"""A table of numbers from CSV, as spreadsheets save it."""
+"""Reads the numbers of a CSV file, a block of lines at a time."""
 
-import csv
-import io
-import json
 import re
-from collections import defaultdict
-from dataclasses import dataclass
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from mindlayers._cli import cells
+from mindlayers._cli.cells import BOOLEANS, Row, read_lines, read_rows
+from mindlayers._cli.choice import Wanted
+from mindlayers._cli.layout import Layout, TableOptions, find_layout, is_note
+from mindlayers._cli.spool import BLOCK, Spool, spooled
+from mindlayers._cli.totals import Totals
 from mindlayers._errors import FormatError
 
-_DELIMITERS = ",;\t| "
-_SPACES = str.maketrans(
-    {"\N{MINUS SIGN}": "-", "\N{NO-BREAK SPACE}": " ", "\N{NARROW NO-BREAK SPACE}": " "}
-)
-_COULD_BE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
-# What stands in a row of data and is no number: a gap, an error, a truth, a share or a price.
-_STANDS_FOR_NUMBER = re.compile(
-    r"n/?a|null|none|true|false|\?|#[A-Z/0]+[!?]?|[-+$€£ ]*[\d.,]+ ?[%$€£]?", re.I
-)
+_HEAD_LINES = 200
+_HEAD_CHARACTERS = 100_000  # a head that holds this much ends early, but not before 20 lines
 
 
-def _number_pattern(point: str, grouping: str) -> re.Pattern[str]:
-    whole = rf"(?:[1-9]\d{{0,2}}(?:[{grouping}]\d{{3}})+|\d+)"
-    return re.compile(
-        rf"[+-]?(?:(?:{whole}(?:[{point}]\d*)?|[{point}]\d+)(?:e[+-]?\d+)?|nan|inf(?:inity)?)",
-        re.I | re.A,
-    )
+class _Block(NamedTuple):
+    """Samples, with the number and the text of the line of each."""
+
+    values: NDArray[Any]
+    lines: Sequence[int]
+    texts: list[str]
 
 
-_GROUPING = {".": ", '", ",": ". '"}
-_NUMBERS = {point: _number_pattern(point, grouping) for point, grouping in _GROUPING.items()}
+def read_table(
+    chunks: Iterable[bytes], options: TableOptions, wanted: Wanted
+) -> tuple[Spool, list[str]]:
+    """The file's samples, and the names of their columns. Whole numbers alone give int64."""
+    lines: Iterator[str] = chain.from_iterable(read_lines(chunks, options.encoding))
+    if options.skip:
+        lines = ("#" if n in options.skip else text for n, text in enumerate(lines, 1))
+    head = list(islice(lines, 20))
+    while len(head) < _HEAD_LINES and sum(map(len, head)) < _HEAD_CHARACTERS:
+        head += (more := list(islice(lines, 20)))
+        if not more:
+            break
+    layout = find_layout(head, options, wanted)
+    reader = _Reader(layout, options, head[layout.start - 1 :])
+    samples = spooled(reader.read(chain(head[layout.start - 1 :], lines)))
+    return samples, [layout.names[c] for c in layout.columns]
 
 
-@dataclass(frozen=True)
-class TableOptions:
-    """What the user says where a file is ambiguous."""
+class _Reader:
+    """Reads a block with numpy.loadtxt if it is plain, and otherwise cell by cell."""
 
-    delimiter: str | None = None
-    decimal: str | None = None
-    header: bool | None = None
-    columns: tuple[str, ...] | None = None
-    trained_on: tuple[str, ...] | None = None  # stands for `columns` where there is a header
+    def __init__(self, layout: Layout, options: TableOptions, head: list[str]) -> None:
+        self.layout, self.options = layout, options
+        self.width = len(layout.names)
+        self.line = layout.start  # the next line to be read
+        self.whole = True  # whether all numbers so far were whole
+        self.count = 0
+        self.gap: int | None = None  # an empty row, which is an error if a sample follows
+        self.mark = options.decimal  # None until a cell settles it
+        rows = read_rows(head, layout.delimiter, self.line, False)
+        samples = [row for row in rows if len(row.cells) == self.width and not row.is_comment]
+        self._look_for_mark(samples)
+        self.booleans: dict[int | str, Any] = {
+            c: BOOLEANS.__getitem__
+            for c in layout.columns
+            if samples and samples[0].cells[c] in BOOLEANS
+        }
 
+    def read(self, lines: Iterator[str]) -> Iterator[NDArray[Any]]:
+        totals = Totals(has_labels=len({*self.layout.columns, *self.layout.padding}) < self.width)
+        while texts := list(islice(lines, max(min(BLOCK // self.width, 4096), 1))):
+            block = self._read_plain(texts) or self._read_carefully(texts, lines)
+            if block is not None:
+                if self.options.find_totals:
+                    totals.see(*block)
+                self.count += len(block.values)
+                yield block.values
+        if not self.count:
+            below = f" below line {self.layout.start - 1}" * (self.layout.start > 1)
+            raise FormatError(f"expected rows of numbers{below}, found none")
+        totals.finish()
 
-class _Row(NamedTuple):
-    line: int
-    cells: list[str]
+    def _read_plain(self, texts: list[str]) -> _Block | None:
+        """The block, if each line is blank or is one row of plainly written numbers."""
+        delimiter, after = self.layout.delimiter, self.line + len(texts)
+        lines: Sequence[int] = range(self.line, after)
+        if self.width > 1 and "" in texts:
+            lines, texts = [n for n, t in zip(lines, texts) if t], list(filter(None, texts))
+        text = "\n".join(texts)
+        if self.gap or not texts or self.mark == delimiter:
+            return None
+        if '"' in text:  # loadtxt lets a quote inside a cell pass, and one that is not closed
+            inner = "[^\n" + re.escape(delimiter) + "]"
+            if texts[-1].count('"') % 2 or re.search(f'"(?<={inner}"){inner}', text):
+                return None
+        plain = text.replace(".", "?").replace(",", ".").split("\n") if self.mark == "," else texts
+        values = self._load(plain, np.int64) if self.whole else None
+        if values is None and (self.mark or delimiter != ";"):
+            values = self._load(plain, np.float64)
+        if values is None or len(values) != len(texts):
+            return None
+        self.line, self.whole = after, values.dtype.kind == "i"
+        return _Block(values, lines, texts)
 
+    def _load(self, texts: list[str], dtype: type) -> NDArray[Any] | None:
+        layout = self.layout
+        used = set(layout.columns)
+        # With a field for every cell, loadtxt checks the length of each row. `usecols` would not.
+        fields = [(str(c), dtype if c in used else "U1") for c in range(self.width)]
+        try:
+            with warnings.catch_warnings(action="error"):  # older NumPy only warns of int("1.5")
+                found = np.loadtxt(
+                    texts,
+                    dtype if len(used) == self.width else fields,
+                    comments=None,
+                    delimiter=None if layout.delimiter == " " else layout.delimiter,
+                    converters=self.booleans or None,
+                    ndmin=2,
+                    quotechar='"',
+                )
+        except (ValueError, Warning):
+            return None
+        if len(used) == self.width:
+            return np.take(found, layout.columns, 1) if found.shape[1] == self.width else None
+        if any((found[str(c)] != "").any() for c in layout.padding):
+            return None
+        return np.concatenate([found[str(c)] for c in layout.columns], axis=1)
 
-def read_table(data: bytes, options: TableOptions, width: int | None = None) -> NDArray[Any]:
-    """The numbers, a sample to a row. `width` is how many columns the model takes, if known."""
-    text = data.decode(json.detect_encoding(data), "replace").translate(_SPACES)
-    delimiter = options.delimiter or _find_delimiter(text, width)
-    rows = _rows(text, delimiter)
-    names, rows = _split_header(rows, options.header)
-    columns = _choose_columns(
-        names, rows, options.columns or (options.trained_on if names else None)
-    )
-    cells = [
-        (row.line, c, row.cells[c] if c < len(row.cells) else "") for row in rows for c in columns
-    ]
-    point = options.decimal or _find_point([(line, cell) for line, _, cell in cells], delimiter)
-    plain = str.maketrans(point, ".", _GROUPING[point])
-    values = []
-    for line, column, cell in cells:
-        if not _NUMBERS[point].fullmatch(cell):
-            name = f" ({names[column]!r})" if column < len(names) and names[column] else ""
-            hint = "" if options.columns or not cell else "; --columns picks the columns to use"
-            if not names and line == rows[0].line and options.header is None:
-                hint += "; say --header if this line names the columns"
-            found = f"{cell!r:.40}" if cell else "nothing"
+    def _read_carefully(self, texts: list[str], more: Iterator[str]) -> _Block | None:
+        """The block's samples, if it has any. A quoted cell may go on into `more`."""
+        rows, after = [], self.line + len(texts)
+        for row in read_rows(chain(texts, more), self.layout.delimiter, self.line, True):
+            if self._is_sample(row):
+                rows.append(row)
+            self.line = row.line + row.text.count("\n") + 1
+            if self.line >= after:
+                break
+        if not rows:
+            return None
+        self._look_for_mark(rows)
+        numbers = [self._number(row, c) for row in rows for c in self.layout.columns]
+        try:
+            values = np.array(numbers, np.int64 if self.whole else np.float64)
+        except (ValueError, OverflowError):
+            values, self.whole = np.array(numbers, np.float64), False
+        lines, texts = [row.line for row in rows], [row.text for row in rows]
+        return _Block(values.reshape(len(rows), -1), lines, texts)
+
+    def _is_sample(self, row: Row) -> bool:
+        """False for a comment or an empty row. Raises if a cell may be out of its place."""
+        layout, found = self.layout, row.cells
+        if not any(found):
+            # pandas writes a sample that lacks all its values as ",,", or as "" in one column.
+            if len(found) == self.width and not self.options.skip_empty:
+                self.gap = self.gap or row.line
+            if not (self.gap and row.text == '""'):
+                return False
+        elif is_note(row, self.width, 0 in layout.columns):
+            return False
+        if self.gap:
             raise FormatError(
-                f"line {line}, column {column + 1}{name}: expected a number, found {found}{hint}"
+                f"line {self.gap} could be a sample without values or an empty row; fill it in, "
+                "or say --skip empty"
             )
-        values.append(cell.translate(plain))
-    whole = all(len(value) < 19 and value.lstrip("+-").isdecimal() for value in values)
-    return np.array(values, np.int64 if whole else np.float64).reshape(len(rows), len(columns))
+        end = max(layout.columns) + 1
+        # Separators at the end of a row shift nothing if the last column holds a number.
+        trailing = len(found) >= end and not any(found[end:]) and not any(layout.names[end:])
+        if len(found) != self.width and not trailing:
+            raise FormatError(
+                f"line {row.line}: expected {self.width} cell(s), found {len(found)} in "
+                f"{row.text!r:.60}; correct the line, say --skip {row.line} if it is no sample, "
+                "or name the file's marks with --delimiter and --decimal"
+            )
+        for c in layout.padding:
+            if c < len(found) and found[c]:
+                raise FormatError(
+                    f"line {row.line}, column {c + 1}: expected nothing, as in the first rows, "
+                    f"found {found[c]!r:.40}; correct the line, or pick columns with --columns"
+                )
+        if "\n" in row.text and all(map(self._could_be_sample, row.text.split("\n"))):
+            raise FormatError(
+                f"line {row.line}: a quote opens a cell that swallows the samples below it; "
+                "close or remove the quote"
+            )
+        return True
 
-
-def _is_number(cell: str) -> bool:
-    return any(pattern.fullmatch(cell) for pattern in _NUMBERS.values())
-
-
-def _rows(text: str, delimiter: str) -> list[_Row]:
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
-    try:
-        rows = [
-            _Row(reader.line_num, [cell.strip(" \t\x1a") for cell in cells]) for cells in reader
-        ]
-    except csv.Error as error:
-        raise FormatError(f"line {reader.line_num}: {error}") from None
-    # "# note" is a comment, but "#DIV/0!" is a cell.
-    return [row for row in rows if any(row.cells) and row.cells[0].split(" ")[0] != "#"]
-
-
-def _find_delimiter(text: str, width: int | None) -> str:
-    """The one under which the most text is numbers. "1,5" is one number only if one is wanted."""
-    if declared := re.match(r'"?sep=(.)', text):
-        return declared[1]
-    sample = "\n".join(text.splitlines()[:200])
-
-    def merit(delimiter: str) -> tuple[float, bool]:
-        rows = [[cell for cell in row.cells if cell] for row in _rows(sample, delimiter)]
-        digits = sum(
-            sum(map(str.isdigit, cell)) for row in rows for cell in row if _is_number(cell)
+    def _could_be_sample(self, text: str) -> bool:
+        found = next(read_rows([text.replace('"', "'")], self.layout.delimiter, 0, False)).cells
+        return not text or (
+            len(found) == self.width and all(cells.is_number(found[c]) for c in self.layout.columns)
         )
-        return digits, bool(rows) and len(rows[-1]) == width
 
-    return max(_DELIMITERS, key=merit)
+    def _look_for_mark(self, rows: list[Row]) -> None:
+        """Settle the decimal mark by the first cell that only one of the two marks explains."""
+        if self.mark:
+            return
+        committed = not self.whole  # to the point, by reading 1.234 as a fraction
+        for cell in (row.cells[c] for row in rows for c in self.layout.columns):
+            fitting = cells.marks_that_fit(cell)
+            if len(fitting) == 1 and not (committed and fitting == [","]):
+                self.mark = fitting[0]
+                return
+            committed = committed or ("." in cell and self.layout.delimiter != ";")
 
-
-def _split_header(rows: list[_Row], header: bool | None) -> tuple[list[str], list[_Row]]:
-    """The columns' names, if any, and the rows of data. Titles above the header are dropped."""
-    filled = [sum(map(bool, row.cells)) for row in rows]
-    numbers = [sum(map(_is_number, row.cells)) for row in rows]
-    if not any(numbers):
-        raise FormatError("expected rows of numbers, found none")
-    usual = sorted(filled)[len(filled) // 2]
-    # A title may hold a year, but is narrower than the table.
-    first = next(i for i, n in enumerate(numbers) if n and (n == filled[i] or filled[i] >= usual))
-    first = _first_flawed_row(rows[:first], usual)
-    counts_up = [cell for cell in rows[first].cells if cell] == list(map(str, range(filled[first])))
-    fractions = any(re.search("[.,]", cell) for row in rows[first + 1 :] for cell in row.cells)
-    if header is None and first == 0 and counts_up and filled[0] > 1 and fractions:
-        if rows[0].cells[0]:
+    def _number(self, row: Row, column: int) -> str:
+        cell = row.cells[column]
+        number = cells.plain_number(cell, self.mark or ".")
+        # Until a cell settles the mark, 1,234 is doubtful. So is 1.234 between semicolons.
+        doubtful = not self.mark and ("," in cell or ("." in cell and self.layout.delimiter == ";"))
+        if number is not None and not doubtful:
+            return number
+        name = self.layout.names[column]
+        place = f"line {row.line}, column {column + 1}" + f" ({name!r:.40})" * bool(name)
+        if fitting := cells.marks_that_fit(cell):
+            both = len(fitting) == 2
+            problem = "could be a fraction or thousands" if both else "has another decimal mark"
             raise FormatError(
-                f"line {rows[0].line} could be column numbers or data; say --header or --no-header"
+                f"{place}: {cell} {problem}{' than the numbers above' * (not both)}; "
+                "say --decimal . or --decimal , and write all numbers in that way"
             )
-        header = True
-    if header and (first == 0 or filled[first - 1] < usual - 1):
-        first += 1
-    if first == len(rows):
-        raise FormatError("expected rows of numbers below the header, found none")
-    if header is False:
-        return [], rows[next(i for i, count in enumerate(filled) if count >= usual or i == first) :]
-    # A lone cell above a wider table is a title.
-    titled = first == 0 or filled[first - 1] == 1 < usual - 1
-    return [] if titled else rows[first - 1].cells, rows[first:]
-
-
-def _first_flawed_row(above: list[_Row], usual: int) -> int:
-    """Where the data starts, so that a sample with gaps is never dropped as a title or header."""
-    below_header = False
-    for index, row in enumerate(above):
-        cells = [cell for cell in row.cells if cell]
-        values = [_is_number(cell) or _STANDS_FOR_NUMBER.fullmatch(cell) for cell in cells]
-        # A title such as "Made on,2024" is followed by the header, and a sample is not.
-        if all(values) or (below_header and any(values) and index == len(above) - 1):
-            return index
-        below_header = below_header or (len(cells) >= usual > 1 and not any(values))
-    return len(above)
-
-
-def _choose_columns(
-    names: list[str], rows: list[_Row], wanted: tuple[str, ...] | None
-) -> list[int]:
-    widest = max(len(row.cells) for row in rows)
-    if wanted is not None:
-        return _named_columns(names, widest, wanted)
-    used = [c for c in range(widest) if any(c < len(row.cells) and row.cells[c] for row in rows)]
-    if empty := [name for name in names[:widest] if name and names.index(name) not in used]:
-        raise FormatError(f"column {empty[0]!r} is empty; --columns picks the columns to use")
-    # pandas and R write row numbers in a first column that has no name.
-    numbered = [row.cells[0] for row in rows] in (
-        [str(start + i) for i in range(len(rows))] for start in (0, 1)
-    )
-    return used[1:] if numbered and len(used) > 1 and names[:1] == [""] else used
-
-
-def _named_columns(names: list[str], widest: int, wanted: tuple[str, ...]) -> list[int]:
-    """By exact name, else whatever its case and spacing, else by number."""
-
-    def loose(name: str) -> str:
-        return " ".join(name.casefold().split())
-
-    exact, alike = defaultdict(list), defaultdict(list)
-    for column, name in enumerate(names):
-        exact[name].append(column)
-        alike[loose(name)].append(column)
-    numbered = {str(column + 1): [column] for column in range(widest)}
-    columns = []
-    for name in wanted:
-        found = exact.get(name) or alike.get(loose(name)) or numbered.get(name)
-        if not found:
-            choices = f"1 to {widest}" + (f" or {names}" if names else "")
-            raise FormatError(f"it has no column {name!r}; --columns picks from {choices}")
-        if len(found) > 1:
-            raise FormatError(
-                f"{name!r} could be column {found[0] + 1} or {found[1] + 1}; "
-                "--columns picks them by number"
-            )
-        columns += found
-    return columns
-
-
-def _find_point(cells: list[tuple[int, str]], delimiter: str) -> str:
-    """The decimal mark, from the first cell that only one of the two marks can explain."""
-    doubtful = None
-    for line, cell in cells:
-        if _COULD_BE_THOUSANDS.fullmatch(cell):
-            if "," in cell or delimiter == ";":
-                doubtful = doubtful or (line, cell)
-        elif len(fits := [p for p, pattern in _NUMBERS.items() if pattern.fullmatch(cell)]) == 1:
-            return fits[0]
-    if doubtful is not None:
-        line, cell = doubtful
-        raise FormatError(
-            f"line {line}: {cell} could be a fraction or thousands; say --decimal . or --decimal ,"
-        )
-    return "."
+        remedies = ["correct it", f"say --skip {row.line} if the line is no sample"]
+        if row.line == self.layout.start and not any(self.layout.names):
+            remedies.append("say --header if it names the columns")
+        remedies.append("or pick other columns with --columns")
+        found = f"{cell!r:.40}" if cell else "nothing"
+        raise FormatError(f"{place}: expected a number, found {found}; {', '.join(remedies)}")

@@ -11,81 +11,8 @@ from PIL import Image
 import mindlayers as ml
 from mindlayers import layers as L
 from mindlayers import ops
-from mindlayers._cli.main import main
-from mindlayers._cli.pictures import Preprocessing
-from mindlayers._cli.tables import TableOptions, read_table
 from tests.cases import floats
-
-TABLE = [[1.5, -2, 1300], [0.25, 4, 6]]
-
-
-@pytest.fixture(autouse=True)
-def _in_a_new_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
-def saved(model):
-    model.save("model.json", durable=False)
-    return model
-
-
-def predict(*words):
-    return main(["predict", "model.json", *words])
-
-
-@pytest.mark.parametrize(
-    "data",
-    [
-        b"1.5,-2,1300\n0.25,4,6",
-        b"\xef\xbb\xbfa,b,c\r\n1.5,-2,1300\r\n\r\n0.25,4,6\r\n,,\r\n",
-        b"Report 2024,,\nMade on,2024\n\na,b,c\n1.5,-2,1300\n0.25,4,6\n",
-        b"L\xe4nge;b;c\n1,5;-2;1.300\n0,25;4;6\n",
-        b"sep=;\n1,5;-2;1 300\n0,25;4;6\n",
-        b'"1.5","-2","1,300"\n"0.25","4","6"\n',
-        b",0,1,2\n0,1.5,-2,1300\n1,0.25,4,6\n",
-        b"a, b, c,\r1.5, -2, 1300,\r.25, 4, 6,\r",
-        b"# saved by numpy\n1.5e+00 -2e0  1.3e3\n2.5e-01 4 6\n",
-        "a\tb\tc\n1.5\t\N{MINUS SIGN}2\t1300\n0.25\t4\t6\n".encode("utf-16"),
-    ],
-)
-def test_a_table_as_people_save_it(data):
-    assert read_table(data, TableOptions()).tolist() == TABLE
-
-
-@pytest.mark.parametrize(
-    ("data", "message", "options", "expected"),
-    [
-        (
-            b"1.234;5\n",
-            "line 1: 1.234 could be a fraction or thousands",
-            {"decimal": ","},
-            [[1234, 5]],
-        ),
-        (b"0,1\n2.5,3\n", "line 1 could be column numbers or data", {"header": True}, [[2.5, 3]]),
-        (b"0,1\n2.5,3\n", "--no-header", {"header": False}, [[0, 1], [2.5, 3]]),
-        (b"id,x\nab,1\n", r"line 2, column 1 \('id'\).*'ab'", {"columns": ("x",)}, [[1]]),
-        (b"1,2\n#N/A,3\n", "line 2, column 1.*#N/A", {"columns": ("2",)}, [[2], [3]]),
-        (b"a,b,c\n1,,3\n", "column 'b' is empty", {"columns": ("a", "c")}, [[1, 3]]),
-        (b"1,2,x\n4,5,6\n", "line 1, column 3", {"columns": ("2", "1")}, [[2, 1], [5, 4]]),
-        (
-            b"1,2\n3,\n",
-            "line 2, column 2: expected a number, found nothing",
-            {"columns": ("1",)},
-            [[1], [3]],
-        ),
-    ],
-)
-def test_what_is_ambiguous_or_wrong_is_said_and_an_option_settles_it(
-    data, message, options, expected
-):
-    with pytest.raises(ml.FormatError, match=message):
-        read_table(data, TableOptions())
-    assert read_table(data, TableOptions(**options)).tolist() == expected
-
-
-def test_the_model_tells_one_column_of_decimal_commas_from_two_columns():
-    assert read_table(b"1,5\n2,25\n", TableOptions(), width=1).tolist() == [[1.5], [2.25]]
-    assert read_table(b"1,5\n2,25\n", TableOptions(), width=2).tolist() == [[1, 5], [2, 25]]
+from tests.cli.predicting import answer, in_a_new_folder, predict, saved  # noqa: F401
 
 
 @pytest.mark.parametrize("source", ["x.npy", "x.npz", "x.json", "x.csv", "tensor.json"])
@@ -151,18 +78,6 @@ def test_pictures_are_classified_by_the_metadata(capsys):
     ]
 
 
-def test_rotation_grey_alpha_and_depth_are_honoured():
-    pixels = np.uint8([[0, 51, 102], [153, 204, 255]])
-    upright = np.stack([pixels / 255] * 3)
-    turned, exif = Image.fromarray(np.rot90(pixels)), Image.Exif()
-    exif[0x0112] = 6
-    turned.save("turned.png", exif=exif)
-    Image.fromarray(pixels.astype(np.uint16) * 257).save("deep.png")
-    Image.fromarray(np.dstack([np.zeros_like(pixels), 255 - pixels])).save("alpha.png")
-    for name in "turned.png", "deep.png", "alpha.png":
-        np.testing.assert_allclose(Preprocessing().read(name), upright, atol=1e-6)
-
-
 @pytest.mark.parametrize(
     ("name", "data", "message"),
     [
@@ -171,7 +86,7 @@ def test_rotation_grey_alpha_and_depth_are_honoured():
         ("x.json", b"[[1, 2, 3], [4]]", "x.json: expected an array of numbers"),
         ("x.json", b"[1, 2,", "x.json: expected JSON"),
         ("x.json", b"[[1, 2, 3], [4, null, 6]]", "x.json: expected a number at [1][1], found null"),
-        ("x.json", b'{"x": [{"a": 1}]}', "expected a number at ['x'][0], found {"),
+        ("x.json", b'{"x": [1, {"a": 1}]}', "expected a number at ['x'][1], found {"),
         ("x.json", b'{"a": [1], "b": [2]}', "expected the inputs (x)"),
         ("x.npy", b"\x93NUMPY\x01\x00", "x.npy: expected arrays of numbers"),
         ("x.npz", b"PK\x03\x04", "x.npz: expected arrays of numbers"),
@@ -196,28 +111,66 @@ def test_a_pickled_array_is_never_opened(capsys):
     assert predict("x.npy") == 2 and "Python objects" in capsys.readouterr().err
 
 
-def test_the_model_is_not_overwritten(tmp_path):
+def test_arrays_saved_one_after_another_are_not_cut_to_the_first():
+    saved(L.Linear(3, 2))
+    with open("x.npy", "wb") as file:
+        np.save(file, floats(2, 3))
+        np.save(file, floats(2, 3))
+    assert "x.npy: expected one array" in answer("x.npy")
+
+
+@pytest.mark.parametrize("target", ["model.json", "x.npy", "other.json", "run.json", "link.csv"])
+def test_the_output_replaces_no_model_checkpoint_or_input(target, tmp_path):
     model = saved(L.Linear(3, 2))
+    L.Linear(2, 2).save("other.json")
+    ml.training.Trainer(model, L.MSELoss(), ml.training.Adam()).save("run.json")
+    os.link("other.json", "link.csv")
     np.save("x.npy", floats(1, 3))
-    assert predict("x.npy", "-o", "model.json") == 2
-    assert ml.load("model.json").equals(model)
+    before = (tmp_path / target).read_bytes()
+    assert predict("x.npy", "-o", target) == 2 and (tmp_path / target).read_bytes() == before
 
 
-@pytest.mark.parametrize("header", [b"", b"a,b,c\n", b"Title\na,b,c\n"])
-@pytest.mark.parametrize("row", [b"NA,NA,NA", b"1,,NA", b"1%,2%,3%", b"#N/A,#DIV/0!,", b"$1,$2,$3"])
-def test_a_flawed_first_sample_is_never_dropped_as_a_header(header, row):
-    line = header.count(b"\n") + 1
-    with pytest.raises(ml.FormatError, match=f"line {line}, column .*expected a number"):
-        read_table(header + row + b"\n1,2,3\n4,5,6\n", TableOptions())
+@pytest.mark.skipif(os.name == "nt", reason="needs file modes")
+@pytest.mark.parametrize("target", ["y.npy", "y.npz", "y.json", "y.csv"])
+def test_an_earlier_result_is_replaced_and_keeps_its_mode(target, tmp_path):
+    saved(L.Linear(3, 2))
+    sizes = []
+    for rows in 1, 5:
+        np.save("x.npy", floats(rows, 3))
+        assert predict("x.npy", "-o", target) == 0
+        sizes.append(os.path.getsize(target))
+        if rows == 1:
+            os.chmod(target, 0o640)
+    assert sizes[1] > sizes[0] and os.stat(target).st_mode & 0o777 == 0o640
 
 
-def test_a_header_may_look_like_data_or_have_units_below_it():
-    with pytest.raises(ml.FormatError, match=r"line 1.*--header"):
-        read_table(b"25%,75%\n1,2\n", TableOptions())
-    assert read_table(b"25%,75%\n1,2\n", TableOptions(header=True)).tolist() == [[1, 2]]
-    assert read_table(b"a,b,c\nm,1/s,-\n1,2,3\n", TableOptions()).tolist() == [[1, 2, 3]]
-    with pytest.raises(ml.FormatError, match=r"line 2, column 2 \('b'\)"):
-        read_table(b"a,b,c\n1,,unknown\n1,2,3\n4,5,6\n", TableOptions())
+def test_a_fixed_batch_is_joined_along_each_outputs_own_axis():
+    x = ml.Input((2, 3))
+    saved(ml.Graph(x, {"plain": x, "turned": ops.reshape(x, (2, 3)).T}))
+    np.save("x.npy", rows := floats(6, 3))
+    assert answer("x.npy") == {"plain": rows.tolist(), "turned": rows.T.tolist()}
+
+
+def test_samples_that_affect_one_another_are_not_grouped_to_fit_a_fixed_batch():
+    x = ml.Input((2, 3))
+    saved(ml.Graph(x, x - ops.mean(x, axis=0)))
+    np.save("x.npy", floats(4, 3))
+    assert "they affect one another" in answer("x.npy")
+
+
+@pytest.mark.parametrize("rows", [0, 1, 7])
+@pytest.mark.parametrize("size", ["1", "3", "256"])
+def test_outputs_of_every_shape_and_type_are_written_as_predict_gives_them(rows, size):
+    x = ml.Input(("n", 2))
+    outputs = {"flags": x > 0, "index": ops.argmax(x, axis=1), "half": ops.astype(x, "float16")}
+    np.save("x.npy", floats(rows, 2))
+    for more in {}, {"total": ops.sum(x)}:
+        expected = saved(ml.Graph(x, outputs | more)).predict(floats(rows, 2))
+        found = answer("x.npy", "-o", "y.npz", "--batch-size", size)
+        assert found == {name: y.tolist() for name, y in expected.items()}
+        with np.load("y.npz") as written:
+            for name, y in expected.items():
+                np.testing.assert_array_equal(written[name], y, strict=True)
 
 
 @pytest.mark.parametrize("header", ["PK,b,c", "[m],[s],[kg]"])
@@ -263,44 +216,6 @@ def test_an_output_may_have_any_name():
     assert predict("x.npy", "-o", "y.npz") == 0
     with np.load("y.npz") as found:
         assert {name: y[0, 0] for name, y in found.items()} == {"file": -1, "allow_pickle": 2}
-
-
-def test_a_folder_of_pictures_for_a_chain_that_takes_grey(tmp_path, capsys):
-    saved(ml.Sequential([L.Conv2d(1, 1, 1, weight=[[[[1.0]]]], bias=[0.0]), L.GlobalAvgPool()]))
-    (tmp_path / "photos" / "more").mkdir(parents=True)
-    Image.new("RGB", (4, 4), "white").save("photos/a.png")
-    Image.new("RGB", (4, 4), "black").save("photos/more/b.png")
-    for stray in "notes.txt", "._a.png":
-        (tmp_path / "photos" / stray).write_text("no picture")
-    assert predict("photos") == 0 and capsys.readouterr().out == "1.0\n0.0\n"
-
-
-def test_shape_overrides_the_metadata_and_float_pixels_are_refused(capsys):
-    model = L.ReLU()
-    model.metadata["preprocessing"] = {"size": [4, 4]}
-    saved(model)
-    Image.new("RGB", (9, 7)).save("a.png")
-    assert predict("a.png", "--shape", "1,2,3", "-o", "y.npy") == 0
-    assert np.load("y.npy").shape == (1, 1, 2, 3)
-    Image.new("F", (4, 4), 0.5).save("a.tif")
-    assert predict("a.tif") == 2 and "a.tif: floating-point" in capsys.readouterr().err
-
-
-def test_columns_are_found_by_the_names_in_the_metadata(tmp_path, capsys):
-    model = L.ReLU()
-    model.metadata["columns"] = ["a", "b", "c"]
-    saved(model)
-    for text, *options in [
-        ["kind,c,b,a\ncat,3,2,1\n"],
-        ["Title\n1,2,3\n"],
-        ["C,B,A,a\n3,2,9,1\n"],
-        ["x,y,z\n3,2,1\n", "--columns", "z, y, x"],
-    ]:
-        (tmp_path / "x.csv").write_text(text)
-        assert predict("x.csv", *options) == 0 and capsys.readouterr().out == "1.0,2.0,3.0\n"
-    assert predict("x.csv") == 2 and "no column 'a'; --columns" in capsys.readouterr().err
-    (tmp_path / "x.csv").write_text("a,b,c,b\n1,2,3,4\n")
-    assert predict("x.csv") == 2 and "'b' could be column 2 or 4" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("terminal", [True, False])

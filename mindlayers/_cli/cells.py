@@ -1,0 +1,108 @@
+"""The lines, rows and cells of a CSV file, and the numbers that cells hold."""
+
+import codecs
+import csv
+import io
+import re
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from mindlayers._errors import FormatError
+
+BOOLEANS = {
+    spelling: value
+    for value, word in enumerate(["false", "true"])
+    for spelling in (word, word.title(), word.upper())
+}
+_SPACES = " \N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{THIN SPACE}"
+_PADDING = _SPACES + "\t\x1a"
+_MINUS = "\N{MINUS SIGN}"
+# For each decimal mark, the marks that may separate thousands.
+_GROUPING = {".": f",'{_SPACES}", ",": f".'{_SPACES}"}
+_NUMBERS = {
+    mark: re.compile(
+        rf"[-+{_MINUS}]?(?:(?:(?:\d+|[1-9]\d{{0,2}}(?:[{grouping}]\d{{3}})+)(?:[{mark}]\d*)?"
+        rf"|[{mark}]\d+)(?:e[-+]?\d+)?|nan|inf(?:inity)?)",
+        re.I | re.A,
+    )
+    for mark, grouping in _GROUPING.items()
+}
+_TO_PLAIN = {
+    mark: str.maketrans(mark + _MINUS, ".-", grouping) for mark, grouping in _GROUPING.items()
+}
+# A name starts with a letter, perhaps after some signs. "<5", "3 kg" and "#DIV/0!" are not names.
+_NAME = re.compile(r"(?!#[\w/]+[!?]$)[\W_]*[^\W\d_]")
+_NO_VALUE = re.compile(r"\W*(n[./]?[advm]|null|none|nil|missing|unknown|err(or)?)\W*", re.I)
+
+
+class Row(NamedTuple):
+    line: int  # where it starts, from 1
+    text: str  # several lines, if a quoted cell holds a line break
+    cells: list[str]
+
+    @property
+    def is_comment(self) -> bool:
+        """Whether the row starts with "# ". A cell such as "#N/A" or "#12" starts no comment."""
+        return self.text.split(maxsplit=1)[:1] == ["#"]
+
+
+def read_lines(chunks: Iterable[bytes], encoding: str) -> Iterator[list[str]]:
+    """The lines of a file, a list for each chunk, without their line ends."""
+    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), True)
+    count, rest = 0, ""
+    try:
+        for chunk in chunks:
+            *lines, rest = (rest + decoder.decode(chunk)).split("\n")
+            count += len(lines)
+            yield lines
+        if last := rest + decoder.decode(b"", True):
+            yield [last.removesuffix("\n")]
+    except UnicodeError as error:
+        if isinstance(error, UnicodeDecodeError):
+            before = error.object[: error.start].decode(encoding, "replace")
+            count += len(re.findall(r"\r\n?|\n", before))
+        raise FormatError(
+            f"line {count + 1}: the text is not {encoding.upper().removesuffix('-SIG')}; save it "
+            "as UTF-8, or name its encoding, such as --encoding cp1252 or --encoding utf-16"
+        ) from None
+
+
+def read_rows(lines: Iterable[str], delimiter: str, line: int, strict: bool) -> Iterator[Row]:
+    """Split lines into cells. `line` is the number of the first."""
+    taken: list[str] = []
+
+    def feed() -> Iterator[str]:
+        for text in lines:
+            taken.append(text)
+            yield (text.replace("\t", " ").strip() if delimiter == " " else text) + "\n"
+
+    try:
+        for cells in csv.reader(feed(), delimiter=delimiter, skipinitialspace=True, strict=strict):
+            yield Row(line, "\n".join(taken), [cell.strip(_PADDING) for cell in cells] or [""])
+            line += len(taken)
+            taken.clear()
+    except csv.Error as error:
+        raise FormatError(
+            f"line {line}: a quote is not closed where its cell ends ({error})"
+        ) from None
+
+
+def marks_that_fit(cell: str) -> list[str]:
+    """The decimal marks under which the cell is a number."""
+    return [mark for mark, pattern in _NUMBERS.items() if pattern.fullmatch(cell)]
+
+
+def plain_number(cell: str, mark: str) -> str | None:
+    """The number as Python writes numbers, or None if the cell holds none."""
+    if _NUMBERS[mark].fullmatch(cell):
+        return cell.translate(_TO_PLAIN[mark])
+    return str(BOOLEANS[cell]) if cell in BOOLEANS else None
+
+
+def is_number(cell: str) -> bool:
+    return cell in BOOLEANS or bool(marks_that_fit(cell))
+
+
+def is_name(cell: str) -> bool:
+    """Whether the cell reads as a name, unlike a number or what stands in for one, such as NA."""
+    return bool(_NAME.match(cell)) and not _NO_VALUE.fullmatch(cell) and not is_number(cell)

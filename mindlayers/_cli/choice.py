@@ -1,0 +1,39 @@
+"""Chooses which columns of a table go to the model, in the same way for every format."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from mindlayers._core.frames import find_columns
+from mindlayers._errors import FormatError, InputError
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """What is known about the columns that one input of the model takes."""
+
+    picked: Sequence[str] | None = None  # by --columns: names, or numbers from 1
+    names: Sequence[str] | None = None  # by the model
+    width: int | None = None
+
+    def positions(self, header: Sequence[str]) -> list[int] | None:
+        """The wanted columns, or None if nothing chooses. A column without a name has ""."""
+        try:
+            if self.picked:
+                return _picked(self.picked, header)
+            return find_columns(self.names, header) if self.names and any(header) else None
+        except InputError as error:
+            raise FormatError(f"{error}; --columns picks columns by name or by number") from None
+
+
+def _picked(picked: Sequence[str], header: Sequence[str]) -> list[int]:
+    """A word is a column's name if there is such a column, and otherwise its number."""
+    numbered = {str(column + 1): column for column in range(len(header))}
+    names = [word for word in picked if word in header or word not in numbered]
+    found = numbered | dict(zip(names, find_columns(names, header)))
+    for word in names:
+        if len(names) < len(picked) and numbered.get(word, found[word]) != found[word]:
+            raise FormatError(
+                f"{word} in --columns could be column {word}, or the name of column "
+                f"{found[word] + 1}; give a name for every column"
+            )
+    return [found[word] for word in picked]
