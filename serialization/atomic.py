@@ -3,13 +3,14 @@
 import errno
 import os
 import re
-import stat
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import BinaryIO
 
+from mindlayers.serialization.access import Access, access_of
 from mindlayers.serialization.replacing import check_holds_no_model
 
 if sys.platform != "win32":
@@ -21,10 +22,11 @@ _SLOW_TO_FREE = 32 << 20
 class Draft:
     """A hidden file beside `path`, which `publish` renames and which is otherwise removed.
 
-    It stays locked until the block ends, so that another save can tell it from a leftover.
+    It stays locked until the block ends, so that another save can tell it from a leftover. It has
+    the permissions `access` before anything is written, or else those of any new file.
     """
 
-    def __init__(self, path: str, durable: bool) -> None:
+    def __init__(self, path: str, durable: bool, access: Access | None) -> None:
         self.path = path
         self._durable = durable
         self._published = False
@@ -32,14 +34,18 @@ class Draft:
             self._hidden = os.path.join(
                 os.path.dirname(path), f"{_draft_prefix(path)}{os.urandom(4).hex()}.tmp"
             )
-            # Unlike tempfile's, a file made this way has the permissions that the umask gives.
-            self.file = open(self._hidden, "xb")  # noqa: SIM115
+            opener = partial(os.open, mode=0o600 if access else 0o666)
+            self.file = open(self._hidden, "xb", opener=opener)  # noqa: SIM115
             _lock(self.file.fileno(), exclusive=True, wait=True)
             if os.path.exists(self._hidden):  # a sweep may have come just before the lock
                 break
             self.file.close()
-        with suppress(OSError):
-            os.chmod(self._hidden, stat.S_IMODE(os.stat(path).st_mode))
+        try:
+            if access is not None:
+                access.give_to(self.file.fileno())
+        except BaseException:
+            self.__exit__()
+            raise
 
     def __enter__(self) -> "Draft":
         return self
@@ -84,7 +90,7 @@ def replacing(path: str | os.PathLike[str], durable: bool) -> Iterator[BinaryIO]
         raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), os.fspath(path))
     path = os.path.realpath(path)
     sweep(path, re.escape(_draft_prefix(path)) + r"[0-9a-f]{8}\.tmp")
-    with Draft(path, durable) as draft:
+    with Draft(path, durable, access_of(path)) as draft:
         yield draft.file
         draft.publish()
 

@@ -76,7 +76,9 @@ def counterparts(
 
 
 def _flat(record: dict[str, Any]) -> dict[str, Any]:
-    rest = {key: record.get(key, {}) for key in ("metadata", "portable")}
+    # A trace's checksums only repeat the settings, and older files have none.
+    portable = {k: v for k, v in record.get("portable", {}).items() if k != "setting_checksums"}
+    rest = {"metadata": record.get("metadata", {}), "portable": portable}
     return {**record.get("settings", {}), **rest, "(version)": record.get("version", 1)}
 
 

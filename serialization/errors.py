@@ -9,6 +9,10 @@ from mindlayers._errors import FormatError, IntegrityError, MindLayersError, pri
 AFTER_AN_EDIT = (
     "If it was edited on purpose, run `mindlayers seal` on it or load it with verify=False"
 )
+AFTER_NEW_WEIGHTS = (
+    "Fetch the file again. If a program changed it on purpose, run `mindlayers seal "
+    "--accept-weights` on it or load it with verify=False"
+)
 
 
 class FileError(FormatError, OSError):

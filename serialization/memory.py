@@ -28,10 +28,10 @@ def allocate(sizes: Sequence[int]) -> list[HostArray]:
     with suppress(OSError):
         region.madvise(mmap.MADV_HUGEPAGE)
     offsets = np.cumsum([0, *padded]).tolist()
-    return [part_of(region, offset, size) for offset, size in zip(offsets, sizes)]
+    return [_part_of(region, offset, size) for offset, size in zip(offsets, sizes)]
 
 
-def part_of(region: mmap.mmap, offset: int, size: int) -> HostArray:
+def _part_of(region: mmap.mmap, offset: int, size: int) -> HostArray:
     """Bytes of a private mapping, whose pages are returned when the last view of them goes."""
     part = np.frombuffer(region, np.uint8, size, offset)
     if sys.platform == "linux" and size >= _WORTH_RETURNING:

@@ -12,7 +12,7 @@ from mindlayers.serialization.tensors import host_chunks
 from mindlayers.serialization.values import readable, tagged
 
 
-def outline(document: Document) -> dict[str, Any]:
+def outline(document: Document, edited: bool = False) -> dict[str, Any]:
     """Plain JSON values. Layers come depth first, a shared one where it is first met."""
     layers = _layers(document)
     used = tagged(document.content["model"], "$parameter")
@@ -24,7 +24,11 @@ def outline(document: Document) -> dict[str, Any]:
         "weights": document.encoding,
         "compressed": document.compressed,
         "sidecar": document.sidecar_name,
-        "checksums": "stale" if document.edited else "present" if document.sealed else "none",
+        "checksums": "stale"
+        if edited or document.edited
+        else "present"
+        if document.sealed
+        else "none",
         "parameters": sum(record.size for record in parameters),
         "trainable": sum(
             record.size

@@ -2,8 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
-from functools import cached_property
+from contextlib import closing, contextmanager, suppress
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
@@ -21,6 +20,7 @@ from mindlayers.serialization.document import (
 )
 from mindlayers.serialization.errors import (
     AFTER_AN_EDIT,
+    AFTER_NEW_WEIGHTS,
     MissingFileError,
     damaged,
     located,
@@ -65,6 +65,7 @@ class Document:
         self.sidecar_name: str | None = members.get("sidecar")
         self._source = source
         self._verify = verify
+        self._sidecar: Sidecar | None = None
         self._checksums: dict[str, Any] = members.get("weight_checksums", {})
         self._weights: dict[str, Any] = {**members.get("weights", {}), **payloads}
         if self.sidecar_name is not None and self._weights:
@@ -78,11 +79,40 @@ class Document:
         as_numbers = any(isinstance(value, list) for value in json.get("weights", {}).values())
         self.encoding = "sidecar" if self.sidecar_name else "numbers" if as_numbers else "base64"
 
-    @cached_property
-    def _sidecar(self) -> "Sidecar":
-        from mindlayers.serialization.sidecar import Sidecar
+    def close(self) -> None:
+        if self._sidecar is not None:
+            self._sidecar.close()
 
-        return Sidecar(self._source.path, self.sidecar_name or "")
+    def _open_sidecar(self) -> "Sidecar":
+        if self._sidecar is None:
+            from mindlayers.serialization.sidecar import Sidecar
+
+            self._sidecar = Sidecar(self._source.path, self.sidecar_name or "")
+        return self._sidecar
+
+    def check_whole(self, skim: bool = False, accept_weights: bool = False) -> bool:
+        """Raise if any tensor is missing or damaged, and give whether the file has been edited.
+
+        This is for a document opened without `verify`. Settings, and weights written as numbers,
+        that differ from their checksums count as edits. Other weights do only with
+        `accept_weights`, as nobody edits those by hand. With `skim`, a tensor that has not been
+        read yet is only checked to be there at its full length.
+        """
+        edited = self.edited
+        with naming_file(self.name, "read"):
+            sidecar = None if self.sidecar_name is None else self._open_sidecar()
+            for name, record in self.tensors.items():
+                expected, value = self._checksums.get(name), self._weights.get(name)
+                edited |= self.sealed and expected is None
+                if skim and sidecar:
+                    sidecar.offset_of(record)
+                elif not (skim and type(value) is Span):
+                    hasher = Hasher(self._read_bytes([record])[0].data)
+                    if expected not in (None, hasher.hexdigest()):
+                        if not (accept_weights or type(value) is list):
+                            raise self._mismatch(record, hasher)
+                        edited = True
+        return edited
 
     def read(
         self, names: Iterable[str], place: Callable[[HostArray], Any] | None = None
@@ -110,24 +140,39 @@ class Document:
 
     def read_stored(self, name: str) -> HostArray:
         """A tensor as the file has it: still quantized, and bfloat16 as 16 bits."""
-        return self._read_stored([self.tensors[name]])[0]
+        with naming_file(self.name, "read"):
+            return self._read_stored([self.tensors[name]])[0]
 
     def _restore(self, record: TensorRecord, stored: HostArray) -> HostArray:
         scales = None if record.scales is None else self.read_stored(record.scales)
         return restore(record, stored, scales)
 
     def _read_stored(self, records: list[TensorRecord]) -> list[HostArray]:
+        return [_typed(r, buffer) for r, buffer in zip(records, self._read_bytes(records))]
+
+    def _read_bytes(self, records: list[TensorRecord]) -> list[HostArray]:
         if self.sidecar_name is not None:
-            buffers = [self._sidecar.read(record) for record in records]
-            in_bulk = list(zip(records, buffers)) if self._verify else []
-            run_all(lambda job: self._check(*job), in_bulk, sum(map(len, buffers)))
-        else:
-            spans = [r for r in records if type(self._weights.get(r.name)) is Span]
-            blanks = allocate([record.stored_bytes for record in spans])
-            run_all(lambda job: self._fill(*job), list(zip(spans, blanks)), sum(map(len, blanks)))
-            filled = {record.name: buffer for record, buffer in zip(spans, blanks)}
-            buffers = [filled[r.name] if r.name in filled else self._inline(r) for r in records]
-        return [_typed(record, buffer) for record, buffer in zip(records, buffers)]
+            offsets = list(map(self._open_sidecar().offset_of, records))
+            blanks = allocate([record.stored_bytes for record in records])
+            jobs = list(zip(records, blanks, offsets))
+            run_all(lambda job: self._copy(*job), jobs, sum(map(len, blanks)))
+            return blanks
+        spans = [r for r in records if type(self._weights.get(r.name)) is Span]
+        blanks = allocate([record.stored_bytes for record in spans])
+        run_all(lambda job: self._fill(*job), list(zip(spans, blanks)), sum(map(len, blanks)))
+        filled = {record.name: buffer for record, buffer in zip(spans, blanks)}
+        return [filled[r.name] if r.name in filled else self._inline(r) for r in records]
+
+    def _copy(self, record: TensorRecord, buffer: HostArray, offset: int) -> None:
+        """Read a tensor from the sidecar. Each piece is hashed while it is in cache."""
+        hasher = Hasher()
+        for start in range(0, len(buffer), _READ_BYTES):
+            piece = buffer.data[start : start + _READ_BYTES]
+            if self._open_sidecar().read_into(piece, offset + start) != len(piece):
+                raise damaged(record.name, "the sidecar was cut short while it was being read")
+            if self._verify:
+                hasher.update(piece)
+        self._compare(record, hasher)
 
     def _inline(self, record: TensorRecord) -> HostArray:
         if record.name not in self._weights:
@@ -147,7 +192,8 @@ class Document:
                     raise damaged(record.name, str(error)) from None
                 raise located(f"tensor {record.name!r}", error) from None
         _check_size(record, len(buffer))
-        self._check(record, buffer)
+        if self._verify:
+            self._compare(record, Hasher(buffer.data))
         return buffer
 
     def _fill(self, record: TensorRecord, buffer: HostArray) -> None:
@@ -171,10 +217,6 @@ class Document:
         _check_size(record, filled)
         self._compare(record, hasher)
 
-    def _check(self, record: TensorRecord, buffer: HostArray) -> None:
-        if self._verify:
-            self._compare(record, Hasher(buffer.data))
-
     def _compare(self, record: TensorRecord, hasher: Hasher) -> None:
         expected = self._checksums.get(record.name)
         if not self._verify or (expected is None and not self.sealed):
@@ -182,8 +224,15 @@ class Document:
         if expected is None:
             raise IntegrityError(f"tensor {record.name!r} has lost its checksum. {AFTER_AN_EDIT}")
         if expected != hasher.hexdigest():
-            mismatch = f"expected checksum {show(expected)}, found {hasher.hexdigest()!r}"
-            raise damaged(record.name, f"{mismatch}. {AFTER_AN_EDIT}")
+            raise self._mismatch(record, hasher)
+
+    def _mismatch(self, record: TensorRecord, hasher: Hasher) -> IntegrityError:
+        expected = show(self._checksums[record.name])
+        as_numbers = type(self._weights.get(record.name)) is list
+        advice = AFTER_AN_EDIT if as_numbers else AFTER_NEW_WEIGHTS
+        return damaged(
+            record.name, f"expected checksum {expected}, found {hasher.hexdigest()!r}. {advice}"
+        )
 
 
 def _check_size(record: TensorRecord, found: int) -> None:
@@ -257,12 +306,14 @@ def _checked(source: Source, verify: bool, header_only: bool) -> Iterator[Docume
     found = header_checksum(json)
     edited = json.get("checksum", found) != found
     if not (verify and edited):
-        yield Document(source, json, payloads, verify, edited)
+        with closing(Document(source, json, payloads, verify, edited)) as document:
+            yield document
         return
     # The caller still gets its turn, since what it finds wrong says more than a checksum can.
     changed = "the settings have changed since the file was saved"
     try:
-        yield Document(source, json, payloads, verify=False, edited=True)
+        with closing(Document(source, json, payloads, verify=False, edited=True)) as document:
+            yield document
     except MindLayersError as error:
         raise IntegrityError(f"{error}. Also, {changed}. {AFTER_AN_EDIT}") from None
     raise IntegrityError(

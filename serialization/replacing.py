@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from mindlayers._errors import FormatError
-from mindlayers.serialization import foreign
+from mindlayers.serialization import foreign, limits
 from mindlayers.serialization.document import DOCUMENT, FORMAT, payload_lengths
 from mindlayers.serialization.errors import FileError
 from mindlayers.serialization.scanner import Scanner
@@ -18,6 +18,8 @@ SIDECAR_ENDING = r"\.[0-9a-f]{16}\.safetensors"
 
 # A file that begins so has its members in our order, with the whole header before the weights.
 _AS_WRITTEN = re.compile(rb'\{"format": "mindlayers", "version": \d+, "checksum": "\w+",\n')
+_LATER_MEMBER = re.compile(rb'\n"(sidecar|extras|weights)":')
+_READ_BYTES = 1 << 16
 _KEY = re.compile(rb'"([^"\\]+)"\s*:')
 
 
@@ -71,12 +73,12 @@ def _without_advice(description: str) -> str:
 def _header(source: Source) -> dict[str, Any] | None:
     """The members that matter here, or None if the JSON is not one of our models."""
     text: bytes | bytearray = source.start
+    as_written = _AS_WRITTEN.match(text)
     try:
+        if as_written and _reaches_weights_plainly(source):
+            return {}
         scanner = Scanner(source, payload_lengths)
         text = scanner.text
-        as_written = _AS_WRITTEN.match(text)
-        if as_written and b'"extras"' not in text and b'"sidecar"' not in text:
-            return {}  # parsing a long header would slow every ordinary save
         header = (as_written and scanner.header) or scanner.finish()[0]
         return header if header.get("format") == FORMAT else None
     except FormatError:
@@ -90,6 +92,22 @@ def _header(source: Source) -> dict[str, Any] | None:
         "extras": {section[1].decode(): None} if section else {},
         "sidecar": sidecar and sidecar[1].decode(errors="replace"),
     }
+
+
+def _reaches_weights_plainly(source: Source) -> bool:
+    """Whether the weights come before any extras or sidecar. All that is read joins `start`.
+
+    This spares an ordinary save from parsing a long header.
+    """
+    pieces = [source.start]
+    try:
+        while pieces[-1] and len(pieces) * _READ_BYTES < limits.HEADER_BYTES:
+            if found := _LATER_MEMBER.search(b"".join(pieces[-2:-1])[-20:] + pieces[-1]):
+                return found[1] == b"weights"
+            pieces.append(source.read(_READ_BYTES))
+        return False
+    finally:
+        source.start = b"".join(pieces)
 
 
 def _our_model(header: dict[str, Any]) -> Held:

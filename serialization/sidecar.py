@@ -4,10 +4,9 @@ Its name holds a hash of its content. So a new sidecar never replaces the one th
 needs, and renaming the JSON into place switches both at once.
 """
 
-import mmap
 import os
 import re
-import zlib
+import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from itertools import pairwise
@@ -17,21 +16,21 @@ import orjson
 
 from mindlayers._errors import FormatError, IntegrityError
 from mindlayers.serialization import limits
-from mindlayers.serialization.atomic import Draft, folder_lock, sweep
+from mindlayers.serialization.access import Access, access_of
+from mindlayers.serialization.atomic import Draft
+from mindlayers.serialization.backups import sidecar_stem
 from mindlayers.serialization.checksums import Hasher
 from mindlayers.serialization.errors import MissingFileError, damaged
 from mindlayers.serialization.field_types import show
 from mindlayers.serialization.foreign import name_bytes
-from mindlayers.serialization.memory import part_of
 from mindlayers.serialization.sinks import Part, write_parts
-from mindlayers.serialization.tensors import ON_DISK, HostArray, Payload, TensorRecord
+from mindlayers.serialization.tensors import ON_DISK, Payload, TensorRecord
 
 DTYPE_CODES = {
     **{name: name[0].upper() + str(8 * dtype.itemsize) for name, dtype in ON_DISK.items()},
     "bfloat16": "BF16",
     "bool": "BOOL",
 }
-_SEARCHED_BYTES = 4 * limits.MIB
 
 
 def _entry(record: TensorRecord) -> dict[str, Any]:
@@ -55,75 +54,61 @@ def write_sidecar(draft: Draft, payloads: Sequence[Payload]) -> tuple[str, dict[
     draft.file.write(len(header).to_bytes(8, "little") + header)
     checksums = write_parts(draft.file, [Part(b"", p) for p in ordered], as_base64=False, ours=True)
     digest = Hasher(header + orjson.dumps(checksums)).hexdigest()
-    name = f"{_stem(draft.path)}.{digest}.safetensors"
+    name = f"{sidecar_stem(draft.path)}.{digest}.safetensors"
     draft.publish(os.path.join(os.path.dirname(draft.path), name))
     return name, checksums
 
 
-def _stem(path: str) -> str:
-    """JSON must be able to hold the name, which the file system may not have in UTF-8."""
-    return os.path.basename(path).encode(errors="ignore").decode()
-
-
-def remove_unused_sidecars(path: str) -> None:
-    """Spares any that a model file in the folder names, such as a renamed copy of the model."""
-    folder, own_name = os.path.split(path)
-    suffix = os.path.splitext(own_name)[1]
-
-    def may_be_a_model(name: str) -> bool:
-        """Opening every file would be slow in a folder of data."""
-        is_alike = name.startswith(own_name) or os.path.splitext(name)[1] == suffix
-        return (is_alike or ".json" in name.lower()) and not name.endswith(".safetensors")
-
-    def is_needed(sidecar: str) -> bool:
-        return any(
-            _mentions(os.path.join(folder, name), sidecar)
-            for name in os.listdir(folder)
-            if may_be_a_model(name)
-        )
-
-    # A running save shares this lock, as no JSON names its sidecar yet.
-    with folder_lock(folder, exclusive=True) as alone:
-        if alone:
-            sweep(path, re.escape(_stem(path)) + r"\.[0-9a-f]{16}\.safetensors", is_needed)
-
-
-def _mentions(path: str, sidecar: str) -> bool:
-    if not os.path.isfile(path):
-        return False
-    with suppress(FileNotFoundError, PermissionError, zlib.error), open(path, "rb") as file:
-        text = file.read(4096)
-        if not text.startswith(b'{"format": "mindlayers", "version"'):
-            text += file.read(_SEARCHED_BYTES)  # a formatter may have moved the name down
-        if text.startswith(b"\x1f\x8b"):
-            text = zlib.decompressobj(wbits=31).decompress(text, _SEARCHED_BYTES)
-        ending = sidecar[-len("0123456789abcdef.safetensors") :]
-        return ending.encode() in text.replace(b"\0", b"")
-    return False
+def sidecar_access(path: str, old_sidecar: str | None) -> Access | None:
+    """A sidecar keeps the permissions of the one before, unless those reach beyond its model's."""
+    model = access_of(path)
+    if model is None or old_sidecar is None:
+        return model
+    old = access_of(os.path.join(os.path.dirname(path), os.path.basename(old_sidecar)))
+    return model if old is None or old.has_readers_beyond(model) else old
 
 
 class Sidecar:
-    """A copy-on-write mapping, which lasts as long as any tensor read from it."""
+    """An open sidecar.
+
+    It is read and never mapped: mapped weights would change if a program rewrote the file.
+    """
 
     def __init__(self, model_path: str | None, name: str) -> None:
-        with open(_locate(model_path, name), "rb") as file:
-            size = os.fstat(file.fileno()).st_size
-            header_size = int.from_bytes(file.read(8), "little")
+        self._name = name
+        self._file = open(_locate(model_path, name), "rb")  # noqa: SIM115
+        self._turn = threading.Lock()
+        try:
+            self._size = os.fstat(self._file.fileno()).st_size
+            header_size = int.from_bytes(self._file.read(8), "little")
             self._start = 8 + header_size
             self._entries: Any = None
-            if header_size <= limits.HEADER_BYTES and self._start <= size:
+            if header_size <= limits.HEADER_BYTES and self._start <= self._size:
                 with suppress(orjson.JSONDecodeError):
-                    self._entries = orjson.loads(file.read(header_size))
+                    self._entries = orjson.loads(self._file.read(header_size))
             if type(self._entries) is not dict:
                 raise IntegrityError(
                     f"the sidecar {name!r} is damaged or cut short: expected a safetensors header"
-                    + _what_it_is(file)
+                    + _what_it_is(self._file)
                 )
-            self._region = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_COPY)
-        self._check_no_overlap()
+            self._check_layout()
+        except BaseException:
+            self.close()
+            raise
 
-    def read(self, record: TensorRecord) -> HostArray:
-        """The tensor's bytes."""
+    def close(self) -> None:
+        self._file.close()
+
+    def read_into(self, piece: memoryview, offset: int) -> int:
+        """Gives the number of bytes read. Several threads may call it at once."""
+        if hasattr(os, "preadv"):
+            return os.preadv(self._file.fileno(), [piece], offset)
+        with self._turn:
+            self._file.seek(offset)
+            return self._file.readinto(piece)
+
+    def offset_of(self, record: TensorRecord) -> int:
+        """Where the tensor's bytes begin, once it is known that they are all there."""
         entry = self._entries.get(record.name)
         expected = _entry(record)
         if type(entry) is not dict or any(entry.get(key) != expected[key] for key in expected):
@@ -134,12 +119,12 @@ class Sidecar:
                 pass
             case offsets:
                 raise damaged(record.name, f"expected {size} bytes, found offsets {show(offsets)}")
-        if self._start + end > len(self._region):
+        if self._start + end > self._size:
             raise damaged(record.name, "the sidecar is cut short")
-        return part_of(self._region, self._start + start, size)
+        return self._start + start
 
-    def _check_no_overlap(self) -> None:
-        """Tensors that shared bytes would change together, and could multiply the file's size."""
+    def _check_layout(self) -> None:
+        """The tensors must fill the file. Any that shared bytes could multiply its size."""
         spans = []
         for name, entry in self._entries.items():
             match entry:
@@ -149,6 +134,13 @@ class Sidecar:
         for (_, end, other), (start, _, name) in pairwise(spans):
             if start < end:
                 raise damaged(name, f"in the sidecar it overlaps {other!r}")
+        for _, end, name in spans:
+            if self._start + end > self._size:
+                raise damaged(name, f"the sidecar {self._name!r} is cut short")
+        if extra := self._size - self._start - (spans[-1][1] if spans else 0):
+            raise IntegrityError(
+                f"the sidecar {self._name!r} is damaged: {extra:,} bytes follow its last tensor"
+            )
 
 
 def _what_it_is(file: BinaryIO) -> str:

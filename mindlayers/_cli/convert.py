@@ -2,22 +2,33 @@
 
 import argparse
 import dataclasses
+import filecmp
 import os
+import shutil
+import stat
+import tempfile
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 import numpy as np
 
 from mindlayers import interop
 from mindlayers._cli._output import say, say_json
-from mindlayers._cli._paths import check_writable
+from mindlayers._cli._paths import check_writable, is_own_output, is_same_file, mark_output
 from mindlayers._core.layer import Layer
 from mindlayers._core.tensor import Tensor
-from mindlayers._errors import SettingError
+from mindlayers._errors import FormatError, MindLayersError, SettingError
 from mindlayers._persistence import load, save
 from mindlayers._persistence.rewriting import convert
 from mindlayers.interop._detect import import_foreign
 from mindlayers.serialization.atomic import atomic_write
+from mindlayers.serialization.differences import differences
 from mindlayers.serialization.document import ENCODINGS
 from mindlayers.serialization.errors import naming_file
+from mindlayers.serialization.quantization import QuantizationReport
+from mindlayers.serialization.reader import open_document
+from mindlayers.serialization.replacing import check_holds_no_model, held_by
 from mindlayers.serialization.tensors import QUANTIZED
 
 EXAMPLE = "mindlayers convert model.onnx model.json.gz --quantize float16"
@@ -36,6 +47,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("target", metavar="OUT", help=_TARGETS)
     parser.add_argument("--weights", choices=ENCODINGS, help="the encoding (default: base64)")
     parser.add_argument("--quantize", choices=QUANTIZED, help="store the parameters narrower")
+    parser.add_argument(
+        "--overwrite", action="store_true", help="replace OUT even if that loses what it holds"
+    )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     java = parser.add_argument_group("files from Java")
     java.add_argument(
@@ -51,25 +65,30 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    source, target = arguments.source, arguments.target
-    suffix = _checked_suffix(arguments)
-    weights = arguments.weights or "base64"
-    imported = import_foreign(
-        source,
-        dense_order=arguments.dense_order,
-        pooling=arguments.pooling,
-        key=arguments.key,
-        max_bytes=arguments.max_bytes,
-    )
-    if imported is not None or suffix in _OTHER_FORMATS:
-        check_writable(target, [source])
-    report = None
-    if suffix in _OTHER_FORMATS:
-        _export(source, imported, target, suffix)
-    elif imported is None:
-        report = convert(source, target, weights, arguments.quantize)
-    else:
-        report = save(imported, target, weights=weights, quantize=arguments.quantize)
+    suffix, target = _checked_suffix(arguments), arguments.target
+    with _rereadable(arguments.source) as source:
+        imported = import_foreign(
+            source,
+            dense_order=arguments.dense_order,
+            pooling=arguments.pooling,
+            key=arguments.key,
+            max_bytes=arguments.max_bytes,
+        )
+        job = _Conversion(source, imported, suffix, arguments.weights or "base64")
+        in_place = imported is None and job.writes_a_model and is_same_file(source, target)
+        if not in_place:
+            check_writable(target, [source])
+        if not job.writes_a_model:
+            with naming_file(target, "written"):
+                check_holds_no_model(target)
+        origin = _origin(source, target)
+        if in_place and arguments.quantize and not arguments.overwrite:
+            raise _refusal(target, "quantizing it in place would lose its exact weights")
+        if not (in_place or arguments.overwrite):
+            _check_nothing_is_lost(job, target, origin)
+        report = job.write(target, arguments.quantize)
+    if not in_place:
+        mark_output(target, origin)
     if arguments.json:
         say_json({"file": target, "quantization": report and dataclasses.asdict(report)})
     else:
@@ -89,8 +108,91 @@ def _checked_suffix(arguments: argparse.Namespace) -> str:
     return suffix
 
 
+@contextmanager
+def _rereadable(source: str) -> Iterator[str]:
+    """The path, or a copy of what a pipe gives, as a source is read more than once."""
+    if not os.path.exists(source) or not stat.S_ISFIFO(os.stat(source).st_mode):
+        yield source
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        copy = os.path.join(folder, "piped")
+        with open(source, "rb") as pipe, open(copy, "wb") as file:
+            shutil.copyfileobj(pipe, file)
+        try:
+            yield copy
+        except MindLayersError as error:
+            error.args = (str(error.args[0]).replace(copy, source),)
+            raise
+
+
+@dataclasses.dataclass
+class _Conversion:
+    source: str
+    imported: Layer | Tensor | None  # None where the source is a model file of ours
+    suffix: str
+    weights: str
+
+    @property
+    def writes_a_model(self) -> bool:
+        return self.suffix not in _OTHER_FORMATS
+
+    def write(self, target: str, quantize: str | None) -> QuantizationReport | None:
+        if not self.writes_a_model:
+            _export(self.source, self.imported, target, self.suffix)
+            return None
+        if self.imported is None:
+            return convert(self.source, target, self.weights, quantize)
+        return save(self.imported, target, weights=self.weights, quantize=quantize, overwrite=True)
+
+
+def _origin(source: str, target: str) -> str:
+    """The source as seen from the target's folder, so that a project can be moved."""
+    with suppress(ValueError):  # they are on different drives
+        return os.path.relpath(os.path.realpath(source), os.path.dirname(os.path.realpath(target)))
+    return source
+
+
+def _check_nothing_is_lost(job: _Conversion, target: str, origin: str) -> None:
+    """The target must be empty, an earlier output of this source, or what that can give again."""
+    if not os.path.isfile(target) or not os.path.getsize(target):
+        return
+    held, given = held_by(target), held_by(job.source)
+    keeps_extras = held is None or held.extras <= (given.extras if given else set())
+    if keeps_extras and (is_own_output(target, origin) or _can_be_made_again(job, target)):
+        return
+    kind = held.kind if held else "something"
+    raise _refusal(target, f"it holds {kind} that cannot be made again from {job.source}")
+
+
+def _can_be_made_again(job: _Conversion, target: str) -> bool:
+    quantize = None
+    if job.writes_a_model:
+        try:
+            with open_document(target) as old:
+                old.check_whole()
+                quantize = next((r.quantized for r in old.tensors.values() if r.quantized), None)
+        except FormatError:
+            return False
+        if job.imported is None and _same_models(job.source, target):
+            return True
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
+        trial = os.path.join(folder, f"trial{job.suffix}".removesuffix(".gz"))
+        dataclasses.replace(job, weights="base64").write(trial, quantize)
+        if job.writes_a_model:
+            return _same_models(trial, target)
+        return filecmp.cmp(trial, target, shallow=False)
+
+
+def _same_models(first: str, second: str) -> bool:
+    with open_document(first) as one, open_document(second) as other:
+        return not any(differences(one, other).values())
+
+
+def _refusal(target: str, loss: str) -> SettingError:
+    return SettingError(f"{target}: {loss}; choose another name, or pass --overwrite to replace it")
+
+
 def _export(source: str, imported: Layer | Tensor | None, target: str, suffix: str) -> None:
-    """`imported` is None where the source is a model file of ours."""
     if suffix == ".npy":
         if not isinstance(imported, Tensor):
             raise SettingError(f"only an ND4J array can become {target}, and {source} is not one")
@@ -99,6 +201,9 @@ def _export(source: str, imported: Layer | Tensor | None, target: str, suffix: s
         return
     if isinstance(imported, Tensor):
         raise SettingError(f"{source} holds an array, so expected .json or .npy, found {target}")
+    if imported is None:
+        with open_document(source) as document:  # an export reads only the model's own tensors
+            document.check_whole()
     if suffix == ".safetensors":
         interop.save_safetensors(load(source) if imported is None else imported, target)
     elif imported is not None:

@@ -9,8 +9,9 @@ from typing import Any
 from mindlayers._cli._output import brief, say, say_json, say_table
 from mindlayers._cli.inspect import add_page_arguments, given_shapes
 from mindlayers._cli.report.curves import history
-from mindlayers._errors import FormatError, SettingError
+from mindlayers._errors import FormatError, IntegrityError, SettingError
 from mindlayers.serialization.differences import ABSENT, Change, differences
+from mindlayers.serialization.errors import AFTER_AN_EDIT, MissingFileError
 from mindlayers.serialization.reader import Document, open_document
 
 EXAMPLE = "mindlayers diff before.json after.json"
@@ -65,25 +66,40 @@ def _compare(old: str | None, new: str | None, arguments: argparse.Namespace) ->
             None if path is None else stack.enter_context(open_document(path, verify=False))
             for path in (old, new)
         ]
+        edited = [d.name for d in (before, after) if d and _check_whole(d, arguments.git)]
         report = differences(before, after)
+        same = not any(report.values())
+        if same and edited:
+            raise IntegrityError(f"{edited[0]}: it does not match its checksums. {AFTER_AN_EDIT}")
         scores = _last_scores(before), _last_scores(after)
         if arguments.html is not None and before and after:
             from mindlayers._cli.report import page
 
             page.check_destination(arguments.html, before, after)
             page.write_page(arguments.html, page.diff_page(before, after, report, shapes))
-    same = not any(report.values())
     if arguments.json:
-        say_json({"same": same, **report})
+        say_json({"same": same, **report, "stale_checksums": edited})
     elif same:
         say("The models are the same.")
     else:
         shown = {kind: [c for c in changes if not _is_bulk(c)] for kind, changes in report.items()}
         _say_report(shown)
         _say_run(*scores, left_out=sum(len(report[kind]) - len(shown[kind]) for kind in report))
+        for name in edited:
+            say(f"! {name} does not match its checksums: it was edited or damaged")
     if arguments.html is not None and not arguments.json:
         say(f"Wrote {arguments.html}")
     return 0 if same else 1
+
+
+def _check_whole(document: Document, for_git: bool) -> bool:
+    """Gives whether it has been edited. Git hands over an old JSON file without its sidecar."""
+    try:
+        return document.check_whole()
+    except MissingFileError:
+        if not for_git:
+            raise
+        return document.edited
 
 
 def _is_bulk(change: Change) -> bool:

@@ -1,4 +1,4 @@
-"""`mindlayers inspect`: what a file holds, from its header alone unless values are asked about."""
+"""`mindlayers inspect`: what a file holds, once it is known to be whole."""
 
 import argparse
 import math
@@ -13,11 +13,13 @@ from mindlayers.serialization.values import tagged
 EXAMPLE = "mindlayers inspect model.json --html report.html"
 
 _CHECKSUMS = {
-    "present": "present; `mindlayers verify` checks them",
+    "present": "they match",
+    "skimmed": "present; in a file this large, only `mindlayers verify` checks the weights' own",
     "none": "none; `mindlayers seal` adds them",
-    "stale": "the settings have changed since the file was saved",
+    "stale": "they do not match: it was edited or damaged; after an edit, run `mindlayers seal`",
 }
 _DEEPEST_INDENT = 20
+_MOST_BYTES_CHECKED = 256 << 20  # more would keep the user waiting
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -58,9 +60,11 @@ def _shape(text: str) -> tuple[int | str, ...]:
 
 def run(arguments: argparse.Namespace) -> int:
     shapes, paged = given_shapes(arguments), arguments.html is not None
-    header_only = not (arguments.nan or paged)
-    with open_document(arguments.file, verify=False, header_only=header_only) as document:
-        report = {"file": arguments.file, **outline(document)}
+    with open_document(arguments.file, verify=False) as document:
+        size = sum(record.stored_bytes for record in document.tensors.values())
+        skim = size > _MOST_BYTES_CHECKED and not (arguments.nan or paged)
+        edited = document.check_whole(skim)
+        report = {"file": arguments.file, **outline(document, edited), "skimmed": skim}
         if arguments.nan:
             for tensor in report["tensors"]:
                 tensor.update(count_non_finite(document, tensor["name"]))
@@ -71,7 +75,7 @@ def run(arguments: argparse.Namespace) -> int:
             page.write_page(arguments.html, page.inspect_page(document, _facts(report), shapes))
     if arguments.json:
         say_json(report)
-        return 0
+        return int(edited)
     if report["layers"]:
         _say_layers(report)
     if arguments.tensors or not report["layers"]:
@@ -86,7 +90,7 @@ def run(arguments: argparse.Namespace) -> int:
             say("No value is NaN or infinite.")
     if paged:
         say(f"Wrote {arguments.html}")
-    return 0
+    return int(edited)
 
 
 def _stored_as(tensor: dict[str, Any]) -> str:
@@ -132,6 +136,7 @@ def _say_tensors(tensors: list[dict[str, Any]]) -> None:
 
 def _facts(report: dict[str, Any]) -> list[tuple[str, str]]:
     encoding = f"in {report['sidecar']}" if report["sidecar"] else f"as {report['weights']}"
+    checksums = report["checksums"]
     rows = [
         ("parameters", f"{report['parameters']:,}, of which {report['trainable']:,} trainable"),
         (
@@ -139,7 +144,10 @@ def _facts(report: dict[str, Any]) -> list[tuple[str, str]]:
             f"{len(report['tensors']):,}, {byte_size(report['bytes'])}, {encoding}"
             + (", gzipped" if report["compressed"] else ""),
         ),
-        ("checksums", _CHECKSUMS[report["checksums"]]),
+        (
+            "checksums",
+            _CHECKSUMS["skimmed" if checksums == "present" and report["skimmed"] else checksums],
+        ),
     ]
     if extras := ["examples"] * report["examples"] + report["extras"]:
         rows.append(("also holds", ", ".join(extras)))

@@ -10,9 +10,15 @@ EXAMPLE = "mindlayers seal model.json"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", metavar="FILE", help="rewritten in place, in the same encoding")
+    parser.add_argument(
+        "--accept-weights",
+        action="store_true",
+        help="also accept changes to weights in base64 or a sidecar, which look like damage",
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
-    caveat = "" if seal(arguments.file) else ", without checking its layers: some are custom"
+    checked = seal(arguments.file, arguments.accept_weights)
+    caveat = "" if checked else ", without checking its layers: some are custom"
     say(f"Sealed {arguments.file}{caveat}")
     return 0

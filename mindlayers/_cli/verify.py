@@ -2,13 +2,14 @@
 
 import argparse
 import math
+from contextlib import suppress
 from typing import Any
 
 from mindlayers._backends import current_device
 from mindlayers._cli._output import say, say_json
 from mindlayers._core.layer import Layer
 from mindlayers._errors import FormatError, InputError, SettingError, TraceError
-from mindlayers._persistence.decoder import MissingTypesError
+from mindlayers._persistence.decoder import MissingTypesError, build
 from mindlayers._persistence.examples import replay, stored_examples
 from mindlayers._persistence.loading import build_model
 from mindlayers.serialization.errors import FileError, ForeignFileError
@@ -56,6 +57,9 @@ def _check(document: Document, report: dict[str, Any]) -> None:
     except MissingTypesError as error:
         report["notes"].append(f"the model was not built or run: {error}")
         return
+    with suppress(MissingTypesError):  # a run may have a loss of the user's own
+        if "extras" in document.content:
+            build(document, {"extras": document.content["extras"]})
     if built["examples"] is None or not isinstance(built["model"], Layer) or document.edited:
         report["notes"].append("it has no examples to replay")
         return

@@ -16,6 +16,7 @@ from mindlayers._persistence.extent import Extent
 from mindlayers._persistence.portable import Call, PortableLayer, check_call
 from mindlayers._persistence.programs import parse_size, parse_value, program_from_json
 from mindlayers._persistence.settings import PROGRAM, migrate, settings_type
+from mindlayers._persistence.traced_settings import SETTING_CHECKSUMS, check_trace_fits
 from mindlayers.serialization.errors import ForeignFileError, located
 from mindlayers.serialization.field_types import ANYTHING, show
 from mindlayers.serialization.fields import field_type
@@ -24,7 +25,12 @@ from mindlayers.serialization.records import RecordType, Unparsed
 from mindlayers.serialization.values import TENSOR_TAGS, Resolvers, decode, find_tags
 
 PORTABLE_RECORD = RecordType(
-    {"parts": field_type(dict[str, Layer | Parameter]), "calls": Unparsed(list)}, ("parts", "calls")
+    {
+        "parts": field_type(dict[str, Layer | Parameter]),
+        "calls": Unparsed(list),
+        SETTING_CHECKSUMS: field_type(dict[str, str]),
+    },
+    required=("parts", "calls"),
 )
 CALL_RECORD = RecordType(
     {"arguments": Unparsed(dict), "inference": PROGRAM, "training": PROGRAM},
@@ -38,7 +44,13 @@ class MissingTypesError(FormatError):
 
 def build(document: Document, sections: dict[str, Any]) -> dict[str, Any]:
     """The object for each section's JSON. Only the layers and tensors that they use are made."""
-    records, tags = _reachable(document, list(sections.values()))
+    records, tags = reachable(document, list(sections.values()))
+    for record in records:
+        if "portable" in record and record["type"] not in LAYER_TYPES:
+            try:
+                check_trace_fits(document, record)
+            except MindLayersError as error:
+                raise located(_place(record), error) from None
     _check_types(records)
     parts = _Parts(document, _read(document, tags))
     resolvers = parts.resolvers()
@@ -161,7 +173,7 @@ def _place(record: dict[str, Any]) -> str:
     return f"layer {show(record['id'])} ({show(record['type'])[1:-1]})"
 
 
-def _reachable(
+def reachable(
     document: Document, roots: list[Any]
 ) -> tuple[list[dict[str, Any]], dict[str, list[Any]]]:
     """The layer records that `roots` use, in order, and the tensors' names under each tag."""

@@ -1,30 +1,39 @@
 """Writing a file again, record for record, so that its layers' classes are not needed."""
 
+import os
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
-from typing import Any
+
+import numpy as np
 
 from mindlayers._backends import host_only
-from mindlayers._errors import FormatError
-from mindlayers._persistence.decoder import MissingTypesError
+from mindlayers._core.layer import Layer
+from mindlayers._core.structure import named_leaves
+from mindlayers._errors import FormatError, SettingError
+from mindlayers._persistence.decoder import MissingTypesError, reachable
 from mindlayers._persistence.examples import stored_examples
 from mindlayers._persistence.loading import build_model
-from mindlayers._persistence.saving import save
+from mindlayers._persistence.traced_settings import carry_over_traced_settings
 from mindlayers.serialization.names import Names
-from mindlayers.serialization.quantization import QuantizationReport, quantize_all
+from mindlayers.serialization.quantization import QuantizationReport, as_loaded, quantize_all
 from mindlayers.serialization.reader import Document, open_document
 from mindlayers.serialization.tensors import Payload
 from mindlayers.serialization.values import tagged
 from mindlayers.serialization.writer import write_document
 
 
-def seal(path: str) -> bool:
-    """Give a file the checksums of what it now holds, unless it would not load.
+def seal(path: str, accept_weights: bool = False) -> bool:
+    """Give a file the checksums of what it now holds, unless it is damaged or would not load.
 
-    Gives False if that could not be tried, for want of its custom layers.
+    Gives False if loading could not be tried, for want of its custom layers.
     """
+    if os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path)):
+        raise SettingError(f"{path}: expected a file to rewrite in place, found a pipe or a device")
     with open_document(path, verify=False) as document:
+        document.check_whole(accept_weights=accept_weights)
         checked = _check_that_it_loads(document)
+        carry_over_traced_settings(document)
         payloads = _as_stored(document)
         write_document(
             path, document.content, payloads, document.encoding, True, document.compressed
@@ -35,45 +44,28 @@ def seal(path: str) -> bool:
 def convert(
     source: str, target: str, weights: str, quantize: str | None
 ) -> QuantizationReport | None:
+    """Write all that `source` holds to `target`, whatever is there."""
     with open_document(source) as document:
         if document.edited:
             return None  # leaving the block raises the error, and nothing has been written
         if not document.sealed:  # what is written will be
             _check_that_it_loads(document)
-        if quantize is None:
-            write_document(target, document.content, _as_stored(document), weights)
-            return None
-        if "examples" in document.content:  # their outputs change, so the model has to run
-            extras = _build_everything(document)
-            model, examples = extras.pop("model"), stored_examples(extras.pop("examples"))
-            if examples.inputs and examples.named_inputs:
-                raise FormatError(
-                    "examples: expected inputs by position or by name, so that they can be run "
-                    "again for the quantized model, found both"
-                )
-            return save(
-                model,
-                target,
-                weights=weights,
-                quantize=quantize,
-                examples=examples.named_inputs or examples.inputs,
-                extras=extras["extras"],
-            )
-        payloads, report = _quantized(document, quantize)
-        write_document(target, document.content, payloads, weights)
+            carry_over_traced_settings(document)
+        payloads, report = _as_stored(document), None
+        if quantize is not None:
+            payloads, report = _quantized(document, quantize)
+            if "examples" in document.content:
+                payloads = _with_new_outputs(document, payloads)
+        write_document(target, document.content, payloads, weights, overwrite=True)
         return report
 
 
 def _check_that_it_loads(document: Document) -> bool:
+    content = document.content
     with host_only(), suppress(MissingTypesError):
-        _build_everything(document)
+        build_model(document, examples=content.get("examples"), extras=content.get("extras"))
         return True
     return False
-
-
-def _build_everything(document: Document) -> dict[str, Any]:
-    content = document.content
-    return build_model(document, examples=content.get("examples"), extras=content.get("extras"))
 
 
 def _as_stored(document: Document) -> list[Payload]:
@@ -83,14 +75,48 @@ def _as_stored(document: Document) -> list[Payload]:
     ]
 
 
+def _model_parameters(document: Document) -> list[str]:
+    """Not those that only a checkpoint's run uses."""
+    _, tags = reachable(document, [document.content["model"]])
+    return [name for name in tags["$parameter"] if type(name) is str]
+
+
 def _quantized(document: Document, dtype: str) -> tuple[list[Payload], QuantizationReport]:
     scales = {record.scales for record in document.tensors.values()}
     names = [name for name in document.tensors if name not in scales]
-    parameters = set(tagged(document.content, "$parameter"))
+    parameters = set(_model_parameters(document))
     tensors = []
     for name, values in document.read(names).items():
-        record = document.tensors[name]
-        record.quantized = record.scales = None
+        record = replace(document.tensors[name], quantized=None, scales=None)
         record.is_parameter = name in parameters
         tensors.append((record, values))
     return quantize_all(tensors, dtype, Names(names))
+
+
+def _with_new_outputs(document: Document, payloads: list[Payload]) -> list[Payload]:
+    """The payloads, with the examples' outputs replaced by those of the quantized model."""
+    section, weights = document.content["examples"], as_loaded(payloads)
+    names = tagged([section.get("outputs")], "$array")
+    built = build_model(
+        document,
+        examples=section,
+        parameters=[{"$parameter": name} for name in weights],
+        outputs=[{"$array": name} for name in names],
+    )
+    model, examples = built["model"], stored_examples(built["examples"])
+    if not isinstance(model, Layer):
+        return payloads
+    for parameter, values in zip(built["parameters"], weights.values()):
+        parameter._replace(values, parameter.dtype)
+    old = dict(named_leaves(examples.outputs))
+    new = dict(named_leaves(model.predict(*examples.inputs, **examples.named_inputs)))
+    if list(old) != list(new):
+        raise FormatError(f"examples: expected the outputs {list(old)}, found {list(new)}")
+    by_identity = {id(array): name for name, array in zip(names, built["outputs"])}
+    renewed = {}
+    for place, array in old.items():
+        if (name := by_identity.get(id(array))) is not None:
+            values = np.asarray(new[place])
+            record = replace(document.tensors[name], dtype=values.dtype.name, shape=values.shape)
+            renewed[name] = Payload.of(record, values)
+    return [renewed.get(payload.record.name, payload) for payload in payloads]

@@ -1,18 +1,27 @@
 """Saving a model, or a bare tensor."""
 
 import copy
+import os
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from mindlayers._core.layer import Layer
 from mindlayers._core.tensor import Tensor
+from mindlayers._dtypes import FLOATS, Array
+from mindlayers._errors import FormatError
 from mindlayers._persistence.encoder import Encoder
 from mindlayers._persistence.examples import Examples, given_examples
 from mindlayers._persistence.portable import trace_custom_layers
+from mindlayers._persistence.traced_settings import record_traced_settings
+from mindlayers.serialization.checksums import Hasher
+from mindlayers.serialization.errors import naming_file
 from mindlayers.serialization.memory import collector_paused
 from mindlayers.serialization.quantization import QuantizationReport, as_loaded, quantize_all
-from mindlayers.serialization.sources import File
-from mindlayers.serialization.tensors import HostArray, Payload
+from mindlayers.serialization.reader import open_document
+from mindlayers.serialization.replacing import occupied
+from mindlayers.serialization.sources import File, path_of
+from mindlayers.serialization.tensors import HostArray, Payload, host_chunks
 from mindlayers.serialization.writer import document_text, write_document
 
 
@@ -49,6 +58,9 @@ def save(
         content["extras"] = {name: encoder.section(name, value) for name, value in extras.items()}
     content["layers"] = encoder.layers()
     payloads += [Payload.of(record, array) for record, array in encoder.tensors[prepared:]]
+    record_traced_settings(content["layers"], payloads)
+    if report and not overwrite:
+        _check_exact_weights_survive(path, encoder, report)
     write_document(path, content, payloads, weights, durable, overwrite=overwrite)
     return report
 
@@ -57,7 +69,43 @@ def save(
 def to_json(model: Layer | Tensor, *, weights: str = "base64", portable: bool = False) -> str:
     encoder = _encoder(model, portable, None)
     content = {"model": encoder.model(model), "layers": encoder.layers()}
-    return document_text(content, [Payload.of(*tensor) for tensor in encoder.tensors], weights)
+    payloads = [Payload.of(*tensor) for tensor in encoder.tensors]
+    record_traced_settings(content["layers"], payloads)
+    return document_text(content, payloads, weights)
+
+
+def _check_exact_weights_survive(file: File, encoder: Encoder, report: QuantizationReport) -> None:
+    """Refuse to write rounded weights over a file that holds those very weights unrounded."""
+    path = path_of(file)
+    if path is None or not os.path.isfile(path):
+        return
+    rounded = {name for name, error in report.tensors.items() if error.max_error}
+    exact = {(r.shape, _hash(array)) for r, array in encoder.tensors if r.name in rounded}
+    shapes = {shape for shape, _ in exact}
+    lost = None
+    with suppress(FormatError), open_document(path, verify=False) as old:
+        for name, record in old.tensors.items():
+            may_be_lost = (
+                record.shape in shapes
+                and record.dtype in FLOATS
+                and record.quantized != report.dtype
+            )
+            if may_be_lost and (record.shape, _hash(old.read_one(name))) in exact:
+                lost = name
+                break
+    if lost is not None:
+        with naming_file(path, "written"):
+            raise occupied(
+                f"it holds this model's exact weights, such as {lost!r}, and quantizing would lose "
+                "them; save under another name, or pass overwrite=True to replace it"
+            )
+
+
+def _hash(array: Array) -> int:
+    hasher = Hasher()
+    for chunk in host_chunks(array):
+        hasher.update(chunk.astype("float64").data)
+    return hasher.intdigest()
 
 
 def _encoder(model: Layer | Tensor, portable: bool, examples: Examples | None) -> Encoder:

@@ -93,7 +93,7 @@ def test_an_interrupt_between_the_two_renames_leaves_no_stray_sidecar(tmp_path, 
 
 
 @pytest.mark.parametrize("weights", ENCODINGS)
-def test_a_mapped_model_can_be_saved_over_its_own_file(tmp_path, weights):
+def test_a_model_with_a_sidecar_can_be_saved_over_its_own_file(tmp_path, weights):
     path = tmp_path / "model.json"
     L.Linear(300, 100).save(path, "sidecar")
     model = ml.load(path)

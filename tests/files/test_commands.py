@@ -10,25 +10,10 @@ import pytest
 
 import mindlayers as ml
 from mindlayers import layers as L
-from mindlayers._cli.main import main
 from mindlayers._persistence import load_with_extra, save
 from tests.files import ENCODINGS, Holder, X, assert_same, large_model, small_model, unsealed
 from tests.files.test_kept_files import HAND_WRITTEN
 from tests.files.test_portable import graph
-
-
-@pytest.fixture
-def run(capsys, tmp_path, monkeypatch):
-    """Runs a command in an empty folder, checks its status, and gives what it printed."""
-    monkeypatch.chdir(tmp_path)
-
-    def run(line, status=0):
-        found = main(line.split())
-        printed = capsys.readouterr()
-        assert found == status, printed
-        return json.loads(printed.out) if "--json" in line else printed.out + printed.err
-
-    return run
 
 
 def edit(path, old, new):
@@ -57,11 +42,15 @@ def test_inspect_shows_structure_sizes_and_precision(run):
     assert "linear.weight (4, 4) float64 as float16 32 bytes" in text
 
 
-def test_inspect_reads_only_the_header_and_needs_no_class(run, tmp_path):
+def test_inspect_reads_only_the_header_and_needs_no_class(run, tmp_path, monkeypatch):
+    monkeypatch.setattr("mindlayers._cli.inspect._MOST_BYTES_CHECKED", 1000)
     large_model().save("model.json")
-    edit(tmp_path / "model.json", '"weight_checksums"', "not JSON")
+    with open("model.json", "r+b") as file:
+        file.seek(1_000_000)
+        file.write(b"AAAAAAAA")
     assert run("inspect model.json --json")["parameters"] == 2_800_013
-    assert "not valid JSON" in run("inspect model.json --nan", 2)
+    assert "only `mindlayers verify` checks the weights" in run("inspect model.json")
+    assert "'value.0' is damaged" in run("inspect model.json --nan", 2)
 
     document = {**unsealed(Holder()), "weights": {}}
     document["layers"][0].update(type="absent.\x1b[2J", metadata={"\x1b[2J": "\x9b"})

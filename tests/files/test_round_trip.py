@@ -247,7 +247,7 @@ def test_the_sidecar_is_standard_safetensors(tmp_path):
         torch.testing.assert_close(theirs[name], tensor, rtol=0, atol=0)
 
 
-def test_changing_a_mapped_weight_leaves_the_file_alone(tmp_path):
+def test_changing_a_loaded_weight_leaves_the_file_alone(tmp_path):
     holding(X).save(tmp_path / "model.json", "sidecar")
     ml.load(tmp_path / "model.json").parameters()[0]._data[...] = 0
     assert_same(holding(X), ml.load(tmp_path / "model.json"))

@@ -1,7 +1,6 @@
 """Histograms and training curves."""
 
 import json
-import os
 from pathlib import Path
 
 import numpy as np
@@ -78,14 +77,6 @@ def test_bars_stand_where_the_values_are(show):
     assert show("inspect m.json").each("#weights .now", heights) == [expected]
 
 
-def test_without_its_sidecar_a_file_is_drawn_but_not_called_finite(show):
-    L.Linear(2, 2).save("m.json", weights="sidecar")
-    os.remove(next(Path().glob("*.safetensors")))
-    page = show("inspect m.json")
-    assert "Histograms are left out" in page.each("#weights .note")[0]
-    assert len(tables(page, "#weights")) == 2 and "NaN" not in str(tiles(page))
-
-
 def test_curves_read_off_their_axes_as_the_history(show):
     history = checkpoint("run.json", 6)
     page = show("inspect run.json")
@@ -106,7 +97,7 @@ def test_a_curve_breaks_where_a_score_is_not_finite(show):
     history = document["extras"]["training"]["trainer"]["state"]["history"]
     history[1]["loss"], history[3]["loss"] = {"$float": "nan"}, 1e-9
     Path("run.json").write_text(json.dumps(document))
-    page = show("inspect run.json")
+    page = show("inspect run.json", 1)
     path = page.each("figure", _POINTS)[0][0]
     assert (path.count("M"), path.count("L")) == (2, 1)
     assert page.each("figure .bad") == ["1 value not finite"]

@@ -98,7 +98,7 @@ def test_missing_classes_cost_only_the_shapes(show):
     model = ml.Graph(x, x + Gate(L.Linear(3, 3))(x))
     for portable, shape in (False, ""), (True, "batch x 3"):
         Path("m.json").write_text(model.to_json(portable=portable).replace("tests.", "absent."))
-        page = show("inspect m.json")
+        page = show("inspect m.json", 1)
         assert rows(page, "kind", "shape", "count")[1:3] == [
             ("absent.report.Gate", shape, "12"),
             ("Linear", shape, "12"),

@@ -9,7 +9,7 @@ from typing import Any
 
 from mindlayers import __version__
 from mindlayers._cli._output import brief, byte_size
-from mindlayers._cli._paths import check_output
+from mindlayers._cli._paths import check_output, check_writable
 from mindlayers._cli.report import changes
 from mindlayers._cli.report.curves import charts, history
 from mindlayers._cli.report.drawing import Drawing
@@ -35,10 +35,20 @@ _HOW_TO_READ = (
 
 
 def check_destination(path: str, *documents: Document) -> None:
-    check_output(path, [document.name for document in documents])
-    # `diff --html a.json b.json c.json` is an easy slip, and would destroy a model.
-    if os.path.splitext(path)[1].lower() not in (".html", ".htm", ""):
+    read = [document.name for document in documents]
+    check_writable(path, read)
+    # `diff --html a.json b.json c.json` is an easy slip, and would destroy a file.
+    suffix = os.path.splitext(path)[1].lower()
+    if suffix not in (".html", ".htm") and (suffix or not _is_free_or_a_page(path)):
         raise SettingError(f"{path}: expected a name for the page, such as report.html")
+    check_output(path)
+
+
+def _is_free_or_a_page(path: str) -> bool:
+    if not os.path.isfile(path):
+        return True
+    with open(path, "rb") as file:
+        return file.read(15) in (b"", b"<!DOCTYPE html>")
 
 
 def write_page(path: str, page: str) -> None:
@@ -68,11 +78,11 @@ def inspect_page(
         tiles.append(
             ("bad", f"{nan + infinite:,}", f"not finite: {nan:,} NaN, {infinite:,} infinite")
         )
-    elif not weights.note:
+    else:
         tiles.append(("", "0", "NaN or infinite values"))
     faulty = [name for name in document.tensors if any(weights.non_finite([name]))]
     tables = join(
-        _note(weights.note or _HOW_TO_READ),
+        _note(_HOW_TO_READ),
         fold("With NaN or infinite values", weights.table(faulty), opened=True),
         fold(f"The model's {counted(len(own), 'tensor')}", weights.table(own), len(own) <= 200),
         fold(f"{counted(len(others), 'other tensor')} in the file", weights.table(others)),
@@ -115,7 +125,6 @@ def diff_page(
     tiles.append(("", f"{after['parameters']:,}", f"parameters, {trend}"))
     sections = {
         "Changes": join(
-            _note(weights.note),
             changes.change_tables(model, weights) or tag("p", "The models are the same."),
             fold(
                 f"{counted(sum(map(len, rest.values())), 'change')} outside the model: "

@@ -6,9 +6,7 @@ from itertools import groupby
 
 from mindlayers._cli.report.distribution import BINS, Distribution, distributions
 from mindlayers._cli.report.markup import Markup, cells, chip, join, shape_text, table, tag
-from mindlayers.serialization.errors import MissingFileError
 from mindlayers.serialization.reader import Document
-from mindlayers.serialization.tensors import HostArray
 
 _HEADINGS = "Tensor", "Shape", "Type", "Values", "Min", "Max", "Mean", "Std", "Zeros"
 _HEIGHT = 24
@@ -21,22 +19,15 @@ class Weights:
         self, document: Document, earlier: dict[str, tuple[Document, str]] | None = None
     ) -> None:
         self.records = document.tensors
-        self.note = ""
         self.measured: dict[str, list[Distribution]] = {}  # its own, then any earlier one
         self.tied: set[str] = set()
         self._rows: dict[str, Markup] = {}
         for name in self.records:
-            if (values := self._read(document, name)) is not None:
-                before = self._read(*earlier[name]) if earlier and name in earlier else None
-                arrays = [values] if before is None else [values, before]
-                self.measured[name] = distributions(*arrays)
-
-    def _read(self, document: Document, name: str) -> HostArray | None:
-        try:
-            return document.read_one(name)
-        except MissingFileError as error:
-            self.note = f"Histograms are left out: {error}"
-            return None
+            arrays = [document.read_one(name)]
+            if earlier and name in earlier:
+                old, old_name = earlier[name]
+                arrays.append(old.read_one(old_name))
+            self.measured[name] = distributions(*arrays)
 
     def non_finite(self, names: Iterable[str]) -> tuple[int, int]:
         found = [self.measured[name][0] for name in names if name in self.measured]
