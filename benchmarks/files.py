@@ -112,7 +112,7 @@ def against_torch(folder, label, model, rounds, save_target, load_target):
 
 
 def sidecar(folder, model):
-    ours, theirs = folder / "mapped.json", folder / "peer.safetensors"
+    ours, theirs = folder / "sidecar.json", folder / "peer.safetensors"
     model.save(ours, weights="sidecar")
     safetensors.numpy.save_file(arrays_of(model), theirs)
     os.sync()

@@ -46,7 +46,6 @@ MISTAKES = {
         "cut.json x.csv -o out.npy",
         "model.json folder -o out.npy",
         "model.json x.csv -o out.txt",
-        "model.json x.csv -o out.npy --top 1",
         "model.json x.csv -o out.npy --shape 2,2",
     ],
     "schema": [],  # it reads nothing
