@@ -15,7 +15,7 @@ from tests.java.test_dl4j import layer, model_zip, sequence
 
 WEIGHT = np.array([[1.0, 2.0], [3.0, 4.0]])
 ARRAY = stream(WEIGHT.ravel(), (2, 2), (2, 1))
-UNMARKED = json.dumps(dense(WEIGHT, weights=WEIGHT)).encode()
+UNMARKED = json.dumps(dense(WEIGHT, weights=WEIGHT, name=None)).encode()
 
 
 @pytest.fixture
@@ -59,8 +59,8 @@ def test_arrays(convert, tmp_path, content, options):
 
 
 @pytest.mark.filterwarnings("default")
-def test_a_guess_names_the_option(convert, capsys):
-    assert convert(UNMARKED) == 0
+def test_a_question_names_the_option(convert, capsys):
+    assert convert(UNMARKED) != 0
     assert "--dense-order" in capsys.readouterr().err
 
 

@@ -1,5 +1,7 @@
 """DL4J models written here, against PyTorch and plain NumPy."""
 
+import struct
+
 import numpy as np
 import pytest
 import torch
@@ -8,7 +10,7 @@ from torch.nn import functional
 
 import mindlayers as ml
 from mindlayers.interop import from_dl4j
-from tests.java.files import count_refusals, damaged_bytes, damaged_documents, stream, zipped
+from tests.java.files import count_refusals, damaged_bytes, damaged_documents, stream, utf, zipped
 
 pytestmark = pytest.mark.filterwarnings("error")
 rng = np.random.default_rng(0)
@@ -410,16 +412,76 @@ def test_a_network_without_weights():
     assert model.predict([[-1, 2]]).tolist() == [[0, 2]]
 
 
-def test_what_is_left_out_is_named():
-    noisy = layer(
-        "DenseLayer", 3, 4, idropout=typed("AlphaDropout"), weightNoise=typed("DropConnect")
+@pytest.mark.parametrize(
+    ("keys", "cause"),
+    [
+        ({"idropout": typed("AlphaDropout")}, "AlphaDropout"),
+        ({"idropout": typed("Dropout", p=0.5, pSchedule=typed("Step"))}, "scheduled Dropout"),
+        ({"weightNoise": typed("DropConnect")}, "weight noise"),
+        ({"constraints": [typed("MaxNormConstraint")]}, "constraint"),
+    ],
+)
+def test_what_is_left_out_of_training_has_to_be_accepted(keys, cause):
+    dense = layer("DenseLayer", 3, 4, **keys)
+    model = ml.from_json(check(sequence(dense), [W, B], X, X @ W + B).to_json())
+    frozen = from_dl4j(model_zip(sequence(typed("FrozenLayer", layer=dense)), W, B))
+    with ml.Tape(training=True):
+        with pytest.raises(ml.SettingError, match=f"{cause}.*'layer0'"):
+            model(X)
+        for each in model.accept_training_differences(), frozen:
+            assert_allclose(each(X).numpy(), X @ W + B)
+
+
+@pytest.mark.parametrize(("wrapper", "trains"), [("", False), ("WithBackprop", True)])
+def test_a_frozen_layer_without_backprop_stops_the_layers_before_it(wrapper, trains):
+    frozen = typed(f"FrozenLayer{wrapper}", layer=layer("DenseLayer", 4, 3, hasBias=False))
+    model = from_dl4j(model_zip(sequence(layer("DenseLayer", 3, 4), frozen), W, B, W.T))
+    assert [weight.trainable for weight in model.parameters()] == [trains, trains, False]
+
+
+def test_frozen_layers_train_as_they_predict():
+    cell = layer("SimpleRnn", 3, 3, "TanH", idropout=typed("Dropout", p=0.5))
+    inner = (
+        typed("Bidirectional", fwd=cell, bwd=cell, mode="ADD"),
+        layer("BatchNormalization", 3, 3),
     )
-    with pytest.warns(ml.MindLayersWarning) as caught:
-        from_dl4j(model_zip(sequence(noisy), W, B, entries={"normalizer.bin": b""}))
-    for warning, word in zip(
-        caught, ["AlphaDropout", "noise on the weights", "normalizer"], strict=True
-    ):
-        assert word in str(warning.message)
+    frozen = sequence(*(typed("FrozenLayer", layer=part) for part in inner))
+    model, x = from_dl4j(model_zip(frozen, normal(42), rng.uniform(1, 2, 12))), normal(4, 3, 5)
+    with ml.Tape(training=True):
+        trained = model(x).numpy()
+    assert_allclose(trained, model.predict(x))
+
+
+def test_someone_elses_class_is_not_taken_for_dl4js():
+    own = {**layer("DenseLayer", 3, 4), "@class": "com.acme.DenseLayer"}
+    with pytest.raises(ml.FormatError, match=r"unknown class: 'com\.acme\.DenseLayer'"):
+        from_dl4j(model_zip(sequence(own), W, B))
+
+
+def with_normalizer(kind, start, *statistics):
+    rows = b"".join(stream(row, (1, len(row)), (1, 1)) for row in statistics)
+    entry = utf("NORMALIZER") + struct.pack(">i", 1) + utf(kind) + start + rows
+    return model_zip(sequence(layer("DenseLayer", 3, 4)), W, B, entries={"normalizer.bin": entry})
+
+
+def test_a_normalizer_is_built_in_or_left_out_as_the_user_says():
+    low, high = np.array([-1.0, 0, 2]), np.array([1.0, 4, 7])
+    standard = with_normalizer("STANDARDIZE", b"\x01", low, high, B, B**2)
+    ranged = with_normalizer("MIN_MAX", struct.pack(">?2d", False, -1, 1), low, high)
+    pixels = with_normalizer("IMAGE_MIN_MAX", struct.pack(">3d", 0, 2, 255))
+    for data, wanted in [
+        (standard, ((X - low) / high @ W + B) * B**2 + B),
+        (ranged, ((X - low) / (high - low) * 2 - 1) @ W + B),
+        (pixels, X / 255 * 2 @ W + B),
+    ]:
+        with pytest.raises(ml.SettingError, match=r"normalize=True.*normalize=False"):
+            from_dl4j(data)
+        model = from_dl4j(data, normalize=True)
+        assert_allclose(model.predict(X), wanted)
+        assert len(model.parameters()) == 2
+        assert_allclose(from_dl4j(data, normalize=False).predict(X), X @ W + B)
+    with pytest.raises(ml.FormatError, match="'CUSTOM' is not supported; pass normalize=False"):
+        from_dl4j(with_normalizer("CUSTOM", b""), normalize=True)
 
 
 DENSE = layer("DenseLayer", 3, 4)

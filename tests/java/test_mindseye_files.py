@@ -91,21 +91,52 @@ def test_signs_of_the_old_dense_order(sign):
     assert (order_of(document), order_of(document, "new")) == ("old", "new")
 
 
-def test_a_dense_order_that_cannot_be_told_gives_one_warning():
-    unmarked = chain(dense(SQUARE, weights=SQUARE), dense(SQUARE, weights=SQUARE))
-    with pytest.warns(ml.MindLayersWarning, match="new order.*dense_order='old'") as caught:
-        assert order_of(unmarked) == "new"
-    assert [warning.filename.rpartition("/")[2] for warning in caught] == ["mindseye.py"]
-    assert (order_of(unmarked, "old"), order_of(chain(dense(SQUARE)))) == ("old", "new")
-    assert load(dense([[1, 2]], weights=[[1, 2]])).predict([[3, 4]]) == 11  # the orders agree
+def undated(*layers):
+    return chain(*({**part, "name": None} for part in layers), name=None)
+
+
+def test_a_dense_order_that_cannot_be_told_is_asked_for():
+    unmarked = undated(dense(SQUARE, weights=SQUARE))
+    with pytest.raises(ml.FormatError, match=r"dense_order='old'.*26 January 2018"):
+        load(unmarked)
+    assert (order_of(unmarked, "old"), order_of(unmarked, "new")) == ("old", "new")
     with pytest.raises(ml.SettingError, match="dense_order: expected 'auto', 'old' or 'new'"):
         load(unmarked, "newest")
 
 
-def test_the_gpus_dense_layer_takes_the_gpus_order():
-    document = chain(dense(SQUARE, "cudnn.conv.FullyConnectedLayer"))
-    with pytest.warns(ml.MindLayersWarning, match="the GPU's order was taken.*dense_order"):
-        assert order_of(document) == "old"
+def test_the_dense_order_is_not_asked_for_where_it_shows_or_does_not_matter():
+    assert order_of(undated(dense(SQUARE))) == "new"
+    assert order_of(chain(dense(SQUARE, weights=SQUARE))) == "new"  # by its default names
+    assert load(undated(dense([[1, 2]], weights=[[1, 2]]))).predict([[3, 4]]) == 11
+    symmetric = [[1, 2], [2, 5]]
+    assert load(undated(dense(symmetric, weights=symmetric))).predict([[0, 1]]).tolist() == [[2, 5]]
+
+
+def test_the_gpus_dense_layer_takes_the_gpus_order_in_a_model_that_needs_a_gpu():
+    on_either = dense(SQUARE, "cudnn.conv.FullyConnectedLayer")
+    with pytest.raises(ml.FormatError, match=r"dense_order='old'.*ran on a GPU"):
+        load(chain(on_either))
+    assert order_of(chain(on_either, layer("cudnn.SumReducerLayer"))) == "old"
+
+
+def test_the_pooling_rule_follows_from_the_default_names_or_is_asked_for():
+    sizes = dict.fromkeys(("windowX", "windowY", "strideX", "strideY"), 2)
+    new, image = layer("cudnn.PoolingLayer", mode=0, **sizes), np.ones((1, 1, 5, 5))
+    old = {**new, "name": f"PoolingLayer/{new['id']}"}
+    assert [load(pool).predict(image).shape[2] for pool in (old, new)] == [2, 3]
+    with pytest.raises(ml.FormatError, match="pooling='old'"):
+        load(undated(new))
+    assert load(undated(new), pooling="old").predict(image).shape[2] == 2
+
+
+def test_dropout_of_unknown_age_predicts_and_asks_before_training():
+    document, x = undated(layer("java.DropoutNoiseLayer", value=0.25)), np.ones((1, 50))
+    unknown, *dated = (load(document, era) for era in ("auto", "old", "new"))
+    assert_array_equal(unknown.predict(x), x)
+    with ml.Tape(training=True):
+        with pytest.raises(ml.SettingError, match="dense_order"):
+            unknown(x)
+        assert [model(x).numpy().max() for model in dated] == [1, 4]
 
 
 def test_each_layer_keeps_its_precision():

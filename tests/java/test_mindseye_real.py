@@ -19,12 +19,10 @@ def model_names():
 
 
 def imported(name):
-    # These two small files show no sign of their age.
-    if name == "2017_fully_connected.json":
+    if name == "2017_fully_connected.json":  # it may be from before or after January 2018
+        with pytest.raises(ml.FormatError, match="dense_order"):
+            ml.interop.from_mindseye(MINDSEYE_FILES / name)
         return ml.interop.from_mindseye(MINDSEYE_FILES / name, dense_order="old")
-    if name == "v2_fully_connected.json":
-        with pytest.warns(ml.MindLayersWarning, match="dense_order"):
-            return ml.interop.from_mindseye(MINDSEYE_FILES / name)
     return ml.interop.from_mindseye(MINDSEYE_FILES / name)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from mindlayers._errors import InputError, MindLayersWarning, SettingError
+from mindlayers._errors import InputError, SettingError
 from mindlayers.interop import nd4j
 from tests.java.files import (
     count_refusals,
@@ -44,9 +44,17 @@ def test_the_buffer():
 def test_float16_is_written_for_the_releases_that_have_it():
     head = shape_record((2,), (1,), "LONG_SHAPE") + header("JAVACPP", 4, "COMPRESSED")
     tail = utf("FLOAT16") + struct.pack(">3q", 4, 16, 2) + b"\x00\x3e\x00\x7c"
-    with pytest.warns(MindLayersWarning, match="1 values are too large for float16") as caught:
-        assert written([1.5, 1e6], codec="float16") == head + tail
-    assert caught[0].filename == __file__
+    assert written([1.5, np.inf], codec="float16") == head + tail
+
+
+def test_values_that_a_form_cannot_hold_are_refused(tmp_path):
+    with pytest.raises(InputError, match="1 of the values are too large for float16"):
+        nd4j.write([1.5, 1e6], tmp_path / "array.bin", codec="float16")
+    for form in "list", "dump", "txt":
+        with pytest.raises(InputError, match="would round"):
+            nd4j.write([2**53 + 1], tmp_path / "array.json", form=form)
+        assert nd4j.read(written([-(2**60)], form=form)).item() == -(2**60)
+    assert not list(tmp_path.iterdir())
 
 
 def test_gzip_holds_a_whole_record():

@@ -65,7 +65,7 @@ def mindseye_names():
 @pytest.mark.parametrize("name", real_files(MINDSEYE_FILES, mindseye_names))
 def test_mindseye_models(name, tmp_path):
     expected = json.loads((MINDSEYE_FILES / name).with_suffix(".expected.json").read_text())
-    model = from_mindseye(MINDSEYE_FILES / name)
+    model = from_mindseye(MINDSEYE_FILES / name, "old" if name.startswith("2017") else "auto")
     inputs = [np.array([x, x], float) for x in expected["inputs"]]
     exported = Exported(model, tmp_path, inputs).agrees(*inputs)
     if all(shape[0] == "batch" for shape in exported.inputs.values()):

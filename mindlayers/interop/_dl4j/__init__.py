@@ -1,15 +1,14 @@
 """Import of the zips that DL4J's `ModelSerializer` writes."""
 
-import warnings
-
 import numpy as np
 
 from mindlayers._core import precision
 from mindlayers._core.graph import Graph
 from mindlayers._dtypes import FLOATS
-from mindlayers._errors import FormatError, MindLayersWarning
+from mindlayers._errors import FormatError, SettingError
 from mindlayers.interop._dl4j.config import read_network
 from mindlayers.interop._dl4j.networks import build_graph, unknown_classes
+from mindlayers.interop._dl4j.normalizer import Normalizer, read_normalizer
 from mindlayers.interop._dl4j.site import Build
 from mindlayers.interop._java.archive import Archive, is_zip
 from mindlayers.interop._java.building import blaming, refuse_unknown
@@ -18,13 +17,18 @@ from mindlayers.interop._java.records import read_record
 from mindlayers.interop.nd4j._stream import read_stream
 
 
-def from_dl4j(path: Source, *, max_bytes: int | None = None) -> Graph:
+def from_dl4j(
+    path: Source, *, normalize: bool | None = None, max_bytes: int | None = None
+) -> Graph:
     """Open a DL4J model zip, sequential or graph, from a path, bytes or a binary file.
 
     The result takes and gives what DL4J's `output` does, so sequences are
     `(batch, features, time)`, and it computes in the precision of its coefficients.
-    `max_bytes` replaces the limit on what the zip may expand to.
+    A zip that holds a normalizer needs `normalize`: True builds the normalizer into the model, and
+    False leaves it out. `max_bytes` replaces the limit on what the zip may expand to.
     """
+    if not isinstance(normalize, bool | None):
+        raise SettingError(f"normalize: expected True or False, found {normalize!r:.60}")
     with open_source(path, max_bytes) as file:
         if not is_zip(file):
             raise file.wrong_kind("a DL4J model, a zip of configuration.json and coefficients.bin")
@@ -34,20 +38,30 @@ def from_dl4j(path: Source, *, max_bytes: int | None = None) -> Graph:
         network = read_network(document)
         refuse_unknown(file.place, unknown_classes(network))
         build = _coefficients(archive)
+        normalizer = _normalizer(archive, normalize, file.place)
     with precision.inheriting(), blaming(document.place):
-        model = build_graph(network, build)
+        model = build_graph(network, build, normalizer)
     if build.used != build.coefficients.size:
         raise FormatError(
             f"{file.place}: expected {build.used:,} coefficients for these layers,"
             f" found {build.coefficients.size:,}"
         )
-    if "normalizer.bin" in archive:
-        build.omissions.add(
-            "the normalizer is not part of the model, as it is not in DL4J; normalise the inputs"
-        )
-    for omission in sorted(build.omissions):
-        warnings.warn(f"{file.place}: {omission}", MindLayersWarning, stacklevel=2)
+    for cause in sorted(build.omissions):
+        model._add_training_difference(cause, "training")
     return model
+
+
+def _normalizer(archive: Archive, normalize: bool | None, place: str) -> Normalizer | None:
+    if normalize is None and "normalizer.bin" in archive:
+        raise SettingError(
+            f"{place}: the network was trained on normalised data, and the zip holds its "
+            "normalizer. Pass normalize=True (--normalize yes) for a model that takes raw data, or "
+            "normalize=False (--normalize no) for one that takes data that you have normalised"
+        )
+    if not normalize:
+        return None
+    with archive.open("normalizer.bin") as entry:
+        return read_normalizer(entry)
 
 
 def _coefficients(archive: Archive) -> Build:

@@ -80,22 +80,29 @@ def nonlinearity(function: Typed) -> Nonlinearity:
 def with_noise(site: Site, x: Tensor) -> Tensor:
     """Noise acts in training only. DL4J gives the probability of keeping a value."""
     conf = site.conf
-    key = conf.spelling("idropout", "iDropout")
+    key, keep = conf.spelling("idropout", "iDropout"), conf.number("dropOut", 0.0)
+    if "weightNoise" in conf or (site.drops_weights and 0 < keep < 1):
+        site.leave_out("weight noise")
+    if conf.values.get("constraints"):
+        site.leave_out("constraint on the weights")
     layer: Layer
+    if site.is_frozen:
+        return x
     if key in conf:
         noise = conf.typed(key)
-        if noise.kind in ("dropout", "spatialdropout") and "pschedule" not in noise:
+        is_scheduled = any(
+            name.lower().endswith("schedule") for name in noise.values if name in noise
+        )
+        if noise.kind in ("dropout", "spatialdropout") and not is_scheduled:
             kind = layers.Dropout if noise.kind == "dropout" else layers.Dropout2d
             layer = kind(1 - noise.number("p"))
-        elif noise.kind == "gaussiannoise" and "stddevSchedule" not in noise:
+        elif noise.kind == "gaussiannoise" and not is_scheduled:
             layer = layers.GaussianNoise(noise.number("stddev"))
         else:
-            site.build.omissions.add(
-                f"{noise.java_class!r}, which acts in training only, is left out"
-            )
+            site.leave_out("scheduled " * is_scheduled + noise.java_class.rpartition(".")[2])
             return x
-    elif 0 < conf.number("dropOut", 0.0) < 1:
-        layer = layers.Dropout(1 - conf.number("dropOut"))
+    elif 0 < keep < 1 and not site.drops_weights:
+        layer = layers.Dropout(1 - keep)
     else:
         return x
     return site.apply(layer, x, "_noise")

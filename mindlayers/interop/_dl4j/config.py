@@ -10,6 +10,7 @@ from mindlayers.interop._java.ordering import topological_order
 from mindlayers.interop._java.records import Record, brief
 
 _AFFIXES = re.compile(r"^activation(?!layer$|$)|(layer|preprocessor)$")
+_PACKAGES = ("org.deeplearning4j.", "org.nd4j.")
 _MOST_WRAPPERS = 8
 
 
@@ -28,6 +29,9 @@ class Typed(Record):
         self.java_class: str = name
         # The releases differ in case and affixes: "dense" and "DenseLayer" are both "dense".
         self.kind = _AFFIXES.sub("", short.lower())
+        # Someone's own class may share a name with one of DL4J's, and compute anything.
+        if "." in name and not name.startswith(_PACKAGES) and self.kind != "custom":
+            self.kind = name
 
     def typed(self, *keys: str, default: str | None = None) -> "Typed":
         key = self.spelling(*keys)

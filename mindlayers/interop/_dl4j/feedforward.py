@@ -101,7 +101,7 @@ def _batch_normalization(site: Site, x: Tensor) -> Tensor:
         values["weight"] = np.full(size, conf.number("gamma", 1.0))
         values["bias"] = np.full(size, conf.number("beta", 0.0))
     weights: dict[str, Any] = {name: site.parameter(value) for name, value in values.items()}
-    weights["weight"].trainable = weights["bias"].trainable = not locked
+    weights["weight"]._buffer = weights["bias"]._buffer = locked
     kind = layers.BatchNorm2d if x.ndim == 4 else layers.BatchNorm1d
     return site.apply(
         kind(size, conf.number("eps", 1e-5), 1 - conf.number("decay", 0.9), **weights), x

@@ -1,14 +1,16 @@
 """Wiring DL4J's layers into one graph."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from mindlayers import ops
 from mindlayers._core.graph import Graph
 from mindlayers._core.symbolic import Input
 from mindlayers._core.tensor import Tensor
-from mindlayers._errors import printable
+from mindlayers._errors import SettingError, printable
 from mindlayers.interop._dl4j import activations, feedforward, recurrent, vertices
 from mindlayers.interop._dl4j.config import Network, Typed, Vertex
+from mindlayers.interop._dl4j.normalizer import Normalizer
 from mindlayers.interop._dl4j.site import Build, Rule, Site
 from mindlayers.interop._java.building import blaming
 
@@ -16,7 +18,7 @@ _LAYOUT_KEYS = ("cnn2dDataFormat", "rnnDataFormat", "dataFormat", "format")
 _AXES = {2: ("features",), 3: ("features", "time"), 4: ("channels", "height", "width")}
 
 
-def _run(site: Site, *inputs: Tensor, noisy: bool = True) -> Tensor:
+def _run(site: Site, *inputs: Tensor) -> Tensor:
     conf = site.conf
     rule = RULES[conf.kind]
     if conf.kind in vertices.JOINS:
@@ -24,7 +26,8 @@ def _run(site: Site, *inputs: Tensor, noisy: bool = True) -> Tensor:
     x = inputs[0] if len(inputs) == 1 else ops.concatenate(inputs, 1)  # as DL4J's builder merges
     if rule.rank not in (None, x.ndim):
         raise conf.error(f"expected an input of {rule.rank} axes, found the shape {x.shape}")
-    return rule.function(site, activations.with_noise(site, x) if noisy else x)
+    # A wrapper's settings are not used: those of the layer inside it are.
+    return rule.function(site, x if conf.inner() else activations.with_noise(site, x))
 
 
 def _wrapped(site: Site, x: Tensor) -> Tensor:
@@ -32,12 +35,11 @@ def _wrapped(site: Site, x: Tensor) -> Tensor:
 
 
 def _frozen(site: Site, x: Tensor) -> Tensor:
-    """A frozen layer also takes no noise."""
-    first = len(site.build.weights)
-    y = _run(site.within(site.conf.typed("layer", "underlying")), x, noisy=False)
-    for weight in site.build.weights[first:]:
-        weight.trainable = False
-    return y
+    """A frozen layer runs as in inference. Without backprop, no earlier layer is trained either."""
+    if site.conf.kind == "frozen":
+        for weight in site.build.weights:
+            weight.trainable = False
+    return _wrapped(replace(site, is_frozen=True), x)
 
 
 RULES: dict[str, Rule] = {
@@ -65,7 +67,7 @@ def unknown_classes(network: Network) -> Iterator[str]:
                     yield function.java_class
 
 
-def build_graph(network: Network, build: Build) -> Graph:
+def build_graph(network: Network, build: Build, normalizer: Normalizer | None) -> Graph:
     ranks = _input_ranks(network)
     inputs = {}
     for name in network.inputs:
@@ -73,9 +75,15 @@ def build_graph(network: Network, build: Build) -> Graph:
         shape = (vertices.BATCH, *(prefix + axis for axis in _AXES[ranks.get(name, 2)]))
         inputs[name] = Input(shape, build.precision, printable(name))
     values: dict[str, Tensor] = dict(inputs)
+    if normalizer:
+        if len(inputs) > 1 or (normalizer.labels and len(network.outputs) > 1):
+            raise SettingError("the normalizer is for one input and output; pass normalize=False")
+        values = {name: normalizer.features.apply(x) for name, x in inputs.items()}
     for key, vertex in network.vertices.items():
         values[key] = _vertex(vertex, [values[source] for source in vertex.sources], build)
     outputs = tuple(values[name] for name in network.outputs)
+    if normalizer and normalizer.labels:
+        outputs = tuple(map(normalizer.labels.revert, outputs))
     return Graph(
         tuple(inputs.values()),
         outputs[0] if len(outputs) == 1 else outputs,
@@ -96,10 +104,8 @@ def _vertex(vertex: Vertex, inputs: list[Tensor], build: Build) -> Tensor:
             inputs = [vertices.PREPROCESSORS[before.kind].function(before, x)]
     if layer is None:
         return inputs[0]
-    if vertex.drops_weights or "weightNoise" in layer:
-        build.omissions.add("noise on the weights, which acts in training only, is left out")
     with blaming(layer.place):
-        return _run(Site(build, vertex.name, layer), *inputs, noisy=not vertex.drops_weights)
+        return _run(Site(build, vertex.name, layer, vertex.drops_weights), *inputs)
 
 
 def _input_ranks(network: Network) -> dict[str, int]:

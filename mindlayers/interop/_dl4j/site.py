@@ -23,7 +23,7 @@ class Build:
     used: int = 0
     parts: Parts = field(default_factory=Parts)
     weights: list[Parameter] = field(default_factory=list)
-    omissions: set[str] = field(default_factory=set)  # each becomes one warning
+    omissions: set[str] = field(default_factory=set)  # what DL4J would also do in training
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,8 @@ class Site:
     build: Build
     name: str
     conf: Typed
+    drops_weights: bool = False  # whether an old `dropOut` is meant for the weights
+    is_frozen: bool = False
 
     def within(self, conf: Typed, suffix: str = "") -> "Site":
         return replace(self, name=self.name + suffix, conf=conf)
@@ -51,8 +53,14 @@ class Site:
         build.used += size
         return build.coefficients[build.used - size : build.used].reshape(shape, order=order)
 
+    def leave_out(self, what: str) -> None:
+        """Note something that DL4J does to this layer in training, and that we cannot."""
+        if not self.is_frozen:
+            self.build.omissions.add(f"the {what} of the DL4J layer {self.name!r} is left out")
+
     def parameter(self, values: ArrayLike) -> Parameter:
         self.build.weights.append(parameter(values, self.build.precision))
+        self.build.weights[-1].trainable = not self.is_frozen
         return self.build.weights[-1]
 
     def bias(self, size: int) -> Parameter | None:

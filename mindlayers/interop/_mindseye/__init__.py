@@ -1,12 +1,11 @@
 """Import of MindsEye's models, as JSON or zip."""
 
-import warnings
 from collections.abc import Sequence
 from typing import get_args
 
 from mindlayers._core import precision
 from mindlayers._core.layer import Layer
-from mindlayers._errors import MindLayersWarning, SettingError
+from mindlayers._errors import SettingError
 from mindlayers.interop._java.archive import Archive, is_zip
 from mindlayers.interop._java.building import refuse_unknown
 from mindlayers.interop._java.cursor import Source, open_source
@@ -29,9 +28,10 @@ def from_mindseye(
 
     Inputs and outputs gain a leading batch axis, so images are `(batch, bands, height, width)`.
     MindsEye changed the order of dense weights in January 2018 and the edges of GPU pooling in
-    March 2019, and marked neither in its files: `dense_order` and `pooling` can be `"old"` or
-    `"new"`. `outputs` is a label, or several, to compute instead of the network's head; inputs
-    that they do not need are left out. `max_bytes` replaces the limit on what a zip may expand to.
+    March 2019. A file that needs either and does not show its age is refused until `dense_order`
+    or `pooling` is `"old"` or `"new"`. `outputs` is a label, or several, to compute instead of the
+    network's head; inputs that they do not need are left out. `max_bytes` replaces the limit on
+    what a zip may expand to.
 
     >>> text = b'{"class": "com.simiacryptus.mindseye.layers.java.BiasLayer", "bias": [1, 2]}'
     >>> from_mindseye(text).predict([[10.0, 20.0]])
@@ -52,8 +52,4 @@ def from_mindseye(
         unknown = (e.java_class for e in survey.entries if not e.wiring and e.kind not in RULES)
         refuse_unknown(file.place, unknown)
         tensors = TensorReader(file, archive)
-        reading = Reading(tensors, survey.is_old, survey.is_new, dense_order, pooling)
-        model = Builder(reading).model(root, outputs)
-    for guess in sorted(reading.guesses):
-        warnings.warn(f"{file.place}: {guess}", MindLayersWarning, stacklevel=2)
-    return model
+        return Builder(Reading(tensors, survey, dense_order, pooling)).model(root, outputs)

@@ -56,12 +56,24 @@ def _l1_normalization(spec: Spec, x: Tensor) -> Tensor:
     return shaped_like(flat / ops.where(ops.equal(total, 0.0), 1.0, total), x)
 
 
-def _dropout(spec: Spec, x: Tensor) -> Any:
-    """MindsEye divides what it keeps by the rate, where `Dropout` divides by one minus it."""
-    rate = spec.number("value")
-    mask = layers.Dropout(rate)(ops.ones_like(x))
-    gain = 1.0 if spec.reading.is_old or rate == 0 else 1 / rate
-    return x * ops.where(mask > 1, gain, mask)
+def _dropout(spec: Spec) -> Layer:
+    """Since 2018 MindsEye divides what it keeps by the rate. `Dropout` uses one minus the rate."""
+    rate, survey, era = spec.number("value"), spec.reading.survey, spec.reading.dense_order
+    is_dated = survey.is_old or survey.is_new
+    is_old = survey.is_old if is_dated else era == "old"
+
+    def drop(spec: Spec, x: Tensor) -> Any:
+        mask = layers.Dropout(rate)(ops.ones_like(x))
+        return x * ops.where(mask > 1, 1.0 if is_old or rate == 0 else 1 / rate, mask)
+
+    graph = spec.graph(drop)
+    if rate and not is_dated and era == "auto":
+        graph._add_training_difference(
+            "MindsEye's dropout did not scale its output before 2018, and the file does not show "
+            "its age, which you can give to from_mindseye as dense_order='old' or 'new'",
+            "training",
+        )
+    return graph
 
 
 def _reduction(reduce: Callable[..., Tensor], shape: tuple[int, ...] = ()) -> Rule:
@@ -123,7 +135,7 @@ RULES: dict[str, Rule] = {
     ),
     "java.BoundedActivationLayer": _bounded,
     "java.L1NormalizationLayer": formula(_l1_normalization),
-    "java.DropoutNoiseLayer": formula(_dropout),
+    "java.DropoutNoiseLayer": _dropout,
     "java.SumReducerLayer": _reduction(ops.sum),
     "java.AvgReducerLayer": _reduction(ops.mean),
     "cudnn.SumReducerLayer": _reduction(ops.sum, (1, 1)),

@@ -50,12 +50,23 @@ def _max_pooling(spec: Spec, x: Tensor) -> Tensor:
     return _pooled(ops.max_pool, x, window)
 
 
+def _mirrors_edges(spec: Spec) -> bool:
+    survey = spec.reading.survey
+    if spec.reading.pooling != "auto":
+        return spec.reading.pooling == "new"
+    if survey.is_old or survey.has_long_names or survey.has_short_names:
+        return survey.has_short_names and not survey.is_old
+    raise spec.error(
+        "the file does not show how the edges of an image are pooled. Pass pooling='old' "
+        "(--pooling old) if the model was saved before March 2019, and otherwise 'new'"
+    )
+
+
 def _cudnn_pooling(spec: Spec, x: Tensor) -> Tensor:
     is_max = spec.choice("mode", {0: True, 2: False})
     window, stride = spec.per_axis("window", low=1), spec.per_axis("stride", low=1)
     padding: tuple[Any, ...] = spec.per_axis("padding", 0, low=0)
-    rule = spec.reading.pooling
-    if rule == "new" or (rule == "auto" and not spec.reading.is_old):
+    if _mirrors_edges(spec):
         lacks = [(n - 1) // s * s + w - n for n, w, s in zip(x.shape[2:], window, stride)]
         may_be_negative = any(w < s for w, s in zip(window, stride))
         if may_be_negative or any(padding):

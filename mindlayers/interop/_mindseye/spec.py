@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -16,7 +16,7 @@ from mindlayers._core.symbolic import Input
 from mindlayers._core.tensor import Tensor
 from mindlayers.interop._java.building import parameter
 from mindlayers.interop._java.records import Record
-from mindlayers.interop._mindseye.structure import Entry
+from mindlayers.interop._mindseye.structure import Entry, Survey
 from mindlayers.interop._mindseye.tensors import TensorReader
 
 Era: TypeAlias = Literal["auto", "old", "new"]
@@ -30,11 +30,9 @@ class Reading:
     """What holds for a whole file."""
 
     tensors: TensorReader
-    is_old: bool
-    is_new: bool
+    survey: Survey
     dense_order: Era
     pooling: Era
-    guesses: set[str] = field(default_factory=set)  # each becomes one warning
 
 
 class Spec(Record):
@@ -79,7 +77,7 @@ class Spec(Record):
         alpha = self.number("alpha", 1.0)
         return x if alpha == 1 else x * alpha
 
-    def graph(self, function: Callable[..., Tensor], images: bool = False) -> Layer:
+    def graph(self, function: Callable[..., Tensor], images: bool = False) -> Graph:
         """A layer that computes `function(self, *inputs)`, on images or on any shape."""
         names = list(inspect.signature(function).parameters)[1:]
         inputs = {

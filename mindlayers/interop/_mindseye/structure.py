@@ -25,6 +25,13 @@ _RENAMED = {
 }
 _WRAPPERS = ("MonitoringWrapperLayer", "LoggingWrapperLayer", "VariableLayer")
 _NEWER_CLASSES = ("layers.cudnn.conv.", "layers.java.SoftmaxLayer", "layers.ValueLayer")
+_NEED_A_GPU = {
+    f"cudnn.{name}Layer"
+    for name in (
+        *("Convolution", "SimpleConvolution", "Pooling", "LRN", "Gramian"),
+        *("BandReducer", "BandAvgReducer", "AvgReducer", "SumReducer"),
+    )
+}
 _LARGEST_NESTED = 1024
 
 
@@ -58,6 +65,10 @@ class Survey:
     # Whether the file shows that it is from before, or from after, 26 January 2018.
     is_old: bool = False
     is_new: bool = False
+    # A layer's default name was "Class/id" until March 2019, and has been "Class" since.
+    has_long_names: bool = False
+    has_short_names: bool = False
+    needs_gpu: bool = False
 
     def visit(self, record: Record, depth: int = 0) -> Entry:
         entry = _unwrapped(record)
@@ -117,8 +128,13 @@ class Survey:
             or any("dimensions" in tensor for tensor in tensors)
             or any(_nested_size(values.get(key)) > _LARGEST_NESTED for key in ("weights", "filter"))
         )
+        short_name = name.rpartition(".")[2]
+        self.has_long_names |= values.get("name") == f"{short_name}/{entry.record.text('id', '')}"
+        self.has_short_names |= values.get("name") == short_name
+        self.needs_gpu |= entry.kind in _NEED_A_GPU
         self.is_new |= (
-            name.removeprefix(_PACKAGE).startswith(_NEWER_CLASSES)
+            self.has_short_names
+            or name.removeprefix(_PACKAGE).startswith(_NEWER_CLASSES)
             or "heapCopy" in values
             or any("length" in tensor for tensor in tensors)
         )

@@ -14,23 +14,13 @@ from mindlayers._core.sequential import Sequential
 from mindlayers._core.tensor import Tensor
 from mindlayers.interop._mindseye.spec import Rule, Spec, formula, image_formula
 
-_ORDER_OPTION = "pass dense_order='old' or 'new' (--dense-order) to choose"
-_UNKNOWN_AGE = (
-    "the file does not show which order its dense weights are in, so the new order, used from"
-    f" 26 January 2018, was taken; {_ORDER_OPTION}"
-)
-_UNKNOWN_DEVICE = (
-    "cudnn.FullyConnectedLayer reads its weights in the old order on a GPU and in the new order"
-    f" without one, and the GPU's order was taken; {_ORDER_OPTION}"
-)
-
 
 def _dense(spec: Spec) -> Layer:
     shape = spec.dimensions("outputDims", low=1)[::-1]
     ins, outs = math.prod(spec.dimensions("inputDims", low=1)), math.prod(shape)
     flat = spec.flat("weights", ins * outs)
-    is_old = min(ins, outs) > 1 and _has_old_order(spec)
-    weight = spec.parameter(flat.reshape(ins, outs).T if is_old else flat.reshape(outs, ins))
+    old, new = flat.reshape(ins, outs).T, flat.reshape(outs, ins)
+    weight = spec.parameter(new if _is_new_order(spec, old, new) else old)
     chain = {
         "flatten": layers.Flatten(),
         "linear": layers.Linear(ins, outs, use_bias=False, weight=weight),
@@ -38,18 +28,20 @@ def _dense(spec: Spec) -> Layer:
     return Sequential(chain if len(shape) == 1 else chain | {"reshape": layers.Reshape(shape)})
 
 
-def _has_old_order(spec: Spec) -> bool:
-    reading = spec.reading
-    if reading.dense_order != "auto":
-        return reading.dense_order == "old"
-    if reading.is_old:
+def _is_new_order(spec: Spec, old: NDArray[np.float64], new: NDArray[np.float64]) -> bool:
+    survey, on_gpu = spec.reading.survey, spec.kind.startswith("cudnn.")
+    if spec.reading.dense_order != "auto":
+        return spec.reading.dense_order == "new"
+    if survey.is_old or (on_gpu and survey.needs_gpu):
+        return False
+    if (survey.is_new and not on_gpu) or np.array_equal(old, new, equal_nan=True):
         return True
-    if spec.kind.startswith("cudnn."):
-        reading.guesses.add(_UNKNOWN_DEVICE)
-        return True
-    if not reading.is_new:
-        reading.guesses.add(_UNKNOWN_AGE)
-    return False
+    raise spec.error(
+        "the file does not show which order these weights are in. Pass dense_order='old' "
+        "(--dense-order old) if the model "
+        + ("ran on a GPU" if on_gpu else "was saved before 26 January 2018")
+        + ", and otherwise 'new'"
+    )
 
 
 def _kernels(spec: Spec) -> NDArray[np.float64]:

@@ -1,6 +1,5 @@
 """The payloads of compressed arrays. They are little-endian, except inside GZIP."""
 
-import warnings
 import zlib
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -9,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mindlayers._dtypes import FLOATS, IN_MEMORY
-from mindlayers._errors import MindLayersWarning
+from mindlayers._errors import InputError
 from mindlayers.interop._java.cursor import Cursor
 from mindlayers.interop._java.records import brief
 from mindlayers.interop.nd4j._layout import TYPES, ElementType, Mode, Stored, element_type
@@ -133,8 +132,10 @@ def compress(stored: Stored, codec: Codec, mode: Mode) -> tuple[Descriptor, byte
         with np.errstate(all="ignore"):
             half = flat.astype(np.float32, copy=False).astype("<f2")
         if overflowed := np.count_nonzero(np.isinf(half) & np.isfinite(flat)):
-            message = f"{overflowed:,} values are too large for float16 and are written as infinity"
-            warnings.warn(message, MindLayersWarning, stacklevel=4)
+            raise InputError(
+                f"{overflowed:,} of the values are too large for float16, which ends at 65,504; "
+                "use codec='gzip'"
+            )
         payload = half.tobytes()
     original_bytes = flat.size * np.dtype(element.code).itemsize
     type_name = element.name if mode == "MIXED_DATA_TYPES" else None

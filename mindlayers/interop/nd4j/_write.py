@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import IO, Any, Literal, TypeAlias, get_args
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from mindlayers._dtypes import FLOATS, dtype_of
 from mindlayers._errors import InputError, SettingError
@@ -64,6 +64,11 @@ def write(
             raise SettingError(f"the {form!r} form has no codec or mode; 'base64' has both")
         if form == "text" and ORDINALS.index(name) > ORDINALS.index("COMPRESSED"):
             raise InputError(f"ND4J's text form cannot hold {name}; use form='base64'")
+        if form != "text" and not _fits_doubles(stored.flat):
+            raise InputError(
+                f"the {form!r} form holds doubles, which would round some of these integers; "
+                "use form='base64'"
+            )
         chunks = [_DECIMAL_FORMS[form](stored).encode()]
     else:
         mode = mode or ("LONG_SHAPE" if codec == "float16" else "MIXED_DATA_TYPES")
@@ -75,6 +80,13 @@ def write(
         if form == "base64":
             chunks = [_to_json.base64_form(chunks).encode()]
     _write_chunks(chunks, path)
+
+
+def _fits_doubles(flat: NDArray[Any]) -> bool:
+    if flat.dtype.kind not in "iu":
+        return True
+    large = flat[np.abs(flat.astype(np.float64)) >= 2**53]
+    return all(float(value) == value for value in large.tolist())
 
 
 def _write_chunks(chunks: Iterable[bytes], path: str | os.PathLike[str] | IO[bytes]) -> None:
