@@ -33,6 +33,7 @@ _TO_PLAIN = {
 # A name starts with a letter, perhaps after some signs. "<5", "3 kg" and "#DIV/0!" are not names.
 _NAME = re.compile(r"(?!#[\w/]+[!?]$)[\W_]*[^\W\d_]")
 _NO_VALUE = re.compile(r"\W*(n[./]?[advm]|null|none|nil|missing|unknown|err(or)?)\W*", re.I)
+_COMMENT = re.compile(r" *#(?: +|$)([^\s,;|]*)")
 
 
 class Row(NamedTuple):
@@ -42,8 +43,9 @@ class Row(NamedTuple):
 
     @property
     def is_comment(self) -> bool:
-        """Whether the row starts with "# ". A cell such as "#N/A" or "#12" starts no comment."""
-        return self.text.split(maxsplit=1)[:1] == ["#"]
+        """Whether the row starts with "# " and no number follows, as one does in "# 12,5"."""
+        found = _COMMENT.match(self.text)
+        return found is not None and not is_number(found[1])
 
 
 def read_lines(chunks: Iterable[bytes], encoding: str) -> Iterator[list[str]]:

@@ -43,8 +43,15 @@ _Kind = str | float | None
 def kind_of_scores(traced: Trace) -> str | None:
     """What the ops that lead to the model's one output make it, or None if they do not show it."""
     kinds: dict[int, _Kind] = dict.fromkeys(range(len(traced.program.inputs)), "logits")
+    shares: list[Value] = []  # the results of softmax
     for step in traced.program.steps:
-        kind = _kind_after(step, [kinds[v.index] for v in leaves(step.args) if type(v) is Value])
+        assert isinstance(step.target, Op)
+        operands = [v for v in leaves(step.args) if type(v) is Value]
+        kind = _kind_after(step.target.name, step, [kinds[v.index] for v in operands])
+        if kind == "logits" and len(operands) == 1 and operands[0] in shares:
+            kind = None  # a matrix may add the probabilities of classes up in groups
+        if step.target.name == "softmax":
+            shares.append(step.results)
         kinds.update((v.index, kind) for v in leaves(step.results) if type(v) is Value)
     outputs = [kinds[v.index] for v in leaves(traced.program.outputs) if type(v) is Value]
     kind = outputs[0] if outputs else None
@@ -53,13 +60,12 @@ def kind_of_scores(traced: Trace) -> str | None:
     return kind
 
 
-def _kind_after(step: Step, given: list[_Kind]) -> _Kind:
+def _kind_after(name: str, step: Step, given: list[_Kind]) -> _Kind:
     """The kind of a step's result. `given` has the kinds of its operands that are not constant."""
-    assert isinstance(step.target, Op)
-    name, same = step.target.name, given[0] if len(set(given)) == 1 else None
+    same = given[0] if len(set(given)) == 1 else None
     weights = [kind for kind in given if isinstance(kind, float)]
-    if name in ("softmax", "log_softmax") and step.kwargs["axis"] == 0:
-        return None  # the shares are those of the samples, not of the classes
+    if name in ("softmax", "log_softmax") and step.kwargs["axis"] not in (1, -1):
+        return None  # these are shares of something other than the classes
     if name in ("softmax", "sigmoid", "hardsigmoid"):
         return 1.0
     if name == "log_softmax" or (name == "log" and same == 1.0):
@@ -112,8 +118,9 @@ class Ranking:
         self._scores, self._kind, self._samples = scores, kind, samples
         listed = list(map(str, classes)) if isinstance(classes, list | tuple) else []
         # One score is that of class 1 against class 0, unless the model names only one class.
-        self._binary = scores.shape[1] == 1 and len(listed) != 1
-        count = scores.shape[1] + self._binary
+        self._width = math.prod(scores.shape[1:])
+        self._binary = self._width == 1 and len(listed) != 1
+        count = self._width + self._binary
         self._names: Sequence[str | None] = listed if len(listed) == count else [None] * count
         if self._binary and kind is None:
             raise SettingError("--top: the model's one score could mean anything; say --scores")
@@ -131,7 +138,7 @@ class Ranking:
         """The first row of each block, the values to show, and those to sort by."""
         start = 0
         for block in blocks(self._scores):
-            scores = block.astype(np.float64)
+            scores = block.astype(np.float64).reshape(-1, self._width)
             shown = scores if self._kind is None else _probabilities(scores, self._kind)
             if self._binary:
                 scores = shown = np.hstack([1 - shown, shown])

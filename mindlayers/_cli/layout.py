@@ -49,6 +49,7 @@ class _Head:
         self.rows = [row for row in read_rows(lines, delimiter, 1, False) if any(row.cells)]
         plain = [row for row in self.rows if not row.is_comment] or self.rows
         numeric = [row for row in plain if any(map(is_number, row.cells))]
+        numeric = [row for row in numeric if not row.text.startswith("#")] or numeric
         votes, all_votes = (Counter(len(row.cells) for row in rows) for rows in (numeric, plain))
         # The usual number of cells, the rows that have it, and their columns of numbers.
         self.width = max(
@@ -100,7 +101,7 @@ class _Head:
 
 def find_layout(lines: list[str], options: TableOptions, wanted: Wanted) -> Layout:
     """The layout of the file that starts with these lines."""
-    if declared := re.match(r'"?sep=(.)', lines[0] if lines else ""):
+    if declared := re.match(r'"?sep=([^"])', lines[0] if lines else ""):
         lines = ["#", *lines[1:]]
     if delimiter := options.delimiter or (declared and declared[1]):
         head = _Head(lines, delimiter, wanted)
@@ -111,7 +112,7 @@ def find_layout(lines: list[str], options: TableOptions, wanted: Wanted) -> Layo
     header, start = _find_header(head, options.header, wanted)
     body = [row for row in head.body if row.line >= start]
     filled = {c for row in body for c, cell in enumerate(row.cells) if cell}
-    names = _aligned(header, head, body, wanted) if header else [""] * head.width
+    names = _aligned(header, head, body) if header else [""] * head.width
     try:
         columns = wanted.positions(names if wanted.picked or _are_names(names, wanted) else [])
     except FormatError as error:
@@ -140,6 +141,8 @@ def find_layout(lines: list[str], options: TableOptions, wanted: Wanted) -> Layo
             f"line {body[0].line} could name the columns or be a sample; "
             "say --header or --no-header"
         )
+    if not columns:
+        raise FormatError("expected rows of numbers, found none")
     return Layout(head.delimiter, start, names, columns, padding)
 
 
@@ -148,10 +151,12 @@ def _best_split(lines: list[str], options: TableOptions, wanted: Wanted) -> _Hea
 
     def merit(head: _Head) -> tuple[int, ...]:
         named = head.named is not None and len(head.named.cells) > 1
-        # Spaces also part the words of a note, so other delimiters among the words come first.
+        # Spaces also part the words of a note, so they come last where the rows show another mark.
         words = (cell for row in head.body for cell in row.cells if not is_number(cell))
-        in_text = head.delimiter == " " and any(re.search("[,;|]", word) for word in words)
-        return head.digits > 0, named, not in_text, head.digits, head.width == wanted.width
+        comes_last = head.delimiter == " " and (
+            all("\t" in row.text for row in head.body) or any(re.search("[,;|]", w) for w in words)
+        )
+        return head.digits > 0, not comes_last, named, head.digits
 
     heads = []
     for delimiter in filter("".join(lines).__contains__, _DELIMITERS):
@@ -187,6 +192,7 @@ def _find_header(head: _Head, said: bool | None, wanted: Wanted) -> tuple[Row | 
         if header is None and top and head.rows[top - 1].is_comment:
             names = head.uncommented(head.rows[top - 1])
             fits = len(names.cells) == head.width and all(map(is_name, names.cells))
+            fits = fits and (head.width > 1 or names.line + 1 == rows[0].line)
             if fits and not (said and _could_be_header(head, head.body, head.numeric)):
                 header = names
         pandas_default = ["", *map(str, range(head.width - 1))]
@@ -208,36 +214,36 @@ def _is_title(row: Row, head: _Head, wanted: Wanted) -> bool:
 
 
 def is_note(row: Row, width: int, starts_with_number: bool) -> bool:
-    """Whether the row is a comment that cannot be a sample, as `# 1,2` or `# Al,2` could."""
-    if not row.is_comment:
-        return False
-    text = row.text.strip(" \t#")
-    return not text or ((len(row.cells) != width or starts_with_number) and is_name(text))
+    """Whether the row is a comment that cannot be a sample, as `# Al,2` could."""
+    return row.is_comment and (len(row.cells) != width or starts_with_number)
 
 
 def _row_of_names(head: _Head, rows: list[Row]) -> Row | None:
     """The fullest row of names above the first row of values. Those above it are titles."""
-    candidates = []
+    candidates, lines = [], {row.line for row in head.rows}
     for row in rows:
         cells = [cell for cell in row.cells if cell]
         whole = len(row.cells) == head.width and len(cells) >= min(len(head.filled), 2)
         if head.is_sample(row) or (whole and not any(map(is_name, cells))):
             break
-        over = [cell for c, cell in enumerate(row.cells) if cell and c in head.numeric] or cells
-        worded = 2 * sum(map(is_name, over)) >= len(over) and not any(map(is_number, over))
-        # A text in a column of text, with no others beside it, is a sample that lacks its numbers.
-        lacks_values = head.numeric and not any(row.cells[c : c + 1] > [""] for c in head.numeric)
-        if worded and not row.is_comment and not (lacks_values and not _quoted(head)):
-            candidates.append((len(cells) <= head.width, len(over), row))
-    return max(candidates, key=lambda candidate: candidate[:2])[2] if candidates else None
+        over = [cell for c, cell in enumerate(row.cells) if cell and c in head.numeric]
+        # A row with nothing above the numbers may be a sample that lacks them. R's header is the
+        # exception, because it is shifted.
+        if not over and (not head.numeric or _quoted(head)):
+            over = cells
+        worded = 2 * sum(map(is_name, over)) >= len(over) > 0 and not any(map(is_number, over))
+        if worded and not row.is_comment:
+            opens_table = row.line > 1 and row.line - 1 not in lines and row.line + 1 in lines
+            candidates.append(((len(cells) <= head.width, len(over), opens_table), row))
+    return max(candidates, key=lambda candidate: candidate[0])[1] if candidates else None
 
 
 def _quoted(head: _Head) -> bool:
-    """Whether each row starts with a quoted cell, as R writes the names of rows."""
-    return all(row.text.startswith('"') for row in head.body)
+    """Whether each row starts with a quoted cell and has bare ones, as R writes named rows."""
+    return all(row.text[0] == '"' and row.text.count('"') < 2 * head.width for row in head.body)
 
 
-def _aligned(header: Row, head: _Head, body: list[Row], wanted: Wanted) -> list[str]:
+def _aligned(header: Row, head: _Head, body: list[Row]) -> list[str]:
     """The name above each cell of a row."""
     names = list(header.cells)
     longer = [row for row in body if any(row.cells[len(names) :])]
@@ -249,14 +255,13 @@ def _aligned(header: Row, head: _Head, body: list[Row], wanted: Wanted) -> list[
         # R's write.table gives the rows names, and leaves them out of the header. Between commas,
         # a decimal comma would also make the rows longer, so more evidence is needed there.
         counted = len(body) > 1 and any(_counts([r.cells[0] for r in body], n) for n in (0, 1))
-        if _quoted(head) + counted > (head.delimiter == ","):
+        indented = head.delimiter == header.text[0] == " "  # as pandas prints a frame
+        if indented or _quoted(head) + counted > (head.delimiter == ","):
             return ["", *names]
-    if wanted.picked and all(map(head.is_position, wanted.picked)):
-        return [""] * head.width
     raise FormatError(
         f"line {longer[0].line} has {head.width} cells, and the header on line {header.line} has "
-        f"{len(names)}; --columns picks columns by number, --skip {header.line} leaves out a "
-        "title, and --decimal , reads one column of decimal commas"
+        f"{len(names)}; say --skip {header.line} to do without that line, and pick columns by "
+        "number with --columns, or name the file's marks with --delimiter and --decimal"
     )
 
 

@@ -3,11 +3,12 @@
 import argparse
 import os
 import sys
-from collections.abc import Sequence
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import mindlayers as ml
 from mindlayers._cli import results
+from mindlayers._cli._output import say
 from mindlayers._cli._paths import check_output
 from mindlayers._cli.batches import Batches
 from mindlayers._cli.classes import KINDS, Ranking, kind_of_scores
@@ -15,7 +16,6 @@ from mindlayers._cli.layout import TableOptions
 from mindlayers._cli.picture_files import files_of
 from mindlayers._cli.pictures import Pictures
 from mindlayers._cli.samples import Inputs
-from mindlayers._errors import printable
 
 EXAMPLE = "mindlayers predict model.json samples.csv -o scores.npy"
 
@@ -95,9 +95,14 @@ def run(arguments: argparse.Namespace) -> int:
 
     pictures = paths if inputs.args and isinstance(inputs.args[0], Pictures) else None
     prints = arguments.output is None or arguments.top or arguments.json
-    ranking = None
-    if arguments.top or (prints and pictures and _classifies(outputs, fewest=2)):
-        ranking = _ranking(model, batches, outputs, pictures, arguments.scores)
+    classes, ranking = _count_classes(outputs, inputs), None
+    if arguments.top and not classes:
+        shapes = [y.shape for y in outputs.values()]
+        raise ml.SettingError(f"--top needs one output of shape (samples, classes), found {shapes}")
+    if arguments.top or (prints and pictures and classes > 1):
+        [scores] = outputs.values()
+        kind = arguments.scores or _kind_of_scores(model, batches)
+        ranking = Ranking(scores, kind, model.metadata.get("classes"), pictures)
     if arguments.output is not None:
         results.write(outputs, arguments.output)
     if ranking is not None:
@@ -105,17 +110,12 @@ def run(arguments: argparse.Namespace) -> int:
         return 0
     if any(map(os.path.isdir, arguments.inputs)):
         # The results hold only numbers, and the user did not choose the order of the pictures.
-        for row, path in enumerate(paths, 1):
-            _say_aside(f"{row}\t{printable(path)}", to_errors=prints)
+        with redirect_stdout(sys.stderr if prints else sys.stdout):
+            for row, path in enumerate(paths, 1):
+                say(f"{row} {path}")
     if prints:
         results.show(outputs, arguments.json)
     return 0
-
-
-def _say_aside(line: str, to_errors: bool) -> None:
-    stream = sys.stderr if to_errors else sys.stdout
-    encoding = stream.encoding or "utf-8"
-    print(line.encode(encoding, "backslashreplace").decode(encoding), file=stream)
 
 
 def _table_options(arguments: argparse.Namespace) -> TableOptions:
@@ -154,27 +154,18 @@ def _predict(batches: Batches, arguments: argparse.Namespace, has_table: bool) -
         raise ml.InputError(f"{files}: {error}{hint}") from None
 
 
-def _classifies(outputs: results.Outputs, fewest: int) -> bool:
-    """Whether there is one output, with at least so many scores for each sample."""
+def _count_classes(outputs: results.Outputs, inputs: Inputs) -> int:
+    """How many scores each sample has, or 0 unless the one output has a row for each sample."""
     scores, *others = outputs.values()
-    return (
-        not others and scores.ndim == 2 and scores.shape[1] >= fewest and scores.dtype.kind == "f"
-    )
+    first = next(iter([*inputs.args, *inputs.named.values()]), None)
+    has_rows = first is not None and len(first.shape) > 1 and first.shape[:1] == scores.shape[:1]
+    if others or scores.dtype.kind != "f" or (isinstance(first, Pictures) and not has_rows):
+        return 0
+    return int(scores.shape[1]) if scores.ndim == 2 else int(scores.ndim == 1 and has_rows)
 
 
-def _ranking(
-    model: ml.Layer,
-    batches: Batches,
-    outputs: results.Outputs,
-    pictures: Sequence[str] | None,
-    kind: str | None,
-) -> Ranking:
-    scores = next(iter(outputs.values()))
-    if not _classifies(outputs, fewest=1) or (pictures and len(scores) != len(pictures)):
-        shapes = [y.shape for y in outputs.values()]
-        raise ml.SettingError(f"--top needs one output of shape (samples, classes), found {shapes}")
-    if kind is None and model.metadata.get("scores") in KINDS:
-        kind = model.metadata["scores"]
-    if kind is None and (traced := batches.trace()) is not None:
-        kind = kind_of_scores(traced)
-    return Ranking(scores, kind, model.metadata.get("classes"), pictures)
+def _kind_of_scores(model: ml.Layer, batches: Batches) -> str | None:
+    if (recorded := model.metadata.get("scores")) in KINDS:
+        return str(recorded)
+    traced = batches.trace()
+    return None if traced is None else kind_of_scores(traced)

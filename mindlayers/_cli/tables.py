@@ -53,6 +53,10 @@ class _Reader:
     def __init__(self, layout: Layout, options: TableOptions, head: list[str]) -> None:
         self.layout, self.options = layout, options
         self.width = len(layout.names)
+        beyond = range(max(layout.columns) + 1, self.width)
+        self.ends_with_number = all(
+            c in layout.padding or (any(layout.names) and not layout.names[c]) for c in beyond
+        )
         self.line = layout.start  # the next line to be read
         self.whole = True  # whether all numbers so far were whole
         self.count = 0
@@ -152,7 +156,7 @@ class _Reader:
         layout, found = self.layout, row.cells
         if not any(found):
             # pandas writes a sample that lacks all its values as ",,", or as "" in one column.
-            if len(found) == self.width and not self.options.skip_empty:
+            if (len(found) == self.width or row.text == '""') and not self.options.skip_empty:
                 self.gap = self.gap or row.line
             if not (self.gap and row.text == '""'):
                 return False
@@ -165,7 +169,7 @@ class _Reader:
             )
         end = max(layout.columns) + 1
         # Separators at the end of a row shift nothing if the last column holds a number.
-        trailing = len(found) >= end and not any(found[end:]) and not any(layout.names[end:])
+        trailing = len(found) >= end and not any(found[end:]) and self.ends_with_number
         if len(found) != self.width and not trailing:
             raise FormatError(
                 f"line {row.line}: expected {self.width} cell(s), found {len(found)} in "

@@ -48,6 +48,7 @@ def assert_shows(found, expected, key="probability"):
             lambda x: ops.concatenate([1 - ops.sigmoid(x[:, :1]), ops.sigmoid(x[:, :1])], axis=1),
             torch.stack([-X[:, 0], X[:, 0]], 1).sigmoid(),
         ),
+        (lambda x: x[:, 0], torch.stack([-X[:, 0], X[:, 0]], 1).sigmoid()),
         (lambda x: x[:, :1], torch.stack([-X[:, 0], X[:, 0]], 1).sigmoid()),
         (lambda x: ops.sigmoid(x[:, :1]), torch.stack([-X[:, 0], X[:, 0]], 1).sigmoid()),
     ],
@@ -62,6 +63,7 @@ def test_the_last_ops_say_what_the_scores_are(forward, expected):
         (lambda x: x / ops.sum(x, axis=1, keepdims=True), X / X.sum(1, keepdim=True)),
         (lambda x: ops.softmax(x) * 100, X.softmax(1) * 100),
         (lambda x: ops.softmax(x, axis=0), X.softmax(0)),
+        (lambda x: ops.softmax(x) @ np.eye(3), X.softmax(1)),
         (ops.tanh, X.tanh()),
     ],
 )

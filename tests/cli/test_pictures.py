@@ -1,6 +1,7 @@
 """How `mindlayers predict` finds and reads pictures."""
 
 import os
+import struct
 from pathlib import Path
 
 import numpy as np
@@ -64,6 +65,18 @@ def test_other_colour_spaces_give_the_same_colour(mode, name):
     np.testing.assert_allclose(pixels_of(name, "--shape", "1,1,1"), 0.497, atol=0.02)
 
 
+def test_inks_take_their_colours_from_the_pictures_profile():
+    # An ICC profile in which ink is black, and paper has a lightness of 50%: 119 in sRGB.
+    ramp, white = bytes(range(256)), struct.pack(">3i", 63190, 65536, 54061)
+    table = b"mft1" + bytes([0, 0, 0, 0, 4, 3, 2, 0]) + (np.eye(3) * 65536).astype(">i4").tobytes()
+    table += ramp * 4 + bytes([128] * 3 + [0, 128, 128] * 15) + ramp * 3
+    header = struct.pack(">I4xI", 144 + len(table), 0x02100000) + b"prtrCMYKLab " + bytes(12)
+    header = ((header + b"acsp").ljust(68, b"\0") + white).ljust(128, b"\0")
+    profile = header + struct.pack(">I4sII", 1, b"A2B0", 144, len(table)) + table
+    Image.new("CMYK", (8, 8)).save("a.jpg", icc_profile=profile)
+    np.testing.assert_allclose(pixels_of("a.jpg"), 119 / 255, atol=0.01)
+
+
 def test_inks_with_a_broken_profile_are_refused():
     Image.new("CMYK", (8, 8)).save("a.jpg", icc_profile=b"no profile")
     assert "a.jpg: its CMYK profile" in pixels_of("a.jpg")
@@ -92,7 +105,7 @@ def test_a_folder_names_the_picture_of_each_row_and_each_file_left_out(capsys):
     folder_of("a.PNG", "more/b", "z\x1b.png", ".hidden.png", ".cache/a.png")
     Path("photos/notes.txt").write_text("no picture")
     names = [os.path.join("photos", *parts) for parts in (["a.PNG"], ["more", "b"], ["z\\x1b.png"])]
-    listed = "".join(f"{row}\t{name}\n" for row, name in enumerate(names, 1))
+    listed = "".join(f"{row} {name}\n" for row, name in enumerate(names, 1))
     assert predict("photos", "-o", "y.npy") == 0
     np.testing.assert_allclose(np.load("y.npy"), [[0], [1], [2]], atol=1e-5)
     printed = capsys.readouterr()

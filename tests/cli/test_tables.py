@@ -61,6 +61,8 @@ def test_a_table_as_people_save_it(text, columns):
         "#b;a\n2;1\n4;3\n",
         "#,b,a\n# 1,2,1\n#2,4,3\n",
         "   b  a\n0  2  1\n1  4  3\n",
+        "b\ta\tplace\n2\t1\troom 12\n4\t3\troom 13\n",
+        "n\tb\ta\n\t2\t1\n\t4\t3\n",
         "film,b,a\nTotal,2,1\nTotal Recall,4,3\n",
     ],
 )
@@ -98,7 +100,13 @@ def test_names_may_be_numbers_or_start_with_a_hash_or_be_spelled_another_way():
         ("1,,3\n4,,6\n", 2, "line 1, column 2.*nothing", "--columns 1,3", [[1, 3], [4, 6]]),
         ("x,y\n1,2\n", "a,b", "line 1.*lacks the columns", "--columns y,x", [[2, 1]]),
         ("a,1,2\nb,3,4\n", "a,b", "line 1, column 1", "--columns 2,3", [[1, 2], [3, 4]]),
-        ("a,b\n1,5,2\n2,5,3\n", "a,b", "line 2 has 3 cells", "--columns 1,3", [[1, 2], [2, 3]]),
+        (
+            "a,b\n1,5,2\n2,5,3\n",
+            "a,b",
+            "line 2 has 3 cells",
+            "--skip 1 --columns 1,3",
+            [[1, 2], [2, 3]],
+        ),
         ("a,b\nm,kg\n1,2\n", "a,b", "line 2, column 1", "--skip 2", [[1, 2]]),
         ("1,2\n# 3,4\n", 2, "line 2, column 1", "--skip 2", [[1, 2]]),
         ("1,2\n,\n3,4\n", 2, "line 2 could be a sample", "--skip empty", [[1, 2], [3, 4]]),
@@ -124,6 +132,10 @@ def test_a_doubt_is_named_with_the_option_that_settles_it(
 @pytest.mark.parametrize(
     ("text", "columns", "expected"),
     [
+        ("Title\n\nx\n1\n2\n", 1, [[1], [2]]),
+        ("id,x\n# 1,5\n# 2,6\n", "x", [[5], [6]]),
+        ("# 2022,2021\n1,2\n", "2021,2022", [[2, 1]]),
+        (" b a\n7 2 1\n3 4 3\n", "a,b", [[1, 2], [3, 4]]),
         ("x\n1,5\n2\n", 1, [[1.5], [2]]),
         (",x\n7,1\n3,2\n", 1, [[1], [2]]),
         ("Title\n1,5\n2,25\n", 2, [[1, 5], [2, 25]]),
@@ -140,6 +152,10 @@ def test_ordinary_samples_raise_no_doubt(text, columns, expected):
 
 def test_the_header_option_takes_a_commented_header_rather_than_a_sample():
     assert read("# a,b\n1,2\n3,4\n", 2, "--header") == [[1, 2], [3, 4]]
+
+
+def test_a_further_cell_is_not_taken_for_a_rows_name_where_all_cells_are_quoted():
+    assert "line 2 has 3 cells" in read('"a";"b"\n"4";"7";"6"\n', "a,b")
 
 
 def test_columns_does_not_mix_names_and_numbers_that_disagree():
