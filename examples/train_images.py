@@ -61,11 +61,9 @@ def main() -> None:
     classes, y = np.unique([path.parent.name for path in paths], return_inverse=True)
     held_out, used = np.split(np.random.default_rng(0).permutation(len(y)), [len(y) // 5])
 
+    trainer = new_trainer(classes.tolist())
     if CHECKPOINT.exists():
-        trainer = ml.training.Trainer.load(CHECKPOINT)
-        print(f"Resuming after {len(trainer.history)} epochs")
-    else:
-        trainer = new_trainer(classes.tolist())
+        print(f"Resuming after {ml.training.Trainer.load(CHECKPOINT).epoch} epochs")
     try:
         history = trainer.fit(
             Pictures(paths[used]),
@@ -74,6 +72,7 @@ def main() -> None:
             batch_size=16,
             validation=(Pictures(paths[held_out]), y[held_out]),
             checkpoint=CHECKPOINT,
+            resume=True,
         )
     except KeyboardInterrupt:
         sys.exit(f"Stopped. Run this again to go on from {CHECKPOINT}")

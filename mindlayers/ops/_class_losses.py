@@ -6,13 +6,14 @@ from typing import Any
 from mindlayers._backends import IndexRange
 from mindlayers._core.dims import Shape, shapes_differ
 from mindlayers._core.op import op
-from mindlayers._core.tensor import Tensor, TensorLike, as_tensor
+from mindlayers._core.tensor import Constant, Tensor, TensorLike, as_tensor
 from mindlayers._dtypes import FLOATS, Array
 from mindlayers._errors import InputError
 from mindlayers.compat import losses as kernels
 from mindlayers.compat.kernel import Context, widen
 from mindlayers.compat.softmax import log_softmax, log_softmax_backward
 from mindlayers.ops._losses import Reduction, loss_dtype
+from mindlayers.ops._transforms import astype
 from mindlayers.serialization.fields import Probability
 
 __all__ = ["cross_entropy", "nll_loss"]
@@ -55,6 +56,14 @@ def _label_range(x: Shape, *_: Any, ignore_index: int, **__: Any) -> dict[int, I
 _labelled = op(
     shape=_labelled_shape, result=loss_dtype, exact=(1,), indices=_label_range, style="kernel"
 )
+
+
+def _without_booleans(x: TensorLike, given: TensorLike) -> Tensor:
+    """Booleans as the labels 0 and 1, or as one-hot rows if they have an axis for the classes."""
+    labels = as_tensor(given, Constant)
+    if labels.dtype != "bool":
+        return labels
+    return astype(labels, "float32" if labels.ndim == as_tensor(x).ndim else "int64")
 
 
 def _by_rows(
@@ -117,6 +126,7 @@ def nll_loss(
     reduction: Reduction = "mean",
 ) -> Tensor:
     """`-weight[label] * x[label]`, for log-probabilities `x`. See `cross_entropy`."""
+    labels = _without_booleans(x, labels)
     return _nll_loss(x, labels, weight, ignore_index=ignore_index, reduction=reduction)
 
 
@@ -191,11 +201,12 @@ def cross_entropy(
 ) -> Tensor:
     """`-weight[label] * log_softmax(logits)[label]`, for (batch, classes, ...) logits.
 
-    `labels` are integers of shape (batch, ...), or probabilities of the logits' shape. The mean
-    is over the weights of the labels that are not `ignore_index`, and is zero if there are none.
-    `weight` gets no gradient.
+    `labels` are integers of shape (batch, ...), or probabilities of the logits' shape. Booleans
+    may stand for either. The mean is over the weights of the labels that are not `ignore_index`,
+    and is zero if there are none. `weight` gets no gradient.
     """
     shared = {"reduction": reduction, "label_smoothing": label_smoothing}
-    if as_tensor(labels).dtype in FLOATS:
+    labels = _without_booleans(logits, labels)
+    if labels.dtype in FLOATS:
         return _soft_cross_entropy(logits, labels, weight, **shared)
     return _cross_entropy(logits, labels, weight, ignore_index=ignore_index, **shared)

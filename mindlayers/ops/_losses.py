@@ -11,7 +11,7 @@ from typing import Any, Literal
 from mindlayers._backends import IndexRange, current_backend
 from mindlayers._core import scope
 from mindlayers._core.dims import Shape, shapes_differ
-from mindlayers._core.op import op
+from mindlayers._core.op import Op, op
 from mindlayers._core.shapes import broadcast
 from mindlayers._core.tensor import Tensor, TensorLike
 from mindlayers._dtypes import HALVES, Array
@@ -118,8 +118,8 @@ class _Probabilities(IndexRange):
         side = "above 1" if found > 0 else "below 0"
         return InputError(f"expected every {self.what} to be from 0 to 1, found one {side}")
 
-    def check(self, values: Array) -> None:
-        locate = partial(_binary_cross_entropy._locate, scope.running.get())
+    def check(self, values: Array, loss: Op) -> None:
+        locate = partial(loss._locate, scope.running.get())
         current_backend().check_indices((values > 1).astype("int8") - (values < 0), self, locate)
 
 
@@ -127,8 +127,10 @@ class _Probabilities(IndexRange):
 def _binary_cross_entropy(
     k: Context, x: Array, target: Array, weight: Array | None, *, reduction: Reduction
 ) -> tuple[Array, Any]:
-    _Probabilities("input (a probability, not a logit)", 0, 1).check(x.reshape(-1))
-    _Probabilities("target", 0, 1).check(target.reshape(-1))
+    _Probabilities("input (a probability, not a logit)", 0, 1).check(
+        x.reshape(-1), _binary_cross_entropy
+    )
+    _Probabilities("target", 0, 1).check(target.reshape(-1), _binary_cross_entropy)
     return _compare(k, "binary", (x, target), reduction, weight)
 
 
@@ -152,6 +154,8 @@ def _binary_cross_entropy_with_logits(
     *,
     reduction: Reduction,
 ) -> tuple[Array, Any]:
+    if weight is None and reduction != "none":  # or else the caller may be masking other values
+        _Probabilities("target", 0, 1).check(target.reshape(-1), _binary_cross_entropy_with_logits)
     positive = k.xp.ones((), x.dtype) if pos_weight is None else pos_weight
     return _compare(k, "logistic", (x, target, positive), reduction, weight)
 

@@ -2,55 +2,110 @@
 
 from __future__ import annotations
 
+import copy
 import io
 import os
-import warnings
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from mindlayers._core import precision, walk
-from mindlayers._errors import FormatError, InputError, MindLayersWarning, SettingError
+from mindlayers._errors import FormatError, InputError, SettingError
+from mindlayers.serialization.fields import Size
+from mindlayers.training import _remaining
+from mindlayers.training._callback import Callback
+from mindlayers.training._configured import checked_argument
 from mindlayers.training._descent import Descent
+from mindlayers.training._evaluation import find_undefined
 from mindlayers.training._optimizer import tensors_in
 from mindlayers.training._order import Layout
-from mindlayers.training._preflight import check_data, check_single_row
+from mindlayers.training._preflight import check_data, check_single_row, rows_not_finite
+from mindlayers.training._resuming import Stage, digest_of, settings_of
 from mindlayers.training._samples import Samples, labelled
 from mindlayers.training._scaling import LossScale
-from mindlayers.training._schedules import monitored
+from mindlayers.training._tables import Tables
 
 if TYPE_CHECKING:
     from mindlayers.training._fit import Fit
     from mindlayers.training._trainer import Trainer
 
+_TRIED_ROWS = 64  # of the validation rows that are not finite
 
-def validation_samples(validation: Any) -> Samples | None:
+
+def validation_samples(validation: Any, tables: Tables) -> Samples | None:
     if validation is None:
         return None
     pair = isinstance(validation, tuple | list) and len(validation) == 2
     if pair and isinstance(validation, list):  # or else a data set of two items
         pair = not isinstance(validation[1], tuple | list)
     x, y = validation if pair else (validation, None)
-    return labelled(x, y, "validation ")
+    return labelled(x, y, tables, "validation ")
 
 
-def check(fit: Fit, scan_labels: bool, new_epoch: bool) -> None:
+def check_file_settings(checkpoint: Any, every: Any, resume: Any, overwrite: Any) -> None:
+    given = {
+        "checkpoint_every": checked_argument("checkpoint_every", every, Size | None),
+        "resume": checked_argument("resume", resume, bool),
+        "overwrite": checked_argument("overwrite", overwrite, bool),
+    }
+    if checkpoint is None:
+        for name in filter(given.get, given):
+            raise SettingError(f"{name}: expected a path as checkpoint too, found none")
+    elif not isinstance(checkpoint, str | os.PathLike):
+        raise SettingError(f"checkpoint: expected a path, found {checkpoint!r:.60}")
+    if resume and overwrite:
+        raise SettingError("expected resume or overwrite, found both: a file is continued or lost")
+
+
+def has_work(fit: Fit, is_in_file: bool) -> bool:
+    """Whether the call has anything to do. One without is refused, unless it is a script's restart.
+
+    `is_in_file` says that `resume=True` found a state of this run in the checkpoint.
+    """
+    trainer, left = fit.trainer, _remaining.steps_left(fit.trainer, fit)
+    starts_anew = not trainer._can_compare(fit.followed(trainer.monitor, trainer.mode))
+    if left > 0 and (starts_anew or not trainer.stopped_early):
+        return True
+    if left == 0 and trainer._batch >= fit.layout.batch_count and not fit.new_epoch:
+        return True  # only the end of the epoch is missing
+    if left < 0 and trainer._just_loaded:
+        for stage in map(Stage._make, trainer._stages[1:]):
+            if stage.epoch == fit.epochs or stage.step == fit.max_steps:
+                return False  # an earlier call of a script that trains in stages
+    elif left >= 0 and trainer._step and (trainer._just_loaded or is_in_file):
+        is_same_data = trainer._data in (None, fit.digests[""])
+        if is_same_data and digest_of(settings_of(trainer)) == trainer._left_with:
+            trainer._just_loaded = False
+            return False
+    raise _remaining.nothing_left(fit)
+
+
+def check(fit: Fit, scan_labels: bool) -> None:
     trainer, layout = fit.trainer, fit.layout
-    if not new_epoch:
-        _check_continuation(trainer, layout)
+    if not fit.new_epoch:
+        _check_continuation(fit)
     _check_monitors(fit)
-    for samples in filter(None, (fit.samples, fit.validation)):
-        check_data(trainer.model, fit.scorer, samples, scan_labels)
-    epoch_end = trainer.step + layout.batch_count - (0 if new_epoch else trainer._batch)
+    _check_callbacks(fit)
+    _remaining.check_weights_would_move(fit)
+    check_data(trainer.model, fit.scorer, fit.samples, scan_labels, training=True)
+    _check_groups(trainer)
+    if fit.validation is not None:
+        check_data(trainer.model, *fit.validation, scan_labels, training=False)
+        # The model is the judge, as it may take NaN to mean a missing value.
+        rows = rows_not_finite(fit.validation[1], _TRIED_ROWS)
+        batches = np.array_split(rows, -(-len(rows) // layout.batch_size)) if len(rows) else []
+        if (fault := find_undefined(trainer.model, *fit.validation, batches)) is not None:
+            raise InputError(f"{fault}, so there would be no score: fill it in, or leave it out")
+    epoch_end = trainer.step + layout.batch_count - (0 if fit.new_epoch else trainer._batch)
     reaches_last = not layout.drop_last and (fit.max_steps is None or fit.max_steps >= epoch_end)
     if layout.batch_size == 1 or (reaches_last and layout.size % layout.batch_size == 1):
         check_single_row(trainer.model, fit.samples)
-    _check_checkpoint(fit)
-    parameters = [*trainer.model.parameters(), *trainer.loss.parameters()]
-    if not any(parameter.trainable for parameter in parameters):
-        message = "the model has no trainable parameter, so fit() will not change it"
-        warnings.warn(message, MindLayersWarning, stacklevel=5)
+    if trainer.keep_best and trainer._best_model is None:
+        copy.deepcopy(trainer.model)  # which may be refused
 
 
-def _check_continuation(trainer: Trainer, layout: Layout) -> None:
+def _check_continuation(fit: Fit) -> None:
+    trainer, layout = fit.trainer, fit.layout
     if trainer._layout is None:
         return
     earlier = Layout(*trainer._layout)
@@ -59,6 +114,11 @@ def _check_continuation(trainer: Trainer, layout: Layout) -> None:
             f"expected the {earlier.size:,} rows that this run has trained on, found "
             f"{layout.size:,}: the order of the data depends on their number. "
             "Pass new_epoch=True to go on with other data"
+        )
+    if trainer._data not in (None, fit.digests[""]) and (trainer._batch or trainer._just_loaded):
+        raise InputError(
+            "expected the rows that this run has trained on, found others or another order, so "
+            "it would not go on as it began. Pass new_epoch=True to go on with other data"
         )
     for name, old, new in zip(Layout._fields, earlier, layout):
         if old != new and trainer._batch:
@@ -70,20 +130,48 @@ def _check_continuation(trainer: Trainer, layout: Layout) -> None:
 
 
 def _check_monitors(fit: Fit) -> None:
-    names = dict.fromkeys(fit.scorer.names)
-    if fit.validation is not None:
-        names.update((f"val_{name}", None) for name in fit.scorer.names)
     trainer = fit.trainer
-    followed = monitored(trainer.monitor, names)
-    implicit = trainer.monitor is None and (trainer.keep_best or trainer.patience is not None)
-    if implicit and trainer._best is not None and trainer._best[0] != followed:
-        raise SettingError(
-            f"this run follows {trainer._best[0]!r}, and would now follow {followed!r}: "
-            "give fit() the validation data that it had before, or set trainer.monitor"
+    followed = fit.followed(trainer.monitor, trainer.mode)
+    if (plateau := trainer._plateau()) is not None:
+        fit.followed(plateau.monitor, plateau.mode)
+    if trainer.min_delta and trainer.patience is None and not trainer._step:
+        raise SettingError("min_delta: expected patience too, as it has no other effect")
+    if trainer._best is None or fit.new_epoch or trainer._can_compare(followed):
+        return
+    name, _, epoch = trainer._best
+    if name != followed.name:
+        if trainer.monitor is None and (trainer.keep_best or trainer.patience is not None):
+            raise SettingError(
+                f"this run follows {name!r}, and would now follow {followed.name!r}: "
+                "give fit() the validation data that it had before, or set trainer.monitor"
+            )
+    elif trainer._best_model is not None and followed.is_on_other_data(trainer._basis):
+        raise InputError(
+            f"the best model is that of epoch {epoch}, by {name} on other data than this, so new "
+            "scores cannot be compared with it. Give the data as it was, or save best_model() and "
+            "pass new_epoch=True to look for a new best"
         )
-    schedule = trainer.optimizer.schedule
-    if schedule is not None and (plateau := schedule._plateau()):
-        monitored(plateau.monitor, names)
+
+
+def _check_callbacks(fit: Fit) -> None:
+    for callback in fit.callbacks:
+        hooks = {getattr(hook, "__func__", None) for hook in (callback.on_step, callback.on_epoch)}
+        if type(callback) is not Callback and hooks == {Callback.on_step, Callback.on_epoch}:
+            raise SettingError(
+                f"callbacks: expected {type(callback).__name__} to define on_step or on_epoch, "
+                "found neither, so it would never be called"
+            )
+
+
+def _check_groups(trainer: Trainer) -> None:
+    trained = {tensor._key for tensor in tensors_in([trainer.model, trainer.loss])}
+    for number, group in enumerate(trainer.optimizer.groups):
+        if not group._entries or not all(entry & trained for entry in group._entries):
+            found = "weights that are not the model's" if group._keys else "no weights"
+            raise SettingError(
+                f"groups[{number}] lists {found}, so its settings would have no effect. Build it "
+                "from the trainer's own model: a copy or a loaded model has weights of its own"
+            )
 
 
 class _Discard(io.RawIOBase):
@@ -94,20 +182,18 @@ class _Discard(io.RawIOBase):
         return memoryview(data).nbytes
 
 
-def _check_checkpoint(fit: Fit) -> None:
+def check_checkpoint(fit: Fit) -> None:
     """Find out now, and not after hours, whether the run can be saved."""
     if fit.checkpoint is None:
-        if fit.checkpoint_every is not None:
-            raise SettingError("checkpoint_every: expected a path as checkpoint too, found none")
         return
-    if not isinstance(fit.checkpoint, str | os.PathLike):
-        raise SettingError(f"checkpoint: expected a path, found {fit.checkpoint!r:.60}")
     path = os.fspath(fit.checkpoint)
     if fit.ranks.rank == 0:
         folder = os.path.dirname(os.path.abspath(path))
         if os.path.isdir(path) or not (os.path.isdir(folder) and os.access(folder, os.W_OK)):
             raise FormatError(f"checkpoint: expected a file in a writable folder, found {path!r}")
-        fit.trainer._write(io.BufferedWriter(_Discard()), durable=False)
+        if not fit.overwrite:
+            fit.trainer._check_may_replace(path, "pass resume=True to continue it")
+        fit.trainer._write(io.BufferedWriter(_Discard()))
 
 
 def scale_float16(trainer: Trainer) -> None:
@@ -124,7 +210,8 @@ def fingerprint(fit: Fit) -> dict[str, object]:
     parameters = tensors_in([trainer.model, trainer.loss])
     return {
         "number of rows, batch size, shuffle and drop_last": tuple(fit.layout),
-        "number of validation rows": fit.validation and fit.validation.size,
+        "number of validation rows": fit.validation and fit.validation[1].size,
+        "digests of the data": fit.digests,
         "seed": trainer.seed,
         "step": (trainer.step, trainer.optimizer.steps),
         "epochs and max_steps": (fit.epochs, fit.max_steps),

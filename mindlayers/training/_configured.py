@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self, TypeAlias, dataclass_transform
 
+from mindlayers._core.compare import first_difference
 from mindlayers._core.fields import (
     ArgumentError,
     Field,
@@ -17,6 +18,7 @@ from mindlayers._core.fields import (
 )
 from mindlayers._core.registry import is_built_in
 from mindlayers._core.structure import leaves, map_leaves
+from mindlayers._core.tensor import Tensor
 from mindlayers._errors import FormatError, SettingError
 from mindlayers.serialization.fields import Above, Max, Min, Referenced, field_type
 
@@ -57,6 +59,7 @@ class Configured(Referenced):
             _TYPES[type] = cls
 
     def __init__(self, /, *args: Any, **kwargs: Any) -> None:
+        earlier = set(self.__dict__)
         with self._naming_errors():
             given = bind_arguments(self._fields, args, kwargs)
             for name, field in self._fields.items():
@@ -66,6 +69,7 @@ class Configured(Referenced):
                 self.__dict__[name] = self._checked(name, value)
             self._validate()
         self._start()
+        self._known = {*self.__dict__.keys() - earlier, "_known"}  # others are a subclass's own
 
     def _validate(self) -> None:
         """Check the settings against one another."""
@@ -137,18 +141,49 @@ class Configured(Referenced):
                 f"{name} cannot be saved without a type: "
                 f"write class {name}(..., type='myproject.{name}')"
             )
+        self._refuse_unsaved_state()
         record: Record = {"type": self._type, "settings": {}, "parts": {}, "state": self._state()}
         for name in self._fields:
             value = getattr(self, name)
             if any(isinstance(leaf, Configured) for leaf in leaves(value)):
                 record["parts"][name] = map_leaves(Configured._record, value)
+            elif _emptied(value) is not value:
+                record["settings"][name] = {}  # a file's dicts cannot have tensors as keys
+                record.setdefault("by_tensor", {})[name] = list(value.items())
             else:
                 record["settings"][name] = value
         return record
 
+    def _refuse_unsaved_state(self) -> None:
+        """Refuse a subclass's private attribute that its constructor would not make again."""
+        if own := sorted(self.__dict__.keys() - self._known):
+            twin = type(self)(**{name: _emptied(getattr(self, name)) for name in self._fields})
+            for name in own:
+                if name not in twin.__dict__ or _differ(self.__dict__[name], twin.__dict__[name]):
+                    raise FormatError(
+                        f"{type(self).__name__}.{name} would be lost, as only fields are saved: "
+                        f"declare it as a typed field named {name.lstrip('_')}. For a value per "
+                        "weight, use a dict[Tensor, Tensor]"
+                    )
+
+    def _become(self, other: Self, with_settings: bool) -> None:
+        """Take over the state of `other`, while the parts that the user holds stay in use."""
+        for name, value in vars(other).items():
+            if name not in self._fields:
+                self.__dict__[name] = value
+                continue
+            mine, theirs = list(leaves(self.__dict__[name])), list(leaves(value))
+            alike = list(map(type, mine)) == list(map(type, theirs))
+            if alike and mine and isinstance(mine[0], Configured):
+                for part, source in zip(mine, theirs):
+                    part._become(source, with_settings)
+            elif with_settings:
+                self.__dict__[name] = value
+
     @classmethod
     def _from_record(cls, record: Any, place: str = "record", given: Record | None = None) -> Self:
         """Rebuild from `_record`'s data, which may come from any file."""
+        record = {"by_tensor": {}, **record} if isinstance(record, dict) else record
         found = checked_record(record, _RECORD, place)
         kind = _TYPES.get(found["type"])
         if kind is None or not issubclass(kind, cls):
@@ -164,13 +199,32 @@ class Configured(Referenced):
         state = checked_record(found["state"], kind._saved, f"{place}.state")
         try:
             built = kind(**{**found["settings"], **(given or {})})
+            for name, pairs in found["by_tensor"].items():
+                if name not in kind._fields or getattr(built, name) != {}:
+                    raise SettingError(f"by_tensor: expected an empty dict as {name!r:.80}")
+                getattr(built, name).update(pairs)
             built._set_state(state)
         except SettingError as error:
             raise FormatError(f"{place}: {error}") from None
         return built
 
 
-_RECORD = {"type": str, "settings": dict[str, Any], "parts": dict[str, Any], "state": Any}
+_RECORD = {
+    "type": str,
+    "settings": dict[str, Any],
+    "parts": dict[str, Any],
+    "by_tensor": dict[str, list[tuple[Tensor, Any]]],
+    "state": Any,
+}
+
+
+def _emptied(value: Any) -> Any:
+    """A setting as a constructor takes it, which is without entries that have tensors as keys."""
+    return {} if isinstance(value, dict) and any(isinstance(k, Tensor) for k in value) else value
+
+
+def _differ(first: Any, second: Any) -> bool:
+    return first is not second and first_difference(first, second) is not None
 
 
 def _part_from_record(part: Any, place: str) -> Any:

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from mindlayers._backends import Backend, current_backend
+from mindlayers._backends import Backend, current_backend, to_host
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.tensor import Tensor, as_tensor
 from mindlayers._dtypes import COMPLEXES, FLOATS, Array
@@ -16,6 +16,7 @@ from mindlayers.serialization.fields import Count, Size
 from mindlayers.training._configured import Positive, Rate
 from mindlayers.training._optimizer import Gradients, Optimizer, Outcome
 from mindlayers.training._scaling import LossScale
+from mindlayers.training._signals import uninterrupted
 from mindlayers.training._slots import working_dtype, writable
 
 Pairs = list[tuple[Tensor, Array]]
@@ -61,11 +62,35 @@ class Descent(Optimizer):
         """Update each tensor in the mapping that `Tape.gradients` gave.
 
         Frozen parameters are passed over. If anything in the mapping is wrong, nothing changes.
+        Ctrl-C takes effect once the step is whole.
         """
-        if self._outcome is None:
-            self._step(gradients, 1.0, None)
-        else:
-            self._step(gradients, self._outcome.weight, self._outcome.halted)
+        outcome = self._outcome
+        weight, halted = (1.0, None) if outcome is None else (outcome.weight, outcome.halted)
+        uninterrupted(lambda: self._step(gradients, weight, halted))
+
+    def _supervise(self, step: Callable[[Gradients], Any], gradients: Gradients) -> Any:
+        """A subclass's step gets the true gradients. It never sees ones that have overflowed."""
+        if self.loss_scale is None:
+            return super()._supervise(step, gradients)
+        self._refuse_unscaled_loss()
+        backend = current_backend()
+        scale = self.loss_scale._scale._on(backend)
+        with np.errstate(all="ignore"):
+            pairs = [
+                (t, backend.xp.asarray(g / scale)) for t, g in _checked_pairs(gradients, backend)
+            ]
+        squares = squared_norm(backend.contexts["float32", False], [g for _, g in pairs])
+        true = {tensor: Tensor._wrap(gradient) for tensor, gradient in pairs}
+        if not np.isfinite(to_host(squares)).all():
+            return Descent.step(self, true)  # which skips the update and lowers the scale
+        return super()._supervise(step, true)
+
+    def _refuse_unscaled_loss(self) -> None:
+        if self.loss_scale is not None and not self._scaled:
+            raise SettingError(
+                f"{type(self).__name__} has a loss scale: expected the gradients of "
+                "optimizer.scale(loss), computed inside the tape's with block"
+            )
 
     def _minimize(self, evaluate: Callable[[], Outcome]) -> Tensor:
         self._outcome = outcome = evaluate()
@@ -77,11 +102,7 @@ class Descent(Optimizer):
 
     def _step(self, gradients: Gradients, weight: float, halted: Array | None) -> None:
         self._refuse_open_tape()
-        if self.loss_scale is not None and not self._scaled:
-            raise SettingError(
-                f"{type(self).__name__} has a loss scale: expected the gradients of "
-                "optimizer.scale(loss), computed inside the tape's with block"
-            )
+        self._refuse_unscaled_loss()
         backend = current_backend()
         fault = backend.fault_flag()
         if fault is not None:
@@ -89,6 +110,11 @@ class Descent(Optimizer):
         try:
             with np.errstate(all="ignore"):
                 pairs = _checked_pairs(gradients, backend)
+                if not self._supervising:
+                    self._begin_step(dict(pairs))
+                elif self.loss_scale is not None:  # `_supervise` took the scale out
+                    scale = self.loss_scale._scale._on(backend)
+                    pairs = [(t, backend.xp.asarray(g * scale)) for t, g in pairs]
                 if self.accumulate == 1 and not self._held_steps:
                     self._update(pairs, 1.0, halted, backend)
                 else:
@@ -150,6 +176,10 @@ class Descent(Optimizer):
                 overflowed = ~xp.isfinite(squares)
                 skip = overflowed.astype(np.int64) if halted is None else halted | overflowed
                 self.loss_scale._adjust(overflowed, halted)
+        # Marking the weights first holds even if an interrupt stops the update halfway. Marking
+        # them afterwards outdates a plan that another thread has made meanwhile.
+        for tensor, _ in pairs:
+            tensor._overwritten()
         for settings, rows in launches.items():
             weights, gradients, states, steps, storage = map(list, zip(*rows))
             rule = type(self)._rule

@@ -4,8 +4,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
-
 from mindlayers._backends import current_backend, to_host
 from mindlayers._core import walk
 from mindlayers._core.layer import Layer
@@ -40,17 +38,16 @@ def is_finite(tensor: Tensor) -> bool:
 
 def weights_not_finite(layer: Layer) -> dict[str, Parameter]:
     named = layer.named_parameters().items()
-    return {name: weight for name, weight in named if weight.trainable and not is_finite(weight)}
+    return {name: weight for name, weight in named if not weight._frozen and not is_finite(weight)}
 
 
 def find_cause(
     model: Layer, loss: Layer, samples: Samples, rows: Array, noise: NoiseStream
 ) -> str | None:
     """Run a batch again, changing nothing, and name the first layer that leaves the numbers."""
-    columns = samples.take(rows)
-    inputs, targets = samples.split(columns)
+    inputs, targets = samples.split(samples.take(rows))
     failed: list[tuple[str, Layer]] = []
-    with rehearsal(noise), _noting_failures(model, failed):
+    with rehearsal([model, loss], noise), _noting_failures(model, failed):
         value = loss(apply(model, inputs), targets)
     if is_finite(value):
         return None
@@ -62,11 +59,8 @@ def find_cause(
             finding += f", whose {next(iter(weights))!r} is not finite"
     else:
         finding = f"the first output that is not finite is that of the loss, {loss._describe()}"
-    for name, column in zip(samples.names, columns):
-        finite = np.isfinite(column).reshape(len(rows), -1).all(axis=1)
-        if not finite.all():
-            return f"{finding}; row {rows[finite.argmin()]} of {name} is not finite"
-    return finding
+    row = samples.find_not_finite(rows)
+    return finding if row is None else f"{finding}; {row} is not finite"
 
 
 @contextmanager

@@ -1,49 +1,114 @@
 """Running a model over a whole data set, in batches and over ranks."""
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
 from mindlayers._backends import current_backend, to_host
 from mindlayers._core.layer import Layer
 from mindlayers._core.structure import leaves, map_leaves
+from mindlayers._core.tensor import as_tensor
 from mindlayers._dtypes import Array
 from mindlayers._errors import InputError
 from mindlayers.compat.threads import limited_blas
 from mindlayers.serialization.fields import Size
 from mindlayers.training._configured import checked_argument
+from mindlayers.training._digests import digest
 from mindlayers.training._ranks import Ranks, ranks_for
+from mindlayers.training._rows import Piece, detached
 from mindlayers.training._samples import Samples, apply, labelled, unlabelled
-from mindlayers.training._scores import Scorer
+from mindlayers.training._scores import Metrics, Scorer
+from mindlayers.training._tables import Tables
 
 T = TypeVar("T")
 
 
-def total_scores(
-    model: Layer, scorer: Scorer, samples: Samples, batch_size: int, ranks: Ranks
-) -> list[float]:
-    """The totals of this rank's share of the samples, without dropout or batch statistics."""
-    own, totals = ranks.share(samples.size), scorer.zeros()
-    batches = map(samples.take, samples.in_order(own.start, own.stop, batch_size))
-    for columns in current_backend().prefetch(batches):
-        inputs, targets = samples.split(columns)
+Tally: TypeAlias = tuple[list[float], list[Piece]]  # the totals and the kept rows of some batches
+
+
+def tally(model: Layer, scorer: Scorer, samples: Samples, batches: Iterable[Array]) -> Tally:
+    """Score some batches of rows, without dropout or batch statistics."""
+    totals, kept = scorer.zeros(), []
+    for columns in current_backend().prefetch(map(samples.take, batches)):
+        (inputs, given), rows = samples.split(columns), len(columns[0])
+        outputs, targets = apply(model, inputs), map_leaves(as_tensor, given)
+        if scorer.form is None:
+            scorer.study(model, inputs, outputs, given, rows)
         with np.errstate(all="ignore"):
-            totals += scorer.totals(apply(model, inputs), targets, len(columns[0]))
-    return list(to_host(totals).tolist())
+            totals += scorer.score(outputs, targets, given, rows, scorer.weight(given, rows))[1]
+        if scorer.at_once and scorer.form is not None:
+            kept.append(detached(scorer.form.piece(outputs, targets, rows)))
+    return list(to_host(totals).tolist()), kept
+
+
+def own_tally(
+    model: Layer, scorer: Scorer, samples: Samples, batch_size: int, ranks: Ranks
+) -> Tally:
+    """The tally of this rank's share of the samples."""
+    if scorer.form is None and ranks.count > 1:  # so that all ranks study the same rows
+        tally(model, scorer, samples, [np.arange(min(batch_size, samples.size))])
+    own = ranks.share(samples.size)
+    return tally(model, scorer, samples, samples.in_order(own.start, own.stop, batch_size))
+
+
+def scores_of(scorer: Scorer, samples: Samples, tallies: Sequence[Tally]) -> dict[str, float]:
+    totals = [sum(column) for column in zip(*(totals for totals, _ in tallies))]
+    kept = [piece for _, pieces in tallies for piece in pieces]
+    return scorer.finish(totals, kept, samples.names[-1])
+
+
+def find_undefined(
+    model: Layer, scorer: Scorer, samples: Samples, batches: Iterable[Array]
+) -> str | None:
+    """Name a row that gives a score no value, by halving the first batch that does."""
+
+    def fails(rows: Array) -> bool:
+        return scorer.undefined(scorer.means(tally(model, scorer, samples, [rows])[0])) is not None
+
+    rows = next(filter(fails, batches), None)
+    if rows is None:
+        return None
+    with suppress(InputError):  # from a model that takes only whole batches
+        while len(rows) > 1 and (failing := list(filter(fails, np.array_split(rows, 2)))):
+            rows = failing[0]
+    if (row := samples.find_not_finite(rows)) is not None:
+        return f"{row} is not finite"
+    return f"the output or its loss is not finite for row {rows[0]} of {samples.names[0]}"
+
+
+def undefined_score(
+    model: Layer, scorer: Scorer, samples: Samples, batch_size: int, scores: dict[str, float]
+) -> str | None:
+    """Say which score has no value and why, if any has none."""
+    if (name := scorer.undefined(scores)) is None:
+        return None
+    cause = find_undefined(model, scorer, samples, samples.in_order(0, samples.size, batch_size))
+    return f"{name} is {scores[name]}" + ("" if cause is None else f": {cause}")
 
 
 def evaluate(
-    model: Layer, scorer: Scorer, x: Any, y: Any, batch_size: int, distributed: bool
+    model: Layer, loss: Layer, metrics: Metrics, x: Any, y: Any, batch_size: int, distributed: bool
 ) -> dict[str, float]:
     ranks = ranks_for(distributed)
+    prepared: list[tuple[Scorer, Samples]] = []
 
-    def own_part() -> tuple[int, list[float]]:
-        samples, size = labelled(x, y), checked_argument("batch_size", batch_size, Size)
+    def own_part() -> tuple[Samples, Tally]:
+        samples, size = (
+            labelled(x, y, Tables(model)),
+            checked_argument("batch_size", batch_size, Size),
+        )
+        prepared.append((scorer := Scorer(loss, metrics, samples.size), samples))
         with limited_blas(), current_backend().explaining_out_of_memory():
-            return samples.size, total_scores(model, scorer, samples, size, ranks)
+            return samples, own_tally(model, scorer, samples, size, ranks)
 
-    return scorer.means([sum(column) for column in zip(*_parts(ranks, "evaluate", own_part))])
+    tallies = _parts(ranks, "evaluate", own_part)
+    scorer, samples = prepared.pop()
+    scores = scores_of(scorer, samples, tallies)
+    if (fault := undefined_score(model, scorer, samples, batch_size, scores)) is not None:
+        raise InputError(fault)
+    return scores
 
 
 def predict(model: Layer, x: Any, *, batch_size: int = 256, distributed: bool = False) -> Any:
@@ -58,23 +123,33 @@ def predict(model: Layer, x: Any, *, batch_size: int = 256, distributed: bool = 
     """
     ranks = ranks_for(distributed)
 
-    def own_part() -> tuple[int, list[Any]]:
+    def own_part() -> tuple[Samples, list[Any]]:
         checked_argument("model", model, Layer)
-        samples, size = unlabelled(x), checked_argument("batch_size", batch_size, Size)
+        samples, size = (
+            unlabelled(x, Tables(model)),
+            checked_argument("batch_size", batch_size, Size),
+        )
         own = ranks.share(samples.size)
-        return samples.size, list(_outputs(model, samples, own, size))
+        return samples, list(_outputs(model, samples, own, size))
 
     outputs = [output for part in _parts(ranks, "predict", own_part) for output in part]
     joined = map(_joined, zip(*map(leaves, outputs)))
     return map_leaves(lambda _: next(joined), outputs[0])
 
 
-def _parts(ranks: Ranks, purpose: str, own_part: Callable[[], tuple[int, T]]) -> list[T]:
-    """Each rank's result. `own_part` also gives the size of the data, which must be one size."""
-    sizes, parts = zip(*ranks.together(purpose, own_part))
-    if len(set(sizes)) > 1:
+def _parts(ranks: Ranks, purpose: str, own_part: Callable[[], tuple[Samples, T]]) -> list[T]:
+    """Each rank's result. `own_part` also gives the data, which must be the same on all."""
+
+    def described() -> tuple[tuple[int, str | None], T]:
+        samples, part = own_part()
+        return (samples.size, digest(samples) if ranks.count > 1 else None), part
+
+    data, parts = zip(*ranks.together(purpose, described))
+    if len(set(data)) > 1:
+        sizes = tuple(size for size, _ in data)
+        found = f"{sizes} rows" if len(set(sizes)) > 1 else "different rows"
         raise InputError(
-            f"expected the same data on every rank, found {sizes} rows. "
+            f"expected the same data on every rank, found {found}. "
             "Each rank is given all of it, and takes its own part"
         )
     return list(parts)

@@ -16,6 +16,7 @@ from mindlayers.serialization.fields import Size
 from mindlayers.training._configured import Rate, Record
 from mindlayers.training._line_search import Point, strong_wolfe
 from mindlayers.training._optimizer import Optimizer, Outcome
+from mindlayers.training._signals import uninterrupted
 from mindlayers.training._slots import working_dtype, writable
 
 _PROBES = 25  # in one line search
@@ -48,6 +49,7 @@ class _Problem:
         for tensor in self.tensors:
             values = position[start : start + tensor.size].reshape(tensor.shape)
             k = self.backend.contexts[tensor.dtype, False]
+            tensor._overwritten()  # before as well as after, so that no interrupt can skip it
             writable(tensor, self.backend)[...] = convert(k, values, tensor.dtype)
             tensor._overwritten()
             start += tensor.size
@@ -123,7 +125,12 @@ class LBFGS(Optimizer, type="LBFGS"):
 
     def _minimize(self, evaluate: Callable[[], Outcome]) -> Tensor:
         self._refuse_open_tape()
+        if type(self).step is not Optimizer.step:
+            raise SettingError(
+                f"{type(self).__name__}: LBFGS never calls step(), so overriding it has no effect"
+            )
         problem = _Problem(self, evaluate)
+        self._begin_step(problem.first.gradients)
         if any(tensor.size for tensor in problem.tensors):
             self._adopt(problem.tensors)
             with problem.backend.explaining_out_of_memory(), np.errstate(all="ignore"):
@@ -137,7 +144,7 @@ class LBFGS(Optimizer, type="LBFGS"):
         try:
             self._iterate(problem)
         except BaseException:
-            problem.move_to(start)
+            uninterrupted(lambda: problem.move_to(start))
             self._history, self._last = history, last
             raise
 

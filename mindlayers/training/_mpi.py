@@ -148,6 +148,8 @@ class _World(Ranks):
                 sums[i] = flat[start : start + arrays[i].size].reshape(arrays[i].shape)
                 with np.errstate(all="ignore"):
                     backend.xp.multiply(arrays[i], gains[i], out=sums[i])
+                if not gains[i]:
+                    sums[i].fill(0)  # also where the array is not finite
                 start += arrays[i].size
             if self._nccl is not None:
                 self._nccl.add_in_place(flat)
@@ -165,6 +167,7 @@ class _World(Ranks):
             for start in range(0, raw.size, 1 << 30):
                 self._comm.Bcast(raw[start : start + (1 << 30)])
             if self.rank:
+                tensor._overwritten()
                 tensor._data = values
                 tensor._overwritten()
 

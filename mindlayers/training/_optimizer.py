@@ -6,16 +6,23 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
+import numpy as np
+
+from mindlayers._backends import current_backend, to_host
 from mindlayers._core import scope
 from mindlayers._core.layer import Layer
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.random import NoiseStream
+from mindlayers._core.registry import is_built_in
 from mindlayers._core.tape import Tape
-from mindlayers._core.tensor import Tensor, TensorLike
+from mindlayers._core.tensor import Tensor, TensorLike, as_tensor
 from mindlayers._dtypes import Array
 from mindlayers._errors import SettingError
+from mindlayers.serialization.checksums import Hasher
 from mindlayers.serialization.fields import Count
 from mindlayers.training._configured import Configured, Rate, Record, checked_argument
+from mindlayers.training._lineage import Lineage, Mark
+from mindlayers.training._own_steps import supervised
 from mindlayers.training._schedules import Schedule
 from mindlayers.training._slots import SlotTable
 
@@ -36,14 +43,17 @@ class Outcome(NamedTuple):
     halted: Array | None = None
 
 
+def _listed(sources: Any) -> list[Any]:
+    if isinstance(sources, Mapping):
+        return list(sources.values())
+    single = isinstance(sources, Layer | Tensor | str) or not isinstance(sources, Iterable)
+    return [sources] if single else list(sources)
+
+
 def tensors_in(sources: Any) -> list[Tensor]:
     """The tensors that layers, tensors and collections of them stand for, each once."""
-    if isinstance(sources, Mapping):
-        sources = sources.values()
-    if isinstance(sources, Layer | Tensor | str) or not isinstance(sources, Iterable):
-        sources = [sources]
     found: dict[int, Tensor] = {}
-    for source in sources:
+    for source in _listed(sources):
         if not isinstance(source, Layer | Tensor):
             raise SettingError(f"expected layers or parameters, found {type(source).__name__}")
         tensors: Sequence[Tensor] = source.parameters() if isinstance(source, Layer) else [source]
@@ -73,10 +83,17 @@ class Group(Configured, type="Group"):
     l2: Rate | None = None
 
     def _checked(self, name: str, value: Any) -> Any:
-        return super()._checked(name, tensors_in(value) if name == "parameters" else value)
+        if name == "parameters":
+            sources = _listed(value)
+            value = tensors_in(sources)
+            self._entries = [keys for s in sources if (keys := {t._key for t in tensors_in(s)})]
+        return super()._checked(name, value)
 
     def _validate(self) -> None:
         self._keys = frozenset(tensor._key for tensor in tensors_in(self.parameters))
+
+    def _set_state(self, state: Record) -> None:
+        self._entries = [set(self._keys)]  # a file does not say which were given as one layer
 
     def _record(self) -> Record:
         record = super()._record()
@@ -100,9 +117,19 @@ class Optimizer(Configured):
     l1: Rate = 0.0
     l2: Rate = 0.0
 
-    _saved = {"steps": Count, "updates": Count, "tensors": list[dict[str, Tensor]]}
+    _saved = {
+        "steps": Count,
+        "updates": Count,
+        "origin": str | None,
+        "tensors": list[dict[str, Tensor]],
+    }
 
     if not TYPE_CHECKING:
+
+        def __init_subclass__(cls, **options: Any) -> None:
+            super().__init_subclass__(**options)
+            if not is_built_in(next(base for base in cls.__mro__ if "step" in vars(base))):
+                cls.step = supervised(cls.step)
 
         def __init__(self, /, *args: Any, **kwargs: Any) -> None:
             if args and isinstance(args[0], Layer | Iterable) and not isinstance(args[0], str):
@@ -115,6 +142,10 @@ class Optimizer(Configured):
     def _start(self) -> None:
         self._steps = self._updates = 0
         self._slots = SlotTable()
+        self._lineage = Lineage()  # for `training.save`
+        self._first_step: tuple[str, Array] | str | None = None  # see `_origin`
+        self._checked_groups: list[frozenset[int]] = []
+        self._supervising = False  # whether a subclass's own `step` is running
 
     def _checked(self, name: str, value: Any) -> Any:
         if name == "lr" and isinstance(value, Schedule):
@@ -186,8 +217,61 @@ class Optimizer(Configured):
             raise SettingError(f"{type(self).__name__}: expected a subclass that defines step()")
         outcome = evaluate()
         self.step(outcome.gradients)
-        self._steps, self._updates = self._steps + 1, self._updates + 1
         return outcome.loss
+
+    def _supervise(self, step: Callable[[Gradients], Any], gradients: Gradients) -> Any:
+        """Run a subclass's own `step` and count it. If it fails, undo what it has assigned."""
+        self._refuse_open_tape()
+        self._begin_step(gradients)
+        steps = self._steps
+        weights = [(p, p._data, p._dtype) for p in gradients if isinstance(p, Parameter)]
+        try:
+            result = step(gradients)
+        except BaseException:
+            for weight, values, dtype in weights if self._steps == steps else ():
+                weight._replace(values, dtype)
+            raise
+        if self._steps == steps:  # a built-in step counts itself
+            self._steps, self._updates = steps + 1, self._updates + 1
+        return result
+
+    def _begin_step(self, gradients: Gradients) -> None:
+        """Check the groups when they are new, and note how the run began at its first step."""
+        if self._checked_groups != (groups := [group._keys for group in self.groups]):
+            self._check_groups_are_stepped({tensor._key for tensor in gradients})
+            self._checked_groups = groups
+        if not self._steps:
+            backend = current_backend()
+            tensors = (as_tensor(values) for pair in gradients.items() for values in pair)
+            with np.errstate(all="ignore"):
+                sums = [tensor._on(backend).sum(dtype="float64").reshape(1) for tensor in tensors]
+            self._first_step = repr(self), backend.xp.concatenate([backend.xp.zeros(1), *sums])
+
+    def _check_groups_are_stepped(self, stepped: set[int]) -> None:
+        """Refuse a group that gets no gradient, while weights outside every group do."""
+        if stepped <= {key for group in self.groups for key in group._keys}:
+            return
+        met = stepped | {tensor._key for tensor in self.parameters()}
+        for number, group in enumerate(self.groups):
+            members = tensors_in(group.parameters)
+            frozen = members and not any(getattr(m, "trainable", True) for m in members)
+            if not frozen and not group._keys & met:
+                raise SettingError(
+                    f"{type(self).__name__}: groups[{number}] holds none of the weights in this "
+                    "step, so its settings would have no effect. Build the groups from the model "
+                    "that is trained. To step parts in turn, give every part a group"
+                )
+
+    @property
+    def _origin(self) -> str | None:
+        """A digest of the first step's settings, weights and gradients, which tells runs apart.
+
+        It is worked out only when asked for, so that a GPU's first step reads nothing back.
+        """
+        if isinstance(self._first_step, tuple):
+            settings, sums = self._first_step
+            self._first_step = Hasher(settings.encode() + to_host(sums).tobytes()).hexdigest()
+        return self._first_step
 
     def _rewind(self, steps: int, updates: int) -> None:
         """Forget steps that a halted device did not take."""
@@ -221,4 +305,8 @@ class Optimizer(Configured):
 
     def _set_state(self, state: Record) -> None:
         self._slots.restore(state.pop("tensors"))
+        self._first_step = origin = state.pop("origin")
+        self._lineage.loaded = Mark(origin, state["steps"], None)
+        if state["steps"]:
+            self._checked_groups = [group._keys for group in self.groups]
         super()._set_state(state)

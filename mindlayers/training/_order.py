@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mindlayers._core.layer import Layer
 from mindlayers._core.random import SHUFFLING, checked_seed
 from mindlayers._dtypes import Array
 from mindlayers._errors import InputError
@@ -14,6 +15,7 @@ from mindlayers.compat.random import Draw, random_words
 from mindlayers.serialization.fields import Count, Size
 from mindlayers.training._configured import checked_argument
 from mindlayers.training._samples import labelled
+from mindlayers.training._tables import Tables
 
 
 class Layout(NamedTuple):
@@ -64,15 +66,18 @@ def batches(
     start: int = 0,
     shuffle: bool = True,
     drop_last: bool = False,
+    model: Layer | None = None,
 ) -> Iterator[tuple[Any, Any]]:
     """The `(inputs, targets)` that a trainer would take, for a loop of your own.
 
-    `start` leaves out so many batches, so `start=optimizer.steps` resumes a run.
+    `start` leaves out so many batches, so `start=optimizer.steps` resumes a run. With `model`,
+    tables are matched to it by the names of their columns, as in `Trainer.fit`.
 
     >>> [y.tolist() for _, y in batches([0, 1, 2], [5, 6, 7], batch_size=2, shuffle=False)]
     [[5, 6], [7]]
     """
-    samples, seed = labelled(x, y), checked_seed(seed)
+    tables = Tables(checked_argument("model", model, Layer | None), records=True)
+    samples, seed = labelled(x, y, tables), checked_seed(seed)
     layout = Layout.checked(samples.size, batch_size, shuffle, drop_last)
     first_epoch, first = divmod(checked_argument("start", start, Count), layout.batch_count)
     every_batch = itertools.chain.from_iterable(

@@ -7,11 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from mindlayers._core import scope
 from mindlayers._core.layer import Layer
 from mindlayers._core.random import NoiseStream
+from mindlayers._core.structure import leaves, map_leaves
 from mindlayers._core.tape import Tape
+from mindlayers._core.tensor import as_tensor
 from mindlayers._dtypes import Array
-from mindlayers._errors import InputError
+from mindlayers._errors import InputError, SettingError
 from mindlayers.training._samples import Samples, apply
 from mindlayers.training._scores import Scorer
 
@@ -20,18 +23,24 @@ _SCANNED_AT_ONCE = 1 << 20  # values
 
 
 @contextmanager
-def rehearsal(noise: NoiseStream) -> Iterator[None]:
-    """Training mode, in which neither running statistics nor the random state change."""
-    with Tape(training=True) as tape:
-        tape._noise = noise
-        yield
-        tape._updates.clear()
+def rehearsal(layers: list[Layer], noise: NoiseStream) -> Iterator[Tape]:
+    """Training mode, after which the layers' parameters and the random state are as before."""
+    held = [(p, p._data, p.dtype, p._version) for layer in layers for p in layer.parameters()]
+    try:
+        with Tape(training=True) as tape:
+            tape._noise = noise
+            yield tape
+            tape._updates.clear()
+    finally:
+        for parameter, values, dtype, version in held:
+            if parameter._version != version:
+                parameter._replace(values, dtype)  # a `forward` may assign to its statistics
 
 
 def check_single_row(model: Layer, samples: Samples) -> None:
     """Batch statistics need two rows, and should not say so only at the end of an epoch."""
     try:
-        with rehearsal(NoiseStream(0, 0)):
+        with rehearsal([model], NoiseStream(0, 0)):
             apply(model, samples.split(samples.take(np.arange(1)))[0])
     except InputError as error:
         raise InputError(
@@ -40,23 +49,52 @@ def check_single_row(model: Layer, samples: Samples) -> None:
         ) from None
 
 
-def check_data(model: Layer, scorer: Scorer, samples: Samples, scan_labels: bool) -> None:
+def check_data(
+    model: Layer, scorer: Scorer, samples: Samples, scan_labels: bool, training: bool
+) -> None:
     """Try the model and the loss on two rows, and then the loss on every label that may be bad.
 
     The loss is the judge, so this serves losses of the user's own too.
     """
-    rows = np.arange(min(_TRIAL_ROWS, samples.size))
+    rows = np.arange(_TRIAL_ROWS) % samples.size
     columns = list(samples.take(rows))
     inputs, targets = samples.split(columns)
-    with _on_trial(len(rows)):
-        outputs = apply(model, inputs)
-    if scan_labels:
-        for place, value, row in _suspects(samples, columns[samples.input_count :]):
-            fault = _fault(scorer, samples, outputs, columns, place, value)
-            if fault is not None:
-                raise InputError(f"{samples.names[place]}, row {row}: {fault}")
-    with _on_trial(len(rows)):
-        scorer.totals(outputs, targets, len(rows))
+    with rehearsal([model, scorer.loss], NoiseStream(0, 0)) as tape:
+        with _on_trial(len(rows)), scope.using(scope.tape, tape if training else None):
+            outputs = apply(model, inputs)
+        with scope.using(scope.tape, None):
+            if scan_labels:
+                _check_labels(scorer, samples, outputs, columns)
+            with _on_trial(len(rows)):
+                scorer.study(model, inputs, outputs, targets, len(rows))
+                scorer.score(outputs, map_leaves(as_tensor, targets), targets, len(rows), 1.0)
+        is_idle = training and not any(map(tape._follows, leaves(outputs)))
+        if is_idle and not tape._follows(scorer.loss_of(outputs, targets)):
+            raise SettingError(
+                "fit() would change nothing, as the loss depends on no trainable parameter: "
+                "unfreeze a part of the model"
+            )
+
+
+def _check_labels(scorer: Scorer, samples: Samples, outputs: Any, columns: list[Array]) -> None:
+    for place, value, row in _suspects(samples, columns[samples.input_count :]):
+        fault = _fault(scorer, samples, outputs, columns, place, value)
+        if fault is not None:
+            raise InputError(f"{samples.names[place]}, row {row}: {fault}")
+
+
+def rows_not_finite(samples: Samples, most: int) -> Array:
+    """The first rows in which an input that is held as an array has NaN or infinity."""
+    found: set[int] = set()
+    for array in samples.arrays[: samples.input_count]:
+        if array is not None and array.dtype.kind == "f":
+            step = max(1, _SCANNED_AT_ONCE // max(1, array[0].size))
+            for start in range(0, len(array), step):
+                finite = np.isfinite(array[start : start + step])
+                found.update(start + np.flatnonzero(~finite.reshape(len(finite), -1).all(1))[:most])
+                if len(found) >= most:
+                    break
+    return np.array(sorted(found)[:most], np.int64)
 
 
 @contextmanager
@@ -97,7 +135,8 @@ def _suspects(samples: Samples, trial: list[Array]) -> Iterator[tuple[int, Any, 
     There are two of each extreme, as one may be the label that the loss ignores.
     """
     width = max(1, sum(column[0].size for column in trial))
-    step = max(1, _SCANNED_AT_ONCE // width) if samples.in_memory else 64
+    in_memory = all(array is not None for array in samples.arrays[samples.input_count :])
+    step = max(1, _SCANNED_AT_ONCE // width) if in_memory else 64
     found: list[dict[Any, int]] = [{} for _ in trial]
     for rows in samples.in_order(0, samples.size, step):
         for first_rows, column in zip(found, samples.take_targets(rows)):

@@ -1,16 +1,22 @@
 """Users' data, in any of its forms, as rows that can be taken in batches."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from mindlayers._backends import to_host
+from mindlayers._core.columns import Place
+from mindlayers._core.frames import is_table, table_as_array
 from mindlayers._core.tensor import Tensor, as_array, refuse_masked
 from mindlayers._dtypes import Array
 from mindlayers._errors import InputError
+from mindlayers.training._tables import Tables
 
 Columns = tuple[Array, ...]
+
+_ARRAY_LIBRARIES = ("torch", "cupy", "pandas", "polars", "pyarrow")
 
 
 class Form(NamedTuple):
@@ -24,11 +30,15 @@ class Form(NamedTuple):
             return cls(tuple(value)), list(value.values())
         return (cls(len(value)), list(value)) if isinstance(value, tuple) else (cls(None), [value])
 
-    def names(self, stem: str) -> list[str]:
+    @property
+    def places(self) -> Sequence[Place]:
+        """The position or the keyword of each array."""
         if self.keys is None:
-            return [stem]
-        keys = range(self.keys) if isinstance(self.keys, int) else self.keys
-        return [f"{stem}[{key!r}]" for key in keys]
+            return [0]
+        return range(self.keys) if isinstance(self.keys, int) else self.keys
+
+    def names(self, stem: str) -> list[str]:
+        return [stem] if self.keys is None else [f"{stem}[{key!r}]" for key in self.places]
 
     def build(self, arrays: Sequence[Any]) -> Any:
         if self.keys is None:
@@ -49,10 +59,10 @@ class Samples:
     size: int
     names: list[str]
     input_count: int
-    in_memory = True
+    arrays: list[Array | None]  # each whole column, or None where rows are read on demand
 
-    def _describe(self, inputs: Form, targets: Form, prefix: str) -> None:
-        self._inputs, self._targets = inputs, targets
+    def _describe(self, inputs: Form, targets: Form, prefix: str, tables: Tables) -> None:
+        self._inputs, self._targets, self._tables = inputs, targets, tables
         self.names = inputs.names(f"{prefix}x")
         self.input_count = len(self.names)
         self.names += targets.names(f"{prefix}y")
@@ -63,6 +73,24 @@ class Samples:
 
     def take(self, rows: Array) -> Columns:
         raise NotImplementedError
+
+    def _read(self, value: Any, column: int, row: int) -> Array:
+        """One row of one column. It is copied, as a data set may fill one buffer for every row."""
+        try:
+            if column < self.input_count and not isinstance(value, np.ndarray):
+                place = self._inputs.places[column]
+                value = self._tables.row_of_inputs(value, place, self.input_count)
+            return _on_host(value).copy(order="K")
+        except InputError as error:
+            raise InputError(f"{self.names[column]}, row {row}: {error}") from None
+
+    def find_not_finite(self, rows: Array) -> str | None:
+        """The first of these rows that holds NaN or infinity, as in "row 3 of x"."""
+        for name, column in zip(self.names, self.take(rows)):
+            finite = np.isfinite(column).reshape(len(rows), -1).all(axis=1)
+            if not finite.all():
+                return f"row {rows[finite.argmin()]} of {name}"
+        return None
 
     def take_targets(self, rows: Array) -> Columns:
         return self.take(rows)[self.input_count :]
@@ -80,15 +108,19 @@ class Samples:
 class _Parallel(Samples):
     """Inputs and targets that are each indexed by row."""
 
-    def __init__(self, x: Any, y: Any, prefix: str) -> None:
+    def __init__(self, x: Any, y: Any, prefix: str, tables: Tables) -> None:
         targets, target_parts = (Form(0), []) if y is None else Form.of(y)
         if isinstance(x, list) and target_parts and _is_list_of_inputs(x, target_parts[0]):
             x = tuple(x)
         inputs, parts = Form.of(x)
-        self._describe(inputs, targets, prefix)
+        self._describe(inputs, targets, prefix, tables)
+        with _naming(f"{prefix}x"):
+            parts = tables.inputs(dict(zip(inputs.places, parts)))
+        with _naming(f"{prefix}y"):
+            target_parts = tables.targets(dict(zip(targets.places, target_parts)))
         self._columns = list(map(_column, parts + target_parts, self.names))
         self.size = len(self._columns[0])
-        self.in_memory = all(isinstance(c, np.ndarray) for c in self._columns[self.input_count :])
+        self.arrays = [c if isinstance(c, np.ndarray) else None for c in self._columns]
         for name, column in zip(self.names, self._columns):
             if len(column) != self.size:
                 raise InputError(
@@ -106,21 +138,20 @@ class _Parallel(Samples):
         return tuple(
             as_array(column[rows])
             if isinstance(column, np.ndarray)
-            else _stacked([column[row] for row in rows.tolist()], rows, name)
-            for name, column in zip(self.names[first:], self._columns[first:])
+            else _stacked([self._read(column[r], n, r) for r in rows.tolist()], rows, self.names[n])
+            for n, column in enumerate(self._columns[first:], first)
         )
 
 
 class _Pairs(Samples):
     """A data set whose items are `(x, y)`, or `(x1, x2, ..., y)`."""
 
-    in_memory = False
-
-    def __init__(self, items: Any, prefix: str) -> None:
+    def __init__(self, items: Any, prefix: str, tables: Tables) -> None:
         self._items, self._prefix = items, prefix
         self.size = _length(items, f"{prefix}data")
         self._forms = self._item(0)[:2]
-        self._describe(*self._forms, prefix)
+        self._describe(*self._forms, prefix, tables)
+        self.arrays = [None] * len(self.names)
 
     def _item(self, row: int) -> tuple[Form, Form, list[Any]]:
         item = self._items[row]
@@ -140,26 +171,36 @@ class _Pairs(Samples):
             if (inputs, targets) != self._forms:
                 found = inputs.names("x") + targets.names("y")
                 raise InputError(f"expected item {row} to hold {self.names}, found {found}")
-            items.append(parts)
+            items.append([self._read(part, column, row) for column, part in enumerate(parts)])
         return tuple(_stacked(parts, rows, name) for name, parts in zip(self.names, zip(*items)))
 
 
-def labelled(x: Any, y: Any, prefix: str = "") -> Samples:
+def labelled(x: Any, y: Any, tables: Tables, prefix: str = "") -> Samples:
     """Inputs with targets: `y`, or else the last part of each item of `x`."""
     if y is not None:
-        return _Parallel(x, y, prefix)
-    if isinstance(x, Mapping | np.ndarray) or (
-        isinstance(x, tuple) and not all(isinstance(item, tuple | list) for item in x)
+        return _Parallel(x, y, prefix, tables)
+    if (
+        isinstance(x, Mapping | np.ndarray)
+        or is_table(x)
+        or (isinstance(x, tuple) and not all(isinstance(item, tuple | list) for item in x))
     ):
         raise InputError(
             f"expected {prefix}targets as y, or data whose items are (input, target), "
             "found only inputs"
         )
-    return _Pairs(x, prefix)
+    return _Pairs(x, prefix, tables)
 
 
-def unlabelled(x: Any) -> Samples:
-    return _Parallel(x, None, "")
+def unlabelled(x: Any, tables: Tables) -> Samples:
+    return _Parallel(x, None, "", tables)
+
+
+@contextmanager
+def _naming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{name}: {error}") from None
 
 
 def _is_list_of_inputs(x: list[Any], target: Any) -> bool:
@@ -193,27 +234,23 @@ def _column(data: Any, name: str) -> Any:
     """A NumPy array, unless `data` may read its rows on demand. Mapped arrays stay mapped."""
     _length(data, name)
     library = type(data).__module__.partition(".")[0]
-    try:
+    with _naming(name):
         if isinstance(data, np.ndarray):
             refuse_masked(data)
             as_array(data[:1])
             return np.asarray(data)
-        whole = isinstance(data, list | range | Tensor)
-        return _on_host(data) if whole or library in ("torch", "cupy", "pandas", "polars") else data
-    except InputError as error:
-        raise InputError(f"{name}: {error}") from None
+        if library in ("pandas", "polars") and hasattr(data, "to_frame"):
+            # A Series is read as a table is, since its booleans may be Python objects.
+            return table_as_array(data.to_frame())[..., 0]
+        whole = isinstance(data, list | range | Tensor) or library in _ARRAY_LIBRARIES
+        return _on_host(data) if whole else data
 
 
-def _stacked(values: Sequence[Any], rows: Array, name: str) -> Array:
-    arrays: list[Array] = []
-    for row, value in zip(rows, values):
-        try:
-            arrays.append(_on_host(value))
-        except InputError as error:
-            raise InputError(f"{name}, row {row}: {error}") from None
-        if arrays[-1].shape != arrays[0].shape:
+def _stacked(arrays: Sequence[Array], rows: Array, name: str) -> Array:
+    for row, array in zip(rows, arrays):
+        if array.shape != arrays[0].shape:
             raise InputError(
                 f"{name}, row {row}: expected shape {arrays[0].shape} like row {rows[0]}, "
-                f"found {arrays[-1].shape}"
+                f"found {array.shape}"
             )
     return np.stack(arrays)

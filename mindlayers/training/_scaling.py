@@ -38,6 +38,11 @@ class LossScale(Configured, type="LossScale"):
         """The scale now."""
         return float(self._scale)
 
+    @property
+    def _exhausted(self) -> bool:
+        """Whether updates have been skipped so often that overflow cannot be the cause."""
+        return self.value <= _SMALLEST < self.init_scale
+
     def _set_state(self, state: Record) -> None:
         scale, streak = state["scale"], state["streak"]
         found = scale.shape, scale.dtype, streak.shape, streak.dtype

@@ -1,13 +1,14 @@
 """Schedules, which multiply an optimiser's rates by a factor that changes as it works."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import KW_ONLY
 from typing import Any, Literal
 
 from mindlayers._errors import SettingError
 from mindlayers.serialization.fields import Count, Size
 from mindlayers.training._configured import Configured, Fraction, Rate, checked_argument
+from mindlayers.training._monitoring import improves, rising
+from mindlayers.training._scores import built_in_metric_rises
 
 
 class Schedule(Configured):
@@ -84,7 +85,7 @@ class PlateauSchedule(Schedule, type="PlateauSchedule"):
     A score improves when it beats the best by the share `threshold`. The factor never falls below
     `minimum`, and rests for `cooldown` observations after each cut. A trainer reports `monitor`
     after each epoch, which is by default "val_loss", or "loss" without validation. A loop of your
-    own calls `observe`.
+    own calls `observe`. A metric of your own needs `mode`.
 
     >>> schedule = PlateauSchedule(gamma=0.5, patience=1)
     >>> for score in (1.0, 1.1, 1.2):
@@ -102,11 +103,18 @@ class PlateauSchedule(Schedule, type="PlateauSchedule"):
     monitor: str | None = None
     mode: Literal["auto", "min", "max"] = "auto"
 
-    _saved = {"factor": Fraction, "best": float | None, "waited": Count, "resting": Count}
+    _saved = {
+        "factor": Fraction,
+        "best": float | None,
+        "basis": str | None,
+        "waited": Count,
+        "resting": Count,
+    }
 
     def _start(self) -> None:
         self._factor = 1.0
         self._best: float | None = None
+        self._basis: str | None = None  # which score the best one is, and of which data
         self._waited = self._resting = 0
 
     def factor(self, update: int) -> float:
@@ -115,8 +123,16 @@ class PlateauSchedule(Schedule, type="PlateauSchedule"):
     def observe(self, score: Any) -> None:
         """Take the latest score."""
         score = checked_argument("score", score.item() if hasattr(score, "item") else score, float)
-        margin = self.threshold * abs(self._best or 0)
-        if improves(score, self._best, margin, self.mode, self.monitor):
+        name = (self.monitor or "loss").removeprefix("val_")
+        natural = False if name == "loss" else built_in_metric_rises(name)
+        rises = rising(self.mode, natural, self.monitor)
+        self._observe(score, rises, f"{self.monitor} {'max' if rises else 'min'}")
+
+    def _observe(self, score: float, rises: bool, basis: str) -> None:
+        if self._basis not in (None, basis):
+            self._best, self._waited = None, 0
+        self._basis = basis
+        if improves(score, self._best, self.threshold * abs(self._best or 0), rises):
             self._best, self._waited = score, 0
         else:
             self._waited += 1
@@ -128,21 +144,3 @@ class PlateauSchedule(Schedule, type="PlateauSchedule"):
 
     def _plateau(self) -> "PlateauSchedule":
         return self
-
-
-def improves(score: float, best: float | None, margin: float, mode: str, name: str | None) -> bool:
-    """Whether `score` beats `best`. In mode "auto", an accuracy should rise and all else fall."""
-    if best is None:
-        return math.isfinite(score)
-    rising = mode == "max" or (mode == "auto" and "accuracy" in (name or ""))
-    return score > best + margin if rising else score < best - margin
-
-
-def monitored(name: str | None, scores: Mapping[str, Any]) -> str:
-    """The name of the score to follow, which must be among `scores`."""
-    if name is None:
-        return "val_loss" if "val_loss" in scores else "loss"
-    if name not in scores:
-        hint = "; give fit() some validation data" if name.removeprefix("val_") in scores else ""
-        raise SettingError(f"monitor: expected one of {', '.join(scores)}, found {name!r}{hint}")
-    return name

@@ -1,8 +1,13 @@
-"""The loss and the metrics of a batch, as totals that add up over batches and processes."""
+"""The loss and the metrics of a data set, put together from its batches.
 
+Built-in ones are means, so the totals of batches add up. A user's layer may be anything, such as
+an AUC or a root of a mean, so it is given the outputs of all the batches at once.
+"""
+
+import math
 import re
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -11,34 +16,125 @@ from mindlayers import layers
 from mindlayers._backends import HOST, current_backend
 from mindlayers._core import scope
 from mindlayers._core.layer import Layer
+from mindlayers._core.registry import is_built_in
 from mindlayers._core.structure import map_leaves
 from mindlayers._core.tensor import Tensor, as_tensor
 from mindlayers._dtypes import FLOATS, Array
 from mindlayers._errors import InputError, SettingError
-from mindlayers.compat.kernel import widen
+from mindlayers.layers._losses import _Loss
+from mindlayers.training import _readings
+from mindlayers.training._accuracy import Accuracy
+from mindlayers.training._rows import Piece, RowForm, merge
 
 Metrics: TypeAlias = Sequence[str] | Mapping[str, str | Layer]
-# From outputs, targets as tensors and as given, and the number of rows, to a total and its divisor.
-Measure: TypeAlias = Callable[[Any, Any, Any, int], tuple[Array, float]]
 
 _RESERVED = ("epoch", "step", "lr", "loss")
+MOST_KEPT = 1 << 26  # values of outputs and targets that are held at once
+_MOST_COMPUTED = 1 << 28  # values in one array, when a user's layer is given the whole set
+
+
+def is_own(layer: Layer) -> bool:
+    """Whether a layer is the user's, and so not known to be a mean over rows."""
+    return not (isinstance(layer, _Loss) and is_built_in(type(layer)))
 
 
 class Scorer:
-    """Totals are a float64 vector on the device: a total and a weight for each of `names`."""
+    """Scores `size` rows. Totals are a float64 vector: a total and a weight for each of `names`.
 
-    def __init__(self, loss: Layer, metrics: Metrics) -> None:
-        self.loss = loss
-        self.sums = getattr(loss, "reduction", None) == "sum"
+    `study` must see a batch first. In `training`, the loss is the mean over the steps.
+    """
+
+    def __init__(self, loss: Layer, metrics: Metrics, size: int = 1, training: bool = False):
+        self.loss, self._size, self._training = loss, size, training
+        self.sums = _sums(loss)
         named = metrics if isinstance(metrics, Mapping) else {name: name for name in metrics}
         for name in named:
             if name in _RESERVED or name.startswith("val_"):
                 raise SettingError(f"metrics: the history uses the name {name!r} itself")
         self.names = ["loss", *named]
-        self._measures = [_measure(metric, loss) for metric in named.values()]
+        self._kinds: list[Layer | int] = [loss, *map(_kind, named.values())]
+        self._accuracies: dict[int, Accuracy] = {}
+        self.at_once: list[int] = []  # the places of the scores that are given the whole set
+        self.form: RowForm | None = None
+        self._one_hot = False
+
+    def rises(self, name: str) -> bool | None:
+        """Whether more of a metric is better. None for a user's layer."""
+        kind = self._kinds[self.names.index(name)]
+        return True if isinstance(kind, int) else None if is_own(kind) else False
+
+    def study(self, model: Layer, inputs: Any, outputs: Any, given: Any, rows: int) -> None:
+        """Learn from one batch what the outputs mean, and refuse what cannot be scored rightly."""
+        targets = map_leaves(as_tensor, given)
+        self.form = form = RowForm(outputs, targets, rows)
+        self._one_hot = getattr(outputs, "shape", 0) == getattr(targets, "shape", 1)
+        activations = _readings.final_activations(model, inputs, outputs, self._training)
+        piece = form.piece(outputs, targets, rows)
+        uses: list[list[_readings.Use]] = []
+        for place, kind in enumerate(self._kinds):
+            if isinstance(kind, int):
+                self._accuracies[place] = Accuracy(
+                    kind, self.loss, is_own(self.loss), (outputs, targets), uses[0], activations[0]
+                )
+                continue
+            _scalar(kind, outputs, targets)
+            uses.append(_readings.uses_of_outputs(kind, outputs, targets))
+            _readings.check_uses(kind, uses[-1], outputs, activations)
+            if not is_own(kind) or (self._training and not place):
+                continue
+            if (obstacle := self._obstacle(kind, form, piece)) is None:
+                self.at_once.append(place)
+            elif place and getattr(kind, "reduction", None) not in ("mean", "sum"):
+                raise self._not_at_once(place, obstacle)
+        if is_own(self.loss) and form.has_rows and not self.sums:
+            self.sums = self._grows_with_the_rows(form, piece, len(activations))
+
+    def _grows_with_the_rows(self, form: RowForm, piece: Piece, output_count: int) -> bool:
+        """Whether the loss is a sum, which a user's layer need not declare.
+
+        The outputs are made up, so that the answer is the same at every stage of a run.
+        """
+        piece = [
+            Tensor(0.3 + np.sin(np.arange(t.size)).reshape(t.shape) / 10, t.dtype)
+            if place < output_count and t.dtype in FLOATS
+            else t
+            for place, t in enumerate(piece)
+        ]
+        with suppress(Exception):  # a user's loss may raise anything for values it does not take
+            once, *more = (
+                float(self.loss_of(*form.filled(*merge([piece] * n)))) for n in (1, 2, 3)
+            )
+            return once != 0 and bool(np.allclose(more, [2 * once, 3 * once], 1e-3, 0))
+        return False
+
+    def _obstacle(self, layer: Layer, form: RowForm, piece: Piece) -> str | None:
+        """Why a layer cannot be given the whole set."""
+        if not form.has_rows:
+            return "an output does not have a row for each input"
+        too_large = f"{self._size:,} rows would take too much memory"
+        if form.values_per_row * self._size > MOST_KEPT:
+            return too_large
+        blanks = [Tensor._symbolic((self._size, *t.shape[1:]), t.dtype) for t in piece]
+        found = _readings.traced(layer, *form.filled(blanks))
+        sizes = [math.prod(spec.shape or ()) for spec in found.specs] if found else []
+        return too_large if max(sizes, default=0) > _MOST_COMPUTED else None
+
+    def _not_at_once(self, place: int, obstacle: str) -> SettingError:
+        return SettingError(
+            f"metrics: {self.names[place]!r} has to be given all rows at once, but {obstacle}. If "
+            'it is a mean over rows, give its class the field reduction: str = "mean", and it is '
+            "averaged over batches"
+        )
 
     def weight(self, targets: Any, rows: int) -> float:
-        return _weight(self.loss, targets, rows)
+        return rows if self.sums else self._weight(self.loss, targets, rows)
+
+    def _weight(self, layer: Layer, targets: Any, rows: int) -> float:
+        """What a batch counts for in a mean: its rows, or the weights of the labels that count."""
+        if not isinstance(layer, _Loss) or _sums(layer) or not hasattr(targets, "dtype"):
+            return rows
+        are_labels = targets.dtype == bool and not self._one_hot
+        return float(layer._mean_weight(targets.astype(np.int64) if are_labels else targets))
 
     def loss_of(self, outputs: Any, targets: Any) -> Tensor:
         return _scalar(self.loss, outputs, targets)
@@ -46,40 +142,72 @@ class Scorer:
     def zeros(self) -> Array:
         return current_backend().xp.zeros(2 * len(self.names), np.float64)
 
-    def score(self, outputs: Any, targets: Any, rows: int, weight: float) -> tuple[Tensor, Array]:
-        """The loss, which a tape may be recording, and the totals."""
-        tensors = map_leaves(as_tensor, targets)  # so that each is uploaded once
-        loss, totals = self.loss_of(outputs, tensors), self.zeros()
-        totals[0], totals[1] = _total(self.loss, loss, weight), weight
-        if self._measures:
+    def score(self, outputs: Any, targets: Any, given: Any, rows: int, weight: float) -> Any:
+        """The loss of a batch, which a tape may be recording, and its totals.
+
+        `targets` are the tensors of the arrays in `given`, so that each is uploaded once.
+        """
+        loss, totals = self.loss_of(outputs, targets), self.zeros()
+        totals[0], totals[1] = _number(loss) * (1 if self.sums else weight), weight
+        if len(self._kinds) > 1:
             with scope.using(scope.tape, None), np.errstate(all="ignore"):
-                for place, measure in enumerate(self._measures, 1):
-                    found = measure(outputs, tensors, targets, rows)
+                for place, kind in enumerate(self._kinds[1:], 1):
+                    if isinstance(kind, int):
+                        found = self._accuracies[place](outputs, targets, given)
+                    elif place in self.at_once:
+                        continue
+                    else:
+                        share = self._weight(kind, given, rows)
+                        value = _number(_scalar(kind, outputs, targets))
+                        found = value * (1 if _sums(kind) else share), share
                     totals[2 * place], totals[2 * place + 1] = found
         return loss, totals
 
-    def totals(self, outputs: Any, targets: Any, rows: int) -> Array:
-        return self.score(outputs, targets, rows, self.weight(targets, rows))[1]
-
     def means(self, totals: Sequence[float]) -> dict[str, float]:
+        """The scores that have a value so far."""
         pairs = zip(self.names, totals[::2], totals[1::2])
-        return {name: total / weight if weight else 0.0 for name, total, weight in pairs}
+        return {name: total / weight for name, total, weight in pairs if weight}
+
+    def finish(self, totals: Sequence[float], kept: list[Piece], of: str) -> dict[str, float]:
+        """Every score of the set called `of`, from the totals and the kept rows of its batches."""
+        totals = list(totals)
+        whole = self.form.whole(kept) if self.form is not None and kept else None
+        for place in self.at_once if kept else ():
+            layer = self._kinds[place]
+            assert isinstance(layer, Layer)
+            if whole is None:
+                if place:
+                    raise self._not_at_once(place, "the batches' outputs differ in shape")
+                continue
+            rows = sum(len(piece[-1]) for piece in kept)
+            is_sum = _sums(layer) if place else self.sums
+            total = float(_scalar(layer, *whole)) * (1 if is_sum else rows)
+            earlier = totals[2 * place : 2 * place + 2] if place else (0, 0)  # from version 1
+            totals[2 * place : 2 * place + 2] = earlier[0] + total, earlier[1] + rows
+        scores = self.means(totals)
+        if missing := [name for name in self.names if name not in scores]:
+            raise InputError(
+                f"{missing[0]} has no value, as every label in {of} is ignored or has no weight"
+            )
+        return scores
+
+    def undefined(self, scores: Mapping[str, float]) -> str | None:
+        """The loss if it is not finite, or else a built-in metric that is NaN."""
+        if not math.isfinite(scores.get("loss", 0)):
+            return "loss"
+        built_in = (name for name in self.names[1:] if self.rises(name) is not None)
+        return next((name for name in built_in if math.isnan(scores.get(name, 0))), None)
 
 
-def _weight(layer: Layer, targets: Any, rows: int) -> float:
-    """What a batch counts for in a mean: its rows, or the weights of the labels that count."""
-    weigh = getattr(layer, "_mean_weight", None)
-    summed = getattr(layer, "reduction", None) == "sum"
-    return float(
-        rows if weigh is None or summed or not hasattr(targets, "dtype") else weigh(targets)
-    )
+def _sums(layer: Layer) -> bool:
+    return getattr(layer, "reduction", None) == "sum"
 
 
-def _total(layer: Layer, value: Tensor, weight: float) -> Array:
+def _number(value: Tensor) -> Array:
+    """A float, or on a GPU a float64 that stays there."""
     backend = current_backend()
     array = value._on(backend)
-    total = array.item() if backend is HOST else array.reshape(()).astype(np.float64)
-    return total if getattr(layer, "reduction", None) == "sum" else total * weight
+    return array.item() if backend is HOST else array.reshape(()).astype(np.float64)
 
 
 def _scalar(layer: Layer, outputs: Any, targets: Any) -> Tensor:
@@ -92,57 +220,23 @@ def _scalar(layer: Layer, outputs: Any, targets: Any) -> Tensor:
     return value
 
 
-def _measure(metric: str | Layer, loss: Layer) -> Measure:
+def _kind(metric: str | Layer) -> Layer | int:
+    """A metric as a layer, or as the number of best scores that an accuracy looks at."""
     if metric in ("mae", "mse"):
-        metric = layers.L1Loss() if metric == "mae" else layers.MSELoss()
+        return layers.L1Loss() if metric == "mae" else layers.MSELoss()
     if isinstance(metric, Layer):
-        return partial(_by_layer, metric)
+        return metric
     top = re.fullmatch(r"(?:top([1-9][0-9]{0,5})_)?accuracy", metric)
     if top is None:
         raise SettingError(
             "metrics: expected 'accuracy', 'top5_accuracy' (or any other number), 'mae', 'mse' "
             f"or a layer, found {metric!r:.60}"
         )
-    return partial(_accuracy, loss, int(top[1] or 1))
+    return int(top[1] or 1)
 
 
-def _by_layer(
-    layer: Layer, outputs: Any, targets: Any, given: Any, rows: int
-) -> tuple[Array, float]:
-    weight = _weight(layer, given, rows)
-    return _total(layer, _scalar(layer, outputs, targets), weight), weight
-
-
-def _accuracy(
-    loss: Layer, top: int, outputs: Any, targets: Any, given: Any, rows: int
-) -> tuple[Array, float]:
-    if not isinstance(outputs, Tensor) or not isinstance(targets, Tensor):
-        raise InputError("accuracy: expected one output and one target; use a layer as the metric")
-    backend = current_backend()
-    xp, scores, labels = backend.xp, widen(outputs._on(backend)), targets._on(backend)
-    logits = isinstance(loss, layers.BCEWithLogitsLoss)
-    binary = logits or isinstance(loss, layers.BCELoss) or scores.size == rows
-    if binary and scores.size == labels.size and top == 1:
-        guesses = scores.reshape(labels.shape) > (0 if logits else 0.5)
-        return (guesses == (labels > 0.5)).sum(), labels.size
-    counted = targets.size
-    if scores.ndim > 1 and labels.shape == scores.shape:
-        labels = labels.argmax(axis=1)
-        counted = labels.size
-    elif labels.shape != scores.shape[:1] + scores.shape[2:] or labels.dtype.kind not in "iu":
-        raise InputError(
-            f"accuracy: expected integer labels for scores of shape {scores.shape}, "
-            f"found {labels.dtype} of shape {labels.shape}"
-        )
-    elif (ignored := getattr(loss, "ignore_index", None)) is not None:
-        counted = int((given != ignored).sum())
-        labels = xp.where(labels == ignored, -1, labels.astype(np.int64))
-    if top == 1:
-        return (scores.argmax(axis=1) == labels).sum(), counted
-    classes = xp.arange(scores.shape[1]).reshape((-1,) + (1,) * (scores.ndim - 2))
-    labels = labels[:, None]
-    own = xp.where(classes == labels, scores, -np.inf).max(axis=1, keepdims=True)
-    # Counting those behind makes a score that is NaN a miss. Of equal ones the first is ahead.
-    behind = (scores < own) | ((scores == own) & (classes >= labels))
-    ahead = scores.shape[1] - behind.sum(axis=1, keepdims=True)
-    return ((ahead < top) & (labels >= 0)).sum(), counted
+def built_in_metric_rises(name: str) -> bool | None:
+    """Whether more is better, for the name of a built-in metric. None for any other name."""
+    with suppress(SettingError):
+        return isinstance(_kind(name), int)
+    return None

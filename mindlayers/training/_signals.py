@@ -2,6 +2,7 @@
 
 import signal
 import threading
+from collections.abc import Callable
 from typing import Any, Self
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -45,3 +46,26 @@ class HeldSignals:
         else:
             # The shell's status for this signal, but with files flushed and `finally` blocks run.
             raise SystemExit(128 + self.received)
+
+
+def uninterrupted(work: Callable[[], None]) -> None:
+    """Run `work` to its end before a Ctrl-C takes effect. A second Ctrl-C acts at once."""
+    earlier = signal.getsignal(signal.SIGINT)
+    if not callable(earlier) or threading.current_thread() is not threading.main_thread():
+        return work()
+    holding, held = True, False
+
+    def hold(number: int, frame: Any) -> None:
+        nonlocal held
+        held = holding and not held
+        if not held:
+            earlier(number, frame)
+
+    try:
+        signal.signal(signal.SIGINT, hold)
+        work()
+    finally:
+        holding = False
+        signal.signal(signal.SIGINT, earlier)
+        if held:
+            earlier(signal.SIGINT, None)

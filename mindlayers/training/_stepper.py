@@ -1,25 +1,29 @@
-"""One training step, and the account of steps whose results a GPU has yet to report."""
+"""Takes one training step. A GPU's losses are queued, and read later."""
 
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, NamedTuple
+from contextlib import nullcontext
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from mindlayers._backends import HOST, current_backend, to_host
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.random import NoiseStream
+from mindlayers._core.structure import map_leaves
 from mindlayers._core.tape import Tape
-from mindlayers._core.tensor import Tensor
+from mindlayers._core.tensor import Tensor, as_tensor
 from mindlayers._dtypes import FLOATS, Array
 from mindlayers._errors import InputError
 from mindlayers.compat.rounding import convert
 from mindlayers.training._descent import Descent
 from mindlayers.training._optimizer import Outcome, tensors_in
 from mindlayers.training._ranks import Ranks
+from mindlayers.training._rows import Piece, detached
 from mindlayers.training._samples import Columns, Samples, apply
-from mindlayers.training._scores import Scorer
+from mindlayers.training._scores import MOST_KEPT, Scorer, is_own
+from mindlayers.training._shared_batch import SharedBatch
 from mindlayers.training._slots import working_dtype
 
 if TYPE_CHECKING:
@@ -29,11 +33,11 @@ _MOST_UNREAD = 50  # steps
 
 
 class LossNotFinite(Exception):
-    """The trainer stands before the step whose loss is this error's argument."""
+    """A step's loss, which is the argument, is not finite. The trainer was rolled back."""
 
 
 class Part(NamedTuple):
-    """A rank's part of a batch."""
+    """A rank's part of a batch. An idle rank has spare rows, which count for nothing."""
 
     columns: Columns
     first_row: int
@@ -41,6 +45,12 @@ class Part(NamedTuple):
     weight: float
     whole_rows: int
     whole_weight: float
+    is_idle: bool = False
+
+
+class _Result(NamedTuple):
+    totals: Array
+    kept: list[Piece]  # for the metrics that are given the whole epoch at once
 
 
 class _Before(NamedTuple):
@@ -66,7 +76,7 @@ class Stepper:
             for p in self._parameters
             if isinstance(p, Parameter) and p._buffer and p.dtype in FLOATS
         ]
-        self._unread: list[tuple[_Before, Array, Array | None]] = []
+        self._unread: list[tuple[_Before, _Result, Array | None]] = []
         self._halted: Array | None = None
 
     def step(self, part: Part) -> None:
@@ -80,12 +90,13 @@ class Stepper:
         searches = not isinstance(optimizer, Descent)  # only a line search uses the loss's value
         # Only the built-in step heeds the device's flag, so any other waits to see a finite loss.
         at_once = backend is HOST or type(optimizer).step is not Descent.step
-        firsts: list[Array] = []
+        firsts: list[_Result] = []
 
         def evaluate() -> Outcome:
-            totals, gradients = self._evaluate(part, before, first=not firsts)
+            result, gradients = self._evaluate(part, before, first=not firsts)
+            totals = result.totals
             if not firsts:
-                firsts.append(totals)
+                firsts.append(result)
                 if not at_once:
                     self._halt_unless_finite(totals)
                 elif not math.isfinite(loss := to_host(totals)[0]):
@@ -96,40 +107,60 @@ class Stepper:
 
         try:
             optimizer._minimize(evaluate)
-        except BaseException:
-            self._restore_statistics(before)
-            raise
-        self._unread.append((before, firsts[0], self._halted))
-        trainer._step, trainer._batch = before.step + 1, before.batch + 1
+        finally:
+            if optimizer._steps == before.optimizer[0]:
+                self._restore_statistics(before)
+            else:  # the weights have changed, even if an interrupt is on its way out
+                self._unread.append((before, firsts[0], self._halted))
+                trainer._step, trainer._batch = before.step + 1, before.batch + 1
         if at_once or len(self._unread) >= _MOST_UNREAD:
             self.settle()
 
     def _evaluate(
         self, part: Part, before: _Before, first: bool
-    ) -> tuple[Array, dict[Tensor, Tensor]]:
-        """The totals and the gradients of the whole batch."""
-        trainer, scorer = self._trainer, self._scorer
-        if not part.rows:
-            trainer.optimizer.scale(Tensor(0.0))
-            return self._combine(scorer.zeros(), self._zero_gradients(), part, before, first)
-        inputs, targets = self._samples.split(part.columns)
-        with Tape(training=True) as tape:
-            tape._noise = NoiseStream(trainer.seed, before.step, part.first_row, part.rows)
-            outputs = apply(trainer.model, inputs)
-            loss, totals = scorer.score(outputs, targets, part.rows, part.weight)
-            scaled = trainer.optimizer.scale(loss)
-            if not first:
-                tape._updates.clear()  # running statistics move once in a step
-        del outputs
-        gradients = tape.gradients(scaled, self._parameters)
-        if self._ranks.count == 1:
-            return totals, gradients
-        return self._combine(totals, gradients, part, before, first)
+    ) -> tuple[_Result, dict[Tensor, Tensor]]:
+        """The result and the gradients of the whole batch."""
+        trainer = self._trainer
+        shared = SharedBatch(self._ranks, part.is_idle) if self._ranks.count > 1 else None
+        with shared.pooling_statistics() if shared else nullcontext():
+            inputs, given = self._samples.split(part.columns)
+            with Tape(training=True) as tape:
+                noise = NoiseStream(trainer.seed, before.step, part.first_row, part.rows)
+                tape._noise = noise
+                loss, result = self._score(apply(trainer.model, inputs), given, part, shared, noise)
+                scaled = trainer.optimizer.scale(loss)
+                if not first:
+                    tape._updates.clear()  # running statistics move once in a step
+            gradients = tape.gradients(scaled, self._parameters)
+        if shared is None:
+            return result, gradients
+        totals, gradients = self._combine(result.totals, gradients, part, before, first)
+        return result._replace(totals=totals), gradients
 
-    def _zero_gradients(self) -> dict[Tensor, Tensor]:
-        xp = current_backend().xp
-        trainable = [p for p in self._parameters if isinstance(p, Parameter) and p.trainable]
-        return {p: Tensor._wrap(xp.zeros(p.shape, working_dtype(p))) for p in trainable}
+    def _score(
+        self, outputs: Any, given: Any, part: Part, shared: SharedBatch | None, noise: NoiseStream
+    ) -> tuple[Tensor, _Result]:
+        """This rank's share of the batch's loss and of its totals. The shares add up."""
+        scorer, form = self._scorer, self._scorer.form
+        assert form is not None
+        targets, rows, weight = map_leaves(as_tensor, given), part.rows, part.weight
+        share = 1.0 if scorer.sums else weight / (part.whole_weight or 1)
+        fits = form.has_rows and form.values_per_row * part.whole_rows <= MOST_KEPT
+        gathers = shared is not None and fits and (is_own(scorer.loss) or bool(scorer.at_once))
+        pieces = [form.piece(outputs, targets, rows)] if gathers or scorer.at_once else []
+        totals_share = 1.0
+        if shared is not None and gathers:
+            pieces = shared.gather(pieces[0])
+            if not part.is_idle and (whole := form.whole(pieces)) is not None:
+                (outputs, targets), rows, weight = whole, part.whole_rows, part.whole_weight
+                given = map_leaves(Tensor._host_view, targets)
+                share = totals_share = 1 / len(pieces)
+                noise.first_row, noise.rows = 0, rows
+        loss, totals = scorer.score(outputs, targets, given, rows, weight)
+        kept = list(map(detached, pieces)) if scorer.at_once else []
+        if shared is None:
+            return loss, _Result(totals, kept)
+        return loss * (0.0 if part.is_idle else share), _Result(totals * totals_share, kept)
 
     def _combine(
         self,
@@ -139,11 +170,10 @@ class Stepper:
         before: _Before,
         first: bool,
     ) -> tuple[Array, dict[Tensor, Tensor]]:
-        """Add up the ranks' totals, and average their gradients and running statistics."""
-        backend = current_backend()
+        """Add up the ranks' totals and gradients, and average their running statistics."""
+        backend, gain = current_backend(), float(not part.is_idle)
         arrays = [g._on(backend).astype(working_dtype(p), copy=False) for p, g in gradients.items()]
-        share = 1.0 if self._scorer.sums else part.weight / (part.whole_weight or 1)
-        gains = [share] * len(arrays)
+        gains = [gain] * len(arrays)
         # Averaging the changes leaves a statistic that no rank has moved exactly as it is.
         moving = [(s, old) for s, old in zip(self._statistics, before.statistics) if first]
         for statistic, old in moving:
@@ -151,8 +181,8 @@ class Stepper:
             with np.errstate(all="ignore"):
                 change = backend.xp.where(new == old, 0, new.astype(dtype) - old)
             arrays.append(change.astype(dtype, copy=False))
-            gains.append(part.rows / part.whole_rows)
-        totals, *sums = self._ranks.add_arrays([totals, *arrays], [1.0, *gains])
+            gains.append(gain * part.rows / part.whole_rows)
+        totals, *sums = self._ranks.add_arrays([totals, *arrays], [gain, *gains])
         for (statistic, old), change in zip(moving, sums[len(gradients) :]):
             k = backend.contexts[statistic.dtype, False]
             new = convert(k, backend.xp.asarray(old + change), statistic.dtype)
@@ -173,23 +203,24 @@ class Stepper:
             return
         fault = None
         if self._halted is None:
-            rows, flags = [to_host(totals).tolist() for _, totals, _ in unread], [0] * len(unread)
+            rows, flags = [to_host(r.totals).tolist() for _, r, _ in unread], [0] * len(unread)
         else:
             xp, self._halted = current_backend().xp, None
-            stacked = xp.stack([totals for _, totals, _ in unread])
+            stacked = xp.stack([result.totals for _, result, _ in unread])
             try:
                 rows = to_host(stacked).tolist()
             except InputError as error:  # a bad index that was found on the device
                 fault, rows = error, to_host(stacked).tolist()
             flags = to_host(xp.concatenate([halted for _, _, halted in unread])).tolist()
         trainer = self._trainer
-        for (before, _, _), totals, halted in zip(unread, rows, flags):
+        for (before, result, _), totals, halted in zip(unread, rows, flags):
             if halted:
                 self._restore_statistics(before)
                 trainer._step, trainer._batch = before.step, before.batch
                 trainer.optimizer._rewind(*before.optimizer)
                 raise fault or LossNotFinite(totals[0])
             trainer._totals = [so_far + more for so_far, more in zip(trainer._totals, totals)]
+            trainer._kept += result.kept
         if fault is not None:
             raise fault
 

@@ -6,29 +6,34 @@ import copy
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY
+from functools import partial
 from typing import Any, Literal, final
 
-import numpy as np
-
-from mindlayers._backends import to_host
+from mindlayers._core import walk
 from mindlayers._core.layer import Layer
 from mindlayers._core.refcount import Counted
 from mindlayers._core.tensor import Tensor
-from mindlayers._errors import FormatError, SettingError
+from mindlayers._errors import FormatError, InputError, SettingError
 from mindlayers.serialization.fields import Count, Size
-from mindlayers.training import _admission
+from mindlayers.training import _admission, _resuming
 from mindlayers.training._callback import Callback
 from mindlayers.training._checkpoints import SECTION, File, Seed, read_run, write_run
 from mindlayers.training._configured import Configured, Rate, Record, checked_argument
+from mindlayers.training._digests import digest
+from mindlayers.training._divergence import DivergedError, diverged
 from mindlayers.training._evaluation import evaluate
 from mindlayers.training._fit import Fit
+from mindlayers.training._lineage import Lineage, Mark
+from mindlayers.training._monitoring import Followed, improves
 from mindlayers.training._optimizer import Optimizer, tensors_in
 from mindlayers.training._order import Layout
 from mindlayers.training._progress import Progress
 from mindlayers.training._ranks import ALONE, ranks_for
+from mindlayers.training._rows import Piece, merge
 from mindlayers.training._samples import labelled
-from mindlayers.training._schedules import improves, monitored
+from mindlayers.training._schedules import PlateauSchedule
 from mindlayers.training._scores import Metrics, Scorer
+from mindlayers.training._tables import Tables, metadata_kept_on_failure
 
 
 @final
@@ -40,9 +45,10 @@ class Trainer(Configured, Counted, type="Trainer"):
 
     After each epoch the trainer looks at the score `monitor`, by default "val_loss", or "loss"
     without validation. It stops once `patience` epochs in a row have not beaten the best by
-    `min_delta`, and with `keep_best` it keeps the best weights for `best_model`. In mode "auto",
-    accuracies should rise and other scores fall.
+    `min_delta`, and with `keep_best` it keeps the best model for `best_model`. Built-in scores
+    know whether they should rise or fall; to monitor a layer of your own, give `mode`.
 
+    >>> import numpy as np
     >>> from mindlayers import layers, training
     >>> x = np.linspace(-1, 1, 32)[:, None]
     >>> trainer = Trainer(layers.Linear(1, 1), layers.MSELoss(), training.SGD(lr=0.5))
@@ -67,20 +73,36 @@ class Trainer(Configured, Counted, type="Trainer"):
         "epoch": Count,
         "batch": Count,
         "layout": tuple[Size, Size, bool, bool] | None,
+        "data": str | None,
+        "validation": str | None,
+        "stages": list[tuple[Count, Count, str, str | None]],
         "totals": list[float],
+        "kept": list[list[Tensor]],
         "history": list[dict[str, int | float]],
         "best": tuple[str, float, Size] | None,
+        "basis": str | None,
+        "to_beat": float | None,
         "waited": Count,
-        "best_weights": list[Tensor],
+        "best_model": Layer | None,
     }
 
     def _start(self) -> None:
         self._step = self._epoch = self._batch = self._waited = 0
         self._layout: tuple[int, int, bool, bool] | None = None
         self._totals: list[float] = [0.0] * (2 * len(Scorer(self.loss, self.metrics).names))
+        self._kept: list[Piece] = []  # this epoch's rows, for metrics that need them all
+        self._data: str | None = None  # a digest
+        self._validation: str | None = None  # a digest of the data that was last scored
+        self._stages: list[tuple[int, int, str, str | None]] = []
         self._history: list[dict[str, float]] = []
         self._best: tuple[str, float, int] | None = None  # the score's name, value and epoch
-        self._best_weights: list[Tensor] = []
+        self._basis: str | None = None  # which score that is, and of which data
+        self._to_beat: float | None = None  # the score from which patience counts
+        self._best_model: Layer | None = None
+        self._lineage = Lineage()
+        self._left_with: str | None = None  # a digest of the settings after the last fit or load
+        self._just_loaded = False  # and no step has been taken since
+        self._is_behind = False  # the script is repeating calls that its checkpoint has finished
         self._ranks = ALONE
         self._fit: Fit | None = None
         self._start_counting()
@@ -101,6 +123,8 @@ class Trainer(Configured, Counted, type="Trainer"):
     def _assign(self, name: str, value: Any) -> None:
         if name in ("model", "loss", "metrics"):
             raise SettingError(f"a trainer keeps its {name}; make a new trainer for another")
+        if name == "seed" and self._batch and value != self.seed:
+            raise SettingError("seed: another order in mid-epoch would skip or repeat rows")
         super()._assign(name, value)
 
     def _owned(self) -> Iterable[Counted]:
@@ -108,7 +132,7 @@ class Trainer(Configured, Counted, type="Trainer"):
         return [self.model, self.loss, *(m for m in metrics if isinstance(m, Layer))]
 
     def _drop_arrays(self) -> None:
-        self._best_weights = []
+        self._best_model, self._kept = None, []
 
     def __repr__(self) -> str:
         parts = f"{self.model._describe()}, {self.loss._describe()}, {self.optimizer!r}"
@@ -140,15 +164,15 @@ class Trainer(Configured, Counted, type="Trainer"):
         return self.patience is not None and self._waited >= self.patience
 
     def best_model(self) -> Layer:
-        """A copy of the model as it was after the best epoch. The run itself is not touched."""
+        """A copy of the model as it was after the best epoch, with the metadata that it has now."""
         self._check_alive()
-        if not self._best_weights:
+        if self._best_model is None:
             raise SettingError(
                 "expected keep_best=True and a finished epoch, found no best weights"
             )
-        best = copy.deepcopy(self.model)
-        for parameter, values in zip(best.parameters(), self._best_weights):
-            parameter.assign(values)
+        best = copy.deepcopy(self._best_model)
+        for layer, latest in zip(walk.layers_in(best), walk.layers_in(self.model)):
+            layer.metadata.update(copy.deepcopy(latest.metadata))
         return best
 
     def fit(
@@ -164,6 +188,8 @@ class Trainer(Configured, Counted, type="Trainer"):
         drop_last: bool | None = None,
         checkpoint: str | os.PathLike[str] | None = None,
         checkpoint_every: int | None = None,
+        resume: bool = False,
+        overwrite: bool = False,
         callbacks: Sequence[Callback] = (),
         progress: bool = True,
         distributed: bool = False,
@@ -172,63 +198,104 @@ class Trainer(Configured, Counted, type="Trainer"):
     ) -> list[dict[str, float]]:
         """Train until the run has `epochs` epochs or `max_steps` steps, and give its history.
 
-        Both count from the start of the run, so a second call goes on where the first stopped.
-        With neither, the current epoch is finished. `batch_size`, `shuffle` and `drop_last` stay
-        as they last were, and are at first 32, true and false.
+        Both count from the start of the run, so a second call goes on where the first stopped,
+        and one that would take no step is refused. With neither, the current epoch is finished.
+        `batch_size`, `shuffle` and `drop_last` stay as they last were, and are at first 32, true
+        and false.
 
-        `x` and `y` are arrays, mapped or not, or anything indexable by row; several go in a tuple,
-        or in a dict by name. Without `y`, each item of `x` is `(input, target)`. `validation` is
-        `(x, y)` or such a data set. Labels are all read once beforehand unless `check_labels` is
-        false. `new_epoch` starts the current epoch afresh, which allows other data or batches.
+        `x` and `y` are arrays, tables or anything indexable by row; several go in a tuple, or in
+        a dict by name. Without `y`, each item of `x` is `(input, target)`. `validation` is `(x, y)`
+        or such a data set. Labels are all read once beforehand unless `check_labels` is false.
+        `new_epoch` starts the current epoch afresh, which allows other data or batches.
 
         `checkpoint` is written after each epoch, or every `checkpoint_every` steps; at the end; and
-        on Ctrl-C or SIGTERM, which take effect after that. Under `mpiexec`, `distributed=True`
-        splits each batch over the ranks.
+        on Ctrl-C or SIGTERM, which take effect after that. A file that holds anything but this
+        run is refused, unless `overwrite` is true. `resume` continues the run in the file, if there
+        is one, in this trainer's own model and optimiser.
+
+        Under `mpiexec`, `distributed=True` splits each batch over the ranks.
         """
         ranks = ranks_for(distributed)
+        self._check_alive()
+        if self._fit is not None:
+            raise SettingError("fit() was called while this trainer was fitting")
+        _admission.check_file_settings(checkpoint, checkpoint_every, resume, overwrite)
+        _admission.scale_float16(self)
+        is_in_file, saved = False, None
+        if resume or (self._is_behind and checkpoint is not None and not overwrite):
+            is_in_file, saved = _resuming.saved_run(self, checkpoint, ranks)
+        run = saved or self
         prepared: list[Fit] = []
 
-        def prepare() -> dict[str, object]:
-            self._check_alive()
-            if self._fit is not None:
-                raise SettingError("fit() was called while this trainer was fitting")
-            samples = labelled(x, y)
-            earlier = self._layout[1:] if self._layout else (32, True, False)
+        def new_fit() -> Fit:
+            samples = labelled(x, y, Tables(run.model, records=True))
+            held_out = _admission.validation_samples(validation, Tables(run.model))
+            earlier = run._layout[1:] if run._layout else (32, True, False)
             given = batch_size, shuffle, drop_last
             batching = [old if new is None else new for old, new in zip(earlier, given)]
-            last = self._epoch + 1 if epochs is None and max_steps is None else epochs
-            fit = Fit(
+            last = run._epoch + 1 if epochs is None and max_steps is None else epochs
+            return Fit(
                 self,
                 ranks,
-                Scorer(self.loss, self.metrics),
+                Scorer(self.loss, self.metrics, samples.size, training=True),
                 samples,
-                _admission.validation_samples(validation),
+                (Scorer(self.loss, self.metrics, held_out.size), held_out) if held_out else None,
                 Layout.checked(samples.size, *batching),
                 checked_argument("epochs", last, Count | None),
                 checked_argument("max_steps", max_steps, Count | None),
                 checked_argument("callbacks", callbacks, Sequence[Callback]),
                 checkpoint,
-                checked_argument("checkpoint_every", checkpoint_every, Size | None),
+                checkpoint_every,
+                overwrite,
+                checked_argument("new_epoch", new_epoch, bool),
                 Progress(checked_argument("progress", progress, bool) and ranks.rank == 0),
+                {"": digest(samples), **({"val_": digest(held_out)} if held_out else {})},
             )
+
+        def prepare() -> dict[str, object]:
             scan_labels = checked_argument("check_labels", check_labels, bool)
-            _admission.check(fit, scan_labels, checked_argument("new_epoch", new_epoch, bool))
-            prepared.append(fit)
+            if saved is not None:
+                _resuming.check_same_layers(self, saved, checkpoint)
+            fit = new_fit()
+            if saved is None or _resuming.resume(fit, saved):
+                if _admission.has_work(fit, is_in_file):
+                    _admission.check(fit, scan_labels)
+                    prepared.append(fit)
+                _admission.check_checkpoint(fit)
             return _admission.fingerprint(fit)
 
-        _admission.check_agreement(ranks.together("fit", prepare))
-        with ranks.in_lockstep():
-            ranks.copy_from_first(tensors_in([self.model, self.loss]))
-        _admission.scale_float16(self)
-        if new_epoch:
-            self._batch, self._totals = 0, [0.0] * len(self._totals)
-        self._ranks, self._fit = ranks, prepared.pop()
-        self._layout = self._fit.layout[:]
+        with metadata_kept_on_failure(run.model):
+            _admission.check_agreement(ranks.together("fit", prepare))
+        self._ranks = ranks
+        if prepared:
+            self._run(prepared.pop())
+        elif checkpoint is not None and not is_in_file:
+            self.save(checkpoint, overwrite=overwrite)
+        return self.history
+
+    def _run(self, fit: Fit) -> None:
+        with fit.ranks.in_lockstep():
+            fit.ranks.copy_from_first(tensors_in([self.model, self.loss]))
+        if fit.new_epoch:
+            self._start_epoch()
+        stage = _resuming.digest_of(_resuming.settings_of(self)), fit.digests[""]
+        is_new = not self._stages or stage not in (
+            (self._left_with, self._data),
+            self._stages[-1][2:],
+        )
+        if is_new:
+            self._stages.append((self._epoch, self._step, *stage))
+        self._follow(fit.followed(self.monitor, self.mode))
+        self._layout, self._data, self._is_behind = fit.layout[:], fit.digests[""], False
         try:
-            self._fit.run()
+            self._fit = fit
+            fit.run()
+        except (InputError, DivergedError):
+            self._data = None  # the user may mend the row that failed, and go on
+            raise
         finally:
             self._fit = None
-        return self.history
+            self._left_with = _resuming.digest_of(_resuming.settings_of(self))
 
     def stop(self) -> None:
         """Make `fit` return before its next step. Callbacks and other threads may call this."""
@@ -239,36 +306,76 @@ class Trainer(Configured, Counted, type="Trainer"):
         self, x: Any, y: Any = None, *, batch_size: int = 256, distributed: bool = False
     ) -> dict[str, float]:
         """The loss and the metrics on some data, without dropout or batch statistics."""
-        return evaluate(self.model, Scorer(self.loss, self.metrics), x, y, batch_size, distributed)
+        return evaluate(self.model, self.loss, self.metrics, x, y, batch_size, distributed)
 
-    def _end_epoch(self, scores: dict[str, float]) -> None:
-        self._epoch, self._batch, self._totals = self._epoch + 1, 0, [0.0] * len(self._totals)
+    def _plateau(self) -> PlateauSchedule | None:
         schedule = self.optimizer.schedule
-        if schedule is not None and (plateau := schedule._plateau()):
-            plateau.observe(scores[monitored(plateau.monitor, scores)])
+        return None if schedule is None else schedule._plateau()
+
+    def _can_compare(self, followed: Followed) -> bool:
+        """Whether the best score so far is the same score, on the same data."""
+        if self._basis is None:  # as in a checkpoint of version 1
+            return self._best is None or self._best[0] == followed.name
+        return self._basis == followed.basis
+
+    def _follow(self, followed: Followed) -> None:
+        if not self._can_compare(followed):
+            self._best, self._to_beat, self._best_model, self._waited = None, None, None, 0
+        self._basis = followed.basis
+
+    def _start_epoch(self) -> None:
+        self._batch, self._totals, self._kept = 0, [0.0] * len(self._totals), []
+
+    def _end_epoch(self, scores: dict[str, float], fit: Fit) -> None:
+        followed, plateau = fit.followed(self.monitor, self.mode), self._plateau()
+        heeded = [followed] if self.keep_best or self.patience is not None else []
+        heeded += [fit.followed(plateau.monitor, plateau.mode)] if plateau else []
+        for name, rises, _ in heeded:
+            if not improves(scores[name], None, 0, rises):
+                raise diverged(self._step, f"the monitored score {name} is {scores[name]}")
+        self._follow(followed)
+        score, rises = scores[followed.name], followed.rises
+        if improves(score, self._best and self._best[1], 0, rises):
+            self._best_model = copy.deepcopy(self.model) if self.keep_best else None
+            self._best = followed.name, score, self._epoch + 1
+        if improves(score, self._to_beat, self.min_delta, rises):
+            self._to_beat, self._waited = score, 0
+        else:
+            self._waited += 1
+        if plateau is not None:
+            plateau._observe(scores[heeded[-1].name], *heeded[-1][1:])
+        self._epoch, self._validation = self._epoch + 1, fit.digests.get("val_")
+        self._start_epoch()
         position = {"epoch": self._epoch, "step": self._step, "lr": self.optimizer.current_lr}
         self._history.append({**position, **scores})
-        name = monitored(self.monitor, scores)
-        best = self._best[1] if self._best is not None and self._best[0] == name else None
-        if not improves(scores[name], best, self.min_delta, self.mode, name):
-            self._waited += 1
-            return
-        self._best, self._waited = (name, scores[name], self._epoch), 0
-        kept = self.model.parameters() if self.keep_best else []
-        self._best_weights = [Tensor._wrap(np.array(to_host(p._data)), p.dtype) for p in kept]
 
-    def save(self, path: File, *, durable: bool = True) -> None:
+    def save(self, path: File, *, durable: bool = True, overwrite: bool = False) -> None:
         """Write the whole run, atomically. `mindlayers.load` reads the model from the same file.
 
-        After distributed training only rank 0 writes, and any other rank that calls this waits for
-        it. `durable=False` skips fsync.
+        A file that holds anything but an earlier state of this run is refused, unless `overwrite`
+        is true. After distributed training only rank 0 writes, and any other rank that calls this
+        waits for it. `durable=False` skips fsync.
         """
         self._check_alive()
+        checked_argument("overwrite", overwrite, bool)
         if self._fit is not None:
             self._fit.settle()
-        self._ranks.write_once(self._step, lambda: self._write(path, durable=durable))
+        write = partial(self._replace_file, path, durable=durable, overwrite=overwrite)
+        self._ranks.write_once(self._step, write)
 
-    def _write(self, path: File, *, durable: bool) -> None:
+    def _mark(self) -> Mark:
+        return Mark(self.optimizer._origin, self._step, [e.get("loss") for e in self._history])
+
+    def _check_may_replace(self, path: File, hint: str) -> None:
+        self._lineage.check(path, self._mark(), self._write, hint)
+
+    def _replace_file(self, path: File, *, durable: bool, overwrite: bool) -> None:
+        if not overwrite:
+            self._check_may_replace(path, "continue it with Trainer.load")
+        self._write(path, durable=durable)
+        self._lineage.note(path)
+
+    def _write(self, path: File, *, durable: bool = False) -> None:
         apart = ("model", "optimizer")
         settings = {name: getattr(self, name) for name in self._fields if name not in apart}
         record = {"type": "Trainer", "settings": settings, "parts": {}, "state": self._state()}
@@ -280,21 +387,27 @@ class Trainer(Configured, Counted, type="Trainer"):
         return read_run(path, verify, cls._from_section)
 
     @classmethod
-    def _from_section(cls, model: Layer, optimizer: Optimizer, section: Record) -> Trainer:
+    def _from_section(
+        cls, model: Layer, optimizer: Optimizer, section: Record, lineage: Lineage
+    ) -> Trainer:
         if "trainer" not in section:
             raise FormatError(
                 "expected a trainer's checkpoint, found that of a plain loop: use training.load"
             )
         given = {"model": model, "optimizer": optimizer}
-        return cls._from_record(section["trainer"], f"{SECTION}.trainer", given)
+        trainer = cls._from_record(section["trainer"], f"{SECTION}.trainer", given)
+        trainer._lineage.headers = lineage.headers
+        return trainer
+
+    def _state(self) -> Record:
+        return {**super()._state(), "kept": merge(self._kept)}
 
     def _set_state(self, state: Record) -> None:
-        shapes = [weight.shape for weight in state["best_weights"]]
         batches = 0 if state["layout"] is None else Layout(*state["layout"]).batch_count
         if len(state["totals"]) != len(self._totals):
             raise SettingError("totals: expected two numbers for the loss and for each metric")
-        if shapes and shapes != [parameter.shape for parameter in self.model.parameters()]:
-            raise SettingError("best_weights: expected the shapes of the model's parameters")
         if state["batch"] > batches:
             raise SettingError(f"batch: expected at most {batches}, found {state['batch']}")
         super()._set_state(state)
+        self._lineage.loaded, self._just_loaded = self._mark(), True
+        self._left_with = _resuming.digest_of(_resuming.settings_of(self))

@@ -45,10 +45,15 @@ def main() -> None:
     parser.add_argument("--checkpoint", type=Path, help="where to keep the run, and resume it from")
     arguments = parser.parse_args()
     images, labels = _fashion_mnist.data("train")
-    checkpoint = arguments.checkpoint
-    resumed = checkpoint is not None and checkpoint.exists()
-    trainer = training.Trainer.load(checkpoint) if resumed else new_trainer(len(labels))
-    trainer.fit(images, labels, epochs=EPOCHS, batch_size=BATCH_SIZE, checkpoint=checkpoint)
+    trainer = new_trainer(len(labels))
+    trainer.fit(
+        images,
+        labels,
+        epochs=EPOCHS,
+        batch_size=BATCH_SIZE,
+        checkpoint=arguments.checkpoint,
+        resume=arguments.checkpoint is not None,
+    )
 
     images, labels = _fashion_mnist.data("t10k")
     accuracy = trainer.evaluate(images, labels)["accuracy"]

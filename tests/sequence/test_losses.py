@@ -153,6 +153,16 @@ def test_parts_of_a_batch_combine_by_their_mean_weights(loss):
     assert total / loss._mean_weight(target) == pytest.approx(loss(x, target).item())
 
 
+def test_booleans_are_labels_or_one_hot_rows():
+    logits, labels = np.array([[0.5, -1.0], [2.0, 0.0]]), np.array([True, False])
+    expected = torch.nn.functional.cross_entropy(torch.tensor(logits), torch.tensor([1, 0])).item()
+    assert ops.cross_entropy(logits, labels).item() == pytest.approx(expected)
+    assert ops.nll_loss(ops.log_softmax(logits), labels).item() == pytest.approx(expected)
+    assert ops.cross_entropy(logits, np.eye(2, dtype=bool)[[1, 0]]).item() == pytest.approx(
+        expected
+    )
+
+
 X = np.full((2, 3), 0.5)
 
 
@@ -164,6 +174,7 @@ X = np.full((2, 3), 0.5)
         (lambda: L.HuberLoss(delta=0), r"HuberLoss.*delta"),
         (lambda: L.BCELoss()(X + 1, X).item(), r"BCELoss.*not a logit.*above 1"),
         (lambda: L.BCELoss()(X, -X).item(), r"BCELoss.*target.*below 0"),
+        (lambda: L.BCEWithLogitsLoss()(X, -X).item(), r"BCEWithLogitsLoss.*target.*below 0"),
         (lambda: L.BCELoss([1, 2])(X, X), r"BCELoss.*broadcast.*\(2, 3\).*\(2,\)"),
         (lambda: L.CrossEntropyLoss()(X, [0, 3]), r"CrossEntropyLoss.*label.*0 to 2, found 3"),
         (lambda: L.NLLLoss()(X, [0, -1]), r"NLLLoss.*label.*0 to 2, found -1"),

@@ -26,6 +26,25 @@ def _plain(optimizer=None, loss=None):
     return runs.trainer(optimizer, runs.network(statistics=False), loss)
 
 
+class RootOfMean(ml.Layer, type="tests.RootOfMean"):
+    """A loss that is no mean over rows, with a weight of its own."""
+
+    gain: ml.Parameter = ml.param((), init=1.0)
+
+    def forward(self, logits, labels):
+        return ml.ops.sqrt(ml.ops.cross_entropy(logits * self.gain, labels))
+
+
+class Summed(ml.Layer, type="tests.Summed"):
+    def forward(self, logits, labels):
+        return ml.ops.cross_entropy(logits, labels, reduction="sum")
+
+
+class Spread(ml.Layer, type="tests.Spread"):
+    def forward(self, logits, labels):
+        return ml.ops.std(logits)
+
+
 # Each must give the same result on any number of ranks. 43 rows leave a last batch of 1, 3 or 7.
 RUNS = {
     "dropout": (_plain, runs.data, 6),
@@ -36,6 +55,10 @@ RUNS = {
         runs.data,
         7,
     ),
+    "batch norm": (lambda: runs.trainer(T.SGD(0.1)), runs.data, 8),
+    "own loss": (lambda: runs.trainer(T.SGD(0.1), loss=RootOfMean()), _ignoring, 8),
+    "own sum": (lambda: _plain(T.SGD(0.01), Summed()), runs.data, 9),
+    "own metric": (lambda: runs.trainer(T.SGD(0.1), metrics={"spread": Spread()}), runs.data, 8),
     "lbfgs": (lambda: _plain(T.LBFGS(max_iter=2)), runs.data, 43),
 }
 
@@ -91,6 +114,15 @@ def everything():
     trainer.save(f"by_rank_{T.rank()}.json")
     T.Trainer.load("by_rank_0.json").fit(x, y, epochs=2, checkpoint="resumed.json", **shared)
     T.Trainer.load("from_one.json").fit(x, y, max_steps=9, checkpoint="from_two.json", **shared)
+
+    found["occupied"] = _caught(lambda: runs.trainer().fit(x, y, checkpoint="whole.json", **shared))
+    own_name = "restarted.json" if T.rank() == 0 else "not/on/this/machine.json"
+    for limit in {"max_steps": 4}, {"epochs": 2}, {"epochs": 2}:
+        trainer = runs.trainer()
+        trainer.fit(x, y, checkpoint=own_name, resume=True, **limit, **shared)
+    found["restarted"] = runs.weights(trainer.model)
+    order = np.roll(np.arange(43), T.rank())
+    found["reordered"] = _caught(lambda: runs.trainer().fit(x[order], y[order], **shared))
 
     trainer = runs.trainer()
     trainer.fit(x, y, epochs=9, callbacks=[_At(3, T.Trainer.stop)], **shared)
@@ -210,6 +242,17 @@ def on_four_cores_of_many():
     note = _At(1, lambda _: seen.append(ml.get_threads()))
     runs.trainer().fit(*runs.data(), callbacks=[note], distributed=True)
     _report((seen, ml.get_threads()))
+
+
+def skips_a_norm_on_one_rank():
+    class Picky(ml.Layer):
+        norm: ml.Layer
+
+        def forward(self, x):
+            return self.norm(x) if len(x) == 2 or T.rank() == 0 else x
+
+    model = ml.Sequential([L.Linear(5, 3), Picky(L.BatchNorm1d(3))])
+    runs.trainer(model=model).fit(*runs.data(), distributed=True)
 
 
 def saves_without_the_first():

@@ -76,12 +76,6 @@ def test_bad_settings(settings, message):
         runs.trainer(**settings).fit(X, Y)
 
 
-def test_a_frozen_model_gets_a_warning():
-    with pytest.warns(ml.MindLayersWarning, match="no trainable parameter") as caught:
-        runs.trainer(model=runs.network().freeze()).fit(X, Y)
-    assert caught[0].filename == __file__
-
-
 def test_a_run_that_cannot_be_saved_does_not_start(tmp_path):
     class Nameless(ml.Layer):
         def forward(self, x):

@@ -54,6 +54,15 @@ def test_one_rank_writes_and_the_same_ranks_resume_bit_for_bit(job):
     assert (folder / "resumed.json").read_bytes() == (folder / "whole.json").read_bytes()
 
 
+def test_one_script_starts_and_restarts_a_job_from_the_first_ranks_file(job):
+    folder = job[0]
+    assert (folder / "restarted.json").read_bytes() == (folder / "whole.json").read_bytes()
+    expected = runs.weights(T.Trainer.load(folder / "whole.json").model)
+    for found in job[1]:
+        np.testing.assert_array_equal(found["restarted"], expected)
+        assert "resume=True" in found["occupied"]
+
+
 def test_a_checkpoint_resumes_under_another_number_of_ranks(job):
     moved, whole = T.Trainer.load(job[0] / "from_two.json"), without_statistics()
     assert moved.step == 9
@@ -70,6 +79,7 @@ def test_one_rank_stops_them_all_at_the_same_step(job):
 def test_bad_input_is_raised_on_every_rank(job):
     for found in job[1]:
         assert "same number of rows" in found["unequal"]
+        assert "same digests of the data" in found["reordered"]
         assert all("same data on every rank" in message for message in found["sharded"])
         assert found["one bad"].startswith("InputError") and "from 0 to 2" in found["one bad"]
         assert "step 2" in found["diverged"] and "row 15 of x" in found["diverged"]
@@ -84,6 +94,7 @@ def test_bad_input_is_raised_on_every_rank(job):
         ("exits_between_fits", "but rank 1 has exited"),
         ("exits_once_it_knows_its_rank", "but rank 1 has exited"),
         ("saves_without_the_first", "rank 0, which writes, did not"),
+        ("skips_a_norm_on_one_rank", "the same batch norms in the same order"),
         ("is_killed", "signal 9"),
     ],
 )

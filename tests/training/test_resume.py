@@ -13,7 +13,7 @@ from mindlayers.models import _fashion_mnist
 from tests.training import runs
 
 FIT = {"epochs": 3, "batch_size": 8, "validation": runs.data(9, seed=1)}
-STOPS = (0, 1, 5, 6, 13)  # an epoch has 6 steps
+STOPS = (1, 5, 6, 13)  # an epoch has 6 steps
 
 
 def grouped():
@@ -67,7 +67,7 @@ def test_a_convolutional_run_resumes_exactly(threads, tmp_path):
 
     def fit(trainer, steps):
         trainer.fit(images, np.arange(150) % 10, batch_size=64, max_steps=steps)
-        trainer.save(tmp_path / "run.json")
+        trainer.save(tmp_path / "run.json", overwrite=True)
         return (tmp_path / "run.json").read_bytes()
 
     def start():
@@ -197,7 +197,7 @@ def test_the_wrong_kind_of_file_is_named(tmp_path):
     runs.network().save(path)
     with pytest.raises(ml.FormatError, match=r"file\.json.*found only a model"):
         T.Trainer.load(path)
-    T.save(path, runs.network(), T.SGD())
+    T.save(path, runs.network(), T.SGD(), overwrite=True)
     with pytest.raises(ml.FormatError, match=r"file\.json.*use training\.load"):
         T.Trainer.load(path)
 

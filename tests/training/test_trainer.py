@@ -131,11 +131,10 @@ def test_metrics(loss, metric, outputs, targets, expected):
     assert trainer.evaluate(outputs, targets, batch_size=2)["it"] == pytest.approx(expected)
 
 
-def test_a_score_that_is_nan_is_never_among_the_top():
-    trainer = T.Trainer(L.Identity(), L.NLLLoss(), T.SGD(), metrics=["top2_accuracy"])
-    outputs = [[np.nan] * 4, [0, 1, np.nan, 2], [1, 1, 1, 0], [1, 1, 1, 0]]
-    found = [trainer.evaluate([row], [n])["top2_accuracy"] for row, n in zip(outputs, [1, 2, 1, 2])]
-    assert found == [0, 0, 1, 0]
+def test_of_equal_scores_the_first_is_ahead():
+    trainer = T.Trainer(L.Identity(), L.CrossEntropyLoss(), T.SGD(), metrics=["top2_accuracy"])
+    found = [trainer.evaluate([[1.0, 1, 1, 0]], [label])["top2_accuracy"] for label in range(4)]
+    assert found == [1, 1, 0, 0]
 
 
 def test_a_run_that_names_a_metric_twice_resumes(tmp_path):

@@ -1,0 +1,112 @@
+"""Decides whether a run may replace a file: only if the file holds that run's own past."""
+
+import io
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import IO, Any, NamedTuple
+
+from mindlayers._errors import FormatError, printable
+from mindlayers.serialization.checksums import header_checksum
+from mindlayers.serialization.reader import open_document
+from mindlayers.serialization.replacing import held_by, occupied
+from mindlayers.serialization.sources import File, path_of
+from mindlayers.serialization.values import decode
+
+
+class Mark(NamedTuple):
+    """Which run a state belongs to, and how far that run had come."""
+
+    origin: str | None  # None before the first step, and for a run that version 1 saved
+    step: int
+    losses: list[Any] | None  # for each epoch of a trainer; None for a loop of the user's own
+
+    def leads_to(self, later: "Mark") -> bool:
+        if self.losses is None or later.losses is None:
+            same_kind = self.losses is None and later.losses is None
+            return same_kind and self._began_like(later)
+        same_losses = self.losses == later.losses[: len(self.losses)]
+        return same_losses and (bool(self.losses) or self._began_like(later))
+
+    def _began_like(self, other: "Mark") -> bool:
+        return self.origin is not None and self.origin == other.origin
+
+
+@dataclass
+class Lineage:
+    """What a run knows of its own files. It is never saved, so equal runs give equal files."""
+
+    headers: set[str] = field(default_factory=set)  # of the files that it has read or written
+    loaded: Mark | None = None  # where it stood when it was loaded
+
+    def note(self, file: File) -> None:
+        """Remember that a file holds a state of this run."""
+        if (path := regular_file(file)) is not None and (found := _checkpoint_in(path)):
+            self.headers.add(found[0])
+
+    def owns(self, file: File) -> bool:
+        """Whether the file holds a state that this run has been in."""
+        path = regular_file(file)
+        if path is None or (found := _checkpoint_in(path)) is None:
+            return False
+        header, mark = found
+        # A state after the one that was loaded may be that of another continuation of the run.
+        before = self.loaded and mark.step <= self.loaded.step and mark.leads_to(self.loaded)
+        return header in self.headers or bool(before)
+
+    def check(self, file: File, now: Mark, write: Callable[[IO[bytes]], None], hint: str) -> None:
+        """Refuse a file whose content would be lost. `write` writes what would replace it."""
+        path = regular_file(file)
+        if path is None or self.owns(path):
+            return
+        if (found := _checkpoint_in(path)) is None:
+            held = held_by(path)
+            content = "something that is no checkpoint" if held is None else held.kind
+            content = "a damaged checkpoint" if held and "training" in held.extras else content
+            hint = ""
+        else:
+            mark = found[1]
+            if mark == now and _holds_the_same(path, write):
+                return
+            is_later = mark.step > now.step and now.leads_to(mark)
+            content = f"{'a later state of this' if is_later else 'another'} run"
+            content += f", at step {mark.step:,}"
+        raise occupied(
+            f"{printable(path)}: it holds {content}, which would be lost. "
+            f"Choose another name, {hint and hint + ', '}or pass overwrite=True to replace it"
+        )
+
+
+def regular_file(file: File) -> str | None:
+    """The path of a file that has content, or else None."""
+    path = path_of(file)
+    return path if path is not None and os.path.isfile(path) and os.path.getsize(path) else None
+
+
+def _checkpoint_in(path: str) -> tuple[str, Mark] | None:
+    """The checksum of a checkpoint's header, and its mark. No weights are read."""
+    with suppress(FormatError, LookupError, TypeError, AttributeError):
+        with open_document(path, verify=False, header_only=True) as document:
+            content = document.content
+        section = content["extras"]["training"]
+        state = section["optimizer"]["state"]
+        step, losses = state["steps"], None
+        if "trainer" in section:
+            run = section["trainer"]["state"]
+            step, losses = run["step"], [decode(entry["loss"], {}) for entry in run["history"]]
+        if type(step) is int:
+            return header_checksum(content), Mark(state.get("origin"), step, losses)
+    return None
+
+
+def _holds_the_same(path: str, write: Callable[[IO[bytes]], None]) -> bool:
+    def checksums(file: File) -> list[Any]:
+        with open_document(file) as document:
+            return [header_checksum(document.content), *map(document.checksum_of, document.tensors)]
+
+    write(replacement := io.BytesIO())
+    replacement.seek(0)
+    with suppress(FormatError):
+        return checksums(path) == checksums(replacement)
+    return False
