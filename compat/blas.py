@@ -6,6 +6,8 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
 
+from mindlayers.compat.blocks import Block
+
 
 class _Library(NamedTuple):
     get_threads: Callable[[], int]
@@ -19,7 +21,7 @@ class _Libraries(NamedTuple):
     per_thread: list[_Library]
 
 
-class ThreadLimit:
+class ThreadLimit(Block):
     """For the libraries that keep a limit for each thread, such as MKL."""
 
     def __init__(self, threads: int) -> None:
@@ -27,25 +29,10 @@ class ThreadLimit:
         self.before = [(library, library.get_threads()) for library in _libraries().per_thread]
 
     def __enter__(self) -> None:
-        try:
-            self._limit()
-        except BaseException:  # Ctrl-C must not leave the process's BLAS limited
-            self._restore()
-            raise
-
-    def __exit__(self, *_: object) -> None:
-        try:
-            self._restore()
-        except BaseException:
-            self._restore()
-            raise
-
-    def _limit(self) -> None:
         for library, _ in self.before:
             library.set_threads(self.threads)
 
-    def _restore(self) -> None:
-        """It is safe to repeat, and to call after any part of `_limit`."""
+    def _undo(self) -> None:
         for library, threads in self.before:
             library.set_threads(threads)
 
@@ -57,13 +44,13 @@ class BlasLimit(ThreadLimit):
         super().__init__(threads)
         self.holds, self.holder, self.outer = _holds, threading.get_ident(), held_limit()
 
-    def _limit(self) -> None:
-        super()._limit()
+    def __enter__(self) -> None:
+        super().__enter__()
         self.holds.set(self.holder, min(self.threads, self.outer or self.threads))
 
-    def _restore(self) -> None:
+    def _undo(self) -> None:
         self.holds.set(self.holder, self.outer)
-        super()._restore()
+        super()._undo()
 
 
 def held_limit() -> int | None:

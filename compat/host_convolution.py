@@ -56,9 +56,7 @@ class PreparedConvolution:
     ) -> None:
         """The same into `y`, whose size decides the trailing pads. All three are channels-last."""
         route = _choose(self.weight.shape, self.window, self.groups, y.shape, self.reused)
-        packed = self.packed.get(type(route))
-        if packed is None:
-            packed = self.packed[type(route)] = route.pack(self.weight)
+        packed = self._packed_for(route)
         bias = None
         if self.bias is not None:
             bias = np.empty(y.shape[2:], y.dtype)  # a row of pixels makes NumPy's loop long
@@ -68,6 +66,9 @@ class PreparedConvolution:
             target = y[tile]
             out = target if target.flags.c_contiguous else scratch("out", target.shape, y.dtype)
             route.apply(_block(route, x, tile, out), packed, out)
+            if route.reads_beyond_window and _is_spoilt(out):
+                exact = Unrolled(self.weight.shape, self.window, self.groups)
+                exact.apply(_block(exact, x, tile, out), self._packed_for(exact), out)
             if bias is not None:
                 out += bias
             if residual is not None:
@@ -79,6 +80,17 @@ class PreparedConvolution:
 
         with np.errstate(invalid="ignore", over="ignore"):
             run_parallel(convolve, _tiles(route, y.shape))
+
+    def _packed_for(self, route: Route) -> Array:
+        packed = self.packed.get(type(route))
+        if packed is None:
+            packed = self.packed[type(route)] = route.pack(self.weight)
+        return packed
+
+
+def _is_spoilt(tile: Array) -> bool:
+    """Whether a NaN or an infinity was read. It reaches every channel, so one channel tells."""
+    return not math.isfinite(tile[..., 0].sum())
 
 
 def input_gradient(
@@ -131,7 +143,7 @@ def _spread(
 
     with np.errstate(invalid="ignore", over="ignore"):
         run_parallel(spread, tiles)
-    return channels_first(result)
+        return None if _is_spoilt(result) else channels_first(result)
 
 
 def weight_gradient(gradient: Array, x: Array, window: Window, groups: int) -> Array:

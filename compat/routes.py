@@ -18,6 +18,9 @@ class Route(ABC):
     """One method of convolving with filters of `shape`, which is (out, in / groups, *kernel)."""
 
     multiple = 1  # blocks are made for output sizes rounded up to a multiple of this
+    # Whether outputs are also multiplied with pixels outside their window. Those products cancel,
+    # unless the pixel is NaN or infinite.
+    reads_beyond_window = False
 
     def __init__(self, shape: Sizes, window: Window, groups: int) -> None:
         self.shape, self.window, self.groups = shape, window, groups
@@ -97,6 +100,7 @@ class Abreast(Route):
     """
 
     PIXELS = 4
+    reads_beyond_window = True
 
     def __init__(self, shape: Sizes, window: Window, groups: int) -> None:
         super().__init__(shape, window, groups)

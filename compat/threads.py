@@ -88,14 +88,24 @@ def run_parallel(work: Callable[[T], R], items: Sequence[T]) -> list[R]:
         finally:
             _local.working = False
 
+    turns = [threading.RLock() for _ in range(count - 1)]
     with single_blas():
-        turns = _helpers.offer(take_items, count - 1)
-        take_items()
-        for turn in turns:
-            turn.acquire()  # waits for a helper at work, and turns away one that has not begun
+        try:
+            _helpers.offer(take_items, turns)
+            take_items()
+            _wait_for(turns)
+        except BaseException as interrupt:  # no helper may go on writing after Ctrl-C is raised
+            errors[-1] = interrupt
+            _wait_for(turns)
     if errors:
         raise errors[min(errors)]
     return [results.pop(index) for index in range(len(items))]
+
+
+def _wait_for(turns: list[threading.RLock]) -> None:
+    """Wait for the helpers that are at work, and turn away those that have not begun."""
+    for turn in turns:
+        turn.acquire()
 
 
 def limited_blas() -> AbstractContextManager[None]:
@@ -139,7 +149,7 @@ def container_quota(root: str = "/sys/fs/cgroup") -> int | None:
 
 
 class _Job(NamedTuple):
-    turn: threading.Lock
+    turn: threading.RLock
     context: contextvars.Context
     work: Callable[[], None]
 
@@ -159,14 +169,12 @@ class _Helpers:
         self.jobs: SimpleQueue[_Job] = SimpleQueue()
         self.count = 0
 
-    def offer(self, work: Callable[[], None], count: int) -> list[threading.Lock]:
-        """Offer `work` to `count` helpers. Each holds its lock for as long as it works."""
-        if self.count < count:
-            self._grow(count)
-        turns = [threading.Lock() for _ in range(min(count, self.count))]
-        for turn in turns:
+    def offer(self, work: Callable[[], None], turns: list[threading.RLock]) -> None:
+        """Offer `work` to one helper for each lock, which it holds for as long as it works."""
+        if self.count < len(turns):
+            self._grow(len(turns))
+        for turn in turns[: self.count]:
             self.jobs.put(_Job(turn, contextvars.copy_context(), work))
-        return turns
 
     def _grow(self, count: int) -> None:
         with self.lock, suppress(RuntimeError):  # no thread starts while Python shuts down

@@ -78,6 +78,7 @@ def _filter_cost(reused: bool) -> int:
 
 class Winograd(Route):
     multiple = 4
+    reads_beyond_window = True
 
     def __init__(self, shape: Sizes, window: Window, groups: int) -> None:
         super().__init__(shape, window, groups)

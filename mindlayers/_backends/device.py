@@ -3,14 +3,14 @@
 import os
 import re
 import threading
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from mindlayers._backends.base import HOST, Backend
 from mindlayers._errors import DeviceError, SettingError
+from mindlayers.compat.blocks import Setting
 
 
 @dataclass(frozen=True)
@@ -90,14 +90,9 @@ def trim_memory() -> None:
         backend.trim_memory()
 
 
-@contextmanager
-def host_only() -> Iterator[None]:
+def host_only() -> AbstractContextManager[None]:
     """Run on NumPy inside the block, in this thread alone."""
-    token = _host_only.set(True)
-    try:
-        yield
-    finally:
-        _host_only.reset(token)
+    return Setting(_host_only, True)
 
 
 @dataclass
