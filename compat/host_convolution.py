@@ -68,7 +68,9 @@ class PreparedConvolution:
             route.apply(_block(route, x, tile, out), packed, out)
             if route.reads_beyond_window and _is_spoilt(out):
                 exact = Unrolled(self.weight.shape, self.window, self.groups)
-                exact.apply(_block(exact, x, tile, out), self._packed_for(exact), out)
+                again = np.empty_like(out)
+                exact.apply(_block(exact, x, tile, out), self._packed_for(exact), again)
+                np.copyto(out, again, where=~np.isfinite(out))
             if bias is not None:
                 out += bias
             if residual is not None:

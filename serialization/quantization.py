@@ -21,6 +21,8 @@ from mindlayers.serialization.tensors import (
     restore,
 )
 
+_MOST_RELATIVE_ERROR = 2.0**-7  # twice the worst that rounding to bfloat16 can cause
+
 
 @dataclass(frozen=True)
 class TensorError:
@@ -58,14 +60,41 @@ class QuantizationReport:
 
 
 def _applies_to(record: TensorRecord, dtype: str) -> bool:
-    """Only parameters shrink, and int8 spares vectors: biases and statistics are delicate."""
+    """Only weights shrink, never buffers or constants. int8 needs rows to scale."""
     return (
         record.is_parameter
+        and not record.buffer
         and record.dtype in FLOATS
         and record.size > 0
         and ON_DISK[dtype].itemsize < ON_DISK[record.dtype].itemsize
         and (dtype != "int8" or len(record.shape) > 1)
     )
+
+
+def _is_vector(shape: Sequence[int]) -> bool:
+    """Whether at most one axis is longer than 1, as in a bias, a scale or an epsilon."""
+    return sum(size > 1 for size in shape) <= 1
+
+
+def _is_too_coarse(array: Array, error: TensorError, dtype: str) -> bool:
+    """Whether a weight must keep its own type, because `dtype` would lose what matters in it.
+
+    A vector without zeros may be a divisor, so none of its values may become zero. Otherwise small
+    values matter only if there are no larger ones.
+    """
+    if dtype == "int8":
+        return _is_vector(array.shape)
+    gains_a_zero = _is_vector(array.shape) and error.vanished > 0 and bool((array != 0).all())
+    return gains_a_zero or error.relative_error > _MOST_RELATIVE_ERROR
+
+
+def loses_small_values(before: HostArray, after: HostArray) -> bool:
+    """Apply the rule of `_is_too_coarse` to a weight that has been rounded to a float type."""
+    finite = np.isfinite(before)
+    old, new = before[finite].astype(np.float64), after[finite].astype(np.float64)
+    relative = float(np.linalg.norm(new - old) / (np.linalg.norm(old) or 1))
+    vanished = int(np.count_nonzero((new == 0) & (old != 0)))
+    return _is_too_coarse(before, TensorError(0.0, relative, vanished), "float")
 
 
 def _quantize(
@@ -143,10 +172,12 @@ def quantize_all(
     for record, array in tensors:
         if _applies_to(record, dtype):
             scales_name = names.take(f"{record.name}:scales")
-            narrowed, report.tensors[record.name] = _quantize(record, array, dtype, scales_name)
-            payloads += narrowed
-        else:
-            payloads.append(Payload.of(record, array))
+            narrowed, error = _quantize(record, array, dtype, scales_name)
+            if not _is_too_coarse(array, error, dtype):
+                report.tensors[record.name] = error
+                payloads += narrowed
+                continue
+        payloads.append(Payload.of(record, array))
     return payloads, report
 
 

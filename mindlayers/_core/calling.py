@@ -3,19 +3,25 @@
 from __future__ import annotations
 
 import dataclasses
+from contextvars import copy_context
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from mindlayers._backends import host_only
 from mindlayers._core import precision, scope
+from mindlayers._core.attributes import attributes_restored
 from mindlayers._core.call_checks import check_call
 from mindlayers._core.cast import cast
 from mindlayers._core.columns import with_tables_read
+from mindlayers._core.narrowing import without_overflow
+from mindlayers._core.ownership import CustomCall
+from mindlayers._core.sharing import unborrowed
 from mindlayers._core.structure import leaves, map_leaves
-from mindlayers._core.symbolic import Node, Spec, Tracer, is_symbolic, spec_of, warn_of_lost_layers
+from mindlayers._core.symbolic import Node, Spec, Tracer, held, is_symbolic, spec_of
 from mindlayers._core.tensor import Constant, Tensor, as_tensor
-from mindlayers._dtypes import FLOATS
+from mindlayers._dtypes import FLOATS, HALVES
 from mindlayers._errors import InputError, MindLayersError, TraceError
 
 if TYPE_CHECKING:
@@ -27,17 +33,33 @@ Keywords = dict[str, Any]
 
 def call(layer: Layer, args: Arguments, kwargs: Keywords) -> Any:
     """Run a layer, or record the call if its inputs are symbolic."""
+    outputs = call_once(layer, args, kwargs)
+    if scope.running.get() is not None:
+        return outputs
+    outputs = map_leaves(unborrowed, outputs)
+    infers = scope.tape.get() is None and scope.tracer.get() is None
+    if infers and precision.has_halves(layer) and not any(map(is_symbolic, leaves(outputs))):
+        return without_overflow(outputs, partial(call_in_float32, layer, args, kwargs))
+    return outputs
+
+
+def call_in_float32(layer: Layer, args: Arguments, kwargs: Keywords) -> Any:
+    """Run a model with float32 in place of each 16-bit precision."""
+    with scope.using(scope.running, scope.Running(None, None, (), scope.Narrowing(off=True))):
+        return map_leaves(unborrowed, call_once(layer, args, kwargs))
+
+
+def call_once(layer: Layer, args: Arguments, kwargs: Keywords) -> Any:
+    """`call`, without the second try that it makes after an overflow."""
     try:
         layer._check_alive()
         tracer = scope.tracer.get()
-        if tracer is None and _is_one_tensor(args, kwargs) and args[0]._data is not None:
+        if tracer is None and _is_one_tensor(args, kwargs) and not is_symbolic(args[0]):
             return enter(layer, args, kwargs)  # the usual call, kept short
         args, kwargs = as_inputs(layer, args, kwargs)
         if tracer is not None and tracer.inline:
             return enter_traced(layer, args, kwargs, tracer)
         if tracer is not None or any(map(is_symbolic, leaves((args, kwargs)))):
-            if tracer is None:
-                warn_of_lost_layers((args, kwargs))
             return _record(layer, args, kwargs)
         return enter(layer, args, kwargs)
     except MindLayersError as error:
@@ -75,30 +97,56 @@ def _as_input(value: Any) -> Any:
 
 def enter(layer: Layer, args: Arguments, kwargs: Keywords) -> Any:
     """Run `forward` in the layer's precision."""
-    outer = scope.running.get()
-    chosen = layer.precision or (outer.chosen if outer else None)
+    outer = scope.running.get() or scope.Running(None, None, (), scope.Narrowing())
+    chosen = layer.precision or outer.chosen
     compute = chosen or precision.implied(layer)
-    token = scope.running.set(
-        scope.Running(chosen, compute, (*outer.layers, layer) if outer else (layer,))
-    )
-    try:
-        if layer._host_only:
-            with host_only():
-                return _forward(layer, args, kwargs, compute)
-        return _forward(layer, args, kwargs, compute)
-    finally:
-        scope.running.reset(token)
+    if outer.narrowing.off and compute in HALVES:
+        compute = "float32"
+    custom = outer.custom
+    if layer._is_custom:
+        custom = (*custom, CustomCall(layer, (args, kwargs)))
+    running = scope.Running(chosen, compute, (*outer.layers, layer), outer.narrowing, custom)
+    # A context of its own is dropped however the call ends, even by Ctrl-C at any moment.
+    return copy_context().run(_run, layer, args, kwargs, running, compute == outer.compute)
 
 
-def _forward(layer: Layer, args: Arguments, kwargs: Keywords, compute: str | None) -> Any:
+def _run(
+    layer: Layer, args: Arguments, kwargs: Keywords, running: scope.Running, inherited: bool
+) -> Any:
+    """Cast the inputs and run `forward`. `inherited` says that the caller has this precision."""
+    scope.running.set(running)
+    if layer._host_only:
+        host_only().__enter__()
+    compute, narrowing = running.compute, running.narrowing
     if compute is not None and not (_is_one_tensor(args, kwargs) and args[0]._dtype == compute):
+        spares = inherited and compute in HALVES and not layer._narrows_its_inputs()
 
         def to_compute(leaf: Any) -> Any:
-            return (
-                cast(leaf, compute) if isinstance(leaf, Tensor) and leaf._dtype in FLOATS else leaf
-            )
+            if not isinstance(leaf, Tensor) or leaf._dtype not in FLOATS:
+                return leaf
+            if spares and leaf._dtype not in HALVES:
+                narrowing.spared = True
+                return cast(leaf, "float32")
+            return cast(leaf, compute)
 
         args, kwargs = map_leaves(to_compute, args), kwargs and map_leaves(to_compute, kwargs)
+    if inherited or compute not in HALVES:
+        return _forward(layer, args, kwargs)
+    spared_before, narrowing.spared = narrowing.spared, False
+    outputs = _forward(layer, args, kwargs)
+    if narrowing.spared:
+        outputs = map_leaves(partial(_narrowed, compute), outputs)
+    narrowing.spared = spared_before
+    return outputs
+
+
+def _narrowed(dtype: str, leaf: Any) -> Any:
+    """An output that leaves the 16-bit part of a model. A total, such as a loss, stays float32."""
+    is_wide = isinstance(leaf, Tensor) and leaf._dtype == "float32" and leaf._shape != ()
+    return cast(leaf, dtype) if is_wide else leaf
+
+
+def _forward(layer: Layer, args: Arguments, kwargs: Keywords) -> Any:
     if args and type(args[0]) is tuple:  # several outputs of a layer: an op would stack them
         check_call(layer.forward, args, kwargs)
     try:
@@ -131,12 +179,14 @@ def _record(layer: Layer, args: Arguments, kwargs: Keywords) -> Any:
         )
 
     def constant(leaf: Any) -> Any:
+        leaf = held(leaf, tracing=scope.tracer.get() is not None)
         plain = type(leaf) is Tensor and not is_symbolic(leaf) and leaf._origin is None
         return Constant(leaf) if plain else leaf
 
     try:
         inner_args, inner_kwargs = map_leaves(placeholder, (args, kwargs))
-        outputs = enter_traced(layer, inner_args, inner_kwargs, Tracer(False, inline=True))
+        with attributes_restored(layer):
+            outputs = enter_traced(layer, inner_args, inner_kwargs, Tracer(False, inline=True))
         results = map_leaves(lambda o: spec_of(o) if isinstance(o, Tensor) else o, outputs)
     except TraceError:
         # It needs values, or sizes that are free. It can still run, as one output of unknown shape.

@@ -29,6 +29,8 @@ def first_difference(first: Any, second: Any, metadata: bool = False) -> str | N
             if id(a) in partners[0]:
                 continue
             partners[0][id(a)], partners[1][id(b)] = (place, b), (place, a)
+        if a is b:
+            continue
         if isinstance(a, Declared):
             theirs = b._values()
             for name, value in a._values().items():

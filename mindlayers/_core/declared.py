@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, ClassVar, Self, dataclass_transform
 
+from mindlayers._core import ownership, random
 from mindlayers._core import precision as precisions
-from mindlayers._core import random, scope
+from mindlayers._core.attributes import BOOKKEEPING, extra_attributes
 from mindlayers._core.class_checks import RESERVED, check_class, is_reserved
 from mindlayers._core.fields import (
     ArgumentError,
@@ -21,11 +22,11 @@ from mindlayers._core.fields import (
     signature_of,
 )
 from mindlayers._core.frozen import FrozenError, frozen, thawed
-from mindlayers._core.parameter import Parameter
+from mindlayers._core.parameter import Parameter, refuse_lookalike
 from mindlayers._core.refcount import Counted
 from mindlayers._core.registry import is_built_in, register
 from mindlayers._core.structure import leaves, map_leaves, named_leaves
-from mindlayers._core.tensor import as_tensor
+from mindlayers._core.tensor import Tensor, as_tensor
 from mindlayers._core.walk import check_distinct_names
 from mindlayers._dtypes import precision_name
 from mindlayers._errors import InputError, MindLayersError, SettingError
@@ -40,7 +41,6 @@ _PYTORCH_METHODS = {
     "cuda": "models follow use_device()",
     "state_dict": "use named_parameters()",
 }
-_BOOKKEEPING = {"_holds", "_creator", "_freed_at", "_host_only"}
 _UNBUILT = "an __init__ must pass the fields to super().__init__(), and @dataclass is not needed"
 
 
@@ -58,13 +58,13 @@ class Declared(Counted, Referenced):
     _migrations: ClassVar[Mapping[int, Migration]] = {}
     # Fields whose parts are named without the field's own name: "0.weight", not "layers.0.weight".
     _inline: ClassVar[tuple[str, ...]] = ()
+    _is_custom: ClassVar[bool] = False  # a user wrote its class, so `forward` may read anything
     __signature__ = _ConstructorSignature()
 
     _members: dict[str, Any]  # the child layers and own parameters, by name
     _metadata: dict[str, Any]
     _cache: dict[str, Any]  # whatever can be worked out again, such as plans
     _host_only = False
-    _revision = 0  # counts assignments to a user's private attributes, which `forward` may read
 
     def __init_subclass__(
         cls,
@@ -81,6 +81,7 @@ class Declared(Counted, Referenced):
         if isinstance(version, bool) or not isinstance(version, int) or version < 1:
             raise SettingError(f"{cls.__name__}: expected a version from 1, found {version!r}")
         cls._type, cls._version, cls._migrations = type, version, dict(migrations or {})
+        cls._is_custom = not is_built_in(cls)
         if type is not None:
             register(cls, type)  # type: ignore[arg-type]
 
@@ -130,6 +131,8 @@ class Declared(Counted, Referenced):
 
     def _checked(self, field: Field, value: Any) -> Any:
         try:
+            if isinstance(value, Tensor) or field.type.may_refer:
+                map_leaves(refuse_lookalike, value)
             return field.type.coerce(value)
         except SettingError as error:
             with suppress(MindLayersError):
@@ -227,15 +230,13 @@ class Declared(Counted, Referenced):
             raise AttributeError(f"{type(self).__name__} has no attribute {name!r}{hint}")
 
         def __setattr__(self, name, value):
-            if isinstance(getattr(type(self), name, None), property) or name in _BOOKKEEPING:
+            if isinstance(getattr(type(self), name, None), property) or name in BOOKKEEPING:
                 return super().__setattr__(name, value)
             if is_reserved(name, _layer_base(type(self))):
                 raise FrozenError(f"{type(self).__name__}.{name} cannot be assigned: {RESERVED}")
             holds_parts = any(isinstance(leaf, Counted) for leaf in leaves(value))
             if name.startswith("_") and not holds_parts:
-                self.__dict__.update({name: value, "_revision": self._revision + 1})
-                scope.Changes.values += 1
-                return None
+                return super().__setattr__(name, value)
             remedy = "declare it as a field, so that it is saved"
             if name not in self._fields:
                 remedy += ", with child() or param() to build it" * holds_parts
@@ -255,7 +256,16 @@ class Declared(Counted, Referenced):
             super().__delattr__(name)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return self._restore, (self._values(), self._metadata), {"_host_only": self._host_only}
+        values = self._values()
+        if self._is_custom and ownership.unowned_weights(self):
+            raise SettingError(
+                f"{self._describe()} cannot be copied, as its forward uses a weight that none of "
+                f"its fields holds: {ownership.REMEDY}"
+            )
+        state = {"_host_only": self._host_only, **extra_attributes(self)}
+        if ownership.LAST_CALL in self._cache:
+            state["_cache"] = {ownership.LAST_CALL: self._cache[ownership.LAST_CALL]}
+        return self._restore, (values, self._metadata), state
 
     def __repr__(self) -> str:
         if self._freed_at is not None:
@@ -278,6 +288,7 @@ def _layer_base(cls: type) -> type:
 def _as_numpy(leaf: Any) -> Any:
     """Any library's tensor as an array. A parameter stays, as a copy would not be tied to it."""
     if hasattr(leaf, "__dlpack__") and not isinstance(leaf, Parameter):
+        refuse_lookalike(leaf)
         return as_tensor(leaf).numpy()
     return leaf
 

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import math
 import operator
+import sys
 from collections.abc import Callable, Mapping
 from functools import reduce
+from numbers import Real
 from typing import Any, NoReturn, TypeAlias
 
+from mindlayers._core import scope
 from mindlayers._errors import InputError, SettingError, TraceError
 from mindlayers.serialization.fields import Referenced
 
@@ -65,9 +68,15 @@ class Dim(Referenced):
         return other - other // self * self
 
     def __eq__(self, other: object) -> Any:
+        if isinstance(other, Dim | Real) and _asked_by_users_code():
+            undecided = isinstance(self - other if isinstance(other, Dim) else self, Dim)
+            if undecided:
+                self._refuse()
         return self._text == str(other) if isinstance(other, Dim | str) else NotImplemented
 
     def __hash__(self) -> int:
+        if _asked_by_users_code():  # as in `size in {1, 2}`
+            self._refuse()
         return hash(self._text)
 
     def __str__(self) -> str:
@@ -87,6 +96,19 @@ class Dim(Referenced):
     __bool__ = __index__ = __int__ = __float__ = sqrt = _refuse
     __lt__ = __le__ = __gt__ = __ge__ = _unknown
     __truediv__ = __rtruediv__ = __pow__ = __rpow__ = _unknown
+
+
+def _asked_by_users_code() -> bool:
+    """Whether a user's `forward` is comparing a free size while it is traced.
+
+    Shape rules compare how sizes are spelt, and run again on the real ones. A branch in a user's
+    code would be taken once for all sizes, so it cannot be given an answer.
+    """
+    running = scope.running.get()
+    if running is None or not running.custom:
+        return False
+    asker = sys._getframe(2).f_globals.get("__name__", "")
+    return not asker.startswith("mindlayers.")
 
 
 def _terms_of(size: Any) -> _Terms:

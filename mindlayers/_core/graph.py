@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, Literal, Self
 
 from mindlayers._core import program as programs
@@ -14,13 +14,14 @@ from mindlayers._core.declared import Declared
 from mindlayers._core.fields import Field
 from mindlayers._core.frozen import frozen
 from mindlayers._core.layer import Layer
+from mindlayers._core.op import Op
 from mindlayers._core.parameter import Parameter
-from mindlayers._core.program import Program, ProgramInput, Value, linearize
+from mindlayers._core.program import Program, ProgramInput, Step, Value, linearize
 from mindlayers._core.structure import leaves
 from mindlayers._core.symbolic import Input, is_symbolic
 from mindlayers._core.tensor import Tensor, as_tensor
 from mindlayers._core.walk import walk
-from mindlayers._dtypes import COMPLEXES, FLOATS, INEXACT, promote
+from mindlayers._dtypes import COMPLEXES, FLOATS, HALVES, INEXACT, promote
 from mindlayers._errors import InputError, MindLayersError, SettingError, printable
 
 
@@ -61,6 +62,7 @@ class Graph(Layer, type="Graph"):
             if names is not None and not isinstance(names, Mapping):
                 raise SettingError(f"expected a dict as names, found {names!r:.60}")
             program = linearize(_named_inputs(inputs), outputs).program
+            _refuse_lost_weights(program)
             parts = name_parts(program, names or {})
         except MindLayersError as error:
             error._layer = "Graph"
@@ -81,6 +83,19 @@ class Graph(Layer, type="Graph"):
 
     def _find_members(self) -> dict[str, Any]:
         return dict(self.parts)
+
+    def _narrows_its_inputs(self) -> bool:
+        return False
+
+    def _widen_casts(self, narrow: Collection[str], wide: str) -> None:
+        def widened(step: Step) -> Step:
+            dtype = step.kwargs.get("dtype") if isinstance(step.target, Op) else None
+            if not isinstance(dtype, str) or dtype not in narrow:
+                return step
+            return step._replace(kwargs={**step.kwargs, "dtype": promote(dtype, wide)})
+
+        steps = tuple(map(widened, self.program.steps))
+        self.__dict__["program"] = self.program._replace(steps=steps)
 
     def _positional_inputs(self) -> list[str]:
         return [declared.name for declared in self.program.inputs]
@@ -155,6 +170,18 @@ def _named_inputs(inputs: Any) -> dict[str, Tensor]:
     return dict(pairs)
 
 
+def _refuse_lost_weights(program: Program) -> None:
+    """Refuse a constant that was computed from weights, which the graph would not train or save."""
+    for leaf in leaves((program.steps, program.outputs)):
+        if isinstance(leaf, Tensor) and leaf._lineage is not None:
+            raise SettingError(
+                f"a tensor of shape {leaf.shape} was computed from weights before it joined the "
+                "graph, for example by a layer called on real values, so those weights would not "
+                "be trained or saved. Use the weight itself, as in table.weight[:n], or compute "
+                "the tensor in a layer's forward. For a constant, call .numpy()"
+            )
+
+
 def parts_of(program: Program) -> Iterator[Layer | Parameter]:
     """The layers that a program calls and the parameters that it reads, with repeats."""
     used = leaves((program.steps, program.outputs))
@@ -215,6 +242,7 @@ def _as_declared(declared: ProgramInput, value: Any) -> Tensor:
         )
     running = scope.running.get()
     if declared.dtype in FLOATS and running is not None and running.compute is not None:
-        return cast(x, running.compute)
+        spared = x.dtype == "float32" and running.compute in HALVES  # see `narrowing.py`
+        return x if spared else cast(x, running.compute)
     # An integer is never narrowed, which would wrap a bad index into range.
     return cast(x, "bool" if declared.dtype == "bool" else promote(x.dtype, declared.dtype))

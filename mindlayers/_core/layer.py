@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import copy
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import KW_ONLY
 from typing import IO, TYPE_CHECKING, Any, Literal, Self
 
 from mindlayers._backends import host_only
 from mindlayers._core import calling, precision, walk
+from mindlayers._core.attributes import detached, extra_attributes
 from mindlayers._core.columns import Place, positional_names
 from mindlayers._core.compare import first_difference
 from mindlayers._core.declared import Declared
@@ -73,7 +74,7 @@ class Layer(Declared):
             raise SettingError(f"expected a dict as metadata, found {values!r:.60}")
         self.__dict__["_metadata"] = dict(values)
 
-    def __getitem__(self, key: int | str) -> Any:
+    def __getitem__(self, key: int | str | slice) -> Any:
         """A child layer by position, or a child or parameter by dotted name."""
         self._check_alive()
         if isinstance(key, str):
@@ -82,6 +83,11 @@ class Layer(Declared):
                 known = ", ".join(map(repr, list(self._members)[:20])) or "none"
                 raise _NoSuchPart(f"{self._describe()} has no part {key!r}; its parts: {known}")
             return found
+        if isinstance(key, slice):
+            raise _NoSuchPart(
+                f"{self._describe()} cannot be sliced, as a list of its parts would lose how they "
+                "are wired: build a new Graph that ends at the tensor you want"
+            )
         children = self._children()
         try:
             return children[key]
@@ -97,6 +103,11 @@ class Layer(Declared):
 
     def _children(self) -> list[Layer]:
         return [part for part in self._members.values() if isinstance(part, Layer)]
+
+    def _narrows_its_inputs(self) -> bool:
+        """Whether float32 inputs become 16-bit here, inside a 16-bit model; see `narrowing.py`."""
+        own = self._members.values()
+        return not self._is_custom and any(type(p) is Parameter and not p._buffer for p in own)
 
     def _positional_inputs(self) -> list[str]:
         """The names of the inputs that can be given by position."""
@@ -134,14 +145,18 @@ class Layer(Declared):
             part._forget_training_differences()
         return self
 
+    def _widen_casts(self, narrow: Collection[str], wide: str) -> None:
+        """Make a `Graph`'s casts to these types give at least the `wide` one."""
+
     def _forget_training_differences(self) -> None:
         """Only a `Graph` has any."""
 
     def set_precision(self, compute: str | None, storage: str | None = None) -> PrecisionReport:
         """Set the precision of this layer and all inside it.
 
-        Weights are widened to suit `compute`, and narrowed only when `storage` says so. Values that
-        then overflow or vanish are counted in the result and in a warning.
+        Weights are widened to suit `compute`, and narrowed only when `storage` says so. Buffers
+        and constants are never narrowed, and a weight that `storage` cannot hold keeps its type.
+        The result names those. A `compute` that cannot hold a weight is refused.
         """
         return precision.set_precision(self, compute, storage)
 
@@ -150,7 +165,14 @@ class Layer(Declared):
 
         A weight or a built part that the change outdates must be passed too; None makes a new one.
         """
+        from mindlayers._core.unsaved import unsaved_attribute
+
         layer = self._replaced(changes)
+        if changes.keys() <= {"name", "precision"}:
+            layer.__dict__.update(detached(extra_attributes(self)))
+        elif reason := unsaved_attribute(self):
+            raise SettingError(f"{self._describe()} cannot be rebuilt with new fields: {reason}")
+        layer._host_only = self._host_only
         layer.metadata.update(copy.deepcopy(self.metadata))
         return layer
 

@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import repeat
 from typing import Any, Literal, get_args, get_type_hints
 
 import numpy as np
@@ -13,14 +14,17 @@ import numpy as np
 from mindlayers._backends import Backend, IndexRange, current_backend
 from mindlayers._core import scope
 from mindlayers._core.dims import Dim, Shape, known
+from mindlayers._core.lineage import joined
+from mindlayers._core.narrowing import needs_float32
 from mindlayers._core.op_settings import checked_settings
 from mindlayers._core.operands import Domain, as_operand, common_dtype, write_out
 from mindlayers._core.parameter import Parameter
+from mindlayers._core.sharing import note_views, unborrowed
 from mindlayers._core.structure import leaves, map_leaves
-from mindlayers._core.symbolic import Node, Spec, is_symbolic, spec_of, warn_of_lost_layers
+from mindlayers._core.symbolic import LARGE_CONSTANT, Node, Spec, Tracer, held, is_symbolic, spec_of
 from mindlayers._core.tape import Backward, Record, Slot, Tape
-from mindlayers._core.tensor import Constant, Tensor
-from mindlayers._dtypes import COMPLEXES, IN_MEMORY, INEXACT, INTEGERS, Array
+from mindlayers._core.tensor import Tensor
+from mindlayers._dtypes import COMPLEXES, HALVES, IN_MEMORY, INEXACT, INTEGERS, Array
 from mindlayers._errors import InputError, MindLayersError, TraceError
 from mindlayers.compat.kernel import Context, widen
 from mindlayers.compat.rounding import convert
@@ -28,8 +32,8 @@ from mindlayers.serialization.fields import FieldType, field_type
 
 OPS: dict[str, Op] = {}
 
-# How far a value computed from parameters alone, such as `weight.T`, remembers its making. A graph
-# that uses it can then train the weight, while a long loop does not keep all its history.
+# The most ops that are tracked from a parameter, as in `weight.T`. A graph that uses such a value
+# repeats those ops, and so trains the weight. The limit keeps a long loop from holding its history.
 _DEEPEST_REMEMBERED = 8
 
 
@@ -68,6 +72,9 @@ class Op:
     # The result from the inputs' shapes, for an op that reads no values. A trace that knows those
     # shapes takes it as a constant, so that shapes which follow from it are known too.
     from_shapes: Callable[..., Tensor] | None = None
+    # Whether moderate inputs can give a result beyond float16's range, as a square or a sum can.
+    # Inside a float16 layer such an op computes in float32.
+    grows: bool = False
 
     def __post_init__(self) -> None:
         self.name = self.function.__name__.lstrip("_")
@@ -125,31 +132,46 @@ class Op:
             and (tracer is not None or not any(map(is_symbolic, operands)))
         ):
             return operands[0] if self.role == "noise" else None
-        free, remembered, from_layer = _ancestry(operands)
+        dtype = self._dtype_for(operands)
+        tape, deferral = scope.tape.get(), scope.deferral.get()
+        if deferral is not None and not symbolic and tracer is None and tape is None:
+            deferred = deferral.collect(self, operands, settings, dtype)
+            if deferred is not None:
+                return deferred
+        free, remembered = _ancestry(operands, tracer)
         if tracer is not None and tracer.inline and self.from_shapes is not None:
-            shapes = list(map(_shape_of, operands))
+            shapes = list(map(shape_of, operands))
             if all(shape is not None and known(*shape) for shape in shapes):
                 return self.from_shapes(*shapes)
-        dtype = common_dtype(operands, self.exact, self.domain)
         if symbolic or free or (tracer is not None and (remembered or self.role != "pure")):
-            if from_layer and tracer is None:
-                warn_of_lost_layers(operands)
             return self._record(operands, settings, dtype)
-        tape = scope.tape.get()
         if self.role == "update":
             assert tape is not None
+            operands = list(map(unborrowed, operands))
             tape._updates.append(lambda: self._update(operands, settings, dtype))
             return None
         result = self._compute(operands, settings, dtype, tape)
-        if tape is not None:
-            return result
-        if from_layer or remembered > _DEEPEST_REMEMBERED:
-            for tensor in result if isinstance(result, tuple) else (result,):
-                tensor._from_layer = True
-        elif remembered and scope.running.get() is None:
-            specs = map_leaves(spec_of, result)
-            Node(self, _held(operands), settings, specs, dtype, depth=remembered).mark(result)
+        if scope.running.get() is None:
+            map_leaves(unborrowed, result)
+            if tape is None and 0 < remembered <= _DEEPEST_REMEMBERED:
+                specs = map_leaves(spec_of, result)
+                Node(self, _held(operands), settings, specs, dtype, depth=remembered).mark(result)
         return result
+
+    def _dtype_for(self, operands: list[Any]) -> str:
+        """The type in which this call computes."""
+        dtype = common_dtype(operands, self.exact, self.domain)
+        running = scope.running.get()
+        if running is None:
+            return dtype
+        if running.custom:
+            for operand in operands:
+                if isinstance(operand, Parameter):
+                    operand._note_use()
+        if dtype in HALVES and running.compute in HALVES and needs_float32(self, operands, dtype):
+            running.narrowing.spared = True
+            return "float32"
+        return dtype
 
     def _checked(self, given: dict[str, Any]) -> tuple[dict[str, Any], bool]:
         """Every setting, validated, and whether any is symbolic."""
@@ -166,7 +188,7 @@ class Op:
             isinstance(operand, Tensor) and operand._shape is None for operand in operands
         ):
             try:
-                shapes = self.shape(*map(_shape_of, operands), **settings)
+                shapes = self.shape(*map(shape_of, operands), **settings)
             except TraceError:
                 shapes = None  # the rule needs the value of a free size
         self._check_index_dtypes(operands, shapes is not None, settings)
@@ -190,7 +212,7 @@ class Op:
     ) -> Mapping[int, IndexRange]:
         if self.indices is None or not shaped:
             return {}
-        ranges = self.indices(*map(_shape_of, operands), **settings)
+        ranges = self.indices(*map(shape_of, operands), **settings)
         for position, allowed in ranges.items():
             operand = operands[position]
             found = operand._dtype if isinstance(operand, Tensor) else type(operand).__name__
@@ -201,7 +223,7 @@ class Op:
     def _compute(
         self, operands: list[Any], settings: dict[str, Any], dtype: str, tape: Tape | None
     ) -> Any:
-        shapes = self.shape(*map(_shape_of, operands), **settings)
+        shapes = self.shape(*map(shape_of, operands), **settings)
         backend = current_backend()
         for position, allowed in self._check_index_dtypes(operands, True, settings).items():
             indices = operands[position]
@@ -212,6 +234,10 @@ class Op:
             slots = [
                 Slot(v._key, v._shape, v._dtype) if f else None for v, f in zip(operands, followed)
             ]
+            for operand in operands:
+                if isinstance(operand, Tensor) and operand._borrowed:
+                    operand._borrowed = operand._data is operand._on(backend)
+                    unborrowed(operand)
         k = backend.contexts[dtype, slots is not None]
         dtypes = self.result_dtypes(dtype, settings)
         try:
@@ -229,15 +255,31 @@ class Op:
         except Exception as error:
             backend.raise_if_out_of_memory(error)
             raise
-        if tape is not None and slots is not None and backward is not None:
-            several = not isinstance(dtypes, str)
-            outputs = [Slot(t._key, t._shape, t._dtype) for t in (result if several else [result])]
+        several = not isinstance(dtypes, str)
+        results = result if several else (result,)
+        note_views(backend, results, operands)
+        if backward is None:
+            return result
+        # The operands to which a gradient would pass.
+        sources = [
+            operand
+            for operand, rule in zip(operands, repeat(True) if callable(backward) else backward)
+            if rule is not None and isinstance(operand, Tensor)
+        ]
+        lineage = joined([t._descent() if tape is None else tape._descent_of(t) for t in sources])
+        for tensor in results:
+            tensor._lineage = lineage if tensor._dtype in INEXACT else None
+        if tape is not None:
+            tape._used_unwatched.update(t._key for t in sources if t._key not in tape._followed)
+        if tape is not None and slots is not None:
+            outputs = [Slot(t._key, t._shape, t._dtype) for t in results]
             if dtype in COMPLEXES or any(slot.dtype in COMPLEXES for slot in outputs):
                 backward = self._refuse_complex
             elif not callable(backward):
                 backward = [f if slot else None for f, slot in zip(backward, slots)]
-            record = Record(slots, outputs, Backward(backward, several, self.widens), backend)
-            tape._record(record, operands)
+            rule = Backward(backward, several, self.widens)
+            record = Record(slots, outputs, rule, backend, tape._unseen_in(sources))
+            tape._record(record, (*operands, *results))
         return result
 
     def prepare(self, backend: Backend, k: Context, position: int, operand: Any) -> Any:
@@ -300,32 +342,38 @@ def _op_named(name: str) -> Op:
     return OPS[name]
 
 
-def _ancestry(operands: list[Any]) -> tuple[bool, int, bool]:
-    """Whether any is symbolic; how deep they remember parameters; whether a layer's went in."""
-    symbolic, remembered, from_layer = False, 0, False
+def _ancestry(operands: list[Any], tracer: Tracer | None) -> tuple[bool, int]:
+    """Whether any operand is symbolic, and how many ops lie between a parameter and the result.
+
+    The count is 0 if no parameter is tracked. A trace tracks only parameters themselves, and for a
+    plan it treats a large constant like one.
+    """
+    symbolic, remembered, untracked = False, 0, False
     for operand in operands:
         if isinstance(operand, Parameter):
             operand._check_alive()
             remembered = remembered or 1
-            from_layer = from_layer or scope.running.get() is not None
         elif isinstance(operand, Tensor):
             if operand._data is None:
                 symbolic = True
-            elif operand._from_layer:
-                from_layer = True
+            elif tracer is not None:
+                remembered = remembered or (tracer.for_plan and operand.size >= LARGE_CONSTANT)
             elif operand._origin is not None:
                 remembered = max(remembered, operand._origin[0].depth + 1)
+            elif operand._lineage is not None:
+                untracked = True
         elif isinstance(operand, Dim):
             symbolic = True
-    return symbolic, remembered, from_layer
+    return symbolic, 0 if untracked else remembered
 
 
-def _shape_of(operand: Any) -> Shape | None:
+def shape_of(operand: Any) -> Shape | None:
     if isinstance(operand, Tensor):
         return operand._shape
     return None if operand is None else ()
 
 
 def _held(operands: list[Any]) -> tuple[Any, ...]:
-    """Operands for keeping: a caller's own arrays are copied, as they may change later."""
-    return tuple(Constant(v) if type(v) is Constant else v for v in operands)
+    """The operands for a node to keep, with a copy of each array that may change later."""
+    tracing = scope.tracer.get() is not None
+    return tuple(held(operand, tracing) for operand in operands)

@@ -9,6 +9,7 @@ import numpy as np
 from mindlayers._backends import HOST, current_backend, to_host
 from mindlayers._core import scope
 from mindlayers._core.dims import Dim
+from mindlayers._core.lineage import joined
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.symbolic import is_symbolic
 from mindlayers._core.tensor import Constant, Tensor, as_tensor
@@ -89,14 +90,22 @@ def write_out(result: Tensor, out: Any) -> Tensor:
         raise InputError(f"expected out to have shape {result.shape}, found {out.shape}")
     if not np.can_cast(IN_MEMORY[result.dtype], IN_MEMORY[dtype], "same_kind"):
         raise InputError(f"expected out to hold {result.dtype} values, found {dtype}")
+    scope.run_deferred_ops()
     backend = current_backend() if isinstance(out, Tensor) else HOST
     destination = out._on(backend) if isinstance(out, Tensor) else out
     values = result._data if isinstance(out, Tensor) else to_host(result._data)
     if isinstance(destination, np.ndarray) and not destination.flags.writeable:
         raise InputError("expected out to be writable, found a read-only array")
-    with np.errstate(all="ignore"):
-        destination[...] = convert(backend.contexts[dtype, False], values, dtype)
     if isinstance(out, Tensor):
         out._overwritten()
-        out._origin = None
-    return as_tensor(out)
+    with np.errstate(all="ignore"):
+        destination[...] = convert(backend.contexts[dtype, False], values, dtype)
+    if not isinstance(out, Tensor):
+        return result if result.dtype == dtype else Tensor(result, dtype)
+    out._overwritten()
+    out._origin = None
+    if not isinstance(out, Parameter):
+        out._lineage = result._lineage
+    if (owner := out._owner) is not None and not isinstance(owner, Parameter):
+        owner._origin, owner._lineage = None, joined([owner._lineage, result._lineage])
+    return out

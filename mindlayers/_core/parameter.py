@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import warnings
+import weakref
 from typing import Any
 
 import numpy as np
@@ -10,10 +10,11 @@ from numpy.typing import NDArray
 
 from mindlayers._backends import to_host
 from mindlayers._core import scope
+from mindlayers._core.lineage import Lineage
 from mindlayers._core.refcount import Counted
 from mindlayers._core.tensor import Tensor, TensorLike, as_tensor, own_copy
-from mindlayers._dtypes import COMPLEXES, FLOATS, Array, promote
-from mindlayers._errors import InputError, MindLayersWarning, SettingError, TraceError
+from mindlayers._dtypes import COMPLEXES, FLOATS, Array, dtype_name, promote
+from mindlayers._errors import InputError, SettingError, TraceError
 
 
 class Parameter(Tensor, Counted):
@@ -27,11 +28,13 @@ class Parameter(Tensor, Counted):
 
     _frozen = False
     _buffer = False  # a running statistic or the like, which is never trainable
-    _overwrites = 0
     _attachments: dict[Any, Any]  # caches and optimiser state, which die with the parameter
 
     def __init__(self, array: TensorLike, dtype: object = None, *, trainable: bool = True) -> None:
-        super().__init__(array, dtype)
+        source = as_tensor(array)
+        source._refuse_to_lose_gradient("a new Parameter")
+        name = source._dtype if dtype is None else dtype_name(dtype)
+        self._fill(_stored_as(source, name), name)
         self._frozen = not trainable
 
     def _fill(self, data: Array, dtype: str) -> None:
@@ -51,41 +54,44 @@ class Parameter(Tensor, Counted):
         self._changed()
 
     def numpy(self) -> NDArray[Any]:
-        """The values, read-only and valid until the next update; bfloat16 comes as float32."""
-        return self._host_view()
+        """A read-only copy of the values; bfloat16 comes as float32. `assign` changes a weight."""
+        values = super().numpy()
+        values.flags.writeable = False
+        return values
 
-    def _host_view(self) -> NDArray[Any]:
+    def _checked_values(self) -> Array:
         if scope.tracer.get() is not None:
             raise TraceError("a parameter's values cannot be read while its layer is traced")
-        return super()._host_view()
+        self._note_use()
+        return self._readable()
+
+    def _note_use(self) -> None:
+        """Let each user's layer that is running check that it owns this weight."""
+        if (running := scope.running.get()) is not None:
+            for call in running.custom:
+                call.note_use(self)
+
+    def _descent(self) -> Lineage:
+        return None if self._buffer or self._dtype not in FLOATS else weakref.ref(self)
 
     def assign(self, array: TensorLike) -> None:
         """Copy in new values of the same shape. The storage type stays."""
         self._check_alive()
         new = as_tensor(array)
+        if not self._buffer:
+            new._refuse_to_lose_gradient("assign()")
         if new.shape != self.shape:
             raise InputError(f"expected values of shape {self.shape}, found {new.shape}")
         if new.dtype in COMPLEXES and self._dtype not in COMPLEXES:
             raise InputError(f"expected {self._dtype} values, found {new.dtype}")
-        values = own_copy(new._readable(), self._dtype)
-        if self._dtype in FLOATS and promote(new.dtype, self._dtype) != self._dtype:
-            overflowed = np.count_nonzero(np.isinf(to_host(values)) & np.isfinite(new._host_view()))
-            if overflowed:
-                message = (
-                    f"stored as {self._dtype}, {overflowed} of the values overflow to infinity"
-                )
-                warnings.warn(message, MindLayersWarning, stacklevel=2)
-        self._replace(values, self._dtype)
+        self._replace(_stored_as(new, self._dtype), self._dtype)
 
     def _replace(self, data: Array, dtype: str) -> None:
         """Take over `data` as the new values."""
-        if dtype != self._dtype:
-            scope.Changes.precisions += 1
-        self._data, self._dtype = data, dtype
+        scope.run_deferred_ops()
         self._changed()
-
-    def _overwritten(self) -> None:
-        self._overwrites += 1  # for tapes
+        scope.Changes.precisions += dtype != self._dtype
+        self._data, self._dtype, self._lent = data, dtype, False
         self._changed()
 
     def _readable(self) -> Array:
@@ -117,7 +123,7 @@ class Parameter(Tensor, Counted):
         flags = {"_frozen": self._frozen, "_buffer": self._buffer}
         return Parameter, (self._host_view(), self._dtype), flags
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Parameter:
+    def __copy__(self) -> Parameter:
         twin = Parameter(self._host_view(), self._dtype, trainable=not self._frozen)
         twin._buffer = self._buffer
         return twin
@@ -127,6 +133,27 @@ class Parameter(Tensor, Counted):
         return f"Parameter(shape={self._shape}, dtype={self._dtype!r}{state})"
 
 
+def _stored_as(source: Tensor, dtype: str) -> Array:
+    """A copy of the values in a weight's storage type, unless one of them would overflow."""
+    values = own_copy(source._checked_values(), dtype)
+    narrows = dtype in FLOATS and (
+        source.dtype not in FLOATS or promote(source.dtype, dtype) != dtype
+    )
+    if narrows and (example := first_overflow(source._data, values)) is not None:
+        raise InputError(
+            f"expected values that {dtype} can hold, found {example:g}: "
+            "store this weight in a wider type"
+        )
+    return values
+
+
+def first_overflow(before: Array, after: Array) -> float | None:
+    """The first finite value that narrowing has turned into an infinity, if there is one."""
+    infinite = np.isinf(to_host(after))
+    lost = to_host(before)[infinite] if infinite.any() else ()
+    return next((float(value.real) for value in lost if np.isfinite(value)), None)
+
+
 def as_parameter(value: object, storage: str) -> Parameter:
     """A parameter as it is, or a new one from an array, with floats stored as `storage`."""
     if isinstance(value, Parameter):
@@ -134,4 +161,15 @@ def as_parameter(value: object, storage: str) -> Parameter:
     if isinstance(value, bool | str | dict | np.bool_):
         raise SettingError(f"expected a Parameter or an array, found {value!r:.60}")
     tensor = as_tensor(value)  # type: ignore[arg-type]
+    refuse_lookalike(tensor)
     return Parameter(tensor, None if tensor.dtype in COMPLEXES else storage)
+
+
+def refuse_lookalike(value: object) -> None:
+    """Refuse a layer's field that is computed from weights, as it would not follow them."""
+    if isinstance(value, Tensor) and value._lineage is not None:
+        raise SettingError(
+            "this value is computed from a weight, but would not stay tied to it. To tie them, "
+            "pass the weight itself, or use it in a Graph or a forward, as in x @ other.weight. "
+            "For starting values only, call .numpy()"
+        )

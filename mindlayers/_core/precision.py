@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -13,11 +12,12 @@ import numpy as np
 
 from mindlayers._backends import to_host
 from mindlayers._core import scope
-from mindlayers._core.parameter import Parameter
+from mindlayers._core.parameter import Parameter, first_overflow
 from mindlayers._core.tensor import own_copy
 from mindlayers._core.walk import layers_in, parameters_in, walk
-from mindlayers._dtypes import FLOATS, Array, precision_name, promote
-from mindlayers._errors import MindLayersWarning
+from mindlayers._dtypes import FLOATS, HALVES, Array, precision_name, promote
+from mindlayers._errors import SettingError
+from mindlayers.serialization.quantization import loses_small_values
 
 _default: str | None = None
 _inheriting = ContextVar("inheriting", default=False)
@@ -46,6 +46,16 @@ def implied(layer: Any) -> str | None:
     return cached[1]
 
 
+def has_halves(layer: Any) -> bool:
+    """Whether the layer, or one inside it, computes in 16 bits."""
+    cached: tuple[int, bool] | None = layer._cache.get("halves")
+    if cached is None or cached[0] != scope.Changes.precisions:
+        now = scope.Changes.precisions
+        found = any((part.precision or implied(part)) in HALVES for part in layers_in(layer))
+        cached = layer._cache["halves"] = now, found
+    return cached[1]
+
+
 def _widest(layer: Any) -> str | None:
     parts = layer._members.values()
     floats = [p for p in parts if isinstance(p, Parameter) and p._dtype in FLOATS]
@@ -59,10 +69,11 @@ def _widest(layer: Any) -> str | None:
 
 
 def widen_weights(layer: Any) -> None:
-    """Widen the weights that compute in a new layer's precision."""
+    """Widen the weights that compute in a new layer's precision, and check that they fit it."""
     if layer.precision is not None:
-        for _, part in walk(layer, enter=lambda inner: inner.precision is None):
+        for name, part in walk(layer, enter=lambda inner: inner.precision is None):
             if isinstance(part, Parameter) and part._dtype in FLOATS:
+                _refuse_overflow(name, part, layer.precision)
                 wide = promote(part._dtype, layer.precision)
                 if wide != part._dtype:
                     part._replace(own_copy(part._data, wide), wide)
@@ -70,54 +81,83 @@ def widen_weights(layer: Any) -> None:
 
 @dataclass(frozen=True)
 class PrecisionReport:
-    """What narrowing lost, as counts by parameter name. It is false when nothing was lost."""
+    """What narrowing met, by parameter name. It is false if no value overflowed or vanished."""
 
-    overflowed: dict[str, int]  # finite values that became infinite
-    vanished: dict[str, int]  # non-zero values that became zero
+    overflowed: dict[str, int]  # how many values would have become infinite
+    vanished: dict[str, int]  # how many values became zero
+    kept: list[str]  # the weights that keep their type, as their values do not fit the new one
 
     def __bool__(self) -> bool:
         return bool(self.overflowed or self.vanished)
 
     def __str__(self) -> str:
-        kinds = ("overflowed to infinity", self.overflowed), ("vanished to zero", self.vanished)
-        losses = [_counted(counts, verb) for verb, counts in kinds if counts]
-        return "; ".join(losses) or "no value overflowed or vanished"
-
-
-def _counted(counts: dict[str, int], verb: str) -> str:
-    total = sum(counts.values())
-    names = [f"{count} in {name!r}" for name, count in list(counts.items())[:5]]
-    more = ", ..." if len(counts) > len(names) else ""
-    return f"{total} value{'s' * (total != 1)} {verb} ({', '.join(names)}{more})"
+        names = ", ".join(map(repr, self.kept[:5])) + (", ..." if len(self.kept) > 5 else "")
+        kept = f"; these weights do not fit, and keep their type: {names}" if self.kept else ""
+        return f"{sum(self.vanished.values()):,} value(s) became zero{kept}"
 
 
 def set_precision(layer: Any, compute: str | None, storage: str | None) -> PrecisionReport:
     compute = None if compute is None else precision_name(compute)
     storage = None if storage is None else precision_name(storage)
-    report = PrecisionReport({}, {})
+    report = PrecisionReport({}, {}, [])
+    weights = {name: p for name, p in parameters_in(layer).items() if p._dtype in FLOATS}
     changed: list[tuple[Parameter, Array, str]] = []
-    for name, parameter in parameters_in(layer).items():
+    for name, parameter in weights.items():
         old = parameter._dtype
+        if compute is not None:
+            _refuse_overflow(name, parameter, compute)
         dtype = storage or promote(old, compute or old)
-        if old in FLOATS and dtype != old:
-            new = own_copy(parameter._data, dtype)
+        if parameter._buffer and dtype in HALVES:
+            dtype = promote(old, dtype)
+        if dtype == old:
+            continue
+        new = own_copy(parameter._data, dtype)
+        if promote(old, dtype) == dtype or _fits(report, name, parameter._data, new):
             changed.append((parameter, new, dtype))
-            if promote(old, dtype) != dtype:
-                _count_losses(report, name, to_host(parameter._data), to_host(new))
-    # Warn first: where warnings are errors, the model is then left as it was.
-    if report:
-        warnings.warn(f"stored as {storage}, {report}", MindLayersWarning, stacklevel=3)
-    for parameter, new, dtype in changed:
-        parameter._replace(new, dtype)
-    for part in layers_in(layer):
-        part.__dict__["precision"] = compute
-    scope.Changes.precisions += 1
-    scope.Changes.values += 1
+
+    layers = layers_in(layer)
+    # A converted graph casts to the type that its original had, which must not outlive widening.
+    earlier = {p._dtype for p in weights.values()} | {part.precision for part in layers}
+    wanted = compute or storage
+    scope.run_deferred_ops()
+    _note_change()
+    try:
+        for parameter, new, dtype in changed:
+            parameter._replace(new, dtype)
+        for part in layers:
+            part.__dict__["precision"] = compute
+            if wanted is not None:
+                part._widen_casts({"float32", *earlier}, wanted)
+    finally:
+        _note_change()
     return report
 
 
-def _count_losses(report: PrecisionReport, name: str, old: Array, new: Array) -> None:
-    if overflowed := int(np.count_nonzero(np.isinf(new) & np.isfinite(old))):
+def _fits(report: PrecisionReport, name: str, old: Array, new: Array) -> bool:
+    """Whether a weight can be stored in a narrower type. The losses go into the report."""
+    before, after = to_host(old), to_host(new)
+    if overflowed := int(np.count_nonzero(np.isinf(after) & np.isfinite(before))):
         report.overflowed[name] = overflowed
-    if vanished := int(np.count_nonzero((new == 0) & (old != 0))):
+    if overflowed or loses_small_values(before, after):
+        report.kept.append(name)
+        return False
+    if vanished := int(np.count_nonzero((after == 0) & (before != 0))):
         report.vanished[name] = vanished
+    return True
+
+
+def _note_change() -> None:
+    scope.Changes.precisions += 1
+    scope.Changes.values += 1
+
+
+def _refuse_overflow(name: str, weight: Parameter, dtype: str) -> None:
+    """Refuse a precision that cannot hold a weight. A buffer is never narrowed to 16 bits."""
+    if promote(weight._dtype, dtype) == dtype or (weight._buffer and dtype in HALVES):
+        return
+    if (value := first_overflow(weight._data, own_copy(weight._data, dtype))) is not None:
+        remedy = "bfloat16 or float32" if dtype == "float16" else "a wider precision"
+        raise SettingError(
+            f"{name!r} would overflow: expected values that {dtype} can hold, found {value:g}; "
+            f"use {remedy}"
+        )

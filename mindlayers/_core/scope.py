@@ -2,16 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import weakref
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from mindlayers.compat.blocks import Setting
 
 if TYPE_CHECKING:
     from mindlayers._core.symbolic import Tracer
     from mindlayers._core.tape import Tape
 
-T = TypeVar("T")
+
+@dataclass(slots=True)
+class Narrowing:
+    """How one outermost call of a layer treats 16-bit precisions; see `narrowing.py`."""
+
+    off: bool = False  # this call repeats one that overflowed, so it computes in float32
+    spared: bool = False  # some value has stayed float32, although its layer has 16 bits
 
 
 class Running(NamedTuple):
@@ -20,20 +28,26 @@ class Running(NamedTuple):
     chosen: str | None  # set on it or on a layer around it; its children inherit this
     compute: str | None  # the chosen one, or else that of its weights
     layers: tuple[Any, ...]  # outermost first
+    narrowing: Narrowing
+    custom: tuple[Any, ...] = ()  # an `ownership.CustomCall` for each with a user's `forward`
 
 
 tape: ContextVar[Tape | None] = ContextVar("tape", default=None)
 tracer: ContextVar[Tracer | None] = ContextVar("tracer", default=None)
 running: ContextVar[Running | None] = ContextVar("running", default=None)
+# Set while `predict` runs a user's `forward`, whose ops it collects before it computes any.
+deferral: ContextVar[Any] = ContextVar("deferral", default=None)
+
+# The tapes of all threads that have recorded something and not yet given their gradients.
+open_tapes: dict[int, weakref.ref[Tape]] = {}
+
+using = Setting
 
 
-@contextmanager
-def using(variable: ContextVar[T], value: T) -> Iterator[None]:
-    token = variable.set(value)
-    try:
-        yield
-    finally:
-        variable.reset(token)
+def run_deferred_ops() -> None:
+    """Compute the ops that `predict` has collected, because something they read may change."""
+    if (collected := deferral.get()) is not None:
+        collected.catch_up()
 
 
 def is_training() -> bool:

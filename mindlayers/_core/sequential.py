@@ -69,7 +69,7 @@ class Sequential(Layer, type="Sequential"):
 
     def __getitem__(self, key: int | str | slice) -> Any:
         """As for any layer; a slice gives a chain that shares these children."""
-        if not isinstance(key, slice):
+        if not isinstance(key, slice) or type(self).forward is not Sequential.forward:
             return super().__getitem__(key)
         self._check_alive()
         keyed = isinstance(self.layers, dict)

@@ -5,11 +5,12 @@ from contextlib import suppress
 from typing import Any
 
 from mindlayers._core import precision
+from mindlayers._core.attributes import attributes_restored
 from mindlayers._core.graph import Graph
 from mindlayers._core.layer import Layer
 from mindlayers._core.structure import leaves
 from mindlayers._core.tensor import Tensor
-from mindlayers._core.tracing import trace
+from mindlayers._core.tracing import trace_once
 from mindlayers._core.walk import walk
 from mindlayers._dtypes import stored_size
 from mindlayers._errors import TraceError, printable
@@ -88,8 +89,8 @@ def _output_shapes(
     if not inputs and not named and isinstance(model, Graph):
         inputs = model.inputs
     if inputs or named:
-        with suppress(TraceError):  # the shapes found so far still stand
-            trace(model, inputs, named, observer=observe)
+        with suppress(TraceError), attributes_restored(model):  # the shapes so far still stand
+            trace_once(model, inputs, named, observer=observe)
     return shapes
 
 

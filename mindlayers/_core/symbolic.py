@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral
@@ -11,13 +11,14 @@ from typing import Any
 
 from mindlayers._core.dims import Dim, Shape
 from mindlayers._core.parameter import Parameter
-from mindlayers._core.refcount import caller_level
 from mindlayers._core.structure import leaves, map_leaves
 from mindlayers._core.tensor import Tensor
 from mindlayers._dtypes import dtype_name
-from mindlayers._errors import MindLayersWarning, SettingError
+from mindlayers._errors import SettingError
 
 _serials = itertools.count()
+
+LARGE_CONSTANT = 1024  # elements
 
 
 @dataclass(frozen=True)
@@ -70,24 +71,25 @@ class Tracer:
     layers: tuple[Any, ...] = ()
     updates: list[Node] = field(default_factory=list)  # calls that matter although none uses them
     observer: Callable[[tuple[Any, ...], Any], None] | None = None  # told of each layer's outputs
+    # Whether to record ops on large constants too, so that a model's plans share the results.
+    for_plan: bool = False
 
 
 def is_symbolic(value: object) -> bool:
     if isinstance(value, Tensor):
-        return value._data is None and not isinstance(value, Parameter)
+        return not value._is_deferred and value._data is None and not isinstance(value, Parameter)
     return isinstance(value, Dim)
 
 
-def warn_of_lost_layers(arguments: Any) -> None:
-    """For the arguments of a call that joins a graph."""
-    if any(isinstance(leaf, Tensor) and leaf._from_layer for leaf in leaves(arguments)):
-        warnings.warn(
-            "a layer was called on real values, or many ops were on a weight alone, so the result "
-            "joins the graph as a constant and its weights will not be trained or saved: do it in "
-            "a layer's forward, or briefly, as in table.weight[:n]; for a constant, use .numpy()",
-            MindLayersWarning,
-            stacklevel=caller_level(),
-        )
+def held(value: Any, tracing: bool) -> Any:
+    """An argument for a node to keep, with a copy in place of what may change later.
+
+    A caller's array may be refilled. A value such as `weight.T` follows its weight in a graph, but
+    in a trace it must stay as it is, as it does in a plain call.
+    """
+    if not isinstance(value, Tensor) or value._data is None:
+        return value
+    return copy.copy(value) if value._borrowed or (tracing and value._origin) else value
 
 
 class Input(Tensor):
@@ -112,11 +114,8 @@ class Input(Tensor):
             raise SettingError(f"Input: expected a tuple of sizes as the shape, found {shape!r}")
         if name is not None and not isinstance(name, str):
             raise SettingError(f"Input: expected a string as the name, found {name!r}")
-        self._data = self._origin = None
-        self._from_layer = False
+        self._fill(None, dtype_name(dtype))
         self._shape = None if shape is None else tuple(map(_input_size, shape))
-        self._dtype = dtype_name(dtype)
-        self._key = -next(_serials) - 1
         self.name = name
 
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextvars import Token
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 
 import numpy as np
@@ -12,6 +13,7 @@ import numpy as np
 from mindlayers._backends import Backend, current_backend
 from mindlayers._core import scope
 from mindlayers._core.dims import Shape
+from mindlayers._core.lineage import Lineage, joined, sources_in
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.random import NoiseStream
 from mindlayers._core.refcount import Counted
@@ -19,6 +21,7 @@ from mindlayers._core.tensor import Tensor, next_key
 from mindlayers._core.walk import parameters_in
 from mindlayers._dtypes import FLOATS, IN_MEMORY, INEXACT, Array
 from mindlayers._errors import InputError, SettingError
+from mindlayers.compat.blocks import Block
 from mindlayers.compat.kernel import widen
 from mindlayers.compat.linear import sum_over
 from mindlayers.compat.rounding import convert
@@ -61,9 +64,10 @@ class Record(NamedTuple):
     # From the outputs' gradients, and which inputs need one, to the inputs' gradients.
     backward: Callable[[list[Array], list[bool]], Sequence[Array]]
     backend: Backend
+    unseen: Lineage = None  # what went into its inputs where this tape could not see it
 
 
-class Tape:
+class Tape(Block):
     """Records ops, so that `gradients` can run them backwards, once.
 
     `training=True` switches on dropout and batch statistics. Running statistics change only when
@@ -82,26 +86,35 @@ class Tape:
         self.training = bool(training)
         self._records: list[Record] = []
         self._followed: set[int] = set()
-        # By key, with their count of overwrites when first read.
-        self._weights: dict[int, tuple[Parameter, int]] = {}
+        self._watched: set[int] = set()
+        self._used_unwatched: set[int] = set()
+        self._memory_kept: set[int] = set()  # the keys of the tensors that own that memory
+        self._overwritten: str | None = None  # describes one of those that has since changed
+        self._predicted: dict[int, Layer] = {}  # the layers whose `predict` ran in the block
         self._ended_at: int | None = None  # a tensor key
         self._updates: list[Callable[[], None]] = []
         self._noise: NoiseStream | None = None
-        self._token: Token[Tape | None] | None = None
         self._used = False
 
     def __enter__(self) -> Self:
         if scope.tape.get() is not None:
             raise SettingError("a tape is already recording; tapes do not nest")
-        self._token, self._ended_at = scope.tape.set(self), None
+        scope.run_deferred_ops()
+        key = id(self)
+        scope.open_tapes[key] = weakref.ref(self, partial(scope.open_tapes.pop, key))
+        self._ended_at = None
+        scope.tape.set(self)
         return self
 
-    def __exit__(self, failure: type[BaseException] | None, *details: object) -> None:
-        assert self._token is not None
-        scope.tape.reset(self._token)
-        self._ended_at = next_key()
+    def _undo(self) -> None:
+        if scope.tape.get() is self:
+            scope.tape.set(None)
+            self._ended_at = next_key()
+
+    def _leave(self, *failure: Any) -> None:
+        super()._leave()
         updates, self._updates = self._updates, []
-        if failure is None:
+        if failure[0] is None:
             for update in updates:
                 update()
 
@@ -111,7 +124,9 @@ class Tape:
             raise InputError(f"expected a Tensor to watch, found {type(tensor).__name__}")
         if tensor.dtype not in FLOATS:
             raise InputError(f"expected a tensor of floats to watch, found {tensor.dtype}")
-        self._followed.add(tensor._key)
+        if not self._follows(tensor):
+            self._followed.add(tensor._key)
+            self._watched.add(tensor._key)
         return tensor
 
     def _follows(self, value: object) -> bool:
@@ -119,12 +134,38 @@ class Tape:
             return value.trainable
         return isinstance(value, Tensor) and value._key in self._followed
 
-    def _record(self, record: Record, operands: Sequence[Any] = ()) -> None:
-        for operand in operands:
-            if isinstance(operand, Parameter):
-                self._weights.setdefault(operand._key, (operand, operand._overwrites))
+    def _descent_of(self, tensor: Tensor) -> Lineage:
+        """The lineage that a tensor hands on, in which a watched one counts as a source."""
+        if tensor._key in self._watched:
+            return joined([tensor._descent(), weakref.ref(tensor)])
+        return tensor._descent()
+
+    def _unseen_in(self, operands: Iterable[Tensor]) -> Lineage:
+        """What went into these operands outside this tape."""
+        return joined(
+            [t._descent() for t in operands if t._key in self._watched or not self._follows(t)]
+        )
+
+    def _record(self, record: Record, kept: Iterable[Any] = ()) -> None:
+        """Add an op to the tape. `kept` has the tensors whose memory its gradient may read."""
+        self._memory_kept.update(
+            (t if t._owner is None else t._owner)._key for t in kept if isinstance(t, Tensor)
+        )
         self._records.append(record)
         self._followed.update(slot.key for slot in record.outputs if slot.dtype in INEXACT)
+
+    def _note_copy(self, source: Tensor, copy: Tensor) -> None:
+        """Let the gradient pass through `Tensor(source)`."""
+        if self._follows(source):
+            copy._lineage = self._descent_of(source)
+            slots: list[Slot | None] = [_slot(source)]
+            unseen = self._unseen_in([source])
+            self._record(Record(slots, [_slot(copy)], lambda g, _: g, current_backend(), unseen))
+
+    def _note_overwrite(self, owner: Tensor) -> None:
+        if owner._key in self._memory_kept:
+            kind = "parameter" if isinstance(owner, Parameter) else "tensor"
+            self._overwritten = f"a {kind} of shape {owner._shape}"
 
     def gradients(
         self,
@@ -146,37 +187,75 @@ class Tape:
         wanted = self._wanted(sources)
         if wanted:
             self._check_recording(scalar)
+            self._check_paths(scalar, wanted)
         self._used = True
         backend = current_backend()
         try:
             with np.errstate(all="ignore"):
                 seed = backend.xp.ones(scalar.shape, IN_MEMORY[scalar.dtype])
                 found_for = self._backward({scalar._key: seed}, {source._key for source in wanted})
-                gradients = _distinct([found_for.pop(source._key, None) for source in wanted])
-                return {
+                self._check_predictions([s for s in wanted if s._key not in found_for])
+                arrays = _distinct([found_for.pop(source._key, None) for source in wanted])
+                gradients = {
                     source: Tensor._wrap(_finish(g, _slot(source), backend), source.dtype)
-                    for source, g in zip(wanted, gradients)
+                    for source, g in zip(wanted, arrays)
                 }
         except Exception as error:
             backend.raise_if_out_of_memory(error)
             raise
         finally:
             self._records.clear()
-            self._weights.clear()
+            self._predicted.clear()
+            scope.open_tapes.pop(id(self), None)
+        lineage = self._descent_of(scalar)
+        for gradient in gradients.values():
+            gradient._lineage = lineage
+        return gradients
 
     def _check_recording(self, scalar: Tensor) -> None:
-        """Refuse what would otherwise give wrong gradients in silence."""
+        """Refuse a value that this tape did not record, or whose inputs have since changed."""
         if not self._follows(scalar):
             remedy = "compute the value inside its with block"
             if not self._records:
                 raise InputError(f"this tape recorded nothing: {remedy}")
             if self._ended_at is not None and scalar._key > self._ended_at:
                 raise InputError(f"this tape had ended when the value was computed: {remedy}")
-        for weight, overwrites in self._weights.values():
-            if weight._overwrites != overwrites:
+        if self._overwritten is not None:
+            raise InputError(
+                f"{self._overwritten} was updated after this tape used it: "
+                "take the gradients before the optimiser's step or any other change in place"
+            )
+
+    def _check_paths(self, scalar: Tensor, wanted: list[Tensor]) -> None:
+        """Refuse a source from which a path to `scalar` runs outside this tape."""
+        reaching, unseen = {scalar._key}, [self._unseen_in([scalar])]
+        for record in reversed(self._records):
+            if any(slot.key in reaching for slot in record.outputs):
+                reaching.update(slot.key for slot in record.inputs if slot is not None)
+                unseen.append(record.unseen)
+        cut = {source._key for source in sources_in(unseen)}
+        for source in wanted:
+            if source._key in cut:
                 raise InputError(
-                    f"{weight._describe()} was updated after this tape used it: "
-                    "take the gradients before the optimiser's step"
+                    f"the value depends on {_describe(source)} through a tensor that this tape did "
+                    "not record, such as an earlier result or another tape's gradient. Compute "
+                    "that tensor inside the with block, or pass it through ops.stop_gradient to "
+                    "treat it as a constant. Gradients of gradients are not supported"
+                )
+            if source._key in self._watched and source._key in self._used_unwatched:
+                raise InputError(
+                    f"{_describe(source)} was used before it was watched: "
+                    "call tape.watch at the start of the with block"
+                )
+
+    def _check_predictions(self, unreached: list[Tensor]) -> None:
+        """Refuse to give zeros for a weight that the block only used through `predict`."""
+        for layer in self._predicted.values() if unreached else ():
+            own = {parameter._key for parameter in parameters_in(layer).values()}
+            if any(source._key in own for source in unreached):
+                raise InputError(
+                    f"{layer._describe()} ran through predict(), which gives no gradients: "
+                    "call the layer itself, or leave its weights out of the sources"
                 )
 
     def _wanted(self, sources: Any) -> list[Tensor]:
@@ -209,6 +288,11 @@ def _with_layers_opened(sources: Any) -> Iterator[Any]:
         sources = [sources]
     for source in sources.values() if isinstance(sources, Mapping) else sources:
         yield from parameters_in(source).values() if hasattr(source, "_members") else [source]
+
+
+def _describe(source: Tensor) -> str:
+    kind = "weight" if isinstance(source, Parameter) else "watched tensor"
+    return f"a {kind} of shape {source._shape}"
 
 
 def _slot(tensor: Tensor) -> Slot:

@@ -6,7 +6,7 @@ import itertools
 import math
 import sys
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -15,9 +15,9 @@ from mindlayers._backends import HOST, Backend, current_backend, to_host
 from mindlayers._core import scope
 from mindlayers._core.dims import Shape
 from mindlayers._core.frames import is_table, table_as_array
+from mindlayers._core.lineage import Lineage, joined
 from mindlayers._core.operators import Operators
-from mindlayers._core.structure import leaves
-from mindlayers._dtypes import IN_MEMORY, Array, dtype_name, dtype_of
+from mindlayers._dtypes import IN_MEMORY, INEXACT, Array, dtype_name, dtype_of
 from mindlayers._errors import FormatError, InputError, TraceError, with_article
 from mindlayers.compat.rounding import convert
 from mindlayers.serialization.fields import Referenced
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from mindlayers._core.symbolic import Node
 
 _keys = itertools.count()
+_PLAIN_NUMBERS = frozenset((bool, int, float))
 
 
 def next_key() -> int:
@@ -42,39 +43,46 @@ class Tensor(Operators, Referenced):
 
     __slots__ = (
         "__weakref__",
+        "_borrowed",
         "_data",
         "_dtype",
-        "_from_layer",
         "_key",
+        "_lent",
+        "_lineage",
         "_origin",
+        "_owner",
         "_shape",
         "_version",
     )
 
+    _is_deferred: ClassVar[bool] = False  # `predict` has yet to compute its values
+    _borrowed: bool  # its memory is a caller's array, which may change without notice
     _data: Array  # None in a symbolic tensor
     _dtype: str
-    _from_layer: bool  # a layer's weights went into its values, and no origin says how
     _key: int  # what a tape knows it by; unlike id(), it is never reused
+    _lent: bool  # another tensor is a view of its memory
+    _lineage: Lineage  # the weights and watched tensors that went into its values
     _origin: tuple[Node, int] | None  # the call that made it, and which of its results it is
+    _owner: Tensor | None  # the tensor of whose memory it is a view
     _shape: Shape | None  # None if even the rank is unknown
     _version: int  # how often it has changed
 
     def __init__(self, array: TensorLike, dtype: object = None) -> None:
-        if isinstance(array, Tensor):
-            data, found = array._readable(), array._dtype
-        else:
-            data = as_array(array)
-            found = dtype_of(data)
-        name = found if dtype is None else dtype_name(dtype)
-        self._fill(own_copy(data, name), name)
+        source = as_tensor(array)
+        name = source._dtype if dtype is None else dtype_name(dtype)
+        self._fill(own_copy(source._checked_values(), name), name)
+        if name in INEXACT:
+            self._lineage = source._descent()
+            if (tape := scope.tape.get()) is not None:
+                tape._note_copy(source, self)
 
     def _fill(self, data: Array, dtype: str) -> None:
         self._data = data
-        self._shape = data.shape
+        self._shape = None if data is None else data.shape
         self._dtype = dtype
         self._key = next(_keys)
-        self._origin = None
-        self._from_layer = False
+        self._origin = self._owner = self._lineage = None
+        self._borrowed = self._lent = False
         self._version = 0
 
     @classmethod
@@ -86,9 +94,8 @@ class Tensor(Operators, Referenced):
 
     @classmethod
     def _symbolic(cls, shape: Shape | None, dtype: str) -> Self:
-        tensor = cls.__new__(cls)
-        tensor._data, tensor._shape, tensor._dtype = None, shape, dtype
-        tensor._key, tensor._origin, tensor._from_layer = next(_keys), None, False
+        tensor = cls._wrap(None, dtype)
+        tensor._shape = shape
         return tensor
 
     @property
@@ -122,23 +129,56 @@ class Tensor(Operators, Referenced):
         self._data = data = backend.adopt(self._readable())
         return data
 
+    def _checked_values(self) -> Array:
+        """The array, for code outside an op that reads the values."""
+        return self._readable()
+
+    def _descent(self) -> Lineage:
+        """The lineage that this tensor hands on to what is computed from it."""
+        return self._lineage
+
     def _changed(self) -> None:
-        """Tell cached plans."""
+        """Tell cached plans that the values change. Call it both before and after the change.
+
+        The call before holds if Ctrl-C stops the change, and the one after if another thread
+        makes a plan meanwhile.
+        """
         self._version += 1
         scope.Changes.values += 1
 
     def _overwritten(self) -> None:
-        """Whoever updates the array in place must call this."""
+        """Like `_changed`, for a change in place, which also spoils what tapes have kept."""
+        owner = self if self._owner is None else self._owner
         self._changed()
+        if owner is not self:
+            owner._changed()
+        for reference in list(scope.open_tapes.values()):
+            if (tape := reference()) is not None:
+                tape._note_overwrite(owner)
+
+    def _unshare(self) -> None:
+        """Move to memory of its own before an optimiser's update, so that no view changes too."""
+        if self._lent or self._borrowed or self._owner is not None:
+            self._changed()
+            self._data, self._owner = self._data.copy(), None
+            self._lent = self._borrowed = False
 
     def _host_view(self) -> NDArray[Any]:
-        view = to_host(self._readable()).view()
+        view = to_host(self._checked_values()).view()
         view.flags.writeable = False
         return view
 
+    def _refuse_to_lose_gradient(self, route: str) -> None:
+        tape = scope.tape.get()
+        if tape is not None and tape._follows(self):
+            raise InputError(
+                f"{route} would lose this tensor's gradient: compute with mindlayers.ops, "
+                "or call .numpy() or .item() to read it on purpose"
+            )
+
     def numpy(self) -> NDArray[Any]:
         """The values as a new NumPy array; bfloat16 comes as float32."""
-        data = self._readable()
+        data = self._checked_values()
         return data.copy() if isinstance(data, np.ndarray) else to_host(data)
 
     def item(self) -> Any:
@@ -149,12 +189,14 @@ class Tensor(Operators, Referenced):
         return values.item()
 
     def tolist(self) -> Any:
+        self._refuse_to_lose_gradient("tolist()")
         return self._host_view().tolist()
 
     def to_json(self) -> str:
         """The tensor as one strict JSON document, bit for bit."""
         from mindlayers import _persistence
 
+        self._refuse_to_lose_gradient("to_json()")
         return _persistence.to_json(self)
 
     @classmethod
@@ -169,27 +211,22 @@ class Tensor(Operators, Referenced):
         return found
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
-        tape = scope.tape.get()
-        if tape is not None and scope.running.get() is not None and tape._follows(self):
-            raise InputError(
-                "a NumPy function would lose this tensor's gradient: "
-                "use mindlayers.ops, or call .numpy() to read it on purpose"
-            )
-        return np.array(self._host_view(), dtype, copy=copy)
+        self._refuse_to_lose_gradient("a NumPy function")
+        if copy is False:
+            raise ValueError("a tensor may change later, so NumPy can only be given a copy")
+        return self.numpy().astype(dtype or IN_MEMORY[self._dtype], copy=False)
 
     def __dlpack__(self, **options: Any) -> Any:
-        # A consumer may write to what it gets, and PyTorch aborts on negative strides.
-        data = self._readable()
-        if options.get("copy") is not False:
-            data = data.copy()
-        elif min(data.strides, default=0) < 0:
-            raise BufferError("a reversed view cannot be shared without a copy")
-        return data.__dlpack__(**options)
+        self._refuse_to_lose_gradient("another library")
+        if options.get("copy") is False:
+            raise BufferError("a tensor may change later, so it can only be shared as a copy")
+        return self._checked_values().copy().__dlpack__(**options)
 
     def __dlpack_device__(self) -> Any:
         return self._readable().__dlpack_device__()
 
     def __float__(self) -> float:
+        self._refuse_to_lose_gradient("float()")
         return float(self.item())
 
     def __int__(self) -> int:
@@ -210,13 +247,21 @@ class Tensor(Operators, Referenced):
         return (self[row] for row in range(len(self)))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._host_view(), self._dtype)
+        self._refuse_to_lose_gradient("pickling")
+        values = self._host_view()  # first, as reading a deferred tensor changes its class
+        return type(self), (values, self._dtype)
+
+    def __copy__(self) -> Tensor:
+        return Constant(self) if type(self) is Constant else Tensor(self)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return self.__copy__()
 
     def __repr__(self) -> str:
-        name = type(self).__name__
-        if self._data is None:
+        data, name = self._data, type(self).__name__
+        if data is None:
             return f"{name}(shape={self._shape}, dtype={self._dtype!r})"
-        values = np.array2string(to_host(self._data), separator=", ", prefix=f"{name}(")
+        values = np.array2string(to_host(data), separator=", ", prefix=f"{name}(")
         return f"{name}({values}, dtype={self._dtype!r})"
 
 
@@ -279,13 +324,22 @@ def _is_from_pytorch(value: object) -> bool:
 
 
 def _tensors_inside(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, list | tuple):
-        yield from (leaf for leaf in leaves(value) if isinstance(leaf, Tensor))
+    if isinstance(value, list | tuple) and not _PLAIN_NUMBERS.issuperset(map(type, value)):
+        for item in value:
+            yield from (item,) if isinstance(item, Tensor) else _tensors_inside(item)
 
 
 def as_tensor(value: TensorLike, kind: type[Tensor] = Tensor) -> Tensor:
     """`value` as a tensor, sharing its memory where possible."""
-    return value if isinstance(value, Tensor) else kind._wrap(as_array(value))
+    if isinstance(value, Tensor):
+        return value
+    tensor = kind._wrap(as_array(value))
+    if isinstance(value, list | tuple):
+        inside = (leaf._descent() for leaf in _tensors_inside(value))
+        tensor._lineage = joined(list(inside))
+    else:
+        tensor._borrowed = True
+    return tensor
 
 
 def own_copy(data: Array, dtype: str) -> Array:

@@ -6,16 +6,16 @@ import logging
 import os
 import threading
 import weakref
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from mindlayers._backends import HOST, Backend
-from mindlayers._core import scope
+from mindlayers._core import precision, scope
+from mindlayers._core.attributes import has_custom_code
 from mindlayers._core.layer import Layer
 from mindlayers._core.program import Trace
 from mindlayers._core.structure import leaves
 from mindlayers._core.tensor import Tensor
-from mindlayers._core.tracing import trace
 from mindlayers._core.walk import layers_in
 from mindlayers._inference.batching import split_axes, with_batch
 from mindlayers._inference.plan import Plan
@@ -23,6 +23,7 @@ from mindlayers._inference.schedule import InParts, Whole, count_parts
 from mindlayers.compat.threads import split_evenly
 
 Schedule = Whole | InParts
+TraceFor = Callable[[Any], Trace]  # traces the model for some arguments
 
 _MOST_PLANS = 32
 
@@ -33,10 +34,14 @@ class Plans:
     def __init__(self, model: Layer, backend: Backend) -> None:
         self.backend = backend
         self.checked_at = scope.Changes.values
-        self.states: weakref.WeakKeyDictionary[Layer, Hashable] = weakref.WeakKeyDictionary()
+        self.has_custom_code, self.has_halves = has_custom_code(model), precision.has_halves(model)
+        layers = layers_in(model)
+        self.precisions = [(weakref.ref(layer), layer.precision) for layer in layers]
+        self.partly_on_host = backend is not HOST and any(layer._host_only for layer in layers)
         self.versions: dict[int, tuple[weakref.ref[Tensor], int]] = {}  # by key
-        self._watch_tensors(model.parameters())
-        self._watch(layers_in(model))
+        self._watch(model.parameters())
+        # Tracing works out at once whatever follows from a small constant alone.
+        self._watch([getattr(layer, name) for layer in layers for name in layer._fields])
         self.by_signature: dict[Hashable, Schedule | None] = {}
         self.shared: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
         self._locks: dict[int, threading.RLock] = {}
@@ -46,14 +51,7 @@ class Plans:
         """One for each process: a forked child lacks the thread that may hold its parent's."""
         return self._locks.setdefault(os.getpid(), threading.RLock())
 
-    def _watch(self, layers: Iterable[Layer]) -> None:
-        for layer in layers:
-            if layer not in self.states:
-                self.states[layer] = _state(layer)
-                # Tracing works out at once whatever follows from a plain tensor alone.
-                self._watch_tensors([getattr(layer, name) for name in layer._fields])
-
-    def _watch_tensors(self, values: Any) -> None:
+    def _watch(self, values: Any) -> None:
         for leaf in leaves(values):
             if isinstance(leaf, Tensor) and leaf._data is not None:
                 self.versions.setdefault(leaf._key, (weakref.ref(leaf), leaf._version))
@@ -64,32 +62,36 @@ class Plans:
             for reference, version in self.versions.values():
                 if (tensor := reference()) is not None and tensor._version != version:
                     return False
-            if any(_state(layer) != state for layer, state in self.states.items()):
-                return False
+            for layer_reference, chosen in self.precisions:
+                if (layer := layer_reference()) is not None and layer.precision != chosen:
+                    return False
         self.checked_at = now
         return True
 
     def add(
-        self, signature: Hashable, model: Layer, arguments: Any, threads: int
+        self, signature: Hashable, trace_for: TraceFor, arguments: Any, threads: int
     ) -> Schedule | None:
-        """Make the schedule for these arguments; None if the model has to run op by op."""
-        with self.lock, scope.using(scope.running, None):
+        """Find or make the schedule for these arguments; None if they have to run op by op."""
+        with self.lock:
             if signature not in self.by_signature:
                 try:
-                    schedule: Schedule | None = self._schedule(model, arguments, threads)
+                    schedule: Schedule | None = self._schedule(trace_for, arguments, threads)
                 except Exception as error:  # if the fault is real, the plain route raises it
                     self.backend.raise_if_out_of_memory(error)
                     logging.getLogger("mindlayers").debug("predict runs without a plan: %s", error)
                     schedule = None
                 if len(self.by_signature) >= _MOST_PLANS:
                     del self.by_signature[next(iter(self.by_signature))]
+                    self.versions = {k: v for k, v in self.versions.items() if v[0]() is not None}
                 self.by_signature[signature] = schedule
             return self.by_signature[signature]
 
-    def _schedule(self, model: Layer, arguments: Any, threads: int) -> Schedule | None:
-        if self.backend is not HOST and any(layer._host_only for layer in layers_in(model)):
+    def _schedule(self, trace_for: TraceFor, arguments: Any, threads: int) -> Schedule | None:
+        if self.partly_on_host:
             return None
-        whole = self._trace(model, arguments)
+        whole = trace_for(arguments)
+        # A user's forward may use weights that the model does not own.
+        self._watch(([(node.args, node.kwargs) for node in whole.nodes], whole.program.outputs))
         shapes = [declared.shape or () for declared in whole.program.inputs]
         batch = shapes[0][0] if shapes and shapes[0] else 1
         parts = count_parts(whole, batch, self.backend, threads)
@@ -98,7 +100,7 @@ class Plans:
 
         def trace_at(rows: Any) -> Trace:
             if rows not in traces:
-                traces[rows] = self._trace(model, with_batch(arguments, rows))
+                traces[rows] = trace_for(with_batch(arguments, rows))
             return traces[rows]
 
         axes = split_axes(trace_at, batch, *sizes) if parts > 1 else None
@@ -108,14 +110,3 @@ class Plans:
         outputs = [whole.specs[value.index] for value in leaves(whole.program.outputs)]
         batched = [shape[:1] == (batch,) for shape in shapes]
         return InParts(plans, batch, parts, batched, list(zip(outputs, axes)), self.backend is HOST)
-
-    def _trace(self, model: Layer, arguments: Any) -> Trace:
-        traced = trace(model, *arguments)
-        # A forward may use layers and weights that it does not own.
-        self._watch({layer for node in traced.nodes for layer in node.layers})
-        self._watch_tensors(([(n.args, n.kwargs) for n in traced.nodes], traced.program.outputs))
-        return traced
-
-
-def _state(layer: Layer) -> Hashable:
-    return layer.precision, layer._revision

@@ -10,9 +10,10 @@ from mindlayers._core.graph import Graph
 from mindlayers._core.layer import Layer
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.program import Program, Value
-from mindlayers._core.registry import is_built_in
+from mindlayers._core.registry import displacing_class, is_built_in
 from mindlayers._core.structure import named_leaves
 from mindlayers._core.tensor import Constant, Tensor
+from mindlayers._core.unsaved import unsaved_dependency
 from mindlayers._core.walk import walk
 from mindlayers._dtypes import Array, dtype_of
 from mindlayers._errors import FormatError, InputError, SettingError, TraceError
@@ -138,6 +139,8 @@ class Encoder:
         key = ""
         try:
             type_name, version, values, types = _declaration(layer)
+            if reason := unsaved_dependency(layer):
+                raise FormatError(reason)
             settings = {}
             for key, value in values.items():
                 self._place = prefix + ("constant" if type(value) is Program else key)
@@ -185,6 +188,12 @@ def _declaration(layer: Layer) -> tuple[str, int, dict[str, Any], dict[str, Fiel
         raise FormatError(
             "expected its class to have a type name, found none; declare it as "
             f'class {cls.__name__}({cls.__bases__[0].__name__}, type="myproject.{cls.__name__}")'
+        )
+    if (other := displacing_class(cls)) is not None:
+        raise FormatError(
+            f"its type {cls._type!r} now loads as another class, {other.__qualname__} in "
+            f"{other.__module__}, whose code differs. Give each class a type of its own. If you "
+            "have edited the class, build a new layer from it and pass in this one's weights"
         )
     return cls._type, cls._version, values, settings_type(cls).fields
 

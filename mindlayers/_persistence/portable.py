@@ -1,7 +1,7 @@
 """Custom layers stored as their traces, and the layer that stands in where the class is missing."""
 
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from mindlayers._core import precision, scope
 from mindlayers._core import program as programs
@@ -19,7 +19,7 @@ from mindlayers._core.tensor import Tensor
 from mindlayers._core.tracing import trace
 from mindlayers._core.walk import layers_in, walk
 from mindlayers._dtypes import FLOATS
-from mindlayers._errors import FormatError, InputError, MindLayersError, printable
+from mindlayers._errors import FormatError, InputError, MindLayersError, SettingError, printable
 
 
 class Call(NamedTuple):
@@ -47,8 +47,19 @@ class PortableLayer(Layer):
     def _checked(self, field: Field, value: Any) -> Any:
         return value if field.name == "calls" else super()._checked(field, value)
 
+    def _replaced(self, changes: dict[str, Any]) -> Self:
+        if changes.keys() - {"name", "precision"}:
+            raise SettingError(
+                f"{self._describe()} runs the trace that its file holds, which would ignore the "
+                "change: define or import its class, and load the file again"
+            )
+        return super()._replaced(changes)
+
     def _find_members(self) -> dict[str, Any]:
         return dict(self.parts)
+
+    def _narrows_its_inputs(self) -> bool:
+        return False  # as the custom layer that it stands for
 
     def _describe(self) -> str:
         return printable(self.saved_type) + ("" if self.name is None else f" {self.name!r}")
@@ -166,7 +177,7 @@ class _Tracer:
         self, layer: Layer, args: Any, kwargs: Any, chosen: str | None, training: bool
     ) -> Trace:
         try:
-            with scope.using(scope.running, scope.Running(chosen, chosen, ())):
+            with scope.using(scope.running, scope.Running(chosen, chosen, (), scope.Narrowing())):
                 return trace(layer, args, kwargs, training=training, inline=False)
         except MindLayersError as error:
             raise self._refusal(layer, str(error)) from None

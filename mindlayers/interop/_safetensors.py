@@ -1,7 +1,6 @@
 """A model's weights, by dotted name, to and from a safetensors file."""
 
 import os
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -9,15 +8,15 @@ from typing import Any
 import numpy as np
 
 from mindlayers._core.layer import Layer
-from mindlayers._core.parameter import Parameter
-from mindlayers._core.precision import PrecisionReport, _count_losses
+from mindlayers._core.parameter import Parameter, first_overflow
 from mindlayers._core.structure import join
 from mindlayers._core.tensor import own_copy
 from mindlayers._dtypes import IN_MEMORY, INTEGERS, promote
-from mindlayers._errors import FormatError, MindLayersWarning, SettingError
+from mindlayers._errors import FormatError, SettingError
 from mindlayers.interop._safetensors_file import Entry, read_array, read_header, write_arrays
 from mindlayers.serialization.atomic import atomic_write
 from mindlayers.serialization.errors import naming_file
+from mindlayers.serialization.quantization import loses_small_values
 from mindlayers.serialization.sources import name_of
 
 __all__ = ["load_safetensors", "save_safetensors"]
@@ -101,7 +100,6 @@ def load_safetensors(
     under any of its names.
     """
     names = _names_by_parameter(model, path)
-    losses = PrecisionReport({}, {})
     loaded = {}
     with naming_file(name_of(path), "read"), open(path, "rb") as file:
         entries = read_header(file)
@@ -127,10 +125,15 @@ def load_safetensors(
                     f"tensor {first!r}: expected values that fit {dtype}, "
                     f"found {values.min()} to {values.max()}"
                 )
-            if promote(entries[first].dtype, dtype) != dtype:
-                _count_losses(losses, first, values, loaded[parameter])
-    if losses:
-        warnings.warn(f"in the model's storage types, {losses}", MindLayersWarning, stacklevel=2)
+            narrows = promote(entries[first].dtype, dtype) != dtype
+            if narrows and (
+                first_overflow(values, loaded[parameter]) is not None
+                or loses_small_values(values, loaded[parameter])
+            ):
+                raise FormatError(
+                    f"tensor {first!r}: its values are too large or too small for {dtype}. "
+                    "Load it into a wider model, and call set_precision afterwards"
+                )
     for parameter, values in loaded.items():
         parameter._replace(values, parameter.dtype)
     return report

@@ -14,6 +14,7 @@ from mindlayers._errors import InputError, SettingError
 from mindlayers.ops._axes import as_tuple
 from mindlayers.ops._norms import (
     Epsilon,
+    _batch_norm_training,
     _count_batch,
     _moving_average,
     values_per_channel,
@@ -79,7 +80,7 @@ class _RunningNorm(Layer):
         return ops.batch_norm(x, mean, variance, self.weight, self.bias, eps=self.eps)
 
     def _by_own_statistics(self, x: Tensor) -> Tensor:
-        y, mean, variance = ops.batch_norm_training(x, self.weight, self.bias, eps=self.eps)
+        y, mean, variance = _batch_norm_training.several(x, self.weight, self.bias, eps=self.eps)
         if self.track_running_stats:
             self._track(mean, variance, values_per_channel(x.shape))
         return y

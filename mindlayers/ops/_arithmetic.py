@@ -99,7 +99,7 @@ add = binary("add", "`a + b`.", _add)
 subtract = binary("subtract", "`a - b`.", _subtract, result=numbers_only)
 multiply = binary("multiply", "`a * b`.", _multiply)
 divide = binary("divide", "`a / b`. Integers give floats.", _divide, domain="inexact")
-power = binary("power", "`a ** b`.", _power, result=numbers_only)
+power = binary("power", "`a ** b`.", _power, result=numbers_only, grows=True)
 floor_divide = binary("floor_divide", "`a // b`.", domain="real", result=numbers_only)
 remainder = binary(
     "remainder", "`a % b`, with the sign of `b`.", _remainder, domain="real", result=numbers_only

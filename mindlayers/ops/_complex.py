@@ -66,8 +66,8 @@ _transform = op(
 
 
 def _spectrum(k: Context, x: Array, n: int | None, axis: int, inverse: bool) -> Any:
-    # A list, where None would give a gradient of zero, makes a tape refuse.
-    return fourier(k, x, n or x.shape[axis], axis, inverse), [None]
+    # A tape refuses complex gradients, so it never calls this rule. None would give it zeros.
+    return fourier(k, x, n or x.shape[axis], axis, inverse), [lambda g: g]
 
 
 @_transform

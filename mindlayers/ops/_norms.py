@@ -13,6 +13,9 @@ from mindlayers._dtypes import HALVES, Array
 from mindlayers._errors import InputError
 from mindlayers.compat import channel_norms, norms
 from mindlayers.compat.kernel import Context, widen
+from mindlayers.ops import _reductions as reductions
+from mindlayers.ops._statistics import var
+from mindlayers.ops._transforms import astype
 from mindlayers.serialization.fields import Count, Min, Probability, Size
 
 __all__ = [
@@ -121,12 +124,11 @@ def batch_norm_training(
     *,
     eps: float = 1e-5,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """`batch_norm` by the batch's own statistics: the result, the mean and the biased variance.
-
-    The last two are for keeping running statistics, and pass no gradient.
-    """
-    y, mean, variance = _batch_norm_training.several(x, weight, bias, eps=eps)
-    return y, mean, variance
+    """`batch_norm` by the batch's own statistics: the result, the mean and the biased variance."""
+    y, mean, _ = _batch_norm_training.several(x, weight, bias, eps=eps)
+    # The op's own statistics are for running averages, and pass no gradient.
+    wide, axes = astype(x, mean.dtype), (0, *range(2, y.ndim))
+    return y, reductions.mean(wide, axes), var(wide, axes)
 
 
 @op(shape=lambda running, *_, **__: running, role="update", exact=(0, 2))

@@ -145,8 +145,10 @@ def _logsumexp(k: Context, x: Array, axes: tuple[int, ...]) -> Any:
 
 _CHOICE: dict[str, Any] = {"shape": _extreme_shape, "domain": "real"}
 
-sum = _reduction("sum", "The sum. Integers are added in 64 bits.", _sum, result=total_type)
-prod = _reduction("prod", "The product.", _prod, result=total_type)
+sum = _reduction(
+    "sum", "The sum. Integers are added in 64 bits.", _sum, result=total_type, grows=True
+)
+prod = _reduction("prod", "The product.", _prod, result=total_type, grows=True)
 mean = _reduction("mean", "The average.", _mean, domain="inexact")
 max = _reduction("max", "The largest value. Ties share the gradient.", _extreme("max"), **_CHOICE)
 min = _reduction("min", "The smallest value. Ties share the gradient.", _extreme("min"), **_CHOICE)

@@ -21,7 +21,7 @@ def _scan_shape(x: Shape, *, axis: int) -> Shape:
     return x
 
 
-_scan = op(shape=_scan_shape, domain="any", result=total_type)
+_scan = op(shape=_scan_shape, domain="any", result=total_type, grows=True)
 
 
 def _from_the_end(k: Context, x: Array, axis: int) -> Array:

@@ -87,7 +87,7 @@ def _plain_spread(k: Context, x: Array, axes: tuple[int, ...], ddof: float, root
     return deviation, lambda g: _over(k, g, deviation) / freedom * centred
 
 
-@_statistic
+@op(shape=reduced_shape, domain="inexact", result=real_part_type, grows=True)
 def _var(k: Context, x: Array, *, axis: Axes, keepdims: bool, ddof: Correction) -> Any:
     return reduce(k, x, axis, keepdims, _spread, ddof, False)
 

@@ -70,12 +70,14 @@ abs = unary(
     result=real_part_type,
 )
 sign = unary("sign", "-1, 0 or 1.", domain="real", result=numbers_only)
-square = unary("square", "`x * x`.", by_input=lambda xp, g, x: 2 * g * x, domain="any")
+square = unary("square", "`x * x`.", by_input=lambda xp, g, x: 2 * g * x, domain="any", grows=True)
 reciprocal = unary("reciprocal", "`1 / x`.", by_output=lambda xp, g, y: -g * y * y)
 sqrt = unary("sqrt", "The square root.", by_output=lambda xp, g, y: g / (2 * y))
 
-exp = unary("exp", "`e ** x`.", by_output=lambda xp, g, y: g * y)
-expm1 = unary("expm1", "`exp(x) - 1`, accurate near 0.", by_output=lambda xp, g, y: g * (y + 1))
+exp = unary("exp", "`e ** x`.", by_output=lambda xp, g, y: g * y, grows=True)
+expm1 = unary(
+    "expm1", "`exp(x) - 1`, accurate near 0.", by_output=lambda xp, g, y: g * (y + 1), grows=True
+)
 log = unary("log", "The natural logarithm.", by_input=lambda xp, g, x: g / x)
 log1p = unary("log1p", "`log(1 + x)`, accurate near 0.", by_input=lambda xp, g, x: g / (1 + x))
 log2 = unary("log2", "The logarithm to base 2.", by_input=lambda xp, g, x: g / (x * math.log(2)))

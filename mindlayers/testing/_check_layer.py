@@ -2,7 +2,6 @@
 
 import copy
 import gc
-import warnings
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -17,7 +16,7 @@ from mindlayers._core.refcount import track_leaks
 from mindlayers._core.symbolic import Input
 from mindlayers._core.tensor import Tensor
 from mindlayers._dtypes import FLOATS, precision_name, promote
-from mindlayers._errors import InputError, MindLayersWarning
+from mindlayers._errors import InputError
 from mindlayers.testing._gradients import check_gradients
 from mindlayers.testing._probe import (
     TOLERANCES,
@@ -135,9 +134,7 @@ def _check_precision(layer: Layer, inputs: Inputs, precision: str) -> None:
     """Compare with float64 on the same rounded inputs and weights."""
     context = f"precision {precision}"
     narrow, given = copy.deepcopy(layer), inputs.astype(precision)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", MindLayersWarning)
-        narrow.set_precision(precision, storage=precision)
+    narrow.set_precision(precision, storage=precision)
     require(first_difference(narrow, Layer.from_json(narrow.to_json())), f"{context}, reloaded")
     wide = copy.deepcopy(narrow)
     wide.set_precision("float64")

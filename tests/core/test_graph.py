@@ -147,19 +147,34 @@ def test_arithmetic_on_free_sizes_agrees_with_integers():
 def test_a_layer_that_ran_on_real_values_is_not_lost_in_silence(join):
     x, table = ml.Input(("batch", 3, 4)), L.Embedding(5, 4)
     positions = table(np.arange(3))[None] * 2
-    with pytest.warns(ml.MindLayersWarning, match="will not be trained") as caught:
-        join(x, positions)
-    assert caught[0].filename == __file__
+    for lost in positions, ml.Tensor(positions), ops.stack([positions[0]]):
+        with pytest.raises(ml.SettingError, match="would not be trained"):
+            ml.Graph(x, join(x, lost))
+    with pytest.raises(ml.SettingError, match="would not be trained"):
+        ml.Graph(x, (x, positions))
+    assert ml.Graph(x, join(x, ops.stop_gradient(positions))).parameters() == []
     assert ml.Graph(x, join(x, positions.numpy())).parameters() == []
     assert ml.Graph(x, join(x, table.weight[:3][None] * 2)).parameters() == [table.weight]
 
 
-def test_a_weight_that_is_lost_in_a_long_computation_warns():
+def test_a_weight_that_is_lost_in_a_long_computation_is_refused():
     scaled = ml.Parameter(floats(2))
     for _ in range(9):
         scaled = scaled * 2
-    with pytest.warns(ml.MindLayersWarning, match="will not be trained"):
-        ml.Input((2,)) + scaled
+    x = ml.Input((2,))
+    with pytest.raises(ml.SettingError, match="would not be trained"):
+        ml.Graph(x, x + scaled)
+
+
+def test_only_a_plain_chain_can_be_sliced():
+    class Skipping(ml.Sequential):
+        def forward(self, x):
+            return x + super().forward(x)
+
+    x = ml.Input(("batch", 2))
+    for wired in ml.Graph(x, L.ReLU()(x + L.Linear(2, 2)(x))), Skipping([L.ReLU(), L.Tanh()]):
+        with pytest.raises(ml.SettingError, match="cannot be sliced"):
+            wired[:-1]
 
 
 def test_a_list_of_sizes_may_hold_a_free_one():

@@ -38,15 +38,6 @@ def test_weights_widen_to_suit_and_narrow_only_on_request():
     assert loaded.predict(np.ones(2)).dtype == np.float64
 
 
-def test_narrowing_reports_values_that_overflow_or_vanish():
-    layer = L.Linear(2, 2, weight=[[1e5, 1e-9], [1e-10, np.inf]], bias=[0, 1])
-    with pytest.warns(
-        ml.MindLayersWarning, match="1 value overflowed.*'weight'.*2 values vanished"
-    ):
-        report = layer.set_precision("float32", storage="float16")
-    assert (report.overflowed, report.vanished) == ({"weight": 1}, {"weight": 2})
-
-
 def test_the_default_precision_reaches_layers_made_later():
     before = L.Linear(2, 2)
     ml.set_default_precision("float64")
@@ -76,9 +67,3 @@ def test_numbers_and_bare_arrays_never_widen_a_tensor():
     x = ml.Tensor(floats(2), "float16")
     assert {y.dtype for y in (x * np.sqrt(2), x + np.ones(2), np.ones(2) * x, 2 / x)} == {"float16"}
     assert (x + ml.Tensor(floats(2), "bfloat16")).dtype == "float32"
-
-
-def test_assigning_values_that_overflow_the_storage_type_warns():
-    weight = ml.Parameter([0, 0], "float16")
-    with pytest.warns(ml.MindLayersWarning, match="float16, 1 of the values overflow"):
-        weight.assign([1e5, np.inf])

@@ -13,6 +13,7 @@ import mindlayers as ml
 from mindlayers import layers as L
 from mindlayers import ops
 from mindlayers._backends import HOST, current_backend
+from mindlayers._core import scope
 from mindlayers._core.compare import first_difference
 from mindlayers.testing import _check_layer, assert_round_trip, check_layer
 from tests.cases import floats
@@ -74,7 +75,7 @@ def test_an_unregistered_class():
 def test_state_outside_the_fields():
     layer = planted(lambda self, x: x * getattr(self, "_gain", 1.0))
     layer._gain = 2.0
-    with pytest.raises(AssertionError, match="output: 12 of 12 values differ"):
+    with pytest.raises(AssertionError, match="cannot be saved: its answers depend on _gain"):
         assert_round_trip(layer, X)
 
 
@@ -84,8 +85,7 @@ def test_dependence_on_the_process():
 
 
 def test_state_that_shows_only_in_training():
-    layer = planted(lambda self, x: x * getattr(self, "_gain", 1.0) if ml.is_training() else x)
-    layer._gain = 2.0
+    layer = planted(lambda self, x: x * os.getpid() if ml.is_training() else x)
     with pytest.raises(AssertionError, match=r"after a training step, 0\.weight"):
         assert_round_trip(ml.Sequential([L.Linear(3, 3), layer]), X)
 
@@ -128,12 +128,12 @@ def test_a_setting_that_changed_its_type():
         (lambda self, x: x - ops.mean(x, axis=0), "batch independence"),
         (lambda self, x: x.reshape(4, 3), "a batch of 4 works, but not one of 5"),
         (lambda self, x: x[:4], "batch independence"),
-        (lambda self, x: x if x.shape[0] == 4 else x[:, :2], "shape inference"),
+        (lambda self, x: x if isinstance(x.shape[0], int) else x[:, :2], "shape inference"),
         (lambda self, x: ops.astype(x, "float64"), "precision float32: output is float64"),
-        (lambda self, x: x * 1e5 / 1e5, "precision float16: output"),
+        (lambda self, x: x * 3e4 + 1 - x * 3e4, "precision float16: output"),
         (lambda self, x: KEPT.append(x) or x * 2, "leaks: the layer keeps its input"),
         (lambda self, x: KEPT.append(L.ReLU()) or x * 2, r"leaks: \d+ still alive"),
-        (lambda self, x: x * 2 if x._data is None else x * 3, "a call and predict differ"),
+        (lambda self, x: x * 2 if scope.deferral.get() else x * 3, "a call and predict differ"),
     ],
 )
 def test_a_faulty_forward(monkeypatch, forward, message):
@@ -187,5 +187,5 @@ def test_a_local_class_with_a_cached_property_reaches_the_new_process():
     layer = Offset()
     assert_round_trip(layer, X)
     layer.table[0] = 5
-    with pytest.raises(AssertionError, match="the saved and the loaded model differ: output"):
+    with pytest.raises(AssertionError, match="its answers depend on table"):
         assert_round_trip(layer, X[:2])

@@ -107,11 +107,11 @@ def test_loading_reaches_predict_and_training(path):
         assert model.predict(x) == 2
 
 
-def test_values_that_overflow_are_reported(path):
+def test_values_that_overflow_are_refused(path):
     safetensors.torch.save_file({"weight": torch.tensor([1e6, 1.0])}, path)
     model = L.Scale(2)
     model.set_precision("float16", "float16")
-    with pytest.warns(ml.MindLayersWarning, match="1 value overflowed"):
+    with pytest.raises(ml.FormatError, match="too large or too small for float16"):
         load_safetensors(model, path)
 
 

@@ -99,7 +99,7 @@ def test_a_frozen_batch_norm_uses_and_keeps_its_statistics():
         assert layer([[5.0], [3.0]]).tolist() == [[2], [1]]
     assert (layer.running_mean.item(), layer.running_var.item()) == (1, 4)
     with ml.Tape(training=True):
-        assert layer.unfreeze()([[5.0], [3.0]]).tolist() == [[1], [-1]]
+        assert layer.unfreeze()([[5.0], [3.0]]).numpy().tolist() == [[1], [-1]]
     assert layer.running_mean.item() == pytest.approx(1.3)
 
 

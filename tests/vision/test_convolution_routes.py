@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+from mindlayers import layers as L
 from mindlayers.compat import columns, convolution, host_convolution, routes, threads, winograd
 from mindlayers.compat.host_convolution import PreparedConvolution
 from mindlayers.compat.kernel import Context
@@ -154,6 +155,24 @@ def test_a_bad_sample_reaches_neither_another_nor_a_later_call(poison):
     assert not np.isfinite(y[1]).any()
     np.testing.assert_array_equal(y[[0, 2]], clean[[0, 2]])
     np.testing.assert_array_equal(prepared(x), clean)
+
+
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        ("Conv2d", (32, 3, 1, 1)),
+        ("Conv2d", (32, 5)),
+        ("Conv2d", (4, 3, 1, 1)),
+        ("ConvTranspose2d", (32, 3)),
+    ],
+)
+def test_a_bad_pixel_spoils_only_the_windows_that_hold_it(poison, name, arguments):
+    x = np.ones((4, 32, 32, 32), np.float32)
+    x[1, 7, 13, 13] = poison
+    layer = getattr(L, name)(32, *arguments)
+    spoilt = ~np.isfinite(layer.predict(x))
+    assert spoilt.sum() == spoilt[1].sum() == arguments[0] * arguments[1] ** 2
 
 
 def test_bias_residual_and_clamp_from_many_threads():

@@ -13,7 +13,7 @@ from mindlayers._core.sequential import Sequential
 from mindlayers._core.structure import leaves, map_leaves
 from mindlayers._core.symbolic import Input, Spec, spec_of
 from mindlayers._core.tensor import Tensor
-from mindlayers._core.tracing import trace
+from mindlayers._core.tracing import trace_once
 from mindlayers._errors import FormatError, MindLayersError, SettingError, TraceError
 from mindlayers._persistence.decoder import MissingTypesError, build
 from mindlayers._persistence.examples import stored_examples
@@ -50,7 +50,7 @@ def trace_shapes(document: Document, layers: list[str], given: Sequence[GivenSha
             if args or kwargs:
                 shapes.found[MODEL_INPUT] = _specs((args, kwargs))
                 observer = _Observer(dict(zip(layers, built["layers"])), shapes.found)
-                trace(model, args, kwargs, observer=observer)
+                trace_once(model, args, kwargs, observer=observer)
         except MindLayersError as error:
             if given and not isinstance(error, TraceError):
                 raise SettingError(f"{document.name}: --shape does not fit: {error}") from None

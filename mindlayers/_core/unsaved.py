@@ -1,0 +1,101 @@
+"""Finds what a custom layer's answers depend on, beyond what its fields hold.
+
+A private attribute may be a mere cache or a note. To tell, the layer is traced as it is and as it
+would be after loading, and the two programs are compared.
+"""
+
+import inspect
+from typing import Any
+
+from mindlayers._core import ownership, scope
+from mindlayers._core.attributes import attributes_restored, extra_attributes
+from mindlayers._core.compare import first_difference
+from mindlayers._core.declared import Declared
+from mindlayers._core.structure import map_leaves
+from mindlayers._core.symbolic import Input, Spec
+from mindlayers._core.tracing import trace_once
+from mindlayers._core.walk import layers_in, walk
+
+_MISSING = object()
+
+
+def unsaved_dependency(layer: Any) -> str | None:
+    """Say what the layer's own `forward` needs that a file would lack, or give None."""
+    if not layer._is_custom:
+        return None
+    if ownership.unowned_weights(layer):
+        return f"its forward uses a weight that none of its fields holds: {ownership.REMEDY}"
+    return unsaved_attribute(layer)
+
+
+def unsaved_attribute(layer: Any) -> str | None:
+    """Name the private attributes on which the layer's answers may depend, or give None."""
+    if not layer._is_custom or not any(map(extra_attributes, layers_in(layer))):
+        return None
+    twins: dict[int, Any] = {}
+    loaded = _as_loaded(layer, twins)
+    lost = [
+        f"{path}.{name}" if path else name
+        for path, part in walk(layer)
+        if isinstance(part, Declared)
+        for name, value in extra_attributes(part).items()
+        if not _is_restored(twins[id(part)], name, value)
+    ]
+    own = [name for name in lost if "." not in name]
+    same = _same_programs(layer, loaded) if lost else True
+    # A child that this layer merely calls answers for its own attributes.
+    if same or (same is None and not own):
+        return None
+    verb = "may depend" if same is None else "depend"
+    return (
+        f"its answers {verb} on {' and '.join(own or lost)}, which is not a field. Declare it as "
+        "one, or as ml.param(shape, trainable=False) if it changes; if it is only a cache, "
+        "delete it first"
+    )
+
+
+def _as_loaded(layer: Any, twins: dict[int, Any]) -> Any:
+    """The layer as loading would build it, around the same parameters."""
+    if not isinstance(layer, Declared):
+        return layer
+    if id(layer) not in twins:
+        values = map_leaves(lambda leaf: _as_loaded(leaf, twins), layer._values())
+        twins[id(layer)] = layer._restore(values, layer._metadata)
+    return twins[id(layer)]
+
+
+def _is_restored(twin: Any, name: str, value: Any) -> bool:
+    """Whether a class default, `validate` or a cached property gives a loaded layer this value."""
+    try:
+        with attributes_restored(twin):
+            return first_difference(value, getattr(twin, name, _MISSING)) is None
+    except Exception:  # users' own objects may fail to compare
+        return False
+
+
+def _same_programs(layer: Any, loaded: Any) -> bool | None:
+    """Whether both do the same in both modes; None if `layer` cannot be traced."""
+    arguments = layer._cache.get(ownership.LAST_CALL) or _any_arguments(layer)
+
+    def programs(one: Any) -> list[Any] | None:
+        args, kwargs = map_leaves(lambda s: s.placeholder() if type(s) is Spec else s, arguments)
+        try:
+            with scope.using(scope.running, None):
+                return [_program(one, args, kwargs, training) for training in (False, True)]
+        except Exception:  # users' code may raise anything for placeholders
+            return None
+
+    expected = programs(layer)
+    return None if expected is None else first_difference(expected, programs(loaded)) is None
+
+
+def _program(layer: Any, args: Any, kwargs: Any, training: bool) -> Any:
+    with attributes_restored(layer):
+        return trace_once(layer, args, kwargs, training=training).program
+
+
+def _any_arguments(layer: Any) -> Any:
+    """An input of any shape for each argument that `forward` requires."""
+    parameters = inspect.signature(layer.forward).parameters.values()
+    required = [p for p in parameters if p.default is p.empty and p.kind is not p.VAR_KEYWORD]
+    return tuple(Input(None) for _ in required), {}
