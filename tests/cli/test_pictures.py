@@ -66,15 +66,17 @@ def test_other_colour_spaces_give_the_same_colour(mode, name):
 
 
 def test_inks_take_their_colours_from_the_pictures_profile():
-    # An ICC profile in which ink is black, and paper has a lightness of 50%: 119 in sRGB.
+    # An ICC profile in which the paper is white and every ink, cyan included, is black.
     ramp, white = bytes(range(256)), struct.pack(">3i", 63190, 65536, 54061)
     table = b"mft1" + bytes([0, 0, 0, 0, 4, 3, 2, 0]) + (np.eye(3) * 65536).astype(">i4").tobytes()
-    table += ramp * 4 + bytes([128] * 3 + [0, 128, 128] * 15) + ramp * 3
+    table += ramp * 4 + bytes([255, 128, 128] + [0, 128, 128] * 15) + ramp * 3
     header = struct.pack(">I4xI", 144 + len(table), 0x02100000) + b"prtrCMYKLab " + bytes(12)
     header = ((header + b"acsp").ljust(68, b"\0") + white).ljust(128, b"\0")
     profile = header + struct.pack(">I4sII", 1, b"A2B0", 144, len(table)) + table
-    Image.new("CMYK", (8, 8)).save("a.jpg", icc_profile=profile)
-    np.testing.assert_allclose(pixels_of("a.jpg"), 119 / 255, atol=0.01)
+    Image.frombytes("CMYK", (2, 1), bytes([0, 0, 0, 0, 255, 0, 0, 0])).save(
+        "a.tif", icc_profile=profile
+    )
+    np.testing.assert_allclose(pixels_of("a.tif"), [[[1, 0]]] * 3, atol=0.03)
 
 
 def test_inks_with_a_broken_profile_are_refused():
