@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import copy
-import io
 import os
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from mindlayers._core import precision, walk
 from mindlayers._errors import FormatError, InputError, SettingError
 from mindlayers.serialization.fields import Size
 from mindlayers.training import _remaining
 from mindlayers.training._callback import Callback
+from mindlayers.training._checkpoints import nowhere
 from mindlayers.training._configured import checked_argument
 from mindlayers.training._descent import Descent
 from mindlayers.training._evaluation import find_undefined
@@ -22,7 +21,7 @@ from mindlayers.training._order import Layout
 from mindlayers.training._preflight import check_data, check_single_row, rows_not_finite
 from mindlayers.training._resuming import Stage, digest_of, settings_of
 from mindlayers.training._samples import Samples, labelled
-from mindlayers.training._scaling import LossScale
+from mindlayers.training._scaling import LossScale, computes_in_float16
 from mindlayers.training._tables import Tables
 
 if TYPE_CHECKING:
@@ -174,14 +173,6 @@ def _check_groups(trainer: Trainer) -> None:
             )
 
 
-class _Discard(io.RawIOBase):
-    def writable(self) -> bool:
-        return True
-
-    def write(self, data: Any) -> int:
-        return memoryview(data).nbytes
-
-
 def check_checkpoint(fit: Fit) -> None:
     """Find out now, and not after hours, whether the run can be saved."""
     if fit.checkpoint is None:
@@ -193,15 +184,13 @@ def check_checkpoint(fit: Fit) -> None:
             raise FormatError(f"checkpoint: expected a file in a writable folder, found {path!r}")
         if not fit.overwrite:
             fit.trainer._check_may_replace(path, "pass resume=True to continue it")
-        fit.trainer._write(io.BufferedWriter(_Discard()))
+        fit.trainer._write(nowhere())
 
 
 def scale_float16(trainer: Trainer) -> None:
     optimizer = trainer.optimizer
-    if isinstance(optimizer, Descent) and optimizer.loss_scale is None:
-        layers = walk.layers_in(trainer.model)
-        if any((layer.precision or precision.implied(layer)) == "float16" for layer in layers):
-            optimizer.loss_scale = LossScale()
+    if isinstance(optimizer, Descent) and computes_in_float16(trainer.model):
+        optimizer.loss_scale = optimizer.loss_scale or LossScale()
 
 
 def fingerprint(fit: Fit) -> dict[str, object]:

@@ -1,5 +1,6 @@
 """Checkpoints: a model's own file, with the run in a section that `mindlayers.load` passes over."""
 
+import io
 import os
 from collections.abc import Callable
 from functools import partial
@@ -22,6 +23,19 @@ Seed: TypeAlias = Annotated[int, Min(0), Max(2**64 - 1)]
 SECTION = "training"
 _VERSION = 2
 _RANDOM = {"seed": Seed, "weights_drawn": Seed, "step": Seed}
+
+
+class _Discard(io.RawIOBase):
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        return memoryview(data).nbytes
+
+
+def nowhere() -> IO[bytes]:
+    """A file that keeps nothing, for finding out whether a run can be saved."""
+    return io.BufferedWriter(_Discard())
 
 
 def write_run(

@@ -12,12 +12,15 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from mindlayers._backends import current_backend
+from mindlayers._core.attributes import has_custom_code
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.random import NoiseStream
+from mindlayers._core.registry import is_built_in
 from mindlayers._dtypes import Array
 from mindlayers._errors import InputError
 from mindlayers.compat.threads import limited_blas
 from mindlayers.training._callback import Callback
+from mindlayers.training._checkpoints import nowhere
 from mindlayers.training._divergence import diverged, find_cause, weights_not_finite
 from mindlayers.training._evaluation import own_tally, scores_of, undefined_score
 from mindlayers.training._monitoring import Followed, followed
@@ -145,8 +148,9 @@ class Fit:
         self.progress.advance(lambda: self.scorer.means(trainer._totals))
         if trainer._step == self._first_step + 1:
             trainer._just_loaded = False
-            if self.checkpoint is not None:
-                trainer.optimizer._record()  # refuses state that the step made and no file holds
+            is_custom = has_custom_code(trainer.model) or not is_built_in(type(trainer.optimizer))
+            if self.checkpoint is not None and is_custom:
+                trainer._write(nowhere())  # refuses state that the step made and no file holds
         for callback in self.callbacks:
             callback.on_step(trainer)
         ended = self._epoch_is_full()

@@ -143,7 +143,8 @@ class Optimizer(Configured):
         self._steps = self._updates = 0
         self._slots = SlotTable()
         self._lineage = Lineage()  # for `training.save`
-        self._first_step: tuple[str, Array] | str | None = None  # see `_origin`
+        # A digest of the first step's settings, weights and gradients, which tells runs apart.
+        self._origin: str | None = None
         self._checked_groups: list[frozenset[int]] = []
         self._supervising = False  # whether a subclass's own `step` is running
 
@@ -243,9 +244,10 @@ class Optimizer(Configured):
         if not self._steps:
             backend = current_backend()
             tensors = (as_tensor(values) for pair in gradients.items() for values in pair)
-            with np.errstate(all="ignore"):
+            with np.errstate(all="ignore"), backend.explaining_out_of_memory():
                 sums = [tensor._on(backend).sum(dtype="float64").reshape(1) for tensor in tensors]
-            self._first_step = repr(self), backend.xp.concatenate([backend.xp.zeros(1), *sums])
+                found = to_host(backend.xp.concatenate(sums)).tobytes() if sums else b""
+            self._origin = Hasher(repr(self).encode() + found).hexdigest()
 
     def _check_groups_are_stepped(self, stepped: set[int]) -> None:
         """Refuse a group that gets no gradient, while weights outside every group do."""
@@ -261,17 +263,6 @@ class Optimizer(Configured):
                     "step, so its settings would have no effect. Build the groups from the model "
                     "that is trained. To step parts in turn, give every part a group"
                 )
-
-    @property
-    def _origin(self) -> str | None:
-        """A digest of the first step's settings, weights and gradients, which tells runs apart.
-
-        It is worked out only when asked for, so that a GPU's first step reads nothing back.
-        """
-        if isinstance(self._first_step, tuple):
-            settings, sums = self._first_step
-            self._first_step = Hasher(settings.encode() + to_host(sums).tobytes()).hexdigest()
-        return self._first_step
 
     def _rewind(self, steps: int, updates: int) -> None:
         """Forget steps that a halted device did not take."""
@@ -305,8 +296,7 @@ class Optimizer(Configured):
 
     def _set_state(self, state: Record) -> None:
         self._slots.restore(state.pop("tensors"))
-        self._first_step = origin = state.pop("origin")
-        self._lineage.loaded = Mark(origin, state["steps"], None)
+        self._lineage.loaded = Mark(state["origin"], state["steps"], None)
         if state["steps"]:
             self._checked_groups = [group._keys for group in self.groups]
         super()._set_state(state)

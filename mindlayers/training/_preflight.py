@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
 
 from mindlayers._core import scope
+from mindlayers._core.attributes import attributes_restored
 from mindlayers._core.layer import Layer
 from mindlayers._core.random import NoiseStream
 from mindlayers._core.structure import leaves, map_leaves
@@ -24,10 +25,12 @@ _SCANNED_AT_ONCE = 1 << 20  # values
 
 @contextmanager
 def rehearsal(layers: list[Layer], noise: NoiseStream) -> Iterator[Tape]:
-    """Training mode, after which the layers' parameters and the random state are as before."""
+    """Training mode, after which the layers and the random state are as before."""
     held = [(p, p._data, p.dtype, p._version) for layer in layers for p in layer.parameters()]
     try:
-        with Tape(training=True) as tape:
+        with ExitStack() as stack, Tape(training=True) as tape:
+            for layer in layers:
+                stack.enter_context(attributes_restored(layer))
             tape._noise = noise
             yield tape
             tape._updates.clear()

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mindlayers._core.layer import Layer
-from mindlayers._core.op import Op
+from mindlayers._core.op import OPS, Op
 from mindlayers._core.program import Step, Trace, Value
 from mindlayers._core.structure import leaves
 from mindlayers._core.tensor import Tensor
@@ -108,12 +108,30 @@ def _sources(steps: dict[Value, Step], value: Any) -> set[Any]:
             op, args, *_ = steps[value]
             assert isinstance(op, Op)
             if op.name not in _KEEPING and (op.style != "movement" or "full" in op.name):
-                sources.add(op.name)
+                sources.add("sigmoid" if _is_sigmoid(steps, value) else op.name)
             elif op.name in ("concatenate", "stack", "where"):
                 pending += [arg for arg in args[op.name == "where" :] if isinstance(arg, Value)]
             else:
                 pending.append(args[0])
     return sources
+
+
+def _is_sigmoid(steps: dict[Value, Step], value: Value) -> bool:
+    """Whether a value is `1 / (1 + exp(...))`, written out."""
+
+    def beside_one(value: Any, name: str) -> Any:
+        step = steps.get(value) if isinstance(value, Value) else None
+        if step is None or getattr(step.target, "name", None) != name:
+            return None
+        first, second = step.args if name == "divide" else sorted(step.args, key=_is_one)[::-1]
+        return second if _is_one(first) else None
+
+    power = beside_one(beside_one(value, "divide"), "add")
+    return isinstance(power, Value) and power in steps and steps[power].target is OPS["exp"]
+
+
+def _is_one(operand: Any) -> bool:
+    return isinstance(operand, int | float) and operand == 1
 
 
 def check_uses(layer: Layer, uses: list[Use], outputs: Any, activations: list[str | None]) -> None:

@@ -5,6 +5,8 @@ from typing import Annotated
 import numpy as np
 
 from mindlayers._backends import Backend, current_backend
+from mindlayers._core import precision, walk
+from mindlayers._core.layer import Layer
 from mindlayers._core.tensor import Tensor
 from mindlayers._dtypes import Array
 from mindlayers._errors import SettingError
@@ -12,6 +14,11 @@ from mindlayers.serialization.fields import Above, Max, Min, Size
 from mindlayers.training._configured import Configured, Record
 
 _SMALLEST, _LARGEST = 2.0**-24, 2.0**64
+
+
+def computes_in_float16(model: Layer) -> bool:
+    layers = walk.layers_in(model)
+    return any((layer.precision or precision.implied(layer)) == "float16" for layer in layers)
 
 
 class LossScale(Configured, type="LossScale"):

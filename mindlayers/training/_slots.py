@@ -22,7 +22,8 @@ def working_dtype(tensor: Tensor) -> str:
 
 
 def writable(tensor: Tensor, backend: Backend) -> Array:
-    """The tensor's own array, made fit to be updated in place."""
+    """The tensor's own array, made fit to be updated in place. No view shares it."""
+    tensor._unshare()
     data = tensor._on(backend)
     if not data.flags.c_contiguous or not getattr(data.flags, "writeable", True):
         tensor._data = data = data.copy(order="C")

@@ -17,11 +17,14 @@ from mindlayers._core.tensor import Tensor, as_tensor
 from mindlayers._dtypes import FLOATS, Array
 from mindlayers._errors import InputError
 from mindlayers.compat.rounding import convert
+from mindlayers.ops import astype
 from mindlayers.training._descent import Descent
+from mindlayers.training._divergence import is_finite
 from mindlayers.training._optimizer import Outcome, tensors_in
 from mindlayers.training._ranks import Ranks
 from mindlayers.training._rows import Piece, detached
 from mindlayers.training._samples import Columns, Samples, apply
+from mindlayers.training._scaling import computes_in_float16
 from mindlayers.training._scores import MOST_KEPT, Scorer, is_own
 from mindlayers.training._shared_batch import SharedBatch
 from mindlayers.training._slots import working_dtype
@@ -30,6 +33,7 @@ if TYPE_CHECKING:
     from mindlayers.training._trainer import Trainer
 
 _MOST_UNREAD = 50  # steps
+_TRIED_SCALES = (2.0**14, 2.0**7, 1.0)
 
 
 class LossNotFinite(Exception):
@@ -78,6 +82,7 @@ class Stepper:
         ]
         self._unread: list[tuple[_Before, _Result, Array | None]] = []
         self._halted: Array | None = None
+        self._is_float16 = computes_in_float16(trainer.model)
 
     def step(self, part: Part) -> None:
         trainer, optimizer, backend = self._trainer, self._trainer.optimizer, current_backend()
@@ -93,7 +98,10 @@ class Stepper:
         firsts: list[_Result] = []
 
         def evaluate() -> Outcome:
-            result, gradients = self._evaluate(part, before, first=not firsts)
+            scales = searches and self._is_float16
+            result, gradients = (self._scaled if scales else self._evaluate)(
+                part, before, not firsts
+            )
             totals = result.totals
             if not firsts:
                 firsts.append(result)
@@ -116,8 +124,23 @@ class Stepper:
         if at_once or len(self._unread) >= _MOST_UNREAD:
             self.settle()
 
-    def _evaluate(
+    def _scaled(
         self, part: Part, before: _Before, first: bool
+    ) -> tuple[_Result, dict[Tensor, Tensor]]:
+        """`_evaluate` at the largest scale that does not overflow float16.
+
+        This keeps small gradients from vanishing for an optimiser that has no `loss_scale`.
+        """
+        for scale in _TRIED_SCALES:
+            if first:
+                self._restore_statistics(before)
+            result, gradients = self._evaluate(part, before, first, scale)
+            if all(map(is_finite, gradients.values())):
+                break
+        return result, {p: astype(g, working_dtype(p)) / scale for p, g in gradients.items()}
+
+    def _evaluate(
+        self, part: Part, before: _Before, first: bool, scale: float = 1.0
     ) -> tuple[_Result, dict[Tensor, Tensor]]:
         """The result and the gradients of the whole batch."""
         trainer = self._trainer
@@ -128,7 +151,7 @@ class Stepper:
                 noise = NoiseStream(trainer.seed, before.step, part.first_row, part.rows)
                 tape._noise = noise
                 loss, result = self._score(apply(trainer.model, inputs), given, part, shared, noise)
-                scaled = trainer.optimizer.scale(loss)
+                scaled = trainer.optimizer.scale(loss if scale == 1 else loss * scale)
                 if not first:
                     tape._updates.clear()  # running statistics move once in a step
             gradients = tape.gradients(scaled, self._parameters)

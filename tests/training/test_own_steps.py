@@ -76,6 +76,25 @@ def test_an_overridden_step_gets_true_gradients_and_none_that_overflowed():
     assert x.tolist() == [0.5, 1.25] and (scale.value, sgd.steps) == (512, 2)
 
 
+@pytest.mark.parametrize("gain", [1e-7, 100.0])
+def test_float16_gradients_neither_vanish_nor_overflow_without_a_loss_scale(gain):
+    class Faint(ml.Layer):
+        def forward(self, z, y):
+            return ml.ops.mse_loss(z, y) * gain
+
+    model = L.Linear(5, 1, weight=np.zeros((1, 5)), use_bias=False)
+    model.set_precision("float16", storage="float32")
+    T.Trainer(model, Faint(), Bare(1 / gain)).fit(X, X[:, :1], batch_size=43)
+    np.testing.assert_allclose(model.weight.numpy(), 2 * X[:, :1].T @ X / 43, atol=5e-3)
+
+
+def test_a_step_changes_no_view_of_a_weight_and_no_gradient():
+    weight = ml.Parameter([[1.0, 2.0]])
+    view = weight.reshape(1, 2)
+    T.SGD(0.5, momentum=0.9).step({weight: view})
+    assert view.tolist() == [[1, 2]] and weight.tolist() == [[0.5, 1]]
+
+
 def test_a_step_that_fails_halfway_changes_no_weight():
     first, second, optimizer = ml.Parameter([1.0]), ml.Parameter([1.0]), Bare(0.1)
     with pytest.raises(ml.InputError):

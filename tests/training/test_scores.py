@@ -175,6 +175,7 @@ def written_out(z):
         ([ops.softmax], own(lambda z, y: 2 * ops.cross_entropy(z, y)), Y, "ends in softmax"),
         ([ops.sigmoid], L.CrossEntropyLoss(), Y, "ends in sigmoid"),
         ([ops.sigmoid], L.BCEWithLogitsLoss(), SEVERAL, "use BCELoss"),
+        ([lambda z: 1 / (ops.exp(-z) + 1)], L.BCEWithLogitsLoss(), SEVERAL, "use BCELoss"),
         ([ops.sigmoid], own(focal), SEVERAL, "ends in sigmoid"),
         ([L.LogSoftmax()], L.BCEWithLogitsLoss(), SEVERAL, "ends in log_softmax"),
         ([ops.softmax], L.NLLLoss(), Y, "gives probabilities"),
