@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Mapping
 from typing import Literal, TypeAlias
 
 from mindlayers._core.layer import Layer
@@ -64,6 +65,10 @@ def import_foreign(
     *,
     dense_order: Era = "auto",
     pooling: Era = "auto",
+    normalize: bool | None = None,
+    trainable: Mapping[str, bool] | None = None,
+    tied: bool | None = None,
+    dropout: Literal["training"] | None = None,
     key: str | None = None,
     max_bytes: int | None = None,
 ) -> Layer | Tensor | None:
@@ -72,6 +77,10 @@ def import_foreign(
     for option, is_given, owner in (
         ("--dense-order", dense_order != "auto", "MindsEye"),
         ("--pooling", pooling != "auto", "MindsEye"),
+        ("--normalize", normalize is not None, "DL4J"),
+        ("--dropout", dropout is not None, "ONNX"),
+        ("--trainable", bool(trainable), "ONNX"),
+        ("--tied", tied is not None, "ONNX"),
         ("--key", key is not None, "ND4J"),
     ):
         if is_given and kind != owner:
@@ -79,11 +88,11 @@ def import_foreign(
     if kind == "MindsEye":
         return from_mindseye(path, dense_order, pooling=pooling, max_bytes=max_bytes)
     if kind == "DL4J":
-        return from_dl4j(path, max_bytes=max_bytes)
+        return from_dl4j(path, normalize=normalize, max_bytes=max_bytes)
     if kind == "ND4J":
         return Tensor(read(path, key, max_bytes=max_bytes))
     if kind == "ONNX":
         from mindlayers.interop._onnx_import import from_onnx
 
-        return from_onnx(path)
+        return from_onnx(path, trainable=trainable, tied=tied, dropout=dropout)
     return None

@@ -1,11 +1,35 @@
-"""A model's metadata as the properties of an ONNX file, which hold only text, and back."""
+"""What `to_onnx` adds to a file as text for `from_onnx`: the metadata, and notes on training."""
 
 import json
 from collections.abc import Mapping
 from typing import Any
 
+from mindlayers._errors import FormatError
+
 # The property that lists the model's own keys, each with "text" or "json".
 _OWN_KEYS = "mindlayers.metadata"
+
+
+# A tensor, a node or a graph keeps its notes in its description, where runtimes ignore them.
+_NOTES = "mindlayers: "
+ROLE = "role"  # of a tensor: "weight", "frozen" or "constant"
+PADDING = "padding_idx"  # of a Gather: the row that gets no gradient
+STOP = "stop_gradient"  # on an Identity
+FIXED = "fixed_statistics"  # on a BatchNormalization that uses its running statistics in training
+# Any other note on a graph is a way in which it trains differently, and says where that shows.
+
+
+def to_notes(notes: Mapping[str, str]) -> str:
+    return _NOTES + json.dumps(notes) if notes else ""
+
+
+def from_notes(description: str) -> dict[str, str]:
+    if not description.startswith(_NOTES):
+        return {}
+    try:
+        return {str(k): str(v) for k, v in json.loads(description.removeprefix(_NOTES)).items()}
+    except (AttributeError, ValueError, RecursionError):
+        raise FormatError(f"expected notes in JSON, found {description!r:.80}") from None
 
 
 def to_properties(metadata: Mapping[str, Any]) -> dict[str, str]:

@@ -7,6 +7,7 @@ from typing import Any
 
 from mindlayers._dtypes import FLOATS
 from mindlayers.interop._onnx_export.wires import Rules, Wire, divide_whole
+from mindlayers.interop._onnx_metadata import STOP, to_notes
 
 _SAME = {
     **{name: name.capitalize() for name in ["sign", "reciprocal", "sqrt", "exp", "log", "erf"]},
@@ -146,7 +147,8 @@ RULES: Rules = {
     **{name: _node(node, node) for name, node in _SAME.items()},
     **{name: _node(*nodes) for name, nodes in _EITHER.items()},
     **{name: _ordered(compare) for name, compare in _ORDERS.items()},
-    **dict.fromkeys(("copy", "stop_gradient", "astype", "hold_margin"), lambda x, **_: x),
+    **dict.fromkeys(("copy", "astype", "hold_margin"), lambda x, **_: x),
+    "stop_gradient": lambda x: x.op("Identity", doc_string=to_notes({STOP: ""})),
     "square": lambda x: x if x.dtype == "bool" else x * x,
     "power": _power,
     "floor_divide": _floor_divide,

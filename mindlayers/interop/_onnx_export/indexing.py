@@ -5,6 +5,7 @@ from typing import Any
 from mindlayers._core.dims import count, known, larger, smaller
 from mindlayers._core.shapes import broadcast
 from mindlayers.interop._onnx_export.wires import ENDLESS, Rules, Wire, concatenate
+from mindlayers.interop._onnx_metadata import PADDING, to_notes
 from mindlayers.ops._axes import replaced
 from mindlayers.ops._indexing import _spelt_out
 
@@ -46,6 +47,11 @@ def _bounds(size: Any, start: Any, stop: Any, step: Any) -> tuple[Any, Any, Any]
     # Going backwards from before the first entry gives nothing, where ONNX gives that entry.
     too_early = smaller(larger(-start - size, 0), 1)
     return start, stop + (size - stop) * too_early, step
+
+
+def _embedding(ids: Wire, weight: Wire, *, padding_idx: int | None) -> Wire:
+    notes = {} if padding_idx is None else {PADDING: str(padding_idx)}
+    return weight.op("Gather", ids.to("int64"), doc_string=to_notes(notes))
 
 
 def _index(x: Wire, *indices: Wire) -> Wire:
@@ -101,7 +107,7 @@ RULES: Rules = {
     "slice": _slice,
     "index": _index,
     "take": lambda x, indices, axis: x.op("Gather", indices.to("int64"), axis=axis),
-    "embedding": lambda ids, weight, padding_idx: weight.op("Gather", ids.to("int64")),
+    "embedding": _embedding,
     "gather": lambda x, indices, axis: x.op("GatherElements", indices.to("int64"), axis=axis),
     "take_along_axis": _take_along_axis,
     "argwhere": _argwhere,

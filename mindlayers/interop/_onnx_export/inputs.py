@@ -2,16 +2,20 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from itertools import islice
 from typing import Any
 
 from mindlayers._core import calling
+from mindlayers._core.dims import Dim
 from mindlayers._core.graph import Graph
 from mindlayers._core.layer import Layer
 from mindlayers._core.sequential import Sequential
 from mindlayers._core.structure import leaves, named_leaves
 from mindlayers._core.symbolic import Input, is_symbolic
 from mindlayers._core.tensor import Tensor
+from mindlayers._core.walk import walk
 from mindlayers._errors import SettingError
+from mindlayers._persistence.portable import PortableLayer
 from mindlayers.interop._onnx_export.deduction import deduce
 from mindlayers.interop._onnx_export.signature import BATCH, Signature, free_shape, numbered
 
@@ -23,6 +27,47 @@ def signatures(model: Layer, examples: Any, free_all: bool) -> Iterator[Signatur
 
     With `free_all`, any axis of the examples is free if the model allows, not only the first.
     """
+    for call in _candidates(model, examples, free_all):
+        fixed = _fixed_by_parts(model, call)
+        if fixed and any(isinstance(leaf, Input) for leaf in leaves(examples)):
+            sizes = " and ".join(f"{axis} = {size}" for axis, size in fixed.items())
+            raise SettingError(
+                f"example_inputs: a part of the model was built for {sizes}, so give that size "
+                "in place of the free axis"
+            )
+        yield _with_axes(call, fixed) if fixed else call
+
+
+def _fixed_by_parts(model: Layer, call: Signature) -> dict[Dim, int]:
+    """The free axes that a graph inside the model takes at one size only.
+
+    A graph checks its inputs' sizes when it runs, and the exported file would have no such check.
+    """
+    parts = [part for _, part in walk(model) if isinstance(part, Graph | PortableLayer)]
+    programs = [
+        program
+        for part in parts
+        for program in (
+            [part.program] if isinstance(part, Graph) else (c.inference for c in part.calls)
+        )
+    ]
+    shapes = [x.shape for x in call.tensors]
+    declared = [[x.shape or () for x in program.inputs] for program in programs]
+    sizes = {n for own in declared if own != shapes for n in leaves(own) if type(n) is int and n}
+    fixed = {}
+    for axis in dict.fromkeys(size for size in leaves(shapes) if isinstance(size, Dim)):
+        tried = sorted({other for size in sizes for other in (size, size + 1, 2 * size)})
+        fitting = list(islice((n for n in tried if _with_axes(call, {axis: n}).fits(model)), 2))
+        if len(fitting) == 1 and fitting[0] in sizes:
+            fixed[axis] = fitting[0]
+    return fixed
+
+
+def _with_axes(call: Signature, sizes: Mapping[Dim, int]) -> Signature:
+    return call.with_shapes([tuple(sizes.get(n, n) for n in x.shape) for x in call.tensors])
+
+
+def _candidates(model: Layer, examples: Any, free_all: bool) -> Iterator[Signature]:
     first = _leading(model)
     declared = first.inputs if isinstance(first, Graph) else ()
     if examples is not None:

@@ -8,7 +8,7 @@ from mindlayers._core.dims import Dim, Shape
 from mindlayers._core.layer import Layer
 from mindlayers._core.op import Op
 from mindlayers._core.parameter import Parameter
-from mindlayers._core.program import Step, Trace, Value
+from mindlayers._core.program import Step, Value
 from mindlayers._core.structure import leaves, map_leaves, named_leaves
 from mindlayers._core.symbolic import Spec
 from mindlayers._core.tensor import Tensor
@@ -29,6 +29,7 @@ from mindlayers.interop._onnx_export import (
 )
 from mindlayers.interop._onnx_export.complexes import Pair
 from mindlayers.interop._onnx_export.signature import Signature
+from mindlayers.interop._onnx_export.training import how_it_trains
 from mindlayers.interop._onnx_export.wires import MADE_UP, Builder, Rules, Unexportable, Wire
 
 _FAMILIES = (
@@ -49,13 +50,14 @@ _NO_COMPLEX = "ONNX Runtime has no complex tensors, so pass the real and imagina
 
 
 def lower(model: Layer, signature: Signature) -> Builder:
-    return _Lowering(model, signature.trace(model)).graph(signature.names)
+    return _Lowering(model, signature).graph(signature.names)
 
 
 class _Lowering:
-    def __init__(self, model: Layer, traced: Trace) -> None:
-        self.model, self.traced = model, traced
+    def __init__(self, model: Layer, signature: Signature) -> None:
+        self.model, self.traced = model, signature.trace(model)
         self.builder = Builder()
+        self.momenta, self.builder.differences = how_it_trains(model, signature, self.traced)
         self.paths = {id(part): path for path, part in walk(model)}
         self.values: dict[int, Wire | Pair] = {}
         self.stored: dict[int, Wire | Pair] = {}
@@ -150,7 +152,9 @@ class _Lowering:
             return self._stored(np.asarray(leaf), None, "")
         if id(leaf) not in self.stored:
             name = self.paths.get(id(leaf), "parameter") if isinstance(leaf, Parameter) else ""
-            self.stored[id(leaf)] = self._stored(leaf._host_view(), leaf.dtype, name)
+            wire = self.stored[id(leaf)] = self._stored(leaf._host_view(), leaf.dtype, name)
+            if isinstance(leaf, Parameter) and isinstance(wire, Wire) and not leaf._buffer:
+                wire.role = "weight" if leaf.trainable else "frozen"
         return self.stored[id(leaf)]
 
     def _stored(self, array: Any, dtype: str | None, name: str) -> Wire | Pair:
@@ -181,6 +185,9 @@ class _Lowering:
         }
         if any(isinstance(operand, Pair) for operand in operands):
             made = complexes.apply(op, RULES[op.name], operands, settings)
+        elif op.name == "batch_norm":
+            momentum = self.momenta.get(id(step.args[1]))
+            made = RULES[op.name](*operands, **settings, momentum=momentum)
         else:
             # An op with no operands gets a number instead, through which to reach the graph.
             made = RULES[op.name](*(operands or [self.builder.scalar(0, working)]), **settings)

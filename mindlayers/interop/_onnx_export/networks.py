@@ -11,6 +11,7 @@ import numpy as np
 from mindlayers._core.dims import Shape, count, known, larger
 from mindlayers.interop._onnx_export.shaping import pad_node
 from mindlayers.interop._onnx_export.wires import Rules, Wire
+from mindlayers.interop._onnx_metadata import FIXED, to_notes
 from mindlayers.ops._einsum import parse
 
 
@@ -65,10 +66,16 @@ def _or_neutral(x: Wire, shape: Shape, weight: Wire | None, bias: Wire | None) -
     return weight or filled(1), bias or filled(0)
 
 
-def _batch_norm(x: Wire, mean: Wire, variance: Wire, *weights: Wire | None, eps: float) -> Wire:
+def _batch_norm(
+    x: Wire, mean: Wire, variance: Wire, *weights: Wire | None, eps: float, momentum: float | None
+) -> Wire:
+    """`momentum` is None where training leaves the statistics alone."""
     statistics = mean.to(x.dtype), variance.to(x.dtype)
     neutral = _or_neutral(x, mean.shape, *weights)
-    return x.op("BatchNormalization", *neutral, *statistics, epsilon=float(eps))
+    training: dict[str, Any] = (
+        {"doc_string": to_notes({FIXED: ""})} if momentum is None else {"momentum": 1.0 - momentum}
+    )
+    return x.op("BatchNormalization", *neutral, *statistics, epsilon=float(eps), **training)
 
 
 def _batch_norm_training(x: Wire, weight: Wire | None, bias: Wire | None, *, eps: float) -> Any:

@@ -57,6 +57,7 @@ class Wire:
     ) -> None:
         self.graph, self.dtype, self.sizes, self.array = graph, dtype, shape, array
         self.name = ""  # of an input, an output or a weight
+        self.role = "constant"  # of stored values: that, "weight" or "frozen"
 
     @property
     def shape(self) -> Shape:
@@ -199,6 +200,7 @@ class Builder:
         self.nodes: list[Node] = []
         self.scope = ""
         self.narrowed: set[str] = set()  # operators that lose precision for want of a kernel
+        self.differences: dict[str, str] = {}  # how the model trains, where the file cannot say
         self.axes: dict[str, Wire] = {}  # each free size, as a vector of one
         self._made: dict[Any, Any] = {}
 

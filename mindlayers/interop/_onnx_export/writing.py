@@ -15,10 +15,10 @@ from mindlayers import __version__
 from mindlayers._core.dims import Dim, count
 from mindlayers._core.layer import Layer
 from mindlayers._core.symbolic import UNNAMED_AXIS
-from mindlayers._dtypes import stored_size
+from mindlayers._dtypes import FLOATS, stored_size
 from mindlayers._errors import FormatError
 from mindlayers.interop._onnx_export.wires import MADE_UP, Builder, Node, Wire, element_type
-from mindlayers.interop._onnx_metadata import to_properties
+from mindlayers.interop._onnx_metadata import ROLE, to_notes, to_properties
 from mindlayers.interop._protobuf import field_start
 from mindlayers.serialization.atomic import atomic_write
 from mindlayers.serialization.tensors import host_chunks, pack
@@ -80,8 +80,11 @@ def _graph(builder: Builder, title: str) -> tuple[GraphProto, list[tuple[TensorP
         if stored is not None and stored.array is not None:
             names[stored] = name = namer.unique(stored.name or "constant")
             kind = element_type(stored.dtype)
-            tensors.append((TensorProto(name=name, data_type=kind, dims=stored.shape), stored))
-    graph = GraphProto(name=_Names().unique(title))
+            tensor = TensorProto(name=name, data_type=kind, dims=stored.shape)
+            if stored.dtype in FLOATS:
+                tensor.doc_string = to_notes({ROLE: stored.role})
+            tensors.append((tensor, stored))
+    graph = GraphProto(name=_Names().unique(title), doc_string=to_notes(builder.differences))
     for node in nodes:
         label = namer.unique("/".join(["", *filter(None, (node.scope, node.operator))]))
         for place, wire in enumerate(node.outputs):

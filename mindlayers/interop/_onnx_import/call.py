@@ -145,7 +145,7 @@ class Call:
         if not self.has(position) or not self.weights(position) or len(set(known.readers)) > 1:
             return None
         if form not in known.forms:
-            known.forms[form] = Known(rearrange(known.array), known.dtype, known.name, True)
+            known.forms[form] = known.like(rearrange(known.array))
         result: Known = known.forms[form]
         return result
 

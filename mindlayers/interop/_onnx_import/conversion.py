@@ -32,6 +32,7 @@ from mindlayers.interop._onnx_import.model import (
 )
 from mindlayers.interop._onnx_import.parts import Parts
 from mindlayers.interop._onnx_import.schemas import NEWEST_OPSET, OLDEST_OPSET, schema_of
+from mindlayers.interop._onnx_import.training import Answers, prepare
 
 Names = MutableMapping[str, Any]
 
@@ -40,9 +41,10 @@ _MISFITS = (ValueError, LookupError, TypeError, ArithmeticError, MemoryError)
 
 
 class Conversion:
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, answers: Answers) -> None:
         self.model = model
-        self.parts = Parts(model.body.initializers.values())
+        self._differences = prepare(model, answers)
+        self.parts = Parts()
         self.readers = _readers(model.body)
         self.sources: dict[int, Call] = {}  # by the id of its first output
         self.names: Names = {}  # the values that the node being converted can see
@@ -66,6 +68,8 @@ class Conversion:
             graph = Graph(inputs, result, names=names, precision=_precision(inputs, names))
         self.parts.release_unused()
         graph.metadata.update(self.model.metadata)
+        for cause, shows_in in self._differences.items():
+            graph._add_training_difference(cause, shows_in)
         return graph
 
     def run(self, body: Body, inputs: Names) -> list[Value]:
@@ -98,7 +102,7 @@ class Conversion:
                 (result,) = self.fold(call)
                 if not given[0].is_weight or not result.is_float:
                     return [result]
-                return [Known(result.array, result.dtype, given[0].name, True)]
+                return [given[0].like(result.array, result.dtype)]
         return _as_values(rule.convert(call))
 
     def fold(self, call: Call) -> list[Any]:

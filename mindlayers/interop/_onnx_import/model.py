@@ -31,8 +31,15 @@ DTYPES: dict[int, str] = {
 }
 
 
+SINGLE_BIAS = "single bias"  # a note on a recurrent node whose second bias may be mere filling
+
+
 class Unsupported(FormatError):
     """One part of a model cannot be imported. The parts are collected into one error."""
+
+
+def named_twice(name: str) -> FormatError:
+    return FormatError(f"expected each value to have its own name, found two named {name!r}")
 
 
 def dtype_named(code: int) -> str:
@@ -51,6 +58,8 @@ class Known:
     dtype: str
     name: str = ""
     is_weight: bool = False
+    is_frozen: bool = False
+    notes: dict[str, str] = field(default_factory=dict)  # what the file says about it
     readers: tuple[tuple[Any, ...], ...] = ()  # for each node that reads it, the way it does
     forms: dict[str, Any] = field(default_factory=dict)  # what has been made of it so far
 
@@ -64,6 +73,11 @@ class Known:
         dtype = dtype or "int64"
         fixed = all(isinstance(item, int | np.integer | np.bool_) for item in array.flat)
         return cls(array.astype(dtype) if fixed else array, dtype)
+
+    def like(self, array: NDArray[Any], dtype: str | None = None, name: str | None = None) -> Known:
+        """Other values that are a weight, a frozen weight or a constant as these are."""
+        name = self.name if name is None else name
+        return Known(array, dtype or self.dtype, name, self.is_weight, self.is_frozen)
 
     @property
     def shape(self) -> Shape:
@@ -105,6 +119,12 @@ class Node:
     label: str  # how an error names it
     scope: str  # the dotted name of the module that it was exported from, if that is known
     faults: list[str]  # whatever does not fit the operator's definition
+    notes: dict[str, str] = field(default_factory=dict)  # what the file or a pass says about it
+    stops_gradient: bool = False  # for an Identity
+    repeat: int = 0  # how often its module had been called before
+
+    def input(self, position: int) -> str:
+        return self.inputs[position] if position < len(self.inputs) else ""
 
     def bodies(self) -> Iterator[Body]:
         return (value for value in self.attributes.values() if isinstance(value, Body))
@@ -137,3 +157,5 @@ class Model(NamedTuple):
     body: Body
     opset: int
     metadata: dict[str, Any]
+    producer: str
+    notes: dict[str, str]  # what the file says about its graph

@@ -19,20 +19,16 @@ _BLOCK = 16
 
 
 class Parts:
-    def __init__(self, initializers: Iterable[Known]) -> None:
-        self._matrices = {
-            _fingerprint(known): known
-            for known in initializers
-            if known.is_weight and known.ndim == 2 and not is_made_up(known.name)
-        }
+    def __init__(self) -> None:
         self._claimed: dict[int, Any] = {}  # by id: memory that a parameter has taken over
         self._names: dict[int, list[str]] = {}  # by id: what the model calls a part, best first
         self._made: dict[Any, Layer | Parameter] = {}
 
     def parameter(self, known: Known) -> Parameter:
-        """The one parameter that holds these values. Only floats are trainable."""
+        """The one parameter that holds these values. A constant becomes a buffer."""
         if "parameter" not in known.forms:
             made = known.forms["parameter"] = Parameter._wrap(self._own(known), known.dtype)
+            made._frozen, made._buffer = known.is_frozen, not known.is_weight
             self._made[id(made)], self._names[id(made)] = made, [known.name]
         parameter: Parameter = known.forms["parameter"]
         return parameter
@@ -47,18 +43,6 @@ class Parts:
         self._claimed[id(memory)] = memory
         return array
 
-    def original(self, matrix: Known) -> Known:
-        """The weight that `matrix` is an exporter's copy of, or else itself.
-
-        PyTorch writes a tied output layer as a second, transposed matrix under a made-up name.
-        """
-        if "original" not in matrix.forms:
-            twin = self._matrices.get(_fingerprint(matrix)) if is_made_up(matrix.name) else None
-            same = twin is not None and np.array_equal(twin.array, matrix.array)
-            # Two matrices of zeros are equal without being tied.
-            matrix.forms["original"] = twin if same and np.ptp(matrix.array) else None
-        return matrix.forms["original"] or matrix
-
     def layer(self, kind: type[Layer], scope: str, settings: dict[str, Any]) -> Layer:
         """A layer, or the same one again where a model applies its weights twice."""
         weights = [value for value in settings.values() if isinstance(value, Parameter)]
@@ -68,6 +52,7 @@ class Parts:
             layer = self._made[key] = kind(**settings)
             stored = [self._names[id(weight)][0] for weight in weights]
             owners = [match[1] for match in map(_WEIGHT_SUFFIX.fullmatch, stored) if match]
+            owners.sort(key=lambda owner: owner != scope)  # a tied weight has another's name
             chosen = [name for name in stored[:1] if not is_made_up(name)]
             self._names[id(layer)] = [*owners, _within(scope, layer), *chosen]
         made = self._made[key]
@@ -111,10 +96,6 @@ def _within(scope: str, layer: Layer) -> str:
         layer.parameters() or leaf.isdigit() or leaf.replace("_", "") in kind or kind in leaf
     )
     return scope if is_module else f"{scope}.{kind}"
-
-
-def _fingerprint(matrix: Known) -> tuple[Any, ...]:
-    return matrix.shape, matrix.dtype, matrix.array[-1].tobytes()
 
 
 def _copy(array: NDArray[Any]) -> NDArray[Any]:

@@ -177,7 +177,7 @@ def _group_norm(call: Call) -> Iterator[Call]:
     x, shape = grouped.input(0), norm.tensor()._shape
     if shape is None or not isinstance(x, Tensor) or len(x._shape or ()) < 2:
         return
-    neutral = (norm.input(1).array == 1).all() and not norm.input(2).array.any()
+    neutral = norm.input(1).is_all(1) and norm.input(2).is_all(0)
     sizes = x.shape[1], shape[1]
     divides = all(type(size) is int for size in sizes) and sizes[0] % sizes[1] == 0
     if neutral and divides and shape[0] == x.shape[0]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import onnx
-from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, ValueInfoProto
+from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto
 
 from mindlayers._errors import FormatError
 from mindlayers.interop._onnx_import import functions, origins, schemas, tensors
@@ -19,9 +19,10 @@ from mindlayers.interop._onnx_import.model import (
     Node,
     Unsupported,
     dtype_named,
+    named_twice,
 )
 from mindlayers.interop._onnx_import.wire import parse
-from mindlayers.interop._onnx_metadata import from_properties
+from mindlayers.interop._onnx_metadata import STOP, from_notes, from_properties
 
 _TENSOR_ATTRIBUTES = {AttributeProto.TENSOR: "t", AttributeProto.SPARSE_TENSOR: "sparse_tensor"}
 _NOT_NAMES = ("", "?", "None", "-1")  # what exporters write for any free axis, equal or not
@@ -64,9 +65,13 @@ def read_proto(proto: ModelProto, path: Path | None = None, weights: Sequence[An
         "properties": others,
     }
     body = _Reader(opset, path).body(proto.graph, weights)
-    if not body.initializers:
-        origins.find_weights_among_constants(body)
-    return Model(body, opset, {"onnx": {k: v for k, v in facts.items() if v}, **own})
+    metadata = {"onnx": {k: v for k, v in facts.items() if v}, **own}
+    return Model(body, opset, metadata, str(proto.producer_name), _notes(proto.graph))
+
+
+def _notes(message: Any) -> dict[str, str]:
+    properties = {str(entry.key): str(entry.value) for entry in message.metadata_props}
+    return {**properties, **from_notes(str(message.doc_string))}
 
 
 def _opset(proto: ModelProto) -> int:
@@ -98,13 +103,16 @@ class _Reader:
         body = Body([], {}, nodes, [str(output.name) for output in graph.output], {})
         stored: list[tuple[str, Any]] = [(str(tensor.name), tensor) for tensor in graph.initializer]
         stored += [(str(sparse.values.name), sparse) for sparse in graph.sparse_initializer]
+        described = {info.name: info for info in graph.value_info if info.metadata_props}
         for (name, tensor), raw in zip_longest(stored, weights):
+            if name in body.initializers or name in body.faults:
+                raise named_twice(name)
             try:
                 body.initializers[name] = known = tensors.decode(tensor, self.path, raw)
-                known.is_weight = origins.looks_learned(known)
+                if isinstance(tensor, TensorProto):
+                    known.notes = _notes(described.get(name, tensor))
             except Unsupported as error:
                 body.faults[name] = "initializer", str(error)
-        origins.follow_pytorchs_record(graph, body)
         for declared in graph.input:
             # Older files list their weights among the inputs too.
             if (name := str(declared.name)) not in body.initializers and name not in body.faults:
@@ -119,7 +127,9 @@ class _Reader:
         operator = str(proto.op_type) if standard else f"{proto.domain}.{proto.op_type}"
         label = repr(proto.name) if proto.name else f"number {position}"
         inputs, outputs = tuple(map(str, proto.input)), tuple(map(str, proto.output))
-        node = Node(operator, inputs, outputs, {}, label, origins.scope_of(proto), [])
+        notes = _notes(proto)
+        scope = origins.scope_of(str(proto.name), notes)
+        node = Node(operator, inputs, outputs, {}, label, scope, [], notes, STOP in notes)
         schema = schemas.schema_of(operator, self.opset) if standard else None
         if schema is not None:
             node.faults.extend(schemas.departures(proto, schema))

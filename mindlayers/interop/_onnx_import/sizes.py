@@ -86,12 +86,12 @@ def _product_bounds(first: tuple[float, float], second: tuple[float, float]) -> 
 
 
 def _quotient(top: Any, bottom: Any) -> Any:
-    """ONNX rounds towards zero. Exporters count on no free axis being empty, and so does this."""
+    """ONNX rounds towards zero. A divisor such as `n - 1` is taken not to be negative."""
     if not isinstance(top, Dim) and not isinstance(bottom, Dim):
         return int(top / bottom) if abs(top) < 2**53 else top // bottom
     if least(bottom, axis=1) < 0:
         raise TraceError("the divisor may be negative")
-    if least(top, axis=1) >= 0 or top // bottom * bottom == top:
+    if least(top) >= 0 or top // bottom * bottom == top:
         return top // bottom
     return larger(top, 0) // bottom - larger(-top, 0) // bottom
 

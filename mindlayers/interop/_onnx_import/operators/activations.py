@@ -146,5 +146,10 @@ def _dropout(call: Call) -> Any:
         raise Unsupported("training_mode has to be a constant")
     if training and (not fixed(ratio) or (ratio and (call.wants(1) or call["seed"] is not None))):
         raise Unsupported("in training mode, a seed, a mask or a varying ratio is not supported")
+    if training and ratio and "dropout" not in call.node.notes:
+        raise Unsupported(
+            "it drops values in inference too, which a converted model cannot do; pass "
+            "dropout='training' (--dropout training) to drop them in training only"
+        )
     y = call.layer(layers.Dropout, p=ratio)(x) if fixed(ratio) and ratio else x
     return (y, ops.ones_like(x, "bool" if call.opset >= 10 else None)) if call.wants(1) else y

@@ -29,7 +29,7 @@ def _constant(call: Call) -> Any:
     known = call["value"] or call["sparse_value"]
     if known is None:
         raise Unsupported("expected a value")
-    return Known(known.array, known.dtype, call.node.outputs[0], known.is_weight)
+    return Known(known.array, known.dtype, call.node.outputs[0])
 
 
 @operator("ConstantOfShape")
@@ -41,11 +41,7 @@ def _constant_of_shape(call: Call) -> Any:
 
 @operator("Identity")
 def _identity(call: Call) -> Any:
-    value = call.input(0)
-    # PyTorch stores weights that happen to be equal once, and names the others with this operator.
-    if isinstance(value, Known) and value.is_weight:
-        return Known(value.array, value.dtype, call.node.outputs[0], is_weight=True)
-    return value
+    return ops.stop_gradient(call.tensor()) if call.node.stops_gradient else call.input(0)
 
 
 @operator("Shape")

@@ -14,6 +14,7 @@ from mindlayers.interop._onnx_import.operators.axes import (
     lined_up,
     positions,
 )
+from mindlayers.interop._onnx_metadata import PADDING
 from mindlayers.ops._axes import along
 
 # Exporters write the largest integer of 32 or 64 bits for a slice with no end.
@@ -70,7 +71,14 @@ def _gather(call: Call) -> Any:
     ids = call.tensor(1)
     if call.weights(0) and table.is_weight and table.ndim == 2 and axis in (0, -2):
         rows, width = table.shape
-        embed = call.layer(layers.Embedding, num_embeddings=rows, embedding_dim=width, weight=table)
+        padding = call.node.notes.get(PADDING)
+        embed = call.layer(
+            layers.Embedding,
+            num_embeddings=rows,
+            embedding_dim=width,
+            padding_idx=padding and int(padding),
+            weight=table,
+        )
         if not _never_negative(call, indices):
             ids = ops.where(ops.less(ids, 0), ids + rows, ids)  # ONNX counts these from the end
         return embed(ids)

@@ -10,6 +10,7 @@ from mindlayers._dtypes import HALVES
 from mindlayers.interop._onnx_import.call import Call, operator
 from mindlayers.interop._onnx_import.model import Known, dtype_named
 from mindlayers.interop._onnx_import.operators.axes import fixed
+from mindlayers.interop._onnx_metadata import FIXED
 
 
 def _fits(call: Call, shape: tuple[Any, ...], *positions: int) -> bool:
@@ -58,7 +59,8 @@ def _statistic(call: Call, position: int) -> Known:
     """A copy for this norm alone: exporters store equal tensors once, and these will diverge."""
     known = call.input(position)
     form = f"statistic {position} of {call.node.scope or id(call.node)}"
-    copy: Known = known.forms.setdefault(form, Known(known.array, known.dtype, known.name))
+    own = Known(known.array, known.dtype, known.name, is_frozen=FIXED in call.node.notes)
+    copy: Known = known.forms.setdefault(form, own)
     return copy
 
 

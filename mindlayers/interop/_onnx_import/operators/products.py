@@ -27,8 +27,7 @@ def linear_weight(call: Call) -> Known | None:
         return weight
     # A constant matrix, such as a filter bank, is no weight to train.
     learned = isinstance(matrix, Known) and (matrix.is_weight or call.has(2))
-    turned_over = call.rearranged(1, "transposed", np.transpose) if learned else None
-    return turned_over and call.conversion.parts.original(turned_over)
+    return call.rearranged(1, "transposed", np.transpose) if learned else None
 
 
 def _linear(call: Call, x: Tensor, weight: Known, bias: Known | None) -> Any:

@@ -13,6 +13,7 @@ from mindlayers.interop._onnx_import.call import Call, operator
 from mindlayers.interop._onnx_import.model import DTYPES, Known, Unsupported, dtype_named
 from mindlayers.interop._onnx_import.operators.axes import lined_up
 from mindlayers.interop._onnx_import.operators.convolution import AUTO_PAD, window
+from mindlayers.interop._onnx_metadata import ROLE
 from mindlayers.ops._axes import along
 
 _TYPES = {"output_dtype": (0, *DTYPES), "precision": (0, *DTYPES)}
@@ -58,7 +59,7 @@ def _dequantize(call: Call) -> Any:
     x, axis = call.tensor(), call["axis"]
     y = _centred(x, _setting(call, 2, axis, x), "float32") * _setting(call, 1, axis, x)
     y = cast(y, dtype_named(call["output_dtype"]) if call["output_dtype"] else call.input(1).dtype)
-    if call.folding and y.size > 1:
+    if call.folding and call.node.notes.get(ROLE) == "weight":
         return Known(y._data, y.dtype, call.input(0).name.removesuffix("_quantized"), True)
     return y
 

@@ -8,9 +8,10 @@ import numpy as np
 import xxhash
 
 from mindlayers import layers, ops
+from mindlayers._core.parameter import Parameter
 from mindlayers._core.tensor import Tensor
 from mindlayers.interop._onnx_import.call import Call, operator
-from mindlayers.interop._onnx_import.model import Known, Value
+from mindlayers.interop._onnx_import.model import SINGLE_BIAS, Known, Value
 from mindlayers.interop._onnx_import.operators.shaping import transposed
 
 # For each of our gates, its place among ONNX's.
@@ -22,6 +23,8 @@ _CURVES = {
     "leakyrelu": "leaky_relu",
     "hardsigmoid": "ramp",
 }
+_ASSEMBLY = ("Concat", "Reshape", "Slice", "Transpose", "Unsqueeze")
+_SOURCES = {"weight_ih": 1, "weight_hh": 2, "bias_ih": 3, "bias_hh": 3, "peepholes": 7}
 _WEIGHTS, _LENGTHS, _STATES = (1, 2, 3, 7), 4, {"hidden": 5, "cell": 6}
 
 
@@ -70,15 +73,19 @@ def _recurrent(call: Call) -> Any:
 
 def _assembled(call: Call, value: Value) -> Value:
     """A weight that PyTorch's exporter puts together from slices of its own, worked out now."""
-    made = call.source(value, "Concat", "Reshape", "Slice", "Transpose", "Unsqueeze")
+    made = call.source(value, *_ASSEMBLY)
     parts = [_assembled(call, part) for part in made.inputs] if made else []
     given: list[Any] = [part for part in parts if part is not None]
     if made is None or not all(isinstance(part, Known) and not part.is_free for part in given):
         return value
+    floats = [part for part in given if part.is_float]
+    is_read_elsewhere = any(reader[0] not in _ASSEMBLY for p in floats for reader in p.readers)
+    if is_read_elsewhere or len({(part.is_weight, part.is_frozen) for part in floats}) != 1:
+        return value
     (result,) = call.conversion.fold(replace(made, inputs=parts))
     # A module that is applied twice is put together twice, and has to come out as one layer.
     form = f"assembled {result.shape} {xxhash.xxh3_128_hexdigest(result.array.tobytes())}"
-    assembled: Known = given[0].forms.setdefault(form, result)
+    assembled: Known = given[0].forms.setdefault(form, floats[0].like(result.array, name=""))
     return assembled
 
 
@@ -117,6 +124,15 @@ def _weights(call: Call, stored: list[Any], direction: int) -> dict[str, Any]:
     return weights
 
 
+def _parameter(call: Call, name: str, suffix: str, array: Any) -> Parameter:
+    """Made once for each stored tensor, so that two layers that read the same one stay tied."""
+    source = call.input(_SOURCES[name])
+    known = source.forms.setdefault(name + suffix, source.like(array, name=""))
+    if name == "bias_hh" and SINGLE_BIAS in call.node.notes and not call["linear_before_reset"]:
+        known.is_weight &= bool(array.any())
+    return call.conversion.parts.parameter(known)
+
+
 def _by_layer(
     call: Call, x: Tensor, first: dict[str, Tensor], count: int, options: dict[str, Any]
 ) -> list[Tensor]:
@@ -125,7 +141,7 @@ def _by_layer(
     key = f"layer with {[id(call.input(i)) for i in _WEIGHTS]} and {options}"
     if key not in (made := call.input(1).forms):
         weights = {
-            f"{name}_l0{suffix}": call.conversion.parts.parameter(Known(array, call.input(1).dtype))
+            f"{name}_l0{suffix}": _parameter(call, name, suffix, array)
             for direction, suffix in enumerate(("", "_reverse")[:count])
             for name, array in _weights(call, stored, direction).items()
         }
