@@ -110,11 +110,11 @@ class Judge:
 
     def _filter(self, known: Known, node: Node) -> Verdict:
         name, biases = known.name, self._biases(node)
-        is_folded = name.startswith("onnx::")  # perhaps from a fixed filter and a batch norm
-        if not is_folded and not all(map(formulas.is_plain, biases)):
+        # A folded convolution may be a fixed filter with the bias of a batch norm.
+        if not name.startswith("onnx::Conv") and not all(map(formulas.is_plain, biases)):
             return WEIGHT
         # PyTorch's own layers call their matrices "weight", and have no such buffers.
-        is_layers = "weight" in name.rpartition(".")[2] or (is_folded and biases)
+        is_layers = "weight" in name.rpartition(".")[2] or (name.startswith("onnx::") and biases)
         if formulas.follows_a_formula(known.array, node.operator.startswith("Conv")):
             return LIKELY_CONSTANT if is_layers or origins.is_variable(name) else CONSTANT
         is_own = self._is_state(name) and not is_layers and not origins.is_made_up(name)
