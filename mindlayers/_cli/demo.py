@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 import mindlayers as ml
 from mindlayers._cli._output import say, say_json
-from mindlayers._cli._paths import check_output
+from mindlayers._cli._paths import check_output, is_own_output, mark_output
 from mindlayers.models import _digits
 
 EXAMPLE = "mindlayers demo --output digits.json"
@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    if arguments.output is not None:
+    if arguments.output is not None and not is_own_output(arguments.output, "demo"):
         check_output(arguments.output)
     device = ml.current_device()
     (images, labels), (held_out, answers) = _digits.data()
@@ -43,6 +43,7 @@ def run(arguments: argparse.Namespace) -> int:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(arguments.output or Path(folder, "digits.json"))
         model.save(path)
+        mark_output(str(path), "demo")  # so that the demo may be run again
         size = path.stat().st_size
         identical = np.array_equal(scores, _predict_elsewhere(path, held_out, Path(folder)))
     right = int((scores.argmax(axis=1) == answers).sum())

@@ -41,6 +41,8 @@ def _of_array(array: Array) -> str:
     for start in range(0, len(rows), step):
         chosen = slice(start, start + step)
         with np.errstate(over="ignore"):
-            values = np.asarray(array[chosen if len(rows) == len(array) else rows[chosen]], dtype)
-        hasher.update(values.tobytes())
+            values = np.ascontiguousarray(
+                array[chosen if len(rows) == len(array) else rows[chosen]], dtype
+            )
+        hasher.update(values.reshape(-1).view(np.uint8).data)
     return hasher.hexdigest()

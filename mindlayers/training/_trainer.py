@@ -287,6 +287,8 @@ class Trainer(Configured, Counted, type="Trainer"):
             self._stages.append((self._epoch, self._step, *stage))
         self._follow(fit.followed(self.monitor, self.mode))
         self._layout, self._data, self._is_behind = fit.layout[:], fit.digests[""], False
+        if self._validation != fit.digests.get("val_"):
+            self._validation = None  # until the new data has been scored
         try:
             self._fit = fit
             fit.run()

@@ -155,7 +155,7 @@ def test_one_script_starts_and_restarts_a_job_in_the_users_own_objects(name):
     assert (optimizer.steps, optimizer.current_lr) == (whole.step, whole.optimizer.current_lr)
 
 
-@pytest.mark.parametrize("killed_at", [3, 12, 15, 24, 30])
+@pytest.mark.parametrize("killed_at", [3, 12, 15, 24, 27, 30])
 def test_a_script_of_several_stages_restarts_in_any_of_them(killed_at):
     class Kill(T.Callback):
         def on_step(self, trainer):
@@ -171,7 +171,9 @@ def test_a_script_of_several_stages_restarts_in_any_of_them(killed_at):
         trainer.model.unfreeze()
         trainer.optimizer.lr *= 0.1
         trainer.fit(X, Y, epochs=4, **settings)
-        trainer.fit(*runs.data(seed=5), epochs=5, new_epoch=True, **settings)
+        trainer.fit(
+            *runs.data(seed=5), epochs=5, new_epoch=True, **settings | {"validation": (X, Y)}
+        )
 
     script("whole.json", [])
     with pytest.raises(MemoryError):
