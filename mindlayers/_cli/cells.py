@@ -65,7 +65,7 @@ def read_lines(chunks: Iterable[bytes], encoding: str) -> Iterator[list[str]]:
             count += len(re.findall(r"\r\n?|\n", before))
         raise FormatError(
             f"line {count + 1}: the text is not {encoding.upper().removesuffix('-SIG')}; save it "
-            "as UTF-8, or name its encoding, such as --encoding cp1252 or --encoding utf-16"
+            "as UTF-8, or name its encoding, such as --encoding cp1252"
         ) from None
 
 

@@ -38,6 +38,14 @@ _TARGETS = ".json, .json.gz, .onnx or .safetensors, or .npy for an ND4J array"
 # JSON under one of these names would look like a conversion that had worked.
 _NOT_WRITTEN = (".npz", ".pt", ".pth", ".pkl", ".h5", ".keras", ".tflite", ".gguf", ".zip", ".csv")
 _ERAS = "auto", "old", "new"
+_ANSWERS = {"yes": True, "no": False}
+
+
+def _named_answer(text: str) -> tuple[str, bool]:
+    name, _, answer = text.rpartition("=")
+    if not name or answer not in _ANSWERS:
+        raise argparse.ArgumentTypeError(f"expected NAME=yes or NAME=no, found {text!r}")
+    return name, _ANSWERS[answer]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -51,6 +59,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--overwrite", action="store_true", help="replace OUT even if that loses what it holds"
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
+    onnx = parser.add_argument_group("ONNX files")
+    onnx.add_argument(
+        "--trainable",
+        type=_named_answer,
+        action="append",
+        metavar="NAME=yes|no",
+        help="whether this tensor is a weight; may be repeated",
+    )
+    onnx.add_argument("--tied", choices=_ANSWERS, help="whether layers with equal weights are tied")
+    onnx.add_argument(
+        "--dropout", choices=["training"], help="let dropout that is always on act in training only"
+    )
     java = parser.add_argument_group("files from Java")
     java.add_argument(
         "--dense-order", choices=_ERAS, default="auto", help="the order of MindsEye's dense weights"
@@ -58,6 +78,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     java.add_argument(
         "--pooling", choices=_ERAS, default="auto", help="the edge rule of MindsEye's GPU pooling"
     )
+    java.add_argument("--normalize", choices=_ANSWERS, help="build in a DL4J model's normalizer")
     java.add_argument("--key", metavar="NAME", help="one array of an ND4J data set or document")
     java.add_argument(
         "--max-bytes", type=int, metavar="N", help="the most that compressed data may expand to"
@@ -71,6 +92,10 @@ def run(arguments: argparse.Namespace) -> int:
             source,
             dense_order=arguments.dense_order,
             pooling=arguments.pooling,
+            normalize=_ANSWERS.get(arguments.normalize),
+            trainable=dict(arguments.trainable or ()),
+            tied=_ANSWERS.get(arguments.tied),
+            dropout=arguments.dropout,
             key=arguments.key,
             max_bytes=arguments.max_bytes,
         )

@@ -26,7 +26,7 @@ class TableOptions:
     delimiter: str | None = None
     decimal: str | None = None
     header: bool | None = None
-    encoding: str = "utf-8-sig"
+    encoding: str | None = None
     skip: frozenset[int] = frozenset()  # the numbers of lines that are left out
     skip_empty: bool = False
     find_totals: bool = True

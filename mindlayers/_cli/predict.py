@@ -39,7 +39,7 @@ def _encoding(text: str) -> str:
         raise argparse.ArgumentTypeError(
             f"expected an encoding such as cp1252 or utf-16, found {text!r}"
         ) from None
-    return TableOptions.encoding if same_as_utf8 else text
+    return "utf-8-sig" if same_as_utf8 else text
 
 
 def _lines(text: str) -> list[int | str]:
@@ -71,7 +71,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--delimiter", type=_delimiter, help="the character between cells, or 'tab'")
     add("--decimal", choices=[".", ","], metavar="MARK", help="the decimal mark, . or ,")
     add("--header", action=argparse.BooleanOptionalAction, help="whether a row names the columns")
-    add("--encoding", type=_encoding, default="utf-8", help="such as cp1252 or utf-16 (utf-8)")
+    add("--encoding", type=_encoding, help="of a CSV file that is not Unicode, such as cp1252")
     add(
         "--skip",
         type=_lines,

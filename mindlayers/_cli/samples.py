@@ -3,6 +3,7 @@
 import codecs
 import inspect
 import io
+import json
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -90,18 +91,20 @@ class Inputs:
         start, suffix = file.read(_CHUNK), Path(file.name).suffix.lower()
         opens_json = start.removeprefix(codecs.BOM_UTF8).lstrip().startswith((b"[", b"{"))
         is_csv = suffix in (".csv", ".tsv")
+        encoding = self._options.encoding or json.detect_encoding(start)
         if start.startswith(arrays.NUMPY_STARTS):
             self._add_content(arrays.load_numpy(file, start))
         elif suffix == ".json" or (opens_json and not is_csv):
             self._add_content(arrays.load_json(start + file.read()))
-        elif b"\0" in start and not is_csv and self._options.encoding == TableOptions.encoding:
+        elif b"\0" in start and not (is_csv or self._options.encoding or encoding == "utf-16"):
             raise FormatError(
-                "expected .npy, .npz, JSON, CSV or a picture, found other binary data; "
-                "if it is text in another encoding than UTF-8, name that with --encoding"
+                "expected .npy, .npz, JSON, CSV or a picture, found other binary data"
             )
         else:
             chunks, place = chain([start], iter(partial(file.read, _CHUNK), b"")), self._next_place
-            self._add_table(place, *read_table(chunks, self._options, self._wanted(place)))
+            self._add_table(
+                place, *read_table(chunks, encoding, self._options, self._wanted(place))
+            )
 
     @property
     def _next_place(self) -> int:

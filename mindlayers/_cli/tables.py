@@ -30,10 +30,10 @@ class _Block(NamedTuple):
 
 
 def read_table(
-    chunks: Iterable[bytes], options: TableOptions, wanted: Wanted
+    chunks: Iterable[bytes], encoding: str, options: TableOptions, wanted: Wanted
 ) -> tuple[Spool, list[str]]:
     """The file's samples, and the names of their columns. Whole numbers alone give int64."""
-    lines: Iterator[str] = chain.from_iterable(read_lines(chunks, options.encoding))
+    lines: Iterator[str] = chain.from_iterable(read_lines(chunks, encoding))
     if options.skip:
         lines = ("#" if n in options.skip else text for n, text in enumerate(lines, 1))
     head = list(islice(lines, 20))

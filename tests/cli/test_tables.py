@@ -29,6 +29,7 @@ MANY = 9000  # rows that fill more than two blocks
         "Sizes,,Costs\nA ,B,C\n1.5,-2,1300\n  \n0.25,4,6\n\x1a",
         "A title\n1.5|-2|1300\n0.25|4|6\n",
         "a;b;c\n1,5;-2;1.300\n0,25;4;6\n",
+        "a\tb\tc\n1.5\t-2\t1300\n0.25\t4\t6\n".encode("utf-16"),
         "sep=;\n1,5;-2;1 300\n0,25;4;6\n",
         "1,5 -2 1300\n0,25 4 6\n",
         '"1.5","-2","1,300"\n"0.25","4","6"\n',
@@ -118,7 +119,6 @@ def test_names_may_be_numbers_or_start_with_a_hash_or_be_spelled_another_way():
         ("n,a\nx,1\ny,2\nMean,1.5\n", "a", "line 4 looks like a total", "--skip 4", [[1], [2]]),
         ("1\n2\n4\n7\n", 1, "line 4 looks like a total", "--no-totals", [[1], [2], [4], [7]]),
         ("é,b\n1,2\n".encode("cp1252"), "b,é", "line 1.*not UTF-8", "--encoding cp1252", [[2, 1]]),
-        ("a\tb\n1\t2\n".encode("utf-16"), 2, "line 1.*not UTF-8", "--encoding utf-16", [[1, 2]]),
     ],
 )
 def test_a_doubt_is_named_with_the_option_that_settles_it(

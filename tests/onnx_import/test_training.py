@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import mindlayers as ml
+from mindlayers._cli.main import main
 from mindlayers.interop import from_onnx
 from tests.java.files import SHARED, real_files
 from tests.onnx_import.building import model_of, normal, reference
@@ -173,6 +174,9 @@ def test_a_buffer_is_told_from_a_parameter_by_the_record_or_by_the_user(dynamo, 
         assert_refuses_to_train(from_onnx(path), SEQUENCES, r"trainable=\{'learned': True, 'fixed'")
     answers = {} if dynamo else {"learned": True, "fixed": False}
     assert_trains_alike(from_onnx(path, trainable=answers), module, SEQUENCES)
+    options = [f"--trainable={name}={'yes' if yes else 'no'}" for name, yes in answers.items()]
+    assert main(["convert", str(path), f"{path}.json", *options]) == 0
+    assert_trains_alike(ml.load(f"{path}.json"), module, SEQUENCES)
     with pytest.raises(ml.SettingError, match="no floats under the name 'lerned'"):
         from_onnx(path, trainable={"lerned": True})
 
@@ -184,6 +188,8 @@ def test_equal_layers_that_may_be_tied_or_copied_are_asked_about(tied, export):
     path = export(module, SEQUENCES, False)
     assert_refuses_to_train(from_onnx(path), SEQUENCES, "tied=True")
     assert_trains_alike(from_onnx(path, tied=tied), module, SEQUENCES)
+    assert main(["convert", str(path), f"{path}.json", "--tied", "yes" if tied else "no"]) == 0
+    assert_trains_alike(ml.load(f"{path}.json"), module, SEQUENCES)
 
 
 @pytest.mark.parametrize("optimize", [False, True])
