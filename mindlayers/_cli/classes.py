@@ -17,7 +17,7 @@ from mindlayers._core.structure import leaves
 from mindlayers._core.tensor import Tensor
 from mindlayers._errors import InputError, SettingError
 
-# What a model's scores can be. Multi-label logits look like any others, so only the user can tell.
+# What a model's scores can be. Multi-label logits look like any others, so the metadata has to say.
 KINDS = "logits", "multilabel-logits", "probabilities", "log-probabilities"
 
 # Ops whose results are logits, whatever they are given.

@@ -1,7 +1,7 @@
 """Losses over classes, which lie along axis 1, or along the only axis."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 from mindlayers._backends import IndexRange
 from mindlayers._core.dims import Shape, shapes_differ
@@ -66,6 +66,13 @@ def _without_booleans(x: TensorLike, given: TensorLike) -> Tensor:
     return astype(labels, "float32" if labels.ndim == as_tensor(x).ndim else "int64")
 
 
+def _refuse_weight_gradient(g: Array) -> NoReturn:
+    raise InputError(
+        "class weights have no gradient: pass them through ops.stop_gradient, or multiply the "
+        'losses of reduction="none" by them yourself'
+    )
+
+
 def _by_rows(
     k: Context,
     x: Array,
@@ -96,8 +103,8 @@ def _by_rows(
         return d_rows if labels.ndim < 2 else xp.moveaxis(d_rows, -1, 1)
 
     if reduction == "none":
-        return losses.reshape(labels.shape), [gradient, None, None]
-    return losses.sum(dtype="float64") / divisor, [gradient, None, None]
+        return losses.reshape(labels.shape), [gradient, None, _refuse_weight_gradient]
+    return losses.sum(dtype="float64") / divisor, [gradient, None, _refuse_weight_gradient]
 
 
 @_labelled
@@ -187,7 +194,7 @@ def _soft_cross_entropy(
     return losses if reduction == "none" else losses.sum(dtype="float64") / divisor, [
         lambda g: log_softmax_backward(k, pull(g) * mass, logs, axis),
         lambda g: pull(g) * logs * gains * (1 - label_smoothing),
-        None,
+        _refuse_weight_gradient,
     ]
 
 

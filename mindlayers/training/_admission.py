@@ -8,7 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from mindlayers._core import ownership
+from mindlayers._core.walk import layers_in
 from mindlayers._errors import FormatError, InputError, SettingError
+from mindlayers.layers import BCEWithLogitsLoss, CrossEntropyLoss
 from mindlayers.serialization.fields import Size
 from mindlayers.training import _remaining
 from mindlayers.training._callback import Callback
@@ -87,6 +90,7 @@ def check(fit: Fit, scan_labels: bool) -> None:
     _check_callbacks(fit)
     _remaining.check_weights_would_move(fit)
     check_data(trainer.model, fit.scorer, fit.samples, scan_labels, training=True)
+    _check_all_weights_are_owned(trainer)
     _check_groups(trainer)
     if fit.validation is not None:
         check_data(trainer.model, *fit.validation, scan_labels, training=False)
@@ -160,6 +164,27 @@ def _check_callbacks(fit: Fit) -> None:
                 f"callbacks: expected {type(callback).__name__} to define on_step or on_epoch, "
                 "found neither, so it would never be called"
             )
+
+
+def _check_all_weights_are_owned(trainer: Trainer) -> None:
+    """Refuse a model whose `forward` uses a trainable weight that the trainer would not update."""
+    trained = {tensor._key for tensor in tensors_in([trainer.model, trainer.loss])}
+    for layer in layers_in(trainer.model):
+        outside = ownership.unowned_weights(layer) if layer._is_custom else []
+        if any(p is not None and p.trainable and p._key not in trained for p in outside):
+            raise SettingError(
+                f"{layer._describe()} uses a weight that none of its fields holds, which would not "
+                f"be trained: {ownership.REMEDY}, or freeze it"
+            )
+
+
+def note_kind_of_scores(trainer: Trainer) -> None:
+    """Record that the outputs are independent logits, as nothing in the model itself shows it."""
+    metadata, kind = trainer.model.metadata, "multilabel-logits"
+    if isinstance(trainer.loss, BCEWithLogitsLoss):
+        metadata.setdefault("scores", kind)
+    elif isinstance(trainer.loss, CrossEntropyLoss) and metadata.get("scores") == kind:
+        del metadata["scores"]
 
 
 def _check_groups(trainer: Trainer) -> None:

@@ -276,6 +276,7 @@ class Trainer(Configured, Counted, type="Trainer"):
     def _run(self, fit: Fit) -> None:
         with fit.ranks.in_lockstep():
             fit.ranks.copy_from_first(tensors_in([self.model, self.loss]))
+        _admission.note_kind_of_scores(self)
         if fit.new_epoch:
             self._start_epoch()
         stage = _resuming.digest_of(_resuming.settings_of(self)), fit.digests[""]

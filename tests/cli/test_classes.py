@@ -89,3 +89,11 @@ def test_one_score_names_two_classes_or_one():
 
 def test_a_sample_whose_scores_are_nan_gets_no_class():
     assert "sample 2" in top(lambda x: x, np.array([[1, 2], [np.nan, 1]]))
+
+
+def test_training_on_independent_labels_is_recorded_until_the_loss_changes():
+    model, x = L.Linear(2, 2), np.eye(2)
+    ml.training.Trainer(model, L.BCEWithLogitsLoss(), ml.training.SGD()).fit(x, x)
+    assert model.metadata["scores"] == "multilabel-logits"
+    ml.training.Trainer(model, L.CrossEntropyLoss(), ml.training.SGD()).fit(x, [0, 1])
+    assert "scores" not in model.metadata

@@ -227,3 +227,17 @@ def test_a_long_loop_holds_no_history():
         loss = (state * second).sum()
     with pytest.raises(ml.InputError, match="did not record"):
         tape.gradients(loss, first)
+
+
+@pytest.mark.parametrize("loss", [ops.cross_entropy, ops.nll_loss])
+def test_trainable_class_weights_are_refused(loss):
+    layer, weights = L.Linear(2, 2), ml.Parameter([1.0, 2.0], "float32")
+
+    def gradients(sources):
+        with ml.Tape() as tape:
+            value = loss(layer(X), [0, 1, 1], weight=weights)
+        return tape.gradients(value, sources)
+
+    assert gradients(layer)[layer.bias].numpy().any()
+    with pytest.raises(ml.InputError, match="class weights have no gradient"):
+        gradients([layer, weights])

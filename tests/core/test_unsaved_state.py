@@ -200,3 +200,15 @@ def test_what_a_user_has_read_does_not_change_with_training(read):
         snapshot, expected = read(layer.weight), layer.weight.tolist()
         ml.training.SGD(lr=1.0).minimize(lambda: layer(X).sum(), layer)
     assert snapshot.tolist() == expected != layer.weight.tolist()
+
+
+def test_a_trainer_refuses_outside_weights_unless_they_are_frozen():
+    outside = L.Linear(2, 2)
+    using = type("Using", (ml.Layer,), {"forward": lambda self, x: outside(x)})()
+    trainer = ml.training.Trainer(
+        ml.Sequential([using, L.Linear(2, 2)]), L.MSELoss(), ml.training.SGD()
+    )
+    with pytest.raises(ml.SettingError, match="would not be trained"):
+        trainer.fit(X, X)
+    outside.freeze()
+    assert trainer.fit(X, X)[-1]["step"] == 1

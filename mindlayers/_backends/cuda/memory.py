@@ -59,6 +59,6 @@ def raise_if_exhausted(error: Exception, card: int) -> None:
 
 def _out_of_memory(error: Exception, card: int) -> OutOfMemoryError:
     return OutOfMemoryError(
-        f"GPU {card} is out of memory ({str(error).rstrip('.')}). No weight has changed. "
+        f"GPU {card} is out of memory ({str(error).rstrip('.')}). This step changed no weight. "
         "Use a smaller batch or float16, free other models, or call use_device('cpu')."
     )
