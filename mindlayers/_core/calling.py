@@ -15,6 +15,7 @@ from mindlayers._core.attributes import attributes_restored
 from mindlayers._core.call_checks import check_call
 from mindlayers._core.cast import cast
 from mindlayers._core.columns import with_tables_read
+from mindlayers._core.frames import is_table
 from mindlayers._core.narrowing import without_overflow
 from mindlayers._core.ownership import CustomCall
 from mindlayers._core.sharing import unborrowed
@@ -84,7 +85,7 @@ def _as_input(value: Any) -> Any:
         return value
     if isinstance(value, np.generic):
         return value.item()
-    if hasattr(value, "__array__") or hasattr(value, "__dlpack__"):
+    if hasattr(value, "__array__") or hasattr(value, "__dlpack__") or is_table(value):
         return as_tensor(value)
     if isinstance(value, list) and isinstance(next(leaves(value), 0), int | float | np.generic):
         try:

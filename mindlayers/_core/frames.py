@@ -23,6 +23,8 @@ def _library(value: object) -> str | None:
 def _labels(value: Any) -> list[Any] | None:
     if isinstance(value, np.ndarray | np.void):
         return value.dtype.names and list(value.dtype.names)  # type: ignore[return-value]
+    if isinstance(value, list):
+        return list(value[0].index) if value and is_labelled_row(value[0]) else None
     if _library(value) is None or not hasattr(value, "shape"):
         return None
     if len(value.shape) == 2:
@@ -31,7 +33,7 @@ def _labels(value: Any) -> list[Any] | None:
 
 
 def is_table(value: object) -> bool:
-    """Whether the value is a table of columns, each of which has a type of its own."""
+    """Whether the value is a table of columns, or a list of the labelled rows of one."""
     return _labels(value) is not None
 
 
@@ -78,10 +80,15 @@ def find_columns(wanted: Sequence[str], found: Sequence[str]) -> list[int]:
 
 def table_as_array(table: Any, wanted: Sequence[str] | None = None) -> NDArray[Any]:
     """The table's numbers, a row to a sample. `wanted` picks and orders the columns by name."""
-    labels, names = _labels(table), column_names(table)
+    labels = _labels(table)
     assert labels is not None
-    by_name = wanted is not None and names is not None
-    positions = find_columns(wanted, names) if by_name else range(len(labels))  # type: ignore[arg-type]
+    if isinstance(table, list):
+        order = wanted or column_names(table)
+        return np.concatenate([table_as_array(row.to_frame().T, order) for row in table])
+    names = [str(label) for label in labels]
+    positions: Sequence[int] = range(len(labels))
+    if wanted is not None and (column_names(table) or set(names) & set(wanted)):
+        positions = find_columns(wanted, names)
     columns = [_numbers(_column(table, labels, i), labels[i]) for i in positions]
     if not columns:
         raise InputError("expected a table with at least one column, found none")

@@ -47,6 +47,9 @@ def test_a_labelled_row_and_a_slice_go_by_name_and_unnamed_columns_by_position()
     model = ml.Sequential([L.Identity(), L.ReLU()])
     model.metadata["columns"] = ["age", "kids", "owner"]
     assert model.predict(pd.DataFrame(COLUMNS).iloc[1]).tolist() == ROWS[1]
+    frame = pd.DataFrame(COLUMNS)
+    assert model.predict([frame.iloc[0], frame.iloc[1][::-1]]).tolist() == ROWS
+    assert passing(["1", "0"]).predict(pd.DataFrame([[5, 6]])).tolist() == [[6, 5]]
     assert model[:1].predict(pd.DataFrame(COLUMNS)).tolist() == ROWS
     assert model.predict(pd.DataFrame(ROWS)).tolist() == ROWS
 
