@@ -96,8 +96,8 @@ def load_safetensors(
     """Fill a model's parameters from a file, by dotted name. Each keeps its storage type.
 
     One `FormatError` lists all missing, surplus and misshapen tensors, and no weight is changed.
-    With `strict=False` whatever fits is loaded, and the result lists the rest. A tied weight may be
-    under any of its names.
+    With `strict=False` whatever fits is loaded, if anything does, and the result lists the rest. A
+    tied weight may be under any of its names.
     """
     names = _names_by_parameter(model, path)
     loaded = {}
@@ -125,7 +125,8 @@ def load_safetensors(
                     f"tensor {first!r}: expected values that fit {dtype}, "
                     f"found {values.min()} to {values.max()}"
                 )
-            narrows = promote(entries[first].dtype, dtype) != dtype
+            stored = entries[first].dtype
+            narrows = stored in INTEGERS or promote(stored, dtype) != dtype
             if narrows and (
                 first_overflow(values, loaded[parameter]) is not None
                 or loses_small_values(values, loaded[parameter])
@@ -134,6 +135,11 @@ def load_safetensors(
                     f"tensor {first!r}: its values are too large or too small for {dtype}. "
                     "Load it into a wider model, and call set_precision afterwards"
                 )
+        if entries and names and not loaded:
+            raise FormatError(
+                "expected a tensor that fits the model, found none: the model has names such as "
+                f"{next(iter(names.values()))[0]!r}, and the file such as {next(iter(entries))!r}"
+            )
     for parameter, values in loaded.items():
         parameter._replace(values, parameter.dtype)
     return report

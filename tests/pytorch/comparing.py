@@ -1,12 +1,14 @@
 import copy
-import warnings
+from unittest import mock
 
 import numpy as np
+import pytest
 import torch
 from torch import nn
 
 import mindlayers as ml
 from mindlayers._core.structure import leaves, map_leaves
+from mindlayers._core.walk import layers_in
 
 
 class Function(nn.Module):
@@ -22,15 +24,28 @@ class Function(nn.Module):
         return self.function(self, *inputs)
 
 
+def around(function, **parts):
+    """A module that applies `function(self, h)` between two linear layers, `a` and `b`."""
+    linears = {"a": nn.Linear(4, 4), "b": nn.Linear(4, 4)}
+    return Function(lambda m, x: m.b(function(m, m.a(x))), **linears, **parts).double()
+
+
 def randn(*shape):
     return torch.randn(shape, dtype=torch.float64)
 
 
-def converted(module, *inputs):
-    """The module in float64, converted without a warning."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", ml.MindLayersWarning)
-        return ml.interop.from_torch(module.double(), inputs)
+def converted(module, *inputs, exported=False):
+    """The module in float64. It must train without acceptance, and come by the expected route."""
+    with mock.patch("torch.onnx.export", wraps=torch.onnx.export) as export:
+        model = ml.interop.from_torch(module.double(), inputs)
+    assert export.called == exported
+    assert not any(getattr(part, "training_differences", None) for part in layers_in(model))
+    return model
+
+
+def assert_refuses_to_train(model, cause, *inputs):
+    with pytest.raises(ml.SettingError, match=cause), ml.Tape(training=True):
+        model(*as_numpy(inputs))
 
 
 def as_numpy(inputs):
@@ -44,12 +59,12 @@ def assert_same_outputs(model, module, *inputs, tolerance=1e-9):
         np.testing.assert_allclose(ours, theirs.detach().numpy(), tolerance, tolerance, strict=True)
 
 
-def assert_same_training(model, module, *inputs):
+def assert_same_training(model, module, *inputs, keep_modes=False):
     """The same names, and after one pass the same gradients and running statistics."""
     with ml.Tape(training=True) as tape:
         total = ml.ops.sin(next(leaves(model(*as_numpy(inputs))))).sum()
     gradients = tape.gradients(total, model.parameters())
-    module.train().zero_grad()
+    (module if keep_modes else module.train()).zero_grad()
     next(leaves(module(*copy.deepcopy(inputs)))).sin().sum().backward()
 
     learnt = dict(module.named_parameters())

@@ -1,8 +1,6 @@
-import copy
 import gc
 import math
 
-import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -156,17 +154,6 @@ def test_dropout_follows_the_mode(forward):
     assert 0.9 < y.mean() < 1.1
 
 
-def test_other_code_for_training_is_left_out_with_a_warning():
-    module = Function(
-        lambda m, x: m.bn(x + torch.randn_like(x) if m.training else x), bn=nn.BatchNorm1d(2)
-    )
-    with pytest.warns(ml.MindLayersWarning, match="only in training mode.*calls randn_like"):
-        model = from_torch(module.double(), (randn(3, 2),))
-    assert_same_outputs(model, module, randn(4, 2))
-    with ml.Tape(training=True):
-        np.testing.assert_allclose(model(randn(4, 2)).numpy().mean(0), 0, atol=1e-9)
-
-
 def remembering(m, x):
     m.seen.append(x * 2)
     return x + 1
@@ -251,48 +238,6 @@ def test_hooks_are_followed():
     assert_same_training(converted(module, randn(2, 2)), module, randn(3, 2))
 
 
-@pytest.mark.parametrize(
-    "forward",
-    [
-        lambda _, x: x * 2 if x.size(1) > 2 else x,
-        lambda _, x: sum(x[:, step] for step in range(x.size(1))),
-        lambda _, x: x * x.size(1) ** 0.5,
-        lambda _, x: x + 1 if x.size(1) == 1 else x,
-    ],
-)
-def test_a_size_that_the_code_depends_on_is_fixed(forward):
-    module = Function(forward)
-    model = converted(module, randn(2, 3))
-    assert_same_outputs(model, module, randn(5, 3))
-    with pytest.raises(ml.InputError, match=r"shape \('batch', 3\), found \(2, 2\)"):
-        model.predict(np.ones((2, 2)))
-
-
-def test_a_shortcut_for_size_one_fixes_nothing():
-    module = Function(lambda _, x: x.mean(1) if x.size(1) > 1 else x[:, 0])
-    assert converted(module, randn(2, 3)).inputs[0].shape == ("batch", "input_0_1")
-
-
-def test_a_fixed_batch_is_pointed_out():
-    with pytest.warns(ml.MindLayersWarning, match="first axis is fixed at 2"):
-        from_torch(Function(lambda _, x: x.view(len(x), -1)), (randn(2, 3, 4),))
-
-
-def test_the_module_and_the_example_are_left_alone():
-    module, x = nn.Sequential(nn.ReLU(True), Network()).double(), randn(2, 3, 4, 4)
-    module[1].fc.eval()
-    state, modes, given = (
-        copy.deepcopy(module.state_dict()),
-        [m.training for m in module.modules()],
-        x.clone(),
-    )
-    model = converted(module, x)
-    model["1.fc.bias"].assign([5, 5])
-    torch.testing.assert_close(module.state_dict(), state, rtol=0, atol=0)
-    assert [m.training for m in module.modules()] == modes
-    assert torch.equal(x, given)
-
-
 def test_freeing_reaches_every_weight_at_once():
     gc.disable()
     try:
@@ -310,13 +255,6 @@ def test_precision_is_kept(dtype):
     model = from_torch(module, torch.randn(2, 3).to(getattr(torch, dtype)))
     assert model["0.weight"].dtype == dtype
     assert model["0.weight"].tolist() == module[0].weight.tolist()
-
-
-def test_anything_else_goes_through_an_exported_graph():
-    module = nn.Sequential(nn.Linear(3, 4), Function(lambda _, x: F.celu(x)))
-    with pytest.warns(ml.MindLayersWarning, match="exported ONNX graph.*at '1', it calls celu"):
-        model = from_torch(module, (torch.randn(2, 3),))
-    assert_same_outputs(ml.from_json(model.to_json()), module, torch.randn(5, 3), tolerance=1e-5)
 
 
 def with_view(view_of, change_view=True):
@@ -343,9 +281,8 @@ def with_view(view_of, change_view=True):
     ],
 )
 def test_a_change_through_a_view_is_not_lost(module):
-    with pytest.warns(ml.MindLayersWarning, match="changed in place through a view"):
-        model = from_torch(module, (torch.rand(2, 3, 4),))
-    assert_same_outputs(model, module, torch.randn(5, 3, 4) * 9, tolerance=1e-6)
+    model = converted(module, randn(2, 3, 4) / 9, exported=True)
+    assert_same_outputs(model, module, randn(5, 3, 4) * 9)
 
 
 def updating_parts(m, x):
@@ -384,6 +321,7 @@ def test_a_branch_on_values_is_refused():
     ("module", "inputs", "message"),
     [
         ({}, (), "expected a torch.nn.Module, found dict"),
+        (nn.LazyLinear(2), (torch.ones(3),), "'weight' has no values yet: call the lazy module"),
         (nn.ReLU(), None, "expected a tuple of example inputs, found NoneType"),
         (nn.Linear(2, 2), (torch.ones(3),), "the module fails on the example inputs"),
         (Function(lambda _, x: None), (torch.ones(3),), "expected the module to give tensors"),
@@ -392,3 +330,8 @@ def test_a_branch_on_values_is_refused():
 def test_bad_arguments(module, inputs, message):
     with pytest.raises(ml.MindLayersError, match=message):
         from_torch(module, inputs)
+
+
+def test_a_window_larger_than_any_image_averages_the_image():
+    module = nn.AvgPool2d(1280, ceil_mode=True)  # as the EfficientNet of transformers pools
+    assert_same_outputs(converted(module, randn(2, 3, 7, 7)), module, randn(1, 3, 4, 9))

@@ -115,6 +115,20 @@ def test_values_that_overflow_are_refused(path):
         load_safetensors(model, path)
 
 
+def test_integers_that_overflow_a_float_are_refused(path):
+    safetensors.torch.save_file({"weight": torch.tensor([10**6, 1])}, path)
+    model = L.Scale(2)
+    model.set_precision("float16", "float16")
+    with pytest.raises(ml.FormatError, match="too large or too small for float16"):
+        load_safetensors(model, path)
+
+
+def test_a_file_of_which_nothing_fits_is_refused_even_if_not_strict(path):
+    safetensors.torch.save_file({"module.weight": torch.ones(2)}, path)
+    with pytest.raises(ml.FormatError, match=r"found none.*'weight'.*'module.weight'"):
+        load_safetensors(L.Scale(2), path, strict=False)
+
+
 def test_integers_that_do_not_fit_are_refused(path):
     model = L.Constant((2,), value=ml.Parameter(np.int8([0, 0])))
     safetensors.torch.save_file({"value": torch.tensor([127, -1])}, path)
@@ -176,7 +190,7 @@ def test_other_files_are_named(path):
     for make, message in [
         (lambda: None, "cannot be read"),
         (lambda: torch.save(theirs().state_dict(), path), "a PyTorch checkpoint"),
-        (lambda: model.save(path), "a mindlayers model; use ml.load"),
+        (lambda: model.save(path, overwrite=True), "a mindlayers model; use ml.load"),
         (lambda: path.write_text("version https://git-lfs.github.com/spec/v1"), "Git LFS pointer"),
         (lambda: path.write_text('{"metadata": {}, "weight_map": {}}'), "index of a sharded"),
     ]:

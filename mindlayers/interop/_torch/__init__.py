@@ -11,10 +11,11 @@ __all__ = ["from_torch"]
 def from_torch(module: Any, example_inputs: tuple[Any, ...]) -> Layer:
     """Convert a `torch.nn.Module`. The result saves, loads and trains without PyTorch.
 
-    It keeps the module's structure, parameter names, tied and frozen weights, and the training
-    behaviour of dropout and batch norm. A module that uses something else goes through an exported
-    ONNX graph, with a warning. Either way the outputs for `example_inputs`, a tuple of arguments,
-    are checked against PyTorch's. The weights are copied, and the module is left as it was.
+    It keeps the module's structure, parameter names, tied and frozen weights, buffers and training
+    behaviour. Outputs, gradients and a training pass are checked against PyTorch's, for
+    `example_inputs`, a tuple of arguments, and for other sizes. Where only training would differ,
+    the model predicts but refuses to train until `accept_training_differences()` is called. The
+    weights are copied, and the module is left as it was.
     """
     try:
         import torch  # noqa: F401

@@ -13,7 +13,7 @@ from mindlayers.interop._torch.example import Unsupported, tensors_in
 
 _MAY_GIVE_VIEWS = frozenset(
     """
-    T broadcast_to chunk contiguous data detach expand expand_as flatten moveaxis movedim mT
+    H T broadcast_to chunk contiguous data detach expand expand_as flatten mH moveaxis movedim mT
     permute reshape reshape_as select split squeeze swapaxes t transpose unbind unflatten unsqueeze
     view view_as
     """.split()  # noqa: SIM905
@@ -52,6 +52,11 @@ class Aliases:
             if other is not tensor:
                 self._changed_through.setdefault(id(other), set()).add(id(tensor))
 
+    def note_same(self, first: Any, second: Any) -> None:
+        """Both tensors have been given the same change, so neither outdates the other."""
+        for one, other in (first, second), (second, first):
+            self._changed_through.get(id(one), set()).discard(id(other))
+
     def note_assignment(self, target: Any, key: Any, value: Any) -> None:
         """`x[key] += y` changes the item and then assigns it, which brings `x` up to date."""
         is_own_item = self._items.get(id(value), ())[:2] == (id(target), id(key))
@@ -59,5 +64,5 @@ class Aliases:
             del self._changed_through[id(target)]
 
     def require_current(self, value: Any) -> None:
-        if any(id(leaf) in self._changed_through for leaf in leaves(value)):
+        if any(self._changed_through.get(id(leaf)) for leaf in leaves(value)):
             raise Unsupported("it reads a tensor that was changed in place through a view")

@@ -1,50 +1,45 @@
-"""One run through a module, which builds a graph for it and for each module inside it."""
+"""One run through a module in one mode, which records it and each module inside it."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
+from mindlayers import ops
 from mindlayers._core import scope
 from mindlayers._core.dims import Dim
 from mindlayers._core.graph import Graph
 from mindlayers._core.layer import Layer
-from mindlayers._core.program import Value
-from mindlayers._core.sequential import Sequential
-from mindlayers._core.structure import join, leaves
+from mindlayers._core.program import linearize
+from mindlayers._core.structure import leaves, map_leaves
 from mindlayers._core.symbolic import Input, Tracer
 from mindlayers._core.tensor import Tensor
 from mindlayers._errors import MindLayersError
 from mindlayers.interop._torch.calls import PLAIN_FORWARDS, call_layer, sizes_required
+from mindlayers.interop._torch.draws import is_random
 from mindlayers.interop._torch.example import (
+    Example,
     Unsupported,
-    dtype_name,
+    copied,
     named_tensors,
     tensors_in,
-    twin,
 )
 from mindlayers.interop._torch.following import Follower
-from mindlayers.interop._torch.parts import Parts, own_state
-from mindlayers.interop._torch.sizes import Sizes, has_free_size
+from mindlayers.interop._torch.gradients import intercepting_functions
+from mindlayers.interop._torch.recording import (
+    CannotStandAlone,
+    Concessions,
+    Recording,
+    kind_of,
+    only_tensors,
+)
+from mindlayers.interop._torch.sizes import has_free_size
+from mindlayers.ops._norms import _moving_average
 
 _GIVE_VIEWS = nn.Flatten, nn.Identity, nn.Unflatten
-
-
-@dataclass
-class Concessions:
-    """What earlier attempts found that they could not have."""
-
-    fixed_axes: set[str] = field(default_factory=set)
-    inference_only: set[type] = field(default_factory=set)  # run with `training` false
-    merged: set[Any] = field(default_factory=set)  # part of the caller's graph
-
-
-class CannotStandAlone(Exception):
-    """A module's call is no graph of its own: it is repeated, or shares more than tensors."""
 
 
 @contextmanager
@@ -58,61 +53,64 @@ def _announced() -> Iterator[None]:
         torch.compiler._is_compiling_flag = before
 
 
-def kind_of(module: Any) -> Any:
-    """A concession reaches all modules of a class, except that chains differ from one another."""
-    return id(module) if type(module) is nn.Sequential else type(module)
-
-
 class Attempt:
-    def __init__(
-        self, root: Any, parts: Parts, concessions: Concessions, reverse: Any = None
-    ) -> None:
-        self.root, self.parts, self.concessions = root, parts, concessions
-        self.sizes = Sizes(reverse)
-        self.follower = Follower(parts.parameters, self.sizes)
-        self.axes: dict[str, tuple[int, int]] = {}  # each free one's position and example size
-        self.built: dict[int, Layer] = {}
-        self.containers: list[Layer] = []
-        self.running: list[Any] = []  # left as it was by a failure, to say where that happened
-
-    def run(self, arguments: tuple[Any, ...]) -> Layer:
-        inputs: dict[str, Input] = {}
-        for name, x in named_tensors(self.root, arguments, {}).items():
-            shape = [
-                self._size("batch" if not inputs and not axis else f"{name}_{axis}", axis, size)
-                for axis, size in enumerate(x.shape)
-            ]
-            inputs[name] = Input(shape, dtype_name(x.dtype))
-            self.follower.bind(x, inputs[name])
-        module = twin(self.root, self._intercept)
+    def __init__(self, follower: Follower, concessions: Concessions, training: bool) -> None:
+        self.follower, self.parts, self.sizes = follower, follower.parts, follower.sizes
+        self.concessions, self.training = concessions, training
         # Under a tracer, what is computed from weights alone is recorded too.
-        tracer = Tracer(training=True, inline=False)
-        with scope.using(scope.tracer, tracer), _announced(), torch.enable_grad(), self.follower:
-            outputs = self.follower.read(module(*arguments))
-        if not all(isinstance(leaf, Tensor) for leaf in leaves(outputs)):
-            outputs = _only_tensors(outputs)
-        return self._container(self.root, Graph(inputs, outputs, names=self._names(self.root)))
+        self.tracer = Tracer(training=True, inline=False)
+        self.recordings: dict[int, Recording] = {}
+        self.built: dict[int, Layer] = {}  # graphs that stand in for the modules meanwhile
+        self.running: list[Any] = []  # left as it was by a failure, to say where that happened
+        self._effective: set[int] = set()  # the graphs to call even if their outputs are unused
+        self._stored: dict[int, Tensor] = {}  # the last value recorded for each changed buffer
 
-    def _size(self, name: str, axis: int, size: int) -> Any:
-        if name in self.concessions.fixed_axes:
-            return size
-        self.axes[name] = axis, size
-        self.sizes.examples[name], self.sizes.origins[name] = size, Dim(name)
-        return name
+    def run(self, example: Example) -> None:
+        """Record the module, which this changes: it must be restored afterwards."""
+        root, follower = self.parts.root, self.follower
+        inputs, arguments = self.concessions.inputs(example), copied(example.arguments)
+        for x, symbolic in zip(tensors_in(arguments), inputs.values()):
+            follower.bind(x, symbolic)
+        for module in root.modules():
+            self._intercept(module)
+        with (
+            scope.using(scope.tracer, self.tracer),
+            _announced(),
+            torch.enable_grad(),
+            intercepting_functions(follower.apply),
+            follower,
+        ):
+            outputs = map_leaves(self._squeezed_again, follower.read(root(*arguments)))
+            if not all(isinstance(leaf, Tensor) for leaf in leaves(outputs)):
+                outputs = only_tensors(outputs)
+            self._record(root, inputs, outputs, (0, 0, 0))
 
-    def _intercept(self, module: Any, copy: Any) -> None:
-        state = vars(copy)
-        state["training"] = type(module) not in self.concessions.inference_only
-        if id(module) in self.parts.layers:
-            state["forward"] = partial(self._call_layer, module)
-        else:
-            plain = PLAIN_FORWARDS.get(type(module).forward)
-            forward = partial(plain, copy) if plain else copy.forward
-            state["forward"] = partial(self._call_module, module, forward)
+    def _squeezed_again(self, y: Any) -> Any:
+        """An output of `squeeze()` also loses the free axes that turn out to have size 1."""
+        shape = [*map(self.sizes.rooted, getattr(y, "_shape", None) or ())]
+        return ops.squeeze(y) if str(shape) in self.follower.squeezed else y
 
-    def _call_layer(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _intercept(self, module: Any) -> None:
+        # A backward hook is left to the check of the gradients, which shows whether it matters.
+        vars(module).update(_backward_hooks={}, _backward_pre_hooks={})
+        plain = PLAIN_FORWARDS.get(type(module).forward)
+        forward = partial(plain, module) if plain else module.forward
+        call = self._call_layer if id(module) in self.parts.layers else self._call_module
+
+        def intercepted(*args: Any, **kwargs: Any) -> Any:
+            if not torch._C._is_torch_function_mode_enabled():  # a custom gradient is being tried
+                return forward(*args, **kwargs)
+            self.running.append(module)
+            result = call(module, forward, args, kwargs)
+            self.running.pop()
+            return result
+
+        vars(module)["forward"] = intercepted
+
+    def _call_layer(self, module: Any, forward: Any, args: Any, kwargs: Any) -> Any:
         self.follower.progress()
-        self.running.append(module)
+        if any(self._changed_state(module)):  # our layer would read the stored weights
+            return forward(*args, **kwargs)
         layer = self.parts.layers[id(module)]
         inputs, keywords = self.follower.read((args, kwargs))
         first = next(leaves((inputs, keywords)))
@@ -121,7 +119,6 @@ class Attempt:
         if first._shape is not None:
             self.sizes.require(*sizes_required(layer, first.shape))
         result = self.follower.detached_if_asked(call_layer(module, layer, inputs, keywords))
-        self.running.pop()
         if getattr(module, "inplace", False):
             return self.follower.changed(args[0], result)
         result = self.follower.stand_in(result)
@@ -129,39 +126,34 @@ class Attempt:
             self.follower.aliases.share(args[0], result)
         return result
 
-    def _call_module(self, module: Any, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
-        self.running.append(module)
-        if module is self.root or kind_of(module) in self.concessions.merged:
-            result = forward(*args, **kwargs)
-        else:
-            result = self._call_alone(module, forward, args, kwargs)
-        self.running.pop()
-        return result
-
-    def _call_alone(self, module: Any, forward: Any, args: Any, kwargs: Any) -> Any:
+    def _call_module(self, module: Any, forward: Any, args: Any, kwargs: Any) -> Any:
+        if module is self.parts.root or kind_of(module) in self.concessions.merged:
+            return forward(*args, **kwargs)
         follower = self.follower
         named = named_tensors(module, args, kwargs).items()
         # A tensor passed twice is one input, and constants stay inside.
         given = {id(x): (name, x) for name, x in reversed(named) if follower.involves(x)}
         given = dict(reversed(given.items()))
         if id(module) in self.built or has_free_size((args, kwargs)):
-            raise CannotStandAlone
+            raise CannotStandAlone(module)
         outer = {key: follower.ours(x) for key, (_, x) in given.items()}
         inner = {key: self._input_like(x) for key, x in outer.items()}
         follower.values.update(inner)
+        earlier = tuple(map(len, self._findings()))
         returned = forward(*args, **kwargs)
-        outputs = follower.read(returned)
-        names = self._names(module)
+        inputs = {given[key][0]: x for key, x in inner.items()}
         try:
-            graph = Graph({given[key][0]: x for key, x in inner.items()}, outputs, names=names)
+            graph = self._record(module, inputs, follower.read(returned), earlier)
         except MindLayersError:
-            raise CannotStandAlone from None
-        layer = self.built[id(module)] = self._container(module, graph)
+            raise CannotStandAlone(module) from None
         changed = any(follower.values[key] is not x for key, x in inner.items())
-        if changed or len(graph.parts) > len(names):
-            raise CannotStandAlone
+        if changed or len(graph.parts) > len(self.parts.names(module, self.built)):
+            raise CannotStandAlone(module)
         follower.values.update(outer)
-        results = follower.stand_in(layer(*outer.values()))
+        results = graph(*outer.values())
+        if id(graph) in self._effective:
+            self.tracer.updates += [y._origin[0] for y in leaves(results)][:1]
+        results = follower.stand_in(results)
         for original, result in zip(tensors_in(returned), tensors_in(results)):
             follower.aliases.share(original, result)
         return results
@@ -171,52 +163,59 @@ class Attempt:
             if not isinstance(size, Dim) or isinstance(size.expression, str):
                 return size
             origins, origin = self.sizes.origins, self.sizes.rooted(size)
-            name = next((n for n, o in origins.items() if o == origin), f"size_{len(origins)}")
+            known = (n for n, o in origins.items() if str(o) == str(origin))
+            name = next(known, f"size_{len(origins)}")
             origins[name] = origin
             return name
 
         return Input(None if x._shape is None else [*map(named, x.shape)], x.dtype)
 
-    def _names(self, module: Any, path: str = "") -> dict[str, Any]:
-        """Everything that a module holds, used or not, so that a state dict still fits."""
-        if (layer := self.parts.layers.get(id(module))) is not None:
-            return dict(layer._members)
-        parameters = self.parts.parameters
-        names: dict[str, Any] = {
-            join(path, name): parameters[id(x)] for name, x in own_state(module).items()
-        }
-        for name, child in module._modules.items():
-            whole = self.parts.layers.get(id(child), self.built.get(id(child)))
-            if whole is not None:
-                names[join(path, name)] = whole
-            elif child is not None:
-                names.update(self._names(child, join(path, name)))
-        return names
+    def _findings(self) -> tuple[list[Any], ...]:
+        """What has been found beside the steps, and has not yet gone into a recording."""
+        return self.tracer.updates, self.sizes.conditions, self.follower.lost_gradients
 
-    def _container(self, module: Any, graph: Graph) -> Layer:
-        """The graph, or for a plain chain of its children a `Sequential`."""
-        self.containers.append(graph)
-        parts: dict[str, Any] = graph.parts
-        program = graph.program
-        chain: list[Any] = [
-            (part, (Value(place),), {}) for place, part in enumerate(parts.values())
+    def _record(self, module: Any, inputs: Any, outputs: Any, earlier: tuple[int, ...]) -> Graph:
+        if self.training:
+            self._store_changes(module)
+        updates, conditions, lost = (found[n:] for found, n in zip(self._findings(), earlier))
+        for found, count in zip(self._findings(), earlier):
+            del found[count:]
+        graph = Graph(inputs, outputs, names=self.parts.names(module, self.built))
+        self.built[id(module)] = graph
+        if updates or conditions:
+            self._effective.add(id(graph))
+        trace = linearize(inputs, outputs, updates)
+        if not self.training and any(map(is_random, trace.program.steps)):
+            raise Unsupported("it is random in inference")
+        free = {str(size) for x in inputs.values() for size in x._shape or ()}
+        if not all(free >= set(condition.local_axes()) for condition in conditions):
+            raise CannotStandAlone(module)
+        modules = {id(self.built[key]): r.module for key, r in self.recordings.items()}
+        steps = [
+            s._replace(target=modules.get(id(s.target), s.target)) for s in trace.program.steps
         ]
-        if (
-            type(module).forward is not nn.Sequential.forward
-            or list(parts) != list(module._modules)
-            or [step[:3] for step in program.steps] != chain
-            or program.outputs != Value(len(chain))
-        ):
-            return graph
-        numbered = list(parts) == [str(place) for place in range(len(parts))]
-        self.containers.append(Sequential(list(parts.values()) if numbered else parts))
-        return self.containers[-1]
+        trace = trace._replace(program=trace.program._replace(steps=tuple(steps)))
+        self.recordings[id(module)] = Recording(module, trace, conditions, lost)
+        return graph
 
+    def _changed_state(self, module: Any) -> Iterator[tuple[Any, str, Any]]:
+        """The weights and buffers inside a module that this run has changed or replaced."""
+        for holder in module.modules():
+            for name, x in self.parts.state.get(id(holder), {}).items():
+                if id(x) in self.follower.written or getattr(holder, name, None) is not x:
+                    yield holder, name, x
 
-def _only_tensors(outputs: Any) -> Any:
-    """A graph gives tensors only, so the None of an optional output is left out."""
-    if isinstance(outputs, dict):
-        return {key: _only_tensors(item) for key, item in outputs.items() if item is not None}
-    if isinstance(outputs, tuple | list):
-        return tuple(_only_tensors(item) for item in outputs if item is not None)
-    return outputs
+    def _store_changes(self, module: Any) -> None:
+        """Record the updates that give changed weights and buffers their new values."""
+        for holder, name, x in self._changed_state(module):
+            parameter, value = (
+                self.parts.parameters[id(x)],
+                self.follower.read(getattr(holder, name)),
+            )
+            if value is parameter or value is self._stored.get(id(x)):
+                continue
+            if value is None or str(value._shape) != str(parameter.shape) or parameter._frozen:
+                raise Unsupported(f"it changes {name!r} in a way that cannot be stored")
+            self._stored[id(x)] = value
+            value = ops.stop_gradient(value)
+            _moving_average(parameter, value, None, momentum=1.0, values=1, unbias=False)

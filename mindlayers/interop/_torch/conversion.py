@@ -1,182 +1,181 @@
-"""Converting a module as closely as it allows: attempt after attempt, each conceding a little."""
+"""Converting a module by the first route that passes the checks against PyTorch."""
 
+import logging
 import warnings
-from functools import partial
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
+import numpy as np
+import torch
 from torch import nn
 
-from mindlayers._core import scope
+from mindlayers._core import random, scope
 from mindlayers._core.layer import Layer
-from mindlayers._core.structure import map_leaves
-from mindlayers._core.tensor import Tensor, as_array
 from mindlayers._core.walk import layers_in
-from mindlayers._errors import FormatError, MindLayersError, MindLayersWarning, SettingError
-from mindlayers.interop._torch.attempt import Attempt, CannotStandAlone, Concessions, kind_of
-from mindlayers.interop._torch.calls import is_batch_first
-from mindlayers.interop._torch.example import Example, Unsupported, dtype_name, tensors_in
-from mindlayers.interop._torch.exporting import through_onnx
+from mindlayers._errors import FormatError, MindLayersError, SettingError
+from mindlayers.interop._torch.assembly import Assembly, Verdicts
+from mindlayers.interop._torch.checking import Checker
+from mindlayers.interop._torch.example import Example, Unsupported
+from mindlayers.interop._torch.exporting import Exporting
+from mindlayers.interop._torch.original import Original
 from mindlayers.interop._torch.parts import Parts
+from mindlayers.interop._torch.probing import Prober, samples
+from mindlayers.interop._torch.rebuilding import Rebuilding
+from mindlayers.interop._torch.recording import Draft, ModuleFault, kind_of
+from mindlayers.interop._torch.snapshot import preserved
 
 
 def convert(module: Any, example_inputs: Any) -> Layer:
-    if not isinstance(module, nn.Module):
-        raise SettingError(f"from_torch: expected a torch.nn.Module, found {type(module).__name__}")
-    example = Example(module, example_inputs)
-    with scope.using(scope.tape, None):
-        try:
-            model, remarks = _Conversion(module, example).run()
-        except Unsupported as unsupported:
-            reason = str(unsupported)
-        else:
-            for remark in remarks:
-                warnings.warn(f"from_torch: {remark}", MindLayersWarning, stacklevel=3)
-            return model
+    _require_convertible(module)
+    with _neutral_settings(), preserved(module) as snapshot:
+        original = Original(module, Example(module, example_inputs), snapshot)
+        original.require_repeatable()
         name = type(module).__name__
         try:
-            model = through_onnx(module, example)
-            example.check(model(*_inputs(example)))
-        except (Unsupported, MindLayersError) as error:
+            return _Conversion(original, Rebuilding).run()
+        except Unsupported as unsupported:
+            reason = str(unsupported)
+        logging.getLogger("mindlayers").info("from_torch exports %s, as %s", name, reason)
+        try:
+            return _Conversion(original, Exporting, f" (it was exported, as {reason})").run()
+        except Unsupported as error:
             raise FormatError(
                 f"from_torch: {name} cannot be rebuilt from layers ({reason}), "
                 f"nor through an exported graph ({error})"
             ) from error
-    warnings.warn(
-        f"from_torch: {name} went through an exported ONNX graph ({reason}). Its structure, some "
-        "parameter names and the training behaviour of dropout and batch norm are not kept",
-        MindLayersWarning,
-        stacklevel=3,
-    )
-    return model
 
 
-def _inputs(example: Example) -> list[Tensor]:
-    return [Tensor(as_array(x), dtype_name(x.dtype)) for x in tensors_in(example.arguments())]
+def _require_convertible(module: Any) -> None:
+    if not isinstance(module, nn.Module):
+        raise SettingError(f"from_torch: expected a torch.nn.Module, found {type(module).__name__}")
+    if isinstance(module, torch.jit.ScriptModule):
+        raise SettingError("from_torch: expected the module itself, found its TorchScript")
+    for name, tensor in (*module.named_parameters(), *module.named_buffers()):
+        if nn.parameter.is_lazy(tensor) or tensor.is_meta:
+            remedy = "load its weights" if tensor.is_meta else "call the lazy module once"
+            raise SettingError(f"from_torch: {name!r} has no values yet: {remedy} first")
+        if tensor.layout != torch.strided:
+            raise SettingError(f"from_torch: {name!r} is sparse: replace it with its to_dense()")
 
 
-def _cut(axis: int, size: int, leaf: Any) -> Any:
-    fits = getattr(leaf, "shape", ())[axis : axis + 1] == (size,)
-    return leaf.narrow(axis, 0, 1) if fits else leaf
+@contextmanager
+def _neutral_settings() -> Iterator[None]:
+    """The caller's modes do not reach the conversion, nor its random draws the caller."""
+    fused, step = torch.backends.mha.get_fastpath_enabled(), random.state.step
+    # PyTorch's fused route for transformers leaves padded positions out, and cuDNN draws its own
+    # random numbers.
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        with (
+            torch.inference_mode(False),
+            torch.autocast("cpu", enabled=False),
+            torch.backends.cudnn.flags(enabled=False),
+            scope.using(scope.tape, None),
+            np.errstate(all="ignore"),
+            warnings.catch_warnings(action="ignore"),  # those of the module, for inputs of ours
+        ):
+            yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(fused)
+        random.state.step = step
 
 
 class _Conversion:
-    def __init__(self, module: Any, example: Example) -> None:
-        self.module, self.example = module, example
+    def __init__(
+        self, original: Original, route: type[Rebuilding | Exporting], note: str = ""
+    ) -> None:
+        self.original, self.note = original, note
+        example = original.example
+        original.enter_settled_training(example.variant(next(samples(example, set()))))
         try:
-            self.parts = Parts(module)
+            self.parts = Parts(original.module)
         except MindLayersError as error:
             raise Unsupported(str(error)) from error
-        self.concessions = Concessions()
+        self.checker = Checker(original, self.parts)
         self.containers: list[Layer] = []
-        self._remark_on_training = ""
-        self.composites = [m for m in module.modules() if id(m) not in self.parts.layers]
+        self.route = route(original, self.parts, self.containers)
+        self.fixes_axes = route is Exporting
 
-    def run(self) -> tuple[Layer, list[str]]:
-        """The model, and what the user should know about it."""
-        model = self.parts.layers.get(id(self.module))
-        if model is not None and is_batch_first(self.module) and not self._has_hooks():
-            try:
-                self.example.check(model(*self.example.arguments()))
-                return model, []
-            except MindLayersError as error:
-                raise Unsupported(str(error)) from error
+    def run(self) -> Layer:
         model = None
         while model is None:
-            model = self._attempt()
-        self._disown_discarded(model)
-        remarks = []
-        first = tensors_in(self.example.arguments())[:1]
-        if "batch" in self.concessions.fixed_axes and first[0].ndim > 1:
-            remarks.append(
-                f"the first axis is fixed at {len(first[0])}, as the module needs its size as a "
-                "plain number; x.size(0) stays free where len(x) does not"
-            )
-        if self.concessions.inference_only:
-            remarks.append(self._remark_on_training)
-        return model, remarks
+            draft = self.route.draft()
+            try:
+                model = self._checked(draft)
+            except (Unsupported, ModuleFault, MindLayersError) as error:
+                self.route.concede(error)
+        self._detach_discarded(model)
+        return model
 
-    def _has_hooks(self) -> bool:
-        return bool(self.module._forward_hooks or self.module._forward_pre_hooks)
+    def _assembled(self, draft: Draft, verdicts: Verdicts) -> Layer:
+        self.original.snapshot.restore()
+        return Assembly(draft, self.parts, verdicts, self.containers).model()
 
-    def _attempt(self) -> Layer | None:
-        """A model that gives PyTorch's outputs, or None after making one more concession."""
-        attempt = Attempt(self.module, self.parts, self.concessions)
-        try:
-            model = attempt.run(self.example.arguments())
-            self.example.check(model(*_inputs(self.example)))
-        except Exception as error:  # the module's own code may raise anything
-            self._concede(attempt, error)
+    def _checked(self, draft: Draft) -> Layer | None:
+        """The draft as a model that is never wrong, or None after fixing more of its axes."""
+        arguments, fixed = self.original.example.arguments, self.route.concessions.fixed_axes
+        # A shortcut for size 1 seldom changes the result, so the checks get to see those sizes.
+        inference, training = (
+            [c for found in mode.values() for c in found.conditions if c.fails_only_at_one()]
+            for mode in draft
+        )
+        texts = {condition.text for condition in (*inference, *training)}
+        verdicts = Verdicts(texts, texts, fixes_axes=True)
+        model = self._assembled(draft, verdicts).accept_training_differences()
+        self.checker.check(model, arguments)
+        prober = Prober(self.checker, model, fixed)
+        every = [c for mode in draft for found in mode.values() for c in found.conditions]
+        if axes := prober.wrong_axes(every):
+            fixed |= axes
+            self.fixes_axes = True
             return None
-        finally:
-            self.containers += attempt.containers
-        return None if self._fix_what_branches(attempt, model) else model
+        verdicts = replace(verdicts, fixes_axes=self.fixes_axes)
+        verdicts.waived = prober.waived(inference, prober.at_one.get)
+        kept = [condition for condition in inference if condition.text not in verdicts.waived]
+        verdicts.further = prober.further_conditions(kept)
+        if not all(c.holds(self.original.example.sizes) for c in (*kept, *verdicts.further)):
+            raise Unsupported("it treats a size of 1 in a way of its own")
+        verdicts.differences = self._differences(draft, model, prober)
+        if not any(modules is None for _, _, modules in verdicts.differences):
+            trains_right = cache(partial(prober.trains_right, resting=self.route.resting()))
+            verdicts.waived_in_training = prober.waived(training or inference, trains_right)
+        return self._assembled(draft, verdicts)
 
-    def _fix_what_branches(self, attempt: Attempt, model: Layer) -> bool:
-        """Fix the axes of the first comparison of sizes whose other answer would matter."""
-        for place, guess in attempt.sizes.guesses.items():
-            harmless = guess.holds_above_one and self._fits_one(
-                model, *attempt.axes[min(guess.axes)]
-            )
-            if not harmless and not self._only_raises(place):
-                self.concessions.fixed_axes |= guess.axes
-                return True
-        return False
+    def _differences(
+        self, draft: Draft, model: Layer, prober: Prober
+    ) -> list[tuple[str, str, list[Any] | None]]:
+        """How the model's training differs from the module's, as `Verdicts` holds it."""
+        modules, resting = list(self.parts.root.modules()), self.route.resting()
+        found: list[tuple[str, str, list[Any] | None]] = [
+            (cause + self.note, "training", [m for m in modules if kind_of(m) == kind])
+            for kind, cause in self.route.concessions.inference_only.items()
+        ]
+        causes = self.original.training_differences(prober.sizes, resting)
+        found += [(cause, "training", None) for cause in causes]
+        # Where a gradient is known to be lost, comparing them would only hide where.
+        gradients = not any(r.lost_gradients for mode in draft for r in mode.values())
+        for training in [False] * gradients + [True] * (not causes):
+            try:
+                self.checker.check(
+                    model, prober.sample(), training=training, gradients=gradients, resting=resting
+                )
+            except Unsupported as error:
+                cause = f"{'in training, ' * training}{error}{self._hooks()}{self.note}"
+                return [*found, (cause, "training" if training else "gradients", None)]
+        return found
 
-    def _fits_one(self, model: Layer, axis: int, size: int) -> bool:
-        """Whether the model is right when the example is cut to size 1 on an axis."""
-        try:
-            cut = Example(
-                self.module, map_leaves(partial(_cut, axis, size), self.example.arguments())
-            )
-            cut.check(model(*_inputs(cut)))
-        except (Unsupported, MindLayersError):
-            return False
-        return True
+    def _hooks(self) -> str:
+        """A hint at the likeliest cause of a gradient that differs."""
+        root = self.parts.root
+        hooked = [n for n, m in root.named_modules() if m._backward_hooks or m._backward_pre_hooks]
+        hooked += [name for name, weight in root.named_parameters() if weight._backward_hooks]
+        return f" (there is a backward hook on {hooked[0]!r})" if hooked else ""
 
-    def _only_raises(self, place: Any) -> bool:
-        """Whether a comparison is one of the module's own checks on its input."""
-        other = Attempt(self.module, self.parts, self.concessions, reverse=place)
-        try:
-            other.run(self.example.arguments())
-        except Exception as error:
-            refusal = isinstance(error, AssertionError | ValueError | RuntimeError)
-            return refusal and not isinstance(error, MindLayersError)
-        finally:
-            self.containers += other.containers
-        return False
-
-    def _concede(self, attempt: Attempt, error: Exception) -> None:
-        concessions = self.concessions
-        inside = [m for m in attempt.running if id(m) not in self.parts.layers]
-        suspects = {type(m) for m in inside[-1:] or self.composites} - {nn.Sequential}
-        kinds = set(map(kind_of, self.composites))
-        reason = self._describe(attempt, error)
-        if attempt.sizes.needed:
-            concessions.fixed_axes |= attempt.sizes.needed
-        elif isinstance(error, CannotStandAlone):
-            concessions.merged.add(kind_of(attempt.running[-1]))
-        elif not isinstance(error, Unsupported) and not kinds <= concessions.merged:
-            concessions.merged |= kinds  # a tensor may have left its module other than as a result
-        elif not suspects <= concessions.inference_only:
-            concessions.inference_only |= suspects
-            self._remark_on_training = (
-                f"what runs only in training mode is left out ({reason}); "
-                "dropout and batch norm layers still follow the mode"
-            )
-        elif not attempt.running and not kinds <= concessions.merged:
-            concessions.merged |= kinds
-        else:
-            raise Unsupported(reason) from error
-
-    def _describe(self, attempt: Attempt, error: Exception) -> str:
-        if not attempt.running:
-            return str(error)
-        module = attempt.running[-1]
-        path = next(name for name, other in self.module.named_modules() if other is module)
-        return f"in {type(module).__name__}{f' at {path!r}' if path else ''}, {error}"
-
-    def _disown_discarded(self, model: Layer) -> None:
-        """Or `free_ref` would spare their parts until the garbage collector had run."""
+    def _detach_discarded(self, model: Layer) -> None:
+        """Detach discarded containers, so that `free_ref` frees their children at once."""
         kept = set(map(id, layers_in(model)))
         for container in (*self.containers, *self.parts.layers.values()):
             if id(container) not in kept:

@@ -1,24 +1,38 @@
 """Running a module's own code on stand-ins for our symbolic tensors."""
 
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import CheckpointFunction
 
 from mindlayers import ops
+from mindlayers._core.dims import known
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.structure import leaves, map_leaves
 from mindlayers._core.tensor import Constant, Tensor, as_array
+from mindlayers._dtypes import FLOATS
+from mindlayers.interop._torch import gradients
 from mindlayers.interop._torch.aliases import Aliases, may_give_views
-from mindlayers.interop._torch.example import Unsupported, dtype_name
-from mindlayers.interop._torch.functional import FUNCTIONAL
-from mindlayers.interop._torch.functions import FUNCTIONS, assign
+from mindlayers.interop._torch.draws import RANDOM
+from mindlayers.interop._torch.example import Unsupported, dtype_name, tensors_in
+from mindlayers.interop._torch.functional import FUNCTIONAL, vast_window
+from mindlayers.interop._torch.functions import FUNCTIONS, assign, squeezed_axes
+from mindlayers.interop._torch.parts import Parts
 from mindlayers.interop._torch.sizes import FreeSize, Sizes
 
 
 def _size(x: Tensor, dim: int | None = None) -> Any:
     return x.shape if dim is None else x.shape[dim]
+
+
+def _has_gradient(x: Any) -> bool:
+    """Whether a gradient can reach this value."""
+    if isinstance(x, Parameter):
+        return x.trainable
+    return isinstance(x, Tensor) and x._data is None and x.dtype in FLOATS
 
 
 _QUERIES: dict[str, Callable[..., Any]] = {
@@ -32,24 +46,33 @@ _QUERIES: dict[str, Callable[..., Any]] = {
     "is_floating_point": lambda x: "float" in x.dtype,
     "is_complex": lambda x: "complex" in x.dtype,
     "is_contiguous": lambda x, **_: True,
-    **dict.fromkeys(("is_cuda", "is_nested", "is_sparse", "requires_grad"), lambda x: False),
+    "requires_grad": lambda x: (
+        _has_gradient(x) and (type(x) is Parameter or torch.is_grad_enabled())
+    ),
+    **dict.fromkeys(("is_cuda", "is_nested", "is_sparse"), lambda x: False),
 }
-_TABLE = {**FUNCTIONS, **FUNCTIONAL}
+_TABLE = {**FUNCTIONS, **FUNCTIONAL, **RANDOM}
 _IN_PLACE = {"iand": "and", "ior": "or", "ixor": "xor", "ipow": "pow", "idiv": "div"}
 _READS_VALUES = frozenset(
     ("item", "tolist", "numpy", "__array__", "__bool__", "__float__", "__index__", "__int__")
 )
-# Where the values live and how they are laid out does not change them.
-_PLACEMENT = frozenset(("device", "layout", "memory_format", "non_blocking", "pin_memory"))
+# Where the values go and how they are laid out does not change them.
+_IGNORED = frozenset(("device", "layout", "memory_format", "non_blocking", "out", "pin_memory"))
 
 
 class Follower(TorchFunctionMode):  # type: ignore[misc]
     """Sees every PyTorch call. Those that involve inputs or weights become calls of our ops."""
 
-    def __init__(self, parameters: dict[int, Parameter], sizes: Sizes) -> None:
+    def __init__(self, parts: Parts, sizes: Sizes, kinds: dict[Any, gradients.Kind]) -> None:
         super().__init__()
-        self.sizes, self.aliases = sizes, Aliases()
-        self.values: dict[int, Tensor] = dict(parameters)
+        self.parts, self.sizes, self.aliases = parts, sizes, Aliases()
+        self.kinds = kinds  # of the custom gradients tried so far
+        self.values: dict[int, Tensor] = dict(parts.parameters)
+        self.written: set[int] = set()  # the tensors that were changed in place
+        self.lost_gradients: list[str] = []  # why gradients will differ from PyTorch's
+        self.squeezed: set[str] = set()  # the shapes left by `squeeze()` that have free sizes
+        self._detached_from: dict[int, Any] = {}
+        self._uniform: set[int] = set()  # the results of `torch.rand`
         self._alive: list[Any] = []  # so that no id is used twice
 
     def stand_in(self, value: Any) -> Any:
@@ -102,17 +125,23 @@ class Follower(TorchFunctionMode):  # type: ignore[misc]
             return result
         return map_leaves(lambda x: ops.stop_gradient(x) if isinstance(x, Tensor) else x, result)
 
-    def changed(self, tensor: Any, value: Tensor) -> Any:
-        """The effect of an operation in place."""
-        old = self.ours(tensor)
-        if isinstance(old, Parameter):
-            raise Unsupported("it changes a weight or a buffer in place")
+    def changed(self, tensor: Any, value: Tensor, *, unseen: bool = False) -> Any:
+        """The effect of an operation in place.
+
+        Autograd does not see one under `no_grad` or through `.data`, so the gradient passes it.
+        """
         self.aliases.note_change(tensor)
-        return self.bind(tensor, value if value.dtype == old.dtype else value.astype(old.dtype))
+        old = self.ours(tensor)
+        value = value if value.dtype == old.dtype else ops.astype(value, old.dtype)
+        if (source := self._detached_from.get(id(tensor))) is not None:
+            self.changed(source, value, unseen=True)
+            self.aliases.note_same(tensor, source)
+        elif (unseen or not torch.is_grad_enabled()) and _has_gradient(old):
+            value = gradients.with_slope(ops.stop_gradient(value), old, 1)
+        self.written.add(id(tensor))
+        return self.bind(tensor, value)
 
     def progress(self) -> None:
-        if self.sizes.has_reversed:
-            raise Unsupported("it goes on for either answer")
         self.sizes.needed.clear()  # PyTorch asked for a number, and then did without
 
     def __torch_function__(
@@ -123,12 +152,18 @@ class Follower(TorchFunctionMode):  # type: ignore[misc]
             self.aliases.note_assignment(*args)
         if name not in _QUERIES:
             self.aliases.require_current((args, kwargs))
-        if not self.involves((args, kwargs)):
+        if name not in RANDOM and not self.involves((args, kwargs)):
             result = function(*args, **kwargs)
         elif function.__name__ in _READS_VALUES:
             raise Unsupported("it reads a tensor's values")
+        elif name == "lt" and id(args[0]) in self._uniform and args[1:] == (0,):
+            result = torch.tensor(False)  # a chance of zero, as LayerDrop's often is
         else:
             result = self._follow(name, args, kwargs)
+        if name == "rand":
+            self._uniform.add(id(result))
+        if name in ("data", "detach") and id(result) in self.values:
+            self._detached_from[id(result)] = args[0]
         if args and may_give_views(name, args):
             self.aliases.share(args[0], result)
             if name == "getitem":
@@ -137,34 +172,107 @@ class Follower(TorchFunctionMode):  # type: ignore[misc]
 
     def _follow(self, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         inputs, settings = self.ours((args, kwargs))
-        settings = {key: value for key, value in settings.items() if key not in _PLACEMENT}
+        settings = {key: value for key, value in settings.items() if key not in _IGNORED}
         if name in _QUERIES:
             return self.stand_in(_QUERIES[name](*inputs, **settings))
         self.progress()
-        if name in ("len", "unbind", "chunk", "split"):
-            axis = inputs[1 if name == "unbind" else 2 :] or [settings.get("dim", 0)]
-            self.sizes.require(inputs[0].shape[axis[0]])
+        self._note_sizes(name, inputs, settings)
         if name == "len":
             return inputs[0].shape[0]
-        if name == "setitem":
-            self.changed(args[0], assign(*inputs))
+        if name in ("setitem", "set data"):
+            value = assign(*inputs) if name == "setitem" else inputs[1]
+            self.changed(args[0], value, unseen=name == "set data")
             return None
+        if name == "set requires_grad":  # a tape follows whatever a weight or an input leads to
+            return None
+        if name == "register_hook":
+            return self._hook(*args)
         in_place = settings.pop("inplace", False) or name.endswith("_") or name in _IN_PLACE
         translate = _TABLE.get(name) or _TABLE.get(_IN_PLACE.get(name, name.removesuffix("_")))
+        if name == "batch_norm":
+            translate = self.parts.batch_norm
         if translate is None:
             raise Unsupported(f"it calls {name}")
         try:
-            result = self.detached_if_asked(translate(*inputs, **settings))
+            result = translate(*inputs, **settings)
         except TypeError as error:
             raise Unsupported(f"it calls {name} with arguments that we do not have") from error
-        if in_place:
-            return self.changed(args[0], result)
         # Such as a cast to the type that it has: a later change in place must reach both names.
         may_be_copy = name == "contiguous" and self.aliases.is_shared(args[0])
-        is_same = inputs and result is inputs[0] and not may_be_copy
-        return args[0] if is_same else self.stand_in(result)
+        if inputs and result is inputs[0] and not may_be_copy:
+            return args[0]
+        result = self.detached_if_asked(result)
+        if in_place or kwargs.get("out") is not None:
+            return self.changed(args[0] if in_place else kwargs["out"], result)
+        if name == "squeeze" and len(inputs) == 1 and not settings and not known(*result.shape):
+            self.squeezed.add(str(list(map(self.sizes.rooted, result.shape))))
+        return self.stand_in(result)
+
+    def _note_sizes(self, name: str, inputs: Any, settings: dict[str, Any]) -> None:
+        """Some functions depend on a size as a comparison or a loop does."""
+        if name in ("len", "unbind", "chunk", "split"):
+            axis = inputs[1 if name == "unbind" else 2 :] or [settings.get("dim", 0)]
+            self.sizes.require(inputs[0].shape[axis[0]])
+        if name == "avg_pool2d" and not settings and (side := vast_window(*inputs[1:])):
+            if not all(self.sizes.compare(size, "<=", side) for size in inputs[0].shape[-2:]):
+                raise Unsupported(f"it averages windows of {side} by {side}")
+        elif name in ("squeeze", "squeeze_"):
+            for axis in squeezed_axes(*inputs, **settings):
+                self.sizes.compare(inputs[0].shape[axis], "!=", 1)
+
+    def _hook(self, tensor: Any, hook: Any) -> Any:
+        with self:  # PyTorch leaves a mode while the mode handles a call
+            self.bind(tensor, self.ours(self.apply(gradients.Hook, tensor, hook)))
+        return torch.utils.hooks.RemovableHandle(OrderedDict())
+
+    def apply(self, function: Any, *args: Any) -> Any:
+        """Follow a call of an `autograd.Function`."""
+        if not self.involves(args):
+            return gradients.applied(function, *args)
+        if function is CheckpointFunction:  # it only trades memory for time
+            return args[0](*args[2:])
+        inputs, kind = self.read(args), self._kind(function, args)
+        context, outputs = gradients.forward(function, *args)
+        if kind == "slopes":
+            try:
+                return self._with_slopes(function, context, inputs, outputs)
+            except Exception:  # the function's own code may raise anything
+                self.progress()
+        if kind != "natural":
+            self.lost_gradients.append(gradients.lost_gradient(function))
+        return outputs
+
+    def _with_slopes(self, function: Any, context: Any, inputs: Any, outputs: Any) -> Any:
+        (output,) = (y for y in tensors_in(outputs) if y.is_floating_point())
+        ones = (torch.ones_like(y) if y is output else None for y in leaves(outputs))
+        slopes = function.backward(context, *ones)
+        y = ops.stop_gradient(self.read(output))
+        for x, slope in zip(inputs, slopes if isinstance(slopes, tuple) else (slopes,)):
+            if slope is not None and _has_gradient(x):
+                y = gradients.with_slope(y, x, ops.stop_gradient(self.read(slope)))
+        return map_leaves(lambda leaf: self.stand_in(y) if leaf is output else leaf, outputs)
+
+    def _kind(self, function: Any, args: Any) -> gradients.Kind:
+        if not torch.is_grad_enabled():
+            return "natural"
+
+        def real(leaf: Any) -> Any:
+            if not isinstance(leaf, Tensor):
+                return leaf if known(leaf) else self.sizes.example(leaf)
+            return torch.ones(
+                [*map(self.sizes.example, leaf.shape)], dtype=getattr(torch, leaf.dtype)
+            )
+
+        with torch._C.DisableTorchFunction():
+            examples = tuple(real(self.ours(x)) if self.involves(x) else x for x in args)
+            key = function, repr([x.ndim if torch.is_tensor(x) else x for x in examples])
+            if key not in self.kinds or function is gradients.Hook:
+                self.kinds[key] = gradients.kind_of_gradient(function, examples)
+        return self.kinds[key]
 
 
 def _name_of(function: Any) -> str:
-    name: str = function.__self__.__name__ if function.__name__ == "__get__" else function.__name__
+    name: str = function.__name__
+    if name in ("__get__", "__set__"):
+        name = f"{'set ' if name == '__set__' else ''}{function.__self__.__name__}"
     return name[2:-2] if name.startswith("__") else name

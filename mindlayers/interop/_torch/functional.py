@@ -16,7 +16,7 @@ _SPATIAL = "conv conv_transpose avg_pool"
 
 
 def _dropout(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda x, p=0.5, training=True: function(x, p) if training else x
+    return lambda x, p=0.5, training=True: function(x, p) if training and p else x
 
 
 def _softmax(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -41,6 +41,21 @@ def _max_pool(
     settings = kernel_size, stride or None, padding, dilation, ceil_mode
     y = ops.max_pool(x, *settings)
     return (y, ops.max_pool_indices(x, *settings)) if return_indices else y
+
+
+def vast_window(
+    kernel_size: Any, stride: Any = None, padding: Any = 0, ceil_mode: bool = False, *others: Any
+) -> int | None:
+    """The side of a window that averages a whole image by being larger. Our op refuses such."""
+    is_plain = padding == 0 and stride in (None, kernel_size) and not any(others[1:])
+    is_vast = type(kernel_size) is int and kernel_size > 1024
+    return kernel_size if ceil_mode and is_plain and is_vast else None
+
+
+def _avg_pool2d(x: Any, *args: Any, **kwargs: Any) -> Any:
+    if not kwargs and vast_window(*args):
+        return ops.mean(x, (-2, -1), keepdims=True)
+    return ops.avg_pool(x, *args, **kwargs)
 
 
 def _adaptive_max_pool(x: Any, output_size: Any, return_indices: bool = False) -> Any:
@@ -96,23 +111,6 @@ def _embedding(
     return ops.embedding(ids, weight, padding_idx)
 
 
-def _batch_norm(
-    x: Any,
-    running_mean: Any,
-    running_var: Any,
-    weight: Any = None,
-    bias: Any = None,
-    training: bool = False,
-    momentum: float = 0.1,
-    eps: float = 1e-5,
-) -> Any:
-    if running_mean is None:
-        return ops.batch_norm_training(x, weight, bias, eps=eps)[0]
-    if training:
-        raise Unsupported("it updates running statistics by itself")
-    return ops.batch_norm(x, running_mean, running_var, weight, bias, eps=eps)
-
-
 def _attention(
     query: Any, key: Any, value: Any, *args: Any, enable_gqa: bool = False, **kwargs: Any
 ) -> Any:
@@ -121,7 +119,7 @@ def _attention(
     return ops.scaled_dot_product_attention(query, key, value, *args, **kwargs)
 
 
-def _normalize(x: Any, p: float = 2, dim: Any = 1, eps: float = 1e-12, out: None = None) -> Any:
+def _normalize(x: Any, p: float = 2, dim: Any = 1, eps: float = 1e-12) -> Any:
     return x / ops.maximum(ops.norm(x, p, dim, keepdims=True), eps)
 
 
@@ -171,6 +169,7 @@ _BY_RANK: Table = {
 FUNCTIONAL: Table = {
     **{name: getattr(ops, name) for name in _SAME.split()},
     **{f"{name}{rank}d": function for name, function in _BY_RANK.items() for rank in (1, 2, 3)},
+    "avg_pool2d": _avg_pool2d,
     "dropout": _dropout(ops.dropout),
     "dropout1d": _dropout(lambda x, p: _channel_dropout(x, p, 1)),
     "dropout3d": _dropout(lambda x, p: _channel_dropout(x, p, 3)),
@@ -185,7 +184,6 @@ FUNCTIONAL: Table = {
     "pixel_shuffle": _pixel_shuffle,
     "pixel_unshuffle": _pixel_unshuffle,
     "embedding": _embedding,
-    "batch_norm": _batch_norm,
     "scaled_dot_product_attention": _attention,
     "_weight_norm": _weight_norm,
     "rnn_tanh_cell": _rnn_cell(ops.tanh),

@@ -10,9 +10,9 @@ from itertools import accumulate
 from typing import Any
 
 from mindlayers import ops
-from mindlayers._core.dims import count
+from mindlayers._core.dims import count, known
 from mindlayers._core.tensor import Tensor
-from mindlayers._dtypes import FLOATS
+from mindlayers._dtypes import COMPLEXES, FLOATS
 from mindlayers.interop._torch.example import dtype_name
 from mindlayers.ops._axes import along
 
@@ -29,7 +29,8 @@ _REDUCTIONS = "sum mean prod argmax argmin any all logsumexp"
 _RENAMED = {
     "neg": "negative", "mul": "multiply", "pow": "power", "truediv": "divide",
     "true_divide": "divide", "floordiv": "floor_divide", "mod": "remainder", "mm": "matmul",
-    "bmm": "matmul", "dot": "matmul", "eq": "equal", "ne": "not_equal", "lt": "less",
+    "bmm": "matmul", "mv": "matmul", "dot": "matmul", "eq": "equal",
+    "ne": "not_equal", "lt": "less",
     "le": "less_equal", "gt": "greater", "ge": "greater_equal", "and": "bitwise_and",
     "or": "bitwise_or", "xor": "bitwise_xor", "asin": "arcsin", "acos": "arccos", "atan": "arctan",
     "atan2": "arctan2", "clone": "copy", "detach": "stop_gradient", "clamp": "clip",
@@ -110,7 +111,6 @@ def _norm(
     keepdim: bool = False,
     *,
     ord: Any = None,
-    out: None = None,
     dtype: Any = None,
 ) -> Any:
     order = p if ord is None else ord
@@ -131,13 +131,18 @@ def _scaled(x: Any, factor: Any) -> Any:
 def _expand(x: Any, *sizes: Any) -> Any:
     wanted = _together(sizes)
     own = (1,) * (len(wanted) - x.ndim) + x.shape
-    return ops.broadcast_to(x, [had if size == -1 else size for size, had in zip(wanted, own)])
+    return ops.broadcast_to(
+        x, [had if known(size) and size == -1 else size for size, had in zip(wanted, own)]
+    )
+
+
+def squeezed_axes(x: Any, dim: Any = None) -> Any:
+    return range(x.ndim) if dim is None else _together((dim,))
 
 
 def _squeeze(x: Any, dim: Any = None) -> Any:
-    # A free size stays, so that the rank is the same for every batch.
-    axes = range(x.ndim) if dim is None else _together((dim,))
-    return ops.squeeze(x, tuple(axis for axis in axes if x.shape[axis] == 1))
+    sizes = {axis: x.shape[axis] for axis in squeezed_axes(x, dim)}
+    return ops.squeeze(x, tuple(axis for axis, size in sizes.items() if known(size) and size == 1))
 
 
 def _split(x: Any, split_size_or_sections: Any, dim: int = 0) -> Any:
@@ -185,7 +190,11 @@ FUNCTIONS: Table = {
     **{name: _reduction(getattr(ops, name)) for name in _REDUCTIONS.split()},
     "amax": _reduction(ops.max),
     "amin": _reduction(ops.min),
-    **dict.fromkeys(("contiguous", "cpu", "cuda"), lambda x: x),
+    **dict.fromkeys(("contiguous", "cpu", "cuda", "retain_grad"), lambda x: x),
+    "requires_grad_": lambda x, requires_grad=True: x,
+    **dict.fromkeys(("copy_", "fill_"), lambda x, value: ops.full_like(x, value)),
+    "zero_": ops.zeros_like,
+    "lerp": lambda start, end, weight: start + weight * (end - start),
     **dict.fromkeys(("to", "type", "type_as"), _to),
     "add": lambda a, b, *, alpha=1: ops.add(a, _scaled(b, alpha)),
     "sub": lambda a, b, *, alpha=1: ops.subtract(a, _scaled(b, alpha)),
@@ -197,6 +206,7 @@ FUNCTIONS: Table = {
     "clamp_min": lambda x, min: ops.clip(x, min),
     "clamp_max": lambda x, max: ops.clip(x, None, max),
     "addmm": lambda bias, a, b: a @ b + bias,
+    "vdot": lambda a, b: (ops.conj(a) if a.dtype in COMPLEXES else a) @ b,
     "outer": lambda a, b: a[:, None] * b,
     "diff": _diff,
     "einsum": _einsum,
@@ -220,6 +230,7 @@ FUNCTIONS: Table = {
     **dict.fromkeys(("transpose", "swapaxes"), lambda x, dim0, dim1: ops.swapaxes(x, dim0, dim1)),
     **dict.fromkeys(("movedim", "moveaxis"), ops.moveaxis),
     "mT": lambda x: x.mT,
+    **dict.fromkeys(("H", "mH"), lambda x: (ops.conj(x) if x.dtype in COMPLEXES else x).mT),
     "permute": lambda x, *axes, **dims: ops.transpose(x, _together(axes, *dims.values())),
     "squeeze": _squeeze,
     "unsqueeze": lambda x, dim: ops.expand_dims(x, dim),
@@ -248,9 +259,14 @@ FUNCTIONS: Table = {
     **dict.fromkeys(("zeros", "empty"), _filled(0.0)),
     "ones": _filled(1.0),
     "full": lambda size, fill_value, *, dtype=None: ops.full(size, fill_value, dtype),
-    "zeros_like": lambda x, *, dtype=None: ops.zeros_like(x, dtype),
+    **dict.fromkeys(
+        ("zeros_like", "empty_like"), lambda x, *, dtype=None: ops.zeros_like(x, dtype)
+    ),
     "ones_like": lambda x, *, dtype=None: ops.ones_like(x, dtype),
     "full_like": lambda x, fill_value, *, dtype=None: ops.full_like(x, fill_value, dtype),
-    "new_zeros": lambda x, *sizes, dtype=None: _filled(0.0)(*sizes, dtype=dtype or x.dtype),
+    **dict.fromkeys(
+        ("new_zeros", "new_empty"),
+        lambda x, *sizes, dtype=None: _filled(0.0)(*sizes, dtype=dtype or x.dtype),
+    ),
     "new_ones": lambda x, *sizes, dtype=None: _filled(1.0)(*sizes, dtype=dtype or x.dtype),
 }

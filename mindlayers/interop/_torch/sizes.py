@@ -3,39 +3,33 @@
 from __future__ import annotations
 
 import operator
-import sys
 from collections.abc import Callable
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import torch
 
-from mindlayers._core.dims import Dim, evaluate, expression_of
+from mindlayers._core.dims import Dim, evaluate, expression_of, known
 from mindlayers._core.program import _axis_names
 from mindlayers._core.structure import leaves
+from mindlayers.interop._torch.conditions import Condition, breach, opposite
 
 
 class NeedsValue(TypeError):
     """The code needs a free size as a plain number. PyTorch's parsers expect a `TypeError`."""
 
 
-class Guess(NamedTuple):
-    """A comparison of free sizes that was answered from the example."""
-
-    axes: set[str]
-    holds_above_one: bool
-
-
 class Sizes:
     """What one run through a module learns about the free axes of its inputs."""
 
-    def __init__(self, reverse: Any = None) -> None:
-        self.examples: dict[str, int] = {}
+    def __init__(self, examples: dict[str, int], literal: set[str], fixes_axes: bool) -> None:
+        self.examples, self.fixes_axes = examples, fixes_axes
+        # Code often has a shortcut for size 1. Answering as for 2 finds the general way instead.
+        self.typical = {n: 2 if s == 1 and n not in literal else s for n, s in examples.items()}
+        self.supposed: set[str] = set()  # the axes for which that changed an answer
         # Each free axis, a child's too, in terms of the axes of the whole model's inputs.
-        self.origins: dict[str, Any] = {}
+        self.origins: dict[str, Any] = {name: Dim(name) for name in examples}
         self.needed: set[str] = set()
-        self.guesses: dict[Any, Guess] = {}  # by where they were made
-        self.reverse = reverse  # one to answer the other way
-        self.has_reversed = False
+        self.conditions: list[Condition] = []
 
     def rooted(self, size: Any) -> Any:
         return evaluate(expression_of(size), self.origins)
@@ -43,27 +37,32 @@ class Sizes:
     def axes(self, *sizes: Any) -> set[str]:
         return set(_axis_names([expression_of(self.rooted(size)) for size in sizes]))
 
+    def example(self, size: Any) -> int:
+        value: int = evaluate(expression_of(self.rooted(size)), self.typical)
+        return value
+
     def require(self, *sizes: Any) -> None:
         """Give up this run if any of these is free, so that the next can fix it."""
         if axes := self.axes(*sizes):
             self.needed |= axes
-            raise NeedsValue(f"the size of {', '.join(sorted(axes))} is not known")
+            raise NeedsValue(f"it needs the size of {', '.join(sorted(axes))} as a plain number")
 
-    def compare(self, function: Callable[[Any, Any], bool], gap: Any) -> bool:
-        gap = self.rooted(gap)
-        answer = function(evaluate(expression_of(gap), self.examples), 0)
-        if not isinstance(gap, Dim):
+    def compare(self, first: Any, relation: str, second: Any) -> bool:
+        """Answer as for the example, and note that the answer must hold for every input."""
+        rooted = self.rooted(first), self.rooted(second)
+        asked = Condition.of(rooted[0], relation, rooted[1])
+        answer = asked.holds(self.typical)
+        gap = rooted[0] - rooted[1]
+        if known(gap):
             return answer
-        caller = sys._getframe(2)
-        place = caller.f_code, caller.f_lasti, str(gap)
-        axes = self.axes(gap)
-        # Such as `n > 1` or `n == 1`, answered as for every size from 2 up.
-        near_one = any(gap * sign - Dim(min(axes)) in (0, -1, -2) for sign in (1, -1))
-        usual = (function(evaluate(gap.expression, dict.fromkeys(axes, n)), 0) for n in (2, 3))
-        self.guesses[place] = Guess(axes, near_one and all(found == answer for found in usual))
-        if place == self.reverse:
-            self.has_reversed = True
-            return not answer
+        if answer != asked.holds(self.examples):
+            self.supposed |= self.axes(gap)
+        relation = relation if answer else opposite(relation)
+        axis = Dim(min(self.axes(gap)))
+        if relation == "==" and self.fixes_axes and (known(gap - axis) or known(gap + axis)):
+            self.require(gap)
+        condition = Condition.of(rooted[0], relation, rooted[1])
+        self.conditions.append(condition._replace(local_breach=breach(first, relation, second)))
         return answer
 
     def wrap(self, value: Any) -> Any:
@@ -87,13 +86,13 @@ def _arithmetic(function: Callable[[Any, Any], Any]) -> tuple[Any, Any]:
     return apply, lambda self, other: apply(self, other, -1)
 
 
-def _comparison(function: Callable[[Any, Any], bool]) -> Any:
+def _comparison(relation: str) -> Any:
     def compare(self: FreeSize, other: Any = 0) -> Any:
         if isinstance(other, float):
             self._as_number()
         if not isinstance(other, int | FreeSize):
             return NotImplemented
-        return self.sizes.compare(function, self.dim - _plain(other))
+        return self.sizes.compare(self.dim, relation, _plain(other))
 
     return compare
 
@@ -122,10 +121,10 @@ class FreeSize(torch.SymInt):  # type: ignore[misc]
     __mul__, __rmul__ = _arithmetic(operator.mul)
     __floordiv__, __rfloordiv__ = _arithmetic(operator.floordiv)
     __mod__, __rmod__ = _arithmetic(operator.mod)
-    __lt__, __le__ = _comparison(operator.lt), _comparison(operator.le)
-    __gt__, __ge__ = _comparison(operator.gt), _comparison(operator.ge)
-    __eq__ = _comparison(operator.eq)
-    __ne__ = __bool__ = _comparison(operator.ne)
+    __lt__, __le__ = _comparison("<"), _comparison("<=")
+    __gt__, __ge__ = _comparison(">"), _comparison(">=")
+    __eq__ = _comparison("==")
+    __ne__ = __bool__ = _comparison("!=")
     __truediv__ = __rtruediv__ = __pow__ = __rpow__ = _real
     __index__ = __int__ = __float__ = __hash__ = _as_number
 

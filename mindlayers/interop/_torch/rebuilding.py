@@ -1,0 +1,126 @@
+"""The usual route: following a module's code, attempt after attempt, each conceding a little."""
+
+from typing import Any
+
+from torch import nn
+
+from mindlayers._core.layer import Layer
+from mindlayers.interop._torch.attempt import Attempt
+from mindlayers.interop._torch.example import Unsupported
+from mindlayers.interop._torch.following import Follower
+from mindlayers.interop._torch.gradients import Kind
+from mindlayers.interop._torch.original import Original
+from mindlayers.interop._torch.parts import Parts
+from mindlayers.interop._torch.recording import (
+    CannotStandAlone,
+    Concessions,
+    Draft,
+    ModuleFault,
+    kind_of,
+)
+from mindlayers.interop._torch.sizes import NeedsValue, Sizes
+
+
+class Rebuilding:
+    def __init__(self, original: Original, parts: Parts, containers: list[Layer]) -> None:
+        self.original, self.parts, self.containers = original, parts, containers
+        self.concessions = Concessions()
+        self.composites = [m for m in parts.root.modules() if id(m) not in parts.layers]
+        self._kinds: dict[Any, Kind] = {}
+        self._supposed: set[str] = set()
+        self._merged_for_inference: set[Any] | None = None
+
+    def draft(self) -> Draft:
+        """Recordings of both modes. It raises `Unsupported` if inference cannot be followed."""
+        while True:
+            inference, error = self._attempt(None)
+            self._supposed = inference.sizes.supposed
+            if error is not None:
+                self._concede_inference(inference, error)
+                continue
+            if self._merged_for_inference is None:
+                self._merged_for_inference = set(self.concessions.merged)
+            norms = len(self.parts.norms)
+            training, error = self._attempt(inference)
+            if error is not None and not self._concede_training(training.running, error):
+                return Draft(inference.recordings, {})
+            if error is None and len(self.parts.norms) == norms:  # else inference lacks the layers
+                return Draft(inference.recordings, training.recordings)
+
+    def resting(self) -> list[Any]:
+        """The modules whose own code acts in training as it does in inference."""
+        return [m for m in self.composites if kind_of(m) in self.concessions.inference_only]
+
+    def _attempt(self, inference: Attempt | None) -> tuple[Attempt, Exception | None]:
+        """Run in inference, or else in training, with the names that inference gave to sizes."""
+        example, training = self.original.example, inference is not None
+        sizes = Sizes(example.sizes, self.concessions.literal_axes, fixes_axes=not training)
+        sizes.origins |= inference.sizes.origins if inference else {}
+        attempt = Attempt(Follower(self.parts, sizes, self._kinds), self.concessions, training)
+        self.original.enter(training, self.resting())
+        try:
+            attempt.run(example)
+        except Exception as error:  # the module's own code may raise anything
+            return attempt, error
+        finally:
+            self.containers += attempt.built.values()
+        return attempt, None
+
+    def concede(self, error: Exception) -> None:
+        """Give something up after a draft has proved wrong, or raise `Unsupported`."""
+        if isinstance(error, ModuleFault):
+            if self._concede_training([error.module], error):
+                return
+        elif self._take_sizes_literally() or self._merge(self.composites):
+            return
+        raise Unsupported(str(error)) from error
+
+    def _concede_inference(self, attempt: Attempt, error: Exception) -> None:
+        self._merged_for_inference = None
+        if attempt.sizes.needed - self.concessions.fixed_axes:
+            if not (attempt.sizes.needed & self._supposed and self._take_sizes_literally()):
+                self.concessions.fixed_axes |= attempt.sizes.needed
+        elif isinstance(error, CannotStandAlone) and self._merge([error.module]):
+            return
+        elif not self._merge_after(error) and not self._take_sizes_literally():
+            raise Unsupported(self._describe(attempt.running, error)) from error
+
+    def _concede_training(self, running: list[Any], error: Exception) -> bool:
+        if isinstance(error, CannotStandAlone) and self._merge([error.module]):
+            return True
+        if not isinstance(error, ModuleFault | NeedsValue) and self._merge_after(error):
+            return True
+        # Merging has not helped, so the structure need not pay for it.
+        self.concessions.merged = set(self._merged_for_inference or ())
+        given_up = self.concessions.inference_only
+        inside = [m for m in running if id(m) not in self.parts.layers]
+        for suspects in *([m] for m in reversed(inside)), [*self.composites, self.parts.root]:
+            kinds = {kind_of(m) for m in suspects if type(m) is not nn.Sequential} - given_up.keys()
+            if kinds:
+                reason = f"code for training cannot be converted: {self._describe(running, error)}"
+                given_up.update(dict.fromkeys(kinds, reason))
+                return True
+        return False
+
+    def _take_sizes_literally(self) -> bool:
+        new = self._supposed - self.concessions.literal_axes
+        if new:  # and merge afresh, as the supposed sizes may have been the only trouble
+            self.concessions.literal_axes |= new
+            self.concessions.merged = set()
+        return bool(new)
+
+    def _merge(self, modules: list[Any]) -> bool:
+        new = set(map(kind_of, modules)) - self.concessions.merged
+        self.concessions.merged |= new
+        return bool(new)
+
+    def _merge_after(self, error: Exception) -> bool:
+        """An unexpected error may mean that a tensor left its module other than as a result."""
+        return not isinstance(error, Unsupported) and self._merge(self.composites)
+
+    def _describe(self, running: list[Any], error: Exception) -> str:
+        if not running:
+            return str(error)
+        module = running[-1]
+        path = next(name for name, other in self.parts.root.named_modules() if other is module)
+        return f"in {type(module).__name__}{f' at {path!r}' if path else ''}, {error}"

@@ -1,0 +1,74 @@
+"""What either route learns about a module, before it is assembled into a model."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from mindlayers._core.program import Trace
+from mindlayers._core.symbolic import Input
+from mindlayers.interop._torch.conditions import Condition
+from mindlayers.interop._torch.example import Example, dtype_name
+
+
+class Recording(NamedTuple):
+    """One module's steps in one mode. A call of another recorded module has that as its target."""
+
+    module: Any
+    trace: Trace
+    conditions: list[Condition]
+    lost_gradients: list[str]  # why its gradients differ from PyTorch's
+
+
+class Draft(NamedTuple):
+    """The recordings of a whole model, by the ids of the modules. Children precede parents."""
+
+    inference: dict[int, Recording]
+    training: dict[int, Recording]
+
+
+@dataclass
+class Concessions:
+    """What earlier attempts found that they could not have."""
+
+    fixed_axes: set[str] = field(default_factory=set)
+    literal_axes: set[str] = field(default_factory=set)  # of size 1, which is not taken for 2
+    merged: set[Any] = field(default_factory=set)  # kinds that join their caller's graph
+    # The kinds of module that act in training as in inference, each with the reason.
+    inference_only: dict[Any, str] = field(default_factory=dict)
+
+    def inputs(self, example: Example) -> dict[str, Input]:
+        """The model's inputs, with each axis free unless it had to be fixed."""
+        return {
+            name: Input(
+                [example.sizes[a] if a in self.fixed_axes else a for a in example.axes[name]],
+                dtype_name(x.dtype),
+            )
+            for name, x in example.tensors.items()
+        }
+
+
+class ModuleFault(Exception):
+    """A fault that a concession for one module may mend."""
+
+    def __init__(self, module: Any, reason: str = "") -> None:
+        super().__init__(reason)
+        self.module = module
+
+
+class CannotStandAlone(ModuleFault):
+    """A module's call is no graph of its own: it is repeated, or shares more than tensors."""
+
+
+def kind_of(module: Any) -> Any:
+    """A concession reaches all modules of a class, except that chains differ from one another."""
+    return id(module) if type(module) is nn.Sequential else type(module)
+
+
+def only_tensors(outputs: Any) -> Any:
+    """A graph gives tensors only, so the None of an optional output is left out."""
+    if isinstance(outputs, dict):
+        return {key: only_tensors(item) for key, item in outputs.items() if item is not None}
+    if isinstance(outputs, tuple | list):
+        return tuple(only_tensors(item) for item in outputs if item is not None)
+    return outputs
