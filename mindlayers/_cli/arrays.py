@@ -23,7 +23,7 @@ from mindlayers._errors import FormatError, InputError
 
 NUMPY_STARTS = b"\x93NUMPY", b"PK\x03\x04", b"PK\x05\x06"
 # NumPy passes on whatever its header's parser, zipfile or zlib raised.
-_DAMAGED_NUMPY = (
+DAMAGED_NUMPY = (
     *(ValueError, TypeError, EOFError, OverflowError, RuntimeError, SyntaxError),
     *(tokenize.TokenError, zipfile.BadZipFile, zlib.error),
 )
@@ -35,7 +35,7 @@ def _reading_numpy() -> Iterator[None]:
         yield
     except FormatError:
         raise
-    except _DAMAGED_NUMPY as error:
+    except DAMAGED_NUMPY as error:
         raise FormatError(f"expected arrays of numbers as NumPy saves them: {error}") from None
 
 

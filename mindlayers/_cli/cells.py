@@ -7,8 +7,10 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from mindlayers._core.frames import comparable_name
 from mindlayers._errors import FormatError
 
+DELIMITERS = "\t;|, "  # where several fit equally well, the first is taken
 BOOLEANS = {
     spelling: value
     for value, word in enumerate(["false", "true"])
@@ -30,10 +32,11 @@ _NUMBERS = {
 _TO_PLAIN = {
     mark: str.maketrans(mark + _MINUS, ".-", grouping) for mark, grouping in _GROUPING.items()
 }
-# A name starts with a letter, perhaps after some signs. "<5", "3 kg" and "#DIV/0!" are not names.
-_NAME = re.compile(r"(?!#[\w/]+[!?]$)[\W_]*[^\W\d_]")
-_NO_VALUE = re.compile(r"\W*(n[./]?[advm]|null|none|nil|missing|unknown|err(or)?)\W*", re.I)
-_COMMENT = re.compile(r" *#(?: +|$)([^\s,;|]*)")
+# What stands where a number is missing or spoilt: "-", "<5", "12%", "3 kg", "#DIV/0!" or "NA".
+_NO_NAME = re.compile(
+    r"\W*(\d[\d.,]*( \w+)?|n[./]?[advm]|null|none|nil|missing|unknown|err(or)?)?\W*|#[\w/]+[!?]",
+    re.I,
+)
 
 
 class Row(NamedTuple):
@@ -42,10 +45,13 @@ class Row(NamedTuple):
     cells: list[str]
 
     @property
+    def after(self) -> int:
+        """The line on which the next row starts."""
+        return self.line + self.text.count("\n") + 1
+
+    @property
     def is_comment(self) -> bool:
-        """Whether the row starts with "# " and no number follows, as one does in "# 12,5"."""
-        found = _COMMENT.match(self.text)
-        return found is not None and not is_number(found[1])
+        return re.match(" *#( |$)", self.text) is not None
 
 
 def read_lines(chunks: Iterable[bytes], encoding: str) -> Iterator[list[str]]:
@@ -89,6 +95,10 @@ def read_rows(lines: Iterable[str], delimiter: str, line: int, strict: bool) -> 
         ) from None
 
 
+def split(text: str, delimiter: str) -> list[str]:
+    return next(read_rows([text], delimiter, 0, False)).cells
+
+
 def marks_that_fit(cell: str) -> list[str]:
     """The decimal marks under which the cell is a number."""
     return [mark for mark, pattern in _NUMBERS.items() if pattern.fullmatch(cell)]
@@ -105,6 +115,15 @@ def is_number(cell: str) -> bool:
     return cell in BOOLEANS or bool(marks_that_fit(cell))
 
 
+def value_of(cell: str) -> float:
+    """The number under either decimal mark, or NaN."""
+    return float(plain_number(cell, ".") or plain_number(cell, ",") or "nan")
+
+
 def is_name(cell: str) -> bool:
-    """Whether the cell reads as a name, unlike a number or what stands in for one, such as NA."""
-    return bool(_NAME.match(cell)) and not _NO_VALUE.fullmatch(cell) and not is_number(cell)
+    return not (_NO_NAME.fullmatch(cell) or is_number(cell))
+
+
+def name_key(name: str) -> str:
+    """The same text for each spelling of a name, such as "Age" and "age", or "400" and "400.0"."""
+    return repr(value_of(name)) if marks_that_fit(name) else comparable_name(name)

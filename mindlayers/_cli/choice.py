@@ -1,10 +1,24 @@
-"""Chooses which columns of a table go to the model, in the same way for every format."""
+"""What the user and the model say about a table, and which of its columns that chooses."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from mindlayers._cli.cells import is_number, name_key
 from mindlayers._core.frames import find_columns
 from mindlayers._errors import FormatError, InputError
+
+
+@dataclass(frozen=True)
+class TableOptions:
+    """What the user says where a CSV file is ambiguous."""
+
+    delimiter: str | None = None
+    decimal: str | None = None
+    header: bool | None = None
+    encoding: str | None = None
+    skip: frozenset[int] = frozenset()  # the numbers of lines that are left out
+    skip_empty: bool = False
+    find_totals: bool = True
 
 
 @dataclass(frozen=True)
@@ -15,8 +29,15 @@ class Wanted:
     names: Sequence[str] | None = None  # by the model
     width: int | None = None
 
+    def sought(self, width: int) -> list[str]:
+        """The `name_key` of each name that a header of this many cells should hold."""
+        picked = [w for w in self.picked or () if not (w.isdecimal() and 0 < int(w) <= width)]
+        return [*map(name_key, picked or self.names or ())]
+
     def positions(self, header: Sequence[str]) -> list[int] | None:
         """The wanted columns, or None if nothing chooses. A column without a name has ""."""
+        spelled = {name_key(n): n for n in self.picked or self.names or () if is_number(n)}
+        header = [spelled.get(name_key(name), name) for name in header]
         try:
             if self.picked:
                 return _picked(self.picked, header)

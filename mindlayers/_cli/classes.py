@@ -11,10 +11,12 @@ from numpy.typing import NDArray
 
 from mindlayers._cli._output import say, say_table
 from mindlayers._cli.spool import blocks
+from mindlayers._core.layer import Layer
 from mindlayers._core.op import Op
 from mindlayers._core.program import Step, Trace, Value
 from mindlayers._core.structure import leaves
 from mindlayers._core.tensor import Tensor
+from mindlayers._core.walk import layers_in
 from mindlayers._errors import InputError, SettingError
 
 # What a model's scores can be. Multi-label logits look like any others, so the metadata has to say.
@@ -31,17 +33,25 @@ _KEEP_KIND = {
     *("expand_dims", "transpose", "slice", "take", "split", "flip", "concatenate", "stack"),
     *("mean", "avg_pool", "adaptive_avg_pool", "max", "max_pool", "adaptive_max_pool"),
 }
-_KEEP_LOGITS = {
-    *("add", "subtract", "multiply", "negative", "sum", "logsumexp", "where", "maximum"),
-    *("relu", "leaky_relu", "prelu", "elu", "selu", "gelu", "silu", "mish", "hardswish"),
-}
-# While a trace is read, a kind is one of KINDS, None if it is unknown, or a number. The number
-# stands for probabilities that are multiplied by it, as the terms of an ensemble's average are.
+_KEEP_LOGITS = {"add", "subtract", "multiply", "negative", "sum", "logsumexp", "where", "maximum"}
+# What these give is no logit, but its average over a picture is, as at the end of SqueezeNet.
+_ACTIVATIONS = {"relu", "leaky_relu", "prelu", "elu", "selu", "gelu", "silu", "mish", "hardswish"}
+_AVERAGES = {"mean", "avg_pool", "adaptive_avg_pool"}
+# While a trace is read, a kind is one of KINDS, "activations", None if it is unknown, or a number.
+# That stands for probabilities multiplied by it, as the terms of an ensemble's average are.
 _Kind = str | float | None
 
 
-def kind_of_scores(traced: Trace) -> str | None:
-    """What the ops that lead to the model's one output make it, or None if they do not show it."""
+def kind_of_scores(traced: Trace, model: Layer) -> str | None:
+    """What the ops that lead to the model's one output make it, or None if they do not show it.
+
+    A part of the model may record the kind of its own scores. That goes for what its weights make.
+    """
+    recorded: dict[int, _Kind] = {}  # by the id of a weight, or of a value made of weights alone
+    for part in reversed(layers_in(model)):
+        if (scores := part.metadata.get("scores")) in KINDS:
+            own = 1.0 if scores == "probabilities" else scores
+            recorded.update((id(weight), own) for weight in part.parameters())
     kinds: dict[int, _Kind] = dict.fromkeys(range(len(traced.program.inputs)), "logits")
     shares: list[Value] = []  # the results of softmax
     for step in traced.program.steps:
@@ -50,6 +60,11 @@ def kind_of_scores(traced: Trace) -> str | None:
         kind = _kind_after(step.target.name, step, [kinds[v.index] for v in operands])
         if kind == "logits" and len(operands) == 1 and operands[0] in shares:
             kind = None  # a matrix may add the probabilities of classes up in groups
+        if owned := [recorded[id(v)] for v in leaves(step.args) if id(v) in recorded]:
+            if all(id(v) in recorded for v in operands):
+                recorded.update((id(v), owned[0]) for v in leaves(step.results))
+            if kind == "logits":
+                kind = owned[0]
         if step.target.name == "softmax":
             shares.append(step.results)
         kinds.update((v.index, kind) for v in leaves(step.results) if type(v) is Value)
@@ -57,7 +72,7 @@ def kind_of_scores(traced: Trace) -> str | None:
     kind = outputs[0] if outputs else None
     if isinstance(kind, float):
         return "probabilities" if math.isclose(kind, 1, rel_tol=1e-5) else None
-    return kind
+    return kind if kind in KINDS else None
 
 
 def _kind_after(name: str, step: Step, given: list[_Kind]) -> _Kind:
@@ -76,6 +91,10 @@ def _kind_after(name: str, step: Step, given: list[_Kind]) -> _Kind:
         return "logits"
     if name == "mean" and same == "log-probabilities":
         return "logits"  # an average of logarithms has to be normalised again
+    if name in _ACTIVATIONS and same in ("logits", "multilabel-logits"):
+        return "activations" if same == "logits" else None
+    if name in _AVERAGES and same == "activations":
+        return "logits"
     if name in _KEEP_KIND:
         return same
     if name == "add" and len(weights) == 2:
@@ -88,7 +107,8 @@ def _kind_after(name: str, step: Step, given: list[_Kind]) -> _Kind:
     if name == "divide" and second and weights:
         return weights[0] / second
     by_constant = name == "divide" and type(step.args[1]) is not Value
-    return "logits" if same == "logits" and (name in _KEEP_LOGITS or by_constant) else None
+    keeps = same in ("logits", "multilabel-logits") and (name in _KEEP_LOGITS or by_constant)
+    return same if keeps else None
 
 
 def _scalar(operand: Any) -> float | None:

@@ -9,13 +9,16 @@ from pathlib import Path
 import mindlayers as ml
 from mindlayers._cli import results
 from mindlayers._cli._output import say
-from mindlayers._cli._paths import check_output
+from mindlayers._cli._paths import check_output, is_same_file
 from mindlayers._cli.batches import Batches
+from mindlayers._cli.choice import TableOptions
 from mindlayers._cli.classes import KINDS, Ranking, kind_of_scores
-from mindlayers._cli.layout import TableOptions
 from mindlayers._cli.picture_files import files_of
 from mindlayers._cli.pictures import Pictures
 from mindlayers._cli.samples import Inputs
+from mindlayers._persistence.loading import build_model
+from mindlayers.serialization.memory import collector_paused
+from mindlayers.serialization.reader import Document, read_document
 
 EXAMPLE = "mindlayers predict model.json samples.csv -o scores.npy"
 
@@ -27,9 +30,10 @@ def _positive(text: str) -> int:
 
 
 def _delimiter(text: str) -> str:
-    if text not in ("tab", "\\t") and (len(text) != 1 or text in '"\r\n'):
-        raise argparse.ArgumentTypeError(f"expected one character or 'tab', found {text!r}")
-    return text if len(text) == 1 else "\t"
+    character = {"tab": "\t", "\\t": "\t", "space": " "}.get(text, text)
+    if len(character) != 1 or character in '"\r\n':
+        raise argparse.ArgumentTypeError(f"expected a character, 'tab' or 'space', found {text!r}")
+    return character
 
 
 def _encoding(text: str) -> str:
@@ -42,8 +46,10 @@ def _encoding(text: str) -> str:
     return "utf-8-sig" if same_as_utf8 else text
 
 
-def _lines(text: str) -> list[int | str]:
-    return [word if word == "empty" else _positive(word) for word in text.split(",")]
+def _lines(text: str) -> list[tuple[str, int | str]]:
+    """Each line, with its file or ""."""
+    file, _, words = text.rpartition(":")
+    return [(file, word if word == "empty" else _positive(word)) for word in words.split(",")]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -53,6 +59,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "inputs", metavar="INPUT", nargs="+", help=".npy, .npz, JSON, CSV, pictures or their folder"
     )
     add("-o", "--output", metavar="OUT", help="write .npy, .npz, .json or .csv instead of printing")
+    add("--overwrite", action="store_true", help="replace OUT even if it is no earlier result")
     add("--json", action="store_true", help="print JSON")
     add("--top", type=_positive, metavar="N", help="print the N likeliest classes of each sample")
     add("--scores", choices=KINDS, help="what the model gives, where its last layers do not tell")
@@ -68,7 +75,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the columns of a table to use, by name or number, such as 2,3,age",
     )
     add = parser.add_argument_group("where a CSV file is ambiguous").add_argument
-    add("--delimiter", type=_delimiter, help="the character between cells, or 'tab'")
+    add("--delimiter", type=_delimiter, help="the character between cells, 'tab' or 'space'")
     add("--decimal", choices=[".", ","], metavar="MARK", help="the decimal mark, . or ,")
     add("--header", action=argparse.BooleanOptionalAction, help="whether a row names the columns")
     add("--encoding", type=_encoding, help="of a CSV file that is not Unicode, such as cp1252")
@@ -78,23 +85,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="extend",
         default=[],
         metavar="LINES",
-        help="lines that are no samples, such as 2,40, or 'empty' for rows of empty cells",
+        help="lines that are no samples, such as 2,40 or a.csv:2, or 'empty' for empty rows",
     )
-    add("--no-totals", action="store_true", help="a row that looks like a total is a sample")
+    add("--no-totals", action="store_true", default=None, help="a row like a total is a sample")
 
 
 def run(arguments: argparse.Namespace) -> int:
     paths = [file for path in arguments.inputs for file in files_of(path)]
     if arguments.output is not None:
         _check_output(arguments.output, [arguments.model, *paths])
-    model = ml.load(arguments.model)
-    inputs = Inputs(model, _table_options(arguments), arguments.columns, arguments.shape)
+    options = {path: _table_options(arguments, path) for path in paths}
+    model = read_document(arguments.model, True, _whole_model)
+    inputs = Inputs(model, options, arguments.columns, arguments.shape)
     inputs.read(paths)
+    pictures = paths if inputs.args and isinstance(inputs.args[0], Pictures) else None
+    prints = arguments.output is None or arguments.top or arguments.json
+    _check_options_apply(arguments, inputs.csv_files)
+    if arguments.scores and not (arguments.top or (prints and pictures)):
+        raise ml.SettingError("--scores changes only the classes that --top prints; add --top")
     batches = Batches(model, inputs, arguments.batch_size)
     outputs = _predict(batches, arguments, inputs.has_table)
 
-    pictures = paths if inputs.args and isinstance(inputs.args[0], Pictures) else None
-    prints = arguments.output is None or arguments.top or arguments.json
     classes, ranking = _count_classes(outputs, inputs), None
     if arguments.top and not classes:
         shapes = [y.shape for y in outputs.values()]
@@ -118,16 +129,45 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _table_options(arguments: argparse.Namespace) -> TableOptions:
+@collector_paused()
+def _whole_model(document: Document) -> ml.Layer:
+    """Unlike `load`, this also checks the tensors of a checkpoint's run and of examples."""
+    if "extras" in document.content or "examples" in document.content:
+        document.check_whole()
+    model = build_model(document)["model"]
+    if not isinstance(model, ml.Layer):
+        raise ml.FormatError("expected a model, found a bare tensor")
+    return model
+
+
+def _table_options(arguments: argparse.Namespace, path: str) -> TableOptions:
+    skipped = set()
+    for file, line in arguments.skip:
+        if not file and line != "empty" and len(arguments.inputs) > 1:
+            raise ml.SettingError(
+                f"--skip {line} could mean a line of any input; name it, as in --skip {path}:{line}"
+            )
+        if file in ("", path) or is_same_file(file, path):
+            skipped.add(line)
     return TableOptions(
         delimiter=arguments.delimiter,
         decimal=arguments.decimal,
         header=arguments.header,
         encoding=arguments.encoding,
-        skip=frozenset(arguments.skip) - {"empty"},
-        skip_empty="empty" in arguments.skip,
+        skip=frozenset(skipped - {"empty"}),
+        skip_empty="empty" in skipped,
         find_totals=not arguments.no_totals,
     )
+
+
+def _check_options_apply(arguments: argparse.Namespace, csv_files: set[str]) -> None:
+    for name in "delimiter", "decimal", "header", "encoding", "skip", "no_totals":
+        if not csv_files and getattr(arguments, name) not in (None, []):
+            option = "--" + name.replace("_", "-")
+            raise ml.SettingError(f"{option} is for CSV files, and no input is one; leave it out")
+    for file, line in arguments.skip:
+        if file and not any(file == path or is_same_file(file, path) for path in csv_files):
+            raise ml.SettingError(f"--skip {file}:{line} names no CSV file among the inputs")
 
 
 def _check_output(path: str, read: list[str]) -> None:
@@ -147,6 +187,8 @@ def _predict(batches: Batches, arguments: argparse.Namespace, has_table: bool) -
             )
         if arguments.output is not None:
             results.check_fit(first, arguments.output)
+            if not arguments.overwrite:
+                results.check_earlier_result(first, arguments.output)
         return batches.join(first, calls)
     except ml.InputError as error:
         files = arguments.inputs[0] + ", ..." * (len(arguments.inputs) > 1)
@@ -168,4 +210,4 @@ def _kind_of_scores(model: ml.Layer, batches: Batches) -> str | None:
     if (recorded := model.metadata.get("scores")) in KINDS:
         return str(recorded)
     traced = batches.trace()
-    return None if traced is None else kind_of_scores(traced)
+    return None if traced is None else kind_of_scores(traced, model)

@@ -2,19 +2,24 @@
 
 import json
 import math
+import os
+import re
 import sys
 import zipfile
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any, TypeAlias
 
 import numpy as np
 
 from mindlayers._cli._output import say
+from mindlayers._cli.arrays import DAMAGED_NUMPY
 from mindlayers._cli.spool import blocks
 from mindlayers._errors import SettingError
 from mindlayers.serialization.atomic import atomic_write
 from mindlayers.serialization.errors import naming_file
+from mindlayers.serialization.replacing import occupied
 
 Outputs: TypeAlias = dict[str, Any]  # arrays or spools
 
@@ -27,6 +32,38 @@ def check_fit(outputs: Outputs, path: str) -> None:
         raise SettingError(
             f"{path}: the model has the outputs {list(outputs)}, so write .npz or .json"
         )
+
+
+def check_earlier_result(outputs: Outputs, path: str) -> None:
+    """Refuse to replace a file that `write` cannot have made, such as labels or a table."""
+    if os.path.isfile(path) and os.path.getsize(path):
+        with naming_file(path, "written"):
+            if not _could_be_result(outputs, path):
+                raise occupied(
+                    "it holds something other than earlier results, which would be lost; "
+                    "choose another name, or pass --overwrite to replace it"
+                )
+
+
+def _could_be_result(outputs: Outputs, path: str) -> bool:
+    """Whether it has bare numbers under the outputs' names. Whole ones need such an output."""
+    suffix, kinds = Path(path).suffix.lower(), {"f", *(y.dtype.kind for y in outputs.values())}
+    with suppress(*DAMAGED_NUMPY):
+        if suffix == ".npy":
+            return np.lib.format.open_memmap(path, "r").dtype.kind in kinds
+        if suffix == ".npz":
+            with zipfile.ZipFile(path) as archive:
+                return {*archive.namelist()} <= {f"{name}.npy" for name in ("output", *outputs)}
+        with open(path, encoding="ascii", newline="") as file:
+            text = file.read(1 << 16)
+        if suffix == ".json":
+            for name in outputs:
+                text = text.replace(f"{json.dumps(name)}:", "")
+        marks = r'[][{}" ,\n]' if suffix == ".json" else r"[,\n]"
+        text = text[: text.rfind(",")] if len(text) == 1 << 16 else text
+        if not re.sub(rf"{marks}|[-+\d.ej()]|nan|inf|true|false", "", text):
+            return len(kinds) > 1 or bool(re.search("[.en]", text)) or not re.search(r"\d", text)
+    return False
 
 
 def write(outputs: Outputs, path: str) -> None:

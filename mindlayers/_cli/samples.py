@@ -16,8 +16,7 @@ import numpy as np
 
 from mindlayers import Graph, Layer, Sequential
 from mindlayers._cli import arrays
-from mindlayers._cli.choice import Wanted
-from mindlayers._cli.layout import TableOptions
+from mindlayers._cli.choice import TableOptions, Wanted
 from mindlayers._cli.picture_files import is_picture
 from mindlayers._cli.pictures import Pictures, Preprocessing
 from mindlayers._cli.spool import blocks, spooled
@@ -50,18 +49,22 @@ def _declared_shapes(model: Layer) -> dict[str, Shape | None]:
 
 
 class Inputs:
-    """A model's positional and named inputs. Each is an array, or is read by slices of rows."""
+    """A model's positional and named inputs. Each is an array, or is read by slices of rows.
+
+    `options` has an entry for each path that `read` is given.
+    """
 
     def __init__(
         self,
         model: Layer,
-        options: TableOptions,
+        options: Mapping[str, TableOptions],
         picked: Sequence[str] | None,
         sample: Shape | None,
     ) -> None:
         self.args: list[Any] = []
         self.named: dict[str, Any] = {}
         self.has_table = False
+        self.csv_files: set[str] = set()
         self._model, self._options, self._picked, self._sample = model, options, picked, sample
         self._declared = _declared_shapes(model)
         self._first_names: list[str] | None = None  # of the first table, where tables are joined
@@ -91,20 +94,20 @@ class Inputs:
         start, suffix = file.read(_CHUNK), Path(file.name).suffix.lower()
         opens_json = start.removeprefix(codecs.BOM_UTF8).lstrip().startswith((b"[", b"{"))
         is_csv = suffix in (".csv", ".tsv")
-        encoding = self._options.encoding or json.detect_encoding(start)
+        options = self._options[file.name]
+        encoding = options.encoding or json.detect_encoding(start)
         if start.startswith(arrays.NUMPY_STARTS):
             self._add_content(arrays.load_numpy(file, start))
         elif suffix == ".json" or (opens_json and not is_csv):
             self._add_content(arrays.load_json(start + file.read()))
-        elif b"\0" in start and not (is_csv or self._options.encoding or encoding == "utf-16"):
+        elif b"\0" in start and not (is_csv or options.encoding or encoding == "utf-16"):
             raise FormatError(
                 "expected .npy, .npz, JSON, CSV or a picture, found other binary data"
             )
         else:
             chunks, place = chain([start], iter(partial(file.read, _CHUNK), b"")), self._next_place
-            self._add_table(
-                place, *read_table(chunks, encoding, self._options, self._wanted(place))
-            )
+            self._add_table(place, *read_table(chunks, encoding, options, self._wanted(place)))
+            self.csv_files.add(file.name)
 
     @property
     def _next_place(self) -> int:

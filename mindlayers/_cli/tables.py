@@ -2,230 +2,225 @@
 
 import re
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import replace
 from itertools import chain, islice
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from mindlayers._cli import cells
-from mindlayers._cli.cells import BOOLEANS, Row, read_lines, read_rows
-from mindlayers._cli.choice import Wanted
-from mindlayers._cli.layout import Layout, TableOptions, find_layout, is_note
+from mindlayers._cli import cells, doubts
+from mindlayers._cli.cells import BOOLEANS, Row, is_number, name_key, read_rows, split
+from mindlayers._cli.choice import TableOptions, Wanted
+from mindlayers._cli.layout import Layout, find_layout
 from mindlayers._cli.spool import BLOCK, Spool, spooled
-from mindlayers._cli.totals import Totals
 from mindlayers._errors import FormatError
-
-_HEAD_LINES = 200
-_HEAD_CHARACTERS = 100_000  # a head that holds this much ends early, but not before 20 lines
-
-
-class _Block(NamedTuple):
-    """Samples, with the number and the text of the line of each."""
-
-    values: NDArray[Any]
-    lines: Sequence[int]
-    texts: list[str]
 
 
 def read_table(
     chunks: Iterable[bytes], encoding: str, options: TableOptions, wanted: Wanted
 ) -> tuple[Spool, list[str]]:
     """The file's samples, and the names of their columns. Whole numbers alone give int64."""
-    lines: Iterator[str] = chain.from_iterable(read_lines(chunks, encoding))
-    if options.skip:
-        lines = ("#" if n in options.skip else text for n, text in enumerate(lines, 1))
+    lines: Iterator[str] = chain.from_iterable(cells.read_lines(chunks, encoding))
+    lines = _skipping(lines, options.skip) if options.skip else lines
     head = list(islice(lines, 20))
-    while len(head) < _HEAD_LINES and sum(map(len, head)) < _HEAD_CHARACTERS:
-        head += (more := list(islice(lines, 20)))
-        if not more:
-            break
+    head += islice(lines, 180 if sum(map(len, head)) < 20_000 else 0)
+    if declared := re.match(r'"?sep=([^"])', "".join(head[:1])):
+        head[0], options = "#", replace(options, delimiter=options.delimiter or declared[1])
     layout = find_layout(head, options, wanted)
-    reader = _Reader(layout, options, head[layout.start - 1 :])
-    samples = spooled(reader.read(chain(head[layout.start - 1 :], lines)))
+    known = [*map(name_key, layout.names if layout.header else wanted.names or ())]
+    head, ends = head[layout.start - 1 :], list[Row]()
+    samples = spooled(_blocks(chain(head, lines), layout, options, known, ends))
+    for row in ends if options.find_totals else ():
+        if doubts.is_summary(row, head) or (row is ends[-1] and doubts.ends_with_sum(samples)):
+            raise _total_at(row.line)
     return samples, [layout.names[c] for c in layout.columns]
 
 
-class _Reader:
-    """Reads a block with numpy.loadtxt if it is plain, and otherwise cell by cell."""
+def _skipping(lines: Iterable[str], skipped: frozenset[int]) -> Iterator[str]:
+    number = 0
+    for number, text in enumerate(lines, 1):
+        yield "#" if number in skipped else text
+    if max(skipped) > number:
+        raise FormatError(f"--skip {max(skipped)} names no line, as the file has {number}")
 
-    def __init__(self, layout: Layout, options: TableOptions, head: list[str]) -> None:
-        self.layout, self.options = layout, options
-        self.width = len(layout.names)
-        beyond = range(max(layout.columns) + 1, self.width)
-        self.ends_with_number = all(
-            c in layout.padding or (any(layout.names) and not layout.names[c]) for c in beyond
+
+def _blocks(
+    lines: Iterator[str], layout: Layout, options: TableOptions, known: list[str], ends: list[Row]
+) -> Iterator[NDArray[Any]]:
+    """The samples in blocks. `ends` is given the first and the last of them."""
+    line, mark = layout.start, options.decimal  # a cell may settle the mark later
+    while texts := list(islice(lines, max(min(BLOCK // len(layout.names), 4096), 1))):
+        _refuse_strays(texts, line, layout, options.find_totals)
+        if (values := _load(texts, layout, mark)) is not None:
+            first, last = (next(i for i in range(len(texts))[::s] if texts[i]) for s in (1, -1))
+            rows = [
+                Row(line + i, texts[i], split(texts[i], layout.delimiter)) for i in (first, last)
+            ]
+            line += len(texts)
+            mark = mark or ("." if values.dtype.kind == "f" and "." in "".join(texts) else None)
+        else:
+            more = read_rows(chain(texts, lines), layout.delimiter, line, True)
+            rows, line = _samples(more, line + len(texts), layout, options.skip_empty, known)
+            values, mark = _parse(rows, layout, mark)
+        if rows:
+            ends[:] = (ends or rows)[0], rows[-1]
+            yield values
+    if not ends:
+        raise FormatError(
+            f"expected rows of numbers from line {layout.start}, found none; if it has some, name "
+            "the character between them with --delimiter"
         )
-        self.line = layout.start  # the next line to be read
-        self.whole = True  # whether all numbers so far were whole
-        self.count = 0
-        self.gap: int | None = None  # an empty row, which is an error if a sample follows
-        self.mark = options.decimal  # None until a cell settles it
-        rows = read_rows(head, layout.delimiter, self.line, False)
-        samples = [row for row in rows if len(row.cells) == self.width and not row.is_comment]
-        self._look_for_mark(samples)
-        self.booleans: dict[int | str, Any] = {
-            c: BOOLEANS.__getitem__
-            for c in layout.columns
-            if samples and samples[0].cells[c] in BOOLEANS
-        }
 
-    def read(self, lines: Iterator[str]) -> Iterator[NDArray[Any]]:
-        totals = Totals(has_labels=len({*self.layout.columns, *self.layout.padding}) < self.width)
-        while texts := list(islice(lines, max(min(BLOCK // self.width, 4096), 1))):
-            block = self._read_plain(texts) or self._read_carefully(texts, lines)
-            if block is not None:
-                if self.options.find_totals:
-                    totals.see(*block)
-                self.count += len(block.values)
-                yield block.values
-        if not self.count:
-            below = f" below line {self.layout.start - 1}" * (self.layout.start > 1)
-            raise FormatError(f"expected rows of numbers{below}, found none")
-        totals.finish()
 
-    def _read_plain(self, texts: list[str]) -> _Block | None:
-        """The block, if each line is blank or is one row of plainly written numbers."""
-        delimiter, after = self.layout.delimiter, self.line + len(texts)
-        lines: Sequence[int] = range(self.line, after)
-        if self.width > 1 and "" in texts:
-            lines, texts = [n for n, t in zip(lines, texts) if t], list(filter(None, texts))
-        text = "\n".join(texts)
-        if self.gap or not texts or self.mark == delimiter:
-            return None
-        if '"' in text:  # loadtxt lets a quote inside a cell pass, and one that is not closed
-            inner = "[^\n" + re.escape(delimiter) + "]"
-            if texts[-1].count('"') % 2 or re.search(f'"(?<={inner}"){inner}', text):
-                return None
-        plain = text.replace(".", "?").replace(",", ".").split("\n") if self.mark == "," else texts
-        values = self._load(plain, np.int64) if self.whole else None
-        if values is None and (self.mark or delimiter != ";"):
-            values = self._load(plain, np.float64)
-        if values is None or len(values) != len(texts):
-            return None
-        self.line, self.whole = after, values.dtype.kind == "i"
-        return _Block(values, lines, texts)
-
-    def _load(self, texts: list[str], dtype: type) -> NDArray[Any] | None:
-        layout = self.layout
-        used = set(layout.columns)
-        # With a field for every cell, loadtxt checks the length of each row. `usecols` would not.
-        fields = [(str(c), dtype if c in used else "U1") for c in range(self.width)]
-        try:
-            with warnings.catch_warnings(action="error"):  # older NumPy only warns of int("1.5")
-                found = np.loadtxt(
-                    texts,
-                    dtype if len(used) == self.width else fields,
-                    comments=None,
-                    delimiter=None if layout.delimiter == " " else layout.delimiter,
-                    converters=self.booleans or None,
-                    ndmin=2,
-                    quotechar='"',
-                )
-        except (ValueError, Warning):
-            return None
-        if len(used) == self.width:
-            return np.take(found, layout.columns, 1) if found.shape[1] == self.width else None
-        if any((found[str(c)] != "").any() for c in layout.padding):
-            return None
-        return np.concatenate([found[str(c)] for c in layout.columns], axis=1)
-
-    def _read_carefully(self, texts: list[str], more: Iterator[str]) -> _Block | None:
-        """The block's samples, if it has any. A quoted cell may go on into `more`."""
-        rows, after = [], self.line + len(texts)
-        for row in read_rows(chain(texts, more), self.layout.delimiter, self.line, True):
-            if self._is_sample(row):
-                rows.append(row)
-            self.line = row.line + row.text.count("\n") + 1
-            if self.line >= after:
-                break
-        if not rows:
-            return None
-        self._look_for_mark(rows)
-        numbers = [self._number(row, c) for row in rows for c in self.layout.columns]
-        try:
-            values = np.array(numbers, np.int64 if self.whole else np.float64)
-        except (ValueError, OverflowError):
-            values, self.whole = np.array(numbers, np.float64), False
-        lines, texts = [row.line for row in rows], [row.text for row in rows]
-        return _Block(values.reshape(len(rows), -1), lines, texts)
-
-    def _is_sample(self, row: Row) -> bool:
-        """False for a comment or an empty row. Raises if a cell may be out of its place."""
-        layout, found = self.layout, row.cells
-        if not any(found):
-            # pandas writes a sample that lacks all its values as ",,", or as "" in one column.
-            if (len(found) == self.width or row.text == '""') and not self.options.skip_empty:
-                self.gap = self.gap or row.line
-            if not (self.gap and row.text == '""'):
-                return False
-        elif is_note(row, self.width, 0 in layout.columns):
-            return False
-        if self.gap:
-            raise FormatError(
-                f"line {self.gap} could be a sample without values or an empty row; fill it in, "
-                "or say --skip empty"
-            )
-        end = max(layout.columns) + 1
-        # Separators at the end of a row shift nothing if the last column holds a number.
-        trailing = len(found) >= end and not any(found[end:]) and self.ends_with_number
-        if len(found) != self.width and not trailing:
-            raise FormatError(
-                f"line {row.line}: expected {self.width} cell(s), found {len(found)} in "
-                f"{row.text!r:.60}; correct the line, say --skip {row.line} if it is no sample, "
-                "or name the file's marks with --delimiter and --decimal"
-            )
-        for c in layout.padding:
-            if c < len(found) and found[c]:
+def _refuse_strays(texts: list[str], line: int, layout: Layout, find_totals: bool) -> None:
+    """Raise at a total, or at a header of numbers that appending to the file has repeated."""
+    has_labels = find_totals and len({*layout.columns}) < layout.end
+    if has_labels and (at := doubts.find_total(texts, layout.delimiter)) is not None:
+        raise _total_at(line + at)
+    if (header := layout.header) and is_number(layout.names[layout.columns[0]]):
+        names = sorted(header.text.split(layout.delimiter))
+        for at, text in enumerate(texts, line):
+            if len(text) == len(header.text) and sorted(text.split(layout.delimiter)) == names:
                 raise FormatError(
-                    f"line {row.line}, column {c + 1}: expected nothing, as in the first rows, "
-                    f"found {found[c]!r:.40}; correct the line, or pick columns with --columns"
+                    f"line {at} repeats the header; say --skip {at} to leave it out, or "
+                    f"--skip {header.line} --no-header if it is a sample"
                 )
-        if "\n" in row.text and all(map(self._could_be_sample, row.text.split("\n"))):
+
+
+def _total_at(line: int) -> FormatError:
+    return FormatError(
+        f"line {line} looks like a total or a summary of other rows; say --skip {line} to leave "
+        "it out, or --no-totals if it is a sample"
+    )
+
+
+def _load(texts: list[str], layout: Layout, mark: str | None) -> NDArray[Any] | None:
+    """The block as numpy.loadtxt reads it, if each line is blank or is plainly written numbers."""
+    text, delimiter, width = "\n".join(texts), layout.delimiter, len(layout.names)
+    inner, used = f"[^\n{re.escape(delimiter)}]", {*layout.columns}
+    # loadtxt would let a quote inside a cell pass, and one that is not closed.
+    if '"' in text and (text.count('"') % 2 or re.search(f'"(?<={inner}"){inner}', text)):
+        return None
+    count = len(texts) - texts.count("") * (width > 1)
+    texts = text.replace(".", "?").replace(",", ".").split("\n") if mark == "," else texts
+    typical = dict(enumerate(layout.pattern.cells))
+    booleans: Any = {c: BOOLEANS.__getitem__ for c in used if typical.get(c) in BOOLEANS}
+    for dtype in [np.int64, np.float64] if mark or delimiter != ";" else [np.int64]:
+        # Older NumPy only warns of int("1.5").
+        with suppress(ValueError, Warning), warnings.catch_warnings(action="error"):
+            found = np.loadtxt(
+                texts,
+                # With a field for every cell, it checks each row's length. `usecols` would not.
+                [(str(c), dtype if c in used else "U1") for c in range(width)],
+                comments=None,
+                delimiter=None if delimiter == " " else delimiter,
+                converters=booleans or None,
+                ndmin=1,
+                quotechar='"',
+            )
+            spare = [found[str(c)] == "" for c in range(layout.end, width)]
+            if len(found) == count and np.all(spare) and mark != delimiter:
+                return np.stack([found[str(c)] for c in layout.columns], axis=1)
+    return None
+
+
+def _samples(
+    rows: Iterator[Row], end: int, layout: Layout, skip_empty: bool, known: list[str]
+) -> tuple[list[Row], int]:
+    """The samples above the line `end`, and the next line. An empty row makes it read on."""
+    width, samples, empty = len(layout.names), list[Row](), list[Row]()
+    for row in rows:
+        if "\n" in row.text and all(_could_be_sample(t, layout) for t in row.text.split("\n")):
             raise FormatError(
                 f"line {row.line}: a quote opens a cell that swallows the samples below it; "
                 "close or remove the quote"
             )
-        return True
+        if not any(row.cells):
+            if (len(row.cells) == width or row.text == '""') and not skip_empty:
+                empty = [*empty[:1], row]
+        elif row.is_comment and (0 in layout.columns or not _fills_columns(row, width)):
+            names = doubts.names_in_comment(row, layout.delimiter, width, known)
+            if names and [*map(name_key, names.cells)] != known:
+                raise FormatError(
+                    f"line {row.line} may be a sample, or name the columns in another way; put "
+                    f"the rows below it in a file of their own, or say --skip {row.line}"
+                )
+        elif empty:
+            break
+        else:
+            _check_width(row, layout)
+            samples.append(row)
+        if row.after >= end and not empty:
+            return samples, row.after
+    else:
+        # pandas writes a sample without values as ",,", but would keep its index or its label.
+        is_labelled = any(
+            cell for c, cell in enumerate(layout.pattern.cells) if c not in layout.columns
+        )
+        if is_labelled or layout.is_sheet or not any(row.text.strip(" \x1a") for row in empty):
+            return samples, end
+    raise FormatError(
+        f"line {empty[0].line} could be a sample without values, as pandas writes one, or an "
+        "empty row, as spreadsheets leave; fill it in, or say --skip empty"
+    )
 
-    def _could_be_sample(self, text: str) -> bool:
-        found = next(read_rows([text.replace('"', "'")], self.layout.delimiter, 0, False)).cells
-        return not text or (
-            len(found) == self.width and all(cells.is_number(found[c]) for c in self.layout.columns)
+
+def _fills_columns(row: Row, width: int) -> bool:
+    """Whether a row that starts with "# " may be a sample with such a label."""
+    return len(row.cells) == width or any(map(is_number, row.cells[1:]))
+
+
+def _could_be_sample(text: str, layout: Layout) -> bool:
+    found = split(text.replace('"', "'"), layout.delimiter)
+    fits = len(found) == len(layout.names)
+    return not text or (fits and all(is_number(found[c]) for c in layout.columns))
+
+
+def _check_width(row: Row, layout: Layout) -> None:
+    """Raise if a cell may be out of its place."""
+    found, end = row.cells, layout.end
+    # Separators at the end of a row shift nothing if the last column must hold a number.
+    fits = len(found) == len(layout.names) or (len(found) >= end and end - 1 in layout.columns)
+    if not fits or any(found[end:]):
+        like = layout.header or layout.pattern
+        raise FormatError(
+            f"line {row.line}: expected {end} cell(s) as on line {like.line}, found {len(found)} "
+            f"in {row.text!r:.60}; correct the line, say --skip {row.line} if it is no sample, "
+            "or name the file's marks with --delimiter and --decimal"
         )
 
-    def _look_for_mark(self, rows: list[Row]) -> None:
-        """Settle the decimal mark by the first cell that only one of the two marks explains."""
-        if self.mark:
-            return
-        committed = not self.whole  # to the point, by reading 1.234 as a fraction
-        for cell in (row.cells[c] for row in rows for c in self.layout.columns):
-            fitting = cells.marks_that_fit(cell)
-            if len(fitting) == 1 and not (committed and fitting == [","]):
-                self.mark = fitting[0]
-                return
-            committed = committed or ("." in cell and self.layout.delimiter != ";")
 
-    def _number(self, row: Row, column: int) -> str:
-        cell = row.cells[column]
-        number = cells.plain_number(cell, self.mark or ".")
-        # Until a cell settles the mark, 1,234 is doubtful. So is 1.234 between semicolons.
-        doubtful = not self.mark and ("," in cell or ("." in cell and self.layout.delimiter == ";"))
-        if number is not None and not doubtful:
-            return number
-        name = self.layout.names[column]
-        place = f"line {row.line}, column {column + 1}" + f" ({name!r:.40})" * bool(name)
-        if fitting := cells.marks_that_fit(cell):
-            both = len(fitting) == 2
-            problem = "could be a fraction or thousands" if both else "has another decimal mark"
-            raise FormatError(
-                f"{place}: {cell} {problem}{' than the numbers above' * (not both)}; "
-                "say --decimal . or --decimal , and write all numbers in that way"
-            )
-        remedies = ["correct it", f"say --skip {row.line} if the line is no sample"]
-        if row.line == self.layout.start and not any(self.layout.names):
-            remedies.append("say --header if it names the columns")
-        remedies.append("or pick other columns with --columns")
-        found = f"{cell!r:.40}" if cell else "nothing"
-        raise FormatError(f"{place}: expected a number, found {found}; {', '.join(remedies)}")
+def _parse(rows: list[Row], layout: Layout, mark: str | None) -> tuple[NDArray[Any], str | None]:
+    """The rows' numbers, and the decimal mark. The first cell that fits only one settles it."""
+    fitting = (cells.marks_that_fit(row.cells[c]) for row in rows for c in layout.columns)
+    mark = mark or next((marks[0] for marks in fitting if len(marks) == 1), None)
+    numbers = [[_number(row, c, layout, mark) for c in layout.columns] for row in rows]
+    if mark is None and any("." in number for row in numbers for number in row):
+        mark = "."
+    try:
+        return np.array(numbers, np.int64), mark
+    except (ValueError, OverflowError):
+        return np.array(numbers, np.float64), mark
+
+
+def _number(row: Row, column: int, layout: Layout, mark: str | None) -> str:
+    cell, name = row.cells[column], layout.names[column]
+    # Until a cell settles the mark, 1,234 is doubtful. So is 1.234 between semicolons.
+    doubtful = not mark and ("," in cell or ("." in cell and layout.delimiter == ";"))
+    if not doubtful and (number := cells.plain_number(cell, mark or ".")) is not None:
+        return number
+    place = f"line {row.line}, column {column + 1}" + f" ({name!r:.40})" * bool(name)
+    if cells.marks_that_fit(cell):
+        problem = "could be a fraction or thousands" if doubtful else "has another decimal mark"
+        raise FormatError(
+            f"{place}: {cell} {problem}; say --decimal . or --decimal , and write all numbers so"
+        )
+    is_first = not layout.header and row.line == layout.start
+    raise FormatError(
+        f"{place}: expected a number, found {f'{cell!r:.40}' if cell else 'nothing'}; correct it, "
+        f"say --skip {row.line} if the line is no sample, "
+        f"{'say --header if it names the columns, ' * is_first}or pick other columns with --columns"
+    )

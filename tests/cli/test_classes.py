@@ -31,7 +31,8 @@ def assert_shows(found, expected, key="probability"):
     ("forward", "expected"),
     [
         (lambda x: x, X.softmax(1)),
-        (lambda x: ops.relu(x + 1) / 2, (X / 2).softmax(1)),
+        (lambda x: (x + 1) / 2, (X / 2).softmax(1)),
+        (lambda x: ops.mean(ops.relu(x[:, :, None]), axis=2), X.softmax(1)),
         (lambda x: mirror(3)(ops.sigmoid(x)), X.sigmoid().softmax(1)),
         (L.Softmax(), X.softmax(1)),
         (ml.Sequential([L.Softmax(), L.Dropout(0.5), L.Flatten()]), X.softmax(1)),
@@ -65,6 +66,7 @@ def test_the_last_ops_say_what_the_scores_are(forward, expected):
         (lambda x: ops.softmax(x, axis=0), X.softmax(0)),
         (lambda x: ops.softmax(x) @ np.eye(3), X.softmax(1)),
         (ops.tanh, X.tanh()),
+        (ops.relu, X),
     ],
 )
 def test_scores_of_an_unknown_kind_are_shown_as_scores(forward, expected):
@@ -76,6 +78,17 @@ def test_the_user_or_the_metadata_may_say_what_the_scores_are():
     assert_shows(top(lambda x: x, scores="probabilities"), X)
     assert "sample 1: expected probabilities" in top(lambda x: x * 2, scores="probabilities")
     assert "say --scores" in top(lambda x: ops.tanh(x[:, :1]))
+
+
+def test_a_wrapped_model_keeps_its_kind_of_scores_until_another_head_follows():
+    inner, given = mirror(3), ml.Input(("n", 3), "float64")
+    inner.metadata["scores"] = "multilabel-logits"
+    assert_shows(top(ml.Sequential([inner, L.Dropout(0.5)])), X.sigmoid())
+    assert_shows(top(lambda x: (inner(x) + inner(x * 3)) / 4), X.sigmoid())
+    assert_shows(top(ml.Sequential([inner, mirror(3)])), X.softmax(1))
+    by_hand = ml.Graph(given, given @ ops.transpose(ml.Parameter(np.eye(3))))
+    by_hand.metadata["scores"] = "probabilities"
+    assert_shows(top(by_hand), X)
 
 
 def test_one_score_names_two_classes_or_one():

@@ -144,6 +144,50 @@ def test_an_earlier_result_is_replaced_and_keeps_its_mode(target, tmp_path):
     assert sizes[1] > sizes[0] and os.stat(target).st_mode & 0o777 == 0o640
 
 
+@pytest.mark.parametrize(
+    ("target", "write"),
+    [
+        ("y.csv", lambda path: path.write_text("a,label\n1.5,cat\n")),
+        ("y.csv", lambda path: path.write_text("0\n2\n1\n")),
+        ("y.json", lambda path: path.write_text('{"name": "shop", "version": 1.5}')),
+        ("y.json", lambda path: path.write_text('["ant", "bee"]')),
+        ("y.npy", lambda path: np.save(path, np.arange(3))),
+        ("y.npz", lambda path: np.savez(path, weight=floats(2, 2))),
+        ("y.npz", lambda path: path.write_text("notes")),
+    ],
+)
+def test_a_file_that_is_no_earlier_result_is_replaced_only_on_request(target, write, tmp_path):
+    saved(L.Linear(3, 2))
+    np.save("x.npy", floats(1, 3))
+    write(path := tmp_path / target)
+    before = path.read_bytes()
+    assert "--overwrite" in answer("x.npy", "-o", target) and path.read_bytes() == before
+    assert predict("x.npy", "-o", target, "--overwrite") == 0 and path.read_bytes() != before
+
+
+@pytest.mark.parametrize("target", ["y.npy", "y.npz", "y.json", "y.csv"])
+@pytest.mark.parametrize("forward", [ops.log, lambda x: x > 0, partial(ops.argmax, axis=1)])
+def test_results_of_every_kind_can_be_written_again(target, forward):
+    x = ml.Input(("n", 2))
+    several = target in ("y.npz", "y.json")
+    saved(ml.Graph(x, {"größe": forward(x), "b": forward(-x)} if several else forward(x)))
+    np.save("x.npy", floats(9000, 2))
+    with np.errstate(invalid="ignore"):
+        assert [predict("x.npy", "-o", target) for _ in range(2)] == [0, 0]
+
+
+def test_damage_to_a_checkpoints_run_stops_the_command(tmp_path):
+    trainer = ml.training.Trainer(L.Linear(3, 2), L.MSELoss(), ml.training.Adam())
+    trainer.fit(floats(4, 3), floats(4, 2), checkpoint="model.json")
+    np.save("x.npy", floats(1, 3))
+    assert predict("x.npy") == 0
+    document = json.loads((tmp_path / "model.json").read_text())
+    name, text = list(document["weights"].items())[-1]
+    document["weights"][name] = "AB"[text[0] == "A"] + text[1:]
+    (tmp_path / "model.json").write_text(json.dumps(document))
+    assert ml.load("model.json").equals(trainer.model) and name in answer("x.npy")
+
+
 def test_a_fixed_batch_is_joined_along_each_outputs_own_axis():
     x = ml.Input((2, 3))
     saved(ml.Graph(x, {"plain": x, "turned": ops.reshape(x, (2, 3)).T}))

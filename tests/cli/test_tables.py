@@ -24,7 +24,11 @@ MANY = 9000  # rows that fill more than two blocks
     "text",
     [
         "1.5,-2,1300\n0.25,4,6",
-        "\ufeffa,b,c\r\n1.5,-2,1300\r\n\r\n0.25,4,6\r\n,,\r\n",
+        "\ufeffa,b,c\r\n1.5,-2,1300\r\n\r\n0.25,4,6\r\n",
+        "Report,,\n,,\na,b,c\n1.5,-2,1300\n0.25,4,6\n,,\n,,\n",
+        ",a,b,c\n0,1.5,-2,1300\n1,0.25,4,6\n,,,\n",
+        "# a b c\n1.5 -2 1300\n# a b c\n0.25 4 6\n",
+        "# my own data\n# Source: the survey\n1.5 -2 1300\n0.25 4 6\n",
         "Report 2024,,\nMade on,2024\n\na,b,c\n1.5,-2,1300\n0.25,4,6\n",
         "Sizes,,Costs\nA ,B,C\n1.5,-2,1300\n  \n0.25,4,6\n\x1a",
         "A title\n1.5|-2|1300\n0.25|4|6\n",
@@ -64,7 +68,14 @@ def test_a_table_as_people_save_it(text, columns):
         "   b  a\n0  2  1\n1  4  3\n",
         "b\ta\tplace\n2\t1\troom 12\n4\t3\troom 13\n",
         "n\tb\ta\n\t2\t1\n\t4\t3\n",
-        "film,b,a\nTotal,2,1\nTotal Recall,4,3\n",
+        "mark,b,a\nAverage,2,1\nAverage,4,3\n",
+        "# b a\n2 1\n4 3\n",
+        "# run 5\n# b, a\n2 1\n4 3\n",
+        "# b a id\n2 1 7\n4 3 8\n",
+        "b a\n2,1\n4,3\n",
+        "b a note\n2,0 1,0 x\n4,0 3,0 y\n",
+        "Week one\nday,b,a\nDay 1,2,1\nDay 2,4,3\n",
+        "b,a,id\n2,1,x\n4,3,y\n,,\n",
     ],
 )
 def test_the_header_decides_which_column_is_which(text):
@@ -102,22 +113,33 @@ def test_names_may_be_numbers_or_start_with_a_hash_or_be_spelled_another_way():
         ("x,y\n1,2\n", "a,b", "line 1.*lacks the columns", "--columns y,x", [[2, 1]]),
         ("a,1,2\nb,3,4\n", "a,b", "line 1, column 1", "--columns 2,3", [[1, 2], [3, 4]]),
         (
-            "a,b\n1,5,2\n2,5,3\n",
+            "a,b\n1,5,2\n2,3\n",
             "a,b",
-            "line 2 has 3 cells",
-            "--skip 1 --columns 1,3",
-            [[1, 2], [2, 3]],
+            "line 2: expected 2 cell",
+            "--skip 2",
+            [[2, 3]],
         ),
         ("a,b\nm,kg\n1,2\n", "a,b", "line 2, column 1", "--skip 2", [[1, 2]]),
-        ("1,2\n# 3,4\n", 2, "line 2, column 1", "--skip 2", [[1, 2]]),
+        ("1,2\n# 3,4\n", 2, "line 2 may be a sample", "--skip 2", [[1, 2]]),
         ("1,2\n,\n3,4\n", 2, "line 2 could be a sample", "--skip empty", [[1, 2], [3, 4]]),
         ("x\n1\n\n3\n\n", 1, "line 3 could be a sample", "--skip empty", [[1], [3]]),
         ('x\n1\n""\n', 1, "line 3 could be a sample", "--skip empty", [[1]]),
-        ("1:2\n", 2, "line 1, column 1", "--columns 1,2 --delimiter :", [[1, 2]]),
+        ("1:2\n", 2, "found none", "--delimiter :", [[1, 2]]),
         ("n,a\nx,1\ny,2\nTotal:,9\n", "a", "line 4 looks like a total", "--skip 4", [[1], [2]]),
         ("n,a\nx,1\nx Total,1\ny,2\n", "a", "line 3 looks like a total", "--skip 3", [[1], [2]]),
         ("n,a\nx,1\ny,2\nMean,1.5\n", "a", "line 4 looks like a total", "--skip 4", [[1], [2]]),
-        ("1\n2\n4\n7\n", 1, "line 4 looks like a total", "--no-totals", [[1], [2], [4], [7]]),
+        ("n,a\nTotal,3\nx,1\ny,2\n", "a", "line 2 looks like a total", "--skip 2", [[1], [2]]),
+        ("n,a\nAll,9\nx,1\ny,2\n", "a", "line 2 looks like a total", "--skip 2", [[1], [2]]),
+        (",a\n0,1\n1,2\nmin,1\nmax,2\n", 1, "line 5 looks like", "--skip 4,5", [[1], [2]]),
+        ("n,a\nx,1\nTotal (kg),1\n", "a", "line 3 looks like a total", "--no-totals", [[1], [1]]),
+        ("1,5\n2,3\n4,1\n7,9\n", 2, "line 4 looks like", "--skip 4", [[1, 5], [2, 3], [4, 1]]),
+        ("a,b\n1.0,2.0\n,\n,\n", 2, "line 3 .*pandas.*spreadsheets", "--skip empty", [[1, 2]]),
+        ("3,2\n1.5,2.5\n", "1,2", "line 1 could name", "--no-header", [[3, 2], [1.5, 2.5]]),
+        ("7,8\n1,2\n8,7\n3,4\n", "7,8", "line 3 repeats", "--skip 3", [[1, 2], [3, 4]]),
+        (",0\n0,5\n,0\n0,6\n", 1, "line 3 repeats the header", "--skip 3", [[5], [6]]),
+        ("# a,b\n1,2\n# b,a\n4,3\n", 2, "line 3 .* in another way", "--skip 3,4", [[1, 2]]),
+        ("# a b\n1 2\n# b a\n4 3\n", "a,b", "line 3 .* in another way", "--skip 3,4", [[1, 2]]),
+        ("# b [m] a [s]\n2 1\n", "a,b", "line 1.*lacks", "--columns 2,1 --skip 1", [[1, 2]]),
         ("é,b\n1,2\n".encode("cp1252"), "b,é", "line 1.*not UTF-8", "--encoding cp1252", [[2, 1]]),
     ],
 )
@@ -144,6 +166,13 @@ def test_a_doubt_is_named_with_the_option_that_settles_it(
         ("170,120\n165,133\n", 2, [[170, 120], [165, 133]]),
         ("1,2\n3.5,4.5\n", 2, [[1, 2], [3.5, 4.5]]),
         ("1.234,2\n", 2, [[1.234, 2]]),
+        ("1 200\n3 400\n", 2, [[1, 200], [3, 400]]),
+        ("1\n2\n4\n7\n", 1, [[1], [2], [4], [7]]),
+        ("1,2,3,4\n5,6,7,8\n", 4, [[1, 2, 3, 4], [5, 6, 7, 8]]),
+        ("1.234\t5,5\n", 2, [[1234, 5.5]]),
+        ("400.0,410.0\n1,2\n", "410,400", [[2, 1]]),
+        (",1,2\n0,5,6\n", 2, [[5, 6]]),
+        ("n,a\nAl,1\nMax,5\nTotal Recall,2\nBo,3\n", "a", [[1], [5], [2], [3]]),
     ],
 )
 def test_ordinary_samples_raise_no_doubt(text, columns, expected):
@@ -155,7 +184,7 @@ def test_the_header_option_takes_a_commented_header_rather_than_a_sample():
 
 
 def test_a_further_cell_is_not_taken_for_a_rows_name_where_all_cells_are_quoted():
-    assert "line 2 has 3 cells" in read('"a";"b"\n"4";"7";"6"\n', "a,b")
+    assert "line 2: expected 2 cell(s)" in read('"a";"b"\n"4";"7";"6"\n', "a,b")
 
 
 def test_columns_does_not_mix_names_and_numbers_that_disagree():
@@ -190,7 +219,6 @@ def test_a_flawed_first_sample_is_never_dropped(header, row):
         ("x;1;2", "x;1.234;2", "fraction or thousands"),
         ("x;1,5;2", "x;2.5;2", "another decimal mark"),
         ("x;1.5;2", "x;2,5;2", "another decimal mark"),
-        ("x\t1.234\t2", "x\t2,5\t2", "another decimal mark"),
         ("x,1.5,2", "\udcff,1,2", "the text is not UTF-8"),
     ],
 )
@@ -215,7 +243,63 @@ def test_whole_numbers_stay_exact_and_can_be_indices():
 
 
 def test_a_late_value_in_a_column_that_was_empty_is_not_ignored():
-    assert f"line {MANY + 1}, column 3" in read("1,2,\n" * MANY + "1,2,3\n", 2)
+    assert f"line {MANY + 1}: expected 2" in read("1,2,\n" * MANY + "1,2,3\n", 2)
+
+
+def test_a_late_decimal_comma_does_not_turn_earlier_fractions_into_thousands():
+    assert "another decimal mark" in read("1.234\t2\n" * MANY + "2,5\t2\n", 2)
+
+
+@pytest.mark.parametrize("text", ["a;b\n1;2\n3,4\n", "1;2\n3,4\n", "n,a\nx,1\n# 4,7,2\n"])
+def test_a_sample_of_another_form_is_no_title_or_comment(text):
+    assert "correct the line" in read(text, 2, "--columns", "2,2")
+
+
+@pytest.mark.parametrize("header", ["1x1,1x2", "400nm,410nm", "3d_x,3d_y", "2020-01,2020-02"])
+def test_names_may_begin_with_a_digit(header):
+    assert read(f"{header}\n1,2\n", 2) == [[1, 2]]
+
+
+@pytest.mark.parametrize(
+    ("names", "scale"),
+    [
+        (range(1, 65), 256),
+        ([1, 2, 3, 4], 256),
+        ([0, 2, 3, 5, 8, 9, 11], 17),
+        ([400.5, 401.5, 402.5], 1.0),
+        ([2, 0, 5], 1.0),
+        ([2024, 2021], 50),
+        ([False, True], 2),
+    ],
+)
+def test_a_header_of_numbers_is_asked_about_and_the_table_without_it_is_not(names, scale):
+    values = np.random.default_rng(2).random((30, len(names))) * scale
+    frame = pd.DataFrame(values.astype(type(scale)), columns=names)
+    text, rows = frame.to_csv(index=False), frame.to_numpy().tolist()
+    assert "line 1 could name the columns" in read(text, len(names))
+    assert read(text, len(names), "--header") == rows
+    assert read(text.partition("\n")[2], len(names)) == rows
+
+
+def test_skipped_lines_belong_to_one_file():
+    Path("y.csv").write_text("a\n4\n5\n")
+    assert "--skip x.csv:2" in read("a\nkg\n1\n", 1, "y.csv", "--skip", "2")
+    assert answer("x.csv", "y.csv", "--skip", "./x.csv:2") == [[1], [4], [5]]
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "message"),
+    [
+        ("x.csv", "--skip 1,9", "--skip 9 names no line, as the file has 2"),
+        ("x.csv", "--skip y.csv:1", "names no CSV file"),
+        ("x.csv", "--scores logits", "add --top"),
+        ("x.json", "--skip 1", "--skip is for CSV files"),
+        ("x.json", "--no-header", "--header is for CSV files"),
+    ],
+)
+def test_an_option_that_matches_nothing_is_refused(name, options, message):
+    text = "1,2\n3,4\n" if name == "x.csv" else "[[1, 2]]"
+    assert message in read(text, 2, *options.split(), name=name)
 
 
 def test_a_total_is_noticed_below_many_rows():
@@ -276,8 +360,8 @@ def test_memory_does_not_grow_with_the_rows(target, monkeypatch):
 
 def test_a_late_error_leaves_the_earlier_result_and_nothing_else():
     saved(ml.Sequential([L.Embedding(3, 1)]))
-    Path("y.csv").write_text("1\n")
+    Path("y.csv").write_text("1.0\n")
     for last in "x", "7":  # the reader refuses one, and the model the other
         Path("x.csv").write_text("1\n" * MANY + last)
-        assert predict("x.csv", "-o", "y.csv") == 2 and Path("y.csv").read_text() == "1\n"
+        assert predict("x.csv", "-o", "y.csv") == 2 and Path("y.csv").read_text() == "1.0\n"
     assert sorted(os.listdir()) == ["model.json", "x.csv", "y.csv"]
