@@ -11,13 +11,10 @@ from dataclasses import dataclass, field
 if sys.platform != "win32":
     import pwd
 
-# An extended attribute in which a command notes what it made a file from.
-ORIGIN = "user.mindlayers.origin"
-
 _ACL = "system.posix_acl_access"
 _ACL_USER, _ACL_OWN_GROUP, _ACL_GROUP = 0x02, 0x04, 0x08
 # These describe a file's content, so they would be false of its successor.
-_NOT_CARRIED = ORIGIN, "security.capability", "security.evm", "security.ima"
+_NOT_CARRIED = "security.capability", "security.evm", "security.ima"
 _READ, _WRITE = 4, 2
 
 Right = tuple[str, int, int]  # "user", "group" or "everyone"; its id; and _READ or _WRITE

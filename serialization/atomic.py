@@ -5,7 +5,7 @@ import os
 import re
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import BinaryIO
@@ -115,7 +115,7 @@ def _freed_in_background(path: str) -> Iterator[None]:
                 os.close(held)
 
 
-def sweep(path: str, pattern: str, is_needed: Callable[[str], bool] = lambda name: False) -> None:
+def sweep(path: str, pattern: str) -> None:
     """Remove files beside `path` whose names match, unless a running save holds them."""
     folder = os.path.dirname(path)
     with suppress(OSError):
@@ -123,8 +123,7 @@ def sweep(path: str, pattern: str, is_needed: Callable[[str], bool] = lambda nam
             leftover = os.path.join(folder, name)
             with suppress(OSError):
                 with open(leftover, "rb") as file:
-                    unheld = _lock(file.fileno(), exclusive=False, wait=False)
-                    abandoned = unheld and not is_needed(name)
+                    abandoned = _lock(file.fileno(), exclusive=False, wait=False)
                     if abandoned and sys.platform != "win32":
                         os.unlink(leftover)
                 if abandoned and sys.platform == "win32":

@@ -1,18 +1,25 @@
-"""Removing a model's old sidecars, but none that a copy of its JSON needs.
+"""Removes a model's old sidecars.
 
-A sidecar stays for as long as a file nearby names it. If the JSON has gone where later saves cannot
-see it, a hidden `.keep` file protects the sidecar for good.
+No search can find every backup of a JSON file. So a save removes only sidecars that this process
+wrote, which keeps a training loop from filling the disk, and only if it sees no sign of a backup.
 """
 
-import hashlib
 import os
 import re
-from contextlib import suppress
-from functools import cache
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from itertools import islice
 from pathlib import Path
 
 from mindlayers.serialization.atomic import folder_lock, sweep
-from mindlayers.serialization.replacing import SIDECAR_ENDING, Held, held_by, sidecars_named_in
+from mindlayers.serialization.replacing import SIDECAR_ENDING, sidecars_named_in
+
+# These keep a search quick where the model's folder holds a data set.
+_FILES_IN_SUBFOLDER, _FILES_IN_ALL = 1000, 20_000
+_ARCHIVE = re.compile(r"\.(tar(\.\w+)?|t[gx]z|zip|7z|json\.(xz|bz2|zst))$|\.git.index$")
+
+_written: dict[str, dict[str, int]] = {}  # for a model's path: its sidecars, and when each was made
+_left: dict[str, tuple[object, set[str]]] = {}  # the JSON as the last save left it, and its sidecar
 
 
 def sidecar_stem(path: str) -> str:
@@ -20,121 +27,83 @@ def sidecar_stem(path: str) -> str:
     return os.path.basename(path).encode(errors="ignore").decode()
 
 
-def protect_sidecars(path: str, held: Held | None) -> None:
-    """Before a save to `path`, mark the sidecars that copies out of sight may need."""
+def note_sidecar(path: str, name: str, time: int) -> None:
+    """Claim a sidecar that is about to appear, unless the same weights are there already."""
+    if not os.path.exists(os.path.join(os.path.dirname(path), name)):
+        _written.setdefault(path, {})[name] = time
+
+
+@contextmanager
+def tidying_sidecars(path: str) -> Iterator[None]:
+    """Surrounds a save to `path`, and tidies up whether or not it succeeds."""
+    identity, named = _left.pop(path, (None, set()))
+    own = _written.get(path, {})
+    if named & own.keys() and _identity(path) != identity:
+        # The JSON was linked, changed or moved, so it may live on where no search finds it.
+        nearby = _files_near(path, min(own.values(), default=0))
+        if os.path.exists(path) or not named <= sidecars_named_in(nearby):
+            own.pop(named.pop(), None)
+    try:
+        yield
+    finally:
+        if own := _written.get(path, {}):
+            with suppress(OSError):
+                _remove_own(path, own)
+
+
+def _remove_own(path: str, own: dict[str, int]) -> None:
+    named = sidecars_named_in([path])
+    _left[path] = _identity(path), named
+    if old := {name: time for name, time in list(own.items()) if name not in named}:
+        changed = _files_near(path, min(old.values()))
+        # An archive cannot be searched, so the sidecars that it may need stay for good.
+        for name in old if any(map(_ARCHIVE.search, changed)) else _remove(path, {*old}, changed):
+            own.pop(name, None)
+
+
+def remove_old_sidecars(path: str) -> list[str]:
+    """Remove all sidecars of this model that no file nearby names, and give their names."""
+    pattern = re.compile(re.escape(sidecar_stem(path)) + SIDECAR_ENDING)
+    names = set(filter(pattern.fullmatch, os.listdir(os.path.dirname(path))))
+    return _remove(path, names, _files_near(path, 0))
+
+
+def _remove(path: str, names: set[str], nearby: list[str]) -> list[str]:
     folder = os.path.dirname(path)
-    if held is not None and held.is_ours:
-        if held.sidecar and re.fullmatch(_pattern(path), held.sidecar):
-            with suppress(FileNotFoundError):
-                if reason := _unseen_copy(path, held.sidecar):
-                    _keep(folder, held.sidecar, reason)
-    elif newest := _newest_sidecars(path):  # the JSON that was here named the last one written
-        for sidecar in newest - sidecars_named_in(_nearby(path)):
-            _keep(folder, sidecar, "had been moved or removed")
-
-
-def remove_unused_sidecars(path: str, current: str | None) -> None:
-    """After a save to `path`, whether or not it succeeded. `current` is the sidecar it left."""
-    folder = os.path.dirname(path)
-    needed = cache(lambda: sidecars_named_in(_nearby(path)))
-
-    def is_needed(name: str) -> bool:
-        return name == current or os.path.exists(_keep_file(folder, name)) or name in needed()
-
     # A running save shares this lock, as no JSON names its sidecar yet.
     with folder_lock(folder, exclusive=True) as alone:
-        if alone:
-            sweep(path, _pattern(path), is_needed)
+        if alone and (unused := names - sidecars_named_in([path, *nearby])):
+            sweep(path, "|".join(map(re.escape, unused)))
+    return sorted(name for name in names if not os.path.exists(os.path.join(folder, name)))
 
 
-def _pattern(path: str) -> str:
-    return re.escape(sidecar_stem(path)) + SIDECAR_ENDING
-
-
-def _newest_sidecars(path: str) -> set[str]:
-    """More than one if the file system's clock cannot tell them apart."""
-    folder, times = os.path.dirname(path), {}
-    for name in filter(re.compile(_pattern(path)).fullmatch, _names_in(folder)):
-        with suppress(OSError):
-            times[name] = os.stat(os.path.join(folder, name)).st_mtime_ns
-    return {name for name, time in times.items() if time == max(times.values())}
-
-
-def _keep_file(folder: str, sidecar: str) -> str:
-    return os.path.join(folder, f".{sidecar[-60:]}.keep")
-
-
-def _keep(folder: str, sidecar: str, reason: str) -> None:
-    note = f"Saves will not remove {sidecar} while this file exists: its JSON {reason}.\n"
-    with (
-        suppress(FileExistsError),
-        open(_keep_file(folder, sidecar), "x", encoding="utf-8") as file,
-    ):
-        file.write(note)
-
-
-def _names_in(folder: str) -> list[str]:
+def _identity(path: str) -> object:
     with suppress(OSError):
-        return os.listdir(folder)
-    return []
-
-
-def _nearby(path: str) -> list[str]:
-    """All that the model's folder holds, and the likely copies in its subfolders.
-
-    Opening every file of a subfolder would be slow where that holds a data set.
-    """
-    folder, own_name = os.path.split(path)
-    stem = own_name.partition(".")[0]
-    beside = [os.path.join(folder, name) for name in _names_in(folder)]
-    return beside + [
-        os.path.join(subfolder, name)
-        for subfolder in beside
-        for name in _names_in(subfolder)
-        if stem in name or ".json" in name.lower()
-    ]
-
-
-def _unseen_copy(path: str, sidecar: str) -> str | None:
-    """Why the JSON, as it now is, seems to have a copy that `_nearby` will not find."""
-    folder, own_name = os.path.split(path)
-    status = os.stat(path)
-    beside = [Path(folder, name) for name in _names_in(folder) if name != own_name]
-    # A snapshot made of hard links, as by `cp -al`, has its own link to the sidecar.
-    if (links := status.st_nlink - os.stat(os.path.join(folder, sidecar)).st_nlink) > 0:
-        here = [p for p in beside if p.is_file() and not p.is_symlink() and p.samefile(path)]
-        if links > len(here):
-            return "has a hard link in another folder"
-    for other in beside:
-        is_recent = other.name.startswith(own_name) and other.lstat().st_ctime >= status.st_mtime
-        if is_recent and _cannot_be_searched(other):
-            return f"may have a copy in {sidecar_stem(str(other))}"
-    index = _git_index(folder)
-    if index and sidecar.encode() not in index:
-        text = Path(path).read_bytes()
-        blob = b"blob %d\0%b" % (len(text), text)
-        if any(hashlib.new(kind, blob).digest() in index for kind in ("sha1", "sha256")):
-            return "is in git, and the sidecar is not"
+        status = os.stat(path)
+        return status.st_ino, status.st_nlink, status.st_size, status.st_mtime_ns
     return None
 
 
-def _cannot_be_searched(file: Path) -> bool:
-    try:
-        held = held_by(str(file))
-    except PermissionError:
-        return True
-    return held is not None and re.search("zip|compressed", held.kind) is not None
+def _files_near(path: str, since: int) -> list[str]:
+    """The files that have changed since then in the model's folder, just above it and below it.
 
-
-def _git_index(folder: str) -> bytes | None:
-    """The file in which git lists the names and ids of what it tracks.
-
-    It is read here because git itself would run the programs that a repository's settings name.
+    Git's index counts as one, since it changes when a version is added.
     """
-    for parent in Path(folder), *Path(folder).parents:
-        git = parent / ".git"
+    own = Path(path).parent
+    folders, changed = [own, own.parent], []
+    files = [str(parent / ".git" / "index") for parent in Path(path).parents]
+    for place, folder in enumerate(folders):  # the list grows, so the nearest come first
+        if place > 1 and len(files) + place > _FILES_IN_ALL:
+            break
+        with suppress(OSError), os.scandir(folder) as entries:
+            for entry in islice(entries, _FILES_IN_SUBFOLDER if place else None):
+                if not entry.is_dir(follow_symlinks=place == 0):
+                    files.append(entry.path)
+                elif place != 1 and not os.path.ismount(entry.path):
+                    folders.append(Path(entry.path))
+    for file in files:
         with suppress(OSError):
-            if git.is_file():  # a work tree or a submodule
-                git = parent / os.fsdecode(git.read_bytes().removeprefix(b"gitdir:").strip())
-            return (git / "index").read_bytes()
-    return None
+            status = os.stat(file)
+            if max(status.st_ctime_ns, status.st_mtime_ns) >= since:
+                changed.append(file)
+    return changed

@@ -18,7 +18,7 @@ from mindlayers._errors import FormatError, IntegrityError
 from mindlayers.serialization import limits
 from mindlayers.serialization.access import Access, access_of
 from mindlayers.serialization.atomic import Draft
-from mindlayers.serialization.backups import sidecar_stem
+from mindlayers.serialization.backups import note_sidecar, sidecar_stem
 from mindlayers.serialization.checksums import Hasher
 from mindlayers.serialization.errors import MissingFileError, damaged
 from mindlayers.serialization.field_types import show
@@ -55,6 +55,7 @@ def write_sidecar(draft: Draft, payloads: Sequence[Payload]) -> tuple[str, dict[
     checksums = write_parts(draft.file, [Part(b"", p) for p in ordered], as_base64=False, ours=True)
     digest = Hasher(header + orjson.dumps(checksums)).hexdigest()
     name = f"{sidecar_stem(draft.path)}.{digest}.safetensors"
+    note_sidecar(draft.path, name, os.fstat(draft.file.fileno()).st_mtime_ns)
     draft.publish(os.path.join(os.path.dirname(draft.path), name))
     return name, checksums
 

@@ -11,7 +11,7 @@ import orjson
 from mindlayers._errors import FormatError, SettingError
 from mindlayers.serialization import decimals, limits
 from mindlayers.serialization.atomic import Draft, folder_lock, replacing
-from mindlayers.serialization.backups import protect_sidecars, remove_unused_sidecars
+from mindlayers.serialization.backups import tidying_sidecars
 from mindlayers.serialization.checksums import Hasher, header_checksum
 from mindlayers.serialization.document import CONTENT, ENCODINGS, FORMAT, VERSION
 from mindlayers.serialization.errors import naming_file
@@ -55,27 +55,19 @@ def write_document(
         compress = path.lower().endswith(".gz") if compress is None else compress
         encoded = sum(p.record.base64_length for p in payloads) if weights == "base64" else 0
         real_path = os.path.realpath(path)
-        current = held.sidecar if held else None
-        protect_sidecars(real_path, held)
-        name = None
-        try:
-            # The locks last until the JSON that needs the sidecar is in place.
-            with ExitStack() as locks, ExitStack() as stack:
-                file: IO[bytes] = stack.enter_context(replacing(path, durable))
-                if compress:
-                    file = stack.enter_context(gzipped(file, noisy=encoded > 100 * header.size))
-                if weights == "sidecar":
-                    locks.enter_context(folder_lock(os.path.dirname(real_path), exclusive=False))
-                    access = sidecar_access(real_path, current)
-                    draft = locks.enter_context(Draft(real_path, durable, access))
-                    name, checksums = write_sidecar(draft, payloads)
-                    file.write(header.text(name) + _ending(checksums))
-                else:
-                    ours = not compress and file.seekable()
-                    _write_inline(file, header, payloads, weights, ours)
-            current = name
-        finally:
-            remove_unused_sidecars(real_path, current)
+        # The locks last until the JSON that needs the sidecar is in place.
+        with tidying_sidecars(real_path), ExitStack() as locks, ExitStack() as stack:
+            file: IO[bytes] = stack.enter_context(replacing(path, durable))
+            if compress:
+                file = stack.enter_context(gzipped(file, noisy=encoded > 100 * header.size))
+            if weights == "sidecar":
+                locks.enter_context(folder_lock(os.path.dirname(real_path), exclusive=False))
+                access = sidecar_access(real_path, held.sidecar if held else None)
+                draft = locks.enter_context(Draft(real_path, durable, access))
+                name, checksums = write_sidecar(draft, payloads)
+                file.write(header.text(name) + _ending(checksums))
+            else:
+                _write_inline(file, header, payloads, weights, not compress and file.seekable())
 
 
 def document_text(content: dict[str, Any], payloads: Sequence[Payload], weights: str) -> str:

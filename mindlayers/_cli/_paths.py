@@ -1,13 +1,9 @@
 """Checks on the paths that a command is given."""
 
 import os
-import sys
 from collections.abc import Iterable
-from contextlib import suppress
 
 from mindlayers._errors import SettingError
-from mindlayers.serialization.access import ORIGIN
-from mindlayers.serialization.checksums import Hasher
 from mindlayers.serialization.errors import naming_file
 from mindlayers.serialization.replacing import check_holds_no_model, sidecars_named_in
 
@@ -46,26 +42,3 @@ def _files_of(path: str) -> list[str]:
 
 def is_same_file(path: str, other: str) -> bool:
     return os.path.isfile(path) and os.path.isfile(other) and os.path.samefile(path, other)
-
-
-def mark_output(path: str, origin: str) -> None:
-    """Note on a file what a command made it from, so that the same command may replace it.
-
-    The note is an extended attribute, which leaves the file's bytes alone. Only Linux keeps it.
-    """
-    if sys.platform == "linux":
-        with suppress(OSError):
-            os.setxattr(path, ORIGIN, _mark(path, origin))
-
-
-def is_own_output(path: str, origin: str) -> bool:
-    """Whether the file was marked with this origin, and has kept its name and content since."""
-    if sys.platform == "linux":
-        with suppress(OSError):
-            return os.getxattr(path, ORIGIN) == _mark(path, origin)
-    return False
-
-
-def _mark(path: str, origin: str) -> bytes:
-    status, name = os.stat(path), os.path.basename(os.path.realpath(path))
-    return Hasher(ascii((origin, name, status.st_size, status.st_mtime_ns)).encode()).digest()

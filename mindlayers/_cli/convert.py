@@ -9,13 +9,13 @@ import stat
 import tempfile
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 import numpy as np
 
 from mindlayers import interop
 from mindlayers._cli._output import say, say_json
-from mindlayers._cli._paths import check_writable, is_own_output, is_same_file, mark_output
+from mindlayers._cli._paths import check_writable, is_same_file
 from mindlayers._core.layer import Layer
 from mindlayers._core.tensor import Tensor
 from mindlayers._errors import FormatError, MindLayersError, SettingError
@@ -106,14 +106,11 @@ def run(arguments: argparse.Namespace) -> int:
         if not job.writes_a_model:
             with naming_file(target, "written"):
                 check_holds_no_model(target)
-        origin = _origin(source, target)
         if in_place and arguments.quantize and not arguments.overwrite:
             raise _refusal(target, "quantizing it in place would lose its exact weights")
         if not (in_place or arguments.overwrite):
-            _check_nothing_is_lost(job, target, origin)
+            _check_nothing_is_lost(job, target)
         report = job.write(target, arguments.quantize)
-    if not in_place:
-        mark_output(target, origin)
     if arguments.json:
         say_json({"file": target, "quantization": report and dataclasses.asdict(report)})
     else:
@@ -170,20 +167,13 @@ class _Conversion:
         return save(self.imported, target, weights=self.weights, quantize=quantize, overwrite=True)
 
 
-def _origin(source: str, target: str) -> str:
-    """The source as seen from the target's folder, so that a project can be moved."""
-    with suppress(ValueError):  # they are on different drives
-        return os.path.relpath(os.path.realpath(source), os.path.dirname(os.path.realpath(target)))
-    return source
-
-
-def _check_nothing_is_lost(job: _Conversion, target: str, origin: str) -> None:
-    """The target must be empty, an earlier output of this source, or what that can give again."""
+def _check_nothing_is_lost(job: _Conversion, target: str) -> None:
+    """The target must be empty, or what the source can give again."""
     if not os.path.isfile(target) or not os.path.getsize(target):
         return
     held, given = held_by(target), held_by(job.source)
     keeps_extras = held is None or held.extras <= (given.extras if given else set())
-    if keeps_extras and (is_own_output(target, origin) or _can_be_made_again(job, target)):
+    if keeps_extras and _can_be_made_again(job, target):
         return
     kind = held.kind if held else "something"
     raise _refusal(target, f"it holds {kind} that cannot be made again from {job.source}")

@@ -1,9 +1,11 @@
 """`mindlayers demo`: train on digits, save as JSON, load in a new process, and compare."""
 
 import argparse
+import os
 import subprocess
 import sys
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +14,9 @@ from numpy.typing import NDArray
 
 import mindlayers as ml
 from mindlayers._cli._output import say, say_json
-from mindlayers._cli._paths import check_output, is_own_output, mark_output
+from mindlayers._cli._paths import check_output
 from mindlayers.models import _digits
+from mindlayers.serialization.checksums import Hasher
 
 EXAMPLE = "mindlayers demo --output digits.json"
 
@@ -31,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    if arguments.output is not None and not is_own_output(arguments.output, "demo"):
+    if arguments.output is not None and not _is_earlier_demo(arguments.output):
         check_output(arguments.output)
     device = ml.current_device()
     (images, labels), (held_out, answers) = _digits.data()
@@ -42,8 +45,8 @@ def run(arguments: argparse.Namespace) -> int:
     scores = model.predict(held_out)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(arguments.output or Path(folder, "digits.json"))
+        model.metadata["demo"] = _fingerprint(model)  # so that the demo may be run again
         model.save(path)
-        mark_output(str(path), "demo")  # so that the demo may be run again
         size = path.stat().st_size
         identical = np.array_equal(scores, _predict_elsewhere(path, held_out, Path(folder)))
     right = int((scores.argmax(axis=1) == answers).sum())
@@ -56,6 +59,19 @@ def run(arguments: argparse.Namespace) -> int:
         say(f"Saved as {size:,} bytes of JSON {place}")
         say(f"Loaded in a new process: predictions {'are identical' if identical else 'DIFFER'}")
     return 0 if identical else 1
+
+
+def _fingerprint(model: ml.Layer) -> str:
+    return Hasher(model.to_json().encode()).hexdigest()
+
+
+def _is_earlier_demo(path: str) -> bool:
+    """Whether the file holds a model that the demo saved, and that nobody has changed since."""
+    with suppress(ml.MindLayersError):
+        if os.path.isfile(path):
+            model = ml.load(path)
+            return bool(model.metadata.pop("demo", None) == _fingerprint(model))
+    return False
 
 
 def _predict_elsewhere(model: Path, images: NDArray[Any], folder: Path) -> NDArray[Any]:

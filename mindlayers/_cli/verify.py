@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import os
 from contextlib import suppress
 from typing import Any
 
@@ -12,6 +13,7 @@ from mindlayers._errors import FormatError, InputError, SettingError, TraceError
 from mindlayers._persistence.decoder import MissingTypesError, build
 from mindlayers._persistence.examples import replay, stored_examples
 from mindlayers._persistence.loading import build_model
+from mindlayers.serialization.backups import remove_old_sidecars
 from mindlayers.serialization.errors import FileError, ForeignFileError
 from mindlayers.serialization.reader import Document, open_document
 
@@ -21,6 +23,11 @@ EXAMPLE = "mindlayers verify model.json"
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", metavar="FILE")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.add_argument(
+        "--clean",
+        action="store_true",
+        help="if it is sound, delete its old sidecars, but those that a file nearby names",
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -34,6 +41,9 @@ def run(arguments: argparse.Namespace) -> int:
         if unreadable or isinstance(error, ForeignFileError):
             raise
         report.update(ok=False, problem=str(error), notes=[])
+    if arguments.clean and report["ok"]:
+        removed = remove_old_sidecars(os.path.realpath(arguments.file))
+        report["notes"] += [f"deleted {name}" for name in removed] or ["no sidecar was deleted"]
     if arguments.json:
         say_json(report)
     else:

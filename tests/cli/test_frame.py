@@ -34,6 +34,17 @@ def test_the_demo_trains_saves_and_predicts_the_same_in_a_new_process(tmp_path, 
     assert ml.load(tmp_path / "digits.json").metadata["classes"]
 
 
+def test_the_demo_replaces_its_own_model_until_that_is_changed(tmp_path, monkeypatch):
+    model = ml.layers.Flatten()
+    monkeypatch.setattr("mindlayers.models._digits.train", lambda *_, **__: model.replace())
+    words = ["demo", "--output", str(tmp_path / "digits.json")]
+    assert [main(words), main(words)] == [0, 0]
+    changed = ml.load(words[-1])
+    changed.metadata["owner"] = "me"
+    changed.save(words[-1])
+    assert main(words) == 2 and ml.load(words[-1]).metadata["owner"] == "me"
+
+
 MISTAKES = {
     "demo": ["-o absent/out.json", "-o folder"],
     "info": [""],

@@ -27,6 +27,7 @@ def value_in(path):
 # Stops a save dead at each of its calls to the file system in turn.
 _KILLED_SAVES = """
 import itertools, os, signal, sys
+from mindlayers.serialization.backups import remove_old_sidecars
 from tests.files.test_atomic import filled, value_in
 
 folder, weights = sys.argv[1:]
@@ -34,6 +35,7 @@ path = os.path.join(folder, "model.json")
 new, seen = filled(2), []
 for moment in itertools.count():
     filled(1).save(path, weights)
+    remove_old_sidecars(os.path.realpath(path))  # a save leaves those of another process
     assert len(os.listdir(folder)) == 1 + (weights == "sidecar"), os.listdir(folder)
     if (child := os.fork()) == 0:
         calls = itertools.count()

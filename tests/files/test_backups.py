@@ -1,10 +1,12 @@
-"""A save keeps every sidecar that a backup needs, and no others."""
+"""A save keeps the sidecars that a backup may need, without filling the disk."""
 
 import gzip
 import lzma
 import os
 import shutil
 import subprocess
+import sys
+import tarfile
 import time
 from pathlib import Path
 
@@ -15,13 +17,14 @@ import mindlayers as ml
 from tests.files import holding
 from tests.files.test_atomic import filled, value_in
 
+ROOT = str(Path(__file__).parents[2])
 MODEL = Path("models/model.json")
 
 
 @pytest.fixture(autouse=True)
 def _in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    os.makedirs("models/old")
+    os.makedirs("models/old/a/b")
     os.mkdir("far")
 
 
@@ -32,6 +35,16 @@ def save(*values):
 
 def sidecars():
     return len(list(MODEL.parent.glob("*.safetensors")))
+
+
+def packed(source, target):
+    with tarfile.open(target, "w") as archive:
+        archive.add(source, "model")
+
+
+def unpacked(source, target):
+    with tarfile.open(source) as archive:
+        target.write_bytes(archive.extractfile("model").read())
 
 
 def recoded(code):
@@ -49,6 +62,9 @@ def recoded(code):
         ("models/model.json.xz", recoded(lzma.compress), recoded(lzma.decompress)),
         ("models/linked", os.link, shutil.copy),
         ("models/old/epoch1.json", shutil.copy, shutil.copy),
+        ("models/old/a/b/v1.bak", shutil.copy2, shutil.copy),
+        ("above.json", shutil.copy, shutil.copy),
+        ("models/all.tar", packed, unpacked),
         ("far/moved", os.rename, shutil.copy),
         ("far/linked", os.link, shutil.copy),
     ],
@@ -64,14 +80,12 @@ def test_a_backup_can_be_restored_after_more_saves(name, back_up, restore):
     assert value_in(MODEL) == 1
 
 
-@pytest.mark.parametrize("back_up", [shutil.copy, os.replace, os.link])
+@pytest.mark.parametrize("back_up", [shutil.copy, os.replace])
 def test_a_rotating_backup_does_not_fill_the_disk(back_up):
     save(0)
     for value in range(1, 6):
         Path("models/model.bak").unlink(missing_ok=True)
         back_up(MODEL, "models/model.bak")
-        for sidecar in MODEL.parent.glob("*.safetensors"):  # as if an epoch had passed
-            os.utime(sidecar, (0, sidecar.stat().st_mtime - 60))
         save(value)
         assert value_in("models/model.bak") == value - 1
     assert sidecars() == 2
@@ -80,21 +94,37 @@ def test_a_rotating_backup_does_not_fill_the_disk(back_up):
     assert sidecars() == 1
 
 
-def test_a_snapshot_of_hard_links_needs_nothing_kept():
+def test_the_sidecar_of_another_process_stays_until_the_user_cleans_up(run):
+    code = "from tests.files.test_backups import save; save(1)"
+    subprocess.run([sys.executable, "-c", code], check=True, env=os.environ | {"PYTHONPATH": ROOT})
+    shutil.copy(MODEL, "far/first.json")
+    save(2, 1, 3, 4)  # writing the same weights again does not make their sidecar this process's
+    assert sidecars() == 2
+    shutil.copy("far/first.json", "models/first.json")
+    assert "no sidecar was deleted" in run(f"verify {MODEL} --clean")
+    assert value_in("models/first.json") == 1
+    os.remove("models/first.json")
+    assert "deleted model.json." in run(f"verify {MODEL} --clean")
+    assert (sidecars(), value_in(MODEL)) == (1, 4)
+
+
+def test_a_damaged_model_keeps_its_old_sidecars(run):
     save(1)
-    shutil.copytree("models", "far/snapshot", copy_function=os.link)
+    os.rename(MODEL, "far/first.json")
     save(2)
-    assert (value_in("far/snapshot/model.json"), sidecars()) == (1, 1)
+    MODEL.write_text(MODEL.read_text()[:-9])
+    run(f"verify {MODEL} --clean", 1)
+    assert sidecars() == 2
 
 
 @pytest.mark.skipif(not shutil.which("git"), reason="needs git")
-@pytest.mark.parametrize(("added", "kept"), [("models/model.json", 2), ("models", 1)])
-def test_a_version_in_git_can_be_checked_out_again(added, kept):
+def test_a_version_in_git_can_be_checked_out_again():
     subprocess.run(["git", "init", "-q"], check=True)
     save(1)
-    subprocess.run(["git", "add", added], check=True)
+    subprocess.run(["git", "add", MODEL], check=True)
+    time.sleep(0.02)
     save(2, 3, 4)
-    assert sidecars() == kept
+    assert sidecars() == 2
     subprocess.run(["git", "checkout", "-q", "."], check=True)
     assert value_in(MODEL) == 1
 

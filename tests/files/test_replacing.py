@@ -4,7 +4,6 @@ import gzip
 import json
 import os
 import shutil
-import sys
 import threading
 from contextlib import contextmanager
 from pathlib import Path
@@ -178,30 +177,18 @@ def test_convert_replaces_what_its_source_gives_and_no_other_model(run, target):
     run(f"convert a.json {target}")
     with nothing_changes():
         assert "--overwrite" in run(f"convert other.json {target}", 2)
-    os.utime(target, (1, 1))  # as after a checkout, only the content tells where it came from
     run(f"convert a.json {target}")
     before = Path(target).read_bytes()
     run(f"convert other.json {target} --overwrite")
     assert Path(target).read_bytes() != before
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="needs extended attributes")
-def test_convert_refreshes_its_own_output_after_the_source_has_changed(run):
-    Path("b.json").touch()
-    try:
-        os.setxattr("b.json", "user.probe", b"")
-    except OSError:
-        pytest.skip("needs extended attributes")
-    for _ in range(2):
-        (model := network()).save("a.json")
-        run("convert a.json b.json --weights sidecar")
-        assert_same(model, ml.load("b.json"))
-    network().save("a.json")
-    os.rename("b.json", "best.json")
-    run("convert a.json best.json", 2)
-    run("convert a.json b.json")
-    network().save("b.json")
-    run("convert a.json b.json", 2)
+def test_convert_spares_its_own_output_once_the_source_holds_another_model(run):
+    network().save("model.json")
+    run("convert model.json v1.json.gz")
+    network().save("model.json")
+    with nothing_changes():
+        assert "--overwrite" in run("convert model.json v1.json.gz", 2)
 
 
 def test_convert_spares_a_checkpoint_an_exact_original_and_a_strange_file(run):
