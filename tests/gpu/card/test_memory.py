@@ -139,12 +139,20 @@ def fit(optimizer):
 )
 def test_no_room_for_one_of_cupys_own_kernels_is_the_same_error(name, use, monkeypatch):
     ml.current_device()
-    cupy.empty(1 << 24, np.uint8)
-    monkeypatch.setattr(cupy, name, no_room)
+    ml.trim_memory()
+    size = POOL.total_bytes() + (1 << 24)  # larger than any block that the pool has
+    spare = [cupy.empty(size, np.uint8)]
+
+    def fail(*arguments, **keywords):
+        # Freed only now, or the pool would cut the weights out of it and could not give it back.
+        spare.clear()
+        no_room()
+
+    monkeypatch.setattr(cupy, name, fail)
     with pytest.raises(ml.DeviceError, match="GPU 0 is out of memory") as caught:
         use()
     assert isinstance(caught.value, MemoryError)
-    assert POOL.free_bytes() < 1 << 24  # so that the next attempt has room
+    assert POOL.total_bytes() < size  # so that the next attempt has room
 
 
 def test_another_of_cudas_errors_is_not_taken_for_that(monkeypatch):
