@@ -9,11 +9,12 @@ from dataclasses import KW_ONLY
 from typing import IO, TYPE_CHECKING, Any, Literal, Self
 
 from mindlayers._backends import host_only
-from mindlayers._core import calling, precision, walk
+from mindlayers._core import calling, precision, unseeded, walk, withheld
 from mindlayers._core.attributes import detached, extra_attributes
 from mindlayers._core.columns import Place, positional_names
 from mindlayers._core.compare import first_difference
 from mindlayers._core.declared import Declared
+from mindlayers._core.fields import Field, ParameterRule
 from mindlayers._core.parameter import Parameter
 from mindlayers._errors import FormatError, SettingError, with_article
 
@@ -55,13 +56,31 @@ class Layer(Declared):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Tensors or arrays in, tensors out. A tape records it; symbolic inputs build a graph."""
+        withheld.check(self)
         return calling.call(self, args, kwargs)
 
     def predict(self, /, *arrays: Any, **named: Any) -> Any:
         """Inference by the fastest route: arrays in, new NumPy arrays out, on either device."""
         from mindlayers._inference import predict
 
+        withheld.check(self)
         return predict(self, arrays, named)
+
+    def _values(self) -> dict[str, Any]:
+        withheld.check(self)  # every file, copy and comparison starts here
+        return super()._values()
+
+    def _built(self, field: Field, given: Any, fresh: bool) -> Any:
+        built = super()._built(field, given, fresh)
+        if given is None and isinstance(field.rule, ParameterRule):
+            unseeded.note_if_drawn_by_chance(self, built)
+        return built
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        restore, arguments, state = super().__reduce__()
+        if notes := unseeded.notes_of(self):
+            state["_cache"] = {**state.get("_cache", {}), **notes}
+        return restore, arguments, state
 
     @property
     def metadata(self) -> dict[str, Any]:
@@ -173,6 +192,7 @@ class Layer(Declared):
         elif reason := unsaved_attribute(self):
             raise SettingError(f"{self._describe()} cannot be rebuilt with new fields: {reason}")
         layer._host_only = self._host_only
+        unseeded.inherit(layer, self)
         layer.metadata.update(copy.deepcopy(self.metadata))
         return layer
 
@@ -195,7 +215,8 @@ class Layer(Declared):
         """
         from mindlayers._core.summary import summarize
 
-        return summarize(self, inputs, named)
+        with withheld.ignored():
+            return summarize(self, inputs, named)
 
     def _repr_html_(self) -> str | None:
         return None if self._freed_at else str(self.summary()._repr_html_())  # type: ignore[attr-defined]

@@ -35,7 +35,13 @@ class NoiseStream:
 
 
 state = State(int.from_bytes(os.urandom(8)))
+_SEED_OF_CHANCE = state.seed
 _lock = threading.Lock()
+
+
+def is_seeded() -> bool:
+    """Whether another run of the program would draw the same values."""
+    return state.seed != _SEED_OF_CHANCE
 
 
 def checked_seed(value: object) -> int:

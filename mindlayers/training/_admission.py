@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from mindlayers._core import ownership
+from mindlayers._core import ownership, withheld
 from mindlayers._core.walk import layers_in
 from mindlayers._errors import FormatError, InputError, SettingError
 from mindlayers.layers import BCEWithLogitsLoss, CrossEntropyLoss
 from mindlayers.serialization.fields import Size
-from mindlayers.training import _remaining
+from mindlayers.training import _best, _remaining
 from mindlayers.training._callback import Callback
 from mindlayers.training._checkpoints import nowhere
 from mindlayers.training._configured import checked_argument
@@ -22,7 +22,6 @@ from mindlayers.training._evaluation import find_undefined
 from mindlayers.training._optimizer import tensors_in
 from mindlayers.training._order import Layout
 from mindlayers.training._preflight import check_data, check_single_row, rows_not_finite
-from mindlayers.training._resuming import Stage, digest_of, settings_of
 from mindlayers.training._samples import Samples, labelled
 from mindlayers.training._scaling import LossScale, computes_in_float16
 from mindlayers.training._tables import Tables
@@ -59,31 +58,9 @@ def check_file_settings(checkpoint: Any, every: Any, resume: Any, overwrite: Any
         raise SettingError("expected resume or overwrite, found both: a file is continued or lost")
 
 
-def has_work(fit: Fit, is_in_file: bool) -> bool:
-    """Whether the call has anything to do. One without is refused, unless it is a script's restart.
-
-    `is_in_file` says that `resume=True` found a state of this run in the checkpoint.
-    """
-    trainer, left = fit.trainer, _remaining.steps_left(fit.trainer, fit)
-    starts_anew = not trainer._can_compare(fit.followed(trainer.monitor, trainer.mode))
-    if left > 0 and (starts_anew or not trainer.stopped_early):
-        return True
-    if left == 0 and trainer._batch >= fit.layout.batch_count and not fit.new_epoch:
-        return True  # only the end of the epoch is missing
-    if left < 0 and trainer._just_loaded:
-        for stage in map(Stage._make, trainer._stages[1:]):
-            if stage.epoch == fit.epochs or stage.step == fit.max_steps:
-                return False  # an earlier call of a script that trains in stages
-    elif left >= 0 and trainer._step and (trainer._just_loaded or is_in_file):
-        is_same_data = trainer._data in (None, fit.digests[""])
-        if is_same_data and digest_of(settings_of(trainer)) == trainer._left_with:
-            trainer._just_loaded = False
-            return False
-    raise _remaining.nothing_left(fit)
-
-
 def check(fit: Fit, scan_labels: bool) -> None:
     trainer, layout = fit.trainer, fit.layout
+    withheld.check(trainer.model)
     if not fit.new_epoch:
         _check_continuation(fit)
     _check_monitors(fit)
@@ -105,6 +82,7 @@ def check(fit: Fit, scan_labels: bool) -> None:
         check_single_row(trainer.model, fit.samples)
     if trainer.keep_best and trainer._best_model is None:
         copy.deepcopy(trainer.model)  # which may be refused
+    _check_checkpoint(fit)
 
 
 def _check_continuation(fit: Fit) -> None:
@@ -118,7 +96,7 @@ def _check_continuation(fit: Fit) -> None:
             f"{layout.size:,}: the order of the data depends on their number. "
             "Pass new_epoch=True to go on with other data"
         )
-    if trainer._data not in (None, fit.digests[""]) and (trainer._batch or trainer._just_loaded):
+    if trainer._data not in (None, fit.digests[""]) and (trainer._batch or trainer._log.is_loaded):
         raise InputError(
             "expected the rows that this run has trained on, found others or another order, so "
             "it would not go on as it began. Pass new_epoch=True to go on with other data"
@@ -139,7 +117,7 @@ def _check_monitors(fit: Fit) -> None:
         fit.followed(plateau.monitor, plateau.mode)
     if trainer.min_delta and trainer.patience is None and not trainer._step:
         raise SettingError("min_delta: expected patience too, as it has no other effect")
-    if trainer._best is None or fit.new_epoch or trainer._can_compare(followed):
+    if trainer._best is None or fit.new_epoch or not _best.starts_anew(fit):
         return
     name, _, epoch = trainer._best
     if name != followed.name:
@@ -198,7 +176,7 @@ def _check_groups(trainer: Trainer) -> None:
             )
 
 
-def check_checkpoint(fit: Fit) -> None:
+def _check_checkpoint(fit: Fit) -> None:
     """Find out now, and not after hours, whether the run can be saved."""
     if fit.checkpoint is None:
         return
@@ -207,6 +185,11 @@ def check_checkpoint(fit: Fit) -> None:
         folder = os.path.dirname(os.path.abspath(path))
         if os.path.isdir(path) or not (os.path.isdir(folder) and os.access(folder, os.W_OK)):
             raise FormatError(f"checkpoint: expected a file in a writable folder, found {path!r}")
+        if os.path.isfile(path) and not os.access(path, os.W_OK):
+            raise FormatError(
+                f"checkpoint: {path!r} is write-protected, so the run could not be saved. Allow "
+                "writing to it, or open it with Trainer.load and give another checkpoint"
+            )
         if not fit.overwrite:
             fit.trainer._check_may_replace(path, "pass resume=True to continue it")
         fit.trainer._write(nowhere())

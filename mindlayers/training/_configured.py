@@ -147,7 +147,7 @@ class Configured(Referenced):
             value = getattr(self, name)
             if any(isinstance(leaf, Configured) for leaf in leaves(value)):
                 record["parts"][name] = map_leaves(Configured._record, value)
-            elif _emptied(value) is not value:
+            elif emptied(value) is not value:
                 record["settings"][name] = {}  # a file's dicts cannot have tensors as keys
                 record.setdefault("by_tensor", {})[name] = list(value.items())
             else:
@@ -157,7 +157,7 @@ class Configured(Referenced):
     def _refuse_unsaved_state(self) -> None:
         """Refuse a subclass's private attribute that its constructor would not make again."""
         if own := sorted(self.__dict__.keys() - self._known):
-            twin = type(self)(**{name: _emptied(getattr(self, name)) for name in self._fields})
+            twin = type(self)(**{name: emptied(getattr(self, name)) for name in self._fields})
             for name in own:
                 if name not in twin.__dict__ or _differ(self.__dict__[name], twin.__dict__[name]):
                     raise FormatError(
@@ -166,7 +166,7 @@ class Configured(Referenced):
                         "weight, use a dict[Tensor, Tensor]"
                     )
 
-    def _become(self, other: Self, with_settings: bool) -> None:
+    def _become(self, other: Self) -> None:
         """Take over the state of `other`, while the parts that the user holds stay in use."""
         for name, value in vars(other).items():
             if name not in self._fields:
@@ -176,8 +176,8 @@ class Configured(Referenced):
             alike = list(map(type, mine)) == list(map(type, theirs))
             if alike and mine and isinstance(mine[0], Configured):
                 for part, source in zip(mine, theirs):
-                    part._become(source, with_settings)
-            elif with_settings:
+                    part._become(source)
+            else:
                 self.__dict__[name] = value
 
     @classmethod
@@ -218,7 +218,7 @@ _RECORD = {
 }
 
 
-def _emptied(value: Any) -> Any:
+def emptied(value: Any) -> Any:
     """A setting as a constructor takes it, which is without entries that have tensors as keys."""
     return {} if isinstance(value, dict) and any(isinstance(k, Tensor) for k in value) else value
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
@@ -19,17 +19,21 @@ from mindlayers._core.registry import is_built_in
 from mindlayers._dtypes import Array
 from mindlayers._errors import InputError
 from mindlayers.compat.threads import limited_blas
-from mindlayers.training._callback import Callback
+from mindlayers.training import _best
+from mindlayers.training._admission import note_kind_of_scores
+from mindlayers.training._callback import Callback, stop_mark
 from mindlayers.training._checkpoints import nowhere
-from mindlayers.training._divergence import diverged, find_cause, weights_not_finite
+from mindlayers.training._divergence import DivergedError, diverged, find_cause, weights_not_finite
 from mindlayers.training._evaluation import own_tally, scores_of, undefined_score
 from mindlayers.training._monitoring import Followed, followed
+from mindlayers.training._optimizer import tensors_in
 from mindlayers.training._order import Layout
 from mindlayers.training._progress import Progress, describe
 from mindlayers.training._ranks import Ranks
 from mindlayers.training._samples import Columns, Samples
 from mindlayers.training._scaling import LossScale
 from mindlayers.training._scores import Scorer
+from mindlayers.training._settings import Settings, following_unseeded, settings_of_layout
 from mindlayers.training._shared_batch import with_pooling_kernels
 from mindlayers.training._signals import STOP_SIGNALS, HeldSignals
 from mindlayers.training._stepper import LossNotFinite, Part, Stepper
@@ -61,9 +65,50 @@ class Fit:
     digests: dict[str, str | None]  # of the data and the validation data, by their scores' prefix
     saved_at: tuple[int, int] | None = None  # the step and the epoch that the checkpoint holds
     stop_wanted: bool = False
+    stopped_by: str | None = None  # the mark of the callback that asked for that
+    is_over: bool = False  # a callback ended this call before the script was restarted
     signals: HeldSignals = field(default_factory=HeldSignals)
 
-    def run(self) -> None:
+    def __post_init__(self) -> None:
+        self.stop_marks = [stop_mark(c, (self.epochs, self.max_steps)) for c in self.callbacks]
+
+    @property
+    def data(self) -> Settings:
+        """The call's rows and batches, as the log of calls records them."""
+        digests = {"rows": self.digests[""], "validation": self.digests.get("val_")}
+        return {name: str(v) for name, v in digests.items()} | settings_of_layout(self.layout)
+
+    def begin(self) -> None:
+        """Make this the run's latest call, whether it is trained or replayed."""
+        trainer = self.trainer
+        trainer._log.begin(self)
+        note_kind_of_scores(trainer)
+        if self.new_epoch:
+            trainer._start_epoch()
+        _best.follow(self)
+        trainer._layout, trainer._data = self.layout[:], self.digests[""]
+
+    def run(self, is_restart: bool) -> None:
+        trainer = self.trainer
+        self.begin()
+        with self.ranks.in_lockstep():
+            self.ranks.copy_from_first(tensors_in([trainer.model, trainer.loss]))
+        lost = (self.checkpoint_every or self.layout.batch_count) if is_restart else 0
+        trainer._lineage.repeated = range(trainer._step + 1, trainer._step + 1 + lost)
+        try:
+            trainer._fit = self
+            with following_unseeded(trainer, is_saved=self.checkpoint is not None):
+                self._train()
+        except BaseException as error:
+            trainer._log.has_failed = True
+            if isinstance(error, InputError | DivergedError):
+                trainer._data = None  # the user may mend the row that failed, and go on
+            raise
+        finally:
+            trainer._fit, trainer._lineage.repeated = None, range(0)
+            trainer._log.update(trainer, self.stopped_by)
+
+    def _train(self) -> None:
         self._stepper = Stepper(self.trainer, self.scorer, self.samples, self.ranks)
         # A weight may be infinite by design, as a forbidden transition is.
         self._excused = {
@@ -147,12 +192,10 @@ class Fit:
         trainer = self.trainer
         self.progress.advance(lambda: self.scorer.means(trainer._totals))
         if trainer._step == self._first_step + 1:
-            trainer._just_loaded = False
             is_custom = has_custom_code(trainer.model) or not is_built_in(type(trainer.optimizer))
             if self.checkpoint is not None and is_custom:
                 trainer._write(nowhere())  # refuses state that the step made and no file holds
-        for callback in self.callbacks:
-            callback.on_step(trainer)
+        self._tell(lambda callback: callback.on_step(trainer))
         ended = self._epoch_is_full()
         if ended:
             self._end_epoch()
@@ -167,12 +210,22 @@ class Fit:
         scores = self.scorer.finish(trainer._totals, trainer._kept, self.samples.names[-1])
         if self.validation is not None:
             scores |= {f"val_{name}": v for name, v in self._validate(*self.validation).items()}
-        trainer._end_epoch(scores, self)
+        _best.judge(self, scores, trainer.keep_best)
+        trainer._epoch += 1
+        trainer._start_epoch()
+        position = {"epoch": trainer._epoch, "step": trainer._step}
+        trainer._history.append({**position, "lr": trainer.optimizer.current_lr, **scores})
         self.progress.close(scores)
         if self.ranks.rank == 0:
             _log.info("epoch %d: %s", trainer._epoch, describe(scores))
-        for callback in self.callbacks:
-            callback.on_epoch(trainer, dict(trainer._history[-1]))
+        self._tell(lambda callback: callback.on_epoch(trainer, dict(trainer._history[-1])))
+
+    def _tell(self, call_hook: Callable[[Callback], None]) -> None:
+        for callback, mark in zip(self.callbacks, self.stop_marks):
+            was_wanted = self.stop_wanted
+            call_hook(callback)
+            if self.stop_wanted and not was_wanted:
+                self.stopped_by = mark
 
     def _check_loss_scale(self) -> None:
         scale = getattr(self.trainer.optimizer, "loss_scale", None)

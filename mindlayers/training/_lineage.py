@@ -39,6 +39,7 @@ class Lineage:
 
     headers: set[str] = field(default_factory=set)  # of the files that it has read or written
     loaded: Mark | None = None  # where it stood when it was loaded
+    repeated: range = range(0)  # steps that a restarted call may have taken before, and lost
 
     def note(self, file: File) -> None:
         """Remember that a file holds a state of this run."""
@@ -69,6 +70,8 @@ class Lineage:
             mark = found[1]
             if mark == now and _holds_the_same(path, write):
                 return
+            if mark.step in self.repeated and (mark.leads_to(now) or now.leads_to(mark)):
+                return  # a callback saved it after the last checkpoint
             is_later = mark.step > now.step and now.leads_to(mark)
             content = f"{'a later state of this' if is_later else 'another'} run"
             content += f", at step {mark.step:,}"
@@ -103,6 +106,8 @@ def _checkpoint_in(path: str) -> tuple[str, Mark] | None:
 def _holds_the_same(path: str, write: Callable[[IO[bytes]], None]) -> bool:
     def checksums(file: File) -> list[Any]:
         with open_document(file) as document:
+            run = document.content["extras"]["training"].get("trainer", {"state": {}})
+            run["state"].pop("calls", None)  # a state is the same however many calls led to it
             return [header_checksum(document.content), *map(document.checksum_of, document.tensors)]
 
     write(replacement := io.BytesIO())

@@ -148,7 +148,7 @@ def _faults(uses: list[Use], outputs: list[Tensor], activations: list[str | None
             other = "use BCELoss" if is_single else "put ops.log after it"
             yield (
                 f"takes logits, but the model ends in {activation} and gives probabilities. Leave "
-                f"that last step out, as in model[:-1], or {other}"
+                f"that last step out, as in trainer.model = trainer.model[:-1], or {other}"
             )
         if activation == "log_softmax" and is_single:
             yield "takes logits, but the model ends in log_softmax. Leave that last step out"

@@ -5,25 +5,47 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from mindlayers._errors import SettingError
+from mindlayers.training._best import starts_anew
+from mindlayers.training._calls import NEW_EPOCH, Position, summed
 from mindlayers.training._descent import Descent
 
 if TYPE_CHECKING:
     from mindlayers.training._fit import Fit
-    from mindlayers.training._trainer import Trainer
 
 
-def steps_left(run: Trainer, fit: Fit) -> int:
-    """How many steps lie between a run and the call's totals. It is negative past them."""
-    limits = [] if fit.max_steps is None else [fit.max_steps - run._step]
+def steps_left(position: Position, fit: Fit) -> int:
+    """How many steps lie between a position and the call's totals. It is negative past them."""
+    limits = [] if fit.max_steps is None else [fit.max_steps - position.step]
     if fit.epochs is not None:
-        done = 0 if fit.new_epoch and fit.epochs > run._epoch else run._batch
-        limits.append((fit.epochs - run._epoch) * fit.layout.batch_count - done)
+        done = 0 if fit.new_epoch and fit.epochs > position.epoch else position.batch
+        limits.append((fit.epochs - position.epoch) * fit.layout.batch_count - done)
     return min(limits)
 
 
-def nothing_left(fit: Fit) -> SettingError:
+def has_steps(fit: Fit) -> bool:
+    """Whether the call has anything to do from where its trainer stands."""
+    trainer, left = fit.trainer, steps_left(fit.trainer._position, fit)
+    if left == 0:  # the end of the epoch may still be missing
+        return trainer._batch >= fit.layout.batch_count and not fit.new_epoch
+    return left > 0 and (starts_anew(fit) or not trainer.stopped_early)
+
+
+def check_is_repeated(fit: Fit, is_in_file: bool) -> None:
+    """Refuse a call with nothing to do, unless it repeats the one that the run has finished.
+
+    `is_in_file` says that `resume=True` found a state of this run in the checkpoint.
+    """
+    trainer, log = fit.trainer, fit.trainer._log
+    changed = log.changes_for(fit).keys() & summed(log.calls).keys()
+    changed -= {NEW_EPOCH} if fit.validation else {NEW_EPOCH, "validation"}
+    is_restart = trainer._step and (log.is_loaded or is_in_file)
+    if changed or not is_restart or steps_left(trainer._position, fit) < 0:
+        raise _nothing_left(fit)
+
+
+def _nothing_left(fit: Fit) -> SettingError:
     trainer = fit.trainer
-    if steps_left(trainer, fit) > 0:
+    if steps_left(trainer._position, fit) > 0:
         return SettingError(
             f"fit() would take no step, as the run has stopped early: {trainer._waited} epochs "
             f"brought no better score. To go on, set trainer.patience = "
@@ -40,9 +62,10 @@ def nothing_left(fit: Fit) -> SettingError:
 
 def check_weights_would_move(fit: Fit) -> None:
     """Refuse steps that only accumulate, or whose rate a finished schedule has brought to zero."""
-    trainer, optimizer, steps = fit.trainer, fit.trainer.optimizer, steps_left(fit.trainer, fit)
+    trainer, optimizer = fit.trainer, fit.trainer.optimizer
+    steps, is_loaded = steps_left(trainer._position, fit), trainer._log.is_loaded
     # `max_steps` asks for a pause at a certain step, and a loaded run may be near its end.
-    may_stop_short = fit.max_steps is not None or trainer._just_loaded
+    may_stop_short = fit.max_steps is not None or is_loaded
     needed = optimizer.accumulate - optimizer._held_steps if isinstance(optimizer, Descent) else 1
     if 0 < steps < needed and not may_stop_short:
         more = -(-(needed - steps) // fit.layout.batch_count)
@@ -52,7 +75,7 @@ def check_weights_would_move(fit: Fit) -> None:
         )
     schedule, update = optimizer.schedule, optimizer._updates
     if schedule is not None and update and steps > 0 and not optimizer._factor():
-        was_over = trainer._just_loaded and not schedule.factor(update - 1)  # a restart, past it
+        was_over = is_loaded and not schedule.factor(update - 1)  # a restart, past it
         if not was_over and not any(map(schedule.factor, range(update, update + steps))):
             raise SettingError(
                 f"fit() would change no weight, as {schedule!r} has brought the rate to zero. "

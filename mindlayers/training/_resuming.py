@@ -1,111 +1,43 @@
-"""`fit(resume=True)`: checks a checkpoint against the script, and puts its run into the trainer.
+"""`fit(resume=True)`: matches a script's calls, one after another, to those in its checkpoint.
 
-A run may change its own settings, as when a callback lowers the rate. So a script is compared with
-the settings that each stage of the run began with. A stage begins at each call of `fit` before
-which the settings or the data were changed.
+A call that the file is past is replayed: the trainer's counters and history move on, but no step is
+taken. The trainer is then *behind* the file, and its weights are withheld, as the file has only the
+latest ones. The call that reaches the file's state takes it over, and goes on from there.
 """
 
 from __future__ import annotations
 
 import io
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+import os
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
-from mindlayers._core import scope, walk
-from mindlayers._core.compare import first_difference
-from mindlayers._core.layer import Layer
-from mindlayers._core.parameter import Parameter
-from mindlayers._core.structure import join, leaves, named_leaves
-from mindlayers._core.tensor import own_copy
+from mindlayers._core import withheld
 from mindlayers._errors import SettingError
-from mindlayers.serialization.checksums import Hasher
-from mindlayers.training._configured import Configured
+from mindlayers.training import _best, _remaining, _settings, _takeover, _upgrade
+from mindlayers.training._calls import Call, Position, summed
 from mindlayers.training._lineage import regular_file
-from mindlayers.training._order import Layout
+from mindlayers.training._matching import Saved, logged_call
 from mindlayers.training._ranks import Ranks
 from mindlayers.training._remaining import steps_left
+from mindlayers.training._settings import WEIGHTS
 
 if TYPE_CHECKING:
     from mindlayers.training._fit import Fit
     from mindlayers.training._trainer import Trainer
 
-_LAYERS = ("model", "loss", "metrics")
 
-
-class Stage(NamedTuple):
-    epoch: int
-    step: int
-    settings: str  # a digest
-    data: str | None
-
-
-def _layers(trainer: Trainer) -> dict[str, Any]:
-    return {name: getattr(trainer, name) for name in _LAYERS}
-
-
-def _parts(trainer: Trainer) -> dict[str, Layer | Parameter]:
-    """Every layer and parameter of the model, the loss and the metrics, by dotted name."""
-    layers = (
-        (path, leaf) for path, leaf in named_leaves(_layers(trainer)) if type(leaf) is not str
-    )
-    return {
-        join(top, path).rstrip("."): part
-        for top, layer in layers
-        for path, part in walk.walk(layer)
-    }
-
-
-def settings_of(trainer: Trainer) -> dict[str, str]:
-    """Everything that a script can change between two calls of `fit`, as text by name."""
-    parts = _parts(trainer)
-    names = {id(part): name for name, part in parts.items()}
-
-    def entries(path: str, value: Any) -> Iterator[tuple[str, str]]:
-        if isinstance(value, Configured):
-            yield path, value._type or type(value).__name__
-            for name in value._fields:
-                if value is not trainer or name not in _LAYERS:
-                    yield from entries(join(path, name), getattr(value, name))
-        elif any(isinstance(leaf, Configured) for leaf in leaves(value)):
-            for inner, leaf in named_leaves(value, path):
-                yield from entries(inner, leaf)
-        else:
-            yield path, repr(_swapped(value, names))
-
-    settings = dict(entries("", trainer))
-    for name, part in parts.items():
-        if isinstance(part, Parameter):
-            settings[name] = part.dtype + ", frozen" * part._frozen
-        elif part.precision is not None:
-            settings[join(name, "precision")] = part.precision
-    return settings
-
-
-def digest_of(settings: dict[str, str]) -> str:
-    return Hasher(repr(sorted(settings.items())).encode()).hexdigest()
-
-
-def _swapped(value: Any, replacements: dict[int, Any]) -> Any:
-    """The same containers, with objects replaced by their `id`, also where they are keys."""
-    if isinstance(value, dict):
-        return {_swapped(k, replacements): _swapped(v, replacements) for k, v in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(_swapped(item, replacements) for item in value)
-    return replacements.get(id(value), value)
-
-
-def saved_run(trainer: Trainer, path: Any, ranks: Ranks) -> tuple[bool, Trainer | None]:
+def saved_run(trainer: Trainer, path: Any, ranks: Ranks) -> tuple[bool, Saved | None]:
     """Whether the file exists, and its run unless the trainer has been through that state.
 
     Only the first rank reads the file, as the others may be on machines that lack it.
     """
     loaded: list[Trainer] = []
+    path, ahead = os.fspath(path), trainer._ahead
 
     def read() -> tuple[bool, bytes | None]:
         exists = ranks.rank == 0 and regular_file(path) is not None
-        if exists and (trainer._is_behind or not trainer._lineage.owns(path)):
+        if exists and not (ahead.path == path if ahead else trainer._lineage.owns(path)):
             loaded.append(trainer.load(path))
             if ranks.count > 1:
                 loaded[0]._write(copy := io.BytesIO())
@@ -115,130 +47,101 @@ def saved_run(trainer: Trainer, path: Any, ranks: Ranks) -> tuple[bool, Trainer 
     exists, content = ranks.together("fit with resume=True", read)[0]
     if content is not None and not loaded:
         loaded.append(trainer.load(io.BytesIO(content)))
-    return exists, next(iter(loaded), None)
+    return exists, Saved(path, loaded[0]) if loaded else ahead
 
 
-def _mismatch(path: Any, difference: str) -> SettingError:
-    return SettingError(
-        f"cannot resume from {str(path)!r}, which differs from this script. {difference}. "
-        "To change a run, open it with Trainer.load; to start anew, choose another checkpoint"
-    )
+def check_same_layers(trainer: Trainer, saved: Saved) -> None:
+    """Refuse a file with other layers. Its model then gets the metadata that it lacks."""
+    if saved is not trainer._ahead:
+        if (difference := _takeover.difference_of_layers(trainer, saved.run)) is not None:
+            raise saved.mismatch(f"The file against the script, at {difference}")
+        _upgrade.take_modes(saved.run, trainer)
+    saved.run.model.metadata = {**trainer.model.metadata, **saved.run.model.metadata}
 
 
-def check_same_layers(trainer: Trainer, saved: Trainer, path: Any) -> None:
-    """Refuse a file whose model, loss or metrics are built in another way than the script's.
-
-    The saved model then gets the metadata that only the script's has.
-    """
-    mine, theirs = _parts(trainer), _parts(saved)
-    pairs = [(part, mine.get(name)) for name, part in theirs.items()]
-    held = [_changeable(part) for part, _ in pairs]
-    for part, counterpart in pairs:  # so that what training changes is left out of the comparison
-        if counterpart is not None and _shape(part) == _shape(counterpart):
-            _set_changeable(part, _changeable(counterpart))
-    difference = first_difference(_layers(saved), _layers(trainer))
-    for (part, _), values in zip(pairs, held):
-        _set_changeable(part, values)
-    for key in saved.model.metadata.keys() & trainer.model.metadata.keys() & {"classes", "columns"}:
-        old, new = (run.model.metadata[key] for run in (saved, trainer))
-        if np.asarray(old, object).tolist() != np.asarray(new, object).tolist():
-            difference = difference or f"metadata[{key!r}]: {old!r:.100} against {new!r:.100}"
-    if difference is not None:
-        raise _mismatch(path, f"The file against the script, at {difference}")
-    saved.model.metadata = {**trainer.model.metadata, **saved.model.metadata}
-
-
-def _shape(part: Layer | Parameter) -> Any:
-    return part.shape if isinstance(part, Parameter) else None
-
-
-def _changeable(part: Layer | Parameter) -> Any:
-    return (part._data, part.dtype, part._frozen) if isinstance(part, Parameter) else part.precision
-
-
-def _set_changeable(part: Layer | Parameter, values: Any) -> None:
-    if isinstance(part, Parameter):
-        part._frozen = values[2]
-        part._replace(*values[:2])
-    elif part.precision != values:
-        part.__dict__["precision"] = values
-        scope.Changes.precisions += 1
-        scope.Changes.values += 1
-
-
-def _is_last_stage(trainer: Trainer, saved: Trainer, path: Any, has_steps_left: bool) -> bool:
-    """Whether the script has the settings of the file's last stage, and not an earlier one's.
-
-    A call that belongs to an earlier stage is accepted only if the run is past its end.
-    """
-    mine, theirs = settings_of(trainer), settings_of(saved)
-    stages = [Stage(*stage).settings for stage in saved._stages]
-    if mine == theirs or digest_of(mine) in stages[-1:]:
-        return True
-    if digest_of(mine) in stages and not has_steps_left:
+def has_work(fit: Fit, saved: Saved | None, is_in_file: bool) -> bool:
+    """Whether the call has to train, once the file's part of it is done. It may be refused."""
+    if saved is not None and _remaining.has_steps(fit):
+        call, has_other_data = logged_call(fit, saved)
+        if call is not saved.run._log.calls[-1]:
+            _replay(fit, saved, call)
+            return False
+        _reach(fit, saved, call, has_other_data)
+    elif _is_earlier_stage(fit):
         return False
-    name = next(name for name in theirs | mine if mine.get(name) != theirs.get(name))
-    old, new = (settings.get(name, "not set") for settings in (theirs, mine))
-    raise _mismatch(path, f"{name} is {old:.200} in the file, and {new:.200} here")
+    _upgrade.recognise_data(fit)
+    if _remaining.has_steps(fit):
+        return True
+    _remaining.check_is_repeated(fit, is_in_file)
+    return False
 
 
-def _take_over(trainer: Trainer, saved: Trainer, with_settings: bool) -> None:
-    """Put the saved run into the user's own trainer, model, loss and optimiser."""
-    mine, theirs = _parts(trainer), _parts(saved)
-    replacements = {id(part): mine[name] for name, part in theirs.items()}
-    record = _swapped(saved.optimizer._record(), replacements)
-    optimizer = type(saved.optimizer)._from_record(record)
-    for name, part in theirs.items():
-        own = mine[name]
-        if with_settings:
-            _set_changeable(own, _changeable(part))
-        elif isinstance(own, Parameter) and isinstance(part, Parameter):
-            own._replace(own_copy(part._data, own.dtype), own.dtype)
-        if isinstance(own, Layer) and isinstance(part, Layer):
-            own.metadata.update(part.metadata)
-    if type(optimizer) is type(trainer.optimizer):
-        trainer.optimizer._become(optimizer, with_settings)
-    elif with_settings:
-        trainer.optimizer = optimizer
-    for name in trainer._fields.keys() - {*_LAYERS, "optimizer"} if with_settings else ():
-        trainer.__dict__[name] = getattr(saved, name)
-    trainer._set_state(saved._state())
-    trainer._lineage = saved._lineage
+def _reach(fit: Fit, saved: Saved, call: Call, has_other_data: bool) -> None:
+    """Take over the file's state, from which its last call goes on."""
+    trainer, run = fit.trainer, saved.run
+    if steps_left(call.end, fit) == 0:  # the script will again make any changes that it made next
+        _settings.restore(run, logged := summed(run._log.calls))
+        if edited := _settings.changes(logged, _settings.settings_of(run)):
+            raise saved.mismatch(f"It was saved with other {min(edited)} than its last fit() left")
+    _takeover.take_over(trainer, run)
+    withheld.release(_settings.weights_of(trainer).values())
+    trainer._ahead, trainer._data = None, None if has_other_data else trainer._data
+    fit.new_epoch = has_other_data  # or else the same call goes on, also in mid-epoch
+    fit.is_over = call.stopped_by in fit.stop_marks
+    trainer._log.update(trainer, call.stopped_by)
 
 
-def resume(fit: Fit, saved: Trainer) -> bool:
-    """Put the saved run into the fit's trainer, and say whether this call has work left."""
-    trainer, path, data = fit.trainer, fit.checkpoint, fit.digests[""]
-    left = steps_left(saved, fit)
-    is_epoch_full = saved._layout is not None and saved._batch >= Layout(*saved._layout).batch_count
-    goes_on = (is_epoch_full and left == 0) or (left > 0 and not saved.stopped_early)
-    if trainer._step > saved._step:
-        raise _mismatch(path, f"It is at step {saved._step}, and this trainer at {trainer._step}")
-    is_last = _is_last_stage(trainer, saved, path, goes_on)
-    is_earlier_data = data != saved._data and data in [Stage(*s).data for s in saved._stages]
-    is_behind = not goes_on and (left < 0 or not is_last or is_earlier_data)
-    change = _change_of_data(fit, saved, whole=not is_behind)
-    if (
-        change is not None
-        and not (goes_on and fit.new_epoch)
-        and not (is_behind and is_earlier_data)
-    ):
-        raise _mismatch(path, change + ", which new_epoch=True would allow" * goes_on)
-    fit.new_epoch = change is not None  # a restart of the same call goes on in mid-epoch
-    _take_over(trainer, saved, with_settings=is_last)
-    trainer._is_behind = is_behind
-    return goes_on
+def _replay(fit: Fit, saved: Saved, call: Call) -> None:
+    """Bring all but the weights and the optimiser's moments to where the logged call ended."""
+    trainer, optimizer, end = fit.trainer, fit.trainer.optimizer, call.end
+    fit.begin()
+    if steps_left(end, fit) < 0:  # somewhere among merged calls
+        steps = steps_left(trainer._position, fit)
+        epochs, batch = divmod(trainer._batch + steps, fit.layout.batch_count)
+        end = Position(trainer._step + steps, trainer._epoch + epochs, batch)
+    for entry in saved.run._history[trainer._epoch : end.epoch]:
+        _best.judge(fit, entry, keeps_model=False)
+        trainer._epoch += 1
+        trainer._history.append(entry)
+    optimizer._steps += end.step - trainer._step
+    optimizer._updates = optimizer._steps // getattr(optimizer, "accumulate", 1)
+    trainer._step, trainer._epoch, trainer._batch = end
+    if call.during.keys() - {WEIGHTS}:
+        _settings.restore(trainer, call.during)
+    if saved is not trainer._ahead:
+        lent = _takeover.lend_weights(trainer, saved.run)
+        withheld.withhold(lent, _why_withheld(repr(saved.path)))
+    trainer._ahead = saved
+    trainer._log.update(trainer, None)
 
 
-def _change_of_data(fit: Fit, saved: Trainer, whole: bool) -> str | None:
-    """How the call's rows differ from the saved run's, and with `whole` how its batches do."""
-    if saved._layout is None:
-        return None
-    if saved._data not in (None, fit.digests[""]) or saved._layout[0] != fit.layout.size:
-        return "The run has trained on other rows, or on these in another order"
-    for name, old, new in zip(Layout._fields, saved._layout, fit.layout):
-        if whole and old != new:
-            return f"{name} is {old} in the file, and {new} here"
-    if whole and saved._validation not in (None, fit.digests.get("val_", saved._validation)):
-        return "The run was validated on other rows"
-    return None
+def _is_earlier_stage(fit: Fit) -> bool:
+    """Whether a trainer from `Trainer.load` is given a call of a stage that its run is past.
+
+    Its weights are then withheld, until a call reaches its state with the settings that it has.
+    """
+    trainer, log = fit.trainer, fit.trainer._log
+    weights = _settings.weights_of(trainer).values()
+    if not log.is_loaded:
+        return False
+    if steps_left(trainer._position, fit) < 0:
+        ends = (call.end for call, after in pairwise(log.calls) if after.before)
+        if is_earlier := any(steps_left(end, fit) == 0 for end in ends):
+            withheld.withhold(weights, _why_withheld("the loaded run"))
+        return is_earlier
+    if withheld.holds_any(weights) and (changed := log.changes_for(fit)):
+        raise SettingError(
+            f"the script has changed {min(changed)} of a loaded run that was past that point: "
+            "build the trainer as at the start, and pass resume=True to each call of fit()"
+        )
+    withheld.release(weights)
+    return False
+
+
+def _why_withheld(checkpoint: str) -> str:
+    """Why the model cannot be used now, and what to do."""
+    return (
+        f"the script is repeating calls of fit() that {checkpoint} is past, and the weights from "
+        "after them were not kept. To use the model between two calls, give each call a new "
+        "checkpoint file of its own. For the latest state, use Trainer.load"
+    )

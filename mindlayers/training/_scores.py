@@ -25,6 +25,7 @@ from mindlayers.layers._losses import _Loss
 from mindlayers.training import _readings
 from mindlayers.training._accuracy import Accuracy
 from mindlayers.training._rows import Piece, RowForm, merge
+from mindlayers.training._targets import TargetShapes
 
 Metrics: TypeAlias = Sequence[str] | Mapping[str, str | Layer]
 
@@ -57,6 +58,7 @@ class Scorer:
         self.at_once: list[int] = []  # the places of the scores that are given the whole set
         self.form: RowForm | None = None
         self._one_hot = False
+        self._fitted = TargetShapes().fitted
 
     def rises(self, name: str) -> bool | None:
         """Whether more of a metric is better. None for a user's layer."""
@@ -73,12 +75,15 @@ class Scorer:
         uses: list[list[_readings.Use]] = []
         for place, kind in enumerate(self._kinds):
             if isinstance(kind, int):
+                trial = outputs, self._fitted(self.loss, outputs, targets)
                 self._accuracies[place] = Accuracy(
-                    kind, self.loss, is_own(self.loss), (outputs, targets), uses[0], activations[0]
+                    kind, self.loss, is_own(self.loss), trial, uses[0], activations[0]
                 )
                 continue
-            _scalar(kind, outputs, targets)
-            uses.append(_readings.uses_of_outputs(kind, outputs, targets))
+            self._scalar(kind, outputs, targets)
+            uses.append(
+                _readings.uses_of_outputs(kind, outputs, self._fitted(kind, outputs, targets))
+            )
             _readings.check_uses(kind, uses[-1], outputs, activations)
             if not is_own(kind) or (self._training and not place):
                 continue
@@ -115,7 +120,8 @@ class Scorer:
         if form.values_per_row * self._size > MOST_KEPT:
             return too_large
         blanks = [Tensor._symbolic((self._size, *t.shape[1:]), t.dtype) for t in piece]
-        found = _readings.traced(layer, *form.filled(blanks))
+        outputs, targets = form.filled(blanks)
+        found = _readings.traced(layer, outputs, self._fitted(layer, outputs, targets))
         sizes = [math.prod(spec.shape or ()) for spec in found.specs] if found else []
         return too_large if max(sizes, default=0) > _MOST_COMPUTED else None
 
@@ -137,7 +143,16 @@ class Scorer:
         return float(layer._mean_weight(targets.astype(np.int64) if are_labels else targets))
 
     def loss_of(self, outputs: Any, targets: Any) -> Tensor:
-        return _scalar(self.loss, outputs, targets)
+        return self._scalar(self.loss, outputs, targets)
+
+    def _scalar(self, layer: Layer, outputs: Any, targets: Any) -> Tensor:
+        value = layer(outputs, self._fitted(layer, outputs, targets))
+        if not isinstance(value, Tensor) or value.size != 1 or value.dtype not in FLOATS:
+            found = type(value).__name__
+            if isinstance(value, Tensor):
+                found = f"{value.dtype} of shape {value.shape}"
+            raise InputError(f"expected {layer._describe()} to give one float, found {found}")
+        return value
 
     def zeros(self) -> Array:
         return current_backend().xp.zeros(2 * len(self.names), np.float64)
@@ -158,7 +173,7 @@ class Scorer:
                         continue
                     else:
                         share = self._weight(kind, given, rows)
-                        value = _number(_scalar(kind, outputs, targets))
+                        value = _number(self._scalar(kind, outputs, targets))
                         found = value * (1 if _sums(kind) else share), share
                     totals[2 * place], totals[2 * place + 1] = found
         return loss, totals
@@ -181,7 +196,7 @@ class Scorer:
                 continue
             rows = sum(len(piece[-1]) for piece in kept)
             is_sum = _sums(layer) if place else self.sums
-            total = float(_scalar(layer, *whole)) * (1 if is_sum else rows)
+            total = float(self._scalar(layer, *whole)) * (1 if is_sum else rows)
             earlier = totals[2 * place : 2 * place + 2] if place else (0, 0)  # from version 1
             totals[2 * place : 2 * place + 2] = earlier[0] + total, earlier[1] + rows
         scores = self.means(totals)
@@ -208,16 +223,6 @@ def _number(value: Tensor) -> Array:
     backend = current_backend()
     array = value._on(backend)
     return array.item() if backend is HOST else array.reshape(()).astype(np.float64)
-
-
-def _scalar(layer: Layer, outputs: Any, targets: Any) -> Tensor:
-    value = layer(outputs, targets)
-    if not isinstance(value, Tensor) or value.size != 1 or value.dtype not in FLOATS:
-        found = type(value).__name__
-        if isinstance(value, Tensor):
-            found = f"{value.dtype} of shape {value.shape}"
-        raise InputError(f"expected {layer._describe()} to give one float, found {found}")
-    return value
 
 
 def _kind(metric: str | Layer) -> Layer | int:

@@ -9,23 +9,23 @@ from dataclasses import KW_ONLY
 from functools import partial
 from typing import Any, Literal, final
 
-from mindlayers._core import walk
+from mindlayers._core import walk, withheld
 from mindlayers._core.layer import Layer
 from mindlayers._core.refcount import Counted
 from mindlayers._core.tensor import Tensor
-from mindlayers._errors import FormatError, InputError, SettingError
+from mindlayers._errors import FormatError, SettingError
 from mindlayers.serialization.fields import Count, Size
 from mindlayers.training import _admission, _resuming
 from mindlayers.training._callback import Callback
+from mindlayers.training._calls import SAVED_CALL, CallLog, Position
 from mindlayers.training._checkpoints import SECTION, File, Seed, read_run, write_run
 from mindlayers.training._configured import Configured, Rate, Record, checked_argument
 from mindlayers.training._digests import digest
-from mindlayers.training._divergence import DivergedError, diverged
 from mindlayers.training._evaluation import evaluate
 from mindlayers.training._fit import Fit
 from mindlayers.training._lineage import Lineage, Mark
-from mindlayers.training._monitoring import Followed, improves
-from mindlayers.training._optimizer import Optimizer, tensors_in
+from mindlayers.training._matching import Saved
+from mindlayers.training._optimizer import Optimizer
 from mindlayers.training._order import Layout
 from mindlayers.training._progress import Progress
 from mindlayers.training._ranks import ALONE, ranks_for
@@ -33,6 +33,7 @@ from mindlayers.training._rows import Piece, merge
 from mindlayers.training._samples import labelled
 from mindlayers.training._schedules import PlateauSchedule
 from mindlayers.training._scores import Metrics, Scorer
+from mindlayers.training._settings import weights_of
 from mindlayers.training._tables import Tables, metadata_kept_on_failure
 
 
@@ -74,8 +75,7 @@ class Trainer(Configured, Counted, type="Trainer"):
         "batch": Count,
         "layout": tuple[Size, Size, bool, bool] | None,
         "data": str | None,
-        "validation": str | None,
-        "stages": list[tuple[Count, Count, str, str | None]],
+        "calls": list[SAVED_CALL],
         "totals": list[float],
         "kept": list[list[Tensor]],
         "history": list[dict[str, int | float]],
@@ -92,17 +92,14 @@ class Trainer(Configured, Counted, type="Trainer"):
         self._totals: list[float] = [0.0] * (2 * len(Scorer(self.loss, self.metrics).names))
         self._kept: list[Piece] = []  # this epoch's rows, for metrics that need them all
         self._data: str | None = None  # a digest
-        self._validation: str | None = None  # a digest of the data that was last scored
-        self._stages: list[tuple[int, int, str, str | None]] = []
         self._history: list[dict[str, float]] = []
         self._best: tuple[str, float, int] | None = None  # the score's name, value and epoch
         self._basis: str | None = None  # which score that is, and of which data
         self._to_beat: float | None = None  # the score from which patience counts
         self._best_model: Layer | None = None
         self._lineage = Lineage()
-        self._left_with: str | None = None  # a digest of the settings after the last fit or load
-        self._just_loaded = False  # and no step has been taken since
-        self._is_behind = False  # the script is repeating calls that its checkpoint has finished
+        self._log = CallLog()
+        self._ahead: Saved | None = None  # the file whose calls the script is repeating
         self._ranks = ALONE
         self._fit: Fit | None = None
         self._start_counting()
@@ -121,22 +118,40 @@ class Trainer(Configured, Counted, type="Trainer"):
         return super()._checked(name, value)
 
     def _assign(self, name: str, value: Any) -> None:
-        if name in ("model", "loss", "metrics"):
+        if name == "model":
+            return self._rewire(value)
+        if name in ("loss", "metrics"):
             raise SettingError(f"a trainer keeps its {name}; make a new trainer for another")
         if name == "seed" and self._batch and value != self.seed:
             raise SettingError("seed: another order in mid-epoch would skip or repeat rows")
         super()._assign(name, value)
+
+    def _rewire(self, model: Any) -> None:
+        """Take a model with the same weights, such as this one without its last softmax."""
+        earlier = self.model
+        if self._fit or not isinstance(model, Layer) or model.parameters() != earlier.parameters():
+            raise SettingError("a trainer keeps its model's weights; make a new trainer for others")
+        if model is not earlier:
+            del earlier._owners[id(self)]
+            model._add_owner(self)
+            self.__dict__["model"] = model
+            for follower in self._followers():
+                follower._basis = ""  # its scores cannot be compared with the earlier ones
 
     def _owned(self) -> Iterable[Counted]:
         metrics = self.metrics.values() if isinstance(self.metrics, Mapping) else ()
         return [self.model, self.loss, *(m for m in metrics if isinstance(m, Layer))]
 
     def _drop_arrays(self) -> None:
-        self._best_model, self._kept = None, []
+        self._best_model, self._kept, self._ahead = None, [], None
 
     def __repr__(self) -> str:
         parts = f"{self.model._describe()}, {self.loss._describe()}, {self.optimizer!r}"
         return f"<Trainer of {parts} at step {self._step}>"
+
+    @property
+    def _position(self) -> Position:
+        return Position(self._step, self._epoch, self._batch)
 
     @property
     def step(self) -> int:
@@ -166,6 +181,7 @@ class Trainer(Configured, Counted, type="Trainer"):
     def best_model(self) -> Layer:
         """A copy of the model as it was after the best epoch, with the metadata that it has now."""
         self._check_alive()
+        withheld.check(self.model)
         if self._best_model is None:
             raise SettingError(
                 "expected keep_best=True and a finished epoch, found no best weights"
@@ -211,7 +227,7 @@ class Trainer(Configured, Counted, type="Trainer"):
         `checkpoint` is written after each epoch, or every `checkpoint_every` steps; at the end; and
         on Ctrl-C or SIGTERM, which take effect after that. A file that holds anything but this
         run is refused, unless `overwrite` is true. `resume` continues the run in the file, if there
-        is one, in this trainer's own model and optimiser.
+        is one, in this trainer's own model and optimiser, and passes over calls that it has made.
 
         Under `mpiexec`, `distributed=True` splits each batch over the ranks.
         """
@@ -221,19 +237,19 @@ class Trainer(Configured, Counted, type="Trainer"):
             raise SettingError("fit() was called while this trainer was fitting")
         _admission.check_file_settings(checkpoint, checkpoint_every, resume, overwrite)
         _admission.scale_float16(self)
-        is_in_file, saved = False, None
-        if resume or (self._is_behind and checkpoint is not None and not overwrite):
+        is_in_file, saved = False, self._ahead
+        if resume:
             is_in_file, saved = _resuming.saved_run(self, checkpoint, ranks)
-        run = saved or self
+        model = saved.run.model if saved else self.model  # the one that knows the tables' columns
         prepared: list[Fit] = []
 
         def new_fit() -> Fit:
-            samples = labelled(x, y, Tables(run.model, records=True))
-            held_out = _admission.validation_samples(validation, Tables(run.model))
-            earlier = run._layout[1:] if run._layout else (32, True, False)
+            samples = labelled(x, y, Tables(model, records=True))
+            held_out = _admission.validation_samples(validation, Tables(model))
+            earlier = self._layout[1:] if self._layout else (32, True, False)
             given = batch_size, shuffle, drop_last
             batching = [old if new is None else new for old, new in zip(earlier, given)]
-            last = run._epoch + 1 if epochs is None and max_steps is None else epochs
+            last = self._epoch + 1 if epochs is None and max_steps is None else epochs
             return Fit(
                 self,
                 ranks,
@@ -255,50 +271,23 @@ class Trainer(Configured, Counted, type="Trainer"):
         def prepare() -> dict[str, object]:
             scan_labels = checked_argument("check_labels", check_labels, bool)
             if saved is not None:
-                _resuming.check_same_layers(self, saved, checkpoint)
+                _resuming.check_same_layers(self, saved)
             fit = new_fit()
-            if saved is None or _resuming.resume(fit, saved):
-                if _admission.has_work(fit, is_in_file):
-                    _admission.check(fit, scan_labels)
-                    prepared.append(fit)
-                _admission.check_checkpoint(fit)
+            if _resuming.has_work(fit, saved, is_in_file):
+                _admission.check(fit, scan_labels)
+                prepared.append(fit)
             return _admission.fingerprint(fit)
 
-        with metadata_kept_on_failure(run.model):
+        with metadata_kept_on_failure(model):
             _admission.check_agreement(ranks.together("fit", prepare))
         self._ranks = ranks
-        if prepared:
-            self._run(prepared.pop())
-        elif checkpoint is not None and not is_in_file:
-            self.save(checkpoint, overwrite=overwrite)
+        if prepared and not ranks.gather(prepared[0].is_over)[0]:
+            prepared.pop().run(is_restart=resume or self._log.is_loaded)
+        elif not withheld.holds_any(weights_of(self).values()):
+            self._log.is_loaded = False
+            if checkpoint is not None and not is_in_file:
+                self.save(checkpoint, overwrite=overwrite)
         return self.history
-
-    def _run(self, fit: Fit) -> None:
-        with fit.ranks.in_lockstep():
-            fit.ranks.copy_from_first(tensors_in([self.model, self.loss]))
-        _admission.note_kind_of_scores(self)
-        if fit.new_epoch:
-            self._start_epoch()
-        stage = _resuming.digest_of(_resuming.settings_of(self)), fit.digests[""]
-        is_new = not self._stages or stage not in (
-            (self._left_with, self._data),
-            self._stages[-1][2:],
-        )
-        if is_new:
-            self._stages.append((self._epoch, self._step, *stage))
-        self._follow(fit.followed(self.monitor, self.mode))
-        self._layout, self._data, self._is_behind = fit.layout[:], fit.digests[""], False
-        if self._validation != fit.digests.get("val_"):
-            self._validation = None  # until the new data has been scored
-        try:
-            self._fit = fit
-            fit.run()
-        except (InputError, DivergedError):
-            self._data = None  # the user may mend the row that failed, and go on
-            raise
-        finally:
-            self._fit = None
-            self._left_with = _resuming.digest_of(_resuming.settings_of(self))
 
     def stop(self) -> None:
         """Make `fit` return before its next step. Callbacks and other threads may call this."""
@@ -315,42 +304,12 @@ class Trainer(Configured, Counted, type="Trainer"):
         schedule = self.optimizer.schedule
         return None if schedule is None else schedule._plateau()
 
-    def _can_compare(self, followed: Followed) -> bool:
-        """Whether the best score so far is the same score, on the same data."""
-        if self._basis is None:  # as in a checkpoint of version 1
-            return self._best is None or self._best[0] == followed.name
-        return self._basis == followed.basis
-
-    def _follow(self, followed: Followed) -> None:
-        if not self._can_compare(followed):
-            self._best, self._to_beat, self._best_model, self._waited = None, None, None, 0
-        self._basis = followed.basis
+    def _followers(self) -> list[Trainer | PlateauSchedule]:
+        """The parts of the run that remember a best score."""
+        return [self] if (plateau := self._plateau()) is None else [self, plateau]
 
     def _start_epoch(self) -> None:
         self._batch, self._totals, self._kept = 0, [0.0] * len(self._totals), []
-
-    def _end_epoch(self, scores: dict[str, float], fit: Fit) -> None:
-        followed, plateau = fit.followed(self.monitor, self.mode), self._plateau()
-        heeded = [followed] if self.keep_best or self.patience is not None else []
-        heeded += [fit.followed(plateau.monitor, plateau.mode)] if plateau else []
-        for name, rises, _ in heeded:
-            if not improves(scores[name], None, 0, rises):
-                raise diverged(self._step, f"the monitored score {name} is {scores[name]}")
-        self._follow(followed)
-        score, rises = scores[followed.name], followed.rises
-        if improves(score, self._best and self._best[1], 0, rises):
-            self._best_model = copy.deepcopy(self.model) if self.keep_best else None
-            self._best = followed.name, score, self._epoch + 1
-        if improves(score, self._to_beat, self.min_delta, rises):
-            self._to_beat, self._waited = score, 0
-        else:
-            self._waited += 1
-        if plateau is not None:
-            plateau._observe(scores[heeded[-1].name], *heeded[-1][1:])
-        self._epoch, self._validation = self._epoch + 1, fit.digests.get("val_")
-        self._start_epoch()
-        position = {"epoch": self._epoch, "step": self._step, "lr": self.optimizer.current_lr}
-        self._history.append({**position, **scores})
 
     def save(self, path: File, *, durable: bool = True, overwrite: bool = False) -> None:
         """Write the whole run, atomically. `mindlayers.load` reads the model from the same file.
@@ -403,7 +362,13 @@ class Trainer(Configured, Counted, type="Trainer"):
         return trainer
 
     def _state(self) -> Record:
+        if self._fit is not None:
+            self._log.update(self, self._fit.stopped_by)
         return {**super()._state(), "kept": merge(self._kept)}
+
+    @property
+    def _calls(self) -> list[tuple[Any, ...]]:
+        return [(tuple(end), *rest) for end, *rest in self._log.calls]
 
     def _set_state(self, state: Record) -> None:
         batches = 0 if state["layout"] is None else Layout(*state["layout"]).batch_count
@@ -411,6 +376,6 @@ class Trainer(Configured, Counted, type="Trainer"):
             raise SettingError("totals: expected two numbers for the loss and for each metric")
         if state["batch"] > batches:
             raise SettingError(f"batch: expected at most {batches}, found {state['batch']}")
+        calls = state.pop("calls")
         super()._set_state(state)
-        self._lineage.loaded, self._just_loaded = self._mark(), True
-        self._left_with = _resuming.digest_of(_resuming.settings_of(self))
+        self._log, self._lineage.loaded = CallLog.loaded(self, calls), self._mark()

@@ -121,6 +121,12 @@ def everything():
         trainer = runs.trainer()
         trainer.fit(x, y, checkpoint=own_name, resume=True, **limit, **shared)
     found["restarted"] = runs.weights(trainer.model)
+    for last in 2, 3:
+        trainer = runs.trainer(model=runs.network(seed=T.rank()))
+        for epochs in range(1, last + 1):
+            trainer.optimizer.lr *= 0.5
+            trainer.fit(x, y, epochs=epochs, checkpoint="stages.json", resume=True, **shared)
+    found["in stages"] = trainer.epoch, trainer.optimizer.lr
     order = np.roll(np.arange(43), T.rank())
     found["reordered"] = _caught(lambda: runs.trainer().fit(x[order], y[order], **shared))
 

@@ -144,9 +144,7 @@ def test_one_script_starts_and_restarts_a_job_in_the_users_own_objects(name):
     for stop in 1, 6, 8, None, None:
         trainer = SCRIPTS[name]()
         model, optimizer, schedule = trainer.model, trainer.optimizer, trainer.optimizer.schedule
-        if trainer.step or stop != 1:
-            model[4].bias.assign([1, 2, 3])  # as if the script were not seeded
-            model.predict(X)
+        model.predict(X)
         history = trainer.fit(X, Y, epochs=3, max_steps=stop, **RESUME, callbacks=[Meddles()])
     assert content() == content("whole.json") and history == whole.history
     assert trainer.model is model and model.equals(whole.model)
@@ -188,11 +186,15 @@ def test_a_script_of_several_stages_restarts_in_any_of_them(killed_at):
     [
         (lambda: runs.trainer(model=runs.network(dropout=False)), {}, "model"),
         (lambda: runs.trainer(loss=L.CrossEntropyLoss(label_smoothing=0.1)), {}, "smoothing"),
-        (lambda: runs.trainer(T.SGD()), {}, "optimizer is Adam in the file, and SGD here"),
+        (lambda: runs.trainer(T.SGD()), {}, "optimizer is 'Adam' in the file, and 'SGD' here"),
         (lambda: runs.trainer(T.Adam(0.01)), {}, r"lr is 0\.05 in the file, and 0\.01 here"),
         (lambda: runs.trainer(seed=8), {}, "seed is 7"),
         (lambda: runs.trainer(metrics=[]), {}, "metrics"),
-        (lambda: runs.trainer(model=runs.network().freeze()), {}, "frozen here"),
+        (
+            lambda: runs.trainer(model=runs.network().freeze()),
+            {},
+            r"frozen weights is \[\]",
+        ),
         (runs.trainer, {"batch_size": 4}, "batch_size is 8"),
         (runs.trainer, {"validation": runs.data(9, seed=2)}, "validated on other rows"),
         (runs.trainer, {"x": X[::-1], "y": Y[::-1]}, "another order"),

@@ -61,6 +61,7 @@ def test_one_script_starts_and_restarts_a_job_from_the_first_ranks_file(job):
     for found in job[1]:
         np.testing.assert_array_equal(found["restarted"], expected)
         assert "resume=True" in found["occupied"]
+        assert found["in stages"] == (3, 0.05 / 8)
 
 
 def test_a_checkpoint_resumes_under_another_number_of_ranks(job):

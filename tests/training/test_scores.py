@@ -320,3 +320,44 @@ def test_the_best_model_is_that_of_the_best_epoch_whatever_happens_later():
     trainer.best_model()[0].weight.assign(np.zeros((8, 5)))
     np.testing.assert_array_equal(trainer.best_model().predict(X), expected)
     assert trainer.best_model().metadata["classes"] == ["a", "b", "c"]
+
+
+@pytest.mark.parametrize("flat_outputs", [False, True])
+@pytest.mark.parametrize(
+    ("loss", "reference"),
+    [
+        (L.MSELoss(), torch.nn.functional.mse_loss),
+        (L.BCEWithLogitsLoss(), torch.nn.functional.binary_cross_entropy_with_logits),
+        (own(lambda z, y: ((z - y) ** 2).mean()), torch.nn.functional.mse_loss),
+        (own(lambda z, y: abs(z.reshape(-1) - y).mean()), torch.nn.functional.l1_loss),
+    ],
+)
+def test_one_output_meets_its_target_whether_either_is_a_column(loss, reference, flat_outputs):
+    z, y = (Z[:, 0], YES) if flat_outputs else (Z, YES[:, 0])
+    expected = reference(torch.tensor(Z), torch.tensor(YES)).item()
+    found = scored(loss, z, y, "mae")
+    assert found == pytest.approx({"loss": expected, "it": abs(Z - YES).mean()}, 1e-5)
+
+
+def pairwise_auc(z, y):
+    pairs = y * (1 - y.T)
+    return (pairs * (z > z.T)).sum() / ops.maximum(pairs.sum(), 1)
+
+
+def test_a_flat_target_trains_as_a_column_does_with_every_kind_of_metric():
+    def history(y):
+        ml.seed(0)
+        named = {
+            "accuracy": "accuracy",
+            "auc": own(pairwise_auc),
+            "by numpy": own(
+                lambda z, y: ml.Tensor(abs(z.numpy().ravel() - y.numpy().ravel()).max())
+            ),
+        }
+        trainer = T.Trainer(L.Linear(5, 1), L.BCEWithLogitsLoss(), T.Adam(0.1), metrics=named)
+        return trainer.fit(X, y, epochs=2, batch_size=6, validation=(X, y))
+
+    assert history(YES[:, 0] > 0) == history(YES)
+    unclear = own(lambda z, y: ml.Tensor(abs(z.numpy() - y.numpy()).mean()))
+    with pytest.raises(ml.InputError, match="flatten the outputs and the targets"):
+        scored(L.MSELoss(), Z, YES[:, 0], unclear)

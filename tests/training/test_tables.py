@@ -105,3 +105,12 @@ def test_a_refused_fit_records_no_names():
         with pytest.raises(ml.InputError, match=message):
             trainer.fit(*data)
     assert not trainer.model.metadata
+
+
+def test_a_list_of_labelled_rows_is_matched_by_name():
+    frame = pd.DataFrame(NUMBERS, columns=list(COLUMNS))
+    rows = [row for _, row in frame.iloc[:, ::-1].iterrows()]
+    by_rows, plain = runs.trainer(), runs.trainer()
+    by_rows.fit([row for _, row in frame.iterrows()], Y)
+    assert by_rows.fit(rows, Y, epochs=2) == plain.fit(NUMBERS, Y, epochs=2)
+    np.testing.assert_array_equal(T.predict(by_rows.model, rows), T.predict(plain.model, NUMBERS))

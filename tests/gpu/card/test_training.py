@@ -124,3 +124,17 @@ def test_two_ranks_equal_one(job, tmp_path, request):
         np.testing.assert_allclose(weights, expected, atol=5e-5)
         if job == "on_pretended_cards":
             assert card == rank and sums >= 16
+
+
+def test_a_script_of_two_stages_restarts_across_devices(tmp_path):
+    def script(last, name):
+        trainer, file = runs.trainer(), {"checkpoint": tmp_path / name, "resume": True}
+        trainer.model.predict(X)
+        trainer.fit(X, Y, **file)
+        trainer.model[0].weight.assign(trainer.model[0].weight * 0.5)
+        trainer.fit(X, Y, epochs=last, **file)
+        return runs.weights(trainer.model)
+
+    with ml.use_device("cpu"):
+        script(2, "moved")
+    np.testing.assert_allclose(script(3, "moved"), script(3, "whole"), atol=1e-3)

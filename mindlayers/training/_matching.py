@@ -1,0 +1,105 @@
+"""Finds the call in a checkpoint's log that a script is repeating, or says how they differ."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple
+
+from mindlayers._errors import SettingError, printable
+from mindlayers.training._calls import PATIENCE, Call, checksum, summed
+from mindlayers.training._remaining import steps_left
+from mindlayers.training._settings import WEIGHTS, digest_of_weights, unseeded_weights
+
+if TYPE_CHECKING:
+    from mindlayers.training._fit import Fit
+    from mindlayers.training._trainer import Trainer
+
+_OTHER_DATA = {
+    "rows": "The run has trained on other rows, or on these in another order",
+    "validation": "The run was validated on other rows",
+}
+
+
+class Saved(NamedTuple):
+    """A checkpoint that is further on than the trainer."""
+
+    path: str
+    run: Trainer
+
+    def mismatch(self, difference: str) -> SettingError:
+        return SettingError(
+            f"cannot resume from {self.path!r}, which differs from this script. "
+            f"{printable(difference)}. To change a run, open it with Trainer.load; to start anew, "
+            "choose another checkpoint"
+        )
+
+
+def logged_call(fit: Fit, saved: Saved) -> tuple[Call, bool]:
+    """The entry in which this call ends, and whether the call brings other data than that had."""
+    step, calls = fit.trainer._step, saved.run._log.calls
+    if step > saved.run._step:
+        raise saved.mismatch(f"It is at step {saved.run._step}, and this trainer at {step}")
+    number = next((n for n, call in enumerate(calls) if call.end.step > step), len(calls) - 1)
+    has_other_data = _check_settings(fit, saved, number)
+    if calls[number].merged is None or saved is not fit.trainer._ahead:
+        _check_past(fit, saved, number)
+    call = calls[number]
+    for later in calls[number + 1 :]:  # one call may stand for several that changed nothing
+        if steps_left(call.end, fit) <= 0 or _stops_again(fit, call):
+            break
+        if changed := later.before or (call.merged and call.before):
+            raise saved.mismatch(
+                f"Its run changed {min(changed)} by {_end_of(call)}, and this call would go further"
+            )
+        call = later
+    if steps_left(call.end, fit) < 0 and call.merged is None:
+        raise saved.mismatch(f"This call would end before {_end_of(call)}, unlike the file's")
+    return call, has_other_data
+
+
+def _end_of(call: Call) -> str:
+    return f"step {call.end.step} (epochs={call.end.epoch})"
+
+
+def _stops_again(fit: Fit, call: Call) -> bool:
+    """Whether whatever stopped the logged call early is part of this one."""
+    names = {PATIENCE, *(mark.split()[0] for mark in fit.stop_marks)}
+    return (call.stopped_by or "").partition(" ")[0] in names
+
+
+def _check_settings(fit: Fit, saved: Saved, number: int) -> bool:
+    """Refuse other settings or data. `new_epoch` lets the last call go on with other data."""
+    calls, own = saved.run._log.calls, fit.trainer._log
+    call = calls[number]
+    mine, theirs = summed(own.calls) | own.changes_for(fit), summed(calls[:number]) | call.before
+    unknown = {WEIGHTS, *(call.before if call.merged else ())}  # the checksum tells, after them
+    names = [n for n, value in theirs.items() if n not in unknown and mine.get(n) != value]
+    if not names:
+        return False
+    is_data = call is calls[-1] and steps_left(call.end, fit) > 0 and {*names} <= fit.data.keys()
+    if is_data and fit.new_epoch:
+        return True
+    name, hint = names[0], ", which new_epoch=True would allow" * is_data
+    found = f"{name} is {theirs[name]:.200} in the file, and {mine.get(name)!s:.200} here"
+    raise saved.mismatch(_OTHER_DATA.get(name, found) + hint)
+
+
+def _check_past(fit: Fit, saved: Saved, number: int) -> None:
+    """Refuse a trainer that has come to this call by another way, or with other weights."""
+    trainer, calls, own = fit.trainer, saved.run._log.calls, fit.trainer._log
+    call, start = calls[number], calls[number - 1].end.step if number else 0
+    is_unchecked = saved is not trainer._ahead or calls[number - 1].merged is not None
+    if start < trainer._step:  # it has come part of this call's way by itself
+        if own.changes_for(fit) or not trainer._mark().leads_to(saved.run._mark()):
+            raise saved.mismatch(f"Its run has gone another way since step {start}")
+    elif is_unchecked and checksum(own.calls) != checksum(calls[:number]):
+        raise saved.mismatch(f"Its run had other settings or data before step {start}")
+    elif trainer._ahead is not None:  # so the true weights are not there to compare
+        if WEIGHTS not in call.before and WEIGHTS in own.changes_for(fit):
+            raise saved.mismatch(f"The script changes the weights at step {start}, unlike its run")
+    elif fit.ranks.rank == 0:  # whose weights all ranks start from
+        weights = digest_of_weights(trainer, unseeded_weights(trainer))
+        if call.first_weights not in (None, weights):
+            raise saved.mismatch(
+                f"Its run had other weights at step {start}, as these were loaded, trained or "
+                "seeded in another way. Any seed must be set just before the model is built"
+            )

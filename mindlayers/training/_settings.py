@@ -1,0 +1,123 @@
+"""Everything about a run that a script or a callback can change, as text by name."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+
+from mindlayers._core import unseeded, walk
+from mindlayers._core.layer import Layer
+from mindlayers._core.parameter import Parameter
+from mindlayers._core.structure import join, leaves, map_leaves, named_leaves
+from mindlayers._core.tensor import Tensor
+from mindlayers.serialization.checksums import Hasher
+from mindlayers.training._configured import Configured, emptied
+
+if TYPE_CHECKING:
+    from mindlayers.training._order import Layout
+    from mindlayers.training._trainer import Trainer
+
+Settings: TypeAlias = dict[str, str]
+
+LAYERS = ("model", "loss", "metrics")
+WEIGHTS = "weights"  # the name of a digest of their values
+_FROZEN = "the list of frozen weights"
+
+
+def parts_of(trainer: Trainer) -> dict[str, Layer | Parameter]:
+    """Every layer and parameter of the model, the loss and the metrics, by dotted name."""
+    return {
+        join(top, path).rstrip("."): part
+        for top, layer in named_leaves({name: getattr(trainer, name) for name in LAYERS})
+        if isinstance(layer, Layer)
+        for path, part in walk.walk(layer)
+    }
+
+
+def weights_of(trainer: Trainer) -> dict[str, Parameter]:
+    return {name: p for name, p in parts_of(trainer).items() if isinstance(p, Parameter)}
+
+
+def unseeded_weights(trainer: Trainer) -> set[Parameter]:
+    layers = leaves([getattr(trainer, name) for name in LAYERS])
+    return {w for layer in layers if isinstance(layer, Layer) for w in unseeded.weights_in(layer)}
+
+
+@contextmanager
+def following_unseeded(trainer: Trainer, is_saved: bool) -> Iterator[None]:
+    """Around training. Its result is unseeded if a weight was, unless a restart would load it."""
+    before = unseeded_weights(trainer)
+    yield
+    if before:
+        trained = {weight for weight in weights_of(trainer).values() if not weight._frozen}
+        for layer in trainer.model, trainer.loss:
+            unseeded.note(layer, set() if is_saved else before | trained)
+
+
+def digest_of_weights(trainer: Trainer, left_out: set[Parameter] | None = None) -> str:
+    hasher = Hasher()
+    for weight in weights_of(trainer).values():
+        if weight not in (left_out or ()):
+            hasher.update(np.ascontiguousarray(weight._host_view()).reshape(-1).view(np.uint8).data)
+    return hasher.hexdigest()
+
+
+def _fields(owner: Configured, path: str = "") -> Iterator[tuple[str, Configured, str]]:
+    """Each setting of a trainer and of the parts inside it: its dotted name, owner and field."""
+    for field in owner._fields:
+        if path or field not in LAYERS:
+            yield join(path, field), owner, field
+            for inner, leaf in named_leaves(getattr(owner, field), join(path, field)):
+                if isinstance(leaf, Configured):
+                    yield from _fields(leaf, inner)
+
+
+def settings_of(trainer: Trainer) -> Settings:
+    """The trainer's and the optimiser's settings, and the state of the weights."""
+    parts, weights = parts_of(trainer), weights_of(trainer)
+    names = {id(weight): name for name, weight in weights.items()}
+
+    def plain(leaf: Any) -> Any:
+        if isinstance(leaf, Configured):
+            return leaf._type or type(leaf).__name__
+        return names.get(id(leaf), "a tensor") if isinstance(leaf, Tensor) else leaf
+
+    values = {
+        name: map_leaves(plain, emptied(getattr(owner, field)))
+        for name, owner, field in _fields(trainer)
+    }
+    types = {n: p.dtype if isinstance(p, Parameter) else p.precision for n, p in parts.items()}
+    values["precision"] = {n: t for n, t in types.items() if t not in (None, "float32")}
+    values[_FROZEN] = [name for name, weight in weights.items() if weight._frozen]
+    return {**{name: repr(v) for name, v in values.items()}, WEIGHTS: digest_of_weights(trainer)}
+
+
+def settings_of_layout(layout: Layout) -> Settings:
+    names = "the number of rows", *layout._fields[1:]
+    return dict(zip(names, map(repr, layout)))
+
+
+def changes(earlier: Settings, later: Settings) -> Settings:
+    return {name: value for name, value in later.items() if earlier.get(name) != value}
+
+
+def restore(trainer: Trainer, wanted: Settings) -> None:
+    """Assign those settings that are plain values, and the frozen flags. Others stay as they are.
+
+    The text may come from any file. It is only parsed, and each setting checks its value.
+    """
+    changed = changes(settings_of(trainer), wanted)
+    unreadable = ValueError, TypeError, SyntaxError, RecursionError, MemoryError
+    for name, owner, field in list(_fields(trainer)):
+        if name in changed:
+            with suppress(*unreadable):
+                setattr(owner, field, ast.literal_eval(changed[name]))
+    if _FROZEN in changed:
+        with suppress(*unreadable):
+            frozen = set(ast.literal_eval(changed[_FROZEN]))
+            for name, weight in weights_of(trainer).items():
+                weight.trainable = name not in frozen
