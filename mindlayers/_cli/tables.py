@@ -104,26 +104,30 @@ def _load(texts: list[str], layout: Layout, mark: str | None) -> NDArray[Any] | 
     # loadtxt would let a quote inside a cell pass, and one that is not closed.
     if '"' in text and (text.count('"') % 2 or re.search(f'"(?<={inner}"){inner}', text)):
         return None
-    count = len(texts) - texts.count("") * (width > 1)
+    count, is_full = len(texts) - texts.count("") * (width > 1), len(used) == width
     texts = text.replace(".", "?").replace(",", ".").split("\n") if mark == "," else texts
     typical = dict(enumerate(layout.pattern.cells))
     booleans: Any = {c: BOOLEANS.__getitem__ for c in used if typical.get(c) in BOOLEANS}
     for dtype in [np.int64, np.float64] if mark or delimiter != ";" else [np.int64]:
+        # With a field for every cell, loadtxt checks each row's length. `usecols` would not.
+        fields = [(str(c), dtype if c in used else "U1") for c in range(width) if not is_full]
         # Older NumPy only warns of int("1.5").
         with suppress(ValueError, Warning), warnings.catch_warnings(action="error"):
             found = np.loadtxt(
                 texts,
-                # With a field for every cell, it checks each row's length. `usecols` would not.
-                [(str(c), dtype if c in used else "U1") for c in range(width)],
+                fields or dtype,
                 comments=None,
                 delimiter=None if delimiter == " " else delimiter,
                 converters=booleans or None,
-                ndmin=1,
+                ndmin=2,
                 quotechar='"',
             )
-            spare = [found[str(c)] == "" for c in range(layout.end, width)]
-            if len(found) == count and np.all(spare) and mark != delimiter:
-                return np.stack([found[str(c)] for c in layout.columns], axis=1)
+            if found.shape != (count, width if is_full else 1) or mark == delimiter:
+                return None
+            if is_full:
+                return found.take(layout.columns, 1)
+            if all((found[str(c)] == "").all() for c in range(layout.end, width)):
+                return np.hstack([found[str(c)] for c in layout.columns])
     return None
 
 
