@@ -79,13 +79,18 @@ def _is_vector(shape: Sequence[int]) -> bool:
 def _is_too_coarse(array: Array, error: TensorError, dtype: str) -> bool:
     """Whether a weight must keep its own type, because `dtype` would lose what matters in it.
 
-    A vector without zeros may be a divisor, so none of its values may become zero. Otherwise small
-    values matter only if there are no larger ones.
+    A vector without zeros, or a matrix of positive values, may be a divisor, so none of its values
+    may become zero. A vector between 0 and 1 may be a decay, so none may become 1. Otherwise
+    small values matter only if there are no larger ones.
     """
+    is_vector = _is_vector(array.shape)
+    if error.vanished and bool(((array != 0) if is_vector else (array > 0)).all()):
+        return True
     if dtype == "int8":
-        return _is_vector(array.shape)
-    gains_a_zero = _is_vector(array.shape) and error.vanished > 0 and bool((array != 0).all())
-    return gains_a_zero or error.relative_error > _MOST_RELATIVE_ERROR
+        return is_vector
+    is_positive = is_vector and array.size > 0 and float(array.min()) > 0
+    is_decay = is_positive and 1 - _MOST_RELATIVE_ERROR < float(array.max()) < 1
+    return is_decay or error.relative_error > _MOST_RELATIVE_ERROR
 
 
 def loses_small_values(before: HostArray, after: HostArray) -> bool:

@@ -5,17 +5,36 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from mindlayers._core.structure import leaves
 from mindlayers._core.walk import layers_in
 
 # What mindlayers itself keeps on a layer.
 BOOKKEEPING = frozenset(("_holds", "_creator", "_freed_at", "_host_only"))
 _STRUCTURE = frozenset(("_members", "_metadata", "_cache", "_owners"))
 
+# Keys of a layer's cache.
+CONSTRUCTED = "constructed"  # the extra attributes that `validate` has set
+SET_OUTSIDE = "set outside"  # the names of those last set by other code than a call of the layer
+
 
 def extra_attributes(layer: Any) -> dict[str, Any]:
     """The layer's private attributes and cached properties. No file holds them."""
     names = layer.__dict__.keys() - layer._fields.keys() - BOOKKEEPING - _STRUCTURE
     return {name: layer.__dict__[name] for name in sorted(names)}
+
+
+def own_state(layer: Any) -> dict[str, Any]:
+    """The extra attributes, except for functions and locks that `validate` makes for each layer."""
+    constructed = layer._cache.get(CONSTRUCTED, {})
+    return {
+        name: value
+        for name, value in extra_attributes(layer).items()
+        if constructed.get(name, constructed) is not value or not any(map(_is_tool, leaves(value)))
+    }
+
+
+def _is_tool(value: object) -> bool:
+    return callable(value) or type(value).__module__ in ("_thread", "threading")
 
 
 def has_custom_code(layer: Any) -> bool:
@@ -45,6 +64,7 @@ def set_extra_attributes(layer: Any, attributes: dict[str, Any]) -> None:
 def attributes_restored(model: Any) -> Iterator[None]:
     """Undo what `forward` stores in the block, which in a trace would be tensors with no values."""
     layers = layers_in(model) if has_custom_code(model) else []
+    notes = [(layer, layer._cache.get(SET_OUTSIDE, frozenset())) for layer in layers]
     before = [(layer, extra_attributes(layer)) for layer in layers if layer._is_custom]
     try:
         for layer, attributes in before:
@@ -53,3 +73,5 @@ def attributes_restored(model: Any) -> Iterator[None]:
     finally:
         for layer, attributes in before:
             set_extra_attributes(layer, attributes)
+        for layer, names in notes:
+            layer._cache[SET_OUTSIDE] = names

@@ -34,14 +34,13 @@ Keywords = dict[str, Any]
 
 def call(layer: Layer, args: Arguments, kwargs: Keywords) -> Any:
     """Run a layer, or record the call if its inputs are symbolic."""
-    outputs = call_once(layer, args, kwargs)
     if scope.running.get() is not None:
-        return outputs
-    outputs = map_leaves(unborrowed, outputs)
+        return call_once(layer, args, kwargs)
     infers = scope.tape.get() is None and scope.tracer.get() is None
-    if infers and precision.has_halves(layer) and not any(map(is_symbolic, leaves(outputs))):
-        return without_overflow(outputs, partial(call_in_float32, layer, args, kwargs))
-    return outputs
+    if infers and layer._freed_at is None and precision.has_halves(layer):
+        first, again = (partial(run, layer, args, kwargs) for run in (call_once, call_in_float32))
+        return map_leaves(unborrowed, without_overflow(first, again))
+    return map_leaves(unborrowed, call_once(layer, args, kwargs))
 
 
 def call_in_float32(layer: Layer, args: Arguments, kwargs: Keywords) -> Any:
@@ -119,29 +118,30 @@ def _run(
     if layer._host_only:
         host_only().__enter__()
     compute, narrowing = running.compute, running.narrowing
+    starts_narrowing = compute in HALVES and not inherited
+    spared_before = narrowing.spared
+    narrowing.spared &= not starts_narrowing
     if compute is not None and not (_is_one_tensor(args, kwargs) and args[0]._dtype == compute):
-        spares = inherited and compute in HALVES and not layer._narrows_its_inputs()
 
         def to_compute(leaf: Any) -> Any:
             if not isinstance(leaf, Tensor) or leaf._dtype not in FLOATS:
                 return leaf
-            if spares and leaf._dtype not in HALVES:
+            if compute in HALVES and leaf._dtype not in HALVES:
                 narrowing.spared = True
                 return cast(leaf, "float32")
             return cast(leaf, compute)
 
         args, kwargs = map_leaves(to_compute, args), kwargs and map_leaves(to_compute, kwargs)
-    if inherited or compute not in HALVES:
-        return _forward(layer, args, kwargs)
-    spared_before, narrowing.spared = narrowing.spared, False
     outputs = _forward(layer, args, kwargs)
-    if narrowing.spared:
-        outputs = map_leaves(partial(_narrowed, compute), outputs)
-    narrowing.spared = spared_before
+    if layer._is_custom and running.custom[-1].is_unanswered:
+        raise TraceError("its forward asks for values or for a free size, which a trace lacks")
+    if starts_narrowing:
+        outputs = map_leaves(partial(_narrowed, compute), outputs) if narrowing.spared else outputs
+        narrowing.spared = spared_before
     return outputs
 
 
-def _narrowed(dtype: str, leaf: Any) -> Any:
+def _narrowed(dtype: Any, leaf: Any) -> Any:
     """An output that leaves the 16-bit part of a model. A total, such as a loss, stays float32."""
     is_wide = isinstance(leaf, Tensor) and leaf._dtype == "float32" and leaf._shape != ()
     return cast(leaf, dtype) if is_wide else leaf

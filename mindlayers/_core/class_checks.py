@@ -35,6 +35,11 @@ def check_class(cls: type, own: list[Field], layer_base: type) -> None:
             f"{cls.__name__}.__post_init__ would never run: check settings in validate(), "
             "and build parts with param() or child()"
         )
+    if "__call__" in vars(cls):
+        raise SettingError(
+            f"{cls.__name__}.__call__ would be skipped by predict, graphs and exports: "
+            "put its code in forward"
+        )
     local_names = defining_names()
     for field in own:
         if field.owner is cls:

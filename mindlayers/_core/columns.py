@@ -87,7 +87,7 @@ def with_tables_read(
         return args, kwargs
     only_table = sum(is_table(given[place]) for place in tables) <= 1
     for place in tables:
-        alone = only_table and (is_table(given[place]) or len(given) == 1)
+        alone = only_table and (not is_labelled_row(given[place]) or len(given) == 1)
         given[place] = read_table(layer, given[place], place, alone)
     return tuple(given[i] for i in range(len(args))), {name: given[name] for name in kwargs}
 
@@ -95,11 +95,15 @@ def with_tables_read(
 def _has_labels(value: Any) -> bool:
     if type(value) is np.ndarray:
         return value.dtype.names is not None
+    if type(value) is list and value and type(value[0]) is not list and is_table(value[0]):
+        return True
     return not isinstance(value, Tensor) and (is_table(value) or is_labelled_row(value))
 
 
 def read_table(layer: Any, table: Any, place: Place = 0, only_table: bool = True) -> Any:
     """A table, or one labelled row, as the array that the layer takes at this place."""
+    if type(table) is list and not is_table(table):  # a batch whose samples are tables
+        return np.stack([read_table(layer, sample, place, only_table) for sample in table])
     wanted = expected_columns(layer, place, only_table)
     if is_labelled_row(table):
         return table if wanted is None else table_as_array(table.to_frame().T, wanted)[0]

@@ -7,9 +7,15 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, ClassVar, Self, dataclass_transform
 
-from mindlayers._core import ownership, random
+from mindlayers._core import ownership, random, scope
 from mindlayers._core import precision as precisions
-from mindlayers._core.attributes import BOOKKEEPING, extra_attributes
+from mindlayers._core.attributes import (
+    BOOKKEEPING,
+    CONSTRUCTED,
+    SET_OUTSIDE,
+    extra_attributes,
+    own_state,
+)
 from mindlayers._core.class_checks import RESERVED, check_class, is_reserved
 from mindlayers._core.fields import (
     ArgumentError,
@@ -25,6 +31,7 @@ from mindlayers._core.frozen import FrozenError, frozen, thawed
 from mindlayers._core.parameter import Parameter, refuse_lookalike
 from mindlayers._core.refcount import Counted
 from mindlayers._core.registry import is_built_in, register
+from mindlayers._core.sharing import unborrowed
 from mindlayers._core.structure import leaves, map_leaves, named_leaves
 from mindlayers._core.tensor import Tensor, as_tensor
 from mindlayers._core.walk import check_distinct_names
@@ -118,6 +125,8 @@ class Declared(Counted, Referenced):
             else:
                 state[field.name] = frozen(self._checked(field, field.default_value()))
         self.validate()
+        if self._is_custom:
+            self._cache.update({CONSTRUCTED: extra_attributes(self), SET_OUTSIDE: frozenset()})
         for field in self._fields.values():
             if field.rule is not None:
                 state[field.name] = frozen(self._built(field, given.get(field.name), fresh))
@@ -236,6 +245,11 @@ class Declared(Counted, Referenced):
                 raise FrozenError(f"{type(self).__name__}.{name} cannot be assigned: {RESERVED}")
             holds_parts = any(isinstance(leaf, Counted) for leaf in leaves(value))
             if name.startswith("_") and not holds_parts:
+                map_leaves(unborrowed, value)
+                running, notes = scope.running.get(), self.__dict__.get("_cache", {})
+                names = notes.get(SET_OUTSIDE, frozenset())
+                is_inside = running is not None and self in running.layers
+                notes[SET_OUTSIDE] = names - {name} if is_inside else names | {name}
                 return super().__setattr__(name, value)
             remedy = "declare it as a field, so that it is saved"
             if name not in self._fields:
@@ -262,10 +276,13 @@ class Declared(Counted, Referenced):
                 f"{self._describe()} cannot be copied, as its forward uses a weight that none of "
                 f"its fields holds: {ownership.REMEDY}"
             )
-        state = {"_host_only": self._host_only, **extra_attributes(self)}
-        if ownership.LAST_CALL in self._cache:
-            state["_cache"] = {ownership.LAST_CALL: self._cache[ownership.LAST_CALL]}
-        return self._restore, (values, self._metadata), state
+        notes = {k: v for k, v in self._cache.items() if k in (ownership.LAST_CALL, SET_OUTSIDE)}
+        state = {"_host_only": self._host_only, **own_state(self)}
+        return self._restore, (values, self._metadata), (state, notes)
+
+    def __setstate__(self, state: tuple[dict[str, Any], dict[str, Any]]) -> None:
+        self.__dict__.update(state[0])
+        self._cache.update(state[1])
 
     def __repr__(self) -> str:
         if self._freed_at is not None:

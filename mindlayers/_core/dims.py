@@ -91,7 +91,16 @@ class Dim(Referenced):
         self._refuse()
 
     def _refuse(self) -> NoReturn:
+        if _asked_by_users_code():
+            scope.note_unanswered_question()
         raise TraceError(f"the size {self} is free, so its value is not known yet")
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """`isinstance(size, int)` asks this, and would get another answer for a real size."""
+        if _asked_by_users_code():
+            self._refuse()
+        return Dim
 
     __bool__ = __index__ = __int__ = __float__ = sqrt = _refuse
     __lt__ = __le__ = __gt__ = __ge__ = _unknown
@@ -107,8 +116,10 @@ def _asked_by_users_code() -> bool:
     running = scope.running.get()
     if running is None or not running.custom:
         return False
-    asker = sys._getframe(2).f_globals.get("__name__", "")
-    return not asker.startswith("mindlayers.")
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_globals.get("__name__") in (__name__, "abc"):
+        frame = frame.f_back
+    return not frame.f_globals.get("__name__", "").startswith("mindlayers.")
 
 
 def _terms_of(size: Any) -> _Terms:

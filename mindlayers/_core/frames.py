@@ -24,12 +24,18 @@ def _labels(value: Any) -> list[Any] | None:
     if isinstance(value, np.ndarray | np.void):
         return value.dtype.names and list(value.dtype.names)  # type: ignore[return-value]
     if isinstance(value, list):
-        return list(value[0].index) if value and is_labelled_row(value[0]) else None
+        return _row_labels(value[0]) if value else None
     if _library(value) is None or not hasattr(value, "shape"):
         return None
     if len(value.shape) == 2:
         return list(value.column_names if _library(value) == "pyarrow" else value.columns)
     return None
+
+
+def _row_labels(row: Any) -> list[Any] | None:
+    if isinstance(row, tuple) and hasattr(row, "_fields"):  # as `frame.itertuples()` gives
+        return list(row._fields) if any(isinstance(cell, Real) for cell in row) else None
+    return list(row.index) if is_labelled_row(row) else None
 
 
 def is_table(value: object) -> bool:
@@ -83,8 +89,11 @@ def table_as_array(table: Any, wanted: Sequence[str] | None = None) -> NDArray[A
     labels = _labels(table)
     assert labels is not None
     if isinstance(table, list):
-        order = wanted or column_names(table)
-        return np.concatenate([table_as_array(row.to_frame().T, order) for row in table])
+        order = wanted or column_names(table) or []
+        rows = [_cells(row, order) for row in table]
+        return np.stack(
+            [_numbers(np.array(c, object), name) for name, c in zip(order, zip(*rows))], 1
+        )
     names = [str(label) for label in labels]
     positions: Sequence[int] = range(len(labels))
     if wanted is not None and (column_names(table) or set(names) & set(wanted)):
@@ -93,6 +102,11 @@ def table_as_array(table: Any, wanted: Sequence[str] | None = None) -> NDArray[A
     if not columns:
         raise InputError("expected a table with at least one column, found none")
     return np.stack(columns, axis=-1)
+
+
+def _cells(row: Any, wanted: Sequence[str]) -> list[Any]:
+    cells, labels = list(row), [str(label) for label in _row_labels(row) or ()]
+    return [cells[position] for position in find_columns(wanted, labels)]
 
 
 def _column(table: Any, labels: list[Any], position: int) -> Any:

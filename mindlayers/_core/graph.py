@@ -14,6 +14,7 @@ from mindlayers._core.declared import Declared
 from mindlayers._core.fields import Field
 from mindlayers._core.frozen import frozen
 from mindlayers._core.layer import Layer
+from mindlayers._core.lineage import has_weights
 from mindlayers._core.op import Op
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.program import Program, ProgramInput, Step, Value, linearize
@@ -83,9 +84,6 @@ class Graph(Layer, type="Graph"):
 
     def _find_members(self) -> dict[str, Any]:
         return dict(self.parts)
-
-    def _narrows_its_inputs(self) -> bool:
-        return False
 
     def _widen_casts(self, narrow: Collection[str], wide: str) -> None:
         def widened(step: Step) -> Step:
@@ -173,7 +171,7 @@ def _named_inputs(inputs: Any) -> dict[str, Tensor]:
 def _refuse_lost_weights(program: Program) -> None:
     """Refuse a constant that was computed from weights, which the graph would not train or save."""
     for leaf in leaves((program.steps, program.outputs)):
-        if isinstance(leaf, Tensor) and leaf._lineage is not None:
+        if isinstance(leaf, Tensor) and has_weights(leaf._lineage):
             raise SettingError(
                 f"a tensor of shape {leaf.shape} was computed from weights before it joined the "
                 "graph, for example by a layer called on real values, so those weights would not "

@@ -10,7 +10,7 @@ from typing import IO, TYPE_CHECKING, Any, Literal, Self
 
 from mindlayers._backends import host_only
 from mindlayers._core import calling, precision, unseeded, walk, withheld
-from mindlayers._core.attributes import detached, extra_attributes
+from mindlayers._core.attributes import SET_OUTSIDE, detached, own_state
 from mindlayers._core.columns import Place, positional_names
 from mindlayers._core.compare import first_difference
 from mindlayers._core.declared import Declared
@@ -77,10 +77,8 @@ class Layer(Declared):
         return built
 
     def __reduce__(self) -> tuple[Any, ...]:
-        restore, arguments, state = super().__reduce__()
-        if notes := unseeded.notes_of(self):
-            state["_cache"] = {**state.get("_cache", {}), **notes}
-        return restore, arguments, state
+        restore, arguments, (state, notes) = super().__reduce__()
+        return restore, arguments, (state, {**notes, **unseeded.notes_of(self)})
 
     @property
     def metadata(self) -> dict[str, Any]:
@@ -122,11 +120,6 @@ class Layer(Declared):
 
     def _children(self) -> list[Layer]:
         return [part for part in self._members.values() if isinstance(part, Layer)]
-
-    def _narrows_its_inputs(self) -> bool:
-        """Whether float32 inputs become 16-bit here, inside a 16-bit model; see `narrowing.py`."""
-        own = self._members.values()
-        return not self._is_custom and any(type(p) is Parameter and not p._buffer for p in own)
 
     def _positional_inputs(self) -> list[str]:
         """The names of the inputs that can be given by position."""
@@ -188,7 +181,8 @@ class Layer(Declared):
 
         layer = self._replaced(changes)
         if changes.keys() <= {"name", "precision"}:
-            layer.__dict__.update(detached(extra_attributes(self)))
+            layer.__dict__.update(detached(own_state(self)))
+            layer._cache[SET_OUTSIDE] = self._cache.get(SET_OUTSIDE, frozenset())
         elif reason := unsaved_attribute(self):
             raise SettingError(f"{self._describe()} cannot be rebuilt with new fields: {reason}")
         layer._host_only = self._host_only

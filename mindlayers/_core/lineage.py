@@ -1,42 +1,56 @@
-"""Records which weights and watched tensors a value was computed from.
+"""Records which tensors a value was computed from.
 
-A tape uses this to notice a value that depends on a weight but was computed where the tape could
-not see it. A graph and a layer's constructor use it to refuse a value that only looks tied.
-
-A lineage is None, a weak reference to one source, or a tuple of its depth and other lineages.
-Joining two takes constant time, and no lineage keeps a source or an array alive.
+A tape uses this to notice a value that depends on one of its sources but was computed where the
+tape could not see it. A graph and a layer's constructor use it to refuse a value that only looks
+tied to a weight. A lineage takes constant time to extend, and keeps no tensor alive.
 """
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Any, TypeAlias
 
-Lineage: TypeAlias = weakref.ref[Any] | tuple[Any, ...] | None
+# A depth, whether a weight is among the sources, and then other lineages and weak references.
+Lineage: TypeAlias = tuple[Any, ...] | None
 
 _DEEPEST = 256  # a deeper lineage is flattened, so that a long loop takes no more memory
 
 
-def joined(parts: Sequence[Lineage]) -> Lineage:
-    """The lineage of a value that is computed from values with these lineages."""
-    distinct = {id(part): part for part in parts if part is not None}.values()
-    if len(distinct) < 2:
-        return next(iter(distinct), None)
-    depth = 1 + max([part[0] if type(part) is tuple else 0 for part in distinct])
-    if depth > _DEEPEST:
-        return (0, *map(weakref.ref, sources_in(parts)))
-    return (depth, *distinct)
+def descent_from(tensors: Iterable[Any]) -> Lineage:
+    """The lineage of a value that is computed from these tensors."""
+    parts, depth, from_weights = [], 0, False
+    for tensor in tensors:
+        parts.append(weakref.ref(tensor))
+        if (earlier := tensor._lineage) is None:
+            from_weights = from_weights or tensor._is_weight()
+        else:
+            parts.append(earlier)
+            depth, from_weights = max(depth, earlier[0]), from_weights or earlier[1]
+    lineage = (depth + 1, from_weights, *parts)
+    return lineage if depth < _DEEPEST else flattened([lineage])
 
 
-def sources_in(lineages: Sequence[Lineage]) -> list[Any]:
-    """The weights and watched tensors in these lineages that still exist, each once."""
-    pending, seen, sources = list(lineages), set(), []
+def flattened(lineages: list[Lineage], without: object = None) -> Lineage:
+    """One lineage with the sources of all these, except the one given."""
+    sources = (weakref.ref(source) for source in sources_in(lineages) if source is not without)
+    return (0, any(map(has_weights, lineages)), *sources)
+
+
+def has_weights(lineage: Lineage) -> bool:
+    """Whether a weight went into the value, even one that no longer exists."""
+    return lineage is not None and bool(lineage[1])
+
+
+def sources_in(lineages: Iterable[Lineage]) -> list[Any]:
+    """The tensors in these lineages that still exist, each once."""
+    pending: list[Any] = list(lineages)
+    seen, sources = set(), []
     while pending:
         part = pending.pop()
         if part is None or id(part) in seen:
             continue
         seen.add(id(part))
         if isinstance(part, tuple):
-            pending.extend(part[1:])
+            pending.extend(part[2:])
         elif (source := part()) is not None:
             sources.append(source)
     return sources

@@ -14,8 +14,8 @@ import numpy as np
 from mindlayers._backends import Backend, IndexRange, current_backend
 from mindlayers._core import scope
 from mindlayers._core.dims import Dim, Shape, known
-from mindlayers._core.lineage import joined
-from mindlayers._core.narrowing import needs_float32
+from mindlayers._core.lineage import descent_from, has_weights
+from mindlayers._core.narrowing import dtype_in_narrow_layer
 from mindlayers._core.op_settings import checked_settings
 from mindlayers._core.operands import Domain, as_operand, common_dtype, write_out
 from mindlayers._core.parameter import Parameter
@@ -75,6 +75,9 @@ class Op:
     # Whether moderate inputs can give a result beyond float16's range, as a square or a sum can.
     # Inside a float16 layer such an op computes in float32.
     grows: bool = False
+    # Whether it is a product of matrices or a convolution. Inside a 16-bit layer such an op narrows
+    # its float32 inputs.
+    is_product: bool = False
 
     def __post_init__(self) -> None:
         self.name = self.function.__name__.lstrip("_")
@@ -168,10 +171,11 @@ class Op:
             for operand in operands:
                 if isinstance(operand, Parameter):
                     operand._note_use()
-        if dtype in HALVES and running.compute in HALVES and needs_float32(self, operands, dtype):
-            running.narrowing.spared = True
-            return "float32"
-        return dtype
+        if running.compute is None or running.compute not in HALVES:
+            return dtype
+        chosen = dtype_in_narrow_layer(self, operands, dtype, running.compute)
+        running.narrowing.spared |= chosen != dtype and chosen == "float32"
+        return chosen
 
     def _checked(self, given: dict[str, Any]) -> tuple[dict[str, Any], bool]:
         """Every setting, validated, and whether any is symbolic."""
@@ -264,13 +268,11 @@ class Op:
         sources = [
             operand
             for operand, rule in zip(operands, repeat(True) if callable(backward) else backward)
-            if rule is not None and isinstance(operand, Tensor)
+            if rule is not None and isinstance(operand, Tensor) and operand._dtype in INEXACT
         ]
-        lineage = joined([t._descent() if tape is None else tape._descent_of(t) for t in sources])
+        lineage = descent_from(sources)
         for tensor in results:
             tensor._lineage = lineage if tensor._dtype in INEXACT else None
-        if tape is not None:
-            tape._used_unwatched.update(t._key for t in sources if t._key not in tape._followed)
         if tape is not None and slots is not None:
             outputs = [Slot(t._key, t._shape, t._dtype) for t in results]
             if dtype in COMPLEXES or any(slot.dtype in COMPLEXES for slot in outputs):
@@ -360,7 +362,7 @@ def _ancestry(operands: list[Any], tracer: Tracer | None) -> tuple[bool, int]:
                 remembered = remembered or (tracer.for_plan and operand.size >= LARGE_CONSTANT)
             elif operand._origin is not None:
                 remembered = max(remembered, operand._origin[0].depth + 1)
-            elif operand._lineage is not None:
+            elif has_weights(operand._lineage):
                 untracked = True
         elif isinstance(operand, Dim):
             symbolic = True

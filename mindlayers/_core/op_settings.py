@@ -43,5 +43,7 @@ def _second_look(name: str, kind: FieldType, value: Any) -> Any:
 def _plain(value: Any) -> Any:
     """Arrays, lists and tensors that have values, as tuples of numbers."""
     if isinstance(value, np.ndarray | np.generic | Tensor) and not is_symbolic(value):
+        if isinstance(value, Tensor):
+            value._refuse_to_lose_gradient("using it as a setting")
         value = value.tolist()
     return tuple(map(_plain, value)) if isinstance(value, list | tuple) else value

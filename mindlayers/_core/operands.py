@@ -9,7 +9,7 @@ import numpy as np
 from mindlayers._backends import HOST, current_backend, to_host
 from mindlayers._core import scope
 from mindlayers._core.dims import Dim
-from mindlayers._core.lineage import joined
+from mindlayers._core.lineage import flattened
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.symbolic import is_symbolic
 from mindlayers._core.tensor import Constant, Tensor, as_tensor
@@ -105,7 +105,8 @@ def write_out(result: Tensor, out: Any) -> Tensor:
     out._overwritten()
     out._origin = None
     if not isinstance(out, Parameter):
-        out._lineage = result._lineage
+        out._lineage = flattened([result._lineage], without=out)
     if (owner := out._owner) is not None and not isinstance(owner, Parameter):
-        owner._origin, owner._lineage = None, joined([owner._lineage, result._lineage])
+        owner._origin = None
+        owner._lineage = flattened([owner._lineage, result._lineage], without=owner)
     return out

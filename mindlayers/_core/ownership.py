@@ -13,6 +13,7 @@ from typing import Any
 from mindlayers._core import random, scope
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.refcount import Counted
+from mindlayers._core.sharing import unborrowed
 from mindlayers._core.structure import leaves, map_leaves
 from mindlayers._core.symbolic import spec_of
 from mindlayers._core.tensor import Tensor, next_key
@@ -24,6 +25,7 @@ LAST_CALL = "last call"  # its latest arguments, with a `Spec` for each tensor
 UNOWNED = "unowned weights"  # weak references to those that it has used, by key
 
 REMEDY = "make it a field, as in `part: ml.Layer = ml.child(lambda layer: L.Linear(4, 4))`"
+_MOST_COPIED = 1 << 22  # elements; a larger input is copied only when an attribute is set to it
 _FLAGS = (type(None), bool, int, float, str)
 
 
@@ -33,6 +35,10 @@ class CustomCall:
     def __init__(self, layer: Any, arguments: Any) -> None:
         self.layer, self.first_key, self.drawn = layer, next_key(), random.state.weights_drawn
         given = list(leaves(arguments))
+        self.is_unanswered = False  # `forward` has asked a trace for something that it lacks
+        for leaf in given:  # `forward` may keep an input, and the caller may refill its array
+            if isinstance(leaf, Tensor) and leaf._borrowed and leaf.size <= _MOST_COPIED:
+                unborrowed(leaf)
         self.passed_in = {p._key for part in given for p in _weights_of(part)}
         if all(isinstance(leaf, (Tensor, *_FLAGS)) for leaf in given):
             layer._cache[LAST_CALL] = map_leaves(
@@ -89,7 +95,12 @@ def _outside_values(function: Any) -> Iterator[Any]:
 
 
 def _global_names(code: CodeType) -> Iterator[str]:
-    yield from (step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL")
+    return (step.argval for step in instructions(code) if step.opname == "LOAD_GLOBAL")
+
+
+def instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    """The instructions of a function, and of the functions that it defines."""
+    yield from dis.get_instructions(code)
     for inner in code.co_consts:
         if isinstance(inner, CodeType):
-            yield from _global_names(inner)
+            yield from instructions(inner)

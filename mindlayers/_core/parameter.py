@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,7 @@ from numpy.typing import NDArray
 
 from mindlayers._backends import to_host
 from mindlayers._core import scope
-from mindlayers._core.lineage import Lineage
+from mindlayers._core.lineage import has_weights
 from mindlayers._core.refcount import Counted
 from mindlayers._core.tensor import Tensor, TensorLike, as_tensor, own_copy
 from mindlayers._dtypes import COMPLEXES, FLOATS, Array, dtype_name, promote
@@ -71,8 +70,8 @@ class Parameter(Tensor, Counted):
             for call in running.custom:
                 call.note_use(self)
 
-    def _descent(self) -> Lineage:
-        return None if self._buffer or self._dtype not in FLOATS else weakref.ref(self)
+    def _is_weight(self) -> bool:
+        return not self._buffer and self._dtype in FLOATS
 
     def assign(self, array: TensorLike) -> None:
         """Copy in new values of the same shape. The storage type stays."""
@@ -109,6 +108,17 @@ class Parameter(Tensor, Counted):
 
     def _own_bytes(self) -> int:
         return int(self._data.nbytes)
+
+    def _refuse_update(self, other: object) -> Any:
+        """Refuse `weight -= step` outside a computation, as it would only rebind the variable."""
+        if scope.tape.get() is not None or scope.running.get() is not None:
+            return NotImplemented
+        raise InputError(
+            "an operator such as -= makes a new tensor and leaves the weight as it is: "
+            "write weight.assign(weight - step)"
+        )
+
+    __iadd__ = __isub__ = __imul__ = __itruediv__ = _refuse_update
 
     def __eq__(self, other: object) -> Any:
         # Identity, so that `in` and `==` work on lists of parameters.
@@ -167,7 +177,7 @@ def as_parameter(value: object, storage: str) -> Parameter:
 
 def refuse_lookalike(value: object) -> None:
     """Refuse a layer's field that is computed from weights, as it would not follow them."""
-    if isinstance(value, Tensor) and value._lineage is not None:
+    if isinstance(value, Tensor) and has_weights(value._lineage):
         raise SettingError(
             "this value is computed from a weight, but would not stay tied to it. To tie them, "
             "pass the weight itself, or use it in a Graph or a forward, as in x @ other.weight. "

@@ -50,6 +50,12 @@ def run_deferred_ops() -> None:
         collected.catch_up()
 
 
+def note_unanswered_question() -> None:
+    """Note that a user's `forward` has asked a trace for a value, in case it catches the error."""
+    if (now := running.get()) is not None and now.custom and now.custom[-1].layer is now.layers[-1]:
+        now.custom[-1].is_unanswered = True
+
+
 def is_training() -> bool:
     """Whether this code runs under `Tape(training=True)`. Dropout and batch norm ask it."""
     mode = tracer.get() or tape.get()

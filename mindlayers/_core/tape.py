@@ -13,7 +13,7 @@ import numpy as np
 from mindlayers._backends import Backend, current_backend
 from mindlayers._core import scope
 from mindlayers._core.dims import Shape
-from mindlayers._core.lineage import Lineage, joined, sources_in
+from mindlayers._core.lineage import Lineage, descent_from, sources_in
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.random import NoiseStream
 from mindlayers._core.refcount import Counted
@@ -64,7 +64,7 @@ class Record(NamedTuple):
     # From the outputs' gradients, and which inputs need one, to the inputs' gradients.
     backward: Callable[[list[Array], list[bool]], Sequence[Array]]
     backend: Backend
-    unseen: Lineage = None  # what went into its inputs where this tape could not see it
+    unseen: Sequence[Lineage] = ()  # what went into its inputs where this tape could not see it
 
 
 class Tape(Block):
@@ -87,7 +87,6 @@ class Tape(Block):
         self._records: list[Record] = []
         self._followed: set[int] = set()
         self._watched: set[int] = set()
-        self._used_unwatched: set[int] = set()
         self._memory_kept: set[int] = set()  # the keys of the tensors that own that memory
         self._overwritten: str | None = None  # describes one of those that has since changed
         self._predicted: dict[int, Layer] = {}  # the layers whose `predict` ran in the block
@@ -134,17 +133,13 @@ class Tape(Block):
             return value.trainable
         return isinstance(value, Tensor) and value._key in self._followed
 
-    def _descent_of(self, tensor: Tensor) -> Lineage:
-        """The lineage that a tensor hands on, in which a watched one counts as a source."""
-        if tensor._key in self._watched:
-            return joined([tensor._descent(), weakref.ref(tensor)])
-        return tensor._descent()
-
-    def _unseen_in(self, operands: Iterable[Tensor]) -> Lineage:
-        """What went into these operands outside this tape."""
-        return joined(
-            [t._descent() for t in operands if t._key in self._watched or not self._follows(t)]
-        )
+    def _unseen_in(self, operands: Iterable[Tensor]) -> list[Lineage]:
+        """What went into these operands outside this tape, including those it does not follow."""
+        return [
+            t._lineage if t._key in self._watched else descent_from([t])
+            for t in operands
+            if t._key in self._watched or not self._follows(t)
+        ]
 
     def _record(self, record: Record, kept: Iterable[Any] = ()) -> None:
         """Add an op to the tape. `kept` has the tensors whose memory its gradient may read."""
@@ -157,7 +152,6 @@ class Tape(Block):
     def _note_copy(self, source: Tensor, copy: Tensor) -> None:
         """Let the gradient pass through `Tensor(source)`."""
         if self._follows(source):
-            copy._lineage = self._descent_of(source)
             slots: list[Slot | None] = [_slot(source)]
             unseen = self._unseen_in([source])
             self._record(Record(slots, [_slot(copy)], lambda g, _: g, current_backend(), unseen))
@@ -207,7 +201,7 @@ class Tape(Block):
             self._records.clear()
             self._predicted.clear()
             scope.open_tapes.pop(id(self), None)
-        lineage = self._descent_of(scalar)
+        lineage = descent_from([scalar])
         for gradient in gradients.values():
             gradient._lineage = lineage
         return gradients
@@ -228,24 +222,20 @@ class Tape(Block):
 
     def _check_paths(self, scalar: Tensor, wanted: list[Tensor]) -> None:
         """Refuse a source from which a path to `scalar` runs outside this tape."""
-        reaching, unseen = {scalar._key}, [self._unseen_in([scalar])]
+        reaching, unseen = {scalar._key}, self._unseen_in([scalar])
         for record in reversed(self._records):
             if any(slot.key in reaching for slot in record.outputs):
                 reaching.update(slot.key for slot in record.inputs if slot is not None)
-                unseen.append(record.unseen)
+                unseen += record.unseen
         cut = {source._key for source in sources_in(unseen)}
         for source in wanted:
             if source._key in cut:
                 raise InputError(
                     f"the value depends on {_describe(source)} through a tensor that this tape did "
                     "not record, such as an earlier result or another tape's gradient. Compute "
-                    "that tensor inside the with block, or pass it through ops.stop_gradient to "
-                    "treat it as a constant. Gradients of gradients are not supported"
-                )
-            if source._key in self._watched and source._key in self._used_unwatched:
-                raise InputError(
-                    f"{_describe(source)} was used before it was watched: "
-                    "call tape.watch at the start of the with block"
+                    "that tensor inside the with block, after any tape.watch, or pass it through "
+                    "ops.stop_gradient to treat it as a constant. Gradients of gradients are not "
+                    "supported"
                 )
 
     def _check_predictions(self, unreached: list[Tensor]) -> None:

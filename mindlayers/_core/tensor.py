@@ -15,7 +15,7 @@ from mindlayers._backends import HOST, Backend, current_backend, to_host
 from mindlayers._core import scope
 from mindlayers._core.dims import Shape
 from mindlayers._core.frames import is_table, table_as_array
-from mindlayers._core.lineage import Lineage, joined
+from mindlayers._core.lineage import Lineage, descent_from
 from mindlayers._core.operators import Operators
 from mindlayers._dtypes import IN_MEMORY, INEXACT, Array, dtype_name, dtype_of
 from mindlayers._errors import FormatError, InputError, TraceError, with_article
@@ -61,7 +61,7 @@ class Tensor(Operators, Referenced):
     _dtype: str
     _key: int  # what a tape knows it by; unlike id(), it is never reused
     _lent: bool  # another tensor is a view of its memory
-    _lineage: Lineage  # the weights and watched tensors that went into its values
+    _lineage: Lineage  # the tensors that went into its values
     _origin: tuple[Node, int] | None  # the call that made it, and which of its results it is
     _owner: Tensor | None  # the tensor of whose memory it is a view
     _shape: Shape | None  # None if even the rank is unknown
@@ -72,7 +72,7 @@ class Tensor(Operators, Referenced):
         name = source._dtype if dtype is None else dtype_name(dtype)
         self._fill(own_copy(source._checked_values(), name), name)
         if name in INEXACT:
-            self._lineage = source._descent()
+            self._lineage = descent_from([source])
             if (tape := scope.tape.get()) is not None:
                 tape._note_copy(source, self)
 
@@ -121,6 +121,7 @@ class Tensor(Operators, Referenced):
     def _readable(self) -> Array:
         """The array, on whichever device it is."""
         if self._data is None:
+            scope.note_unanswered_question()
             raise TraceError("a symbolic tensor has no values to read")
         return self._data
 
@@ -133,9 +134,9 @@ class Tensor(Operators, Referenced):
         """The array, for code outside an op that reads the values."""
         return self._readable()
 
-    def _descent(self) -> Lineage:
-        """The lineage that this tensor hands on to what is computed from it."""
-        return self._lineage
+    def _is_weight(self) -> bool:
+        """Whether this is a parameter that training could change."""
+        return False
 
     def _changed(self) -> None:
         """Tell cached plans that the values change. Call it both before and after the change.
@@ -335,8 +336,7 @@ def as_tensor(value: TensorLike, kind: type[Tensor] = Tensor) -> Tensor:
         return value
     tensor = kind._wrap(as_array(value))
     if isinstance(value, list | tuple):
-        inside = (leaf._descent() for leaf in _tensors_inside(value))
-        tensor._lineage = joined(list(inside))
+        tensor._lineage = descent_from(_tensors_inside(value))
     else:
         tensor._borrowed = True
     return tensor

@@ -1,16 +1,21 @@
 """Finds what a custom layer's answers depend on, beyond what its fields hold.
 
-A private attribute may be a mere cache or a note. To tell, the layer is traced as it is and as it
-would be after loading, and the two programs are compared.
+A private attribute may be a mere cache or a note. It is a note if `forward` sets it and no code of
+the class reads it. It is a setting if other code sets it and the class reads it. In all other cases
+the layer is traced as it is and as it would be after loading, and the two programs are compared.
 """
 
 import inspect
+import random
 from typing import Any
 
+import numpy as np
+
 from mindlayers._core import ownership, scope
-from mindlayers._core.attributes import attributes_restored, extra_attributes
+from mindlayers._core.attributes import SET_OUTSIDE, attributes_restored, own_state
 from mindlayers._core.compare import first_difference
 from mindlayers._core.declared import Declared
+from mindlayers._core.registry import is_built_in
 from mindlayers._core.structure import map_leaves
 from mindlayers._core.symbolic import Input, Spec
 from mindlayers._core.tracing import trace_once
@@ -30,28 +35,47 @@ def unsaved_dependency(layer: Any) -> str | None:
 
 def unsaved_attribute(layer: Any) -> str | None:
     """Name the private attributes on which the layer's answers may depend, or give None."""
-    if not layer._is_custom or not any(map(extra_attributes, layers_in(layer))):
+    if not layer._is_custom or not any(map(own_state, layers_in(layer))):
         return None
     twins: dict[int, Any] = {}
-    loaded = _as_loaded(layer, twins)
-    lost = [
-        f"{path}.{name}" if path else name
+    loaded, read = _as_loaded(layer, twins), _names_read(type(layer))
+    lost = {
+        f"{path}.{name}" if path else name: (name in read, name in _set_outside(part))
         for path, part in walk(layer)
         if isinstance(part, Declared)
-        for name, value in extra_attributes(part).items()
-        if not _is_restored(twins[id(part)], name, value)
-    ]
+        for name, value in own_state(part).items()
+        if (name in read or name in _set_outside(part))
+        and not _is_restored(twins[id(part)], name, value)
+    }
     own = [name for name in lost if "." not in name]
-    same = _same_programs(layer, loaded) if lost else True
+    settings = [name for name in own if all(lost[name])]
+    same = False if settings else _same_programs(layer, loaded) if lost else True
     # A child that this layer merely calls answers for its own attributes.
-    if same or (same is None and not own):
+    if same or (same is None and not any(name in own or lost[name][0] for name in lost)):
         return None
     verb = "may depend" if same is None else "depend"
     return (
-        f"its answers {verb} on {' and '.join(own or lost)}, which is not a field. Declare it as "
-        "one, or as ml.param(shape, trainable=False) if it changes; if it is only a cache, "
-        "delete it first"
+        f"its answers {verb} on {' and '.join(settings or own or lost)}, which is not a field. "
+        "Declare it as one, or as ml.param(shape, trainable=False) if it changes; if it is only a "
+        "cache, delete it first"
     )
+
+
+def _set_outside(layer: Any) -> frozenset[str]:
+    names: frozenset[str] = layer._cache.get(SET_OUTSIDE, frozenset())
+    return names
+
+
+def _names_read(cls: type) -> set[Any]:
+    """The attributes that the methods of a user's class read, also by name with `getattr`."""
+    members = (v for base in cls.__mro__ if not is_built_in(base) for v in vars(base).values())
+    functions = (inspect.unwrap(getattr(v, "fget", getattr(v, "func", v))) for v in members)
+    return {
+        step.argval
+        for function in filter(inspect.isfunction, functions)
+        for step in ownership.instructions(function.__code__)
+        if step.opname in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_CONST") and type(step.argval) is str
+    }
 
 
 def _as_loaded(layer: Any, twins: dict[int, Any]) -> Any:
@@ -90,8 +114,14 @@ def _same_programs(layer: Any, loaded: Any) -> bool | None:
 
 
 def _program(layer: Any, args: Any, kwargs: Any, training: bool) -> Any:
-    with attributes_restored(layer):
-        return trace_once(layer, args, kwargs, training=training).program
+    """The layer's trace. Random numbers that it draws are the same each time, and are put back."""
+    states = random.getstate(), np.random.get_state()
+    try:
+        with attributes_restored(layer):
+            return trace_once(layer, args, kwargs, training=training).program
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
 
 
 def _any_arguments(layer: Any) -> Any:

@@ -40,10 +40,11 @@ def predict(layer: Layer, args: Arguments, kwargs: Keywords) -> Any:
     if layer._freed_at is not None or scope.tracer.get() is not None:
         return _op_by_op(layer, args, kwargs)
     plans = _plans_of(layer)
-    outputs = (_deferring if plans.has_custom_code else _by_plan)(layer, plans, args, kwargs)
-    if plans.has_halves:
-        return without_overflow(outputs, partial(calling.call_in_float32, layer, args, kwargs))
-    return outputs
+    run = _deferring if plans.has_custom_code else _by_plan
+    if not plans.has_halves:
+        return run(layer, plans, args, kwargs)
+    again = partial(calling.call_in_float32, layer, args, kwargs)
+    return without_overflow(partial(run, layer, plans, args, kwargs), again)
 
 
 def _note_in_surroundings(layer: Layer, args: Arguments, kwargs: Keywords) -> None:

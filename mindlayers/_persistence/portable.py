@@ -58,9 +58,6 @@ class PortableLayer(Layer):
     def _find_members(self) -> dict[str, Any]:
         return dict(self.parts)
 
-    def _narrows_its_inputs(self) -> bool:
-        return False  # as the custom layer that it stands for
-
     def _describe(self) -> str:
         return printable(self.saved_type) + ("" if self.name is None else f" {self.name!r}")
 

@@ -69,7 +69,7 @@ def conv_window(x: Shape, weight: Shape, stride: Any, padding: Any, dilation: An
     return fit_window(window, padding, x[2:])
 
 
-@op(shape=_conv_shape, style="kernel")
+@op(shape=_conv_shape, style="kernel", is_product=True)
 def _conv(
     k: Context,
     x: Array,
@@ -124,7 +124,7 @@ def _conv_transpose_shape(
     return possible((x[0], weight[1] * groups, *size))
 
 
-@op(shape=_conv_transpose_shape, style="kernel")
+@op(shape=_conv_transpose_shape, style="kernel", is_product=True)
 def _conv_transpose(
     k: Context,
     x: Array,

@@ -120,7 +120,7 @@ def _gradient(k: Context, term: str, shape: Shape, others: list[tuple[str, Array
     return gradient
 
 
-@op(shape=_einsum_shape, domain="any", result=numbers_only)
+@op(shape=_einsum_shape, domain="any", result=numbers_only, is_product=True)
 def _einsum(k: Context, *arrays: Array, equation: str) -> Any:
     shapes = [x.shape for x in arrays]
     terms, result = parse(equation, shapes)

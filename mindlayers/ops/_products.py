@@ -30,7 +30,7 @@ def _linear_shape(x: Shape, weight: Shape, bias: Shape | None) -> Shape:
     return (*x[:-1], weight[0])
 
 
-@op(shape=_linear_shape, style="kernel")
+@op(shape=_linear_shape, style="kernel", is_product=True)
 def _linear(k: Context, x: Array, weight: Array, bias: Array | None) -> Any:
     shape, flat = x.shape, (count(x.shape[:-1]), len(weight))
     rows = x.reshape(flat[0], shape[-1])
@@ -68,7 +68,7 @@ def _matmul_shape(a: Shape, b: Shape) -> Shape:
         raise InputError(f"expected stacks that broadcast together, found {a} and {b}") from None
 
 
-@op(shape=_matmul_shape, domain="any", style="kernel", result=numbers_only)
+@op(shape=_matmul_shape, domain="any", style="kernel", result=numbers_only, is_product=True)
 def _matmul(k: Context, a: Array, b: Array) -> Any:
     left, right = a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
     y = products.matmul(k, left, right)

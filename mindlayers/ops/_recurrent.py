@@ -80,6 +80,7 @@ def _recurrent(kind: Literal["rnn", "gru", "lstm"]) -> Callable[[Any], Op]:
         result=lambda dtype, **_: [dtype] * (3 if kind == "lstm" else 2),
         exact=(1,),
         indices=_length_range,
+        is_product=True,
     )
 
 

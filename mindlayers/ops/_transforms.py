@@ -125,8 +125,10 @@ def _stop_gradient(k: Context, x: Array) -> Any:
     return x, None
 
 
-def stop_gradient(x: TensorLike) -> Tensor:
-    """The same values, which a tape treats as constants."""
+def stop_gradient(x: TensorLike) -> Any:
+    """The same values, which a tape treats as constants. A tuple of tensors gives a tuple."""
+    if isinstance(x, tuple) and any(isinstance(part, Tensor) for part in x):
+        return tuple(map(stop_gradient, x))
     return _stop_gradient(x)
 
 

@@ -151,8 +151,44 @@ def test_a_second_derivative_and_a_late_watch_are_refused():
         tape.gradients(loss, x)
     with ml.Tape() as tape:
         loss = (x * 2 * tape.watch(x)).sum()
-    with pytest.raises(ml.InputError, match="before it was watched"):
+    with pytest.raises(ml.InputError, match="inside the with block"):
         tape.gradients(loss, x)
+
+
+def test_work_on_a_watched_tensor_before_the_tape_is_refused():
+    image = ml.Tensor(X) / 2
+    scaled = image * 4
+    with ml.Tape() as tape:
+        loss = (scaled + tape.watch(image)).sum()
+    with pytest.raises(ml.InputError, match="watched tensor"):
+        tape.gradients(loss, image)
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_an_input_may_be_moved_by_its_own_gradient(in_place):
+    x = ml.Tensor([1.0])
+    for _ in range(3):
+        with ml.Tape() as tape:
+            loss = (tape.watch(x) ** 2).sum()
+        x = ops.subtract(x, tape.gradients(loss, x)[x] / 4, out=x if in_place else None)
+    assert x.item() == 0.125
+
+
+def test_a_recurrent_state_can_be_carried_into_the_next_tape():
+    lstm, x = L.LSTM(2, 2), floats(1, 3, 2)
+    state = ops.stop_gradient(lstm(x)[1])
+    with ml.Tape() as tape:
+        loss = lstm(x, state)[0].sum()
+    assert all(g.numpy().any() for g in tape.gradients(loss, lstm).values())
+
+
+def test_an_update_that_would_only_rebind_a_variable_is_refused():
+    weight = ml.Parameter([1.0])
+    with pytest.raises(ml.InputError, match="assign"):
+        weight -= 1
+    with ml.Tape():
+        weight -= 1
+    assert weight.item() == 0
 
 
 def test_weights_that_only_predict_used_are_refused():

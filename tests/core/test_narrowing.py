@@ -39,6 +39,8 @@ FRAGILE = {
     "filled mask": lambda h: L.Softmax()(ops.where(h > 1, h, -1e9)),
     "added mask": masked_softmax,
     "large divisor": lambda h: h * 400 / 1e5,
+    "limit near one": lambda h: ops.log(1 - ops.clip(h, 0, 1 - 1e-4)),
+    "positions": lambda h: h * 0 + ops.sin(ops.arange(2001.0, 2005.0)),
     "square": lambda h: h / ops.sqrt((h * h).mean(-1, keepdims=True) + 1),
     "power": lambda h: h / ops.sqrt((h**2).sum(-1, keepdims=True) + 1),
 }
@@ -68,6 +70,29 @@ def test_an_activation_that_overflows_is_computed_again_in_float32():
         assert np.isnan(run([[np.nan, 0.0]])).all()
 
 
+def test_an_overflow_that_a_later_layer_hides_is_noticed():
+    model = ml.Sequential([L.Linear(1, 1, weight=[[1e-3]], bias=[-70.0]), L.Sigmoid()])
+    model.set_precision("float16")
+    with ml.use_device("cpu"):
+        np.testing.assert_allclose([model.predict([7e4]), model([7e4])], 0.5, atol=1e-3)
+
+
+@pytest.mark.parametrize("precision", HALVES)
+def test_raw_inputs_are_normalised_before_they_are_narrowed(precision):
+    norm = L.BatchNorm1d(2, running_mean=[2010, 1e5], running_var=[1, 1e8])
+    model = ml.Sequential([norm, L.Linear(2, 2, False, weight=np.eye(2))], precision=precision)
+    with ml.Tape():
+        np.testing.assert_allclose(model([[2005, 1.2e5]]).numpy(), [[-5, 2]], rtol=0.01)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "values"), [("bfloat16", [0.5, 0.999]), ("int8", [[1, 1e-3], [1, 2]])]
+)
+def test_a_decay_or_a_divisor_stays_exact(dtype, values):
+    layer = L.Constant(np.shape(values), value=values)
+    assert not layer.save(io.BytesIO(), quantize=dtype).tensors
+
+
 @pytest.mark.parametrize("dtype", [*HALVES, "int8"])
 def test_only_weights_are_narrowed(dtype):
     model = ml.Sequential([Standardise(), L.Linear(2, 2), L.BatchNorm1d(2, running_var=[1e7, 0.1])])
@@ -89,7 +114,7 @@ def test_a_weight_that_does_not_fit_keeps_its_type():
         [
             L.Linear(2, 2, False, weight=[[1e5, 1], [1, 1]]),
             L.Linear(2, 2, False, weight=floats(2, 2) * 1e-7),
-            L.Linear(2, 2, False, weight=[[1, 1e-9], [1e-10, np.inf]]),
+            L.Linear(2, 2, False, weight=[[-1, 1e-9], [1e-10, np.inf]]),
         ]
     )
     report = model.set_precision("float32", storage="float16")

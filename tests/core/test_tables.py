@@ -49,6 +49,8 @@ def test_a_labelled_row_and_a_slice_go_by_name_and_unnamed_columns_by_position()
     assert model.predict(pd.DataFrame(COLUMNS).iloc[1]).tolist() == ROWS[1]
     frame = pd.DataFrame(COLUMNS)
     assert model.predict([frame.iloc[0], frame.iloc[1][::-1]]).tolist() == ROWS
+    assert model.predict(list(frame.itertuples())).tolist() == ROWS
+    assert model.predict([frame, frame.iloc[:, ::-1]]).tolist() == [ROWS, ROWS]
     assert passing(["1", "0"]).predict(pd.DataFrame([[5, 6]])).tolist() == [[6, 5]]
     assert model[:1].predict(pd.DataFrame(COLUMNS)).tolist() == ROWS
     assert model.predict(pd.DataFrame(ROWS)).tolist() == ROWS
@@ -85,3 +87,9 @@ def test_an_order_that_only_an_inner_layer_knows_is_checked():
     assert model.predict(table[["age", "Kids"]]).tolist() == [row[:2] for row in ROWS]
     with pytest.raises(ml.InputError, match="takes the columns in the order"):
         model.predict(table[["Kids", "age"]])
+
+
+def test_an_export_keeps_the_columns_of_a_wrapped_model(tmp_path):
+    ml.interop.to_onnx(in_graph(passing()), tmp_path / "model.onnx")
+    imported = ml.interop.from_onnx(tmp_path / "model.onnx")
+    assert imported.predict(pd.DataFrame(COLUMNS)).tolist() == ROWS

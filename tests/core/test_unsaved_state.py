@@ -3,6 +3,7 @@
 import copy
 import functools
 import pickle
+import threading
 
 import numpy as np
 import pytest
@@ -105,6 +106,70 @@ def test_caches_and_notes_do_not_stop_a_save():
     expected = layer.predict(X)
     assert np.array_equal(ml.from_json(layer.to_json()).predict(X), expected)
     assert layer._calls == 1 and np.array_equal(layer._last, X / 2)
+
+
+def test_a_setting_counts_although_the_last_call_did_not_read_it():
+    class Masking(ml.Layer, type="unsaved.Masking"):
+        _fill = 0.0
+
+        def forward(self, x, mask=None):
+            return x if mask is None else ops.where(mask, x, self._fill)
+
+    layer = Masking()
+    layer._fill = -9.0
+    layer.predict(X)
+    for one in layer, copy.deepcopy(layer):
+        with pytest.raises(ml.FormatError, match="answers depend on _fill"):
+            one.to_json()
+
+
+def test_a_random_forward_with_notes_is_saved_and_draws_nothing_for_it():
+    class Sampling(ml.Layer, type="unsaved.Sampling"):
+        _calls = 0
+
+        def forward(self, x):
+            self._calls, self._penalty = self._calls + 1, x.sum()
+            return x + np.random.normal(size=2)
+
+    layer = Sampling()
+    layer(X)
+    np.random.seed(0)
+    assert ml.from_json(layer.to_json()).equals(layer)
+    assert np.random.normal() == np.random.RandomState(0).normal()
+
+
+def test_a_copy_has_its_own_functions_and_locks():
+    class Guarded(ml.Layer, type="unsaved.Guarded"):
+        dense: L.Linear = ml.child(lambda _: L.Linear(2, 2))
+
+        def validate(self):
+            self._lock, self._run = threading.Lock(), lambda x: self.dense(x)
+
+        def forward(self, x):
+            with self._lock:
+                return self._run(x)
+
+    layer = Guarded()
+    twin, expected = copy.deepcopy(layer), layer.predict(X)
+    layer.dense.weight.assign(np.eye(2))
+    assert np.array_equal(ml.from_json(twin.to_json()).predict(X), expected)
+    assert np.array_equal(twin.predict(X), expected)
+
+
+@pytest.mark.parametrize("run", [ml.Layer.predict, ml.Layer.__call__])
+def test_an_input_that_a_layer_keeps_does_not_follow_the_callers_array(run):
+    frames = []
+    keeping = type("Keeping", (ml.Layer,), {"forward": lambda _, x: frames.append(x[0]) or x})()
+    frame = np.zeros((1, 1))
+    for value in range(3):
+        frame[...] = value
+        run(keeping, frame)
+    assert [kept.item() for kept in frames] == [0, 1, 2]
+
+
+def test_overriding_the_call_is_refused():
+    with pytest.raises(ml.SettingError, match="put its code in forward"):
+        type("Scaling", (ml.Layer,), {"__call__": lambda self, x: x / 255})
 
 
 def test_tracing_leaves_no_placeholder_in_a_layer():

@@ -148,9 +148,18 @@ def test_a_bad_index_names_its_layer(read):
         ml.Sequential({"words": Words()}).predict([1, 3])
 
 
+def catching(_, x):
+    try:
+        return x / int(x.shape[0])
+    except Exception:
+        return x
+
+
 @pytest.mark.parametrize(
     "forward",
     [
+        catching,
+        lambda _, x: x if isinstance(x.shape[0], int) else -x,
         lambda _, x: x if x.shape[0] == 1 else x - x.mean(0),
         lambda _, x: x if x.shape != (1, 2) else -x,
         lambda _, x: x if x.shape[0] in {1, 2} else -x,

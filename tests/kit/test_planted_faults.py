@@ -128,7 +128,7 @@ def test_a_setting_that_changed_its_type():
         (lambda self, x: x - ops.mean(x, axis=0), "batch independence"),
         (lambda self, x: x.reshape(4, 3), "a batch of 4 works, but not one of 5"),
         (lambda self, x: x[:4], "batch independence"),
-        (lambda self, x: x if isinstance(x.shape[0], int) else x[:, :2], "shape inference"),
+        (lambda self, x: x if str(x.shape[0]).isdigit() else x[:, :2], "shape inference"),
         (lambda self, x: ops.astype(x, "float64"), "precision float32: output is float64"),
         (lambda self, x: x * 3e4 + 1 - x * 3e4, "precision float16: output"),
         (lambda self, x: KEPT.append(x) or x * 2, "leaks: the layer keeps its input"),

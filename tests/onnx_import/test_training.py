@@ -217,6 +217,15 @@ def test_what_the_optimiser_lost_is_named_and_kept_without_it(export):
     assert_trains_alike(graph, module, SEQUENCES)
 
 
+def test_the_frequencies_of_a_rotary_embedding_are_not_taken_for_a_weight(export):
+    def forward(m, x):
+        return m.mix(x) * torch.cos(x[..., :1] @ m.frequencies)
+
+    buffers = {"frequencies": torch.tensor([[1, 0.1, 0.01, 0.001]])}
+    graph = from_onnx(export(Module(forward, buffers, mix=nn.Linear(4, 4)), SEQUENCES, False))
+    assert [p.shape for p in graph.parameters() if p.trainable] == [(4, 4), (4,)]
+
+
 def test_a_folded_mask_is_named(export):
     buffers = {"mask": torch.ones(4, 4).tril()}
     module = Module(lambda m, x: x @ (m.matrix * m.mask), buffers, matrix=torch.randn(4, 4)).eval()

@@ -12,6 +12,7 @@ from typing import Any, BinaryIO
 from onnx import GraphProto, ModelProto, TensorProto, helper
 
 from mindlayers import __version__
+from mindlayers._core.columns import expected_columns
 from mindlayers._core.dims import Dim, count
 from mindlayers._core.layer import Layer
 from mindlayers._core.symbolic import UNNAMED_AXIS
@@ -127,6 +128,8 @@ def _header(model: Layer) -> ModelProto:
         producer_version=__version__,
     )
     metadata, inherited = dict(model.metadata), {}
+    if "columns" not in metadata and (columns := expected_columns(model)):
+        metadata["columns"] = columns  # a layer inside names them, and the file has no layers
     try:
         if isinstance(metadata.get("onnx"), dict):  # what an imported file said of itself
             imported = metadata.pop("onnx")

@@ -131,6 +131,16 @@ def _next_nodes(flow: Flow, node: Node) -> Iterator[tuple[Node, int]]:
                 pending.append(read.node)
 
 
+def gives_angles(flow: Flow, node: Node) -> bool:
+    """Whether only sines and cosines read a node's result, as in a rotary embedding."""
+    after = [reader for reader, _ in _next_nodes(flow, node)]
+    return bool(after) and all(
+        reader.operator in ("Cos", "Sin")
+        or (reader.operator == "Concat" and gives_angles(flow, reader))
+        for reader in after
+    )
+
+
 def _guards(flow: Flow, node: Node) -> bool:
     """Whether a node keeps a root, a logarithm or a divisor away from zero."""
     return any(

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from mindlayers.interop._onnx_import import formulas, origins
 from mindlayers.interop._onnx_import.flow import Flow
 from mindlayers.interop._onnx_import.model import Known, Node
-from mindlayers.interop._onnx_import.uses import Role, Use, uses_of
+from mindlayers.interop._onnx_import.uses import Role, Use, gives_angles, uses_of
 
 
 class Verdict(NamedTuple):
@@ -117,6 +117,8 @@ class Judge:
         is_layers = "weight" in name.rpartition(".")[2] or (name.startswith("onnx::") and biases)
         if formulas.follows_a_formula(known.array, node.operator.startswith("Conv")):
             return LIKELY_CONSTANT if is_layers or origins.is_variable(name) else CONSTANT
+        if not is_layers and gives_angles(self.flow, node):
+            return LIKELY_CONSTANT  # frequencies, which are seldom learned
         is_own = self._is_state(name) and not is_layers and not origins.is_made_up(name)
         # A module's own matrix on the raw input is as often a fixed random projection.
         return LIKELY_WEIGHT if is_own and self._is_raw(node) and not biases else WEIGHT
