@@ -142,7 +142,12 @@ class Graph(Layer, type="Graph"):
             self._cache["dying"] = programs.last_uses(self.program)
         given = _in_order(self._positional_inputs(), inputs, named)
         tensors = list(map(_as_declared, self.program.inputs, given))
-        return programs.run(self.program, tensors, self._cache["dying"])
+        outputs = programs.run(self.program, tensors, self._cache["dying"])
+        tape, running = scope.tape.get(), scope.running.get()
+        outer = running.layers[:-1] if running else ()
+        if tape is not None and tape._staged and not any(isinstance(o, Graph) for o in outer):
+            tape._publish_staged()
+        return outputs
 
     def __repr__(self) -> str:
         if self._freed_at is not None:

@@ -152,7 +152,11 @@ class Op:
             assert tape is not None
             operands = list(map(unborrowed, operands))
             tape._updates.append(lambda: self._update(operands, settings, dtype))
+            if settings.get("momentum") == 1 and not settings["unbias"]:
+                tape._stage(*operands[:2])
             return None
+        if tape is not None and tape._new_values:
+            operands = list(map(tape._latest, operands))
         result = self._compute(operands, settings, dtype, tape)
         if scope.running.get() is None:
             map_leaves(unborrowed, result)

@@ -17,7 +17,7 @@ from mindlayers._core.lineage import Lineage, descent_from, sources_in
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.random import NoiseStream
 from mindlayers._core.refcount import Counted
-from mindlayers._core.tensor import Tensor, next_key
+from mindlayers._core.tensor import Constant, Tensor, next_key
 from mindlayers._core.walk import parameters_in
 from mindlayers._dtypes import FLOATS, IN_MEMORY, INEXACT, Array
 from mindlayers._errors import InputError, SettingError
@@ -92,6 +92,9 @@ class Tape(Block):
         self._predicted: dict[int, Layer] = {}  # the layers whose `predict` ran in the block
         self._ended_at: int | None = None  # a tensor key
         self._updates: list[Callable[[], None]] = []
+        # By key, the values that a running graph gives to buffers, and those that ended graphs gave.
+        self._staged: dict[int, Tensor] = {}
+        self._new_values: dict[int, Tensor] = {}
         self._noise: NoiseStream | None = None
         self._used = False
 
@@ -112,7 +115,7 @@ class Tape(Block):
 
     def _leave(self, *failure: Any) -> None:
         super()._leave()
-        updates, self._updates = self._updates, []
+        updates, self._updates, self._staged, self._new_values = self._updates, [], {}, {}
         if failure[0] is None:
             for update in updates:
                 update()
@@ -155,6 +158,26 @@ class Tape(Block):
             slots: list[Slot | None] = [_slot(source)]
             unseen = self._unseen_in([source])
             self._record(Record(slots, [_slot(copy)], lambda g, _: g, current_backend(), unseen))
+
+    def _stage(self, buffer: Parameter, value: Tensor) -> None:
+        """Note the value that a buffer will take when the block ends."""
+        if not buffer._frozen:
+            self._staged[buffer._key] = Constant._wrap(value._data, value._dtype)
+
+    def _publish_staged(self) -> None:
+        """Let the rest of the block read the new values, as a second call of the graph must."""
+        self._new_values.update(self._staged)
+
+    def _latest(self, operand: Any) -> Any:
+        """The operand, or the new value of a buffer that an earlier call has updated."""
+        if not isinstance(operand, Parameter) or operand._key not in self._new_values:
+            return operand
+        if operand.trainable:
+            raise InputError(
+                f"the model changes {_describe(operand)} as it runs, so it can be called only "
+                "once under a tape: join the inputs into one batch"
+            )
+        return self._new_values[operand._key]
 
     def _note_overwrite(self, owner: Tensor) -> None:
         if owner._key in self._memory_kept:

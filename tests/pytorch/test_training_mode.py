@@ -86,6 +86,19 @@ def test_both_modes_are_followed(name):
     assert_same_outputs(model, module, randn(3, 4) * 9)
 
 
+@pytest.mark.parametrize(
+    "name", ["a buffer changed in place", "a buffer replaced", "spectral norm"]
+)
+def test_a_second_call_under_one_tape_reads_the_updated_buffers(name):
+    module, x = FOLLOWED[name](), randn(5, 4) * 9
+    model = converted(module, randn(1, 4) / 9)
+    with ml.Tape(training=True):
+        found = [model(x).numpy() for _ in range(3)]
+    expected = [module.train()(x).detach() for _ in range(3)]
+    torch.testing.assert_close(list(map(torch.tensor, found)), expected, atol=1e-4, rtol=1e-4)
+    assert_same_outputs(model, module.eval(), x)
+
+
 class AlwaysFrozen(Function):
     def train(self, mode=True):
         super().train(mode)
