@@ -92,7 +92,7 @@ class Tape(Block):
         self._predicted: dict[int, Layer] = {}  # the layers whose `predict` ran in the block
         self._ended_at: int | None = None  # a tensor key
         self._updates: list[Callable[[], None]] = []
-        # By key, the values that a running graph gives to buffers, and those that ended graphs gave.
+        # By key, the values that running graphs and ended graphs have given to buffers.
         self._staged: dict[int, Tensor] = {}
         self._new_values: dict[int, Tensor] = {}
         self._noise: NoiseStream | None = None
