@@ -54,8 +54,11 @@ def call_once(layer: Layer, args: Arguments, kwargs: Keywords) -> Any:
     try:
         layer._check_alive()
         tracer = scope.tracer.get()
-        if tracer is None and _is_one_tensor(args, kwargs) and not is_symbolic(args[0]):
-            return enter(layer, args, kwargs)  # the usual call, kept short
+        if tracer is None and len(args) == 1 and not kwargs:  # the usual calls, kept short
+            if type(x := args[0]) is np.ndarray and x.dtype.names is None:
+                return enter(layer, (as_tensor(x),), kwargs)
+            if isinstance(x, Tensor) and (x._is_deferred or x._data is not None):
+                return enter(layer, args, kwargs)
         args, kwargs = as_inputs(layer, args, kwargs)
         if tracer is not None and tracer.inline:
             return enter_traced(layer, args, kwargs, tracer)

@@ -24,7 +24,8 @@ def descent_from(tensors: Iterable[Any]) -> Lineage:
             from_weights = from_weights or tensor._is_weight()
         else:
             parts.append(earlier)
-            depth, from_weights = max(depth, earlier[0]), from_weights or earlier[1]
+            depth = earlier[0] if earlier[0] > depth else depth
+            from_weights = from_weights or earlier[1]
     lineage = (depth + 1, from_weights, *parts)
     return lineage if depth < _DEEPEST else flattened([lineage])
 

@@ -126,7 +126,7 @@ class Op:
         for position, operand in enumerate(operands):
             if operand is None and position not in self.optional_inputs:
                 raise InputError("expected an array or a number, found None")
-        settings, symbolic = self._checked(settings)
+        settings, symbolic = self._checked(settings) if self.setting_types else ({}, False)
         tracer = scope.tracer.get()
         # A graph under construction has no mode yet, so it records noise for later.
         if (
@@ -233,15 +233,18 @@ class Op:
     ) -> Any:
         shapes = self.shape(*map(shape_of, operands), **settings)
         backend = current_backend()
-        for position, allowed in self._check_index_dtypes(operands, True, settings).items():
+        ranges = self._check_index_dtypes(operands, True, settings) if self.indices else {}
+        for position, allowed in ranges.items():
             indices = operands[position]
             values = indices._data if isinstance(indices, Tensor) else np.asarray(indices)
             backend.check_indices(values, allowed, partial(self._locate, scope.running.get()))
         slots = None
-        if tape is not None and any(followed := [tape._follows(value) for value in operands]):
+        if tape is not None:
             slots = [
-                Slot(v._key, v._shape, v._dtype) if f else None for v, f in zip(operands, followed)
+                Slot(v._key, v._shape, v._dtype) if tape._follows(v) else None for v in operands
             ]
+            slots = slots if any(slots) else None
+        if slots is not None:
             for operand in operands:
                 if isinstance(operand, Tensor) and operand._borrowed:
                     operand._borrowed = operand._data is operand._on(backend)
@@ -279,12 +282,15 @@ class Op:
             tensor._lineage = lineage if tensor._dtype in INEXACT else None
         if tape is not None and slots is not None:
             outputs = [Slot(t._key, t._shape, t._dtype) for t in results]
-            if dtype in COMPLEXES or any(slot.dtype in COMPLEXES for slot in outputs):
+            if dtype in COMPLEXES or outputs[0].dtype in COMPLEXES:
                 backward = self._refuse_complex
             elif not callable(backward):
                 backward = [f if slot else None for f, slot in zip(backward, slots)]
             rule = Backward(backward, several, self.widens)
-            record = Record(slots, outputs, rule, backend, tape._unseen_in(sources))
+            sees_all = not tape._watched and None not in slots
+            record = Record(
+                slots, outputs, rule, backend, () if sees_all else tape._unseen_in(sources)
+            )
             tape._record(record, (*operands, *results))
         return result
 

@@ -15,12 +15,14 @@ def note_views(backend: Backend, results: Sequence[Tensor], operands: Sequence[A
     """Link each result that shares an operand's memory to the tensor which owns that memory."""
     for result in results:
         data = result._data
+        memory = data if data.base is None else data.base
+        # NumPy and CuPy make the array that owns the memory the base of every view of it.
+        has_plain_base = type(memory) is type(data) and memory.base is None
         for operand in operands:
-            if not isinstance(operand, Tensor):
-                continue
-            source = operand._data
-            if data is source or (
-                data.base is not None and backend.xp.may_share_memory(data, source)
+            if isinstance(operand, Tensor) and (
+                memory is (source := operand._data)
+                or memory is source.base
+                or (not has_plain_base and backend.xp.may_share_memory(data, source))
             ):
                 result._owner = owner = operand if operand._owner is None else operand._owner
                 result._borrowed, owner._lent = operand._borrowed, True

@@ -146,11 +146,13 @@ class Tape(Block):
 
     def _record(self, record: Record, kept: Iterable[Any] = ()) -> None:
         """Add an op to the tape. `kept` has the tensors whose memory its gradient may read."""
-        self._memory_kept.update(
-            (t if t._owner is None else t._owner)._key for t in kept if isinstance(t, Tensor)
-        )
+        for tensor in kept:
+            if isinstance(tensor, Tensor):
+                self._memory_kept.add((tensor if tensor._owner is None else tensor._owner)._key)
         self._records.append(record)
-        self._followed.update(slot.key for slot in record.outputs if slot.dtype in INEXACT)
+        for slot in record.outputs:
+            if slot.dtype in INEXACT:
+                self._followed.add(slot.key)
 
     def _note_copy(self, source: Tensor, copy: Tensor) -> None:
         """Let the gradient pass through `Tensor(source)`."""
@@ -246,6 +248,9 @@ class Tape(Block):
     def _check_paths(self, scalar: Tensor, wanted: list[Tensor]) -> None:
         """Refuse a source from which a path to `scalar` runs outside this tape."""
         reaching, unseen = {scalar._key}, self._unseen_in([scalar])
+        anywhere = sources_in(unseen + [part for record in self._records for part in record.unseen])
+        if {source._key for source in anywhere}.isdisjoint([source._key for source in wanted]):
+            return
         for record in reversed(self._records):
             if any(slot.key in reaching for slot in record.outputs):
                 reaching.update(slot.key for slot in record.inputs if slot is not None)
@@ -288,8 +293,8 @@ class Tape(Block):
     def _backward(self, gradients: dict[int, Array], sources: set[int]) -> dict[int, Array]:
         needed = set(sources)
         for record in self._records:
-            if any(slot is not None and slot.key in needed for slot in record.inputs):
-                needed.update(slot.key for slot in record.outputs)
+            if not needed.isdisjoint([slot.key for slot in record.inputs if slot is not None]):
+                needed.update([slot.key for slot in record.outputs])
         # Popping a record drops its closures, and with them its activations.
         while self._records:
             _propagate(self._records.pop(), gradients, needed, sources)
@@ -320,7 +325,7 @@ def _propagate(
         for slot in record.outputs
     ]
     needs = [slot is not None and slot.key in needed for slot in record.inputs]
-    if all(g is None for g in arrived) or not any(needs):
+    if not any(needs) or not [g for g in arrived if g is not None]:
         return
     arrived = [_finish(g, slot, record.backend) for g, slot in zip(arrived, record.outputs)]
     for slot, need, g in zip(record.inputs, needs, record.backward(arrived, needs)):

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from mindlayers._core.symbolic import Node
 
 _keys = itertools.count()
+_NATIVE = frozenset(IN_MEMORY.values())
 _PLAIN_NUMBERS = frozenset((bool, int, float))
 
 
@@ -149,13 +150,13 @@ class Tensor(Operators, Referenced):
 
     def _overwritten(self) -> None:
         """Like `_changed`, for a change in place, which also spoils what tapes have kept."""
-        owner = self if self._owner is None else self._owner
         self._changed()
-        if owner is not self:
-            owner._changed()
-        for reference in list(scope.open_tapes.values()):
-            if (tape := reference()) is not None:
-                tape._note_overwrite(owner)
+        if self._owner is not None:
+            self._owner._overwritten()
+        elif scope.open_tapes:
+            for reference in list(scope.open_tapes.values()):
+                if (tape := reference()) is not None:
+                    tape._note_overwrite(self)
 
     def _unshare(self) -> None:
         """Move to memory of its own before an optimiser's update, so that no view changes too."""
@@ -277,6 +278,8 @@ TensorLike: TypeAlias = Tensor | ArrayLike
 
 def as_array(value: Any) -> Array:
     """A NumPy or CuPy array of numbers in native byte order, without a copy where possible."""
+    if type(value) is np.ndarray and value.dtype in _NATIVE:
+        return value
     if (type(value) is not np.ndarray or value.dtype.names) and is_table(value):
         value = table_as_array(value)
     if not isinstance(value, np.ndarray):
