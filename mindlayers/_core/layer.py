@@ -9,7 +9,7 @@ from dataclasses import KW_ONLY
 from typing import IO, TYPE_CHECKING, Any, Literal, Self
 
 from mindlayers._backends import host_only
-from mindlayers._core import calling, precision, unseeded, walk, withheld
+from mindlayers._core import calling, drawn, precision, walk, withheld
 from mindlayers._core.attributes import SET_OUTSIDE, detached, own_state
 from mindlayers._core.columns import Place, positional_names
 from mindlayers._core.compare import first_difference
@@ -73,12 +73,12 @@ class Layer(Declared):
     def _built(self, field: Field, given: Any, fresh: bool) -> Any:
         built = super()._built(field, given, fresh)
         if given is None and isinstance(field.rule, ParameterRule):
-            unseeded.note_if_drawn_by_chance(self, built)
+            drawn.note_new(self, built)
         return built
 
     def __reduce__(self) -> tuple[Any, ...]:
         restore, arguments, (state, notes) = super().__reduce__()
-        return restore, arguments, (state, {**notes, **unseeded.notes_of(self)})
+        return restore, arguments, (state, {**notes, **drawn.notes_of(self)})
 
     @property
     def metadata(self) -> dict[str, Any]:
@@ -186,7 +186,7 @@ class Layer(Declared):
         elif reason := unsaved_attribute(self):
             raise SettingError(f"{self._describe()} cannot be rebuilt with new fields: {reason}")
         layer._host_only = self._host_only
-        unseeded.inherit(layer, self)
+        drawn.inherit(layer, self)
         layer.metadata.update(copy.deepcopy(self.metadata))
         return layer
 

@@ -39,9 +39,9 @@ _SEED_OF_CHANCE = state.seed
 _lock = threading.Lock()
 
 
-def is_seeded() -> bool:
-    """Whether another run of the program would draw the same values."""
-    return state.seed != _SEED_OF_CHANCE
+def chosen_seed() -> int | None:
+    """The seed that the program has set, if it has set one."""
+    return None if state.seed == _SEED_OF_CHANCE else state.seed
 
 
 def checked_seed(value: object) -> int:

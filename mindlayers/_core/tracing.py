@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from mindlayers._core import calling, scope
+from mindlayers._core import calling, scope, withheld
 from mindlayers._core.attributes import attributes_restored, has_custom_code
 from mindlayers._core.compare import first_difference
 from mindlayers._core.program import Trace, linearize
@@ -25,6 +25,7 @@ def trace(
 
     A user's `forward` runs twice, which shows up random numbers from NumPy and state that it keeps.
     """
+    withheld.check(layer)
     with attributes_restored(layer):
         traced = trace_once(layer, args, kwargs, training=training, inline=inline)
         if not has_custom_code(layer):

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from mindlayers._core import withheld
 from mindlayers._core.layer import Layer
 from mindlayers._core.parameter import Parameter, first_overflow
 from mindlayers._core.structure import join
@@ -152,6 +153,7 @@ def save_safetensors(model: Layer, path: str | os.PathLike[str]) -> None:
     `safetensors.torch.save_model` does.
     """
     names = _names_by_parameter(model, path)
+    withheld.check(model)
     arrays = {own[0]: (p._readable(), p.dtype) for p, own in names.items()}
     aliases = {name: own[0] for own in names.values() for name in own[1:]}
     with naming_file(name_of(path), "written"), atomic_write(path) as file:

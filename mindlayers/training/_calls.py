@@ -17,9 +17,9 @@ from mindlayers.training._settings import (
     Settings,
     changes,
     digest_of_weights,
+    seeds_of,
     settings_of,
     settings_of_layout,
-    unseeded_weights,
 )
 
 if TYPE_CHECKING:
@@ -112,7 +112,7 @@ class CallLog:
             before = changes(summed(calls[:-1]), calls[-1].before | fit.data)  # the data is mended
             calls[-1] = calls[-1]._replace(before=before)
         elif changed or not goes_on:
-            first_weights = digest_of_weights(trainer, unseeded_weights(trainer))
+            first_weights = digest_of_weights(trainer, seeds_of(trainer))
             calls.append(Call(trainer._position, changed, {}, first_weights))
             self._merge_one()
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from mindlayers._errors import SettingError, printable
 from mindlayers.training._calls import PATIENCE, Call, checksum, summed
 from mindlayers.training._remaining import steps_left
-from mindlayers.training._settings import WEIGHTS, digest_of_weights, unseeded_weights
+from mindlayers.training._settings import WEIGHTS, digest_of_weights, seeds_of
 
 if TYPE_CHECKING:
     from mindlayers.training._fit import Fit
@@ -97,9 +97,9 @@ def _check_past(fit: Fit, saved: Saved, number: int) -> None:
         if WEIGHTS not in call.before and WEIGHTS in own.changes_for(fit):
             raise saved.mismatch(f"The script changes the weights at step {start}, unlike its run")
     elif fit.ranks.rank == 0:  # whose weights all ranks start from
-        weights = digest_of_weights(trainer, unseeded_weights(trainer))
+        weights = digest_of_weights(trainer, seeds_of(trainer))
         if call.first_weights not in (None, weights):
             raise saved.mismatch(
                 f"Its run had other weights at step {start}, as these were loaded, trained or "
-                "seeded in another way. Any seed must be set just before the model is built"
+                "seeded in another way"
             )

@@ -227,6 +227,8 @@ def _length(data: Any, name: str) -> int:
 
 
 def _on_host(value: Any) -> Array:
+    if isinstance(value, Tensor):
+        value._refuse_to_lose_gradient("cutting it into batches")
     return value._host_view() if isinstance(value, Tensor) else to_host(as_array(value))
 
 

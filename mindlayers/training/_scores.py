@@ -19,7 +19,7 @@ from mindlayers._core.layer import Layer
 from mindlayers._core.registry import is_built_in
 from mindlayers._core.structure import map_leaves
 from mindlayers._core.tensor import Tensor, as_tensor
-from mindlayers._dtypes import FLOATS, Array
+from mindlayers._dtypes import FLOATS, HALVES, Array
 from mindlayers._errors import InputError, SettingError
 from mindlayers.layers._losses import _Loss
 from mindlayers.training import _readings
@@ -146,6 +146,8 @@ class Scorer:
         return self._scalar(self.loss, outputs, targets)
 
     def _scalar(self, layer: Layer, outputs: Any, targets: Any) -> Tensor:
+        if layer._is_custom:  # its epsilons and limits may be too fine for 16 bits
+            outputs = map_leaves(_at_least_float32, outputs)
         value = layer(outputs, self._fitted(layer, outputs, targets))
         if not isinstance(value, Tensor) or value.size != 1 or value.dtype not in FLOATS:
             found = type(value).__name__
@@ -245,3 +247,7 @@ def built_in_metric_rises(name: str) -> bool | None:
     with suppress(SettingError):
         return isinstance(_kind(name), int)
     return None
+
+
+def _at_least_float32(output: Any) -> Any:
+    return output.astype("float32") if getattr(output, "dtype", None) in HALVES else output

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from mindlayers._core import unseeded, walk
+from mindlayers._core import drawn, walk
 from mindlayers._core.layer import Layer
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.structure import join, leaves, map_leaves, named_leaves
@@ -42,26 +42,32 @@ def weights_of(trainer: Trainer) -> dict[str, Parameter]:
     return {name: p for name, p in parts_of(trainer).items() if isinstance(p, Parameter)}
 
 
-def unseeded_weights(trainer: Trainer) -> set[Parameter]:
-    layers = leaves([getattr(trainer, name) for name in LAYERS])
-    return {w for layer in layers if isinstance(layer, Layer) for w in unseeded.weights_in(layer)}
+def seeds_of(trainer: Trainer) -> dict[Parameter, int | None]:
+    """The seed of each weight that has not changed since it was drawn; None where there was none."""
+    layers = [
+        part for part in leaves([getattr(trainer, n) for n in LAYERS]) if isinstance(part, Layer)
+    ]
+    return {weight: seed for layer in layers for weight, seed in drawn.seeds_in(layer).items()}
 
 
 @contextmanager
 def following_unseeded(trainer: Trainer, is_saved: bool) -> Iterator[None]:
     """Around training. Its result is unseeded if a weight was, unless a restart would load it."""
-    before = unseeded_weights(trainer)
+    before = {weight for weight, seed in seeds_of(trainer).items() if seed is None}
     yield
     if before:
         trained = {weight for weight in weights_of(trainer).values() if not weight._frozen}
         for layer in trainer.model, trainer.loss:
-            unseeded.note(layer, set() if is_saved else before | trained)
+            drawn.note_unseeded(layer, set() if is_saved else before | trained)
 
 
-def digest_of_weights(trainer: Trainer, left_out: set[Parameter] | None = None) -> str:
+def digest_of_weights(trainer: Trainer, seeds: dict[Parameter, int | None] | None = None) -> str:
+    """A digest of the weights' values. For a weight in `seeds`, its seed stands in for them."""
     hasher = Hasher()
     for weight in weights_of(trainer).values():
-        if weight not in (left_out or ()):
+        if seeds and weight in seeds:
+            hasher.update(repr(seeds[weight]).encode())
+        else:
             hasher.update(np.ascontiguousarray(weight._host_view()).reshape(-1).view(np.uint8).data)
     return hasher.hexdigest()
 

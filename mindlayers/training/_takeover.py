@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from mindlayers._core import scope, unseeded, withheld
+from mindlayers._core import drawn, scope, withheld
 from mindlayers._core.compare import array_difference, first_difference
 from mindlayers._core.layer import Layer
 from mindlayers._core.parameter import Parameter
@@ -94,6 +94,6 @@ def take_over(trainer: Trainer, saved: Trainer) -> None:
     for name in trainer._fields.keys() - {*LAYERS, "optimizer"}:
         trainer.__dict__[name] = getattr(saved, name)
     for layer in trainer.model, trainer.loss:
-        unseeded.note(layer, ())
+        drawn.note_unseeded(layer, ())
     trainer._set_state(saved._state())
     trainer._lineage.headers |= saved._lineage.headers

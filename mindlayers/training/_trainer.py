@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any, Literal, final
 
 from mindlayers._core import walk, withheld
+from mindlayers._core.attributes import has_custom_code
 from mindlayers._core.layer import Layer
 from mindlayers._core.refcount import Counted
 from mindlayers._core.tensor import Tensor
@@ -179,7 +180,7 @@ class Trainer(Configured, Counted, type="Trainer"):
         return self.patience is not None and self._waited >= self.patience
 
     def best_model(self) -> Layer:
-        """A copy of the model as it was after the best epoch, with the metadata that it has now."""
+        """A copy of the model as it was after the best epoch, with metadata that was added since."""
         self._check_alive()
         withheld.check(self.model)
         if self._best_model is None:
@@ -188,7 +189,9 @@ class Trainer(Configured, Counted, type="Trainer"):
             )
         best = copy.deepcopy(self._best_model)
         for layer, latest in zip(walk.layers_in(best), walk.layers_in(self.model)):
-            layer.metadata.update(copy.deepcopy(latest.metadata))
+            # A user's `forward` may read metadata, so there the best epoch's values stay.
+            kept = layer.metadata if has_custom_code(best) else {}
+            layer.metadata = {**layer.metadata, **copy.deepcopy(latest.metadata), **kept}
         return best
 
     def fit(

@@ -31,6 +31,7 @@ LOSSY = {
     "parameter": ml.Parameter,
     "assign": lambda y: ml.Parameter(X).assign(y),
     "predict": lambda y: L.ReLU().predict(y),
+    "batches": lambda y: list(ml.training.batches(y, y, batch_size=2)),
     "into an array": lambda y: np.zeros((3, 2)).__setitem__(..., y),
 }
 

@@ -277,3 +277,22 @@ def test_a_trainer_refuses_outside_weights_unless_they_are_frozen():
         trainer.fit(X, X)
     outside.freeze()
     assert trainer.fit(X, X)[-1]["step"] == 1
+
+
+def test_the_best_model_keeps_the_metadata_that_its_forward_read():
+    class Tempered(ml.Layer):
+        dense: L.Linear = ml.child(lambda _: L.Linear(2, 2))
+
+        def forward(self, x):
+            return self.dense(x) * self.metadata.get("gain", 1)
+
+    class Heating(ml.training.Callback):
+        def on_epoch(self, trainer, scores):
+            trainer.model.metadata["gain"] *= 100
+
+    model = Tempered()
+    model.metadata["gain"] = 1
+    trainer = ml.training.Trainer(model, L.MSELoss(), ml.training.SGD(1e-9), keep_best=True)
+    trainer.fit(X, X, epochs=2, callbacks=[Heating()])
+    model.metadata["licence"] = "CC0"
+    assert trainer.best_model().metadata == {"gain": 1, "licence": "CC0"}

@@ -50,3 +50,14 @@ def test_half_compute_learns_as_float32_does(precision):
     assert 0 < abs(losses[1] - losses[0]) < 0.1 and losses[1] < 0.8
     assert half.model[0].weight.dtype == "float32"
     assert (half.optimizer.loss_scale is not None) == (precision == "float16")
+
+
+@pytest.mark.parametrize("precision", ["float16", "bfloat16"])
+def test_a_loss_of_ones_own_keeps_its_epsilon(precision):
+    class Clipped(ml.Layer):
+        def forward(self, p, y):
+            return -ml.ops.log(1 - ml.ops.clip(p, 1e-7, 1 - 1e-4)).mean()
+
+    model = ml.Sequential([L.Linear(1, 1, weight=[[20.0]]), L.Sigmoid()], precision=precision)
+    scores = T.Trainer(model, Clipped(), T.SGD()).evaluate(np.ones((2, 1)), np.zeros((2, 1)))
+    assert scores["loss"] == pytest.approx(-np.log(1e-4), rel=1e-3)

@@ -171,6 +171,8 @@ USES = {
     "the run": lambda run: run.save("made"),
     "a copy": lambda run: copy.deepcopy(run.model),
     "onnx": lambda run: ml.interop.to_onnx(run.model, "made", X),
+    "a part in onnx": lambda run: ml.interop.to_onnx(run.model[0], "made", X),
+    "safetensors": lambda run: ml.interop.save_safetensors(run.model, "made"),
     "another trainer": lambda run: new(run.model).fit(X, Y),
 }
 
@@ -408,6 +410,11 @@ def partly_frozen():
 def test_a_script_that_never_seeds_restarts(make, never_seeded):
     history = new(make()).fit(X, Y, **RESUME)
     assert new(make()).fit(X, Y, epochs=2, **RESUME)[:1] == history
+
+
+def test_a_notebook_cell_restarts_although_its_seed_was_set_earlier():
+    history = new(drawn()).fit(X, Y, **RESUME)
+    assert new(drawn()).fit(X, Y, epochs=2, **RESUME)[:1] == history
 
 
 def test_training_that_only_memory_holds_is_not_wiped(never_seeded):

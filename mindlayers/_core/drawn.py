@@ -1,7 +1,8 @@
-"""Remembers which weights were drawn without a seed, and so differ in each run of a program.
+"""Remembers which weights still hold the random values that they were made with.
 
-A resumed run compares all other starting weights with its checkpoint's. A layer notes the first
-values of each such weight, so the note lapses when other values are loaded into it.
+A resumed run compares its starting weights with its checkpoint's. For these weights it compares
+only the seed, as a restarted script may draw other values. A layer notes the first values of each
+such weight, so the note lapses when other values are loaded into it.
 """
 
 from collections.abc import Collection
@@ -17,7 +18,7 @@ from mindlayers._core.tensor import own_copy
 from mindlayers._core.walk import layers_in
 from mindlayers._dtypes import Array
 
-_NOTES = "unseeded weights"  # a key of a layer's cache
+_NOTES = "drawn weights"  # a key of a layer's cache: for each weight, its seed and first values
 _NOTED_VALUES = 16
 
 
@@ -25,18 +26,18 @@ def _first_values(weight: Parameter) -> Array:
     return to_host(weight._readable().reshape(-1)[:_NOTED_VALUES]).copy()
 
 
-def note_if_drawn_by_chance(layer: Any, built: Any) -> None:
-    """Note the weights that an initialiser has just made for a layer, unless there is a seed."""
-    if not random.is_seeded():
-        drawn = {w: _first_values(w) for w in leaves(built) if isinstance(w, Parameter)}
-        layer._cache.setdefault(_NOTES, {}).update(drawn)
+def note_new(layer: Any, built: Any) -> None:
+    """Note the weights that an initialiser has just made for a layer."""
+    seed = random.chosen_seed()
+    drawn = {w: (seed, _first_values(w)) for w in leaves(built) if isinstance(w, Parameter)}
+    layer._cache.setdefault(_NOTES, {}).update(drawn)
 
 
-def note(model: Any, weights: Collection[Parameter]) -> None:
-    """Make these weights of a model, with the values that they have now, its unseeded ones."""
+def note_unseeded(model: Any, weights: Collection[Parameter]) -> None:
+    """Make these weights, as they are now, the model's only drawn ones, and give them no seed."""
     for layer in layers_in(model):
         own = [w for w in layer._members.values() if isinstance(w, Parameter) and w in weights]
-        layer._cache[_NOTES] = {weight: _first_values(weight) for weight in own}
+        layer._cache[_NOTES] = {weight: (None, _first_values(weight)) for weight in own}
 
 
 def inherit(layer: Any, original: Any) -> None:
@@ -51,11 +52,11 @@ def notes_of(layer: Any) -> dict[str, Any]:
     return {_NOTES: dict(notes)} if (notes := layer._cache.get(_NOTES)) else {}
 
 
-def weights_in(model: Any) -> set[Parameter]:
-    """The model's weights that still hold unseeded values, in whatever precision."""
+def seeds_in(model: Any) -> dict[Parameter, int | None]:
+    """The seed of each weight that still holds its drawn values, in whatever precision."""
     return {
-        weight
+        weight: seed
         for layer in layers_in(model)
-        for weight, values in layer._cache.get(_NOTES, {}).items()
+        for weight, (seed, values) in layer._cache.get(_NOTES, {}).items()
         if np.array_equal(own_copy(values, weight.dtype), _first_values(weight))
     }
