@@ -43,7 +43,7 @@ def weights_of(trainer: Trainer) -> dict[str, Parameter]:
 
 
 def seeds_of(trainer: Trainer) -> dict[Parameter, int | None]:
-    """The seed of each weight that has not changed since it was drawn; None where there was none."""
+    """The seed of each weight that has not changed since it was drawn, if it had a seed."""
     layers = [
         part for part in leaves([getattr(trainer, n) for n in LAYERS]) if isinstance(part, Layer)
     ]
@@ -55,7 +55,7 @@ def following_unseeded(trainer: Trainer, is_saved: bool) -> Iterator[None]:
     """Around training. Its result is unseeded if a weight was, unless a restart would load it."""
     before = {weight for weight, seed in seeds_of(trainer).items() if seed is None}
     yield
-    if before:
+    if before or is_saved:
         trained = {weight for weight in weights_of(trainer).values() if not weight._frozen}
         for layer in trainer.model, trainer.loss:
             drawn.note_unseeded(layer, set() if is_saved else before | trained)

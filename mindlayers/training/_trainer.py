@@ -180,7 +180,7 @@ class Trainer(Configured, Counted, type="Trainer"):
         return self.patience is not None and self._waited >= self.patience
 
     def best_model(self) -> Layer:
-        """A copy of the model as it was after the best epoch, with metadata that was added since."""
+        """A copy of the model as it was after the best epoch, with any metadata added since."""
         self._check_alive()
         withheld.check(self.model)
         if self._best_model is None:
