@@ -159,10 +159,12 @@ def _check_all_weights_are_owned(trainer: Trainer) -> None:
 def note_kind_of_scores(trainer: Trainer) -> None:
     """Record that the outputs are independent logits, as nothing in the model itself shows it."""
     metadata, kind = trainer.model.metadata, "multilabel-logits"
-    if isinstance(trainer.loss, BCEWithLogitsLoss):
-        metadata.setdefault("scores", kind)
-    elif isinstance(trainer.loss, CrossEntropyLoss) and metadata.get("scores") == kind:
-        del metadata["scores"]
+    if isinstance(trainer.loss, BCEWithLogitsLoss) and metadata.get("scores") in (None, "logits"):
+        metadata["scores"] = kind
+    elif isinstance(trainer.loss, CrossEntropyLoss) and any(
+        layer.metadata.get("scores") == kind for layer in layers_in(trainer.model)
+    ):
+        metadata["scores"] = "logits"
 
 
 def _check_groups(trainer: Trainer) -> None:

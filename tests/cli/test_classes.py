@@ -108,5 +108,6 @@ def test_training_on_independent_labels_is_recorded_until_the_loss_changes():
     model, x = L.Linear(2, 2), np.eye(2)
     ml.training.Trainer(model, L.BCEWithLogitsLoss(), ml.training.SGD()).fit(x, x)
     assert model.metadata["scores"] == "multilabel-logits"
-    ml.training.Trainer(model, L.CrossEntropyLoss(), ml.training.SGD()).fit(x, [0, 1])
-    assert "scores" not in model.metadata
+    for retrained in ml.Sequential([model]), model:
+        ml.training.Trainer(retrained, L.CrossEntropyLoss(), ml.training.SGD()).fit(x, [0, 1])
+        assert retrained.metadata["scores"] == "logits"
