@@ -44,7 +44,7 @@ class Graph(Layer, type="Graph"):
     program: Any  # a Program
     # The ways in which a converted graph differs from its original, until the user accepts them.
     # Each cause says where it shows: only under `Tape(training=True)`, or in every gradient.
-    training_differences: dict[str, Literal["training", "gradients"]] | None = None
+    training_differences: dict[str, Literal["training", "gradients"]] = {}
 
     _inline = ("parts",)
 
@@ -111,17 +111,17 @@ class Graph(Layer, type="Graph"):
 
     def _add_training_difference(self, cause: str, shows_in: str) -> None:
         """Make the graph refuse to train until the user accepts this difference."""
-        differences = {**(self.training_differences or {}), cause: shows_in}
+        differences = {**self.training_differences, cause: shows_in}
         self.__dict__["training_differences"] = frozen(differences)
 
     def _forget_training_differences(self) -> None:
-        self.__dict__["training_differences"] = None
+        self.__dict__["training_differences"] = frozen({})
 
     def _refuse_to_differ(self) -> None:
         tape = scope.tape.get()
         causes = [
             printable(cause)
-            for cause, shows_in in (self.training_differences or {}).items()
+            for cause, shows_in in self.training_differences.items()
             if tape is not None and (tape.training or shows_in == "gradients")
         ]
         if causes:

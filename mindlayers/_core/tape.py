@@ -32,6 +32,12 @@ if TYPE_CHECKING:
 T = TypeVar("T", bound=Tensor)
 
 
+class NoGradient(Tensor):
+    """The zeros for a source that the value does not depend on. Optimisers leave it as it is."""
+
+    __slots__ = ()
+
+
 class Slot(NamedTuple):
     """All that a tape keeps of a tensor."""
 
@@ -194,7 +200,7 @@ class Tape(Block):
         """The gradient of `scalar` for each source, in the source's own type.
 
         A layer stands for its parameters. Frozen ones are left out, and a source that `scalar` does
-        not depend on gets zeros.
+        not depend on gets zeros, which the built-in optimisers pass over.
         """
         if self._used:
             raise SettingError("this tape has given its gradients; record a new one")
@@ -216,7 +222,9 @@ class Tape(Block):
                 self._check_predictions([s for s in wanted if s._key not in found_for])
                 arrays = _distinct([found_for.pop(source._key, None) for source in wanted])
                 gradients = {
-                    source: Tensor._wrap(_finish(g, _slot(source), backend), source.dtype)
+                    source: (NoGradient if g is None else Tensor)._wrap(
+                        _finish(g, _slot(source), backend), source.dtype
+                    )
                     for source, g in zip(wanted, arrays)
                 }
         except Exception as error:

@@ -8,6 +8,7 @@ import numpy as np
 
 from mindlayers._backends import Backend, current_backend, to_host
 from mindlayers._core.parameter import Parameter
+from mindlayers._core.tape import NoGradient
 from mindlayers._core.tensor import Tensor, as_tensor
 from mindlayers._dtypes import COMPLEXES, FLOATS, Array
 from mindlayers._errors import InputError, SettingError
@@ -111,7 +112,7 @@ class Descent(Optimizer):
             with np.errstate(all="ignore"):
                 pairs = _checked_pairs(gradients, backend)
                 if not self._supervising:
-                    self._begin_step(dict(pairs))
+                    self._begin_step(gradients)
                 elif self.loss_scale is not None:  # `_supervise` took the scale out
                     scale = self.loss_scale._scale._on(backend)
                     pairs = [(t, backend.xp.asarray(g * scale)) for t, g in pairs]
@@ -217,7 +218,7 @@ def _trainable(tensor: Tensor) -> bool:
 
 
 def _checked_pairs(gradients: Gradients, backend: Backend) -> Pairs:
-    """Each trainable tensor with its gradient, C-ordered and in the working type."""
+    """Each trainable tensor that has a gradient, with it, C-ordered and in the working type."""
     if not isinstance(gradients, Mapping):
         raise InputError(
             "expected the mapping from parameters to gradients that tape.gradients gives, "
@@ -240,7 +241,7 @@ def _checked_pairs(gradients: Gradients, backend: Backend) -> Pairs:
                 f"gradient {number}: expected real values of shape {tensor.shape}, "
                 f"found {gradient.dtype} of shape {gradient.shape}"
             )
-        if _trainable(tensor):
+        if _trainable(tensor) and type(gradient) is not NoGradient:
             array = backend.adopt(gradient._readable())
             pairs.append((tensor, array.astype(working_dtype(tensor), order="C", copy=False)))
     return pairs

@@ -12,7 +12,7 @@ from mindlayers._backends import HOST, current_backend, to_host
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.random import NoiseStream
 from mindlayers._core.structure import map_leaves
-from mindlayers._core.tape import Tape
+from mindlayers._core.tape import NoGradient, Tape
 from mindlayers._core.tensor import Tensor, as_tensor
 from mindlayers._dtypes import FLOATS, Array
 from mindlayers._errors import InputError
@@ -210,7 +210,9 @@ class Stepper:
             k = backend.contexts[statistic.dtype, False]
             new = convert(k, backend.xp.asarray(old + change), statistic.dtype)
             statistic._replace(new, statistic.dtype)
-        return totals, {p: Tensor._wrap(array) for p, array in zip(gradients, sums)}
+        own = [gain * (type(g) is not NoGradient) for g in gradients.values()]
+        kinds = [Tensor if ranks else NoGradient for ranks in self._ranks.add_numbers(own)]
+        return totals, {p: kind._wrap(array) for p, kind, array in zip(gradients, kinds, sums)}
 
     def _halt_unless_finite(self, totals: Array) -> None:
         backend = current_backend()

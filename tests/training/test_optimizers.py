@@ -311,3 +311,17 @@ def test_momentum_that_is_turned_on_later_starts_undampened():
         ours.step(pair.gradients())
         theirs.step()
         pair.assert_equal()
+
+
+@pytest.mark.parametrize("name", ["SGD", "Adam", "AdamW"])
+def test_a_weight_that_the_loss_does_not_use_is_left_alone_as_in_pytorch(name):
+    ours = [ml.Parameter([1.0], "float32") for _ in range(2)]
+    theirs = [torch.ones(1, requires_grad=True) for _ in range(2)]
+    settings = {"lr": 0.1, "weight_decay": 0.5}
+    optimizer, peer = getattr(T, name)(**settings), getattr(torch.optim, name)(theirs, **settings)
+    for used in 0, 0, 1, 0:
+        optimizer.minimize(lambda used=used: (ours[used] ** 2).sum(), ours)
+        peer.zero_grad()
+        (theirs[used] ** 2).sum().backward()
+        peer.step()
+        assert [w.item() for w in ours] == pytest.approx([w.item() for w in theirs], rel=1e-5)
