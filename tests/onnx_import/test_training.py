@@ -2,6 +2,7 @@
 
 import copy
 import math
+import re
 import warnings
 
 import numpy as np
@@ -217,6 +218,51 @@ def test_what_the_optimiser_lost_is_named_and_kept_without_it(export):
     assert_trains_alike(graph, module, SEQUENCES)
 
 
+FOLDED = {
+    "state": lambda m, x: m.cell(x, m.state.repeat(1, x.size(1), 1))[0],
+    "spread": lambda m, x: (m.mix(x), m.spread.expand_as(x)),
+    "logs": lambda m, x: m.mix(x) * m.logs.exp().expand_as(x),
+    "table": lambda m, x: m.mix(x) + m.table[m.index],
+    "mix.weight": lambda m, x: m.mix(x) * F.linear(x, torch.cat([m.mix.weight, m.other]))[..., 2:6],
+    "half_bias": lambda m, x: m.mix(x) + torch.cat([m.half_bias, m.zeros]),
+}
+
+
+@pytest.mark.parametrize("name", FOLDED)
+def test_a_parameter_that_was_repeated_or_joined_is_named(name, export):
+    module = Module(
+        FOLDED[name],
+        {"index": torch.tensor([0, 1, 2, 0]), "zeros": torch.zeros(2)},
+        cell=nn.GRU(4, 3),
+        mix=nn.Linear(4, 4),
+        state=torch.zeros(1, 1, 3),
+        spread=torch.zeros(4),
+        logs=torch.randn(4),
+        table=torch.randn(3),
+        other=torch.randn(4, 4),
+        half_bias=torch.randn(2),
+    )
+    graph = from_onnx(export(module.eval(), SEQUENCES, True))
+    assert_refuses_to_train(graph, SEQUENCES, f"replaced '{name}'.*optimize=False")
+
+
+@pytest.mark.parametrize(
+    ("forward", "shape"),
+    [
+        (lambda m, x: m.own @ m.mix(x), (6, 6)),
+        (lambda m, x: F.linear(m.mix(x), m.own), (4, 4)),
+        (lambda m, x: F.conv1d(m.mix(x), m.own), (2, 6, 2)),
+        (lambda m, x: m.mix(x) + m.own, (4,)),
+    ],
+)
+def test_a_modules_own_matrix_or_summand_is_asked_about(forward, shape, export):
+    module = Module(forward, {"own": torch.randn(shape)}, mix=nn.Linear(4, 4, False)).eval()
+    path = export(module, SEQUENCES, False)
+    assert_refuses_to_train(graph := from_onnx(path), SEQUENCES, "weights or constants")
+    (name,) = re.findall(r"'(\S+)': True", *graph.training_differences)
+    assert_trains_alike(from_onnx(path, trainable={name: False}), module, SEQUENCES)
+
+
 def test_the_frequencies_of_a_rotary_embedding_are_not_taken_for_a_weight(export):
     def forward(m, x):
         return m.mix(x) * torch.cos(x[..., :1] @ m.frequencies)
@@ -249,6 +295,8 @@ def test_dropout_that_the_file_shows_to_be_removed_is_named(export):
     module = nn.Sequential(nn.Linear(4, 4), nn.Dropout()).eval()
     graph = from_onnx(export(module, SEQUENCES, True, optimize=False))
     assert_refuses_to_train(graph, SEQUENCES, "removed its dropout")
+    module.append(nn.Dropout(0.0)).train()
+    assert not from_onnx(export(module, SEQUENCES, True, optimize=False)).training_differences
 
 
 def test_dropout_that_also_acts_in_inference_is_asked_about(export):

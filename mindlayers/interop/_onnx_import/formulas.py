@@ -46,8 +46,12 @@ def hides_scores(array: NDArray[Any]) -> bool:
 
 def has_repeats(array: NDArray[Any]) -> bool:
     """Whether many values are copies. Learned values repeat only if they have few bits."""
+    return array.itemsize > 2 and share_of_distinct(array) <= 0.6 and not is_uniform(array)
+
+
+def share_of_distinct(array: NDArray[Any]) -> float:
     sample = array.flat[: 16 * _SAMPLE]
-    return array.itemsize > 2 and 1 < len(np.unique(sample)) <= 0.6 * len(sample)
+    return len(np.unique(sample)) / len(sample)
 
 
 def share_of_zeros(array: NDArray[Any]) -> float:

@@ -102,6 +102,11 @@ class TorchRecord:
             known.is_weight = (
                 bool(self._parameters_in(name) and known.array.size) and not is_detached
             )
+        # An output that is a stored tensor gets a reader, so that it is checked like any other.
+        flow.body.outputs = [
+            flow.add(None, "Identity", name) if self._parameters_in(name) else name
+            for name in flow.body.outputs
+        ]
         for call in self._calls.values():
             self._restore_bias(call)
         self._part_merged()
@@ -204,24 +209,43 @@ class TorchRecord:
             known, parameters = flow.stored[name], self._parameters_in(name)
             if not known.is_weight or not flow.reads[name]:
                 continue
-            steps = self._history[name] if len(self._history[name]) > 1 else []
-            ops = {_op(step) for step in steps if step and step not in self._is_parameter}
-            shifts = {"add", "sub"} if len(parameters) == 1 else set()
-            if ops & _REPEATING:
-                is_kept = not formulas.has_repeats(ties.collapse_repeats(flow, name).array)
-            else:
-                is_kept = ops <= _REARRANGING | _FILLING | shifts
-            if len(parameters) == 1:
-                others = made_from[parameters[0]]
-                known.name = parameters[0] if is_kept else known.name
-                if not any(ties.tie(flow, name, other) for other in others):
-                    is_kept &= not any(ties.overlap(known, flow.stored[other]) for other in others)
-                    others.append(name)
+            is_kept = len(self._history[name]) == 1 or self._trains_like_its_sources(name)
+            if is_kept and len(parameters) == 1:
+                known.name = parameters[0]
+            others = [other for parameter in parameters for other in made_from[parameter]]
+            twins = (other for other in others if self._parameters_in(other) == parameters[:1])
+            if len(parameters) > 1 or not any(ties.tie(flow, name, twin) for twin in twins):
+                is_kept &= not any(ties.overlap(known, flow.stored[other]) for other in others)
+                for parameter in parameters:
+                    made_from[parameter].append(name)
             if not is_kept:
                 self.differences[
                     f"the exporter replaced {', '.join(map(repr, parameters or [name]))} with "
                     f"values computed from it ({_UNOPTIMISED} it)"
                 ] = "training"
+
+    def _trains_like_its_sources(self, name: str) -> bool:
+        """Whether each value of a folded tensor is a different value of a parameter."""
+        flow, steps = self.flow, self._history[name]
+        ops = {_op(step) for step in steps if step and step not in self._is_parameter}
+        is_single = len(self._parameters_in(name)) == 1
+        has_buffer = any(self._is_parameter.get(step) is False for step in steps)
+        shifts = {"add", "sub"} if is_single else set()
+        if not ops <= _REARRANGING | _REPEATING | _FILLING | shifts:
+            return False
+        if ops & {"cat", "stack"} and (is_single or has_buffer or ops & _FILLING):
+            return False  # it is joined to itself or to a constant
+        if not ops & _REPEATING and not (has_buffer and not ops & shifts):
+            return True
+        values = ties.collapse_repeats(flow, name).array
+        if formulas.is_uniform(values):
+            # The file does not give the parameter's shape, which only a class token's use shows.
+            readers = (
+                r for read in flow.reads[name] for r in (read, *flow.reads[read.node.outputs[0]])
+            )
+            is_token = any(read.node.operator == "Concat" for read in readers)
+            return is_token and values.shape[:-1] == (1, 1)
+        return formulas.share_of_distinct(values) > 0.99
 
     def _check_dropped(self) -> None:
         """The optimiser drops a factor of 1, and the second of two equal layers on one input."""

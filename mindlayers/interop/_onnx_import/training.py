@@ -16,6 +16,7 @@ from mindlayers.interop._onnx_import.ties import Ties
 from mindlayers.interop._onnx_import.torch_record import SIGNATURE, TorchRecord
 from mindlayers.interop._onnx_import.weights import Judge
 
+_CLASSES = "pkg.torch.onnx.class_hierarchy"
 _ROUNDING = {
     "ConvInteger", "DynamicQuantizeLinear", "MatMulInteger", "QLinearConv", "QLinearMatMul",
     "QuantizeLinear",
@@ -71,6 +72,7 @@ def _infer(flow: Flow, exporter: str, answers: Answers) -> list[str]:
     if exporter != "mindlayers":
         ties.part_merged()
         ties.join_copies()
+        unsure = [name for name in unsure if flow.reads[name] or name in flow.body.outputs]
     if exporter == "tf2onnx":
         for node in flow.nodes:  # Keras's cells have one bias, apart from its newer GRU
             if node.operator in ("GRU", "LSTM", "RNN"):
@@ -151,8 +153,14 @@ def _losses(flow: Flow) -> dict[str, str]:
     if rounding := next((node for node in flow.nodes if _cuts_gradient(flow, node)), None):
         cause = f"it is quantised, and no gradient passes the integers at node {rounding.label}"
         losses[cause] = "gradients"
-    if removed := next(filter(_was_dropout, flow.nodes), None):
-        losses[f"the exporter removed its dropout, as at node {removed.label}"] = "training"
+    # An export in training mode removes only the dropout that does nothing.
+    kept = (node.notes.get(_CLASSES, "") for node in flow.nodes if node.operator == "Dropout")
+    removed = next(filter(_was_dropout, flow.nodes), None)
+    if removed and not any("modules.dropout" in classes for classes in kept):
+        losses[
+            f"the exporter removed its dropout, as at node {removed.label}, and did not record the "
+            "rate (nothing is lost if that was 0)"
+        ] = "training"
     return losses
 
 
@@ -167,5 +175,5 @@ def _cuts_gradient(flow: Flow, node: Node) -> bool:
 
 def _was_dropout(node: Node) -> bool:
     """An Identity that is named after dropout, or that came from one of PyTorch's modules."""
-    origin = node.notes.get("pkg.torch.onnx.class_hierarchy") or f"{node.label} {node.outputs}"
+    origin = node.notes.get(_CLASSES) or f"{node.label} {node.outputs}"
     return node.operator == "Identity" and bool(re.search(r"(?i)dropout", origin))

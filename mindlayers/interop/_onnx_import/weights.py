@@ -1,5 +1,6 @@
 """Telling weights from constants in a file that keeps no record of which is which."""
 
+import re
 from collections import defaultdict
 from typing import Any, NamedTuple
 
@@ -7,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mindlayers.interop._onnx_import import formulas, origins
-from mindlayers.interop._onnx_import.flow import Flow
+from mindlayers.interop._onnx_import.flow import MOVES, Flow
 from mindlayers.interop._onnx_import.model import Known, Node
 from mindlayers.interop._onnx_import.uses import Role, Use, gives_angles, uses_of
 
@@ -48,7 +49,9 @@ class Judge:
                     self._learned.update(node.outputs)
             if node.operator == "If" or not self._is_raw(node):
                 self._learned.update(flow.data.intersection(node.outputs))
-        return unsure
+        # A module's own tensor that meets no data is given as an output, whatever it is.
+        unused = (name for name in tensors if not uses[name])
+        return unsure + [name for name in unused if self._is_own(flow.aliases.get(name, name))]
 
     def _is_raw(self, node: Node) -> bool:
         """Whether a node is part of the preprocessing, which comes before the first weight."""
@@ -86,7 +89,9 @@ class Judge:
             return self._filter(known, node)
         if role is Role.BIAS and (values.ndim or origins.is_variable(name)):
             is_filling = self._is_raw(node) and not values.any()
-            return CONSTANT if is_filling or np.isinf(values).any() else WEIGHT
+            if is_filling or np.isinf(values).any():
+                return CONSTANT
+            return LIKELY_WEIGHT if self._is_own(name) and values.any() else WEIGHT
         if formulas.hides_scores(values):
             return CONSTANT
         if formulas.is_mask(values) and node.operator not in ("GRU", "LSTM", "RNN"):
@@ -105,6 +110,19 @@ class Judge:
         is_folded = name.startswith("onnx::")
         return self.exporter == "pytorch" and (is_folded or not origins.is_made_up(name))
 
+    def _is_own(self, name: str) -> bool:
+        """Whether it has a name that PyTorch's layers do not give, so that it may be a buffer."""
+        is_standard = re.search(r"(weight|bias)[^.]*$|parametrizations\.", name)
+        return self.exporter == "pytorch" and not origins.is_made_up(name) and not is_standard
+
+    def _is_in_own_code(self, node: Node) -> bool:
+        """Whether a product shares its module with other work, which that of a Linear does not."""
+        return "/" in node.label and any(
+            other.operator not in (*MOVES, "Constant", "MatMul") or other.scope != node.scope
+            for other in self.flow.nodes
+            if node.scope in ("", other.scope) or other.scope.startswith(f"{node.scope}.")
+        )
+
     def _is_declared(self, name: str) -> bool:
         return origins.is_variable(name) or self._is_state(name)
 
@@ -112,16 +130,17 @@ class Judge:
         name, biases = known.name, self._biases(node)
         # A folded convolution may be a fixed filter with the bias of a batch norm.
         if not name.startswith("onnx::Conv") and not all(map(formulas.is_plain, biases)):
-            return WEIGHT
+            return LIKELY_WEIGHT if self._is_own(name) else WEIGHT
         # PyTorch's own layers call their matrices "weight", and have no such buffers.
         is_layers = "weight" in name.rpartition(".")[2] or (name.startswith("onnx::") and biases)
         if formulas.follows_a_formula(known.array, node.operator.startswith("Conv")):
             return LIKELY_CONSTANT if is_layers or origins.is_variable(name) else CONSTANT
         if not is_layers and gives_angles(self.flow, node):
             return LIKELY_CONSTANT  # frequencies, which are seldom learned
-        is_own = self._is_state(name) and not is_layers and not origins.is_made_up(name)
-        # A module's own matrix on the raw input is as often a fixed random projection.
-        return LIKELY_WEIGHT if is_own and self._is_raw(node) and not biases else WEIGHT
+        # A module's own matrix is as often a fixed projection, filter or adjacency matrix.
+        is_turned = name.startswith("onnx::MatMul") and not biases  # which has cost it its name
+        is_own = self._is_own(name) or (is_turned and self._is_in_own_code(node))
+        return LIKELY_WEIGHT if is_own else WEIGHT
 
     def _biases(self, product: Node) -> list[NDArray[Any]]:
         flow = self.flow
@@ -137,7 +156,9 @@ class Judge:
         if self.exporter == "skl2onnx" or (self.exporter == "tf2onnx" and (is_raw or is_single)):
             return CONSTANT  # their learned terms are biases or variables, which are settled by now
         if role is Role.TABLE:
-            return LIKELY_CONSTANT if formulas.has_repeats(values) else WEIGHT
+            may_be_waves = self._is_state(name) and 0.9 < abs(values).max() <= 1
+            may_be_waves &= not formulas.is_uniform(values)
+            return LIKELY_CONSTANT if may_be_waves or formulas.has_repeats(values) else WEIGHT
         if role is Role.NUMBER or (is_raw and (is_single or origins.is_made_up(name))):
             return LIKELY_CONSTANT if self._is_state(name) else CONSTANT
         return LIKELY_CONSTANT if role is Role.STATISTIC else LIKELY_WEIGHT
