@@ -21,6 +21,9 @@ Coordinates: TypeAlias = Literal[
     "align_corners",
     "asymmetric",
     "tf_crop_and_resize",
+    "pytorch_linear",
+    "pytorch_nearest",
+    "pytorch_nearest_exact",
 ]
 Rounding: TypeAlias = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
 
@@ -156,6 +159,12 @@ def _positions(sampling: Sampling) -> Array:
                 outputs * (length - 1) / (count - 1) if count > 1 else (outputs + length - 1) / 2
             )
             return start * (length - 1) + along * (stop - start)
+        case "pytorch_nearest" | "pytorch_nearest_exact":
+            step = np.float32(bottom / top if scale is None else 1 / scale)
+            half = 0.5 if sampling.coordinates == "pytorch_nearest_exact" else 0
+            return ((outputs + half).astype(np.float32) * step).astype(np.float64) - half
+        case "pytorch_linear" if count == length:
+            return outputs
         case "pytorch_half_pixel" if count == 1:
             return outputs
         case "half_pixel_symmetric":

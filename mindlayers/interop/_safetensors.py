@@ -12,6 +12,7 @@ from mindlayers._core.layer import Layer
 from mindlayers._core.parameter import Parameter, first_overflow
 from mindlayers._core.structure import join
 from mindlayers._core.tensor import own_copy
+from mindlayers._core.walk import layers_in
 from mindlayers._dtypes import IN_MEMORY, INTEGERS, promote
 from mindlayers._errors import FormatError, SettingError
 from mindlayers.interop._safetensors_file import Entry, read_array, read_header, write_arrays
@@ -21,6 +22,9 @@ from mindlayers.serialization.quantization import loses_small_values
 from mindlayers.serialization.sources import name_of
 
 __all__ = ["load_safetensors", "save_safetensors"]
+
+# The training difference of a converted model that is right only at the weights that it came with.
+STALE_WEIGHTS = "with other weights its outputs would differ from PyTorch's"
 
 
 @dataclass(frozen=True)
@@ -101,6 +105,11 @@ def load_safetensors(
     tied weight may be under any of its names.
     """
     names = _names_by_parameter(model, path)
+    if any(STALE_WEIGHTS in getattr(p, "training_differences", ()) for p in layers_in(model)):
+        raise SettingError(
+            f"this model was converted, and {STALE_WEIGHTS}. Load the weights in PyTorch and "
+            "convert it again, or call model.accept_training_differences()"
+        )
     loaded = {}
     with naming_file(name_of(path), "read"), open(path, "rb") as file:
         entries = read_header(file)

@@ -24,6 +24,9 @@ Factor: TypeAlias = Annotated[float, Above(0), Max(2**31)]
 Method: TypeAlias = Literal["nearest", "linear", "cubic"]
 AspectRatio: TypeAlias = Literal["stretch", "not_larger", "not_smaller"]
 
+# PyTorch has a kernel of its own for images whose new height and width add up to at most this.
+SMALL_IMAGE = 128
+
 
 def resampled(
     k: Context, x: Array, samplings: Mapping[int, Sampling], fill: float = 0
@@ -36,7 +39,13 @@ def resampled(
 def scaled(length: Any, scale: float) -> Any:
     """`floor(length * scale)`, which for a free length needs a scale that is a simple fraction."""
     top, bottom = scale.as_integer_ratio()
-    return length * top // bottom if bottom <= 1024 else math.floor(length * scale)
+    if bottom <= 1024:
+        return length * top // bottom
+    # A float that is further below its fraction, as 0.7 is, makes some whole products fall short.
+    simple, divisor = kernels.as_ratio(scale)
+    if divisor > 1 and (simple * bottom - top * divisor) * 2**54 < simple * bottom:
+        return length * simple // divisor
+    return math.floor(length * scale)
 
 
 def _targets(
@@ -99,10 +108,15 @@ def _resize(
     elif x.dtype.kind != "f":
         x = x.astype("float32")
     options = coordinates, rounding, cubic_coefficient, exclude_outside, antialias
-    samplings = {}
-    for i, (axis, (count, factor)) in enumerate(
-        _targets(x.shape, size, scale, axes, aspect_ratio).items()
-    ):
+    samplings, targets = {}, _targets(x.shape, size, scale, axes, aspect_ratio)
+    is_small = len(targets) == 2 and sum(count for count, _ in targets.values()) <= SMALL_IMAGE
+    for i, (axis, (count, factor)) in enumerate(targets.items()):
+        if (
+            is_small
+            and coordinates == "pytorch_nearest"
+            and count in (x.shape[axis], 2 * x.shape[axis])
+        ):
+            factor = None  # that kernel ignores the scale where a length stays or doubles
         part = region[i] if region and coordinates == "tf_crop_and_resize" else (0.0, 1.0)
         if not all(map(math.isfinite, part)):
             raise SettingError(f"region: expected finite numbers, found {region}")
@@ -135,6 +149,9 @@ def resize(
     rather than repeat the edge, and `antialias` widens the filter when shrinking. `aspect_ratio`
     can make `size` a box to fit in or to cover. With `"tf_crop_and_resize"`, `region` is a
     `(start, stop)` for each axis as fractions of it, and outputs beyond the input are `fill`.
+    `"pytorch_nearest"` rounded by `"floor"`, and `"pytorch_nearest_exact"` by
+    `"round_prefer_ceil"`, pick the inputs that PyTorch does with its float32 arithmetic.
+    `"pytorch_linear"` is `"half_pixel"`, but leaves alone an axis whose length stays the same.
 
     >>> resize([[[0, 4]]], scale=2).numpy()
     array([[[0., 1., 3., 4.]]], dtype=float32)

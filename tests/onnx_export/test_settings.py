@@ -109,6 +109,17 @@ def test_resizing(how, tmp_path):
     on_images(lambda x: ops.resize(x, **target, **how, fill=0.25), tmp_path)
 
 
+@pytest.mark.parametrize("coordinates", ["linear", "nearest", "nearest_exact"])
+@pytest.mark.parametrize("target", [{"size": 22}, {"scale": 1.1}], ids=str)
+def test_pytorchs_own_positions_are_kept(coordinates, target, tmp_path):
+    how = {"method": coordinates.removesuffix("_exact"), "coordinates": f"pytorch_{coordinates}"}
+    symbol = ml.Input((1, 1, "height", "width"))
+    graph = ml.Graph(symbol, ops.resize(symbol, **target, **how, rounding="floor"))
+    exported = Exported(graph, tmp_path)
+    for height in 8, 26, 126:
+        exported.agrees(floats(1, 1, height, 8))
+
+
 @pytest.mark.parametrize("scale", [1.1, 7 / 3])
 def test_a_scale_is_taken_as_a_fraction(scale, tmp_path):
     x = floats(1, 2, 60)

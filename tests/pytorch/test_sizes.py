@@ -5,6 +5,7 @@ import onnxruntime
 import pytest
 import torch
 from torch import nn
+from torch.nn import functional as F
 
 import mindlayers as ml
 from tests.pytorch.comparing import (
@@ -29,6 +30,11 @@ BRANCHES = {
     "one row": (lambda x: x - x.mean(0) if x.size(0) > 1 else x, [(3, 1)], [(1, 6)]),
     "two axes": (lambda x: x + 1 if x.size(0) < x.size(1) else x, [(8, 9)], [(9, 9)]),
     "no columns": (lambda x: x.mean(1) if x.size(1) else x.sum(1), [(1, 1)], [(2, 0)]),
+    "a test of type": (
+        lambda x: x * (isinstance(n := x.size(1), int) and n > 30),
+        [(1, 30)],
+        [(2, 31)],
+    ),
     "a harmless shortcut": (lambda x: x.mean(1) if x.size(1) > 1 else x[:, 0], [(3, 1)], []),
     "a squeeze inside": (lambda x: x.squeeze().sum(-1), [(3, 2)], [(3, 1)]),
     "a squeeze at the end": (lambda x: x.sum(1, keepdim=True).squeeze(), [(1, 4), (3, 1)], []),
@@ -67,7 +73,7 @@ def test_a_size_that_is_needed_as_a_number_is_fixed(forward):
 
 
 def test_a_size_that_escapes_the_tracing_is_found_by_trying_others():
-    module = Function(lambda _, x: x + (isinstance(x.size(1), int) and x.size(1) != 6))
+    module = Function(lambda _, x: x + (type(x.size(1)) is int and x.size(1) != 6))
     assert converted(module, randn(2, 6)).inputs[0].shape == ("batch", 6)
 
 
@@ -105,3 +111,34 @@ def test_a_condition_goes_with_its_part_and_into_onnx(tmp_path):
     assert (session.run(None, {"input_0": np.ones((3, 16), np.float32)})[0] == 2).all()
     with pytest.raises(Exception, match="Reshape"):
         session.run(None, {"input_0": np.ones((3, 17), np.float32)})
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"size": 22},
+        {"size": (300, 44), "mode": "nearest-exact"},
+        {"scale_factor": 1.1},
+        {"scale_factor": 0.7},
+        {"scale_factor": 1.3, "recompute_scale_factor": True},
+        {"scale_factor": 1.2, "mode": "bilinear"},
+    ],
+    ids=str,
+)
+def test_resizing_reads_pytorchs_pixels_at_every_size(settings):
+    module = nn.Sequential(nn.Upsample(**settings), nn.Conv2d(1, 1, 2, 2, 1))
+    model = ml.from_json(ml.interop.from_torch(module, (torch.randn(2, 1, 26, 8),)).to_json())
+    for side in (*range(2, 30), 52, 90, 98, 126, 186):
+        assert_same_outputs(model, module, torch.randn(1, 1, side, 4), tolerance=1e-4)
+
+
+@pytest.mark.parametrize("exported", [False, True])
+def test_a_size_that_must_be_fixed_leaves_the_batch_free(exported):
+    def forward(m, x):
+        if exported:
+            return F.interpolate(x.asinh(), scale_factor=0.7)[..., ::2].flatten(1)
+        return m.a(x.view(-1, 2, 2).reshape(x.size(0) * x.size(2) // 2, 2, -1))
+
+    module = Function(forward, a=nn.Linear(4, 4))
+    model = converted(module, randn(2, 1, 8, 4), exported=exported)
+    assert_same_outputs(model, module, randn(5, 1, 8, 4))

@@ -1,5 +1,7 @@
 """Each standard module becomes the layer of the same name, and each function its ops."""
 
+import inspect
+
 import pytest
 import torch
 from torch import nn
@@ -262,3 +264,12 @@ def test_functions(name):
     module = Function(lambda _, x: EXPRESSIONS[name](x))
     model = ml.from_json(converted(module, randn(2, 3, 4)).to_json())
     assert_same_outputs(model, module, randn(5, 3, 4))
+
+
+def test_every_setting_of_a_standard_module_is_kept_or_known():
+    """A setting that a later PyTorch adds would otherwise be ignored."""
+    known = """self args kwargs device dtype inplace bias batch_first reduce size_average min_value
+        max_value _weight _freeze sparse max_norm norm_type scale_grad_by_freq"""
+    for name in set(ml.layers.__all__) & set(nn.__dict__):
+        settings = inspect.signature(getattr(nn, name).__init__).parameters
+        assert set(settings) <= {*getattr(ml.layers, name)._fields, *known.split()}, name

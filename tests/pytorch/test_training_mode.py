@@ -181,7 +181,10 @@ def rarely(chance):
     return lambda m, h: h * 2 if m.training and chance(m) < 0.001 else h
 
 
+SHARED_GENERATOR = np.random.default_rng(0)
 LOST = {
+    "random numbers": lambda: around(rarely(lambda _: SHARED_GENERATOR.random())),
+    "numbers that cannot": lambda: around(rarely(lambda _: np.random.default_rng().random())),
     "reads a tensor's values": lambda: around(rarely(lambda _: torch.rand([]))),
     "draws random numbers": lambda: around(rarely(lambda _: random.random())),
     "draws random": lambda: around(rarely(lambda m: m.rng.random()), rng=np.random.default_rng(0)),

@@ -7,6 +7,7 @@ from onnx.reference import ReferenceEvaluator
 import mindlayers as ml
 from mindlayers import layers as L
 from mindlayers import ops
+from mindlayers.ops._resizing import scaled
 from tests.vision.oracle import Draws, assert_matches, close, values_and_gradients
 
 RANKS = {"linear": 1, "bilinear": 2, "bicubic": 2, "trilinear": 3}
@@ -112,3 +113,8 @@ def test_pixel_shuffling_matches_pytorch(factor):
         x = Draws(factor).array(*shape)
         assert_matches(ours, peer, x)
         close(ours.predict(x[0]), peer(torch.tensor(x[0])))
+
+
+@pytest.mark.parametrize("scale", [0.7, 0.8, 1.1, 1.2, 2.3, 1 / 3, 7 / 3])
+def test_a_scaled_length_is_that_of_float_arithmetic(scale):
+    assert all(scaled(n, scale) == int(n * scale) for n in range(20_000))

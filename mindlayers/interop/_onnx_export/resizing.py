@@ -12,6 +12,7 @@ from mindlayers._core.structure import leaves
 from mindlayers._dtypes import FLOATS
 from mindlayers.compat.resampling import as_ratio
 from mindlayers.interop._onnx_export.wires import Rules, Wire
+from mindlayers.ops._resizing import SMALL_IMAGE
 from mindlayers.ops._windows import per_axis
 
 _NEAREST = {
@@ -48,6 +49,11 @@ def _resize(x: Wire, *, size: Any, scale: Any, axes: Any, region: Any, **how: An
         else:
             ratio = (factor, 1) if factor else (outputs.at_least(1), length)
         positions = _positions(length, outputs, ratio, part, how["coordinates"])
+        if how["coordinates"] == "pytorch_nearest" and size is None and len(chosen) == 2:
+            is_small = plans[chosen[0]][0] + plans[chosen[1]][0] <= SMALL_IMAGE
+            is_whole = outputs.equals(length) | outputs.equals(2 * length)
+            whole = _positions(length, outputs, (outputs, length), part, "asymmetric")
+            positions = (is_small & is_whole).where(whole, positions)
         after = len(shape) - axis - 1
         x = _sampled(x, axis, after, positions, length, factor or outputs / length, **how)
         if how["coordinates"] == "tf_crop_and_resize":
@@ -104,6 +110,10 @@ def _positions(
     def unscaled(values: Wire) -> Any:
         return values * ratio[1] / ratio[0]
 
+    if coordinates.startswith("pytorch_nearest"):
+        step = (length.like(1) * ratio[1] / ratio[0]).to("float32")
+        half = 0.5 if coordinates == "pytorch_nearest_exact" else 0
+        return ((numbers + half).to("float32") * step).to("float64") - half
     cornered = numbers * (length - 1) / (outputs - 1).at_least(1)
     centred = unscaled(numbers + 0.5) - 0.5
     start, stop = region
@@ -111,6 +121,7 @@ def _positions(
     return {
         "half_pixel": centred,
         "half_pixel_symmetric": centred + (length - unscaled(outputs)) / 2,
+        "pytorch_linear": outputs.equals(length).where(numbers, centred),
         "pytorch_half_pixel": outputs.equals(1).where(numbers, centred),
         "align_corners": cornered,
         "asymmetric": unscaled(numbers),

@@ -18,6 +18,9 @@ from mindlayers.interop._torch.merging import Merger, outline
 from mindlayers.interop._torch.parts import Parts, has_forward_hooks
 from mindlayers.interop._torch.recording import CannotStandAlone, Draft, ModuleFault, Recording
 
+# Each training difference: its cause, where it shows, and its modules, or None if unknown.
+Differences = list[tuple[str, str, list[Any] | None]]
+
 
 @dataclass
 class Verdicts:
@@ -28,8 +31,7 @@ class Verdicts:
     waived_in_training: set[str] = field(default_factory=set)
     further: list[Condition] = field(default_factory=list)  # for the whole model
     fixes_axes: bool = False  # whether the model must declare its inputs, to keep an axis fixed
-    # Each training difference: its cause, where it shows, and its modules, or None if unknown.
-    differences: list[tuple[str, str, list[Any] | None]] = field(default_factory=list)
+    differences: Differences = field(default_factory=list)
 
 
 class Assembly:

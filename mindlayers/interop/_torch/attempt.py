@@ -1,6 +1,6 @@
 """One run through a module in one mode, which records it and each module inside it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -65,8 +65,8 @@ class Attempt:
         self._effective: set[int] = set()  # the graphs to call even if their outputs are unused
         self._stored: dict[int, Tensor] = {}  # the last value recorded for each changed buffer
 
-    def run(self, example: Example) -> None:
-        """Record the module, which this changes: it must be restored afterwards."""
+    def run(self, example: Example, switch: Callable[[], None]) -> None:
+        """Record `switch` and the module, which this changes: it must be restored afterwards."""
         root, follower = self.parts.root, self.follower
         inputs, arguments = self.concessions.inputs(example), copied(example.arguments)
         for x, symbolic in zip(tensors_in(arguments), inputs.values()):
@@ -80,6 +80,7 @@ class Attempt:
             intercepting_functions(follower.apply),
             follower,
         ):
+            switch()
             outputs = map_leaves(self._squeezed_again, follower.read(root(*arguments)))
             if not all(isinstance(leaf, Tensor) for leaf in leaves(outputs)):
                 outputs = only_tensors(outputs)

@@ -39,11 +39,8 @@ def call_layer(module: Any, layer: Layer, args: tuple[Any, ...], kwargs: dict[st
         # One tensor stays one, so that self-attention is still seen as such.
         swapped = {id(x): ops.swapaxes(x, 0, 1) for name, x in given if name in _SEQUENCES}
         given = [(name, swapped[id(x)] if name in _SEQUENCES else x) for name, x in given]
-    ours = inspect.signature(layer.forward).parameters
-    given = [(name, x) for name, x in given if x is not None]
-    # Only the names of the first inputs differ.
-    keywords = {name: x for name, x in given[1:] if name in ours}
-    result = layer(*(x for name, x in given if name not in keywords), **keywords)
+    # Only the name of the first input differs, so an argument that we lack raises `TypeError`.
+    result = layer(given[0][1], **{name: x for name, x in given[1:] if x is not None})
     if is_batch_first(module):
         return result
     if isinstance(result, tuple):

@@ -1,6 +1,7 @@
 """Comparing a converted model with PyTorch: outputs, gradients and what training changes."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from typing import Any
 
@@ -63,6 +64,35 @@ class Checker:
             reason = str(error).strip().partition("\n")[0]
             raise Unsupported(f"PyTorch raises {type(error).__name__}: {reason}") from error
         self._compare(model, ours, theirs, cache(partial(_shaken, run, theirs)))
+
+    @contextmanager
+    def after_training(self, model: Layer) -> Iterator[bool]:
+        """Make the checks at other weights, as a layer of zeros hides all that comes before it.
+
+        It gives whether the model follows its weights. If not, or if the module does not work at
+        those weights, the checks are made at the module's own.
+        """
+        original, follows = self.original, True
+        arguments = original.example.arguments
+        with ExitStack() as stack:
+            stack.callback(self._copy_weights)
+            stack.enter_context(original.trained())
+            self._copy_weights()
+            try:
+                outputs = original.run(arguments, training=False).outputs
+                if _not_finite(outputs) > _not_finite(tensors_in(original.outputs)):
+                    stack.close()
+                else:
+                    self.check(model, arguments)
+            except Exception as error:  # the module's own code may raise anything
+                follows = not isinstance(error, Unsupported)
+                stack.close()
+            yield follows
+
+    def _copy_weights(self) -> None:
+        for _, _, x in self.original.state:
+            if self.parameters[id(x)].trainable:
+                self.parameters[id(x)].assign(as_array(x))
 
     def _run(self, model: Layer, arguments: Any, training: bool, gradients: bool) -> Result:
         inputs = [Tensor(as_array(x), dtype_name(x.dtype)) for x in tensors_in(arguments)]
@@ -150,6 +180,10 @@ def _shaken(run: Callable[..., Result], plain: Result) -> list[Result]:
     except Exception:  # the module may insist on exact values
         return []
     return [r for r in results if [*map(np.shape, r.outputs)] == [*map(np.shape, plain.outputs)]]
+
+
+def _not_finite(outputs: list[Any]) -> int:
+    return sum(int(np.count_nonzero(~np.isfinite(as_array(y)))) for y in outputs)
 
 
 def _output(place: int, result: Result) -> Any:

@@ -103,8 +103,8 @@ def size_check(always: Sequence[Condition], in_training: Sequence[Condition]) ->
         broken = ops.ones((smaller(condition.local_breach, 1),), "bool")
         when = "" if condition in always else " in training"
         name = (
-            f"breaches of {condition.text}, which the PyTorch code needed{when} for the example; "
-            "to use other sizes, convert it with an example that has them"
+            f"these sizes break the condition {condition.text}, which the PyTorch code needed"
+            f"{when} for the example; to use them, convert it with an example of such sizes"
         )
         arguments[name] = broken[broken & is_training()] if when else broken
     return Graph({name: Input((0,), "bool") for name in arguments}, ()), arguments.values()

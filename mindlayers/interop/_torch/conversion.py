@@ -16,7 +16,8 @@ from mindlayers._core import random, scope
 from mindlayers._core.layer import Layer
 from mindlayers._core.walk import layers_in
 from mindlayers._errors import FormatError, MindLayersError, SettingError
-from mindlayers.interop._torch.assembly import Assembly, Verdicts
+from mindlayers.interop._safetensors import STALE_WEIGHTS
+from mindlayers.interop._torch.assembly import Assembly, Differences, Verdicts
 from mindlayers.interop._torch.checking import Checker
 from mindlayers.interop._torch.example import Example, Unsupported
 from mindlayers.interop._torch.exporting import Exporting
@@ -126,46 +127,56 @@ class _Conversion:
         verdicts = Verdicts(texts, texts, fixes_axes=True)
         model = self._assembled(draft, verdicts).accept_training_differences()
         self.checker.check(model, arguments)
-        prober = Prober(self.checker, model, fixed)
+        prober, resting = Prober(self.checker, model, fixed), self.route.resting()
         every = [c for mode in draft for found in mode.values() for c in found.conditions]
-        if axes := prober.wrong_axes(every):
-            fixed |= axes
-            self.fixes_axes = True
-            return None
-        verdicts = replace(verdicts, fixes_axes=self.fixes_axes)
-        verdicts.waived = prober.waived(inference, prober.at_one.get)
-        kept = [condition for condition in inference if condition.text not in verdicts.waived]
-        verdicts.further = prober.further_conditions(kept)
-        if not all(c.holds(self.original.example.sizes) for c in (*kept, *verdicts.further)):
-            raise Unsupported("it treats a size of 1 in a way of its own")
-        verdicts.differences = self._differences(draft, model, prober)
-        if not any(modules is None for _, _, modules in verdicts.differences):
-            trains_right = cache(partial(prober.trains_right, resting=self.route.resting()))
-            verdicts.waived_in_training = prober.waived(training or inference, trains_right)
+        # Where a gradient is known to be lost, comparing them would only hide where.
+        gradients = not any(r.lost_gradients for mode in draft for r in mode.values())
+        compare = partial(self._compared, prober, gradients)
+        with self.checker.after_training(model) as follows_weights:
+            if axes := prober.wrong_axes(every):
+                fixed |= axes
+                self.fixes_axes = True
+                return None
+            verdicts = replace(verdicts, fixes_axes=self.fixes_axes)
+            verdicts.waived = prober.waived(inference, prober.at_one.get)
+            kept = [condition for condition in inference if condition.text not in verdicts.waived]
+            verdicts.further = prober.further_conditions(kept)
+            if not all(c.holds(self.original.example.sizes) for c in (*kept, *verdicts.further)):
+                raise Unsupported("it treats a size of 1 in a way of its own")
+            causes = self.original.training_differences(prober.sizes, resting)
+            causes += [STALE_WEIGHTS] * (not follows_weights)
+            found: Differences = [(cause, "training", None) for cause in causes]
+            if found:
+                found += compare(training=False)
+            elif found := compare(training=True):
+                found = compare(training=False) or found  # which any tape then refuses
+            else:
+                trains_right = cache(partial(prober.trains_right, resting=resting))
+                verdicts.waived_in_training = prober.waived(training or inference, trains_right)
+        # A gradient can also differ only at the module's own weights, such as at a zero.
+        verdicts.differences = [*self._given_up(), *(found or compare(training=False))]
         return self._assembled(draft, verdicts)
 
-    def _differences(
-        self, draft: Draft, model: Layer, prober: Prober
-    ) -> list[tuple[str, str, list[Any] | None]]:
-        """How the model's training differs from the module's, as `Verdicts` holds it."""
-        modules, resting = list(self.parts.root.modules()), self.route.resting()
-        found: list[tuple[str, str, list[Any] | None]] = [
+    def _given_up(self) -> Differences:
+        """The differences of the modules that act in training as they do in inference."""
+        modules = list(self.parts.root.modules())
+        return [
             (cause + self.note, "training", [m for m in modules if kind_of(m) == kind])
             for kind, cause in self.route.concessions.inference_only.items()
         ]
-        causes = self.original.training_differences(prober.sizes, resting)
-        found += [(cause, "training", None) for cause in causes]
-        # Where a gradient is known to be lost, comparing them would only hide where.
-        gradients = not any(r.lost_gradients for mode in draft for r in mode.values())
-        for training in [False] * gradients + [True] * (not causes):
-            try:
+
+    def _compared(self, prober: Prober, gradients: bool, *, training: bool) -> Differences:
+        """The difference that a pass shows, if any. In inference only gradients are left to see."""
+        mode = {"training": training, "gradients": gradients}
+        try:
+            if training or gradients:
                 self.checker.check(
-                    model, prober.sample(), training=training, gradients=gradients, resting=resting
+                    prober.model, prober.sample(), resting=self.route.resting(), **mode
                 )
-            except Unsupported as error:
-                cause = f"{'in training, ' * training}{error}{self._hooks()}{self.note}"
-                return [*found, (cause, "training" if training else "gradients", None)]
-        return found
+        except Unsupported as error:
+            cause = f"{'in training, ' * training}{error}{self._hooks()}{self.note}"
+            return [(cause, "training" if training else "gradients", None)]
+        return []
 
     def _hooks(self) -> str:
         """A hint at the likeliest cause of a gradient that differs."""

@@ -130,7 +130,8 @@ class Exporting:
                     lambda x: next(given) if torch.is_tensor(x) else x, example.arguments
                 )
                 weights = dict(zip(names, copied(state)))
-                return tensors_in(torch.func.functional_call(root, weights, arguments))
+                with _Respelling():
+                    return tensors_in(torch.func.functional_call(root, weights, arguments))
 
         fixed, auto = self.concessions.fixed_axes, torch.export.Dim.AUTO
         free = [
@@ -240,6 +241,28 @@ class _Listing(TorchFunctionMode):  # type: ignore[misc]
         return function(*args, **(kwargs or {}))
 
 
+class _Respelling(TorchFunctionMode):  # type: ignore[misc]
+    """Puts the losses that the exporter gets wrong in terms that it gets right."""
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = dict(kwargs or {})
+        if function is nn.functional.cross_entropy and (share := kwargs.pop("label_smoothing")):
+            logits, labels = args
+            if kwargs["weight"] is not None or labels.is_floating_point():
+                raise Unsupported("the exporter drops label_smoothing")
+            logs = logits.log_softmax(1)
+            smoothed = logs * (1 - share) + logs.mean(1, keepdim=True) * share
+            return nn.functional.nll_loss(smoothed, labels, **kwargs)
+        if function is nn.functional.binary_cross_entropy:
+            # PyTorch limits the gradient near 0 and 1, where that of the logarithms becomes NaN.
+            x, still = args[0], args[0].detach()
+            slope = (still * (1 - still) * 1e12).clamp(max=1)
+            args = torch.where(slope > 0, still + (x - still) * slope, still), args[1]
+        return function(*args, **kwargs)
+
+
 class _Inexpressible(Exception):
     """A sympy expression that our sizes cannot spell."""
 
@@ -254,23 +277,24 @@ _OPERATORS: dict[str, Any] = {
 }
 
 
+def _is_fixed(expression: Any, symbols: dict[Any, Any]) -> bool:
+    return all(type(symbols.get(symbol)) is int for symbol in expression.free_symbols)
+
+
 def _relation(fact: Any, symbols: dict[Any, Any]) -> tuple[Any, str, Any]:
-    try:
-        if fact.is_Relational:
-            return _size(fact.lhs, symbols), fact.rel_op, _size(fact.rhs, symbols)
-        if not fact.free_symbols:
-            return 0, "==", 0
-    except _Inexpressible:
-        pass
+    if _is_fixed(fact, symbols):  # it held for the example
+        return 0, "==", 0
+    if fact.is_Relational:
+        return _size(fact.lhs, symbols), fact.rel_op, _size(fact.rhs, symbols)
     raise _Inexpressible(fact)
 
 
 def _size(expression: Any, symbols: dict[Any, Any]) -> Any:
     kind = type(expression).__name__
-    if expression.is_Integer:
-        return int(expression)
     if expression in symbols:
         return symbols[expression]
+    if expression.is_integer and _is_fixed(expression, symbols):
+        return int(expression.subs({s: symbols[s] for s in expression.free_symbols}))
     if kind in _OPERATORS:
         return reduce(_OPERATORS[kind], (_size(part, symbols) for part in expression.args))
     if kind == "Pow" and expression.exp.is_Integer and expression.exp > 0:

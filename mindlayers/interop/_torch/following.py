@@ -28,6 +28,10 @@ def _size(x: Tensor, dim: int | None = None) -> Any:
     return x.shape if dim is None else x.shape[dim]
 
 
+def _is_half(value: Any) -> bool:
+    return value is torch.float16 or value is torch.bfloat16
+
+
 def _has_gradient(x: Any) -> bool:
     """Whether a gradient can reach this value."""
     if isinstance(x, Parameter):
@@ -63,8 +67,11 @@ _IGNORED = frozenset(("device", "layout", "memory_format", "non_blocking", "out"
 class Follower(TorchFunctionMode):  # type: ignore[misc]
     """Sees every PyTorch call. Those that involve inputs or weights become calls of our ops."""
 
-    def __init__(self, parts: Parts, sizes: Sizes, kinds: dict[Any, gradients.Kind]) -> None:
+    def __init__(
+        self, parts: Parts, sizes: Sizes, kinds: dict[Any, gradients.Kind], follows_constants: bool
+    ) -> None:
         super().__init__()
+        self.follows_constants = follows_constants
         self.parts, self.sizes, self.aliases = parts, sizes, Aliases()
         self.kinds = kinds  # of the custom gradients tried so far
         self.values: dict[int, Tensor] = dict(parts.parameters)
@@ -136,8 +143,9 @@ class Follower(TorchFunctionMode):  # type: ignore[misc]
         if (source := self._detached_from.get(id(tensor))) is not None:
             self.changed(source, value, unseen=True)
             self.aliases.note_same(tensor, source)
-        elif (unseen or not torch.is_grad_enabled()) and _has_gradient(old):
-            value = gradients.with_slope(ops.stop_gradient(value), old, 1)
+        elif unseen or not torch.is_grad_enabled():
+            value = ops.stop_gradient(value)
+            value = gradients.with_slope(value, old, 1) if _has_gradient(old) else value
         self.written.add(id(tensor))
         return self.bind(tensor, value)
 
@@ -153,7 +161,7 @@ class Follower(TorchFunctionMode):  # type: ignore[misc]
         if name not in _QUERIES:
             self.aliases.require_current((args, kwargs))
         if name not in RANDOM and not self.involves((args, kwargs)):
-            result = function(*args, **kwargs)
+            result = self._constant(function, args, kwargs)
         elif function.__name__ in _READS_VALUES:
             raise Unsupported("it reads a tensor's values")
         elif name == "lt" and id(args[0]) in self._uniform and args[1:] == (0,):
@@ -168,6 +176,20 @@ class Follower(TorchFunctionMode):  # type: ignore[misc]
             self.aliases.share(args[0], result)
             if name == "getitem":
                 self.aliases.note_item(args[0], args[1], result)
+        return result
+
+    def _constant(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Make a call that involves no input or weight. A cast to 16 bits in it is recorded."""
+        result = function(*args, **kwargs)
+        if (
+            self.follows_constants
+            and torch.is_tensor(result)
+            and any(map(_is_half, leaves((args, kwargs))))
+        ):
+            args, kwargs = map_leaves(lambda x: torch.float32 if _is_half(x) else x, (args, kwargs))
+            if _is_half(result.dtype) and not any(result is x for x in args):
+                exact = self.ours(function(*args, **kwargs))
+                return self.stand_in(FUNCTIONS["to"](exact, dtype_name(result.dtype)))
         return result
 
     def _follow(self, name: str, args: Any, kwargs: dict[str, Any]) -> Any:

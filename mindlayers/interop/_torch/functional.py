@@ -1,16 +1,24 @@
 """`torch.nn.functional`, by name, written with our ops."""
 
 from collections.abc import Callable
-from types import SimpleNamespace
+from functools import partial
 from typing import Any
 
 from mindlayers import layers, ops
+from mindlayers._core.dims import known
+from mindlayers._core.structure import leaves
 from mindlayers.interop._torch.example import Unsupported
 from mindlayers.interop._torch.functions import Table
+from mindlayers.ops._resizing import SMALL_IMAGE, scaled
+from mindlayers.ops._windows import per_axis
 
 _SAME = (
     "linear relu relu6 leaky_relu elu selu gelu silu mish softplus hardtanh hardsigmoid hardswish "
     "prelu layer_norm rms_norm group_norm local_response_norm"
+)
+_LOSSES = (
+    "cross_entropy nll_loss binary_cross_entropy binary_cross_entropy_with_logits mse_loss l1_loss "
+    "huber_loss kl_div"
 )
 _SPATIAL = "conv conv_transpose avg_pool"
 
@@ -20,7 +28,7 @@ def _dropout(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _softmax(function: Callable[..., Any]) -> Callable[..., Any]:
-    def softmax(x: Any, dim: Any = None, _stacklevel: int = 0, dtype: Any = None) -> Any:
+    def softmax(x: Any, dim: Any = None, dtype: Any = None, *, _stacklevel: int = 0) -> Any:
         implied = 0 if x.ndim in (0, 1, 3) else 1
         return function(
             x if dtype in (None, x.dtype) else x.astype(dtype), implied if dim is None else dim
@@ -67,6 +75,14 @@ def _pad(x: Any, pad: Any, mode: Any = "constant", value: Any = None) -> Any:
     return ops.pad(x, list(zip(pad[::2], pad[1::2]))[::-1], mode, value or 0)
 
 
+def differs_from_upsample(mode: str, scale_factor: Any, align_corners: bool | None) -> bool:
+    """Whether PyTorch reads other pixels than our exact `Upsample` does, at some sizes."""
+    if mode.startswith("nearest"):  # float32 is exact enough for small whole factors only
+        return not all(scale in range(1, 41) for scale in leaves(scale_factor))
+    may_keep_length = any(1 < (scale or 1) < 1.5 for scale in leaves(scale_factor))
+    return mode.endswith("linear") and may_keep_length and not align_corners
+
+
 def _interpolate(
     x: Any,
     size: Any = None,
@@ -78,15 +94,25 @@ def _interpolate(
 ) -> Any:
     if antialias:
         raise Unsupported("it calls interpolate with antialias")
-    # The layer's own code, on settings that may be free sizes, which a layer cannot hold.
-    settings: Any = SimpleNamespace(
-        size=tuple(size) if isinstance(size, list) else size,
-        scale_factor=tuple(scale_factor) if isinstance(scale_factor, list) else scale_factor,
-        mode=mode,
-        align_corners=align_corners,
-        recompute_scale_factor=recompute_scale_factor,
+    if scale_factor is not None and (recompute_scale_factor or mode == "area"):
+        scales = per_axis("scale_factor", scale_factor, x.ndim - 2)
+        size, scale_factor = tuple(map(scaled, x.shape[2:], scales)), None
+    if mode == "area":
+        return ops.adaptive_avg_pool(x, size)
+    resize: Any = partial(ops.resize, x, size, scale_factor)
+    differs = differs_from_upsample(mode, scale_factor, align_corners)
+    if not mode.startswith("nearest"):
+        usual = "align_corners" if align_corners else "half_pixel"
+        method = "cubic" if mode == "bicubic" else "linear"
+        return resize(method=method, coordinates="pytorch_linear" if differs else usual)
+    resize = partial(
+        resize, method="nearest", rounding="floor" if mode == "nearest" else "round_prefer_ceil"
     )
-    return layers.Upsample.forward(settings, x)
+    y = resize(coordinates="asymmetric" if mode == "nearest" else "half_pixel")
+    if x.dtype == "float64" and y._shape:  # only the kernel for small images then uses float32
+        sides = y.shape[2:]
+        differs &= len(sides) == 2 and not (known(*sides) and sum(sides) > SMALL_IMAGE)
+    return resize(coordinates=f"pytorch_{mode}".replace("-", "_")) if differs else y
 
 
 def _pixel_shuffle(x: Any, upscale_factor: int) -> Any:
@@ -159,6 +185,15 @@ def _lstm_cell(x: Any, state: Any, *weights: Any) -> Any:
     return ops.sigmoid(gates[3]) * ops.tanh(cell), cell
 
 
+def _loss(function: Callable[..., Any]) -> Callable[..., Any]:
+    """PyTorch passes every setting by name, with None for those that are not in use."""
+
+    def loss(x: Any, target: Any, **settings: Any) -> Any:
+        return function(x, target, **{k: v for k, v in settings.items() if v is not None})
+
+    return loss
+
+
 _BY_RANK: Table = {
     **{name: getattr(ops, name) for name in _SPATIAL.split()},
     "max_pool": _max_pool,
@@ -169,6 +204,7 @@ _BY_RANK: Table = {
 FUNCTIONAL: Table = {
     **{name: getattr(ops, name) for name in _SAME.split()},
     **{f"{name}{rank}d": function for name, function in _BY_RANK.items() for rank in (1, 2, 3)},
+    **{name: _loss(getattr(ops, name)) for name in _LOSSES.split()},
     "avg_pool2d": _avg_pool2d,
     "dropout": _dropout(ops.dropout),
     "dropout1d": _dropout(lambda x, p: _channel_dropout(x, p, 1)),

@@ -6,13 +6,15 @@ Arguments keep PyTorch's names. One that is missing here raises `TypeError` and 
 import math
 from collections import namedtuple
 from collections.abc import Callable
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
 from mindlayers import ops
 from mindlayers._core.dims import count, known
-from mindlayers._core.tensor import Tensor
-from mindlayers._dtypes import COMPLEXES, FLOATS
+from mindlayers._core.op import OPS
+from mindlayers._core.tensor import Constant, Tensor
+from mindlayers._dtypes import COMPLEXES, FLOATS, HALVES
 from mindlayers.interop._torch.example import dtype_name
 from mindlayers.ops._axes import along
 
@@ -49,8 +51,21 @@ def _together(items: tuple[Any, ...], *named: Any) -> tuple[Any, ...]:
 
 
 def _as(x: Any, dtype: str | None) -> Any:
-    """`x` itself where nothing changes, so that the result follows a later `set_precision`."""
-    return x if dtype in (None, x.dtype) else ops.astype(x, dtype)
+    """`x` itself where nothing changes, so that the result follows a later `set_precision`.
+
+    A constant is cast to 16 bits by a recorded step, so that widening finds its exact values.
+    """
+    if dtype is None or dtype == x.dtype:
+        return x
+    if dtype in HALVES and x._data is not None:
+        return OPS["astype"]._record([x], {"dtype": dtype}, x.dtype)
+    return ops.astype(x, dtype)
+
+
+def _new(x: Any, values: Any, dtype: str | None) -> Any:
+    """What `x.new_tensor` and its like give. `values` makes them in the type that it is given."""
+    dtype = dtype or x.dtype
+    return _as(values("float32" if dtype in HALVES else dtype), dtype)
 
 
 def _to(x: Any, *targets: Any, dtype: str | None = None) -> Any:
@@ -59,6 +74,8 @@ def _to(x: Any, *targets: Any, dtype: str | None = None) -> Any:
             dtype = dtype_name(target.dtype)
         elif isinstance(target, str) and not target.startswith(("cpu", "cuda", "mps")):
             dtype = target
+        elif target is True:
+            raise TypeError("it may ask for a copy")
     return _as(x, dtype)
 
 
@@ -85,6 +102,8 @@ def _spread(function: Callable[..., Any]) -> Callable[..., Any]:
         *,
         correction: Any = None,
     ) -> Any:
+        if isinstance(dim, bool):  # as in `x.std(False)`
+            dim, unbiased = None, dim
         ddof = int(unbiased) if correction is None else correction
         return function(x, dim, ddof=ddof, keepdims=keepdim)
 
@@ -269,4 +288,8 @@ FUNCTIONS: Table = {
         lambda x, *sizes, dtype=None: _filled(0.0)(*sizes, dtype=dtype or x.dtype),
     ),
     "new_ones": lambda x, *sizes, dtype=None: _filled(1.0)(*sizes, dtype=dtype or x.dtype),
+    "new_full": lambda x, size, fill_value, *, dtype=None: _new(
+        x, partial(ops.full, size, fill_value), dtype
+    ),
+    "new_tensor": lambda x, data, *, dtype=None: _new(x, partial(Constant, data), dtype),
 }

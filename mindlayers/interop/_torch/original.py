@@ -1,7 +1,7 @@
 """The module as PyTorch runs it, which is what a converted model is held to."""
 
-from collections.abc import Collection
-from contextlib import nullcontext, suppress
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -12,10 +12,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from mindlayers._core.structure import map_leaves
 from mindlayers._core.tensor import as_array
 from mindlayers._errors import FormatError, InputError
+from mindlayers.interop._torch.chance import Chance
 from mindlayers.interop._torch.draws import FixedDraws, pattern
 from mindlayers.interop._torch.example import Example, copied, dtype_name, tensors_in
 from mindlayers.interop._torch.parts import own_state
-from mindlayers.interop._torch.snapshot import Snapshot
+from mindlayers.interop._torch.snapshot import Snapshot, preserved
 
 # A count that is past any warm-up, and one short of a multiple of all the usual periods.
 _MUCH_LATER = 2**7 * 3**2 * 5**4 * 7 - 1
@@ -32,19 +33,21 @@ class Result(NamedTuple):
 class Original:
     def __init__(self, module: Any, example: Example, snapshot: Snapshot) -> None:
         self.module, self.example, self.snapshot = module, example, snapshot
+        self._chance = Chance()
         # Each tensor of the state dict, with a module that holds it and its name there.
         self.state = [(m, name, x) for m in module.modules() for name, x in own_state(m).items()]
         # In a module that is in training mode, a part in eval mode was put there on purpose.
         self._resting = [m for m in module.modules() if module.training and not m.training]
         # `train` may be the module's own. Where it fails, or rewrites weights as LoRA's may, the
         # modes are set directly.
-        self._has_switch, self._rewrites_weights = {False: False, True: False}, False
+        rewrites = {}
         for training in False, True:
             snapshot.restore()
             with suppress(Exception):
                 module.train(training)
-                self._rewrites_weights = bool(snapshot.changed_tensors())
-                self._has_switch[training] = not self._rewrites_weights
+                rewrites[training] = bool(snapshot.changed_tensors())
+        self._has_switch = {False: False in rewrites, True: rewrites.get(True) is False}
+        self._rewrites_weights, merges = rewrites.get(True), rewrites.get(False)
         try:
             with torch.no_grad():
                 self.enter(training=False)
@@ -60,13 +63,19 @@ class Original:
         self.coarsest = max(floats, key=lambda dtype: torch.finfo(dtype).eps)
         self.epsilon: float = torch.finfo(self.coarsest).eps
         self.outputs = map_leaves(lambda y: y.clone() if torch.is_tensor(y) else y, self.outputs)
+        if merges:  # merged weights may stay apart only if the answers are the same
+            with torch.no_grad():
+                self._has_switch[False] = False
+                self.enter(training=False)
+                wanted, share = tensors_in(self.outputs), self.epsilon**0.5
+                self._has_switch[False] = not self._gives(wanted, example.arguments, False, share)
 
     def enter(self, training: bool, resting: Collection[Any] = ()) -> None:
         """Restore the module, and put it in a mode. The `resting` modules stay in eval mode."""
         self.snapshot.restore()
-        self._switch(training, resting)
+        self.switch(training, resting)
 
-    def _switch(self, training: bool, resting: Collection[Any] = ()) -> None:
+    def switch(self, training: bool, resting: Collection[Any] = ()) -> None:
         if self._has_switch[training]:
             self.module.train(training)
         else:
@@ -80,6 +89,22 @@ class Original:
         with suppress(Exception):  # the training check reports it
             self.run(arguments, training=True)
         self.enter(True, [module for module in self.module.modules() if not module.training])
+
+    @contextmanager
+    def trained(self) -> Iterator[None]:
+        """Start each pass from other weights, as if the module had been trained for a while."""
+        first = self.snapshot
+        self.enter(training=True)
+        generator = torch.Generator().manual_seed(0)
+        for x in self.module.parameters():
+            if x.requires_grad and x.is_floating_point() and x.numel():
+                _move(x.data, generator)
+        try:
+            with preserved(self.module) as self.snapshot:
+                yield
+        finally:
+            self.snapshot = first
+            first.restore()
 
     def run(
         self,
@@ -167,13 +192,17 @@ class Original:
             for leaf, gradient in before.items():
                 leaf.grad = gradient
 
+    def _has_drawn(self) -> bool:
+        return self._chance.was_used or self.snapshot.has_drawn()
+
     def require_repeatable(self) -> None:
         """Refuse a module whose outputs in inference depend on more than its inputs."""
         name, arguments = type(self.module).__name__, self.example.arguments
         self.enter(training=False)
         with torch.no_grad():
-            first = copied(self._call(arguments, fixed=False))
-            if self.snapshot.has_drawn() and not all(
+            with self._chance:
+                first = copied(self._call(arguments, fixed=False))
+            if self._has_drawn() and not all(
                 self._gives(first, arguments, fixed=False) for _ in range(16)
             ):
                 raise FormatError(
@@ -193,13 +222,14 @@ class Original:
         if self._rewrites_weights:
             causes.append("its train() method rewrites weights; convert it in training mode")
         with suppress(Exception):  # the training check reports it
-            self.run(self.example.variant(sizes), training=True, resting=resting)
+            with self._chance:
+                self.run(self.example.variant(sizes), training=True, resting=resting)
             if pair := self._overlapping():
                 causes.append(
                     "{!r} and {!r} share memory without being one parameter, and are now apart; to "
                     "tie them, assign the parameter itself".format(*pair)
                 )
-            if self.snapshot.has_drawn():
+            if self._has_drawn():
                 causes.append("in training it draws random numbers that cannot be converted")
             elif names := self._carried_state(sizes, training=True, resting=resting):
                 causes.append(
@@ -223,7 +253,7 @@ class Original:
         def is_unaffected() -> bool:
             for mode, outputs in first.items():
                 self._forget(training)
-                self._switch(mode, resting)
+                self.switch(mode, resting)
                 if not self._gives(outputs, arguments, fixed=True):
                     return False
             return True
@@ -251,13 +281,13 @@ class Original:
                 (holder._buffers if name in holder._buffers else holder._parameters)[name] = x
             self.snapshot.restore_tensors([id(x) for _, _, x in self.state])
 
-    def _gives(self, wanted: list[Any], arguments: Any, fixed: bool) -> bool:
+    def _gives(self, wanted: list[Any], arguments: Any, fixed: bool, share: float = 0) -> bool:
         try:
             for found, y in zip(self._call(arguments, fixed), wanted, strict=True):
                 largest = float(
                     abs(np.nan_to_num(as_array(y), False, 0, 0, 0) * 1.0).max(initial=0)
                 )
-                slack = min(4 * self.epsilon, 1e-6) * largest * y.is_floating_point()
+                slack = (share or min(4 * self.epsilon, 1e-6)) * largest * y.is_floating_point()
                 torch.testing.assert_close(found, y, rtol=0, atol=slack, equal_nan=True)
         except Exception:  # the module's own code may raise anything
             return False
@@ -290,6 +320,15 @@ def condensed(gradient: Any) -> Any:
         return gradient
     rows = gradient.reshape(len(gradient), -1)
     return rows @ pattern(rows.shape[1:]) / rows.shape[1] ** 0.5
+
+
+def _move(weight: Any, generator: Any) -> None:
+    """Move each value away from zero. A weight that is about zero gets the size of a fresh one."""
+    usual = (weight[0].numel() if weight.ndim > 1 else 16) ** -0.5
+    size = float(torch.linalg.vector_norm(weight.float())) / weight.numel() ** 0.5
+    steps = (2 * torch.rand(weight.shape, generator=generator) - 1).to(weight)
+    steps = torch.where(weight == 0, steps, steps.copysign(weight))
+    weight.add_(steps, alpha=size / 10 if usual / 100 < size < np.inf else usual)
 
 
 def _end_of(tensor: Any) -> int:

@@ -14,7 +14,7 @@ from mindlayers._core.tensor import as_array
 from mindlayers._dtypes import promote
 from mindlayers._errors import MindLayersError
 from mindlayers.interop._torch.example import Unsupported, dtype_name
-from mindlayers.interop._torch.functional import vast_window
+from mindlayers.interop._torch.functional import differs_from_upsample, vast_window
 
 _ACTIVATIONS = {nn.functional.relu: "relu", nn.functional.gelu: "gelu"}
 _TRANSFORMER_LAYERS = nn.TransformerEncoderLayer, nn.TransformerDecoderLayer
@@ -77,6 +77,10 @@ def _irregular_settings(module: Any) -> dict[str, Any]:
         raise Unsupported
     if isinstance(module, nn.AvgPool2d) and vast_window(
         module.kernel_size, module.stride, module.padding, module.ceil_mode
+    ):
+        raise Unsupported
+    if isinstance(module, nn.Upsample) and differs_from_upsample(
+        module.mode, module.scale_factor, module.align_corners
     ):
         raise Unsupported
     if isinstance(module, nn.RNNBase):

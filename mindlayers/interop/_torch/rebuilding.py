@@ -1,10 +1,12 @@
 """The usual route: following a module's code, attempt after attempt, each conceding a little."""
 
+from functools import partial
 from typing import Any
 
 from torch import nn
 
 from mindlayers._core.layer import Layer
+from mindlayers._dtypes import HALVES
 from mindlayers.interop._torch.attempt import Attempt
 from mindlayers.interop._torch.example import Unsupported
 from mindlayers.interop._torch.following import Follower
@@ -24,7 +26,10 @@ from mindlayers.interop._torch.sizes import NeedsValue, Sizes
 class Rebuilding:
     def __init__(self, original: Original, parts: Parts, containers: list[Layer]) -> None:
         self.original, self.parts, self.containers = original, parts, containers
-        self.concessions = Concessions()
+        has_own_switch = any(type(m).train is not nn.Module.train for m in parts.root.modules())
+        self.concessions = Concessions(
+            follows_constants=has_own_switch or original.precision in HALVES
+        )
         self.composites = [m for m in parts.root.modules() if id(m) not in parts.layers]
         self._kinds: dict[Any, Kind] = {}
         self._supposed: set[str] = set()
@@ -56,10 +61,14 @@ class Rebuilding:
         example, training = self.original.example, inference is not None
         sizes = Sizes(example.sizes, self.concessions.literal_axes, fixes_axes=not training)
         sizes.origins |= inference.sizes.origins if inference else {}
-        attempt = Attempt(Follower(self.parts, sizes, self._kinds), self.concessions, training)
-        self.original.enter(training, self.resting())
+        follows, resting = self.concessions.follows_constants, self.resting()
+        follower = Follower(self.parts, sizes, self._kinds, follows)
+        attempt = Attempt(follower, self.concessions, training)
+        # Inference is reached from training, so that what `eval()` merges or caches is recorded.
+        self.original.enter(training or follows, resting)
+        switch = partial(self.original.switch, False, resting)
         try:
-            attempt.run(example)
+            attempt.run(example, switch if follows and not training else lambda: None)
         except Exception as error:  # the module's own code may raise anything
             return attempt, error
         finally:
@@ -71,18 +80,20 @@ class Rebuilding:
         if isinstance(error, ModuleFault):
             if self._concede_training([error.module], error):
                 return
-        elif self._take_sizes_literally() or self._merge(self.composites):
+        elif self._take_sizes_literally() or self._merge(self.composites) or self._fold_constants():
             return
         raise Unsupported(str(error)) from error
 
     def _concede_inference(self, attempt: Attempt, error: Exception) -> None:
         self._merged_for_inference = None
-        if attempt.sizes.needed - self.concessions.fixed_axes:
+        if needed := attempt.sizes.needed - self.concessions.fixed_axes:
             if not (attempt.sizes.needed & self._supposed and self._take_sizes_literally()):
-                self.concessions.fixed_axes |= attempt.sizes.needed
+                self.concessions.fixed_axes |= needed - {"batch"} or needed  # it may cancel out
         elif isinstance(error, CannotStandAlone) and self._merge([error.module]):
             return
-        elif not self._merge_after(error) and not self._take_sizes_literally():
+        elif not (
+            self._merge_after(error) or self._take_sizes_literally() or self._fold_constants()
+        ):
             raise Unsupported(self._describe(attempt.running, error)) from error
 
     def _concede_training(self, running: list[Any], error: Exception) -> bool:
@@ -108,6 +119,12 @@ class Rebuilding:
             self.concessions.literal_axes |= new
             self.concessions.merged = set()
         return bool(new)
+
+    def _fold_constants(self) -> bool:
+        followed = self.concessions.follows_constants
+        if followed:  # and start afresh, as they may have been the only trouble
+            self.concessions = Concessions()
+        return followed
 
     def _merge(self, modules: list[Any]) -> bool:
         new = set(map(kind_of, modules)) - self.concessions.merged

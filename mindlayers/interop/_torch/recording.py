@@ -33,6 +33,8 @@ class Concessions:
 
     fixed_axes: set[str] = field(default_factory=set)
     literal_axes: set[str] = field(default_factory=set)  # of size 1, which is not taken for 2
+    # Whether to follow what `eval()` computes from weights, and the making of 16-bit constants.
+    follows_constants: bool = False
     merged: set[Any] = field(default_factory=set)  # kinds that join their caller's graph
     # The kinds of module that act in training as in inference, each with the reason.
     inference_only: dict[Any, str] = field(default_factory=dict)

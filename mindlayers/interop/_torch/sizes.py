@@ -103,6 +103,11 @@ class FreeSize(torch.SymInt):  # type: ignore[misc]
     def __init__(self, dim: Dim, sizes: Sizes) -> None:
         self.dim, self.sizes = dim, sizes
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """`isinstance(size, int)` asks this, and must get the answer that a real size gives."""
+        return int
+
     def _as_number(self, *others: Any) -> NoReturn:
         self.sizes.require(self.dim)
         raise NeedsValue(f"the size {self.dim} is not known")

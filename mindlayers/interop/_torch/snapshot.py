@@ -53,7 +53,7 @@ class Snapshot:
         self._seen.add(id(value))
         if isinstance(value, torch.Tensor):
             self._keep_tensor(name, value)
-        elif access := _state_access(value):
+        elif access := state_access(value):
             self._generators.append(_Generator(*access, access[0]()))
         elif type(value) is np.ndarray and value.flags.writeable:
             self._containers.append((name, value, value.copy()))
@@ -104,7 +104,7 @@ class Snapshot:
 
     def has_drawn(self) -> bool:
         """Whether a random number generator has moved on, be it PyTorch's, NumPy's or Python's."""
-        return any(_spelt(get()) != _spelt(state) for get, _, state in self._generators)
+        return any(spelt(get()) != spelt(state) for get, _, state in self._generators)
 
     def numbers(self) -> Iterator[tuple[dict[Any, Any], Any, Any]]:
         """Each attribute that holds one number now: its dict, its key and the number."""
@@ -192,7 +192,7 @@ def _insides(value: Any) -> list[Any]:
     return [vars(value)] if hasattr(value, "__dict__") and not is_shared else []
 
 
-def _state_access(value: Any) -> tuple[Callable[[], Any], Callable[[Any], Any]] | None:
+def state_access(value: Any) -> tuple[Callable[[], Any], Callable[[Any], Any]] | None:
     """How to read and set the state of a random number generator."""
     if value is random or type(value) is random.Random:
         return value.getstate, value.setstate
@@ -204,7 +204,7 @@ def _state_access(value: Any) -> tuple[Callable[[], Any], Callable[[Any], Any]] 
     return None
 
 
-def _spelt(state: Any) -> str:
+def spelt(state: Any) -> str:
     return repr(state.tolist() if isinstance(state, torch.Tensor) else state)
 
 
