@@ -327,7 +327,7 @@ def test_what_pandas_and_polars_write_is_read_back(seed, monkeypatch):
         mark, quoting = draw.choice(".,"), draw.choice([0, 1])
         text = frame.to_csv(sep=delimiter, decimal=mark, quoting=quoting, index=seed % 2 == 0)
     else:
-        text = pl.from_pandas(frame).write_csv(separator=delimiter)
+        text = pl.DataFrame(frame.to_dict("list")).write_csv(separator=delimiter)
     expected = frame[["flag", "size", "Count of"]].to_numpy(float)
     assert read(text, "flag,size,count of") == expected.tolist()
 
