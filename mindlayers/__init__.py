@@ -6,15 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 from mindlayers import init, layers, ops
 from mindlayers._backends import Device, current_device, trim_memory, use_device
-from mindlayers._core.fields import child, param
-from mindlayers._core.graph import Graph
-from mindlayers._core.layer import Layer
 from mindlayers._core.parameter import Parameter
-from mindlayers._core.precision import set_default_precision
 from mindlayers._core.random import seed
 from mindlayers._core.refcount import track_leaks
 from mindlayers._core.scope import is_training
-from mindlayers._core.sequential import Sequential
 from mindlayers._core.symbolic import Input
 from mindlayers._core.tape import Tape
 from mindlayers._core.tensor import Tensor
@@ -29,6 +24,11 @@ from mindlayers._errors import (
     SettingError,
     TraceError,
 )
+from mindlayers._layer.graph import Graph
+from mindlayers._layer.layer import Layer
+from mindlayers._layer.sequential import Sequential
+from mindlayers._module.fields import child, param
+from mindlayers._module.precision import set_default_precision
 from mindlayers.compat.threads import get_threads, set_threads
 from mindlayers.serialization.fields import Above, Max, Min
 

@@ -3,8 +3,8 @@
 from importlib import resources
 
 from mindlayers import _persistence
-from mindlayers._core.layer import Layer
 from mindlayers._errors import SettingError
+from mindlayers._layer.layer import Layer
 
 __all__ = ["load", "names"]
 

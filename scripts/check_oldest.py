@@ -17,23 +17,23 @@ TOOLS = ["jsonschema", "pandas", "polars", "pytest"]
 # These need no PyTorch. The golden files run every layer and op against its recorded outputs.
 TESTS = [
     "cli",
-    "core/test_declaring.py",
-    "core/test_graph.py",
-    "core/test_narrowing.py",
-    "core/test_refcount.py",
-    "core/test_unsaved_state.py",
-    "files/test_integrity.py",
-    "files/test_portable.py",
-    "files/test_properties.py",
-    "files/test_specification.py",
-    "files/test_untrusted.py",
+    "module/test_declaring.py",
+    "layer/test_graph.py",
+    "module/test_narrowing.py",
+    "module/test_refcount.py",
+    "module/test_unsaved_state.py",
+    "persistence/test_integrity.py",
+    "persistence/test_portable.py",
+    "persistence/test_properties.py",
+    "persistence/test_specification.py",
+    "persistence/test_untrusted.py",
     "golden",
-    "inference/test_custom_forward.py",
+    "compile/test_custom_forward.py",
     "serialization",
     "test_scenarios.py",
     "training/test_bad_runs.py",
     "training/test_resume.py",
-    "vision/test_threads.py",
+    "ops/vision/test_threads.py",
 ]
 
 
@@ -62,7 +62,10 @@ def main() -> int:
         install = [python, "-m", "pip", "install", "--quiet", "--no-compile", "--only-binary=:all:"]
         if subprocess.call([*install, *pins, *TOOLS], env=clean):
             sys.exit("The install failed; pip's message is above.")
-        tests = [f"tests/{name}" for name in TESTS] + ["--ignore=tests/cli/test_classes.py"]
+        tests = [f"tests/{name}" for name in TESTS] + [
+            "--ignore=tests/cli/test_classes.py",
+            "--ignore=tests/cli/report",
+        ]
         command = [python, "-m", "pytest", "-q", "-p", "no:cacheprovider", *tests, *sys.argv[1:]]
         return subprocess.call(command, cwd=ROOT, env=clean | {"PYTHONPATH": str(ROOT)})
 

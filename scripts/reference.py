@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import mindlayers as ml
-from mindlayers._core.fields import ParameterRule
+from mindlayers._module.fields import ParameterRule
 
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "reference.md"
 INTRODUCTION = """# Reference of layers and ops

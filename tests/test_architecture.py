@@ -11,13 +11,13 @@ ROOT = Path(__file__).parents[1]
 # A part may import from earlier rows only.
 LEVELS = [
     {"_errors"},
-    {"_dtypes"},
+    {"_dtypes", "_tree"},
     {"compat", "serialization"},
     {"_backends"},
-    {"_core", "init"},
+    {"_core", "_ir", "_module", "_layer", "init"},
     {"ops"},
     {"layers"},
-    {"_persistence", "_inference"},
+    {"_persistence", "_compile"},
     {"training", "interop", "testing"},
     {"models"},
     {"_cli"},
@@ -25,7 +25,7 @@ LEVELS = [
 ]
 LEVEL = {part: level for level, parts in enumerate(LEVELS) for part in parts}
 # `Layer.save`, `Layer.predict` and their like look their target up when they are called.
-CALLS_UPWARDS = {("_core", "_persistence"), ("_core", "_inference")}
+CALLS_UPWARDS = {("_core", "_persistence"), ("_layer", "_persistence"), ("_layer", "_compile")}
 
 
 def sources():
@@ -54,7 +54,7 @@ def test_imports_point_one_way():
             package, target = [*name.split("."), None][:2]
             if package != "mindlayers" or target not in LEVEL or part in ("__init__", target):
                 continue
-            beside = {part, target} == {"_core", "init"}
+            beside = {part, target} <= LEVELS[4]
             allowed = beside or (not at_load and (part, target) in CALLS_UPWARDS)
             if LEVEL[target] >= LEVEL[part] and not allowed:
                 wrong.append(f"{inside} imports {name}")

@@ -4,9 +4,9 @@ import pytest
 
 import mindlayers as ml
 from mindlayers._core.op import OPS, Op
-from mindlayers._core.registry import LAYER_TYPES, is_built_in
-from mindlayers._core.tracing import trace
-from mindlayers._core.walk import layers_in
+from mindlayers._module.registry import LAYER_TYPES, is_built_in
+from mindlayers._module.tracing import trace
+from mindlayers._module.walk import layers_in
 from tests.cases import all_cases
 
 CASES = all_cases()

@@ -12,7 +12,7 @@ import pytest
 import mindlayers as ml
 from mindlayers import layers as L
 from mindlayers import ops
-from tests.files import ENCODINGS, Holder, X
+from tests.persistence import ENCODINGS, Holder, X
 
 TESTS = Path(__file__).parent
 

@@ -10,10 +10,10 @@ import mindlayers as ml
 from mindlayers._cli.results import Outputs
 from mindlayers._cli.samples import Inputs, entry_of
 from mindlayers._cli.spool import Spool
-from mindlayers._core.program import Trace
-from mindlayers._core.structure import map_leaves, named_leaves
-from mindlayers._core.tracing import trace
-from mindlayers._inference.batching import split_axes, with_batch
+from mindlayers._compile.batching import split_axes, with_batch
+from mindlayers._core.linearize import Trace
+from mindlayers._module.tracing import trace
+from mindlayers._tree import map_leaves, named_leaves
 
 
 class Batches:

@@ -11,13 +11,14 @@ from numpy.typing import NDArray
 
 from mindlayers._cli._output import say, say_table
 from mindlayers._cli.spool import blocks
-from mindlayers._core.layer import Layer
+from mindlayers._core.linearize import Trace
 from mindlayers._core.op import Op
-from mindlayers._core.program import Step, Trace, Value
-from mindlayers._core.structure import leaves
 from mindlayers._core.tensor import Tensor
-from mindlayers._core.walk import layers_in
 from mindlayers._errors import InputError, SettingError
+from mindlayers._ir.program import Step, Value
+from mindlayers._layer.layer import Layer
+from mindlayers._module.walk import layers_in
+from mindlayers._tree import leaves
 
 # What a model's scores can be. Multi-label logits look like any others, so the metadata has to say.
 KINDS = "logits", "multilabel-logits", "probabilities", "log-probabilities"

@@ -16,9 +16,9 @@ import numpy as np
 from mindlayers import interop
 from mindlayers._cli._output import say, say_json
 from mindlayers._cli._paths import check_writable, is_same_file
-from mindlayers._core.layer import Layer
 from mindlayers._core.tensor import Tensor
 from mindlayers._errors import FormatError, MindLayersError, SettingError
+from mindlayers._layer.layer import Layer
 from mindlayers._persistence import load, save
 from mindlayers._persistence.rewriting import convert
 from mindlayers.interop._detect import import_foreign

@@ -21,10 +21,10 @@ from mindlayers._cli.picture_files import is_picture
 from mindlayers._cli.pictures import Pictures, Preprocessing
 from mindlayers._cli.spool import blocks, spooled
 from mindlayers._cli.tables import read_table
-from mindlayers._core.columns import Place, expected_columns, refuse_other_order
-from mindlayers._core.dims import Shape, known
 from mindlayers._core.frames import comparable_name
 from mindlayers._errors import FormatError, InputError, SettingError
+from mindlayers._ir.dims import Shape, known
+from mindlayers._module.columns import Place, expected_columns, refuse_other_order
 from mindlayers.serialization.errors import naming_file
 
 _CHUNK = 1 << 16

@@ -8,8 +8,8 @@ from typing import Any
 
 from mindlayers._backends import current_device
 from mindlayers._cli._output import say, say_json
-from mindlayers._core.layer import Layer
 from mindlayers._errors import FormatError, InputError, SettingError, TraceError
+from mindlayers._layer.layer import Layer
 from mindlayers._persistence.decoder import MissingTypesError, build
 from mindlayers._persistence.examples import replay, stored_examples
 from mindlayers._persistence.loading import build_model

@@ -1,1 +1,1 @@
-"""Tensors, ops, the tape, layers and graphs. Private: import the names from `mindlayers`."""
+"""Tensors, ops and the tape. Private: import the names from `mindlayers`."""

@@ -3,9 +3,9 @@
 from typing import Any
 
 from mindlayers._core.op import op
-from mindlayers._core.shapes import same_shape
 from mindlayers._core.tensor import Tensor
 from mindlayers._dtypes import COMPLEXES, INEXACT, Array, dtype_name
+from mindlayers._ir.shapes import same_shape
 from mindlayers.compat.kernel import Context
 
 

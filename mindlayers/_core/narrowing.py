@@ -15,9 +15,9 @@ import numpy as np
 from mindlayers._backends import to_host
 from mindlayers._core import scope
 from mindlayers._core.parameter import Parameter, first_overflow
-from mindlayers._core.structure import leaves, map_leaves
 from mindlayers._core.tensor import Constant, Tensor, own_copy
 from mindlayers._dtypes import HALVES
+from mindlayers._tree import leaves, map_leaves
 from mindlayers.compat.rounding import overflows
 
 # The least and the greatest magnitude that each type holds at its full precision.

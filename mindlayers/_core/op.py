@@ -13,19 +13,20 @@ import numpy as np
 
 from mindlayers._backends import Backend, IndexRange, current_backend
 from mindlayers._core import scope
-from mindlayers._core.dims import Dim, Shape, known
 from mindlayers._core.lineage import descent_from, has_weights
 from mindlayers._core.narrowing import dtype_in_narrow_layer
 from mindlayers._core.op_settings import checked_settings
 from mindlayers._core.operands import Domain, as_operand, common_dtype, write_out
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.sharing import note_views, unborrowed
-from mindlayers._core.structure import leaves, map_leaves
-from mindlayers._core.symbolic import LARGE_CONSTANT, Node, Spec, Tracer, held, is_symbolic, spec_of
+from mindlayers._core.symbolic import LARGE_CONSTANT, Node, Tracer, held, is_symbolic, spec_of
 from mindlayers._core.tape import Backward, Record, Slot, Tape
 from mindlayers._core.tensor import Tensor
 from mindlayers._dtypes import COMPLEXES, HALVES, IN_MEMORY, INEXACT, INTEGERS, Array
 from mindlayers._errors import InputError, MindLayersError, TraceError
+from mindlayers._ir.dims import Dim, Shape, known
+from mindlayers._ir.program import Spec
+from mindlayers._tree import leaves, map_leaves
 from mindlayers.compat.kernel import Context, widen
 from mindlayers.compat.rounding import convert
 from mindlayers.serialization.fields import FieldType, field_type

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from mindlayers._core.dims import Dim
-from mindlayers._core.structure import leaves, map_leaves
 from mindlayers._core.symbolic import is_symbolic
 from mindlayers._core.tensor import Tensor
 from mindlayers._errors import SettingError
+from mindlayers._ir.dims import Dim
+from mindlayers._tree import leaves, map_leaves
 from mindlayers.serialization.fields import FieldType
 
 

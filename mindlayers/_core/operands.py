@@ -8,13 +8,13 @@ import numpy as np
 
 from mindlayers._backends import HOST, current_backend, to_host
 from mindlayers._core import scope
-from mindlayers._core.dims import Dim
 from mindlayers._core.lineage import flattened
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.symbolic import is_symbolic
 from mindlayers._core.tensor import Constant, Tensor, as_tensor
 from mindlayers._dtypes import COMPLEXES, FLOATS, IN_MEMORY, INEXACT, dtype_of, promote
 from mindlayers._errors import InputError, TraceError
+from mindlayers._ir.dims import Dim
 from mindlayers.compat.rounding import convert
 
 # The values on which an op is defined. "float" and "inexact" turn integers into floats, and

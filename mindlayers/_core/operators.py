@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from mindlayers._core.dims import Dim
+from mindlayers._ir.dims import Dim
 
 if TYPE_CHECKING:
     from mindlayers._core.tensor import Tensor

@@ -9,27 +9,22 @@ from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any
 
-from mindlayers._core.dims import Dim, Shape
 from mindlayers._core.parameter import Parameter
-from mindlayers._core.structure import leaves, map_leaves
 from mindlayers._core.tensor import Tensor
 from mindlayers._dtypes import dtype_name
 from mindlayers._errors import SettingError
+from mindlayers._ir.dims import Dim
+from mindlayers._ir.program import Spec
+from mindlayers._tree import leaves, map_leaves
 
 _serials = itertools.count()
 
 LARGE_CONSTANT = 1024  # elements
 
 
-@dataclass(frozen=True)
-class Spec:
-    """A tensor without its values."""
-
-    shape: Shape | None
-    dtype: str
-
-    def placeholder(self) -> Tensor:
-        return Tensor._symbolic(self.shape, self.dtype)
+def placeholder_for(like: Spec | Tensor) -> Tensor:
+    """A symbolic tensor of the same shape and type."""
+    return Tensor._symbolic(like._shape if isinstance(like, Tensor) else like.shape, like.dtype)
 
 
 def spec_of(tensor: Tensor) -> Spec:
@@ -52,7 +47,7 @@ class Node:
     def outputs(self) -> Any:
         """Symbolic tensors for the results."""
         return self.mark(
-            map_leaves(lambda r: r.placeholder() if type(r) is Spec else r, self.results)
+            map_leaves(lambda r: placeholder_for(r) if type(r) is Spec else r, self.results)
         )
 
     def mark(self, outputs: Any) -> Any:

@@ -12,22 +12,22 @@ import numpy as np
 
 from mindlayers._backends import Backend, current_backend
 from mindlayers._core import scope
-from mindlayers._core.dims import Shape
 from mindlayers._core.lineage import Lineage, descent_from, sources_in
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.random import NoiseStream
 from mindlayers._core.refcount import Counted
 from mindlayers._core.tensor import Constant, Tensor, next_key
-from mindlayers._core.walk import parameters_in
 from mindlayers._dtypes import FLOATS, IN_MEMORY, INEXACT, Array
 from mindlayers._errors import InputError, SettingError
+from mindlayers._ir.dims import Shape
+from mindlayers._module.walk import parameters_in
 from mindlayers.compat.blocks import Block
 from mindlayers.compat.kernel import widen
 from mindlayers.compat.linear import sum_over
 from mindlayers.compat.rounding import convert
 
 if TYPE_CHECKING:
-    from mindlayers._core.layer import Layer
+    from mindlayers._layer.layer import Layer
 
 T = TypeVar("T", bound=Tensor)
 

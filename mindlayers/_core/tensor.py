@@ -13,12 +13,12 @@ from numpy.typing import ArrayLike, NDArray
 
 from mindlayers._backends import HOST, Backend, current_backend, to_host
 from mindlayers._core import scope
-from mindlayers._core.dims import Shape
 from mindlayers._core.frames import is_table, table_as_array
 from mindlayers._core.lineage import Lineage, descent_from
 from mindlayers._core.operators import Operators
 from mindlayers._dtypes import IN_MEMORY, INEXACT, Array, dtype_name, dtype_of
 from mindlayers._errors import FormatError, InputError, TraceError, with_article
+from mindlayers._ir.dims import Shape
 from mindlayers.compat.rounding import convert
 from mindlayers.serialization.fields import Referenced
 

@@ -5,13 +5,13 @@ from functools import partial
 from typing import Any
 
 from mindlayers._backends import current_backend
-from mindlayers._core.graph import Graph, parts_of
-from mindlayers._core.layer import Layer
 from mindlayers._core.parameter import Parameter
-from mindlayers._core.registry import LAYER_TYPES
 from mindlayers._core.tensor import Constant, Tensor
-from mindlayers._core.walk import walk
 from mindlayers._errors import FormatError, MindLayersError
+from mindlayers._layer.graph import Graph, parts_of
+from mindlayers._layer.layer import Layer
+from mindlayers._module.registry import LAYER_TYPES
+from mindlayers._module.walk import walk
 from mindlayers._persistence.extent import Extent
 from mindlayers._persistence.portable import Call, PortableLayer, check_call
 from mindlayers._persistence.programs import parse_size, parse_value, program_from_json

@@ -5,22 +5,22 @@ from typing import Any
 
 import numpy as np
 
-from mindlayers._core.dims import Dim
-from mindlayers._core.graph import Graph
-from mindlayers._core.layer import Layer
 from mindlayers._core.parameter import Parameter
-from mindlayers._core.program import Program, Value
-from mindlayers._core.registry import displacing_class, is_built_in
-from mindlayers._core.structure import named_leaves
 from mindlayers._core.tensor import Constant, Tensor
-from mindlayers._core.unsaved import unsaved_dependency
-from mindlayers._core.walk import walk
 from mindlayers._dtypes import Array, dtype_of
 from mindlayers._errors import FormatError, InputError, SettingError, TraceError
+from mindlayers._ir.dims import Dim
+from mindlayers._ir.program import Program, Value
+from mindlayers._layer.graph import Graph
+from mindlayers._layer.layer import Layer
+from mindlayers._module.registry import displacing_class, is_built_in
+from mindlayers._module.unsaved import unsaved_dependency
+from mindlayers._module.walk import walk
 from mindlayers._persistence.extent import Extent
 from mindlayers._persistence.portable import Call, PortableLayer
 from mindlayers._persistence.programs import program_to_json, size_to_json
 from mindlayers._persistence.settings import settings_type
+from mindlayers._tree import named_leaves
 from mindlayers.serialization import limits
 from mindlayers.serialization.checksums import canonical_json
 from mindlayers.serialization.errors import located

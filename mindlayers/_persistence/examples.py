@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mindlayers._core import calling
-from mindlayers._core.layer import Layer
-from mindlayers._core.structure import leaves, map_leaves, named_leaves
 from mindlayers._core.tensor import Tensor
-from mindlayers._core.walk import layers_in
 from mindlayers._errors import MindLayersError
+from mindlayers._layer.layer import Layer
+from mindlayers._module import calling
+from mindlayers._module.walk import layers_in
+from mindlayers._tree import leaves, map_leaves, named_leaves
 from mindlayers.serialization.errors import located
 from mindlayers.serialization.fields import field_type
 from mindlayers.serialization.records import RecordType

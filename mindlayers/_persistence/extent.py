@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Sequence
 
-from mindlayers._core.graph import Graph
-from mindlayers._core.layer import Layer
-from mindlayers._core.program import Program
+from mindlayers._ir.program import Program
+from mindlayers._layer.graph import Graph
+from mindlayers._layer.layer import Layer
 from mindlayers._persistence.portable import PortableLayer
 from mindlayers.serialization import limits
 

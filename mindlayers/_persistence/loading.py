@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from mindlayers._core.layer import Layer
 from mindlayers._core.tensor import Tensor
 from mindlayers._errors import FormatError
+from mindlayers._layer.layer import Layer
 from mindlayers._persistence.decoder import build
 from mindlayers.serialization.memory import collector_paused
 from mindlayers.serialization.reader import Document, parse_document, read_document

@@ -3,23 +3,24 @@
 from contextlib import suppress
 from typing import Any, NamedTuple, Self
 
-from mindlayers._core import precision, scope
-from mindlayers._core import program as programs
-from mindlayers._core.compare import first_difference
-from mindlayers._core.dims import Dim, evaluate
-from mindlayers._core.fields import Field
-from mindlayers._core.graph import Graph, parts_of
-from mindlayers._core.layer import Layer
+from mindlayers._core import interpret, scope
+from mindlayers._core.linearize import Trace
 from mindlayers._core.parameter import Parameter
-from mindlayers._core.program import Program, Trace, Value
-from mindlayers._core.registry import is_built_in
-from mindlayers._core.structure import leaves, map_leaves, named_leaves
 from mindlayers._core.symbolic import Input
 from mindlayers._core.tensor import Tensor
-from mindlayers._core.tracing import trace
-from mindlayers._core.walk import layers_in, walk
 from mindlayers._dtypes import FLOATS
 from mindlayers._errors import FormatError, InputError, MindLayersError, SettingError, printable
+from mindlayers._ir.dims import Dim, evaluate
+from mindlayers._ir.program import Program, Value, last_uses
+from mindlayers._layer.graph import Graph, parts_of
+from mindlayers._layer.layer import Layer
+from mindlayers._module import precision
+from mindlayers._module.compare import first_difference
+from mindlayers._module.fields import Field
+from mindlayers._module.registry import is_built_in
+from mindlayers._module.tracing import trace
+from mindlayers._module.walk import layers_in, walk
+from mindlayers._tree import leaves, map_leaves, named_leaves
 
 
 class Call(NamedTuple):
@@ -73,8 +74,8 @@ class PortableLayer(Layer):
                 program = call.training if training else call.inference
                 key = f"dying {number} {training}"
                 if key not in self._cache:
-                    self._cache[key] = programs.last_uses(program)
-                return programs.run(program, tensors, self._cache[key])
+                    self._cache[key] = last_uses(program)
+                return interpret.run(program, tensors, self._cache[key])
         traced = [[shape for _, shape, _ in call.inference.inputs] for call in self.calls]
         found = [leaf._shape if isinstance(leaf, Tensor) else leaf for leaf in given.values()]
         raise InputError(
@@ -96,7 +97,7 @@ def _match(call: Call, given: dict[str, Any]) -> list[Tensor] | None:
         if not isinstance(tensor, Tensor) or _family(tensor.dtype) != _family(declared.dtype):
             return None
     try:
-        sizes = programs.bind_axes(call.inference, tensors)
+        sizes = interpret.bind_axes(call.inference, tensors)
     except InputError:
         return None
     for name, wanted in call.arguments.items():

@@ -4,14 +4,14 @@ import inspect
 from functools import cache
 from typing import Any
 
-from mindlayers._core.dims import Dim, evaluate
-from mindlayers._core.layer import Layer
 from mindlayers._core.op import OPS, Op
-from mindlayers._core.program import Program, ProgramInput, Step, Value
-from mindlayers._core.structure import leaves, map_leaves
 from mindlayers._core.tensor import Tensor
 from mindlayers._dtypes import IN_MEMORY
 from mindlayers._errors import FormatError, MindLayersError
+from mindlayers._ir.dims import Dim, evaluate
+from mindlayers._ir.program import Program, ProgramInput, Step, Value
+from mindlayers._layer.layer import Layer
+from mindlayers._tree import leaves, map_leaves
 from mindlayers.serialization import limits
 from mindlayers.serialization.errors import ForeignFileError, located
 from mindlayers.serialization.field_types import ANYTHING, PLAIN_TYPES, Choice, Reference, show

@@ -8,13 +8,13 @@ from functools import partial
 import numpy as np
 
 from mindlayers._backends import host_only
-from mindlayers._core.layer import Layer
-from mindlayers._core.structure import named_leaves
 from mindlayers._errors import FormatError, SettingError
+from mindlayers._layer.layer import Layer
 from mindlayers._persistence.decoder import MissingTypesError, reachable
 from mindlayers._persistence.examples import stored_examples
 from mindlayers._persistence.loading import build_model
 from mindlayers._persistence.traced_settings import carry_over_traced_settings
+from mindlayers._tree import named_leaves
 from mindlayers.serialization.names import Names
 from mindlayers.serialization.quantization import QuantizationReport, as_loaded, quantize_all
 from mindlayers.serialization.reader import Document, open_document

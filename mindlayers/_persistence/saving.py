@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from mindlayers._core.layer import Layer
 from mindlayers._core.tensor import Tensor
 from mindlayers._dtypes import FLOATS, Array
 from mindlayers._errors import FormatError
+from mindlayers._layer.layer import Layer
 from mindlayers._persistence.encoder import Encoder
 from mindlayers._persistence.examples import Examples, given_examples
 from mindlayers._persistence.portable import trace_custom_layers

@@ -1,12 +1,12 @@
 """The JSON Schema of a model file, built from the types that loading checks records against."""
 
-from mindlayers._core.dims import Dim
-from mindlayers._core.layer import Layer
 from mindlayers._core.op import OPS
 from mindlayers._core.parameter import Parameter
-from mindlayers._core.program import Program
-from mindlayers._core.registry import LAYER_TYPES
 from mindlayers._core.tensor import Tensor
+from mindlayers._ir.dims import Dim
+from mindlayers._ir.program import Program
+from mindlayers._layer.layer import Layer
+from mindlayers._module.registry import LAYER_TYPES
 from mindlayers._persistence.decoder import CALL_RECORD, PORTABLE_RECORD
 from mindlayers._persistence.examples import EXAMPLES_RECORD
 from mindlayers._persistence.programs import INPUT_RECORD, LAYER_STEP, OP_STEP, PROGRAM_RECORD

@@ -3,11 +3,11 @@
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from mindlayers._core.graph import Graph
-from mindlayers._core.layer import Layer
-from mindlayers._core.program import Program
-from mindlayers._core.registry import is_built_in
 from mindlayers._errors import FormatError
+from mindlayers._ir.program import Program
+from mindlayers._layer.graph import Graph
+from mindlayers._layer.layer import Layer
+from mindlayers._module.registry import is_built_in
 from mindlayers.serialization.errors import ForeignFileError
 from mindlayers.serialization.field_types import Reference
 from mindlayers.serialization.records import RecordType

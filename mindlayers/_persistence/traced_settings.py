@@ -6,8 +6,8 @@ The trace has their values built in, so without the class an edited setting coul
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from mindlayers._core.layer import Layer
 from mindlayers._errors import FormatError
+from mindlayers._layer.layer import Layer
 from mindlayers.serialization.checksums import Hasher, canonical_json
 from mindlayers.serialization.field_types import show
 from mindlayers.serialization.reader import Document

@@ -5,9 +5,9 @@ import re
 from collections.abc import Mapping
 from typing import Literal, TypeAlias
 
-from mindlayers._core.layer import Layer
 from mindlayers._core.tensor import Tensor
 from mindlayers._errors import FormatError, SettingError
+from mindlayers._layer.layer import Layer
 from mindlayers.interop._dl4j import from_dl4j
 from mindlayers.interop._java.archive import Archive, is_zip
 from mindlayers.interop._java.cursor import Cursor, open_source

@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from mindlayers._core import withheld
-from mindlayers._core.layer import Layer
 from mindlayers._core.parameter import Parameter, first_overflow
-from mindlayers._core.structure import join
 from mindlayers._core.tensor import own_copy
-from mindlayers._core.walk import layers_in
 from mindlayers._dtypes import IN_MEMORY, INTEGERS, promote
 from mindlayers._errors import FormatError, SettingError
+from mindlayers._layer.layer import Layer
+from mindlayers._module import withheld
+from mindlayers._module.walk import layers_in
+from mindlayers._tree import join
 from mindlayers.interop._safetensors_file import Entry, read_array, read_header, write_arrays
 from mindlayers.serialization.atomic import atomic_write
 from mindlayers.serialization.errors import naming_file

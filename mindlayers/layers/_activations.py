@@ -1,10 +1,10 @@
 """Activation layers. Each keeps its input's shape."""
 
 from mindlayers import ops
-from mindlayers._core.fields import OrArray, param
-from mindlayers._core.layer import Layer
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.tensor import Tensor
+from mindlayers._layer.layer import Layer
+from mindlayers._module.fields import OrArray, param
 from mindlayers.init import per_layer
 from mindlayers.ops._activations import Approximation, Positive, check_limits
 from mindlayers.serialization.fields import Size

@@ -3,12 +3,12 @@
 from typing import Any
 
 from mindlayers import ops
-from mindlayers._core.dims import shapes_differ
-from mindlayers._core.fields import OrArray, param
-from mindlayers._core.layer import Layer
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.tensor import Tensor
 from mindlayers._errors import InputError
+from mindlayers._ir.dims import shapes_differ
+from mindlayers._layer.layer import Layer
+from mindlayers._module.fields import OrArray, param
 from mindlayers.ops._axes import as_tuple
 from mindlayers.serialization.fields import Count, Size
 

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from mindlayers import init, ops
-from mindlayers._core.dims import Shape, differ, shapes_differ
-from mindlayers._core.fields import OrArray, child, param
-from mindlayers._core.layer import Layer
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.scope import is_training
 from mindlayers._core.tensor import Tensor
 from mindlayers._errors import InputError, SettingError
+from mindlayers._ir.dims import Shape, differ, shapes_differ
+from mindlayers._layer.layer import Layer
+from mindlayers._module.fields import OrArray, child, param
 from mindlayers.layers._linear import Linear
 from mindlayers.ops._attention import _masked_softmax, as_mask
 from mindlayers.serialization.fields import Probability, Size

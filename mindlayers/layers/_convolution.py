@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from typing import Any, ClassVar, Literal
 
 from mindlayers import init, ops
-from mindlayers._core.dims import Shape, differ, known
-from mindlayers._core.fields import OrArray, param
-from mindlayers._core.layer import Layer
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.tensor import Tensor
 from mindlayers._errors import InputError, SettingError
+from mindlayers._ir.dims import Shape, differ, known
+from mindlayers._layer.layer import Layer
+from mindlayers._module.fields import OrArray, param
 from mindlayers.ops._convolution import transposed_size, transposed_window
 from mindlayers.ops._windows import (
     SAME,

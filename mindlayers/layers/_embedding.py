@@ -5,10 +5,10 @@ from typing import Any
 from numpy.typing import NDArray
 
 from mindlayers import init, ops
-from mindlayers._core.fields import OrArray, param
-from mindlayers._core.layer import Layer
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.tensor import Tensor
+from mindlayers._layer.layer import Layer
+from mindlayers._module.fields import OrArray, param
 from mindlayers.ops._embedding import check_padding_idx
 from mindlayers.serialization.fields import Size
 

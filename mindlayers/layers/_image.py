@@ -4,11 +4,11 @@ from typing import Any, Literal
 
 from mindlayers import ops
 from mindlayers._backends import Backend
-from mindlayers._core.dims import known, larger
-from mindlayers._core.layer import Layer
 from mindlayers._core.tensor import Tensor
 from mindlayers._dtypes import Array
 from mindlayers._errors import InputError, SettingError
+from mindlayers._ir.dims import known, larger
+from mindlayers._layer.layer import Layer
 from mindlayers.compat.padding import PadMode
 from mindlayers.compat.resampling import resident
 from mindlayers.compat.windows import Pads

@@ -3,9 +3,9 @@
 from typing import NamedTuple
 
 from mindlayers import ops
-from mindlayers._core.layer import Layer
 from mindlayers._core.tensor import Tensor
 from mindlayers._errors import InputError
+from mindlayers._layer.layer import Layer
 from mindlayers.layers._image import image_size
 from mindlayers.serialization.fields import Count, Size
 

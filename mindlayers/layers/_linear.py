@@ -1,11 +1,11 @@
 """Layers that multiply matrices."""
 
 from mindlayers import init, ops
-from mindlayers._core.fields import OrArray, param
-from mindlayers._core.layer import Layer
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.tensor import Tensor
 from mindlayers._errors import InputError
+from mindlayers._layer.layer import Layer
+from mindlayers._module.fields import OrArray, param
 from mindlayers.serialization.fields import Size
 
 __all__ = ["GramMatrix", "Linear"]

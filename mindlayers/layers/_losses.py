@@ -8,10 +8,10 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from mindlayers import ops
-from mindlayers._core.fields import OrArray
-from mindlayers._core.layer import Layer
 from mindlayers._core.tensor import Constant, Tensor
 from mindlayers._errors import SettingError
+from mindlayers._layer.layer import Layer
+from mindlayers._module.fields import OrArray
 from mindlayers.compat.kernel import Context
 from mindlayers.compat.losses import label_weights
 from mindlayers.ops._activations import Positive

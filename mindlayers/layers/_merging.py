@@ -6,11 +6,11 @@ from functools import reduce
 from typing import Any
 
 from mindlayers import ops
-from mindlayers._core.call_checks import not_an_array
-from mindlayers._core.dims import count
-from mindlayers._core.layer import Layer
 from mindlayers._core.tensor import Tensor, as_tensor
 from mindlayers._errors import InputError
+from mindlayers._ir.dims import count
+from mindlayers._layer.layer import Layer
+from mindlayers._module.call_checks import not_an_array
 from mindlayers.ops._joining import common_shape
 
 __all__ = ["Add", "Concatenate", "Multiply", "Residual"]

@@ -1,8 +1,8 @@
 """Layers that add noise under `Tape(training=True)`, and otherwise pass their input on."""
 
 from mindlayers import ops
-from mindlayers._core.layer import Layer
 from mindlayers._core.tensor import Tensor
+from mindlayers._layer.layer import Layer
 from mindlayers.ops._noise import Deviation
 from mindlayers.serialization.fields import Probability
 

@@ -4,13 +4,13 @@ from dataclasses import KW_ONLY
 from typing import Any, ClassVar
 
 from mindlayers import init, ops
-from mindlayers._core.dims import Shape, count, differ
-from mindlayers._core.fields import OrArray, param
-from mindlayers._core.layer import Layer
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.scope import is_training
 from mindlayers._core.tensor import Tensor
 from mindlayers._errors import InputError, SettingError
+from mindlayers._ir.dims import Shape, count, differ
+from mindlayers._layer.layer import Layer
+from mindlayers._module.fields import OrArray, param
 from mindlayers.ops._axes import as_tuple
 from mindlayers.ops._norms import (
     Epsilon,

@@ -4,8 +4,8 @@ there are axes: the last axis comes first, as in PyTorch. A negative amount crop
 from typing import ClassVar
 
 from mindlayers import ops
-from mindlayers._core.layer import Layer
 from mindlayers._core.tensor import Tensor
+from mindlayers._layer.layer import Layer
 from mindlayers.compat.padding import PadMode
 from mindlayers.ops._windows import per_axis
 

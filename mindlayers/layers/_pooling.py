@@ -3,8 +3,8 @@
 from typing import Any, ClassVar
 
 from mindlayers import ops
-from mindlayers._core.layer import Layer
 from mindlayers._core.tensor import Tensor
+from mindlayers._layer.layer import Layer
 from mindlayers.ops._adaptive_pooling import OutputSize
 from mindlayers.ops._pooling import pool_window
 from mindlayers.ops._windows import Padding, PerAxis, per_axis

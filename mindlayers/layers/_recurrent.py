@@ -4,12 +4,12 @@ from dataclasses import KW_ONLY
 from typing import Any, ClassVar
 
 from mindlayers import init, ops
-from mindlayers._core.dims import Shape, differ, shapes_differ
-from mindlayers._core.fields import OrArray, param
-from mindlayers._core.layer import Layer
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.tensor import Tensor
 from mindlayers._errors import InputError, SettingError
+from mindlayers._ir.dims import Shape, differ, shapes_differ
+from mindlayers._layer.layer import Layer
+from mindlayers._module.fields import OrArray, param
 from mindlayers.compat.cells import Nonlinearity
 from mindlayers.serialization.fields import Count, Probability, Size
 

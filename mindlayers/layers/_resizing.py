@@ -3,10 +3,10 @@
 from typing import Literal
 
 from mindlayers import ops
-from mindlayers._core.dims import known
-from mindlayers._core.layer import Layer
 from mindlayers._core.tensor import Tensor
 from mindlayers._errors import InputError, SettingError
+from mindlayers._ir.dims import known
+from mindlayers._layer.layer import Layer
 from mindlayers.ops._resizing import Factor, scaled
 from mindlayers.ops._windows import PerAxis, layout, per_axis, spatial_rank
 from mindlayers.serialization.fields import Size

@@ -3,9 +3,9 @@
 from typing import Annotated, Any
 
 from mindlayers import ops
-from mindlayers._core.layer import Layer
 from mindlayers._core.tensor import Tensor
 from mindlayers._errors import SettingError
+from mindlayers._layer.layer import Layer
 from mindlayers.ops._axes import along
 from mindlayers.ops._joining import Sections
 from mindlayers.ops._shaping import check_sizes

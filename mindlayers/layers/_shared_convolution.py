@@ -9,12 +9,12 @@ from dataclasses import KW_ONLY
 from typing import Any, Literal, TypeAlias
 
 from mindlayers import init, ops
-from mindlayers._core.dims import Shape, differ, known, larger
-from mindlayers._core.fields import OrArray, param
-from mindlayers._core.layer import Layer
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.tensor import Tensor
 from mindlayers._errors import InputError, SettingError
+from mindlayers._ir.dims import Shape, differ, known, larger
+from mindlayers._layer.layer import Layer
+from mindlayers._module.fields import OrArray, param
 from mindlayers.compat.windows import Pads
 from mindlayers.ops._padding import hold_margin
 from mindlayers.ops._windows import PerAxis, layout, per_axis

@@ -4,11 +4,11 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 from mindlayers import ops
-from mindlayers._core.dims import differ
-from mindlayers._core.fields import child
-from mindlayers._core.layer import Layer
 from mindlayers._core.tensor import Tensor
 from mindlayers._errors import InputError
+from mindlayers._ir.dims import differ
+from mindlayers._layer.layer import Layer
+from mindlayers._module.fields import child
 from mindlayers.layers._attention import MultiheadAttention, check_heads
 from mindlayers.layers._linear import Linear
 from mindlayers.layers._norms import LayerNorm

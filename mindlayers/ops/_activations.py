@@ -2,12 +2,12 @@
 
 from typing import Annotated, Any, Literal
 
-from mindlayers._core.dims import Shape, differ
 from mindlayers._core.op import op
-from mindlayers._core.shapes import checked_axis, same_shape
 from mindlayers._core.tensor import Tensor, TensorLike
 from mindlayers._dtypes import IN_MEMORY, Array
 from mindlayers._errors import InputError, SettingError
+from mindlayers._ir.dims import Shape, differ
+from mindlayers._ir.shapes import checked_axis, same_shape
 from mindlayers.compat import activations as kernels
 from mindlayers.compat import softmax as softmaxes
 from mindlayers.compat.kernel import Context, widen

@@ -7,11 +7,11 @@ import math
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-from mindlayers._core.dims import Shape
 from mindlayers._core.op import op
 from mindlayers._core.tensor import Tensor, TensorLike
 from mindlayers._dtypes import Array
 from mindlayers._errors import InputError
+from mindlayers._ir.dims import Shape
 from mindlayers.compat.kernel import Context
 from mindlayers.compat.resampling import Sampling, widest_window
 from mindlayers.compat.windows import Window

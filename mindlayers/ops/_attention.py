@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from mindlayers._core import scope
-from mindlayers._core.dims import Shape, differ, shapes_differ
 from mindlayers._core.op import op
 from mindlayers._core.random import next_noise_draw
 from mindlayers._core.tensor import Tensor, TensorLike, as_tensor
 from mindlayers._dtypes import FLOATS, Array
 from mindlayers._errors import InputError
+from mindlayers._ir.dims import Shape, differ, shapes_differ
 from mindlayers.compat import attention as kernels
 from mindlayers.compat import softmax
 from mindlayers.compat.kernel import Context

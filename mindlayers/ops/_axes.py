@@ -4,10 +4,10 @@ import math
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-from mindlayers._core.dims import Expression, Shape, expression_of, known, larger, smaller
-from mindlayers._core.shapes import checked_axis
 from mindlayers._core.tensor import Tensor, TensorLike, as_tensor
 from mindlayers._errors import InputError, SettingError
+from mindlayers._ir.dims import Expression, Shape, expression_of, known, larger, smaller
+from mindlayers._ir.shapes import checked_axis
 
 # What public functions take. A graph resolves free sizes and integer tensors when it runs.
 Integer: TypeAlias = int | Tensor

@@ -4,11 +4,11 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from mindlayers._backends import IndexRange
-from mindlayers._core.dims import Shape, shapes_differ
 from mindlayers._core.op import op
 from mindlayers._core.tensor import Constant, Tensor, TensorLike, as_tensor
 from mindlayers._dtypes import FLOATS, Array
 from mindlayers._errors import InputError
+from mindlayers._ir.dims import Shape, shapes_differ
 from mindlayers.compat import losses as kernels
 from mindlayers.compat.kernel import Context, widen
 from mindlayers.compat.softmax import log_softmax, log_softmax_backward

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from mindlayers._core.dims import Shape
 from mindlayers._core.op import op
 from mindlayers._core.operands import as_operand
-from mindlayers._core.shapes import checked_axis
 from mindlayers._core.tensor import Tensor, TensorLike
 from mindlayers._dtypes import COMPLEXES, Array
 from mindlayers._errors import InputError
+from mindlayers._ir.dims import Shape
+from mindlayers._ir.shapes import checked_axis
 from mindlayers.compat.kernel import Context
 from mindlayers.compat.reductions import fourier
 from mindlayers.ops._axes import Integer, possible, replaced

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from mindlayers._core.dims import Shape, differ, known, shapes_differ
 from mindlayers._core.op import op
 from mindlayers._core.tensor import Tensor, TensorLike
 from mindlayers._dtypes import Array
 from mindlayers._errors import InputError
+from mindlayers._ir.dims import Shape, differ, known, shapes_differ
 from mindlayers.compat import convolution as kernels
 from mindlayers.compat.kernel import Context
 from mindlayers.compat.windows import Window

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from mindlayers._core.dims import Shape
 from mindlayers._core.op import op
 from mindlayers._core.tensor import Tensor, TensorLike
 from mindlayers._dtypes import INEXACT, Array, dtype_name
 from mindlayers._errors import InputError, SettingError
+from mindlayers._ir.dims import Shape
 from mindlayers.compat.kernel import Context
 from mindlayers.compat.rounding import convert
 from mindlayers.ops._axes import Integer, Integers, as_tuple, possible, range_length

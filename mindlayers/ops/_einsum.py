@@ -6,12 +6,12 @@ import string
 from collections.abc import Sequence
 from typing import Any
 
-from mindlayers._core.dims import Shape, differ
 from mindlayers._core.op import op
-from mindlayers._core.shapes import broadcast
 from mindlayers._core.tensor import Tensor, TensorLike
 from mindlayers._dtypes import Array
 from mindlayers._errors import InputError, SettingError
+from mindlayers._ir.dims import Shape, differ
+from mindlayers._ir.shapes import broadcast
 from mindlayers.compat.kernel import Context
 from mindlayers.compat.linear import matmul
 from mindlayers.compat.threads import limited_blas

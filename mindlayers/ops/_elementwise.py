@@ -5,10 +5,10 @@ from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
 from mindlayers._core.op import Op
-from mindlayers._core.shapes import broadcast
 from mindlayers._core.tensor import Tensor, TensorLike
 from mindlayers._dtypes import INEXACT, Array
 from mindlayers._errors import InputError
+from mindlayers._ir.shapes import broadcast
 from mindlayers.compat.kernel import Context
 
 F = TypeVar("F", bound=Callable[..., Any])

@@ -3,11 +3,11 @@
 from typing import Any
 
 from mindlayers._backends import IndexRange
-from mindlayers._core.dims import Shape, known
 from mindlayers._core.op import op
 from mindlayers._core.tensor import Tensor, TensorLike
 from mindlayers._dtypes import Array
 from mindlayers._errors import InputError, SettingError
+from mindlayers._ir.dims import Shape, known
 from mindlayers.compat.embedding import scatter_add_rows, take_rows
 from mindlayers.compat.kernel import Context
 

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from mindlayers._backends import IndexRange
-from mindlayers._core.dims import Shape, count, differ, known
 from mindlayers._core.op import op
-from mindlayers._core.shapes import broadcast, checked_axis
 from mindlayers._core.tensor import Tensor, TensorLike
 from mindlayers._dtypes import Array
 from mindlayers._errors import InputError
+from mindlayers._ir.dims import Shape, count, differ, known
+from mindlayers._ir.shapes import broadcast, checked_axis
 from mindlayers.compat.embedding import scatter_add_rows
 from mindlayers.compat.kernel import Context
 from mindlayers.compat.reductions import sort_order

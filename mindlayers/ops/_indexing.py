@@ -4,11 +4,11 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from mindlayers._core.dims import Dim, Shape, known, shapes_differ
-from mindlayers._core.shapes import checked_axis
 from mindlayers._core.tensor import Constant, Tensor, TensorLike, as_tensor
 from mindlayers._dtypes import Array
 from mindlayers._errors import InputError
+from mindlayers._ir.dims import Dim, Shape, known, shapes_differ
+from mindlayers._ir.shapes import checked_axis
 from mindlayers.compat.kernel import Context
 from mindlayers.ops._axes import along, slice_length
 from mindlayers.ops._gathering import _index, argwhere, as_indices, take

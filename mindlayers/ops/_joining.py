@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import Annotated, Any
 
-from mindlayers._core.dims import Shape, known, shapes_differ
-from mindlayers._core.shapes import checked_axis
 from mindlayers._core.tensor import Tensor, TensorLike
 from mindlayers._dtypes import Array
 from mindlayers._errors import InputError, TraceError
+from mindlayers._ir.dims import Shape, known, shapes_differ
+from mindlayers._ir.shapes import checked_axis
 from mindlayers.compat.kernel import Context
 from mindlayers.compat.linear import sum_over
 from mindlayers.ops._axes import Axes, Integer, Integers, along, as_tuple, possible, replaced

@@ -3,9 +3,9 @@
 from typing import Any
 
 from mindlayers._core.op import op
-from mindlayers._core.shapes import broadcast
 from mindlayers._core.tensor import Tensor, TensorLike
 from mindlayers._dtypes import INEXACT, Array
+from mindlayers._ir.shapes import broadcast
 from mindlayers.compat.kernel import Context
 from mindlayers.ops._arithmetic import add, multiply, subtract
 from mindlayers.ops._elementwise import binary, integers_only, numbers_only, unary

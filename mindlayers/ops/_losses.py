@@ -10,12 +10,12 @@ from typing import Any, Literal
 
 from mindlayers._backends import IndexRange, current_backend
 from mindlayers._core import scope
-from mindlayers._core.dims import Shape, shapes_differ
 from mindlayers._core.op import Op, op
-from mindlayers._core.shapes import broadcast
 from mindlayers._core.tensor import Tensor, TensorLike
 from mindlayers._dtypes import HALVES, Array
 from mindlayers._errors import InputError
+from mindlayers._ir.dims import Shape, shapes_differ
+from mindlayers._ir.shapes import broadcast
 from mindlayers.compat import losses as kernels
 from mindlayers.compat.kernel import Context
 from mindlayers.ops._activations import Positive

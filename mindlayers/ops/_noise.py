@@ -2,13 +2,13 @@
 
 from typing import Annotated, Any
 
-from mindlayers._core.dims import Shape
 from mindlayers._core.op import op
 from mindlayers._core.random import next_noise_draw
-from mindlayers._core.shapes import same_shape
 from mindlayers._core.tensor import Tensor, TensorLike, as_tensor
 from mindlayers._dtypes import Array
 from mindlayers._errors import InputError
+from mindlayers._ir.dims import Shape
+from mindlayers._ir.shapes import same_shape
 from mindlayers.compat import dropout as kernels
 from mindlayers.compat.kernel import Context
 from mindlayers.compat.random import keep_mask, normal

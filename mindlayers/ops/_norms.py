@@ -6,11 +6,11 @@ from typing import Annotated, Any
 
 import numpy as np
 
-from mindlayers._core.dims import Shape, count, known, shapes_differ
 from mindlayers._core.op import op
 from mindlayers._core.tensor import Tensor, TensorLike
 from mindlayers._dtypes import HALVES, Array
 from mindlayers._errors import InputError
+from mindlayers._ir.dims import Shape, count, known, shapes_differ
 from mindlayers.compat import channel_norms, norms
 from mindlayers.compat.kernel import Context, widen
 from mindlayers.ops import _reductions as reductions

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from mindlayers._core.dims import Shape, known
 from mindlayers._core.op import op
 from mindlayers._core.tensor import Tensor, TensorLike
 from mindlayers._dtypes import INTEGERS, Array
 from mindlayers._errors import InputError
+from mindlayers._ir.dims import Shape, known
 from mindlayers.compat import padding as kernels
 from mindlayers.compat.kernel import Context
 from mindlayers.compat.padding import PadMode

@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
-from mindlayers._core.dims import Shape, count, differ, shapes_differ
 from mindlayers._core.op import op
-from mindlayers._core.shapes import broadcast
 from mindlayers._core.tensor import Tensor, TensorLike
 from mindlayers._dtypes import Array
 from mindlayers._errors import InputError
+from mindlayers._ir.dims import Shape, count, differ, shapes_differ
+from mindlayers._ir.shapes import broadcast
 from mindlayers.compat import linear as products
 from mindlayers.compat.kernel import Context
 from mindlayers.ops._arithmetic import multiply

@@ -10,11 +10,11 @@ from functools import partial
 from typing import Any, Literal
 
 from mindlayers._backends import IndexRange
-from mindlayers._core.dims import Shape, shapes_differ
 from mindlayers._core.op import Op, op
 from mindlayers._core.tensor import Tensor, TensorLike
 from mindlayers._dtypes import Array
 from mindlayers._errors import InputError
+from mindlayers._ir.dims import Shape, shapes_differ
 from mindlayers.compat.cells import Nonlinearity, Recurrence, Weights
 from mindlayers.compat.kernel import Context
 from mindlayers.compat.recurrent import recur, recur_backward

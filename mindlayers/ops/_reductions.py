@@ -5,11 +5,11 @@ import math
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from mindlayers._core.dims import Shape, count
 from mindlayers._core.op import Op
 from mindlayers._core.tensor import Tensor, TensorLike
 from mindlayers._dtypes import INEXACT, Array
 from mindlayers._errors import InputError
+from mindlayers._ir.dims import Shape, count
 from mindlayers.compat import reductions as kernels
 from mindlayers.compat.kernel import Context
 from mindlayers.ops._axes import Axes, Integers, checked_axes

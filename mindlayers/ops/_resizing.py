@@ -4,12 +4,12 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, Literal, TypeAlias
 
-from mindlayers._core.dims import Shape
 from mindlayers._core.op import op
-from mindlayers._core.shapes import checked_axis
 from mindlayers._core.tensor import Tensor, TensorLike
 from mindlayers._dtypes import FLOATS, Array
 from mindlayers._errors import InputError, SettingError
+from mindlayers._ir.dims import Shape
+from mindlayers._ir.shapes import checked_axis
 from mindlayers.compat import resampling as kernels
 from mindlayers.compat.kernel import Context
 from mindlayers.compat.resampling import Coordinates, Rounding, Sampling

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from mindlayers._core.dims import Shape
 from mindlayers._core.op import op
-from mindlayers._core.shapes import checked_axis
 from mindlayers._core.tensor import Tensor, TensorLike
 from mindlayers._dtypes import Array
+from mindlayers._ir.dims import Shape
+from mindlayers._ir.shapes import checked_axis
 from mindlayers.compat.kernel import Context
 from mindlayers.compat.reductions import running_total
 from mindlayers.ops._axes import Integer

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias
 
 from mindlayers._backends import IndexRange
-from mindlayers._core.dims import Shape, count
 from mindlayers._core.op import op
 from mindlayers._core.tensor import Tensor, TensorLike
 from mindlayers._dtypes import Array
+from mindlayers._ir.dims import Shape, count
 from mindlayers.compat.embedding import scatter_add_rows
 from mindlayers.compat.kernel import Context
 from mindlayers.compat.scatter import combine_rows, last_writers

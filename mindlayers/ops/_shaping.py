@@ -3,13 +3,13 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Annotated, Any
 
-from mindlayers._core.dims import Shape, count, differ, known
 from mindlayers._core.op import Op, op
 from mindlayers._core.op_settings import checked_settings
-from mindlayers._core.shapes import checked_axis
 from mindlayers._core.tensor import Tensor, TensorLike, as_tensor
 from mindlayers._dtypes import Array
 from mindlayers._errors import InputError, SettingError
+from mindlayers._ir.dims import Shape, count, differ, known
+from mindlayers._ir.shapes import checked_axis
 from mindlayers.compat.kernel import Context
 from mindlayers.ops._axes import Axes, Integers, as_tuple, checked_axes, possible, replaced
 from mindlayers.serialization.fields import Count, FieldType, Min, field_type

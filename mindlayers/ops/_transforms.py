@@ -8,9 +8,9 @@ import numpy as np
 
 from mindlayers._core.cast import _astype
 from mindlayers._core.op import op
-from mindlayers._core.shapes import broadcast, same_shape
 from mindlayers._core.tensor import Tensor, TensorLike
 from mindlayers._dtypes import Array, dtype_name
+from mindlayers._ir.shapes import broadcast, same_shape
 from mindlayers.compat.kernel import Context
 from mindlayers.ops._elementwise import numbers_only, real_part_type, unary
 

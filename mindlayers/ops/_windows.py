@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias
 
-from mindlayers._core.dims import Shape, known, larger
 from mindlayers._errors import InputError, SettingError
+from mindlayers._ir.dims import Shape, known, larger
 from mindlayers.compat.windows import Pads, Window
 from mindlayers.serialization.fields import Count, Size
 

@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 
 from mindlayers._backends import current_device, use_device
-from mindlayers._core.compare import first_difference
-from mindlayers._core.dims import evaluate, expression_of
-from mindlayers._core.layer import Layer
 from mindlayers._core.refcount import track_leaks
 from mindlayers._core.symbolic import Input
 from mindlayers._core.tensor import Tensor
 from mindlayers._dtypes import FLOATS, precision_name, promote
 from mindlayers._errors import InputError
+from mindlayers._ir.dims import evaluate, expression_of
+from mindlayers._layer.layer import Layer
+from mindlayers._module.compare import first_difference
 from mindlayers.testing._gradients import check_gradients
 from mindlayers.testing._probe import (
     TOLERANCES,

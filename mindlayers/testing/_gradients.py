@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mindlayers._core.layer import Layer
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.tensor import Tensor
 from mindlayers._dtypes import FLOATS
+from mindlayers._layer.layer import Layer
 from mindlayers.testing._probe import Inputs, outputs_of, pattern, record, require, sources_of
 
 _STEP = 1e-6

@@ -9,17 +9,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mindlayers import ops
-from mindlayers._core.calling import as_inputs
-from mindlayers._core.compare import array_difference
-from mindlayers._core.layer import Layer
-from mindlayers._core.precision import implied
 from mindlayers._core.random import NoiseStream
-from mindlayers._core.structure import join, map_leaves, named_leaves
 from mindlayers._core.tape import Tape
 from mindlayers._core.tensor import Tensor
-from mindlayers._core.walk import layers_in
 from mindlayers._dtypes import FLOATS
 from mindlayers._errors import MindLayersError, SettingError
+from mindlayers._layer.layer import Layer
+from mindlayers._module.calling import as_inputs
+from mindlayers._module.compare import array_difference
+from mindlayers._module.precision import implied
+from mindlayers._module.walk import layers_in
+from mindlayers._tree import join, map_leaves, named_leaves
 
 Arrays: TypeAlias = dict[str, NDArray[Any]]
 

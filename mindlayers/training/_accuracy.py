@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from mindlayers._backends import IndexRange, current_backend
-from mindlayers._core.layer import Layer
 from mindlayers._core.symbolic import spec_of
 from mindlayers._core.tensor import Tensor
 from mindlayers._dtypes import Array
 from mindlayers._errors import InputError, SettingError
+from mindlayers._layer.layer import Layer
 from mindlayers.compat.kernel import widen
 from mindlayers.training._readings import OVER_CLASSES, OVER_SINGLE_LOGITS, PROBABILITIES, Use
 

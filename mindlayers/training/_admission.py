@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from mindlayers._core import ownership, withheld
-from mindlayers._core.walk import layers_in
 from mindlayers._errors import FormatError, InputError, SettingError
+from mindlayers._module import ownership, withheld
+from mindlayers._module.walk import layers_in
 from mindlayers.layers import BCEWithLogitsLoss, CrossEntropyLoss
 from mindlayers.serialization.fields import Size
 from mindlayers.training import _best, _remaining

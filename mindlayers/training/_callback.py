@@ -5,8 +5,8 @@ from __future__ import annotations
 from itertools import islice
 from typing import TYPE_CHECKING
 
-from mindlayers._core.ownership import _outside_values
-from mindlayers._core.structure import leaves
+from mindlayers._module.ownership import _outside_values
+from mindlayers._tree import leaves
 from mindlayers.serialization.checksums import Hasher
 from mindlayers.serialization.fields import Referenced
 

@@ -8,8 +8,8 @@ from typing import IO, Annotated, Any, TypeAlias, TypeVar
 
 from mindlayers import _persistence
 from mindlayers._core import random
-from mindlayers._core.layer import Layer
 from mindlayers._errors import FormatError
+from mindlayers._layer.layer import Layer
 from mindlayers.serialization.fields import Count, Max, Min
 from mindlayers.training._configured import Record, checked_argument, checked_record
 from mindlayers.training._lineage import Lineage, Mark

@@ -7,8 +7,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self, TypeAlias, dataclass_transform
 
-from mindlayers._core.compare import first_difference
-from mindlayers._core.fields import (
+from mindlayers._core.tensor import Tensor
+from mindlayers._errors import FormatError, SettingError
+from mindlayers._module.compare import first_difference
+from mindlayers._module.fields import (
     ArgumentError,
     Field,
     bind_arguments,
@@ -16,10 +18,8 @@ from mindlayers._core.fields import (
     defining_names,
     signature_of,
 )
-from mindlayers._core.registry import is_built_in
-from mindlayers._core.structure import leaves, map_leaves
-from mindlayers._core.tensor import Tensor
-from mindlayers._errors import FormatError, SettingError
+from mindlayers._module.registry import is_built_in
+from mindlayers._tree import leaves, map_leaves
 from mindlayers.serialization.fields import Above, Max, Min, Referenced, field_type
 
 Record: TypeAlias = dict[str, Any]

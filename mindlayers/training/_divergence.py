@@ -5,14 +5,14 @@ from contextlib import contextmanager
 from typing import Any
 
 from mindlayers._backends import current_backend, to_host
-from mindlayers._core import walk
-from mindlayers._core.layer import Layer
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.random import NoiseStream
-from mindlayers._core.structure import leaves
 from mindlayers._core.tensor import Tensor
 from mindlayers._dtypes import INEXACT, Array
 from mindlayers._errors import MindLayersError
+from mindlayers._layer.layer import Layer
+from mindlayers._module import walk
+from mindlayers._tree import leaves
 from mindlayers.training._preflight import rehearsal
 from mindlayers.training._samples import Samples, apply
 

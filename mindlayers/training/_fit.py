@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from mindlayers._backends import current_backend
-from mindlayers._core.attributes import has_custom_code
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.random import NoiseStream
-from mindlayers._core.registry import is_built_in
 from mindlayers._dtypes import Array
 from mindlayers._errors import InputError
+from mindlayers._module.attributes import has_custom_code
+from mindlayers._module.registry import is_built_in
 from mindlayers.compat.threads import limited_blas
 from mindlayers.training import _best
 from mindlayers.training._admission import note_kind_of_scores

@@ -10,14 +10,14 @@ import numpy as np
 
 from mindlayers._backends import current_backend, to_host
 from mindlayers._core import scope
-from mindlayers._core.layer import Layer
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.random import NoiseStream
-from mindlayers._core.registry import is_built_in
 from mindlayers._core.tape import Tape
 from mindlayers._core.tensor import Tensor, TensorLike, as_tensor
 from mindlayers._dtypes import Array
 from mindlayers._errors import SettingError
+from mindlayers._layer.layer import Layer
+from mindlayers._module.registry import is_built_in
 from mindlayers.serialization.checksums import Hasher
 from mindlayers.serialization.fields import Count
 from mindlayers.training._configured import Configured, Rate, Record, checked_argument

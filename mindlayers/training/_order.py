@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mindlayers._core.layer import Layer
 from mindlayers._core.random import SHUFFLING, checked_seed
 from mindlayers._dtypes import Array
 from mindlayers._errors import InputError
+from mindlayers._layer.layer import Layer
 from mindlayers.compat.kernel import Context
 from mindlayers.compat.random import Draw, random_words
 from mindlayers.serialization.fields import Count, Size

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 from types import CodeType
 from typing import Any
 
-from mindlayers._core.registry import is_built_in
 from mindlayers._errors import SettingError
+from mindlayers._module.registry import is_built_in
 
 # `current_lr` stands for these two settings.
 _READ_THROUGH = {"lr": "current_lr", "schedule": "current_lr"}

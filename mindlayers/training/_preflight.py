@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from mindlayers._core import scope
-from mindlayers._core.attributes import attributes_restored
-from mindlayers._core.layer import Layer
 from mindlayers._core.random import NoiseStream
-from mindlayers._core.structure import leaves, map_leaves
 from mindlayers._core.tape import Tape
 from mindlayers._core.tensor import as_tensor
 from mindlayers._dtypes import Array
 from mindlayers._errors import InputError, SettingError
+from mindlayers._layer.layer import Layer
+from mindlayers._module.attributes import attributes_restored
+from mindlayers._tree import leaves, map_leaves
 from mindlayers.training._samples import Samples, apply
 from mindlayers.training._scores import Scorer
 

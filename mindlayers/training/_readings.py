@@ -8,14 +8,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mindlayers._core.layer import Layer
+from mindlayers._core.linearize import Trace
 from mindlayers._core.op import OPS, Op
-from mindlayers._core.program import Step, Trace, Value
-from mindlayers._core.structure import leaves
 from mindlayers._core.tensor import Tensor
-from mindlayers._core.tracing import trace
 from mindlayers._dtypes import FLOATS, HALVES, Array
 from mindlayers._errors import SettingError
+from mindlayers._ir.program import Step, Value
+from mindlayers._layer.layer import Layer
+from mindlayers._module.tracing import trace
+from mindlayers._tree import leaves
 
 PROBABILITIES = {"softmax", "sigmoid", "hardsigmoid"}
 OVER_CLASSES = {"cross_entropy", "soft_cross_entropy", "softmax", "log_softmax"}

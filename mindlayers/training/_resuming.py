@@ -12,8 +12,8 @@ import os
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
-from mindlayers._core import withheld
 from mindlayers._errors import SettingError
+from mindlayers._module import withheld
 from mindlayers.training import _best, _remaining, _settings, _takeover, _upgrade
 from mindlayers.training._calls import Call, Position, summed
 from mindlayers.training._lineage import regular_file

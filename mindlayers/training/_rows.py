@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from mindlayers import ops
-from mindlayers._core.structure import map_leaves
 from mindlayers._core.tensor import Tensor
 from mindlayers._dtypes import FLOATS
+from mindlayers._tree import map_leaves
 from mindlayers.training._readings import tensors_among
 
 # The output tensors and then the target tensors of some rows.

@@ -5,11 +5,11 @@ from typing import Annotated
 import numpy as np
 
 from mindlayers._backends import Backend, current_backend
-from mindlayers._core import precision, walk
-from mindlayers._core.layer import Layer
 from mindlayers._core.tensor import Tensor
 from mindlayers._dtypes import Array
 from mindlayers._errors import SettingError
+from mindlayers._layer.layer import Layer
+from mindlayers._module import precision, walk
 from mindlayers.serialization.fields import Above, Max, Min, Size
 from mindlayers.training._configured import Configured, Record
 

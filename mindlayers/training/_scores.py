@@ -15,12 +15,12 @@ import numpy as np
 from mindlayers import layers
 from mindlayers._backends import HOST, current_backend
 from mindlayers._core import scope
-from mindlayers._core.layer import Layer
-from mindlayers._core.registry import is_built_in
-from mindlayers._core.structure import map_leaves
 from mindlayers._core.tensor import Tensor, as_tensor
 from mindlayers._dtypes import FLOATS, HALVES, Array
 from mindlayers._errors import InputError, SettingError
+from mindlayers._layer.layer import Layer
+from mindlayers._module.registry import is_built_in
+from mindlayers._tree import map_leaves
 from mindlayers.layers._losses import _Loss
 from mindlayers.training import _readings
 from mindlayers.training._accuracy import Accuracy

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from mindlayers._core import drawn, walk
-from mindlayers._core.layer import Layer
 from mindlayers._core.parameter import Parameter
-from mindlayers._core.structure import join, leaves, map_leaves, named_leaves
 from mindlayers._core.tensor import Tensor
+from mindlayers._layer.layer import Layer
+from mindlayers._module import drawn, walk
+from mindlayers._tree import join, leaves, map_leaves, named_leaves
 from mindlayers.serialization.checksums import Hasher
 from mindlayers.training._configured import Configured, emptied
 

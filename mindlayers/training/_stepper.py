@@ -11,11 +11,11 @@ import numpy as np
 from mindlayers._backends import HOST, current_backend, to_host
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.random import NoiseStream
-from mindlayers._core.structure import map_leaves
 from mindlayers._core.tape import NoGradient, Tape
 from mindlayers._core.tensor import Tensor, as_tensor
 from mindlayers._dtypes import FLOATS, Array
 from mindlayers._errors import InputError
+from mindlayers._tree import map_leaves
 from mindlayers.compat.rounding import convert
 from mindlayers.ops import astype
 from mindlayers.training._descent import Descent

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from mindlayers._core.columns import Place, expected_columns, input_name, read_table
 from mindlayers._core.frames import (
     column_names,
     comparable_name,
@@ -13,8 +12,9 @@ from mindlayers._core.frames import (
     is_table,
     table_as_array,
 )
-from mindlayers._core.layer import Layer
 from mindlayers._errors import SettingError
+from mindlayers._layer.layer import Layer
+from mindlayers._module.columns import Place, expected_columns, input_name, read_table
 
 
 class Tables:

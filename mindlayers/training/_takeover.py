@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from mindlayers._core import drawn, scope, withheld
-from mindlayers._core.compare import array_difference, first_difference
-from mindlayers._core.layer import Layer
+from mindlayers._core import scope
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.tensor import own_copy
+from mindlayers._layer.layer import Layer
+from mindlayers._module import drawn, withheld
+from mindlayers._module.compare import array_difference, first_difference
 from mindlayers.training._settings import LAYERS, parts_of, weights_of
 
 if TYPE_CHECKING:

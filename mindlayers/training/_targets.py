@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from mindlayers._core.layer import Layer
-from mindlayers._core.structure import map_leaves
 from mindlayers._core.tensor import Tensor
 from mindlayers._errors import InputError
+from mindlayers._layer.layer import Layer
+from mindlayers._tree import map_leaves
 from mindlayers.training._readings import tensors_among, traced
 
 _TRIAL_ROWS = 7919  # a prime, which no other axis is likely to equal

@@ -9,12 +9,12 @@ from dataclasses import KW_ONLY
 from functools import partial
 from typing import Any, Literal, final
 
-from mindlayers._core import walk, withheld
-from mindlayers._core.attributes import has_custom_code
-from mindlayers._core.layer import Layer
 from mindlayers._core.refcount import Counted
 from mindlayers._core.tensor import Tensor
 from mindlayers._errors import FormatError, SettingError
+from mindlayers._layer.layer import Layer
+from mindlayers._module import walk, withheld
+from mindlayers._module.attributes import has_custom_code
 from mindlayers.serialization.fields import Count, Size
 from mindlayers.training import _admission, _resuming
 from mindlayers.training._callback import Callback

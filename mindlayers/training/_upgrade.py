@@ -10,9 +10,9 @@ import math
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from mindlayers._core.layer import Layer
 from mindlayers._core.tensor import Tensor
 from mindlayers._errors import FormatError
+from mindlayers._layer.layer import Layer
 from mindlayers.training._calls import CallLog
 from mindlayers.training._configured import Record
 from mindlayers.training._evaluation import own_tally, scores_of

@@ -9,7 +9,7 @@ import mindlayers as ml
 from mindlayers import layers as L
 from mindlayers import ops
 from mindlayers._core.op import OPS, op
-from mindlayers._core.shapes import broadcast
+from mindlayers._ir.shapes import broadcast
 from tests.cases import floats
 
 

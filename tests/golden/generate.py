@@ -4,7 +4,7 @@ import re
 
 import mindlayers as ml
 from mindlayers import layers as L
-from mindlayers._core.walk import layers_in
+from mindlayers._module.walk import layers_in
 from tests.cases import all_cases, floats
 from tests.golden import FOLDER, signatures
 

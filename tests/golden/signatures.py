@@ -4,7 +4,7 @@ import inspect
 import json
 
 from mindlayers._core.op import OPS
-from mindlayers._core.registry import LAYER_TYPES, is_built_in
+from mindlayers._module.registry import LAYER_TYPES, is_built_in
 from tests.golden import FOLDER
 
 PATH = FOLDER / "signatures.json"

@@ -4,7 +4,7 @@ import jsonschema
 import pytest
 
 import mindlayers as ml
-from mindlayers._core.registry import LAYER_TYPES, is_built_in
+from mindlayers._module.registry import LAYER_TYPES, is_built_in
 from mindlayers._persistence.examples import replay, stored_examples
 from mindlayers._persistence.loading import build_model
 from mindlayers._persistence.schema import json_schema

@@ -12,8 +12,9 @@ from mindlayers._cli.report.markup import Markup, chip, counted, definitions, jo
 from mindlayers._cli.report.nodes import Node, descendants
 from mindlayers._cli.report.shapes import MODEL_INPUT, Shapes
 from mindlayers._cli.report.weights import Weights
-from mindlayers._core.symbolic import UNNAMED_AXIS, Spec
+from mindlayers._core.symbolic import UNNAMED_AXIS
 from mindlayers._dtypes import FLOATS
+from mindlayers._ir.program import Spec
 from mindlayers.serialization.values import by_content, readable
 
 _OPEN_ROWS = 40  # blocks start unfolded while the whole fits in about this many rows

@@ -7,16 +7,17 @@ from typing import Any
 
 from mindlayers._backends import host_only
 from mindlayers._cli.report.nodes import Place
-from mindlayers._core.graph import Graph
-from mindlayers._core.layer import Layer
-from mindlayers._core.sequential import Sequential
-from mindlayers._core.structure import leaves, map_leaves
-from mindlayers._core.symbolic import Input, Spec, spec_of
+from mindlayers._core.symbolic import Input, spec_of
 from mindlayers._core.tensor import Tensor
-from mindlayers._core.tracing import trace_once
 from mindlayers._errors import FormatError, MindLayersError, SettingError, TraceError
+from mindlayers._ir.program import Spec
+from mindlayers._layer.graph import Graph
+from mindlayers._layer.layer import Layer
+from mindlayers._layer.sequential import Sequential
+from mindlayers._module.tracing import trace_once
 from mindlayers._persistence.decoder import MissingTypesError, build
 from mindlayers._persistence.examples import stored_examples
+from mindlayers._tree import leaves, map_leaves
 from mindlayers.serialization.reader import Document
 
 GivenShape = tuple[int | str, ...]

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from mindlayers._core import precision
-from mindlayers._core.graph import Graph
 from mindlayers._dtypes import FLOATS
 from mindlayers._errors import FormatError, SettingError
+from mindlayers._layer.graph import Graph
+from mindlayers._module import precision
 from mindlayers.interop._dl4j.config import read_network
 from mindlayers.interop._dl4j.networks import build_graph, unknown_classes
 from mindlayers.interop._dl4j.normalizer import Normalizer, read_normalizer

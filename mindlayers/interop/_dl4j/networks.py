@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from mindlayers import ops
-from mindlayers._core.graph import Graph
 from mindlayers._core.symbolic import Input
 from mindlayers._core.tensor import Tensor
 from mindlayers._errors import SettingError, printable
+from mindlayers._layer.graph import Graph
 from mindlayers.interop._dl4j import activations, feedforward, recurrent, vertices
 from mindlayers.interop._dl4j.config import Network, Typed, Vertex
 from mindlayers.interop._dl4j.normalizer import Normalizer

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from mindlayers import ops
-from mindlayers._core.graph import Graph
 from mindlayers._core.symbolic import Input
 from mindlayers._core.tensor import Tensor
+from mindlayers._layer.graph import Graph
 from mindlayers.interop._dl4j.activations import KEYS, nonlinearity, with_noise
 from mindlayers.interop._dl4j.site import Rule, Site
 

@@ -5,8 +5,8 @@ from functools import reduce
 from typing import Any
 
 from mindlayers import ops
-from mindlayers._core.dims import Dim, count
 from mindlayers._core.tensor import Tensor
+from mindlayers._ir.dims import Dim, count
 from mindlayers.interop._dl4j.config import Typed
 from mindlayers.interop._dl4j.site import Rule, Site
 

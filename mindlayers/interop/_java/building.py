@@ -7,9 +7,9 @@ from contextlib import contextmanager
 import numpy as np
 from numpy.typing import ArrayLike
 
-from mindlayers._core.layer import Layer
 from mindlayers._core.parameter import Parameter
 from mindlayers._errors import FormatError, MindLayersError, printable
+from mindlayers._layer.layer import Layer
 from mindlayers.interop._java.records import brief
 
 

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import get_args
 
-from mindlayers._core import precision
-from mindlayers._core.layer import Layer
 from mindlayers._errors import SettingError
+from mindlayers._layer.layer import Layer
+from mindlayers._module import precision
 from mindlayers.interop._java.archive import Archive, is_zip
 from mindlayers.interop._java.building import refuse_unknown
 from mindlayers.interop._java.cursor import Source, open_source

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 from mindlayers import layers, ops
-from mindlayers._core.dims import larger, smaller
-from mindlayers._core.layer import Layer
-from mindlayers._core.sequential import Sequential
 from mindlayers._core.tensor import Tensor
+from mindlayers._ir.dims import larger, smaller
+from mindlayers._layer.layer import Layer
+from mindlayers._layer.sequential import Sequential
 from mindlayers.interop._mindseye.spec import Rule, Spec, image_formula
 
 _ALIGNMENTS = {"Left": "left", "Center": "center", "Right": "right"}

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from mindlayers._core import scope
-from mindlayers._core.graph import Graph
-from mindlayers._core.layer import Layer
 from mindlayers._core.symbolic import Input, Tracer
 from mindlayers._errors import SettingError, printable
+from mindlayers._layer.graph import Graph
+from mindlayers._layer.layer import Layer
 from mindlayers.interop._java.building import Parts, blaming
 from mindlayers.interop._java.ordering import ancestors
 from mindlayers.interop._java.records import brief

@@ -9,11 +9,11 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from mindlayers import layers, ops
-from mindlayers._core.graph import Graph
-from mindlayers._core.layer import Layer
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.symbolic import Input
 from mindlayers._core.tensor import Tensor
+from mindlayers._layer.graph import Graph
+from mindlayers._layer.layer import Layer
 from mindlayers.interop._java.building import parameter
 from mindlayers.interop._java.records import Record
 from mindlayers.interop._mindseye.structure import Entry, Survey

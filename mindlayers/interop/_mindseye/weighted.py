@@ -7,11 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mindlayers import layers, ops
-from mindlayers._core.dims import larger, smaller
-from mindlayers._core.graph import Graph
-from mindlayers._core.layer import Layer
-from mindlayers._core.sequential import Sequential
 from mindlayers._core.tensor import Tensor
+from mindlayers._ir.dims import larger, smaller
+from mindlayers._layer.graph import Graph
+from mindlayers._layer.layer import Layer
+from mindlayers._layer.sequential import Sequential
 from mindlayers.interop._mindseye.spec import Rule, Spec, formula, image_formula
 
 

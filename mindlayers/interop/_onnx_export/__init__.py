@@ -4,8 +4,8 @@ import os
 import warnings
 from typing import Any
 
-from mindlayers._core.layer import Layer
 from mindlayers._errors import FormatError, MindLayersWarning, SettingError, TraceError
+from mindlayers._layer.layer import Layer
 from mindlayers._persistence.examples import stored_examples
 from mindlayers._persistence.loading import build_model
 from mindlayers.serialization.errors import naming_file

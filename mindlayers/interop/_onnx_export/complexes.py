@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from mindlayers._core.dims import Shape
 from mindlayers._core.op import Op
 from mindlayers._dtypes import COMPLEXES
+from mindlayers._ir.dims import Shape
 from mindlayers.interop._onnx_export.elementwise import arctan2
 from mindlayers.interop._onnx_export.wires import Rules, Unexportable, Wire, concatenate
 from mindlayers.ops._elementwise import real_part_type

@@ -5,14 +5,15 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from mindlayers import layers as L
-from mindlayers._core import precision
-from mindlayers._core.dims import Dim
-from mindlayers._core.layer import Layer
+from mindlayers._core.linearize import Trace
 from mindlayers._core.op import Op
-from mindlayers._core.program import Trace, Value
-from mindlayers._core.structure import leaves
 from mindlayers._core.symbolic import Input
 from mindlayers._errors import SettingError, TraceError
+from mindlayers._ir.dims import Dim
+from mindlayers._ir.program import Value
+from mindlayers._layer.layer import Layer
+from mindlayers._module import precision
+from mindlayers._tree import leaves
 from mindlayers.interop._onnx_export.signature import BATCH, Signature, free_shape, numbered
 
 # These take several ranks, and a model that starts with one most likely reads images.

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from mindlayers._core.dims import count, known, larger, smaller
-from mindlayers._core.shapes import broadcast
+from mindlayers._ir.dims import count, known, larger, smaller
+from mindlayers._ir.shapes import broadcast
 from mindlayers.interop._onnx_export.wires import ENDLESS, Rules, Wire, concatenate
 from mindlayers.interop._onnx_metadata import PADDING, to_notes
 from mindlayers.ops._axes import replaced

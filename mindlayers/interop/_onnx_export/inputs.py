@@ -5,17 +5,17 @@ from collections.abc import Iterator, Mapping
 from itertools import islice
 from typing import Any
 
-from mindlayers._core import calling
-from mindlayers._core.dims import Dim
-from mindlayers._core.graph import Graph
-from mindlayers._core.layer import Layer
-from mindlayers._core.sequential import Sequential
-from mindlayers._core.structure import leaves, named_leaves
 from mindlayers._core.symbolic import Input, is_symbolic
 from mindlayers._core.tensor import Tensor
-from mindlayers._core.walk import walk
 from mindlayers._errors import SettingError
+from mindlayers._ir.dims import Dim
+from mindlayers._layer.graph import Graph
+from mindlayers._layer.layer import Layer
+from mindlayers._layer.sequential import Sequential
+from mindlayers._module import calling
+from mindlayers._module.walk import walk
 from mindlayers._persistence.portable import PortableLayer
+from mindlayers._tree import leaves, named_leaves
 from mindlayers.interop._onnx_export.deduction import deduce
 from mindlayers.interop._onnx_export.signature import BATCH, Signature, free_shape, numbered
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from mindlayers._core.dims import Shape, count, larger
+from mindlayers._ir.dims import Shape, count, larger
 from mindlayers.interop._onnx_export.elementwise import log1p
 from mindlayers.interop._onnx_export.wires import Rules, Wire
 from mindlayers.ops._axes import replaced

@@ -4,17 +4,16 @@ from typing import Any
 
 import numpy as np
 
-from mindlayers._core.dims import Dim, Shape
-from mindlayers._core.layer import Layer
 from mindlayers._core.op import Op
 from mindlayers._core.parameter import Parameter
-from mindlayers._core.program import Step, Value
-from mindlayers._core.structure import leaves, map_leaves, named_leaves
-from mindlayers._core.symbolic import Spec
 from mindlayers._core.tensor import Tensor
-from mindlayers._core.walk import walk
 from mindlayers._dtypes import COMPLEXES, HALVES, INTEGERS
 from mindlayers._errors import FormatError, TraceError, printable
+from mindlayers._ir.dims import Dim, Shape
+from mindlayers._ir.program import Spec, Step, Value
+from mindlayers._layer.layer import Layer
+from mindlayers._module.walk import walk
+from mindlayers._tree import leaves, map_leaves, named_leaves
 from mindlayers.interop._onnx_export import (
     complexes,
     elementwise,

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from mindlayers._core.dims import Shape, count, known, larger
+from mindlayers._ir.dims import Shape, count, known, larger
 from mindlayers.interop._onnx_export.shaping import pad_node
 from mindlayers.interop._onnx_export.wires import Rules, Wire
 from mindlayers.interop._onnx_metadata import FIXED, to_notes

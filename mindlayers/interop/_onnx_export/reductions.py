@@ -6,8 +6,8 @@ from typing import Any
 
 from onnx import helper
 
-from mindlayers._core.dims import count, known
 from mindlayers._dtypes import FLOATS
+from mindlayers._ir.dims import count, known
 from mindlayers.interop._onnx_export.shaping import pad_node
 from mindlayers.interop._onnx_export.wires import Rules, Wire, element_type
 from mindlayers.ops._axes import checked_axes

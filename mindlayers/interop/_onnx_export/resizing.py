@@ -7,9 +7,9 @@ so for those the graph works out the tables of `compat.resampling` and gathers b
 from functools import reduce
 from typing import Any
 
-from mindlayers._core.dims import known
-from mindlayers._core.structure import leaves
 from mindlayers._dtypes import FLOATS
+from mindlayers._ir.dims import known
+from mindlayers._tree import leaves
 from mindlayers.compat.resampling import as_ratio
 from mindlayers.interop._onnx_export.wires import Rules, Wire
 from mindlayers.ops._resizing import SMALL_IMAGE

@@ -3,8 +3,8 @@
 from itertools import pairwise
 from typing import Any
 
-from mindlayers._core.dims import count, known, larger
 from mindlayers._core.op import OPS
+from mindlayers._ir.dims import count, known, larger
 from mindlayers.compat.windows import Pads
 from mindlayers.interop._onnx_export.wires import ENDLESS, Rules, Unexportable, Wire, concatenate
 from mindlayers.ops._axes import as_tuple, checked_axes, replaced

@@ -2,14 +2,14 @@
 
 from typing import Any, NamedTuple
 
-from mindlayers._core.dims import Shape
-from mindlayers._core.layer import Layer
-from mindlayers._core.program import Trace
-from mindlayers._core.structure import leaves, map_leaves
+from mindlayers._core.linearize import Trace
 from mindlayers._core.symbolic import Input
 from mindlayers._core.tensor import Tensor
-from mindlayers._core.tracing import trace
 from mindlayers._dtypes import INTEGERS
+from mindlayers._ir.dims import Shape
+from mindlayers._layer.layer import Layer
+from mindlayers._module.tracing import trace
+from mindlayers._tree import leaves, map_leaves
 
 BATCH = "batch"
 _AXES = {

@@ -2,12 +2,12 @@
 
 from collections import Counter
 
-from mindlayers._core.graph import Graph
-from mindlayers._core.layer import Layer
+from mindlayers._core.linearize import Trace
 from mindlayers._core.op import Op
-from mindlayers._core.program import Trace
-from mindlayers._core.tracing import trace
-from mindlayers._core.walk import walk
+from mindlayers._layer.graph import Graph
+from mindlayers._layer.layer import Layer
+from mindlayers._module.tracing import trace
+from mindlayers._module.walk import walk
 from mindlayers.interop._onnx_export.signature import Signature
 
 _MOST_LISTED = 3

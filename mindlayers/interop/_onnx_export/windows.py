@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from mindlayers._core.dims import Shape, count, known
-from mindlayers._core.structure import leaves
 from mindlayers._dtypes import FLOATS, INTEGERS
+from mindlayers._ir.dims import Shape, count, known
+from mindlayers._tree import leaves
 from mindlayers.compat.windows import Pads, Window
 from mindlayers.interop._onnx_export.shaping import pad_node
 from mindlayers.interop._onnx_export.wires import Rules, Wire

@@ -11,10 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import TensorProto, helper
 
-from mindlayers._core.dims import Dim, Expression, Shape, expression_of, known
-from mindlayers._core.structure import leaves
 from mindlayers._dtypes import IN_MEMORY, dtype_of
 from mindlayers._errors import FormatError, TraceError
+from mindlayers._ir.dims import Dim, Expression, Shape, expression_of, known
+from mindlayers._tree import leaves
 from mindlayers.compat.kernel import Context
 from mindlayers.compat.rounding import convert
 from mindlayers.interop._onnx_export.kernels import DATA_INPUTS, stand_in

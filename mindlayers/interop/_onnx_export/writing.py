@@ -12,12 +12,12 @@ from typing import Any, BinaryIO
 from onnx import GraphProto, ModelProto, TensorProto, helper
 
 from mindlayers import __version__
-from mindlayers._core.columns import expected_columns
-from mindlayers._core.dims import Dim, count
-from mindlayers._core.layer import Layer
 from mindlayers._core.symbolic import UNNAMED_AXIS
 from mindlayers._dtypes import FLOATS, stored_size
 from mindlayers._errors import FormatError
+from mindlayers._ir.dims import Dim, count
+from mindlayers._layer.layer import Layer
+from mindlayers._module.columns import expected_columns
 from mindlayers.interop._onnx_export.wires import MADE_UP, Builder, Node, Wire, element_type
 from mindlayers.interop._onnx_metadata import ROLE, to_notes, to_properties
 from mindlayers.interop._protobuf import field_start

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from mindlayers._core.graph import Graph
 from mindlayers._errors import FormatError, SettingError
+from mindlayers._layer.graph import Graph
 from mindlayers.serialization.errors import naming_file
 from mindlayers.serialization.sources import name_of
 

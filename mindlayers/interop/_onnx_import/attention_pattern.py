@@ -6,8 +6,8 @@ from functools import reduce
 from typing import Any
 
 from mindlayers import ops
-from mindlayers._core.dims import differ
 from mindlayers._core.tensor import Tensor
+from mindlayers._ir.dims import differ
 from mindlayers.interop._onnx_import.call import Call, operator
 from mindlayers.interop._onnx_import.matching import both_ways, scalar, scaled
 from mindlayers.interop._onnx_import.operators.axes import swapped_last

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from mindlayers import ops
 from mindlayers._core.cast import cast
-from mindlayers._core.layer import Layer
 from mindlayers._core.tensor import Constant, Tensor
+from mindlayers._layer.layer import Layer
 from mindlayers.interop._onnx_import.model import Known, Node, Unsupported, Value
 
 if TYPE_CHECKING:

@@ -11,13 +11,13 @@ import numpy as np
 
 from mindlayers._backends import host_only
 from mindlayers._core import scope
-from mindlayers._core.graph import Graph, parts_of
+from mindlayers._core.linearize import linearize
 from mindlayers._core.parameter import Parameter
-from mindlayers._core.program import linearize
 from mindlayers._core.symbolic import Input, Tracer, is_symbolic
 from mindlayers._core.tensor import Tensor
 from mindlayers._dtypes import FLOATS
 from mindlayers._errors import FormatError, MindLayersError, TraceError, printable
+from mindlayers._layer.graph import Graph, parts_of
 from mindlayers.interop._onnx_import import operators, patterns, sizes  # noqa: F401
 from mindlayers.interop._onnx_import.call import OPERATORS, Call
 from mindlayers.interop._onnx_import.late_sizes import LateSizes

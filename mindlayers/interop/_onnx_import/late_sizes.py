@@ -11,10 +11,10 @@ from onnx import checker, helper, numpy_helper, shape_inference
 
 from mindlayers import ops
 from mindlayers._core import symbolic
-from mindlayers._core.dims import Dim, Expression, evaluate
-from mindlayers._core.program import _axis_names, _reachable
-from mindlayers._core.structure import map_leaves
+from mindlayers._core.linearize import _axis_names, _reachable
 from mindlayers._core.tensor import Tensor
+from mindlayers._ir.dims import Dim, Expression, evaluate
+from mindlayers._tree import map_leaves
 from mindlayers.interop._onnx_import.call import Call
 from mindlayers.interop._onnx_import.model import DTYPES, Body, Known
 from mindlayers.interop._onnx_import.schemas import schema_of

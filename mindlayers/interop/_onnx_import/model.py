@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import TensorProto
 
-from mindlayers._core.dims import Shape
 from mindlayers._core.tensor import Tensor
 from mindlayers._dtypes import FLOATS, dtype_of
 from mindlayers._errors import FormatError
+from mindlayers._ir.dims import Shape
 
 DTYPES: dict[int, str] = {
     TensorProto.DOUBLE: "float64",

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mindlayers._core.layer import Layer
 from mindlayers._core.parameter import Parameter
+from mindlayers._layer.layer import Layer
 from mindlayers.interop._onnx_import.model import Known
 from mindlayers.interop._onnx_import.origins import is_made_up
 

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from mindlayers._core.dims import shapes_differ
 from mindlayers._core.tensor import Tensor
 from mindlayers._errors import MindLayersError
+from mindlayers._ir.dims import shapes_differ
 from mindlayers.interop._onnx_import.attention_pattern import FUSED, attention
 from mindlayers.interop._onnx_import.call import Call
 from mindlayers.interop._onnx_import.matching import (

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from mindlayers._core.dims import Dim, Expression, expression_of, larger, smaller
 from mindlayers._errors import TraceError
+from mindlayers._ir.dims import Dim, Expression, expression_of, larger, smaller
 from mindlayers.interop._onnx_import.call import Call, Operator
 from mindlayers.interop._onnx_import.model import DTYPES, Known
 

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from mindlayers._core.layer import Layer
 from mindlayers._errors import FormatError
+from mindlayers._layer.layer import Layer
 
 __all__ = ["from_torch"]
 

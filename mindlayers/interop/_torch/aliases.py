@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from mindlayers._core.structure import leaves
+from mindlayers._tree import leaves
 from mindlayers.interop._torch.example import Unsupported, tensors_in
 
 _MAY_GIVE_VIEWS = frozenset(

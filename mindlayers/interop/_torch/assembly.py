@@ -7,11 +7,12 @@ from typing import Any
 from torch import nn
 
 from mindlayers._core import scope
-from mindlayers._core.graph import Graph, name_parts
-from mindlayers._core.layer import Layer
-from mindlayers._core.program import Program, Value, linearize
-from mindlayers._core.sequential import Sequential
+from mindlayers._core.linearize import linearize
 from mindlayers._core.symbolic import Input, Node, Tracer
+from mindlayers._ir.program import Program, Value
+from mindlayers._layer.graph import Graph, name_parts
+from mindlayers._layer.layer import Layer
+from mindlayers._layer.sequential import Sequential
 from mindlayers.interop._torch.calls import is_batch_first
 from mindlayers.interop._torch.conditions import Condition, size_check, tied_to
 from mindlayers.interop._torch.merging import Merger, outline

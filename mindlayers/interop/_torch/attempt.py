@@ -10,14 +10,14 @@ from torch import nn
 
 from mindlayers import ops
 from mindlayers._core import scope
-from mindlayers._core.dims import Dim
-from mindlayers._core.graph import Graph
-from mindlayers._core.layer import Layer
-from mindlayers._core.program import linearize
-from mindlayers._core.structure import leaves, map_leaves
+from mindlayers._core.linearize import linearize
 from mindlayers._core.symbolic import Input, Tracer
 from mindlayers._core.tensor import Tensor
 from mindlayers._errors import MindLayersError
+from mindlayers._ir.dims import Dim
+from mindlayers._layer.graph import Graph
+from mindlayers._layer.layer import Layer
+from mindlayers._tree import leaves, map_leaves
 from mindlayers.interop._torch.calls import PLAIN_FORWARDS, call_layer, sizes_required
 from mindlayers.interop._torch.draws import is_random
 from mindlayers.interop._torch.example import (

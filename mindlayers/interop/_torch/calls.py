@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from mindlayers import ops
-from mindlayers._core.layer import Layer
+from mindlayers._layer.layer import Layer
 
 # The attribute that gives an axis of a module's input its size, and that axis.
 _SIZED_AXES = {

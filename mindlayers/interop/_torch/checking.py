@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from mindlayers._core import program as programs
-from mindlayers._core.layer import Layer
-from mindlayers._core.structure import leaves
+from mindlayers._core import interpret
 from mindlayers._core.tape import Tape
 from mindlayers._core.tensor import Tensor, as_array
-from mindlayers._core.tracing import trace
 from mindlayers._dtypes import FLOATS
+from mindlayers._ir.program import last_uses
+from mindlayers._layer.layer import Layer
+from mindlayers._module.tracing import trace
+from mindlayers._tree import leaves
 from mindlayers.interop._torch.draws import with_fixed_draws
 from mindlayers.interop._torch.example import Unsupported, dtype_name, tensors_in
 from mindlayers.interop._torch.original import Original, Result, condensed
@@ -101,7 +102,7 @@ class Checker:
         call: Callable[..., Any] = model
         if training:
             program = with_fixed_draws(trace(model, tuple(inputs), training=True).program)
-            call = lambda *given: programs.run(program, given, programs.last_uses(program))  # noqa: E731
+            call = lambda *given: interpret.run(program, given, last_uses(program))  # noqa: E731
         before = {key: parameter._data for key, parameter in self.parameters.items()}
         try:
             with Tape(training=training) as tape:

@@ -6,11 +6,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from mindlayers import ops
-from mindlayers._core.dims import Dim, evaluate, expression_of, larger, smaller
-from mindlayers._core.graph import Graph
-from mindlayers._core.program import _axis_names
+from mindlayers._core.linearize import _axis_names
 from mindlayers._core.symbolic import Input
 from mindlayers._core.tensor import Tensor
+from mindlayers._ir.dims import Dim, evaluate, expression_of, larger, smaller
+from mindlayers._layer.graph import Graph
 from mindlayers.interop._torch.draws import is_training
 
 # For each relation: its opposite, and by how much a difference of two sizes breaks it.

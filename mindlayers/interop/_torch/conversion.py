@@ -13,9 +13,9 @@ import torch
 from torch import nn
 
 from mindlayers._core import random, scope
-from mindlayers._core.layer import Layer
-from mindlayers._core.walk import layers_in
 from mindlayers._errors import FormatError, MindLayersError, SettingError
+from mindlayers._layer.layer import Layer
+from mindlayers._module.walk import layers_in
 from mindlayers.interop._safetensors import STALE_WEIGHTS
 from mindlayers.interop._torch.assembly import Assembly, Differences, Verdicts
 from mindlayers.interop._torch.checking import Checker

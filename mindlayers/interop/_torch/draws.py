@@ -14,8 +14,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from mindlayers import ops
 from mindlayers._core.op import OPS
-from mindlayers._core.program import Program, Step
 from mindlayers._core.tensor import Constant, Tensor
+from mindlayers._ir.program import Program, Step
 from mindlayers.interop._torch.functions import FUNCTIONS, Table
 
 

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from mindlayers._core.structure import leaves, map_leaves, named_leaves
 from mindlayers._errors import SettingError
+from mindlayers._tree import leaves, map_leaves, named_leaves
 
 
 class Unsupported(Exception):

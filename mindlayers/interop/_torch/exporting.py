@@ -17,15 +17,16 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointFunction
 
 from mindlayers._core import scope
-from mindlayers._core.dims import Dim, larger, smaller
-from mindlayers._core.layer import Layer
+from mindlayers._core.linearize import Trace, linearize
 from mindlayers._core.op import OPS
 from mindlayers._core.parameter import Parameter
-from mindlayers._core.program import Step, Trace, linearize
-from mindlayers._core.structure import leaves, map_leaves
 from mindlayers._core.symbolic import Tracer
 from mindlayers._core.tensor import Constant, Tensor
 from mindlayers._errors import MindLayersError
+from mindlayers._ir.dims import Dim, larger, smaller
+from mindlayers._ir.program import Step
+from mindlayers._layer.layer import Layer
+from mindlayers._tree import leaves, map_leaves
 from mindlayers.interop._onnx_import import from_onnx
 from mindlayers.interop._torch.conditions import Condition
 from mindlayers.interop._torch.example import Unsupported, copied, tensors_in

@@ -9,11 +9,11 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointFunction
 
 from mindlayers import ops
-from mindlayers._core.dims import known
 from mindlayers._core.parameter import Parameter
-from mindlayers._core.structure import leaves, map_leaves
 from mindlayers._core.tensor import Constant, Tensor, as_array
 from mindlayers._dtypes import FLOATS
+from mindlayers._ir.dims import known
+from mindlayers._tree import leaves, map_leaves
 from mindlayers.interop._torch import gradients
 from mindlayers.interop._torch.aliases import Aliases, may_give_views
 from mindlayers.interop._torch.draws import RANDOM

@@ -5,8 +5,8 @@ from functools import partial
 from typing import Any
 
 from mindlayers import layers, ops
-from mindlayers._core.dims import known
-from mindlayers._core.structure import leaves
+from mindlayers._ir.dims import known
+from mindlayers._tree import leaves
 from mindlayers.interop._torch.example import Unsupported
 from mindlayers.interop._torch.functions import Table
 from mindlayers.ops._resizing import SMALL_IMAGE, scaled

@@ -11,10 +11,10 @@ from itertools import accumulate
 from typing import Any
 
 from mindlayers import ops
-from mindlayers._core.dims import count, known
 from mindlayers._core.op import OPS
 from mindlayers._core.tensor import Constant, Tensor
 from mindlayers._dtypes import COMPLEXES, FLOATS, HALVES
+from mindlayers._ir.dims import count, known
 from mindlayers.interop._torch.example import dtype_name
 from mindlayers.ops._axes import along
 

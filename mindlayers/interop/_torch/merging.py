@@ -10,11 +10,12 @@ from functools import cache
 from typing import Any
 
 from mindlayers import layers, ops
+from mindlayers._core.linearize import Trace
 from mindlayers._core.parameter import Parameter
-from mindlayers._core.program import Step, Trace, Value
-from mindlayers._core.structure import leaves, map_leaves
 from mindlayers._core.symbolic import Node
 from mindlayers._core.tensor import Tensor
+from mindlayers._ir.program import Step, Value
+from mindlayers._tree import leaves, map_leaves
 from mindlayers.interop._torch.draws import is_training
 
 _NOISE = layers.Dropout, layers.Dropout2d

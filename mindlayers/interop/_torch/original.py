@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from mindlayers._core.structure import map_leaves
 from mindlayers._core.tensor import as_array
 from mindlayers._errors import FormatError, InputError
+from mindlayers._tree import map_leaves
 from mindlayers.interop._torch.chance import Chance
 from mindlayers.interop._torch.draws import FixedDraws, pattern
 from mindlayers.interop._torch.example import Example, copied, dtype_name, tensors_in

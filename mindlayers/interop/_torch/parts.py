@@ -6,13 +6,13 @@ import torch
 from torch import nn
 
 from mindlayers import layers, ops
-from mindlayers._core.fields import ParameterRule
-from mindlayers._core.layer import Layer
 from mindlayers._core.parameter import Parameter
-from mindlayers._core.structure import join
 from mindlayers._core.tensor import as_array
 from mindlayers._dtypes import promote
 from mindlayers._errors import MindLayersError
+from mindlayers._layer.layer import Layer
+from mindlayers._module.fields import ParameterRule
+from mindlayers._tree import join
 from mindlayers.interop._torch.example import Unsupported, dtype_name
 from mindlayers.interop._torch.functional import differs_from_upsample, vast_window
 

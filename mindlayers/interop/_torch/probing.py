@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from mindlayers._core.dims import Dim
-from mindlayers._core.layer import Layer
+from mindlayers._ir.dims import Dim
+from mindlayers._layer.layer import Layer
 from mindlayers.interop._torch.checking import Checker, Refused
 from mindlayers.interop._torch.conditions import Condition
 from mindlayers.interop._torch.example import Example, Unsupported

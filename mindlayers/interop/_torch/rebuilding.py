@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import nn
 
-from mindlayers._core.layer import Layer
 from mindlayers._dtypes import HALVES
+from mindlayers._layer.layer import Layer
 from mindlayers.interop._torch.attempt import Attempt
 from mindlayers.interop._torch.example import Unsupported
 from mindlayers.interop._torch.following import Follower

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from mindlayers._core.program import Trace
+from mindlayers._core.linearize import Trace
 from mindlayers._core.symbolic import Input
 from mindlayers.interop._torch.conditions import Condition
 from mindlayers.interop._torch.example import Example, dtype_name

@@ -8,9 +8,9 @@ from typing import Any, NoReturn
 
 import torch
 
-from mindlayers._core.dims import Dim, evaluate, expression_of, known
-from mindlayers._core.program import _axis_names
-from mindlayers._core.structure import leaves
+from mindlayers._core.linearize import _axis_names
+from mindlayers._ir.dims import Dim, evaluate, expression_of, known
+from mindlayers._tree import leaves
 from mindlayers.interop._torch.conditions import Condition, breach, opposite
 
 

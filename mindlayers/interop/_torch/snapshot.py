@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from mindlayers._core.structure import join
+from mindlayers._tree import join
 
 # How many helper objects and closures are followed from a module, one behind the other.
 _DEEPEST = 2

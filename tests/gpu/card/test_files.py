@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import mindlayers as ml
-from tests.files import holding
+from tests.persistence import holding
 
 
 @pytest.mark.parametrize(

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from tests import test_scenarios
-from tests.arrays import test_reductions
-from tests.sequence import test_activations, test_attention, test_losses, test_norms
-from tests.sequence import test_noise_and_embedding as test_embedding
+from tests.ops.arrays import test_reductions
+from tests.ops.sequence import test_activations, test_attention, test_losses, test_norms
+from tests.ops.sequence import test_noise_and_embedding as test_embedding
 
 test_softmax = test_activations.test_softmax_keeps_rows_apart_and_survives_extremes
 test_mean = test_scenarios.test_the_mean_of_many_float16_rows_is_the_float64_one

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from mindlayers import ops
-from mindlayers._core.dims import Shape
-from mindlayers._core.shapes import checked_axis
 from mindlayers._core.tensor import Tensor
+from mindlayers._ir.dims import Shape
+from mindlayers._ir.shapes import checked_axis
 from mindlayers.interop._onnx_import.model import Unsupported
 
 

@@ -4,7 +4,7 @@ from itertools import accumulate
 from typing import Any
 
 from mindlayers import ops
-from mindlayers._core.shapes import checked_axis
+from mindlayers._ir.shapes import checked_axis
 from mindlayers.interop._onnx_import.call import Call, operator
 from mindlayers.interop._onnx_import.model import FAILED, Known, Unsupported
 from mindlayers.interop._onnx_import.operators.axes import fixed

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from mindlayers import layers, ops
-from mindlayers._core.dims import Dim, Shape, larger, smaller
-from mindlayers._core.structure import leaves
 from mindlayers._core.tensor import Tensor
+from mindlayers._ir.dims import Dim, Shape, larger, smaller
+from mindlayers._tree import leaves
 from mindlayers.interop._onnx_import.call import Call, operator
 from mindlayers.interop._onnx_import.model import Unsupported
 from mindlayers.interop._onnx_import.operators.axes import brief, positions

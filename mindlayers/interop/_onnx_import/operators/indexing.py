@@ -3,9 +3,9 @@
 from typing import Any
 
 from mindlayers import layers, ops
-from mindlayers._core.dims import larger
-from mindlayers._core.shapes import checked_axis
 from mindlayers._core.tensor import Tensor
+from mindlayers._ir.dims import larger
+from mindlayers._ir.shapes import checked_axis
 from mindlayers.interop._onnx_import.call import Call, operator
 from mindlayers.interop._onnx_import.model import Known, Unsupported
 from mindlayers.interop._onnx_import.operators.axes import (

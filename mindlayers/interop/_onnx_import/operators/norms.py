@@ -4,9 +4,9 @@ from typing import Any
 
 from mindlayers import layers, ops
 from mindlayers._core.cast import cast
-from mindlayers._core.shapes import checked_axis
 from mindlayers._core.tensor import Tensor
 from mindlayers._dtypes import HALVES
+from mindlayers._ir.shapes import checked_axis
 from mindlayers.interop._onnx_import.call import Call, operator
 from mindlayers.interop._onnx_import.model import Known, dtype_named
 from mindlayers.interop._onnx_import.operators.axes import fixed

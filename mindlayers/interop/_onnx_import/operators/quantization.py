@@ -6,9 +6,9 @@ import numpy as np
 
 from mindlayers import ops
 from mindlayers._core.cast import cast
-from mindlayers._core.shapes import checked_axis
 from mindlayers._core.tensor import Tensor
 from mindlayers._dtypes import INTEGERS
+from mindlayers._ir.shapes import checked_axis
 from mindlayers.interop._onnx_import.call import Call, operator
 from mindlayers.interop._onnx_import.model import DTYPES, Known, Unsupported, dtype_named
 from mindlayers.interop._onnx_import.operators.axes import lined_up

@@ -6,9 +6,9 @@ from itertools import accumulate, pairwise
 from typing import Any
 
 from mindlayers import ops
-from mindlayers._core.dims import Dim, larger, smaller
-from mindlayers._core.shapes import broadcast, checked_axis
 from mindlayers._core.tensor import Tensor
+from mindlayers._ir.dims import Dim, larger, smaller
+from mindlayers._ir.shapes import broadcast, checked_axis
 from mindlayers.interop._onnx_import.call import Call, operator
 from mindlayers.interop._onnx_import.model import Known, Unsupported
 from mindlayers.interop._onnx_import.operators.axes import brief, fixed, for_every_axis

@@ -4,8 +4,8 @@ from typing import Any
 
 from mindlayers import ops
 from mindlayers._core.cast import cast
-from mindlayers._core.shapes import checked_axis
 from mindlayers._core.tensor import Tensor
+from mindlayers._ir.shapes import checked_axis
 from mindlayers.interop._onnx_import.call import Call, operator
 from mindlayers.interop._onnx_import.model import Unsupported
 from mindlayers.interop._onnx_import.operators.axes import fixed, positions

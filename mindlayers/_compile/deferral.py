@@ -1,0 +1,212 @@
+"""Runs a user's `forward` for `predict`: once for each call, with its ops collected for a plan.
+
+`forward` may read anything, so it runs at every call. Its ops give deferred tensors, which have a
+shape and a type but no values yet. If the collected ops are those of an earlier call, that call's
+plan computes them. As soon as anything needs a deferred tensor's values, the ops so far are
+computed one by one, and the rest of `forward` runs as a plain call.
+"""
+
+from __future__ import annotations
+
+import contextvars
+import threading
+import weakref
+from collections.abc import Hashable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from mindlayers._backends import current_backend
+from mindlayers._core import scope
+from mindlayers._core.linearize import Trace, linearize
+from mindlayers._core.op import Op, shape_of
+from mindlayers._core.parameter import Parameter
+from mindlayers._core.sharing import unborrowed
+from mindlayers._core.symbolic import LARGE_CONSTANT, is_symbolic, placeholder_for
+from mindlayers._core.tensor import Constant, Tensor
+from mindlayers._errors import MindLayersError
+from mindlayers._ir.dims import Dim
+from mindlayers._ir.program import Value
+from mindlayers._tree import leaves
+
+_MOST_COPIED = 1 << 16  # elements of an outside array; a larger one is used at once instead
+_TAKE_A_SHAPE = ("reshape", "broadcast_to", "full")
+
+
+class Deferred(Tensor):
+    """A result that has not been computed. Reading its values makes it an ordinary tensor.
+
+    Its `_origin` holds its `Deferral` and its number there.
+    """
+
+    __slots__ = ()
+    _is_deferred = True
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name):  # Python calls this only for a slot that is not set
+            if name not in ("_data", "_lineage"):
+                raise AttributeError(f"'Tensor' object has no attribute {name!r}")
+            self._origin[0].catch_up()
+            return getattr(self, name)
+
+
+class _Step(NamedTuple):
+    op: Op
+    operands: list[Any]  # Values, weights, large constants, numbers and None
+    settings: dict[str, Any]
+    dtype: str
+    results: range
+    layers: tuple[Any, ...]
+
+
+class Deferral:
+    """The ops of one call. Values number their results and all other tensors that they read."""
+
+    def __init__(self, inputs: Sequence[Tensor]) -> None:
+        self.steps: list[_Step] = []
+        self.inputs: dict[int, Tensor] = {}  # the tensors that have values, by their number
+        self.caught_up = False
+        self._backend, self._context = current_backend(), contextvars.copy_context()
+        self._numbers: dict[int, int] = {}  # of the inputs, by their key
+        self._results: dict[int, weakref.ref[Tensor]] = {}
+        self._lock = threading.RLock()
+        self._failure: BaseException | None = None
+        for tensor in inputs:
+            self._input(tensor)
+
+    def collect(self, op: Op, operands: list[Any], settings: dict[str, Any], dtype: str) -> Any:
+        """Add an op and give its deferred results, or give None if it has to be computed now."""
+        if self.caught_up or current_backend() is not self._backend:
+            return None
+        if any(is_symbolic(v) or self._is_too_large_to_copy(v) for v in operands):
+            return None
+        if op.from_shapes is not None:
+            return op.from_shapes(*map(shape_of, operands))
+        shapes = op.shape(*map(shape_of, operands), **settings)
+        if shapes is None:
+            return None
+        op._check_index_dtypes(operands, True, settings)
+        dtypes = op.result_dtypes(dtype, settings)
+        held = list(map(self._held, operands))
+        first = len(self.inputs) + len(self._results)
+        several = not isinstance(dtypes, str)
+        specs: Any = zip(shapes, dtypes) if several else [(shapes, dtypes)]
+        results = tuple(self._deferred(shape, name) for shape, name in specs)
+        running = scope.running.get()
+        layers = running.layers if running else ()
+        self.steps.append(
+            _Step(op, held, settings, dtype, range(first, first + len(results)), layers)
+        )
+        return results if several else results[0]
+
+    def value_of(self, leaf: Any) -> Any:
+        """The number of one of this call's deferred tensors. Anything else passes through."""
+        if type(leaf) is Deferred and leaf._origin[0] is self:  # type: ignore[index]
+            return Value(leaf._origin[1])  # type: ignore[index]
+        return leaf
+
+    def has_escaped(self) -> bool:
+        """Whether anything still holds a deferred tensor, which therefore needs its values."""
+        return any(reference() is not None for reference in self._results.values())
+
+    def signature(self, outputs: Sequence[Value]) -> Hashable:
+        """A key that is equal for two calls only if one plan can compute both."""
+
+        def outline(operand: Any) -> Any:
+            return ("tensor", operand._key) if isinstance(operand, Tensor) else operand
+
+        inputs = [(number, x._shape, x._dtype) for number, x in self.inputs.items()]
+        steps = [(s.op.name, [*map(outline, s.operands)], s.settings, s.dtype) for s in self.steps]
+        return repr((inputs, steps, outputs))
+
+    def trace(self, inputs: Sequence[Tensor], outputs: Sequence[Value]) -> Trace:
+        """The ops as a trace for inputs like these, which may have another number of rows.
+
+        A shape that starts with this call's number of rows starts with the new number.
+        """
+        values = {number: placeholder_for(x) for number, x in zip(self.inputs, inputs)}
+        named = {str(number): x for number, x in values.items()}
+        rows = self.inputs[0].shape[:1] if 0 in values else ()
+        for op, operands, settings, dtype, results, _ in self.steps:
+            shape = settings.get("shape") if op.name in _TAKE_A_SHAPE else None
+            if isinstance(shape, tuple) and rows and shape[:1] == rows:
+                settings = {**settings, "shape": (values[0].shape[0], *shape[1:])}
+            given = [values[v.index] if type(v) is Value else v for v in operands]
+            values.update(zip(results, leaves(op._record(given, settings, dtype))))
+        return linearize(named, [values[value.index] for value in outputs])
+
+    def catch_up(self, outputs: Sequence[Value] = ()) -> list[Tensor]:
+        """Compute the ops one by one, fill in every deferred tensor, and give the `outputs`."""
+        with self._lock:
+            if self._failure is not None:
+                raise self._failure
+            if self.caught_up:
+                return []
+            self.caught_up = True
+            running = scope.running.get()
+            try:
+                return self._context.run(self._compute, outputs, running.layers if running else ())
+            except BaseException as error:
+                self._failure = error
+                raise
+
+    def _compute(self, outputs: Sequence[Value], running: tuple[Any, ...]) -> list[Tensor]:
+        last_use = {v.index: step for step in self.steps for v in step.operands if type(v) is Value}
+        last_use.update({value.index: None for value in outputs})  # type: ignore[misc]
+        values = dict(self.inputs)
+        for step in self.steps:
+            given = [values[v.index] if type(v) is Value else v for v in step.operands]
+            try:
+                found = step.op._compute(given, step.settings, step.dtype, None)
+            except MindLayersError as error:
+                error._op = error._op or step.op.name
+                for layer in reversed([part for part in step.layers if part not in running]):
+                    error._passed_through(layer)
+                raise
+            for number, result in zip(step.results, leaves(found)):
+                if (waiting := self._results[number]()) is not None:
+                    _fill(waiting, unborrowed(result))
+                if number in last_use:
+                    values[number] = result
+            for operand in step.operands:
+                if type(operand) is Value and last_use[operand.index] is step:
+                    values.pop(operand.index, None)
+        return [values[value.index] for value in outputs]
+
+    def _is_too_large_to_copy(self, operand: Any) -> bool:
+        borrowed = isinstance(operand, Tensor) and operand._borrowed
+        return borrowed and operand._key not in self._numbers and operand.size > _MOST_COPIED
+
+    def _held(self, operand: Any) -> Any:
+        """An operand as a step keeps it. Weights and a graph's large constants join the plan."""
+        operand = self.value_of(operand)
+        if isinstance(operand, Parameter):
+            operand._check_alive()
+            return operand
+        if not isinstance(operand, Tensor):
+            assert not isinstance(operand, Dim)
+            return operand
+        if type(operand) is Constant and not operand._borrowed and operand.size >= LARGE_CONSTANT:
+            return operand
+        if operand._key not in self._numbers:
+            self._input(unborrowed(operand))
+        return Value(self._numbers[operand._key])
+
+    def _input(self, tensor: Tensor) -> None:
+        if tensor._key not in self._numbers:
+            self._numbers[tensor._key] = number = len(self.inputs) + len(self._results)
+            self.inputs[number] = tensor
+
+    def _deferred(self, shape: Any, dtype: str) -> Tensor:
+        tensor = Deferred._symbolic(shape, dtype)
+        del tensor._data, tensor._lineage
+        number = len(self.inputs) + len(self._results)
+        tensor._origin = (self, number)  # type: ignore[assignment]
+        self._results[number] = weakref.ref(tensor)
+        return tensor
+
+
+def _fill(deferred: Tensor, result: Tensor) -> None:
+    deferred._data, deferred._lineage = result._data, result._lineage
+    deferred._owner, deferred._lent = result._owner, True
+    deferred.__class__ = Tensor
+    deferred._origin = None

@@ -1,0 +1,96 @@
+"""Turns the calls that symbolic tensors remember into a program."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from mindlayers._core.symbolic import UNNAMED_AXIS, Node, is_symbolic
+from mindlayers._core.tensor import Constant, Tensor
+from mindlayers._errors import SettingError
+from mindlayers._ir.dims import Dim, evaluate, expression_of
+from mindlayers._ir.program import Program, ProgramInput, Spec, Step, Value
+from mindlayers._tree import leaves, map_leaves
+
+
+class Trace(NamedTuple):
+    """A program, with what was learnt while making it."""
+
+    program: Program
+    specs: list[Spec]  # for each value
+    nodes: list[Node]  # for each step
+
+
+def linearize(inputs: dict[str, Tensor], outputs: Any, updates: Sequence[Node] = ()) -> Trace:
+    """The calls that lead from symbolic `inputs` to `outputs`, in the order they were made."""
+    values: dict[Any, Value] = {id(tensor): Value(i) for i, tensor in enumerate(inputs.values())}
+    if len(values) < len(inputs):
+        raise SettingError("expected distinct inputs, found one tensor given twice")
+    axes = _free_axes(inputs)
+    specs = [
+        Spec(map_leaves(lambda s: _renamed(s, axes), t._shape), t._dtype) for t in inputs.values()
+    ]
+    constants: dict[int, Tensor] = {}
+
+    def refer(leaf: Any) -> Any:
+        if not isinstance(leaf, Tensor):
+            return _renamed(leaf, axes)
+        if id(leaf) in values or leaf._origin is not None:
+            return values.get(id(leaf)) or values[leaf._origin]
+        if is_symbolic(leaf):
+            raise SettingError(f"the outputs depend on {leaf!r}, which is not among the inputs")
+        if type(leaf) is Tensor and id(leaf) not in constants:
+            constants[id(leaf)] = Constant(leaf)
+        return constants.get(id(leaf), leaf)
+
+    nodes = _reachable(outputs, updates, set(values))
+    steps = []
+    for node in nodes:
+        args, kwargs = map_leaves(refer, (node.args, node.kwargs))
+        first = len(specs)
+
+        def number(result: Any, node: Node = node, first: int = first) -> Any:
+            if not isinstance(result, Spec):
+                return _renamed(result, axes)
+            values[node, len(specs) - first] = value = Value(len(specs))
+            specs.append(Spec(map_leaves(lambda s: _renamed(s, axes), result.shape), result.dtype))
+            return value
+
+        steps.append(Step(node.target, args, kwargs, map_leaves(number, node.results)))
+    declared = tuple(ProgramInput(name, s.shape, s.dtype) for name, s in zip(inputs, specs))
+    return Trace(Program(declared, tuple(steps), map_leaves(refer, outputs)), specs, nodes)
+
+
+def _reachable(outputs: Any, updates: Sequence[Node], inputs: set[int]) -> list[Node]:
+    found = set(updates)
+    pending = [outputs, *((node.args, node.kwargs) for node in updates)]
+    while pending:
+        for leaf in leaves(pending.pop()):
+            if isinstance(leaf, Tensor) and leaf._origin and id(leaf) not in inputs:
+                node = leaf._origin[0]
+                if node not in found:
+                    found.add(node)
+                    pending.append((node.args, node.kwargs))
+    return sorted(found, key=lambda node: node.serial)
+
+
+def _free_axes(inputs: dict[str, Tensor]) -> dict[str, Dim]:
+    """The free axes, with the unnamed ones numbered in order so that equal graphs are equal."""
+    axes: dict[str, Dim] = {}
+    for tensor in inputs.values():
+        for name in _axis_names([expression_of(size) for size in tensor._shape or ()]):
+            unnamed = name.startswith(UNNAMED_AXIS)
+            axes.setdefault(name, Dim(f"{UNNAMED_AXIS}{len(axes)}" if unnamed else name))
+    return axes
+
+
+def _axis_names(expressions: Sequence[Any]) -> Iterator[str]:
+    for expression in expressions:
+        if isinstance(expression, str):
+            yield expression
+        elif isinstance(expression, tuple):
+            yield from _axis_names(expression[1:])
+
+
+def _renamed(leaf: Any, axes: dict[str, Dim]) -> Any:
+    return evaluate(leaf.expression, axes) if isinstance(leaf, Dim) else leaf

@@ -1,5 +1,0 @@
-"""`predict`: plans built from a trace, and the plain route for models that have none."""
-
-from mindlayers._inference.predict import predict
-
-__all__ = ["predict"]

@@ -1,0 +1,1 @@
+"""Programs, shapes and free sizes as plain data. Nothing here knows what a tensor is."""

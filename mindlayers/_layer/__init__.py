@@ -1,0 +1,1 @@
+"""`Layer`, `Sequential` and `Graph`, which add saving and `predict` to declared layers."""

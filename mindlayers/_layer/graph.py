@@ -1,0 +1,251 @@
+"""A model of any wiring, built from calls on symbolic tensors."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any, Literal, Self
+
+from mindlayers._core import interpret, scope
+from mindlayers._core.cast import cast
+from mindlayers._core.lineage import has_weights
+from mindlayers._core.linearize import linearize
+from mindlayers._core.op import Op
+from mindlayers._core.parameter import Parameter
+from mindlayers._core.symbolic import Input, is_symbolic
+from mindlayers._core.tensor import Tensor, as_tensor
+from mindlayers._dtypes import COMPLEXES, FLOATS, HALVES, INEXACT, promote
+from mindlayers._errors import InputError, MindLayersError, SettingError, printable
+from mindlayers._ir.program import Program, ProgramInput, Step, Value, last_uses
+from mindlayers._layer.layer import Layer
+from mindlayers._module.columns import Place
+from mindlayers._module.declared import Declared
+from mindlayers._module.fields import Field
+from mindlayers._module.frozen import frozen
+from mindlayers._module.walk import walk
+from mindlayers._tree import leaves
+
+
+class Graph(Layer, type="Graph"):
+    """The calls that lead from `inputs` to `outputs`, each one tensor, a tuple or a dict.
+
+    Inputs are passed in order or by name. A part is known by its key in `names`, or else by its
+    `name` or its type: "linear", "linear_1".
+
+    >>> from mindlayers import layers as L
+    >>> x = Input(("batch", 4))
+    >>> twice = L.Linear(4, 4)
+    >>> list(Graph(x, x + twice(twice(x))).named_parameters())
+    ['linear.weight', 'linear.bias']
+    """
+
+    # Files store these fields. They are no part of the interface: a part is `graph["name"]`.
+    parts: dict[str, Layer | Parameter]
+    program: Any  # a Program
+    # The ways in which a converted graph differs from its original, until the user accepts them.
+    # Each cause says where it shows: only under `Tape(training=True)`, or in every gradient.
+    training_differences: dict[str, Literal["training", "gradients"]] = {}
+
+    _inline = ("parts",)
+
+    def __init__(
+        self,
+        inputs: Tensor | Sequence[Tensor] | Mapping[str, Tensor],
+        outputs: Any,
+        *,
+        names: Mapping[str, Layer | Parameter] | None = None,
+        name: str | None = None,
+        precision: str | None = None,
+    ) -> None:
+        try:
+            if not all(isinstance(leaf, Tensor) for leaf in leaves(outputs)):
+                raise SettingError(f"expected tensors as the outputs, found {outputs!r:.80}")
+            if names is not None and not isinstance(names, Mapping):
+                raise SettingError(f"expected a dict as names, found {names!r:.60}")
+            program = linearize(_named_inputs(inputs), outputs).program
+            _refuse_lost_weights(program)
+            parts = name_parts(program, names or {})
+        except MindLayersError as error:
+            error._layer = "Graph"
+            raise
+        Declared.__init__(self, parts, program, name=name, precision=precision)
+
+    def _replaced(self, changes: dict[str, Any]) -> Self:
+        # The program calls the layers that it was built from, whatever `parts` says.
+        if fixed := [name for name in changes if name not in ("name", "precision")]:
+            raise SettingError(
+                f"{self._describe()}: expected name or precision to replace, found {fixed[0]}: "
+                "build a new graph for other parts"
+            )
+        return super()._replaced(changes)
+
+    def _checked(self, field: Field, value: Any) -> Any:
+        return value if isinstance(value, Program) else super()._checked(field, value)
+
+    def _find_members(self) -> dict[str, Any]:
+        return dict(self.parts)
+
+    def _widen_casts(self, narrow: Collection[str], wide: str) -> None:
+        def widened(step: Step) -> Step:
+            dtype = step.kwargs.get("dtype") if isinstance(step.target, Op) else None
+            if not isinstance(dtype, str) or dtype not in narrow:
+                return step
+            return step._replace(kwargs={**step.kwargs, "dtype": promote(dtype, wide)})
+
+        steps = tuple(map(widened, self.program.steps))
+        self.__dict__["program"] = self.program._replace(steps=steps)
+
+    def _positional_inputs(self) -> list[str]:
+        return [declared.name for declared in self.program.inputs]
+
+    def _layers_fed(self, place: Place) -> list[tuple[Layer, Place]]:
+        names = self._positional_inputs()
+        value = Value(names.index(place)) if place in names else Value(place)  # type: ignore[arg-type]
+        return [
+            (step.target, where)
+            for step in self.program.steps
+            if isinstance(step.target, Layer)
+            for where, argument in (*enumerate(step.args), *step.kwargs.items())
+            if type(argument) is Value and argument == value
+        ]
+
+    def _add_training_difference(self, cause: str, shows_in: str) -> None:
+        """Make the graph refuse to train until the user accepts this difference."""
+        differences = {**self.training_differences, cause: shows_in}
+        self.__dict__["training_differences"] = frozen(differences)
+
+    def _forget_training_differences(self) -> None:
+        self.__dict__["training_differences"] = frozen({})
+
+    def _refuse_to_differ(self) -> None:
+        tape = scope.tape.get()
+        causes = [
+            printable(cause)
+            for cause, shows_in in self.training_differences.items()
+            if tape is not None and (tape.training or shows_in == "gradients")
+        ]
+        if causes:
+            raise SettingError(
+                "this converted model predicts as its original does, but would not train like it: "
+                f"{'; '.join(causes)}. To train it anyway, call model.accept_training_differences()"
+            )
+
+    @property
+    def inputs(self) -> tuple[Input, ...]:
+        """A symbolic tensor like each input, with its name, shape and dtype."""
+        return tuple(Input(shape, dtype, name) for name, shape, dtype in self.program.inputs)
+
+    def forward(self, /, *inputs: Any, **named: Any) -> Any:
+        if self.training_differences:
+            self._refuse_to_differ()
+        if "dying" not in self._cache:
+            self._cache["dying"] = last_uses(self.program)
+        given = _in_order(self._positional_inputs(), inputs, named)
+        tensors = list(map(_as_declared, self.program.inputs, given))
+        outputs = interpret.run(self.program, tensors, self._cache["dying"])
+        tape, running = scope.tape.get(), scope.running.get()
+        outer = running.layers[:-1] if running else ()
+        if tape is not None and tape._staged and not any(isinstance(o, Graph) for o in outer):
+            tape._publish_staged()
+        return outputs
+
+    def __repr__(self) -> str:
+        if self._freed_at is not None:
+            return super().__repr__()
+        inputs = ", ".join(
+            f"{name!r} {dtype} {shape}" for name, shape, dtype in self.program.inputs
+        )
+        return f"<{self._describe()} of {len(self.program.steps)} steps on {inputs}>"
+
+
+def _named_inputs(inputs: Any) -> dict[str, Tensor]:
+    if isinstance(inputs, Mapping):
+        pairs = list(inputs.items())
+    else:
+        listed = inputs if isinstance(inputs, tuple | list) else [inputs]
+        numbered = ("input" if len(listed) == 1 else f"input_{i}" for i in range(len(listed)))
+        pairs = [(getattr(x, "name", None) or default, x) for x, default in zip(listed, numbered)]
+    for name, tensor in pairs:
+        if not isinstance(name, str) or not (isinstance(tensor, Tensor) and is_symbolic(tensor)):
+            raise SettingError(f"expected input {name!r} to be an Input, found {tensor!r:.60}")
+    if len(dict(pairs)) < len(pairs):
+        raise SettingError(f"expected distinct input names, found {[name for name, _ in pairs]}")
+    return dict(pairs)
+
+
+def _refuse_lost_weights(program: Program) -> None:
+    """Refuse a constant that was computed from weights, which the graph would not train or save."""
+    for leaf in leaves((program.steps, program.outputs)):
+        if isinstance(leaf, Tensor) and has_weights(leaf._lineage):
+            raise SettingError(
+                f"a tensor of shape {leaf.shape} was computed from weights before it joined the "
+                "graph, for example by a layer called on real values, so those weights would not "
+                "be trained or saved. Use the weight itself, as in table.weight[:n], or compute "
+                "the tensor in a layer's forward. For a constant, call .numpy()"
+            )
+
+
+def parts_of(program: Program) -> Iterator[Layer | Parameter]:
+    """The layers that a program calls and the parameters that it reads, with repeats."""
+    used = leaves((program.steps, program.outputs))
+    return (leaf for leaf in used if isinstance(leaf, Layer | Parameter))
+
+
+def name_parts(program: Program, names: Mapping[str, Layer | Parameter]) -> dict[str, Any]:
+    """Name all that a program uses. Parts inside those in `names` need no name of their own."""
+    parts: dict[str, Any] = dict(names)
+    for key, part in parts.items():
+        if not isinstance(part, Layer | Parameter):
+            raise SettingError(
+                f"expected names[{key!r}] to be a layer or a parameter, found {part!r:.60}"
+            )
+    used = list({id(part): part for part in parts_of(program)}.values())
+    named = {id(item) for part in parts.values() for item in _with_insides(part)}
+    # A weight that a step reads directly keeps the name that it has in its layer.
+    inside = {id(p) for part in used if isinstance(part, Layer) for p in part.parameters()}
+    taken = {*parts, *(part.name for part in used if isinstance(part, Layer))}
+    counts: Counter[str] = Counter()
+    for part in used:
+        if id(part) in named or id(part) in inside:
+            continue
+        key = getattr(part, "name", None) or ""
+        if key in parts:
+            raise SettingError(f"expected distinct names, found two parts named {key!r}")
+        stem = type(part).__name__.lower()
+        while not key:
+            candidate = f"{stem}_{counts[stem]}" if counts[stem] else stem
+            counts[stem] += 1
+            key = "" if candidate in taken else candidate
+        parts[key] = part
+    return parts
+
+
+def _with_insides(part: Layer | Parameter) -> list[Any]:
+    return [item for _, item in walk(part)] if isinstance(part, Layer) else [part]
+
+
+def _in_order(names: list[str], inputs: tuple[Any, ...], named: dict[str, Any]) -> list[Any]:
+    if len(inputs) == 1 and not named and isinstance(inputs[0], tuple | list | dict):
+        # The outputs of the layer before, in a Sequential.
+        inputs, named = ((), inputs[0]) if isinstance(inputs[0], dict) else (tuple(inputs[0]), {})
+    if len(inputs) > len(names) or named.keys() != set(names[len(inputs) :]):
+        found = f"{len(inputs)} by position" + (f" and {list(named)} by name" if named else "")
+        raise InputError(f"expected the inputs {names}, found {found}")
+    return [*inputs, *(named[name] for name in names[len(inputs) :])]
+
+
+def _as_declared(declared: ProgramInput, value: Any) -> Tensor:
+    """Floats keep the precision in which they come; all else takes the declared type."""
+    x = as_tensor(value)
+    if (x.dtype in INEXACT and declared.dtype not in INEXACT) or (
+        x.dtype in COMPLEXES and declared.dtype not in COMPLEXES
+    ):
+        raise InputError(
+            f"expected input {declared.name!r} to be {declared.dtype}, found {x.dtype}"
+        )
+    running = scope.running.get()
+    if declared.dtype in FLOATS and running is not None and running.compute is not None:
+        spared = x.dtype == "float32" and running.compute in HALVES  # see `narrowing.py`
+        return x if spared else cast(x, running.compute)
+    # An integer is never narrowed, which would wrap a bad index into range.
+    return cast(x, "bool" if declared.dtype == "bool" else promote(x.dtype, declared.dtype))

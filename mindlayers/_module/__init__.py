@@ -1,0 +1,1 @@
+"""Declared layers: their fields, how they are called, their precision, and tracing."""

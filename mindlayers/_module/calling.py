@@ -1,0 +1,199 @@
+"""What happens between `layer(x)` and `layer.forward(x)`."""
+
+from __future__ import annotations
+
+import dataclasses
+from contextvars import copy_context
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from mindlayers._backends import host_only
+from mindlayers._core import scope
+from mindlayers._core.cast import cast
+from mindlayers._core.frames import is_table
+from mindlayers._core.narrowing import without_overflow
+from mindlayers._core.sharing import unborrowed
+from mindlayers._core.symbolic import Node, Tracer, held, is_symbolic, placeholder_for, spec_of
+from mindlayers._core.tensor import Constant, Tensor, as_tensor
+from mindlayers._dtypes import FLOATS, HALVES
+from mindlayers._errors import InputError, MindLayersError, TraceError
+from mindlayers._ir.program import Spec
+from mindlayers._module import precision
+from mindlayers._module.attributes import attributes_restored
+from mindlayers._module.call_checks import check_call
+from mindlayers._module.columns import with_tables_read
+from mindlayers._module.ownership import CustomCall
+from mindlayers._tree import leaves, map_leaves
+
+if TYPE_CHECKING:
+    from mindlayers._layer.layer import Layer
+
+Arguments = tuple[Any, ...]
+Keywords = dict[str, Any]
+
+
+def call(layer: Layer, args: Arguments, kwargs: Keywords) -> Any:
+    """Run a layer, or record the call if its inputs are symbolic."""
+    if scope.running.get() is not None:
+        return call_once(layer, args, kwargs)
+    infers = scope.tape.get() is None and scope.tracer.get() is None
+    if infers and layer._freed_at is None and precision.has_halves(layer):
+        first, again = (partial(run, layer, args, kwargs) for run in (call_once, call_in_float32))
+        return map_leaves(unborrowed, without_overflow(first, again))
+    return map_leaves(unborrowed, call_once(layer, args, kwargs))
+
+
+def call_in_float32(layer: Layer, args: Arguments, kwargs: Keywords) -> Any:
+    """Run a model with float32 in place of each 16-bit precision."""
+    with scope.using(scope.running, scope.Running(None, None, (), scope.Narrowing(off=True))):
+        return map_leaves(unborrowed, call_once(layer, args, kwargs))
+
+
+def call_once(layer: Layer, args: Arguments, kwargs: Keywords) -> Any:
+    """`call`, without the second try that it makes after an overflow."""
+    try:
+        layer._check_alive()
+        tracer = scope.tracer.get()
+        if tracer is None and len(args) == 1 and not kwargs:  # the usual calls, kept short
+            if type(x := args[0]) is np.ndarray and x.dtype.names is None:
+                return enter(layer, (as_tensor(x),), kwargs)
+            if isinstance(x, Tensor) and (x._is_deferred or x._data is not None):
+                return enter(layer, args, kwargs)
+        args, kwargs = as_inputs(layer, args, kwargs)
+        if tracer is not None and tracer.inline:
+            return enter_traced(layer, args, kwargs, tracer)
+        if tracer is not None or any(map(is_symbolic, leaves((args, kwargs)))):
+            return _record(layer, args, kwargs)
+        return enter(layer, args, kwargs)
+    except MindLayersError as error:
+        error._passed_through(layer)
+        raise
+
+
+def _is_one_tensor(args: Arguments, kwargs: Keywords) -> bool:
+    return len(args) == 1 and not kwargs and isinstance(args[0], Tensor)
+
+
+def as_inputs(layer: Layer, args: Arguments, kwargs: Keywords) -> tuple[Arguments, Keywords]:
+    """Turn arrays, tables and lists of numbers into tensors. Flags, numbers and None stay."""
+    args, kwargs = with_tables_read(layer, args, kwargs)
+    if args and isinstance(args[0], int | float | np.number):
+        args = (np.asarray(args[0]), *args[1:])
+    return tuple(map(_as_input, args)), {key: _as_input(value) for key, value in kwargs.items()}
+
+
+def _as_input(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value
+    if isinstance(value, np.generic):
+        return value.item()
+    if hasattr(value, "__array__") or hasattr(value, "__dlpack__") or is_table(value):
+        return as_tensor(value)
+    if isinstance(value, list) and isinstance(next(leaves(value), 0), int | float | np.generic):
+        try:
+            return as_tensor(value)
+        except InputError:
+            if not any(map(is_symbolic, leaves(value))):  # sizes, of which some are free
+                raise
+    return map_leaves(_as_input, value) if isinstance(value, tuple | list | dict) else value
+
+
+def enter(layer: Layer, args: Arguments, kwargs: Keywords) -> Any:
+    """Run `forward` in the layer's precision."""
+    outer = scope.running.get() or scope.Running(None, None, (), scope.Narrowing())
+    chosen = layer.precision or outer.chosen
+    compute = chosen or precision.implied(layer)
+    if outer.narrowing.off and compute in HALVES:
+        compute = "float32"
+    custom = outer.custom
+    if layer._is_custom:
+        custom = (*custom, CustomCall(layer, (args, kwargs)))
+    running = scope.Running(chosen, compute, (*outer.layers, layer), outer.narrowing, custom)
+    # A context of its own is dropped however the call ends, even by Ctrl-C at any moment.
+    return copy_context().run(_run, layer, args, kwargs, running, compute == outer.compute)
+
+
+def _run(
+    layer: Layer, args: Arguments, kwargs: Keywords, running: scope.Running, inherited: bool
+) -> Any:
+    """Cast the inputs and run `forward`. `inherited` says that the caller has this precision."""
+    scope.running.set(running)
+    if layer._host_only:
+        host_only().__enter__()
+    compute, narrowing = running.compute, running.narrowing
+    starts_narrowing = compute in HALVES and not inherited
+    spared_before = narrowing.spared
+    narrowing.spared &= not starts_narrowing
+    if compute is not None and not (_is_one_tensor(args, kwargs) and args[0]._dtype == compute):
+
+        def to_compute(leaf: Any) -> Any:
+            if not isinstance(leaf, Tensor) or leaf._dtype not in FLOATS:
+                return leaf
+            if compute in HALVES and leaf._dtype not in HALVES:
+                narrowing.spared = True
+                return cast(leaf, "float32")
+            return cast(leaf, compute)
+
+        args, kwargs = map_leaves(to_compute, args), kwargs and map_leaves(to_compute, kwargs)
+    outputs = _forward(layer, args, kwargs)
+    if layer._is_custom and running.custom[-1].is_unanswered:
+        raise TraceError("its forward asks for values or for a free size, which a trace lacks")
+    if starts_narrowing:
+        outputs = map_leaves(partial(_narrowed, compute), outputs) if narrowing.spared else outputs
+        narrowing.spared = spared_before
+    return outputs
+
+
+def _narrowed(dtype: Any, leaf: Any) -> Any:
+    """An output that leaves the 16-bit part of a model. A total, such as a loss, stays float32."""
+    is_wide = isinstance(leaf, Tensor) and leaf._dtype == "float32" and leaf._shape != ()
+    return cast(leaf, dtype) if is_wide else leaf
+
+
+def _forward(layer: Layer, args: Arguments, kwargs: Keywords) -> Any:
+    if args and type(args[0]) is tuple:  # several outputs of a layer: an op would stack them
+        check_call(layer.forward, args, kwargs)
+    try:
+        outputs = layer.forward(*args, **kwargs)
+    except (AttributeError, TypeError):
+        check_call(layer.forward, args, kwargs)
+        raise
+    if isinstance(outputs, Tensor):
+        return outputs
+    return map_leaves(
+        lambda o: as_tensor(o) if isinstance(o, np.ndarray | np.number) else o, outputs
+    )
+
+
+def enter_traced(layer: Layer, args: Arguments, kwargs: Keywords, tracer: Tracer) -> Any:
+    inside = dataclasses.replace(tracer, layers=(*tracer.layers, layer))
+    with scope.using(scope.tracer, inside):
+        outputs = enter(layer, args, kwargs)
+    if tracer.observer is not None:
+        tracer.observer(inside.layers, outputs)
+    return outputs
+
+
+def _record(layer: Layer, args: Arguments, kwargs: Keywords) -> Any:
+    """Make the call one node of a graph. Its shapes come from running it on placeholders."""
+
+    def placeholder(leaf: Any) -> Any:
+        return placeholder_for(leaf) if isinstance(leaf, Tensor) and is_symbolic(leaf) else leaf
+
+    def constant(leaf: Any) -> Any:
+        leaf = held(leaf, tracing=scope.tracer.get() is not None)
+        plain = type(leaf) is Tensor and not is_symbolic(leaf) and leaf._origin is None
+        return Constant(leaf) if plain else leaf
+
+    try:
+        inner_args, inner_kwargs = map_leaves(placeholder, (args, kwargs))
+        with attributes_restored(layer):
+            outputs = enter_traced(layer, inner_args, inner_kwargs, Tracer(False, inline=True))
+        results = map_leaves(lambda o: spec_of(o) if isinstance(o, Tensor) else o, outputs)
+    except TraceError:
+        # It needs values, or sizes that are free. It can still run, as one output of unknown shape.
+        given = [leaf._dtype for leaf in leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        results = Spec(None, layer.precision or precision.implied(layer) or [*given, "float32"][0])
+    return Node(layer, map_leaves(constant, args), map_leaves(constant, kwargs), results).outputs()

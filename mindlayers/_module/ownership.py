@@ -1,0 +1,106 @@
+"""Notices weights that a user's `forward` uses but that none of its layer's fields hold.
+
+Such weights would be missing from a saved file, a copy and `parameters()`.
+"""
+
+import dis
+import weakref
+from collections.abc import Iterator
+from contextlib import suppress
+from types import CodeType
+from typing import Any
+
+from mindlayers._core import random, scope
+from mindlayers._core.parameter import Parameter
+from mindlayers._core.refcount import Counted
+from mindlayers._core.sharing import unborrowed
+from mindlayers._core.symbolic import spec_of
+from mindlayers._core.tensor import Tensor, next_key
+from mindlayers._errors import SettingError
+from mindlayers._module.walk import parameters_in
+from mindlayers._tree import leaves, map_leaves
+
+# Keys of a layer's cache.
+LAST_CALL = "last call"  # its latest arguments, with a `Spec` for each tensor
+UNOWNED = "unowned weights"  # weak references to those that it has used, by key
+
+REMEDY = "make it a field, as in `part: ml.Layer = ml.child(lambda layer: L.Linear(4, 4))`"
+_MOST_COPIED = 1 << 22  # elements; a larger input is copied only when an attribute is set to it
+_FLAGS = (type(None), bool, int, float, str)
+
+
+class CustomCall:
+    """One running call of a layer whose class a user wrote."""
+
+    def __init__(self, layer: Any, arguments: Any) -> None:
+        self.layer, self.first_key, self.drawn = layer, next_key(), random.state.weights_drawn
+        given = list(leaves(arguments))
+        self.is_unanswered = False  # `forward` has asked a trace for something that it lacks
+        for leaf in given:  # `forward` may keep an input, and the caller may refill its array
+            if isinstance(leaf, Tensor) and leaf._borrowed and leaf.size <= _MOST_COPIED:
+                unborrowed(leaf)
+        self.passed_in = {p._key for part in given for p in _weights_of(part)}
+        if all(isinstance(leaf, (Tensor, *_FLAGS)) for leaf in given):
+            layer._cache[LAST_CALL] = map_leaves(
+                lambda leaf: spec_of(leaf) if isinstance(leaf, Tensor) else leaf, arguments
+            )
+
+    def note_use(self, weight: Parameter) -> None:
+        """Remember a weight from outside the layer, and refuse one that this call has made."""
+        if weight._key in _owned_keys(self.layer) or weight._key in self.passed_in:
+            return
+        if weight._key < self.first_key:
+            self.layer._cache.setdefault(UNOWNED, {})[weight._key] = weakref.ref(weight)
+        elif random.state.weights_drawn != self.drawn or (
+            weight.trainable and scope.tape.get() is not None
+        ):
+            raise SettingError(
+                f"{type(self.layer).__name__}.forward makes a new weight of shape {weight.shape} "
+                f"at every call, which would never be trained or saved: {REMEDY}"
+            )
+
+
+def _weights_of(part: Any) -> list[Parameter]:
+    if isinstance(part, Parameter):
+        return [part]
+    is_layer = isinstance(part, Counted) and hasattr(part, "_members") and not part._freed_at
+    return list(parameters_in(part).values()) if is_layer else []
+
+
+def _owned_keys(layer: Any) -> frozenset[int]:
+    if "owned keys" not in layer._cache:
+        layer._cache["owned keys"] = frozenset(p._key for p in _weights_of(layer))
+    keys: frozenset[int] = layer._cache["owned keys"]
+    return keys
+
+
+def unowned_weights(layer: Any) -> list[Parameter | None]:
+    """The outside weights that the layer's own `forward` uses; None for one that is gone.
+
+    Until the layer has run, these are the weights in the variables that `forward` names.
+    """
+    if LAST_CALL in layer._cache or UNOWNED in layer._cache:
+        return [reference() for reference in layer._cache.get(UNOWNED, {}).values()]
+    named = leaves(list(_outside_values(type(layer).forward)))
+    return [p for part in named for p in _weights_of(part) if p._key not in _owned_keys(layer)]
+
+
+def _outside_values(function: Any) -> Iterator[Any]:
+    """The values of the global and enclosing variables that a function reads."""
+    for cell in getattr(function, "__closure__", None) or ():
+        with suppress(ValueError):  # the variable has no value yet
+            yield cell.cell_contents
+    if hasattr(function, "__code__"):
+        yield from (function.__globals__.get(name) for name in _global_names(function.__code__))
+
+
+def _global_names(code: CodeType) -> Iterator[str]:
+    return (step.argval for step in instructions(code) if step.opname == "LOAD_GLOBAL")
+
+
+def instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    """The instructions of a function, and of the functions that it defines."""
+    yield from dis.get_instructions(code)
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from instructions(inner)

@@ -1,0 +1,133 @@
+"""Finds what a custom layer's answers depend on, beyond what its fields hold.
+
+A private attribute may be a mere cache or a note. It is a note if `forward` sets it and no code of
+the class reads it. It is a setting if other code sets it and the class reads it. In all other cases
+the layer is traced as it is and as it would be after loading, and the two programs are compared.
+"""
+
+import inspect
+import random
+from typing import Any
+
+import numpy as np
+
+from mindlayers._core import scope
+from mindlayers._core.symbolic import Input, placeholder_for
+from mindlayers._ir.program import Spec
+from mindlayers._module import ownership
+from mindlayers._module.attributes import SET_OUTSIDE, attributes_restored, own_state
+from mindlayers._module.compare import first_difference
+from mindlayers._module.declared import Declared
+from mindlayers._module.registry import is_built_in
+from mindlayers._module.tracing import trace_once
+from mindlayers._module.walk import layers_in, walk
+from mindlayers._tree import map_leaves
+
+_MISSING = object()
+
+
+def unsaved_dependency(layer: Any) -> str | None:
+    """Say what the layer's own `forward` needs that a file would lack, or give None."""
+    if not layer._is_custom:
+        return None
+    if ownership.unowned_weights(layer):
+        return f"its forward uses a weight that none of its fields holds: {ownership.REMEDY}"
+    return unsaved_attribute(layer)
+
+
+def unsaved_attribute(layer: Any) -> str | None:
+    """Name the private attributes on which the layer's answers may depend, or give None."""
+    if not layer._is_custom or not any(map(own_state, layers_in(layer))):
+        return None
+    twins: dict[int, Any] = {}
+    loaded, read = _as_loaded(layer, twins), _names_read(type(layer))
+    lost = {
+        f"{path}.{name}" if path else name: (name in read, name in _set_outside(part))
+        for path, part in walk(layer)
+        if isinstance(part, Declared)
+        for name, value in own_state(part).items()
+        if (name in read or name in _set_outside(part))
+        and not _is_restored(twins[id(part)], name, value)
+    }
+    own = [name for name in lost if "." not in name]
+    settings = [name for name in own if all(lost[name])]
+    same = False if settings else _same_programs(layer, loaded) if lost else True
+    # A child that this layer merely calls answers for its own attributes.
+    if same or (same is None and not any(name in own or lost[name][0] for name in lost)):
+        return None
+    verb = "may depend" if same is None else "depend"
+    return (
+        f"its answers {verb} on {' and '.join(settings or own or lost)}, which is not a field. "
+        "Declare it as one, or as ml.param(shape, trainable=False) if it changes; if it is only a "
+        "cache, delete it first"
+    )
+
+
+def _set_outside(layer: Any) -> frozenset[str]:
+    names: frozenset[str] = layer._cache.get(SET_OUTSIDE, frozenset())
+    return names
+
+
+def _names_read(cls: type) -> set[Any]:
+    """The attributes that the methods of a user's class read, also by name with `getattr`."""
+    members = (v for base in cls.__mro__ if not is_built_in(base) for v in vars(base).values())
+    functions = (inspect.unwrap(getattr(v, "fget", getattr(v, "func", v))) for v in members)
+    return {
+        step.argval
+        for function in filter(inspect.isfunction, functions)
+        for step in ownership.instructions(function.__code__)
+        if step.opname in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_CONST") and type(step.argval) is str
+    }
+
+
+def _as_loaded(layer: Any, twins: dict[int, Any]) -> Any:
+    """The layer as loading would build it, around the same parameters."""
+    if not isinstance(layer, Declared):
+        return layer
+    if id(layer) not in twins:
+        values = map_leaves(lambda leaf: _as_loaded(leaf, twins), layer._values())
+        twins[id(layer)] = layer._restore(values, layer._metadata)
+    return twins[id(layer)]
+
+
+def _is_restored(twin: Any, name: str, value: Any) -> bool:
+    """Whether a class default, `validate` or a cached property gives a loaded layer this value."""
+    try:
+        with attributes_restored(twin):
+            return first_difference(value, getattr(twin, name, _MISSING)) is None
+    except Exception:  # users' own objects may fail to compare
+        return False
+
+
+def _same_programs(layer: Any, loaded: Any) -> bool | None:
+    """Whether both do the same in both modes; None if `layer` cannot be traced."""
+    arguments = layer._cache.get(ownership.LAST_CALL) or _any_arguments(layer)
+
+    def programs(one: Any) -> list[Any] | None:
+        args, kwargs = map_leaves(lambda s: placeholder_for(s) if type(s) is Spec else s, arguments)
+        try:
+            with scope.using(scope.running, None):
+                return [_program(one, args, kwargs, training) for training in (False, True)]
+        except Exception:  # users' code may raise anything for placeholders
+            return None
+
+    expected = programs(layer)
+    return None if expected is None else first_difference(expected, programs(loaded)) is None
+
+
+def _program(layer: Any, args: Any, kwargs: Any, training: bool) -> Any:
+    """The layer's trace. Random numbers that it draws are the same each time, and are put back."""
+    states = random.getstate(), np.random.get_state()
+    try:
+        with attributes_restored(layer):
+            return trace_once(layer, args, kwargs, training=training).program
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+
+
+def _any_arguments(layer: Any) -> Any:
+    """An input of any shape for each argument that `forward` requires."""
+    parameters = inspect.signature(layer.forward).parameters.values()
+    required = [p for p in parameters if p.default is p.empty and p.kind is not p.VAR_KEYWORD]
+    return tuple(Input(None) for _ in required), {}

@@ -1,0 +1,64 @@
+"""Visiting the layers and parameters of a model, each once."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from mindlayers._core.parameter import Parameter
+from mindlayers._errors import SettingError
+from mindlayers._tree import join
+
+
+def walk(layer: Any, enter: Callable[[Any], bool] | None = None) -> Iterator[tuple[str, Any]]:
+    """The layer and all its parts, depth first, each under the first dotted name it has.
+
+    `enter` can leave out a child layer, with all that is inside it.
+    """
+    layer._check_alive()
+    seen = set()
+    pending = [("", layer)]
+    while pending:
+        path, item = pending.pop()
+        if id(item) in seen:
+            continue
+        seen.add(id(item))
+        if isinstance(item, Parameter):
+            yield path, item
+        elif item is layer or enter is None or enter(item):
+            yield path, item
+            pending.extend((join(path, key), part) for key, part in reversed(item._members.items()))
+
+
+def layers_in(layer: Any) -> list[Any]:
+    return [item for _, item in walk(layer) if not isinstance(item, Parameter)]
+
+
+def parameters_in(layer: Any) -> dict[str, Parameter]:
+    return {path: item for path, item in walk(layer) if isinstance(item, Parameter)}
+
+
+def check_distinct_names(layer: Any) -> None:
+    """A member named "a.b" must not hide the "b" inside a member "a"."""
+    members = layer._members
+    if any("." in key and any(head in members for head, _ in _splits(key)) for key in members):
+        seen = set()
+        for path, _ in walk(layer):
+            if path in seen:
+                raise SettingError(f"expected distinct names, found two parts named {path!r}")
+            seen.add(path)
+
+
+def _splits(path: str) -> Iterator[tuple[str, str]]:
+    return ((path[:cut], path[cut + 1 :]) for cut, letter in enumerate(path) if letter == ".")
+
+
+def find(layer: Any, path: str) -> Any:
+    """The part with a dotted name, or None. A member's own name may hold dots."""
+    if path in layer._members:
+        return layer._members[path]
+    for head, rest in _splits(path):
+        member = layer._members.get(head)
+        if member is not None and not isinstance(member, Parameter):
+            found = find(member, rest)
+            if found is not None:
+                return found
+    return None

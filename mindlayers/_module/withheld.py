@@ -1,0 +1,48 @@
+"""Refuses answers, files and copies from weights that are not what the program takes them for.
+
+A restarted training script has such weights while it repeats calls that its checkpoint is past.
+They can still be read, assigned and frozen, as a script may do that between two calls.
+"""
+
+import weakref
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
+from contextvars import ContextVar
+from typing import Any
+
+from mindlayers._core import scope
+from mindlayers._core.parameter import Parameter
+from mindlayers._errors import SettingError
+from mindlayers._module.walk import parameters_in
+
+_reasons: dict[int, str] = {}  # by each weight's key
+_is_ignored = ContextVar("withheld weights may be used", default=False)
+
+
+def withhold(weights: Iterable[Parameter], reason: str) -> None:
+    """Make every layer that holds one of these weights raise `reason` when it is used."""
+    for weight in weights:
+        if weight._key not in _reasons:
+            weakref.finalize(weight, _reasons.pop, weight._key, None)
+        _reasons[weight._key] = reason
+
+
+def release(weights: Iterable[Parameter]) -> None:
+    for weight in weights:
+        _reasons.pop(weight._key, None)
+
+
+def holds_any(weights: Iterable[Parameter]) -> bool:
+    return any(weight._key in _reasons for weight in weights)
+
+
+def ignored() -> AbstractContextManager[Any]:
+    """A block for work that needs only the layers' structure."""
+    return scope.using(_is_ignored, True)
+
+
+def check(layer: Any) -> None:
+    if _reasons and not _is_ignored.get():
+        for weight in parameters_in(layer).values():
+            if (reason := _reasons.get(weight._key)) is not None:
+                raise SettingError(reason)
