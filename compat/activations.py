@@ -12,8 +12,8 @@ from mindlayers.compat.chunks import CHUNK, bound, elementwise, kept
 from mindlayers.compat.kernel import Context, kernel
 from mindlayers.compat.tabulated import Tabulated
 
-_SELU_ALPHA = 1.6732632423543772848170429916717
-_SELU_SCALE = 1.0507009873554804934193349852946
+SELU_ALPHA = 1.6732632423543772848170429916717
+SELU_SCALE = 1.0507009873554804934193349852946
 _NO_TAIL = 40  # the normal distribution's tail is zero from here on
 _GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
 _GELU_CUBIC = 0.044715 * _GELU_LINEAR
@@ -134,8 +134,8 @@ FORMULAS: dict[str, tuple[Callable[..., Array], Callable[..., Array]]] = {
     "leaky_relu": (_leaky_relu, _leaky_relu_backward),
     "mish": (lambda xp, x: x * _mish_gate(xp, x), _mish_backward),
     "selu": (
-        lambda xp, x: _SELU_SCALE * _elu(xp, x, _SELU_ALPHA),
-        lambda xp, grad, x: _SELU_SCALE * _elu_backward(xp, grad, x, _SELU_ALPHA),
+        lambda xp, x: SELU_SCALE * _elu(xp, x, SELU_ALPHA),
+        lambda xp, grad, x: SELU_SCALE * _elu_backward(xp, grad, x, SELU_ALPHA),
     ),
     "sigmoid": (special.sigmoid, _sigmoid_backward),
     "silu": (lambda xp, x: special.times_sigmoid(xp, x, x), _silu_backward),

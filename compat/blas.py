@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
 
-from mindlayers.compat.blocks import Block
+from mindlayers._context.blocks import Block
 
 
 class _Library(NamedTuple):

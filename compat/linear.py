@@ -4,7 +4,7 @@ import math
 import operator
 
 from mindlayers._dtypes import Array
-from mindlayers.compat.kernel import Context, kernel
+from mindlayers.compat.kernel import Context, exact_kernel, kernel, widen
 from mindlayers.compat.products import product, products
 
 
@@ -18,10 +18,13 @@ def matmul(k: Context, a: Array, b: Array) -> Array:
     return multiply(a, b)
 
 
-@kernel
+@exact_kernel
 def linear_backward(k: Context, grad: Array, x: Array, weight: Array) -> list[Array]:
-    """Both gradients of `x @ weight.T`, for matrices on the host."""
-    return products((grad, weight), (grad.T, x))
+    """Both gradients of `x @ weight.T`, for matrices."""
+    if k.on_host and x.size <= weight.size:  # short products are quicker together
+        grad, x, weight = map(widen, (grad, x, weight))
+        return products((grad, weight), (grad.T, x))
+    return [matmul(k, grad, weight), matmul(k, grad.T, x)]
 
 
 _BLOCK_ROWS = 1024
@@ -38,3 +41,10 @@ def sum_over(k: Context, x: Array, axes: tuple[int, ...]) -> Array:
         ones = k.xp.ones((1, rows), x.dtype)
         return product(ones, x.reshape(rows, -1)).reshape(x.shape[len(axes) :])
     return k.xp.asarray(x.sum(axes, dtype="float64"), x.dtype)
+
+
+def sum_to_shape(k: Context, x: Array, shape: tuple[int, ...]) -> Array:
+    """Undo broadcasting, by summing over the axes that `shape` lacks or has at size 1."""
+    extra = x.ndim - len(shape)
+    axes = tuple(axis for axis in range(x.ndim) if axis < extra or shape[axis - extra] == 1)
+    return sum_over(k, x, axes).reshape(shape)

@@ -8,7 +8,7 @@ import numpy as np
 from mindlayers._dtypes import Array
 from mindlayers.compat import special
 from mindlayers.compat.chunks import bound, each, elementwise, kept, row_runs
-from mindlayers.compat.kernel import Context, kernel
+from mindlayers.compat.kernel import Context, exact_kernel, kernel
 from mindlayers.compat.rows import row_sums
 from mindlayers.compat.softmax import log_softmax, softmax
 
@@ -147,8 +147,8 @@ def nll_backward(
 @kernel
 def against_rivals(
     k: Context, logits: Array, labels: Array, weight: Array | None, ignore_index: int
-) -> tuple[Array, Callable[[Array], Array]] | None:
-    """The host's short route to `cross_entropy` without smoothing, and its backward pass.
+) -> tuple[Array, tuple[Array, ...]] | None:
+    """The host's short route to `cross_entropy` without smoothing, and the odds for its gradient.
 
     It takes the other classes' odds against the label, so it needs no row's maximum. Where those
     are too long it gives None.
@@ -170,7 +170,34 @@ def against_rivals(
     if not totals.max(initial=0) < _LONGEST_ODDS:
         return None
     gains = label_weights(k, labels, weight, ignore_index, logits.dtype)
-    return np.log1p(totals) * gains, lambda grad: kept_odds * (grad * gains / (1 + totals))[:, None]
+    return np.log1p(totals) * gains, (kept_odds, gains / (1 + totals))
+
+
+@exact_kernel
+def class_rows(k: Context, x: Array) -> Array:
+    """(batch, classes, ...) as (rows, classes)."""
+    if k.on_host:  # each class stays contiguous, as NumPy is slow along many short rows
+        return x.swapaxes(0, 1).reshape(x.shape[1], -1).T
+    return k.xp.moveaxis(x, 1, -1).reshape(-1, x.shape[1])
+
+
+@exact_kernel
+def cross_entropy_with_odds(
+    k: Context,
+    logits: Array,
+    labels: Array,
+    weight: Array | None,
+    ignore_index: int,
+    smoothing: float,
+) -> tuple[Array, tuple[Array, ...]]:
+    """`cross_entropy`, and either nothing or a matrix and a vector that give its gradient at once.
+
+    A row's gradient is then its row of the matrix, times its entry in the vector.
+    """
+    given = logits, labels, weight, ignore_index
+    if k.on_host and not smoothing and (short := against_rivals(k, *given)):
+        return short
+    return cross_entropy(k, *given, smoothing), ()
 
 
 @kernel

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 from mindlayers import init, layers, ops
 from mindlayers._backends import Device, current_device, trim_memory, use_device
+from mindlayers._context.scope import is_training
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.random import seed
 from mindlayers._core.refcount import track_leaks
-from mindlayers._core.scope import is_training
 from mindlayers._core.symbolic import Input
 from mindlayers._core.tape import Tape
 from mindlayers._core.tensor import Tensor

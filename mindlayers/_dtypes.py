@@ -20,6 +20,8 @@ HALVES = ("float16", "bfloat16")
 COMPLEXES = ("complex64", "complex128")
 INEXACT = frozenset(FLOATS + COMPLEXES)
 INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
+# The type of a value that is no array, but whatever a kernel saves for its backward kernel.
+RESIDUAL = "residual"
 
 IN_MEMORY: dict[str, np.dtype[Any]] = {
     name: np.dtype("float32" if name == "bfloat16" else name)

@@ -12,6 +12,8 @@ ROOT = Path(__file__).parents[1]
 LEVELS = [
     {"_errors"},
     {"_dtypes", "_tree"},
+    {"_context"},
+    {"_host"},
     {"compat", "serialization"},
     {"_backends"},
     {"_core", "_ir", "_module", "_layer", "init"},
@@ -54,7 +56,7 @@ def test_imports_point_one_way():
             package, target = [*name.split("."), None][:2]
             if package != "mindlayers" or target not in LEVEL or part in ("__init__", target):
                 continue
-            beside = {part, target} <= LEVELS[4]
+            beside = {part, target} <= LEVELS[6]
             allowed = beside or (not at_load and (part, target) in CALLS_UPWARDS)
             if LEVEL[target] >= LEVEL[part] and not allowed:
                 wrong.append(f"{inside} imports {name}")

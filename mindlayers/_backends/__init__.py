@@ -6,6 +6,7 @@ from mindlayers._backends.device import (
     current_backend,
     current_device,
     host_only,
+    pinned_backend,
     trim_memory,
     use_device,
 )
@@ -18,6 +19,7 @@ __all__ = [
     "current_backend",
     "current_device",
     "host_only",
+    "pinned_backend",
     "to_host",
     "trim_memory",
     "use_device",

@@ -32,6 +32,7 @@ class IndexRange:
 
 class Backend:
     name = "cpu"
+    engine = "numpy"
     xp: Any = np
     description: str | None = None  # of the card
 

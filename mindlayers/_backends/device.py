@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from mindlayers._backends.base import HOST, Backend
+from mindlayers._context.blocks import Setting
 from mindlayers._errors import DeviceError, SettingError
-from mindlayers.compat.blocks import Setting
 
 
 @dataclass(frozen=True)
@@ -45,11 +45,12 @@ class _Choice(NamedTuple):
 _request: _Request | None = None  # None leaves it to the environment
 _choice: _Choice | None = None  # made on first use
 _choosing = threading.RLock()
-_host_only = ContextVar("host_only", default=False)
+# While this holds a back end, the thread or task uses it in place of the chosen one.
+pinned_backend: ContextVar[Backend | None] = ContextVar("pinned_backend", default=None)
 
 
 def current_backend() -> Backend:
-    backend = HOST if _host_only.get() else (_choice or _choose()).backend
+    backend = pinned_backend.get() or (_choice or _choose()).backend
     if backend is not HOST:
         backend.select()  # an op may make an array before it adopts one
     return backend
@@ -92,7 +93,7 @@ def trim_memory() -> None:
 
 def host_only() -> AbstractContextManager[None]:
     """Run on NumPy inside the block, in this thread alone."""
-    return Setting(_host_only, True)
+    return Setting(pinned_backend, HOST)
 
 
 @dataclass

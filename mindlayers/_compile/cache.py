@@ -13,7 +13,7 @@ from mindlayers._backends import HOST, Backend
 from mindlayers._compile.batching import split_axes, with_batch
 from mindlayers._compile.plan import Plan
 from mindlayers._compile.schedule import InParts, Whole, count_parts
-from mindlayers._core import scope
+from mindlayers._context import scope
 from mindlayers._core.linearize import Trace
 from mindlayers._core.tensor import Tensor
 from mindlayers._layer.layer import Layer

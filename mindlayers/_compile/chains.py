@@ -141,7 +141,7 @@ def _fused(draft: Draft, chain: list[Call]) -> Call:
                     )
                     arg = convert(k, values[arg], call.dtype) if converts else values[arg]
                 given.append(widen(arg) if op.widens else arg)
-            result = op.function(k, *given, **call.settings)[0]
+            result = op.run(k, *given, **call.settings)
             values[call.results[0]] = op.finish(k, result, dtypes[call.results[0]])
         return values[last.results[0]]
 

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from mindlayers._compile.draft import Call, Draft
+from mindlayers._core import eager
 from mindlayers._core.symbolic import spec_of
 from mindlayers._core.tensor import Tensor
 from mindlayers._ir.program import Value
@@ -46,4 +47,4 @@ def _outline(settings: dict[str, Any]) -> Any:
 def run_checked(call: Call, operands: list[Any], settings: dict[str, Any]) -> list[Tensor]:
     """Run an op on tensors with all its checks, in the type that the trace found for it."""
     checked, _ = call.op._checked(settings)
-    return list(leaves(call.op._compute(operands, checked, call.dtype, None)))
+    return list(leaves(eager.compute(call.op, operands, checked, call.dtype)))

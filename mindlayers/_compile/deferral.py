@@ -15,9 +15,11 @@ from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from mindlayers._backends import current_backend
-from mindlayers._core import scope
+from mindlayers._context import scope
+from mindlayers._core import eager, recording
 from mindlayers._core.linearize import Trace, linearize
-from mindlayers._core.op import Op, shape_of
+from mindlayers._core.op import Op
+from mindlayers._core.operands import shape_of
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.sharing import unborrowed
 from mindlayers._core.symbolic import LARGE_CONSTANT, is_symbolic, placeholder_for
@@ -28,7 +30,6 @@ from mindlayers._ir.program import Value
 from mindlayers._tree import leaves
 
 _MOST_COPIED = 1 << 16  # elements of an outside array; a larger one is used at once instead
-_TAKE_A_SHAPE = ("reshape", "broadcast_to", "full")
 
 
 class Deferred(Tensor):
@@ -84,7 +85,7 @@ class Deferral:
         shapes = op.shape(*map(shape_of, operands), **settings)
         if shapes is None:
             return None
-        op._check_index_dtypes(operands, True, settings)
+        op.index_ranges(operands, settings)
         dtypes = op.result_dtypes(dtype, settings)
         held = list(map(self._held, operands))
         first = len(self.inputs) + len(self._results)
@@ -127,11 +128,11 @@ class Deferral:
         named = {str(number): x for number, x in values.items()}
         rows = self.inputs[0].shape[:1] if 0 in values else ()
         for op, operands, settings, dtype, results, _ in self.steps:
-            shape = settings.get("shape") if op.name in _TAKE_A_SHAPE else None
+            shape = settings.get("shape") if op.takes_shape else None
             if isinstance(shape, tuple) and rows and shape[:1] == rows:
                 settings = {**settings, "shape": (values[0].shape[0], *shape[1:])}
             given = [values[v.index] if type(v) is Value else v for v in operands]
-            values.update(zip(results, leaves(op._record(given, settings, dtype))))
+            values.update(zip(results, leaves(recording.record(op, given, settings, dtype))))
         return linearize(named, [values[value.index] for value in outputs])
 
     def catch_up(self, outputs: Sequence[Value] = ()) -> list[Tensor]:
@@ -156,7 +157,7 @@ class Deferral:
         for step in self.steps:
             given = [values[v.index] if type(v) is Value else v for v in step.operands]
             try:
-                found = step.op._compute(given, step.settings, step.dtype, None)
+                found = eager.compute(step.op, given, step.settings, step.dtype)
             except MindLayersError as error:
                 error._op = error._op or step.op.name
                 for layer in reversed([part for part in step.layers if part not in running]):

@@ -7,6 +7,7 @@ from typing import Any
 from mindlayers._backends import HOST
 from mindlayers._compile.constants import run_checked
 from mindlayers._compile.draft import Call, Draft
+from mindlayers._core.eager import wrap
 from mindlayers._core.tensor import Tensor
 from mindlayers._dtypes import Array
 from mindlayers._ir.program import Value
@@ -55,7 +56,7 @@ def _with_checks(draft: Draft, call: Call) -> Callable[..., Any]:
     reads = call.reads()
 
     def run(*arrays: Array) -> Any:
-        tensors = {value: Tensor._wrap(array, dtypes[value]) for value, array in zip(reads, arrays)}
+        tensors = {value: wrap(array, dtypes[value]) for value, array in zip(reads, arrays)}
         operands, settings = map_leaves(
             lambda leaf: tensors[leaf] if isinstance(leaf, Value) else leaf,
             (call.args, call.settings),
@@ -68,7 +69,7 @@ def _with_checks(draft: Draft, call: Call) -> Callable[..., Any]:
 
 def _direct(draft: Draft, call: Call) -> Callable[..., Any]:
     op, backend, settings = call.op, draft.backend, call.settings
-    k = backend.contexts[call.dtype, False]
+    k = backend.contexts[call.dtype, op.is_taped]
     shapes = [None if operand is None else draft.spec(operand).shape for operand in call.args]
     ranges = dict(op.indices(*shapes, **settings)) if op.indices else {}
     template: list[Any] = [None] * len(call.args)
@@ -90,11 +91,11 @@ def _direct(draft: Draft, call: Call) -> Callable[..., Any]:
         for (position, allowed, converts), array in zip(variable, arrays):
             if allowed is not None:
                 backend.check_indices(array, allowed)
-            array = backend.adopt(array)
+            array = array if isinstance(array, tuple) else backend.adopt(array)
             if converts:
                 array = convert(k, array, k.precision)
             operands[position] = widen(array) if op.widens else array
-        data = op.function(k, *operands, **settings)[0]
+        data = op.run(k, *operands, **settings)
         if not several:
             return op.finish(k, data, dtypes[0])
         results = [op.finish(k, array, dtype) for array, dtype in zip(data, dtypes)]

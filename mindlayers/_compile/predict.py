@@ -11,7 +11,7 @@ import numpy as np
 from mindlayers._backends import HOST, current_backend, host_only
 from mindlayers._compile.cache import Plans, Schedule
 from mindlayers._compile.deferral import Deferral
-from mindlayers._core import scope
+from mindlayers._context import scope
 from mindlayers._core.narrowing import without_overflow
 from mindlayers._core.symbolic import is_symbolic
 from mindlayers._core.tensor import Tensor
@@ -51,7 +51,8 @@ def predict(layer: Layer, args: Arguments, kwargs: Keywords) -> Any:
 def _note_in_surroundings(layer: Layer, args: Arguments, kwargs: Keywords) -> None:
     """Tell the tape and the running layers, if any, that `predict` uses this layer's weights."""
     if (tape := scope.tape.get()) is not None:
-        tape._predicted[id(layer)] = layer
+        for open_tape in tape._chain():
+            open_tape._predicted[id(layer)] = layer
         for leaf in leaves((args, kwargs)):
             if isinstance(leaf, Tensor):
                 leaf._refuse_to_lose_gradient("predict()")

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from mindlayers._backends import to_host
-from mindlayers._core import scope
+from mindlayers._context import scope
 from mindlayers._core.parameter import Parameter, first_overflow
 from mindlayers._core.tensor import Constant, Tensor, own_copy
 from mindlayers._dtypes import HALVES

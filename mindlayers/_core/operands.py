@@ -7,14 +7,14 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from mindlayers._backends import HOST, current_backend, to_host
-from mindlayers._core import scope
+from mindlayers._context import scope
 from mindlayers._core.lineage import flattened
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.symbolic import is_symbolic
 from mindlayers._core.tensor import Constant, Tensor, as_tensor
 from mindlayers._dtypes import COMPLEXES, FLOATS, IN_MEMORY, INEXACT, dtype_of, promote
 from mindlayers._errors import InputError, TraceError
-from mindlayers._ir.dims import Dim
+from mindlayers._ir.dims import Dim, Shape
 from mindlayers.compat.rounding import convert
 
 # The values on which an op is defined. "float" and "inexact" turn integers into floats, and
@@ -37,6 +37,13 @@ def as_operand(value: Any) -> Any:
     if isinstance(value, (np.number, np.bool_)):
         return value.item()
     return as_tensor(value, Constant)
+
+
+def shape_of(operand: Any) -> Shape | None:
+    """A number has no axes. An operand that is left out, or of unknown shape, gives None."""
+    if isinstance(operand, Tensor):
+        return operand._shape
+    return None if operand is None else ()
 
 
 def common_dtype(operands: list[Any], exact: Container[int], domain: Domain) -> str:

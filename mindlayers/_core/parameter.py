@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mindlayers._backends import to_host
-from mindlayers._core import scope
+from mindlayers._context import scope
 from mindlayers._core.lineage import has_weights
 from mindlayers._core.refcount import Counted
 from mindlayers._core.tensor import Tensor, TensorLike, as_tensor, own_copy

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from numbers import Integral
 
-from mindlayers._core import scope
+from mindlayers._context import scope
 from mindlayers._errors import SettingError
 from mindlayers.compat.random import Draw
 
@@ -80,7 +80,7 @@ def _next_stream() -> NoiseStream:
 
 def next_noise_draw(count: int) -> Draw:
     """The draw for `count` random values that are laid out batch first."""
-    tape = scope.tape.get()
+    tape = (innermost := scope.tape.get()) and innermost._chain()[0]
     stream = tape._noise if tape is not None and tape._noise is not None else _next_stream()
     if tape is not None:
         tape._noise = stream

@@ -1,33 +1,29 @@
-"""Reverse-mode gradients."""
+"""Records ops, so that their gradients can be taken. Tapes nest, for gradients of gradients."""
 
 from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from contextvars import copy_context
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
+from typing import Any, Protocol, Self, TypeAlias, TypeVar
 
 import numpy as np
 
-from mindlayers._backends import Backend, current_backend
-from mindlayers._core import scope
+from mindlayers._backends import current_backend
+from mindlayers._context import scope
+from mindlayers._context.blocks import Block
+from mindlayers._core.backward import Record, filled, run_backward, slot_of
+from mindlayers._core.differentiating import differentiate
+from mindlayers._core.facts import Pullback
 from mindlayers._core.lineage import Lineage, descent_from, sources_in
+from mindlayers._core.op import Op
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.random import NoiseStream
 from mindlayers._core.refcount import Counted
 from mindlayers._core.tensor import Constant, Tensor, next_key
-from mindlayers._dtypes import FLOATS, IN_MEMORY, INEXACT, Array
-from mindlayers._errors import InputError, SettingError
-from mindlayers._ir.dims import Shape
-from mindlayers._module.walk import parameters_in
-from mindlayers.compat.blocks import Block
-from mindlayers.compat.kernel import widen
-from mindlayers.compat.linear import sum_over
-from mindlayers.compat.rounding import convert
-
-if TYPE_CHECKING:
-    from mindlayers._layer.layer import Layer
+from mindlayers._dtypes import FLOATS, INEXACT
+from mindlayers._errors import InputError, SettingError, TraceError
 
 T = TypeVar("T", bound=Tensor)
 
@@ -38,76 +34,64 @@ class NoGradient(Tensor):
     __slots__ = ()
 
 
-class Slot(NamedTuple):
-    """All that a tape keeps of a tensor."""
+class HasParameters(Protocol):
+    """A layer, as far as a tape knows it."""
 
-    key: int
-    shape: Shape
-    dtype: str
+    def parameters(self) -> list[Parameter]: ...
 
 
-@dataclass(slots=True)
-class Backward:
-    """Either form of an op's backward pass, in the one form that a tape runs."""
-
-    given: Any
-    several: bool
-    widens: bool
-
-    def __call__(self, arrived: list[Array], needs: list[bool]) -> Sequence[Array]:
-        if self.widens:
-            arrived = [widen(g) for g in arrived]
-        g = tuple(arrived) if self.several else arrived[0]
-        if callable(self.given):
-            gradients: Sequence[Array] = self.given(g, needs)
-            return gradients
-        return [f(g) if need and f is not None else None for f, need in zip(self.given, needs)]
-
-
-class Record(NamedTuple):
-    inputs: list[Slot | None]  # None where no gradient can be wanted
-    outputs: list[Slot]
-    # From the outputs' gradients, and which inputs need one, to the inputs' gradients.
-    backward: Callable[[list[Array], list[bool]], Sequence[Array]]
-    backend: Backend
-    unseen: Sequence[Lineage] = ()  # what went into its inputs where this tape could not see it
+Source: TypeAlias = HasParameters | Tensor
 
 
 class Tape(Block):
-    """Records ops, so that `gradients` can run them backwards, once.
+    """Records ops, so that `gradients` can run them backwards.
 
-    `training=True` switches on dropout and batch statistics. Running statistics change only when
-    the block ends without an error.
+    `training=True` switches on dropout and batch statistics. By default a tape keeps the mode of
+    the code around it. Running statistics change only when the block ends without an error.
 
-    >>> with Tape() as tape:
-    ...     x = tape.watch(Tensor(3.0))
-    ...     y = x * x
-    >>> tape.gradients(y, [x])[x].item()
-    6.0
+    A tape also records the gradients of the tapes inside it, which gives derivatives of any order.
+
+    >>> x = Tensor(3.0)
+    >>> with Tape() as outer:
+    ...     with Tape() as inner:
+    ...         y = inner.watch(outer.watch(x)) ** 3
+    ...     slope = inner.gradients(y, x)[x]
+    >>> slope.item(), outer.gradients(slope, x)[x].item()
+    (27.0, 18.0)
     """
 
-    def __init__(self, training: bool = False) -> None:
-        if not isinstance(training, bool | np.bool_):
+    def __init__(self, training: bool | None = None) -> None:
+        if not isinstance(training, bool | np.bool_ | None):
             raise SettingError(f"Tape: expected True or False as training, found {training!r:.60}")
-        self.training = bool(training)
+        self.training, self._inherits_mode = bool(training), training is None
+        self._outer: tuple[Tape, ...] = ()  # the tapes around its block, outermost first
+        self._witnesses: tuple[Tape, ...] | None = None  # those that were around all its blocks
         self._records: list[Record] = []
         self._followed: set[int] = set()
         self._watched: set[int] = set()
         self._memory_kept: set[int] = set()  # the keys of the tensors that own that memory
         self._overwritten: str | None = None  # describes one of those that has since changed
-        self._predicted: dict[int, Layer] = {}  # the layers whose `predict` ran in the block
+        self._predicted: dict[int, Any] = {}  # the layers whose `predict` ran in the block
         self._ended_at: int | None = None  # a tensor key
         self._updates: list[Callable[[], None]] = []
         # By key, the values that running graphs and ended graphs have given to buffers.
         self._staged: dict[int, Tensor] = {}
         self._new_values: dict[int, Tensor] = {}
-        self._noise: NoiseStream | None = None
+        self._noise: NoiseStream | None = None  # only the outermost tape's is used
         self._used = False
 
     def __enter__(self) -> Self:
-        if scope.tape.get() is not None:
-            raise SettingError("a tape is already recording; tapes do not nest")
+        around = scope.tape.get()
+        outer = () if around is None else around._chain()
+        if self in outer:
+            raise SettingError("this tape is already recording; open a new one inside it")
         scope.run_deferred_ops()
+        if self._inherits_mode:
+            self.training = scope.is_training()
+        if around is not None:
+            self._staged, self._new_values = around._staged, around._new_values
+        self._outer, earlier = outer, self._witnesses
+        self._witnesses = tuple(tape for tape in outer if earlier is None or tape in earlier)
         key = id(self)
         scope.open_tapes[key] = weakref.ref(self, partial(scope.open_tapes.pop, key))
         self._ended_at = None
@@ -116,15 +100,22 @@ class Tape(Block):
 
     def _undo(self) -> None:
         if scope.tape.get() is self:
-            scope.tape.set(None)
+            scope.tape.set(self._outer[-1] if self._outer else None)
             self._ended_at = next_key()
 
     def _leave(self, *failure: Any) -> None:
         super()._leave()
         updates, self._updates, self._staged, self._new_values = self._updates, [], {}, {}
-        if failure[0] is None:
+        outer, self._outer = self._outer, ()
+        if failure[0] is None and outer:
+            outer[-1]._updates += updates
+        elif failure[0] is None:
             for update in updates:
                 update()
+
+    def _chain(self) -> tuple[Tape, ...]:
+        """This tape and those around it, outermost first."""
+        return (*self._outer, self)
 
     def watch(self, tensor: T) -> T:
         """Follow a tensor from here on, and give it back. Trainable parameters need no watching."""
@@ -132,40 +123,76 @@ class Tape(Block):
             raise InputError(f"expected a Tensor to watch, found {type(tensor).__name__}")
         if tensor.dtype not in FLOATS:
             raise InputError(f"expected a tensor of floats to watch, found {tensor.dtype}")
-        if not self._follows(tensor):
+        if not self._has(tensor):
             self._followed.add(tensor._key)
             self._watched.add(tensor._key)
         return tensor
 
-    def _follows(self, value: object) -> bool:
+    def _has(self, value: object) -> bool:
+        """Whether this tape itself follows the value."""
         if isinstance(value, Parameter):
             return value.trainable
         return isinstance(value, Tensor) and value._key in self._followed
+
+    def _follows(self, value: object) -> bool:
+        """Whether this tape, or one around it, follows the value."""
+        return self._has(value) or any(tape._has(value) for tape in self._outer)
+
+    def _apply(
+        self, op: Op, operands: list[Any], settings: dict[str, Any], dtype: str, free: bool
+    ) -> Any:
+        """Make a call of an op, and record it on each open tape that follows an operand."""
+        if self._new_values and op.role != "update":
+            operands = list(map(self._latest, operands))
+        sources = op.gradient_sources(operands) if op.gradient_rule is not None else ()
+        tapes = [t for t in self._chain() if not t._used and any(map(t._has, sources))]
+        if not tapes:
+            return op.evaluate(operands, settings, dtype, free)
+        return differentiate(op, operands, settings, dtype, free, tapes)
 
     def _unseen_in(self, operands: Iterable[Tensor]) -> list[Lineage]:
         """What went into these operands outside this tape, including those it does not follow."""
         return [
             t._lineage if t._key in self._watched else descent_from([t])
             for t in operands
-            if t._key in self._watched or not self._follows(t)
+            if t._key in self._watched or not self._has(t)
         ]
 
-    def _record(self, record: Record, kept: Iterable[Any] = ()) -> None:
-        """Add an op to the tape. `kept` has the tensors whose memory its gradient may read."""
-        for tensor in kept:
+    def _record(
+        self,
+        operands: Sequence[Any],
+        result: Tensor | tuple[Tensor, ...],
+        pullback: Pullback,
+        dtype: str | None,
+        sources: Sequence[Tensor],
+        reads_them: bool = True,
+    ) -> None:
+        """Add a call to the tape. `sources` are the operands to which a gradient would pass."""
+        slots = [slot_of(v) if self._has(v) else None for v in operands]
+        results = result if isinstance(result, tuple) else (result,)
+        outputs = list(map(slot_of, results))
+        sees_all = not self._watched and None not in slots
+        unseen = () if sees_all else self._unseen_in(sources)
+        several = outputs if isinstance(result, tuple) else outputs[0]
+        self._records.append(Record(slots, several, pullback, dtype, current_backend(), unseen))
+        for tensor in (*operands, *results) if reads_them else ():
             if isinstance(tensor, Tensor):
                 self._memory_kept.add((tensor if tensor._owner is None else tensor._owner)._key)
-        self._records.append(record)
-        for slot in record.outputs:
-            if slot.dtype in INEXACT:
-                self._followed.add(slot.key)
+        # A weight is listed too, for the sake of the snapshots that share its key.
+        self._followed.update([slot.key for slot in slots if slot is not None])
+        self._followed.update([slot.key for slot in outputs if slot.dtype in INEXACT])
 
     def _note_copy(self, source: Tensor, copy: Tensor) -> None:
         """Let the gradient pass through `Tensor(source)`."""
-        if self._follows(source):
-            slots: list[Slot | None] = [_slot(source)]
-            unseen = self._unseen_in([source])
-            self._record(Record(slots, [_slot(copy)], lambda g, _: g, current_backend(), unseen))
+        for tape in self._chain():
+            if tape._has(source):
+                tape._record([source], copy, lambda g, _: [g], None, [source], reads_them=False)
+
+    def _postpone(self, op: Op, operands: list[Any], settings: dict[str, Any], dtype: str) -> None:
+        """Keep an op whose role is "update" until the outermost block has ended well."""
+        self._updates.append(partial(op.update, operands, settings, dtype))
+        if settings.get("momentum") == 1 and not settings["unbias"]:
+            self._stage(*operands[:2])
 
     def _stage(self, buffer: Parameter, value: Tensor) -> None:
         """Note the value that a buffer will take when the block ends."""
@@ -195,15 +222,21 @@ class Tape(Block):
     def gradients(
         self,
         scalar: Tensor,
-        sources: Layer | Tensor | Iterable[Layer | Tensor] | Mapping[Any, Tensor],
+        sources: Source | Iterable[Source] | Mapping[Any, Tensor],
+        *,
+        keep: bool = False,
     ) -> dict[Tensor, Tensor]:
         """The gradient of `scalar` for each source, in the source's own type.
 
         A layer stands for its parameters. Frozen ones are left out, and a source that `scalar` does
-        not depend on gets zeros, which the built-in optimisers pass over.
+        not depend on gets zeros, which the built-in optimisers pass over. The tape frees its
+        activations as it goes, unless `keep=True` holds them for another call.
         """
         if self._used:
-            raise SettingError("this tape has given its gradients; record a new one")
+            raise SettingError(
+                "this tape has given its gradients; record a new one, or pass keep=True to all "
+                "but the last call"
+            )
         if not isinstance(scalar, Tensor) or scalar.size != 1 or scalar.dtype not in FLOATS:
             found = type(scalar).__name__
             if isinstance(scalar, Tensor):
@@ -213,35 +246,46 @@ class Tape(Block):
         if wanted:
             self._check_recording(scalar)
             self._check_paths(scalar, wanted)
-        self._used = True
-        backend = current_backend()
+        self._used = not keep
         try:
             with np.errstate(all="ignore"):
-                seed = backend.xp.ones(scalar.shape, IN_MEMORY[scalar.dtype])
-                found_for = self._backward({scalar._key: seed}, {source._key for source in wanted})
-                self._check_predictions([s for s in wanted if s._key not in found_for])
-                arrays = _distinct([found_for.pop(source._key, None) for source in wanted])
-                gradients = {
-                    source: (NoGradient if g is None else Tensor)._wrap(
-                        _finish(g, _slot(source), backend), source.dtype
-                    )
-                    for source, g in zip(wanted, arrays)
-                }
+                return copy_context().run(self._run_backward, scalar, wanted)
         except Exception as error:
-            backend.raise_if_out_of_memory(error)
+            current_backend().raise_if_out_of_memory(error)
             raise
         finally:
-            self._records.clear()
-            self._predicted.clear()
-            scope.open_tapes.pop(id(self), None)
+            if not keep:
+                self._records.clear()
+                self._predicted.clear()
+                self._witnesses = ()
+                scope.open_tapes.pop(id(self), None)
+
+    def _run_backward(self, scalar: Tensor, wanted: list[Tensor]) -> dict[Tensor, Tensor]:
+        # Only a tape that saw the forward pass can record this one. Any other finds the value's
+        # sources in the gradients' lineage, and refuses to differentiate them.
+        now = scope.tape.get()
+        recorders = [t for t in (now._chain() if now else ()) if t in (self._witnesses or ())]
+        scope.tape.set(recorders[-1] if recorders else None)
+        records = self._records if self._used else list(self._records)
+        found = run_backward(records, slot_of(scalar), list(map(slot_of, wanted)))
+        self._check_predictions([source for source, g in zip(wanted, found) if g is None])
+        gradients = {}
         lineage = descent_from([scalar])
-        for gradient in gradients.values():
-            gradient._lineage = lineage
+        for source, gradient in zip(wanted, found):
+            if gradient is None:
+                gradient = filled(slot_of(source), 0.0)
+                gradient.__class__ = NoGradient
+            if not recorders:
+                gradient._lineage = lineage
+            gradients[source] = gradient
         return gradients
 
     def _check_recording(self, scalar: Tensor) -> None:
         """Refuse a value that this tape did not record, or whose inputs have since changed."""
-        if not self._follows(scalar):
+        tracer = scope.tracer.get()
+        if scalar._data is None and not (tracer and tracer.inline):
+            raise TraceError("a tape needs values, so its gradients cannot be saved in a graph")
+        if not self._has(scalar):
             remedy = "compute the value inside its with block"
             if not self._records:
                 raise InputError(f"this tape recorded nothing: {remedy}")
@@ -260,7 +304,7 @@ class Tape(Block):
         if {source._key for source in anywhere}.isdisjoint([source._key for source in wanted]):
             return
         for record in reversed(self._records):
-            if any(slot.key in reaching for slot in record.outputs):
+            if any(slot.key in reaching for slot in record.output_slots()):
                 reaching.update(slot.key for slot in record.inputs if slot is not None)
                 unseen += record.unseen
         cut = {source._key for source in sources_in(unseen)}
@@ -270,14 +314,14 @@ class Tape(Block):
                     f"the value depends on {_describe(source)} through a tensor that this tape did "
                     "not record, such as an earlier result or another tape's gradient. Compute "
                     "that tensor inside the with block, after any tape.watch, or pass it through "
-                    "ops.stop_gradient to treat it as a constant. Gradients of gradients are not "
-                    "supported"
+                    "ops.stop_gradient to treat it as a constant. For a gradient of a gradient, "
+                    "open the inner tape inside this one"
                 )
 
     def _check_predictions(self, unreached: list[Tensor]) -> None:
         """Refuse to give zeros for a weight that the block only used through `predict`."""
         for layer in self._predicted.values() if unreached else ():
-            own = {parameter._key for parameter in parameters_in(layer).values()}
+            own = {parameter._key for parameter in layer.parameters()}
             if any(source._key in own for source in unreached):
                 raise InputError(
                     f"{layer._describe()} ran through predict(), which gives no gradients: "
@@ -289,87 +333,23 @@ class Tape(Block):
         for source in _with_layers_opened(sources):
             if isinstance(source, Parameter):
                 source._check_alive()
-            elif not self._follows(source):
+            elif not self._has(source):
                 raise InputError(
                     "expected each source to be a parameter or a tensor given to tape.watch, "
                     f"found another {type(source).__name__}"
                 )
-            if self._follows(source):
+            if self._has(source):
                 wanted[source._key] = source
         return list(wanted.values())
-
-    def _backward(self, gradients: dict[int, Array], sources: set[int]) -> dict[int, Array]:
-        needed = set(sources)
-        for record in self._records:
-            if not needed.isdisjoint([slot.key for slot in record.inputs if slot is not None]):
-                needed.update([slot.key for slot in record.outputs])
-        # Popping a record drops its closures, and with them its activations.
-        while self._records:
-            _propagate(self._records.pop(), gradients, needed, sources)
-        return gradients
 
 
 def _with_layers_opened(sources: Any) -> Iterator[Any]:
     if isinstance(sources, Tensor | Counted) or not isinstance(sources, Iterable):
         sources = [sources]
     for source in sources.values() if isinstance(sources, Mapping) else sources:
-        yield from parameters_in(source).values() if hasattr(source, "_members") else [source]
+        yield from source.parameters() if hasattr(source, "_members") else [source]
 
 
 def _describe(source: Tensor) -> str:
     kind = "weight" if isinstance(source, Parameter) else "watched tensor"
     return f"a {kind} of shape {source._shape}"
-
-
-def _slot(tensor: Tensor) -> Slot:
-    return Slot(tensor._key, tensor.shape, tensor._dtype)
-
-
-def _propagate(
-    record: Record, gradients: dict[int, Array], needed: set[int], sources: set[int]
-) -> None:
-    arrived = [
-        gradients.get(slot.key) if slot.key in sources else gradients.pop(slot.key, None)
-        for slot in record.outputs
-    ]
-    needs = [slot is not None and slot.key in needed for slot in record.inputs]
-    if not any(needs) or not [g for g in arrived if g is not None]:
-        return
-    arrived = [_finish(g, slot, record.backend) for g, slot in zip(arrived, record.outputs)]
-    for slot, need, g in zip(record.inputs, needs, record.backward(arrived, needs)):
-        if slot is None or not need or g is None:
-            continue
-        if g.shape != slot.shape:
-            g = _sum_to(g, slot.shape, record.backend)
-        earlier = gradients.get(slot.key)
-        if earlier is not None:
-            g = widen(record.backend.adopt(earlier)) + g
-        gradients[slot.key] = np.asarray(g) if isinstance(g, np.generic) else g
-
-
-def _finish(gradient: Array | None, slot: Slot, backend: Backend) -> Array:
-    """A fully summed gradient, rounded to its tensor's type."""
-    if gradient is None:
-        return backend.xp.zeros(slot.shape, IN_MEMORY[slot.dtype])
-    return convert(backend.contexts[slot.dtype, False], backend.adopt(gradient), slot.dtype)
-
-
-def _sum_to(gradient: Array, shape: Shape, backend: Backend) -> Array:
-    """Undo broadcasting."""
-    extra = gradient.ndim - len(shape)
-    axes = tuple(axis for axis in range(gradient.ndim) if axis < extra or shape[axis - extra] == 1)
-    return sum_over(backend.contexts["float32", False], gradient, axes).reshape(shape)
-
-
-def _distinct(gradients: list[Array | None]) -> list[Array | None]:
-    """Copy views and repeats, so that writing to one gradient cannot change another."""
-    seen: set[int] = set()
-    distinct = []
-    for g in gradients:
-        if g is not None:
-            owner = id(g if g.base is None else g.base)
-            broadcast = 0 in g.strides
-            g = g.copy() if owner in seen or broadcast else g
-            seen.add(owner)
-        distinct.append(g)
-    return distinct

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from mindlayers._backends import HOST, Backend, current_backend, to_host
-from mindlayers._core import scope
+from mindlayers._context import scope
 from mindlayers._core.frames import is_table, table_as_array
 from mindlayers._core.lineage import Lineage, descent_from
 from mindlayers._core.operators import Operators

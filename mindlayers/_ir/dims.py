@@ -10,7 +10,7 @@ from functools import reduce
 from numbers import Real
 from typing import Any, NoReturn, TypeAlias
 
-from mindlayers._core import scope
+from mindlayers._context import scope
 from mindlayers._errors import InputError, SettingError, TraceError
 from mindlayers.serialization.fields import Referenced
 

@@ -6,7 +6,8 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, Literal, Self
 
-from mindlayers._core import interpret, scope
+from mindlayers._context import scope
+from mindlayers._core import interpret
 from mindlayers._core.cast import cast
 from mindlayers._core.lineage import has_weights
 from mindlayers._core.linearize import linearize

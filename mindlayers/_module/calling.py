@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from mindlayers._backends import host_only
-from mindlayers._core import scope
+from mindlayers._context import scope
 from mindlayers._core.cast import cast
 from mindlayers._core.frames import is_table
 from mindlayers._core.narrowing import without_overflow
@@ -189,7 +189,7 @@ def _record(layer: Layer, args: Arguments, kwargs: Keywords) -> Any:
 
     try:
         inner_args, inner_kwargs = map_leaves(placeholder, (args, kwargs))
-        with attributes_restored(layer):
+        with attributes_restored(layer), scope.using(scope.tape, None):
             outputs = enter_traced(layer, inner_args, inner_kwargs, Tracer(False, inline=True))
         results = map_leaves(lambda o: spec_of(o) if isinstance(o, Tensor) else o, outputs)
     except TraceError:

@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, ClassVar, Self, dataclass_transform
 
-from mindlayers._core import random, scope
+from mindlayers._context import scope
+from mindlayers._core import random
 from mindlayers._core.parameter import Parameter, refuse_lookalike
 from mindlayers._core.refcount import Counted
 from mindlayers._core.sharing import unborrowed

@@ -10,7 +10,8 @@ from contextlib import suppress
 from types import CodeType
 from typing import Any
 
-from mindlayers._core import random, scope
+from mindlayers._context import scope
+from mindlayers._core import random
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.refcount import Counted
 from mindlayers._core.sharing import unborrowed

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from mindlayers._backends import to_host
-from mindlayers._core import scope
+from mindlayers._context import scope
 from mindlayers._core.parameter import Parameter, first_overflow
 from mindlayers._core.tensor import own_copy
 from mindlayers._dtypes import FLOATS, HALVES, Array, precision_name, promote

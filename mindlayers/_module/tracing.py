@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from mindlayers._core import scope
+from mindlayers._context import scope
 from mindlayers._core.linearize import Trace, linearize
 from mindlayers._core.symbolic import Tracer, held, placeholder_for
 from mindlayers._core.tensor import Tensor
@@ -31,6 +31,10 @@ def trace(
         traced = trace_once(layer, args, kwargs, training=training, inline=inline)
         if not has_custom_code(layer):
             return traced
+        if any(getattr(step.target, "is_private", False) for step in traced.program.steps):
+            error = TraceError("its forward takes gradients, which a file cannot hold as ops")
+            error._passed_through(layer)
+            raise error
         try:
             again = trace_once(layer, args, kwargs, training=training, inline=inline).program
         except SettingError:  # it used a tensor of the first trace

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from mindlayers._core import scope
+from mindlayers._context import scope
 from mindlayers._core.symbolic import Input, placeholder_for
 from mindlayers._ir.program import Spec
 from mindlayers._module import ownership

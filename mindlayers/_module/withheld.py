@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Any
 
-from mindlayers._core import scope
+from mindlayers._context import scope
 from mindlayers._core.parameter import Parameter
 from mindlayers._errors import SettingError
 from mindlayers._module.walk import parameters_in

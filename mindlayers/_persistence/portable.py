@@ -3,7 +3,8 @@
 from contextlib import suppress
 from typing import Any, NamedTuple, Self
 
-from mindlayers._core import interpret, scope
+from mindlayers._context import scope
+from mindlayers._core import interpret
 from mindlayers._core.linearize import Trace
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.symbolic import Input

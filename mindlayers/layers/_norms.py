@@ -4,8 +4,8 @@ from dataclasses import KW_ONLY
 from typing import Any, ClassVar
 
 from mindlayers import init, ops
+from mindlayers._context.scope import is_training
 from mindlayers._core.parameter import Parameter
-from mindlayers._core.scope import is_training
 from mindlayers._core.tensor import Tensor
 from mindlayers._errors import InputError, SettingError
 from mindlayers._ir.dims import Shape, count, differ

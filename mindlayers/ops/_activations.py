@@ -1,16 +1,24 @@
 """Activation functions."""
 
+import math
+from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
-from mindlayers._core.op import op
+from mindlayers._core.fused import backward_of
+from mindlayers._core.op import Op, op
+from mindlayers._core.operands import shape_of
 from mindlayers._core.tensor import Tensor, TensorLike
 from mindlayers._dtypes import IN_MEMORY, Array
 from mindlayers._errors import InputError, SettingError
+from mindlayers._ir import batching
 from mindlayers._ir.dims import Shape, differ
 from mindlayers._ir.shapes import checked_axis, same_shape
 from mindlayers.compat import activations as kernels
 from mindlayers.compat import softmax as softmaxes
 from mindlayers.compat.kernel import Context, widen
+from mindlayers.ops._logic import where
+from mindlayers.ops._reductions import max as largest
+from mindlayers.ops._transforms import clip, exp, expm1, log, log1p, stop_gradient, tanh
 from mindlayers.serialization.fields import Above
 
 __all__ = [
@@ -43,16 +51,40 @@ def _as_array(k: Context, x: Array | float) -> Array:
     return widen(k.xp.full((), x, IN_MEMORY[k.precision])) if isinstance(x, float) else x
 
 
-def _activate(k: Context, x: Array, name: str, *settings: float) -> tuple[Array, Any]:
-    x = _as_array(k, x)
-    y = kernels.activate(k, x, name, *settings)
-    return y, [lambda g: kernels.activate_backward(k, g, x, name, *settings)]
+def _activate(k: Context, x: Array, name: str, *settings: float) -> Array:
+    return kernels.activate(k, _as_array(k, x), name, *settings)
+
+
+def _formula_name(activation: Op, settings: dict[str, Any]) -> tuple[Any, ...]:
+    """The name of the kernel's formula, and its settings."""
+    if "approximate" in settings:
+        return ("gelu" if settings["approximate"] == "none" else "gelu_tanh",)
+    return activation.name, *settings.values()
+
+
+def _defined_as(activation: Op) -> Callable[[Callable[..., Tensor]], Any]:
+    """Give an activation its backward kernel, and the definition that nested tapes use."""
+
+    @backward_of(activation)
+    def backward(k: Context, g: Array, x: Array, **settings: Any) -> Array:
+        return kernels.activate_backward(k, g, x, *_formula_name(activation, settings))
+
+    return activation.definition
 
 
 @_activation
-def _relu(k: Context, x: Array) -> tuple[Array, Any]:
-    y = kernels.relu(k, _as_array(k, x))
-    return y, [lambda g: kernels.relu_backward(k, g, y)]
+def _relu(k: Context, x: Array) -> Array:
+    return kernels.relu(k, _as_array(k, x))
+
+
+@backward_of(_relu)
+def _relu_backward(k: Context, g: Array, y: Array) -> Array:
+    return kernels.relu_backward(k, g, y)
+
+
+@_relu.definition
+def _(x: Tensor) -> Tensor:
+    return where(x <= 0, 0, x)
 
 
 def relu(x: TensorLike, *, out: TensorLike | None = None) -> Tensor:
@@ -61,9 +93,20 @@ def relu(x: TensorLike, *, out: TensorLike | None = None) -> Tensor:
 
 
 @_activation
-def _sigmoid(k: Context, x: Array) -> tuple[Array, Any]:
-    y = kernels.activate(k, _as_array(k, x), "sigmoid")
-    return y, [lambda g: kernels.sigmoid_backward(k, g, y)]
+def _sigmoid(k: Context, x: Array) -> Array:
+    return _activate(k, x, "sigmoid")
+
+
+@backward_of(_sigmoid)
+def _sigmoid_backward(k: Context, g: Array, y: Array) -> Array:
+    return kernels.sigmoid_backward(k, g, y)
+
+
+@_sigmoid.definition
+def _(x: Tensor) -> Tensor:
+    rises = x > 0
+    small = exp(where(rises, -x, x))
+    return where(rises, 1, small) / (1 + small)
 
 
 def sigmoid(x: TensorLike, *, out: TensorLike | None = None) -> Tensor:
@@ -72,8 +115,11 @@ def sigmoid(x: TensorLike, *, out: TensorLike | None = None) -> Tensor:
 
 
 @_activation
-def _erf(k: Context, x: Array) -> tuple[Array, Any]:
+def _erf(k: Context, x: Array) -> Array:
     return _activate(k, x, "erf")
+
+
+_erf.gradient(lambda y, x: [lambda g: g * exp(-x * x) * (2 / math.sqrt(math.pi))])
 
 
 def erf(x: TensorLike, *, out: TensorLike | None = None) -> Tensor:
@@ -82,8 +128,16 @@ def erf(x: TensorLike, *, out: TensorLike | None = None) -> Tensor:
 
 
 @_activation
-def _gelu(k: Context, x: Array, *, approximate: Approximation = "none") -> tuple[Array, Any]:
-    return _activate(k, x, "gelu" if approximate == "none" else "gelu_tanh")
+def _gelu(k: Context, x: Array, *, approximate: Approximation = "none") -> Array:
+    return _activate(k, x, *_formula_name(_gelu, {"approximate": approximate}))
+
+
+@_defined_as(_gelu)
+def _(x: Tensor, *, approximate: str) -> Tensor:
+    if approximate == "none":
+        return x * (1 + erf(x / math.sqrt(2))) / 2
+    near = clip(x, -30, 30)  # the curve is straight beyond, and the cube could overflow
+    return x * sigmoid(near * (1 + 0.044715 * near * near) * math.sqrt(8 / math.pi))
 
 
 def gelu(
@@ -94,8 +148,13 @@ def gelu(
 
 
 @_activation
-def _silu(k: Context, x: Array) -> tuple[Array, Any]:
+def _silu(k: Context, x: Array) -> Array:
     return _activate(k, x, "silu")
+
+
+@_defined_as(_silu)
+def _(x: Tensor) -> Tensor:
+    return x * sigmoid(x)
 
 
 def silu(x: TensorLike, *, out: TensorLike | None = None) -> Tensor:
@@ -104,8 +163,13 @@ def silu(x: TensorLike, *, out: TensorLike | None = None) -> Tensor:
 
 
 @_activation
-def _mish(k: Context, x: Array) -> tuple[Array, Any]:
+def _mish(k: Context, x: Array) -> Array:
     return _activate(k, x, "mish")
+
+
+@_defined_as(_mish)
+def _(x: Tensor) -> Tensor:
+    return x * tanh(softplus(x))
 
 
 def mish(x: TensorLike, *, out: TensorLike | None = None) -> Tensor:
@@ -114,8 +178,13 @@ def mish(x: TensorLike, *, out: TensorLike | None = None) -> Tensor:
 
 
 @_activation
-def _leaky_relu(k: Context, x: Array, *, negative_slope: float = 0.01) -> tuple[Array, Any]:
+def _leaky_relu(k: Context, x: Array, *, negative_slope: float = 0.01) -> Array:
     return _activate(k, x, "leaky_relu", negative_slope)
+
+
+@_defined_as(_leaky_relu)
+def _(x: Tensor, *, negative_slope: float) -> Tensor:
+    return where(x > 0, x, x * negative_slope)
 
 
 def leaky_relu(
@@ -126,8 +195,13 @@ def leaky_relu(
 
 
 @_activation
-def _elu(k: Context, x: Array, *, alpha: float = 1.0) -> tuple[Array, Any]:
+def _elu(k: Context, x: Array, *, alpha: float = 1.0) -> Array:
     return _activate(k, x, "elu", alpha)
+
+
+@_defined_as(_elu)
+def _(x: Tensor, *, alpha: float) -> Tensor:
+    return where(x > 0, x, alpha * expm1(where(x > 0, 0, x)))
 
 
 def elu(x: TensorLike, alpha: float = 1.0, *, out: TensorLike | None = None) -> Tensor:
@@ -136,8 +210,13 @@ def elu(x: TensorLike, alpha: float = 1.0, *, out: TensorLike | None = None) -> 
 
 
 @_activation
-def _selu(k: Context, x: Array) -> tuple[Array, Any]:
+def _selu(k: Context, x: Array) -> Array:
     return _activate(k, x, "selu")
+
+
+@_defined_as(_selu)
+def _(x: Tensor) -> Tensor:
+    return kernels.SELU_SCALE * elu(x, kernels.SELU_ALPHA)
 
 
 def selu(x: TensorLike, *, out: TensorLike | None = None) -> Tensor:
@@ -146,10 +225,16 @@ def selu(x: TensorLike, *, out: TensorLike | None = None) -> Tensor:
 
 
 @_activation
-def _softplus(
-    k: Context, x: Array, *, beta: Positive = 1.0, threshold: float = 20.0
-) -> tuple[Array, Any]:
+def _softplus(k: Context, x: Array, *, beta: Positive = 1.0, threshold: float = 20.0) -> Array:
     return _activate(k, x, "softplus", beta, threshold)
+
+
+@_defined_as(_softplus)
+def _(x: Tensor, *, beta: float, threshold: float) -> Tensor:
+    scaled = x * beta
+    rises = scaled > 0
+    curve = where(rises, scaled, 0) + log1p(exp(where(rises, -scaled, scaled)))
+    return where(scaled > threshold, x, curve / beta)
 
 
 def softplus(
@@ -170,10 +255,13 @@ def _hardtanh_shape(x: Shape, *, min_val: float, max_val: float) -> Shape:
 
 
 @op(shape=_hardtanh_shape, style="elementwise")
-def _hardtanh(
-    k: Context, x: Array, *, min_val: float = -1.0, max_val: float = 1.0
-) -> tuple[Array, Any]:
+def _hardtanh(k: Context, x: Array, *, min_val: float = -1.0, max_val: float = 1.0) -> Array:
     return _activate(k, x, "hardtanh", min_val, max_val)
+
+
+@_defined_as(_hardtanh)
+def _(x: Tensor, *, min_val: float, max_val: float) -> Tensor:
+    return where(x <= min_val, min_val, where(x >= max_val, max_val, x))
 
 
 def hardtanh(
@@ -189,8 +277,13 @@ def relu6(x: TensorLike, *, out: TensorLike | None = None) -> Tensor:
 
 
 @_activation
-def _hardsigmoid(k: Context, x: Array) -> tuple[Array, Any]:
+def _hardsigmoid(k: Context, x: Array) -> Array:
     return _activate(k, x, "hardsigmoid")
+
+
+@_defined_as(_hardsigmoid)
+def _(x: Tensor) -> Tensor:
+    return (hardtanh(x, -3.0, 3.0) + 3) / 6
 
 
 def hardsigmoid(x: TensorLike, *, out: TensorLike | None = None) -> Tensor:
@@ -199,8 +292,13 @@ def hardsigmoid(x: TensorLike, *, out: TensorLike | None = None) -> Tensor:
 
 
 @_activation
-def _hardswish(k: Context, x: Array) -> tuple[Array, Any]:
+def _hardswish(k: Context, x: Array) -> Array:
     return _activate(k, x, "hardswish")
+
+
+@_defined_as(_hardswish)
+def _(x: Tensor) -> Tensor:
+    return x * hardsigmoid(x)
 
 
 def hardswish(x: TensorLike, *, out: TensorLike | None = None) -> Tensor:
@@ -218,13 +316,31 @@ def _prelu_shape(x: Shape, weight: Shape) -> Shape:
     return x
 
 
-@op(shape=_prelu_shape)
-def _prelu(k: Context, x: Array, weight: Array) -> tuple[Array, Any]:
-    slope = weight.reshape([weight.size if axis == 1 else 1 for axis in range(x.ndim)])
-    return kernels.prelu(k, x, slope), [
-        lambda g: kernels.prelu_backward(k, g, x, slope),
-        lambda g: kernels.prelu_backward_slope(k, g, x, slope.shape).reshape(weight.shape),
+def _along_channels(weight: Any, rank: int) -> Any:
+    return weight.reshape([weight.size if axis == 1 else 1 for axis in range(rank)])
+
+
+@op(shape=_prelu_shape, batch=batching.first_axis_of_first_operand)
+def _prelu(k: Context, x: Array, weight: Array) -> Array:
+    return kernels.prelu(k, x, _along_channels(weight, x.ndim))
+
+
+@backward_of(_prelu)
+def _prelu_backward(k: Context, g: Array, x: Array, weight: Array, *, needs: Any) -> list[Array]:
+    slope = _along_channels(weight, x.ndim)
+    return [
+        kernels.prelu_backward(k, g, x, slope) if needs[0] else None,
+        kernels.prelu_backward_slope(k, g, x, slope.shape).reshape(weight.shape)
+        if needs[1]
+        else None,
     ]
+
+
+@_prelu.definition
+def _(x: Any, weight: Any) -> Tensor:
+    if isinstance(weight, Tensor):
+        weight = _along_channels(weight, len(shape_of(x) or ()))
+    return where(x > 0, x, x * weight)
 
 
 def prelu(x: TensorLike, weight: TensorLike, *, out: TensorLike | None = None) -> Tensor:
@@ -232,15 +348,30 @@ def prelu(x: TensorLike, weight: TensorLike, *, out: TensorLike | None = None) -
     return _prelu(x, weight, out=out)
 
 
+def _from_the_top(x: Tensor, axis: int) -> Tensor:
+    """`x` less its largest value, so that no exponential overflows."""
+    return x if 0 in x.shape else x - largest(stop_gradient(x), axis, keepdims=True)
+
+
 def _along_axis(x: Shape, *, axis: int) -> Shape:
     checked_axis(axis, x)
     return x
 
 
-@op(shape=_along_axis, style="kernel")
-def _softmax(k: Context, x: Array, *, axis: int = -1) -> tuple[Array, Any]:
-    y = softmaxes.softmax(k, x, axis)
-    return y, [lambda g: softmaxes.softmax_backward(k, g, y, axis)]
+@op(shape=_along_axis, style="kernel", batch=batching.along_another_axis)
+def _softmax(k: Context, x: Array, *, axis: int = -1) -> Array:
+    return softmaxes.softmax(k, x, axis)
+
+
+@backward_of(_softmax)
+def _softmax_backward(k: Context, g: Array, y: Array, *, axis: int) -> Array:
+    return softmaxes.softmax_backward(k, g, y, axis)
+
+
+@_softmax.definition
+def _(x: Tensor, *, axis: int) -> Tensor:
+    terms = exp(_from_the_top(x, axis))
+    return terms / terms.sum(axis, keepdims=True)
 
 
 def softmax(x: TensorLike, axis: int = -1, *, out: TensorLike | None = None) -> Tensor:
@@ -248,10 +379,20 @@ def softmax(x: TensorLike, axis: int = -1, *, out: TensorLike | None = None) -> 
     return _softmax(x, axis=axis, out=out)
 
 
-@op(shape=_along_axis, style="kernel")
-def _log_softmax(k: Context, x: Array, *, axis: int = -1) -> tuple[Array, Any]:
-    y = softmaxes.log_softmax(k, x, axis)
-    return y, [lambda g: softmaxes.log_softmax_backward(k, g, y, axis)]
+@op(shape=_along_axis, style="kernel", batch=batching.along_another_axis)
+def _log_softmax(k: Context, x: Array, *, axis: int = -1) -> Array:
+    return softmaxes.log_softmax(k, x, axis)
+
+
+@backward_of(_log_softmax)
+def _log_softmax_backward(k: Context, g: Array, y: Array, *, axis: int) -> Array:
+    return softmaxes.log_softmax_backward(k, g, y, axis)
+
+
+@_log_softmax.definition
+def _(x: Tensor, *, axis: int) -> Tensor:
+    shifted = _from_the_top(x, axis)
+    return shifted - log(exp(shifted).sum(axis, keepdims=True))
 
 
 def log_softmax(x: TensorLike, axis: int = -1, *, out: TensorLike | None = None) -> Tensor:

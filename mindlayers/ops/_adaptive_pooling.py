@@ -7,17 +7,19 @@ import math
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
+from mindlayers._core.fused import backward_of
 from mindlayers._core.op import op
 from mindlayers._core.tensor import Tensor, TensorLike
 from mindlayers._dtypes import Array
 from mindlayers._errors import InputError
+from mindlayers._ir import batching
 from mindlayers._ir.dims import Shape
+from mindlayers.compat import pooling
 from mindlayers.compat.kernel import Context
-from mindlayers.compat.resampling import Sampling, widest_window
+from mindlayers.compat.resampling import Sampling, resample, resample_backward, widest_window
 from mindlayers.compat.windows import Window
 from mindlayers.ops._axes import possible
-from mindlayers.ops._pooling import averages, maxima, positions_of_maxima
-from mindlayers.ops._resizing import resampled
+from mindlayers.ops._pooling import maxima, positions_of_maxima, values_at
 from mindlayers.ops._windows import make_window, per_axis, spatial_rank
 from mindlayers.serialization.fields import Size
 
@@ -45,28 +47,56 @@ def _split(x: Shape, output_size: Any, method: str) -> tuple[dict[int, Sampling]
     return samplings, make_window(len(kernel), tuple(kernel), tuple(kernel), 0, 1)
 
 
-@op(shape=_adaptive_shape, style="kernel")
-def _adaptive_avg_pool(k: Context, x: Array, *, output_size: OutputSize) -> Any:
+def _even_size(y: Shape, window: Window) -> Shape:
+    """The size of the input after its samplings, which the window divides evenly."""
+    return tuple(count * taps for count, taps in zip(y[2:], window.kernel))
+
+
+@op(shape=_adaptive_shape, style="kernel", batch=batching.first_axis_of_first_operand)
+def _adaptive_avg_pool(k: Context, x: Array, *, output_size: OutputSize) -> Array:
     samplings, window = _split(x.shape, output_size, "area")
-    even, gather_backward = resampled(k, x, samplings)
-    y, pool_backward = averages(k, even, window, True, None)
-    return y, [lambda g: gather_backward(pool_backward(g))]
+    return pooling.avg_pool(k, resample(k, x, samplings, 0), window, True, None)
 
 
-@op(shape=_adaptive_shape, domain="real", style="movement")
-def _adaptive_max_pool(k: Context, x: Array, *, output_size: OutputSize) -> Any:
+@backward_of(_adaptive_avg_pool, linear_in=(0,))
+def _adaptive_avg_pool_backward(k: Context, g: Array, *, shapes: Any, output_size: Any) -> Array:
+    samplings, window = _split(shapes[0], output_size, "area")
+    even = pooling.avg_pool_backward(k, g, _even_size(g.shape, window), window, True, None)
+    return resample_backward(k, even, samplings)
+
+
+@op(
+    shape=_adaptive_shape,
+    domain="real",
+    style="movement",
+    has_residual=True,
+    batch=batching.first_axis_of_first_operand,
+)
+def _adaptive_max_pool(k: Context, x: Array, *, output_size: OutputSize) -> tuple[Array, Any]:
     samplings, window = _split(x.shape, output_size, "windows")
-    even, gather_backward = resampled(k, x, samplings)
-    y, pool_backward = maxima(k, even, window)
-    return y, [lambda g: gather_backward(pool_backward(g))]
+    return maxima(k, resample(k, x, samplings, 0), window)
+
+
+@backward_of(_adaptive_max_pool)
+def _adaptive_max_pool_backward(
+    k: Context, g: Array, residual: Any, *, shapes: Any, output_size: Any
+) -> Array:
+    samplings, window = _split(shapes[0], output_size, "windows")
+    even = pooling.max_pool_backward(k, g, residual[0], _even_size(g.shape, window), window)
+    return resample_backward(k, even, samplings)
+
+
+@_adaptive_max_pool.definition
+def _(x: Tensor, *, output_size: Any) -> Tensor:
+    return values_at(x, adaptive_max_pool_indices(x, output_size))
 
 
 @op(shape=_adaptive_shape, domain="real", result="int64", style="kernel")
-def _adaptive_max_pool_indices(k: Context, x: Array, *, output_size: OutputSize) -> Any:
+def _adaptive_max_pool_indices(k: Context, x: Array, *, output_size: OutputSize) -> Array:
     samplings, window = _split(x.shape, output_size, "windows")
     places = k.xp.arange(math.prod(x.shape[2:])).reshape(1, 1, *x.shape[2:])
-    winners = positions_of_maxima(k, resampled(k, x, samplings)[0], window)
-    return resampled(k, places, samplings)[0].take(winners), None
+    winners = positions_of_maxima(k, resample(k, x, samplings, 0), window)
+    return resample(k, places, samplings, 0).take(winners)
 
 
 def adaptive_avg_pool(x: TensorLike, output_size: int | Sequence[int | None]) -> Tensor:

@@ -4,16 +4,20 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from mindlayers._core import scope
+from mindlayers._context import scope
+from mindlayers._core.fused import backward_of
 from mindlayers._core.op import op
 from mindlayers._core.random import next_noise_draw
 from mindlayers._core.tensor import Tensor, TensorLike, as_tensor
 from mindlayers._dtypes import FLOATS, Array
 from mindlayers._errors import InputError
+from mindlayers._ir import batching
 from mindlayers._ir.dims import Shape, differ, shapes_differ
 from mindlayers.compat import attention as kernels
 from mindlayers.compat import softmax
 from mindlayers.compat.kernel import Context
+from mindlayers.ops._noise import dropout
+from mindlayers.ops._products import matmul
 from mindlayers.serialization.fields import Probability
 
 __all__ = ["scaled_dot_product_attention"]
@@ -61,12 +65,20 @@ def _four_axes(array: Array) -> Array:
 
 def _aligned_mask(k: Context, mask: Array, scores: Shape) -> Array:
     """`mask` with the scores' rank, spread over any axes that `_four_axes` will join."""
+    if mask is None:
+        return None
     shape = (1,) * (len(scores) - mask.ndim) + mask.shape
     mask = mask.reshape(shape)
     return mask if len(scores) <= 4 else k.xp.broadcast_to(mask, scores[:-3] + shape[-3:])
 
 
-@op(shape=_attention_shape, exact=(3,), style="kernel")
+@op(
+    shape=_attention_shape,
+    exact=(3,),
+    style="kernel",
+    has_residual=True,
+    batch=batching.outside_the_product,
+)
 def _attention(
     k: Context,
     query: Array,
@@ -78,26 +90,47 @@ def _attention(
     is_causal: bool,
     scale: float | None,
 ) -> tuple[Array, Any]:
-    scores = (*query.shape[:-1], key.shape[-2])
-    given = [query, key, value, None if mask is None else _aligned_mask(k, mask, scores)]
-    arrays = [None if a is None else _four_axes(a) for a in given]
+    scores = math.prod(query.shape[:-1]) * key.shape[-2]
     how = kernels.Attending(
-        scale=max(1, query.shape[-1]) ** -0.5 if scale is None else scale,
+        scale=_scale_for(query, scale),
         causal=is_causal,
         rate=dropout_p,
-        draw=next_noise_draw(math.prod(scores)) if dropout_p and scope.is_training() else None,
+        draw=next_noise_draw(scores) if dropout_p and scope.is_training() else None,
     )
+    aligned = _aligned_mask(k, mask, (*query.shape[:-1], key.shape[-2]))
+    arrays = [None if a is None else _four_axes(a) for a in (query, key, value, aligned)]
     y = kernels.attention(k, arrays[0], arrays[1], arrays[2], arrays[3], how)
+    mask_shape = None if aligned is None else aligned.shape
+    return y.reshape(*query.shape[:-1], value.shape[-1]), (arrays, how, mask_shape)
 
-    def backward(g: Array, needs: list[bool]) -> Sequence[Array]:
-        found = kernels.attention_backward(
-            k, _four_axes(g), arrays[0], arrays[1], arrays[2], arrays[3], how, needs[3]
-        )
-        return [
-            None if d is None or a is None else d.reshape(a.shape) for d, a in zip(found, given)
-        ]
 
-    return y.reshape(*query.shape[:-1], value.shape[-1]), backward
+def _scale_for(query: Any, scale: float | None) -> float:
+    return max(1, query.shape[-1]) ** -0.5 if scale is None else scale
+
+
+@backward_of(_attention)
+def _attention_backward(
+    k: Context, g: Array, residual: Any, *, needs: Any, shapes: list[Shape]
+) -> Sequence[Array]:
+    (query, key, value, mask), how, mask_shape = residual
+    found = kernels.attention_backward(k, _four_axes(g), query, key, value, mask, how, needs[3])
+    return [d if d is None else d.reshape(s) for d, s in zip(found, (*shapes[:3], mask_shape))]
+
+
+@_attention.definition
+def _(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Any,
+    *,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+) -> Tensor:
+    scores = matmul(query * _scale_for(query, scale), key.mT)
+    weights = _masked_softmax(scores, mask, is_causal=is_causal)
+    return matmul(dropout(weights, dropout_p) if scope.is_training() else weights, value)
 
 
 def scaled_dot_product_attention(
@@ -122,12 +155,14 @@ def scaled_dot_product_attention(
     )
 
 
-@op(shape=_scores_shape, exact=(1,), style="kernel")
-def _masked_softmax(
-    k: Context, scores: Array, mask: Array | None, *, is_causal: bool
-) -> tuple[Array, Any]:
+@op(shape=_scores_shape, exact=(1,), style="kernel", batch=batching.outside_the_product)
+def _masked_softmax(k: Context, scores: Array, mask: Array | None, *, is_causal: bool) -> Array:
     """The weights of attention, all at once, for those who want to see them."""
     aligned = None if mask is None else _four_axes(_aligned_mask(k, mask, scores.shape))
     y = softmax.masked_softmax(k, _four_axes(scores), aligned, 0 if is_causal else None)
-    y = y.reshape(scores.shape)
-    return y, lambda g, _: [softmax.softmax_backward(k, g, y, -1)] * 2
+    return y.reshape(scores.shape)
+
+
+@_masked_softmax.gradient
+def _(y: Tensor, scores: Tensor, mask: Any, *, is_causal: bool) -> Any:
+    return lambda g, needs: [y * (g - (g * y).sum(-1, keepdims=True))] * 2

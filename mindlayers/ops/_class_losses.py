@@ -1,9 +1,10 @@
 """Losses over classes, which lie along axis 1, or along the only axis."""
 
-from collections.abc import Callable
+import math
 from typing import Any, NoReturn
 
 from mindlayers._backends import IndexRange
+from mindlayers._core.fused import backward_of
 from mindlayers._core.op import op
 from mindlayers._core.tensor import Constant, Tensor, TensorLike, as_tensor
 from mindlayers._dtypes import FLOATS, Array
@@ -12,14 +13,15 @@ from mindlayers._ir.dims import Shape, shapes_differ
 from mindlayers.compat import losses as kernels
 from mindlayers.compat.kernel import Context, widen
 from mindlayers.compat.softmax import log_softmax, log_softmax_backward
-from mindlayers.ops._losses import Reduction, loss_dtype
+from mindlayers.ops import _activations as activations
+from mindlayers.ops._gathering import take, take_along_axis
+from mindlayers.ops._logic import equal, not_equal, where
+from mindlayers.ops._losses import Reduction, loss_dtype, reduced
+from mindlayers.ops._shaping import expand_dims, squeeze
 from mindlayers.ops._transforms import astype
 from mindlayers.serialization.fields import Probability
 
 __all__ = ["cross_entropy", "nll_loss"]
-
-# Each row's loss, and a function from their gradients to the rows'.
-_RowLosses = tuple[Array, Callable[[Array], Array]]
 
 
 def _class_axis(x: Shape) -> int:
@@ -54,7 +56,12 @@ def _label_range(x: Shape, *_: Any, ignore_index: int, **__: Any) -> dict[int, I
 
 
 _labelled = op(
-    shape=_labelled_shape, result=loss_dtype, exact=(1,), indices=_label_range, style="kernel"
+    shape=_labelled_shape,
+    result=loss_dtype,
+    exact=(1,),
+    indices=_label_range,
+    style="kernel",
+    has_residual=True,
 )
 
 
@@ -66,45 +73,74 @@ def _without_booleans(x: TensorLike, given: TensorLike) -> Tensor:
     return astype(labels, "float32" if labels.ndim == as_tensor(x).ndim else "int64")
 
 
-def _refuse_weight_gradient(g: Array) -> NoReturn:
+def _refuse_weight_gradient(*_: Any) -> NoReturn:
     raise InputError(
         "class weights have no gradient: pass them through ops.stop_gradient, or multiply the "
         'losses of reduction="none" by them yourself'
     )
 
 
-def _by_rows(
-    k: Context,
-    x: Array,
-    labels: Array,
-    weight: Array | None,
-    ignore_index: int,
-    reduction: str,
-    run: Callable[[Array, Array], _RowLosses],
+@op(shape=lambda weight: weight, style="movement", is_private=True)
+def _class_weights(k: Context, weight: Array) -> Array:
+    """Lets a definition refuse a gradient for its class weights, as the backward kernels do."""
+    return weight
+
+
+_class_weights.gradient(lambda y, weight: [_refuse_weight_gradient])
+
+
+def _as_rows(k: Context, x: Array) -> Array:
+    return x.reshape(-1, x.shape[-1]) if x.ndim <= 2 else kernels.class_rows(k, x)
+
+
+def _total(
+    k: Context, losses: Array, labels: Array, weight: Array, ignore_index: int, reduction: str
 ) -> tuple[Array, Any]:
-    """Run kernels that take (rows, classes) and a label for each row, and reduce."""
-    xp, axis, flat = k.xp, _class_axis(x.shape), labels.reshape(-1)
-    if x.ndim <= 2:
-        rows = x.reshape(-1, x.shape[axis])
-    elif k.on_host:  # each class stays contiguous, as NumPy is slow along many short rows
-        rows = x.swapaxes(0, 1).reshape(x.shape[1], -1).T
-    else:
-        rows = xp.moveaxis(x, 1, -1).reshape(-1, x.shape[1])
-    losses, backward = run(rows, flat)
-    losses, classes, divisor = widen(losses), rows.shape[1], 1
-    if reduction == "mean":
-        divisor = kernels.label_weights(k, flat, weight, ignore_index, "float64").sum()
-        divisor = divisor + (divisor == 0)
-
-    def gradient(g: Array) -> Array:
-        each = xp.empty(labels.shape, losses.dtype)
-        each[...] = g / divisor
-        d_rows = backward(each.reshape(-1)).reshape(*labels.shape, classes)
-        return d_rows if labels.ndim < 2 else xp.moveaxis(d_rows, -1, 1)
-
+    """The reduction of each row's loss, and the number that it is divided by."""
+    losses, divisor = widen(losses), 1
     if reduction == "none":
-        return losses.reshape(labels.shape), [gradient, None, _refuse_weight_gradient]
-    return losses.sum(dtype="float64") / divisor, [gradient, None, _refuse_weight_gradient]
+        return losses.reshape(labels.shape), divisor
+    if reduction == "mean":
+        divisor = kernels.label_weights(
+            k, labels.reshape(-1), weight, ignore_index, "float64"
+        ).sum()
+        divisor = divisor + (divisor == 0)
+    return losses.sum(dtype="float64") / divisor, divisor
+
+
+def _for_each_row(k: Context, g: Array, labels: Array, divisor: Any) -> Array:
+    each = k.xp.empty(labels.shape, widen(g).dtype)
+    each[...] = g / divisor
+    return each.reshape(-1)
+
+
+def _from_rows(k: Context, rows: Array, labels: Array) -> Array:
+    by_class = rows.reshape(*labels.shape, rows.shape[1])
+    return by_class if labels.ndim < 2 else k.xp.moveaxis(by_class, -1, 1)
+
+
+def _by_labels(
+    logs: Tensor, labels: Any, weight: Any, ignore_index: int, reduction: str, smoothing: float
+) -> Tensor:
+    """The definition of both losses, from log-probabilities."""
+    axis, counted = _class_axis(logs.shape), not_equal(labels, ignore_index)
+    classes = where(counted, labels, 0)
+    gains = where(counted, 1.0 if weight is None else take(_class_weights(weight), classes), 0.0)
+    picked = squeeze(take_along_axis(logs, expand_dims(classes, axis), axis), axis)
+    losses = -where(counted, picked, 0) * gains
+    if smoothing:
+        spread = _weighted(logs, weight).mean(axis)
+        losses = (1 - smoothing) * losses - smoothing * where(counted, spread, 0)
+    if reduction != "mean":
+        return reduced(losses, reduction)
+    divisor = gains.sum()
+    return losses.sum() / (divisor + equal(divisor, 0))
+
+
+def _weighted(x: Any, weight: Any) -> Any:
+    if weight is None:
+        return x
+    return x * _class_weights(weight).reshape(-1, *(1,) * (x.ndim - _class_axis(x.shape) - 1))
 
 
 @_labelled
@@ -117,12 +153,33 @@ def _nll_loss(
     ignore_index: int,
     reduction: Reduction,
 ) -> tuple[Array, Any]:
-    def run(rows: Array, flat: Array) -> _RowLosses:
-        settings = flat, weight, ignore_index
-        losses, classes = kernels.nll(k, rows, *settings), rows.shape[1]
-        return losses, lambda g: kernels.nll_backward(k, g, *settings, classes)
+    losses = kernels.nll(k, _as_rows(k, x), labels.reshape(-1), weight, ignore_index)
+    y, divisor = _total(k, losses, labels, weight, ignore_index, reduction)
+    return y, (divisor, x.shape[_class_axis(x.shape)])
 
-    return _by_rows(k, x, labels, weight, ignore_index, reduction, run)
+
+@backward_of(_nll_loss)
+def _nll_loss_backward(
+    k: Context,
+    g: Array,
+    residual: Any,
+    labels: Array,
+    weight: Array,
+    *,
+    needs: Any,
+    ignore_index: int,
+) -> Array:
+    if needs[2]:
+        _refuse_weight_gradient()
+    divisor, classes = residual
+    each = _for_each_row(k, g, labels, divisor)
+    rows = kernels.nll_backward(k, each, labels.reshape(-1), weight, ignore_index, classes)
+    return _from_rows(k, rows, labels)
+
+
+@_nll_loss.definition
+def _(x: Tensor, labels: Any, weight: Any, *, ignore_index: int, reduction: str) -> Tensor:
+    return _by_labels(x, labels, weight, ignore_index, reduction, 0.0)
 
 
 def nll_loss(
@@ -148,14 +205,48 @@ def _cross_entropy(
     reduction: Reduction,
     label_smoothing: Probability,
 ) -> tuple[Array, Any]:
-    def run(rows: Array, flat: Array) -> _RowLosses:
-        given = rows, flat, weight, ignore_index
-        if k.on_host and not label_smoothing and (short := kernels.against_rivals(k, *given)):
-            return short
-        losses = kernels.cross_entropy(k, *given, label_smoothing)
-        return losses, lambda g: kernels.cross_entropy_backward(k, g, *given, label_smoothing)
+    rows = _as_rows(k, x)
+    losses, odds = kernels.cross_entropy_with_odds(
+        k, rows, labels.reshape(-1), weight, ignore_index, label_smoothing
+    )
+    y, divisor = _total(k, losses, labels, weight, ignore_index, reduction)
+    return y, (divisor, odds, None if odds else rows)
 
-    return _by_rows(k, x, labels, weight, ignore_index, reduction, run)
+
+@backward_of(_cross_entropy)
+def _cross_entropy_backward(
+    k: Context,
+    g: Array,
+    residual: Any,
+    labels: Array,
+    weight: Array,
+    *,
+    needs: Any,
+    ignore_index: int,
+    label_smoothing: float,
+) -> Array:
+    if needs[2]:
+        _refuse_weight_gradient()
+    divisor, odds, rows = residual
+    each = _for_each_row(k, g, labels, divisor)
+    if odds:
+        return _from_rows(k, odds[0] * (each * odds[1])[:, None], labels)
+    given = rows, labels.reshape(-1), weight, ignore_index, label_smoothing
+    return _from_rows(k, kernels.cross_entropy_backward(k, each, *given), labels)
+
+
+@_cross_entropy.definition
+def _(
+    x: Tensor,
+    labels: Any,
+    weight: Any,
+    *,
+    ignore_index: int,
+    reduction: str,
+    label_smoothing: float,
+) -> Tensor:
+    logs = activations.log_softmax(x, _class_axis(x.shape))
+    return _by_labels(logs, labels, weight, ignore_index, reduction, label_smoothing)
 
 
 def _soft_shape(
@@ -179,23 +270,56 @@ def _soft_cross_entropy(
     *,
     reduction: Reduction,
     label_smoothing: Probability,
-) -> tuple[Array, Any]:
-    xp, axis = k.xp, _class_axis(x.shape)
-    classes = x.shape[axis]
-    gains = 1 if weight is None else weight.reshape((classes,) + (1,) * (x.ndim - axis - 1))
-    logs = log_softmax(k, x, axis)
-    mass = (target * (1 - label_smoothing) + label_smoothing / classes) * gains
-    losses = -xp.where(mass == 0, mass, logs * mass).sum(axis=axis)
+) -> Array:
+    axis = _class_axis(x.shape)
+    mass = _smoothed(target, label_smoothing) * _gains(x, weight)
+    losses = -k.xp.where(mass == 0, mass, log_softmax(k, x, axis) * mass).sum(axis=axis)
     divisor = max(1, losses.size) if reduction == "mean" else 1
+    return losses if reduction == "none" else losses.sum(dtype="float64") / divisor
 
-    def pull(g: Array) -> Array:
-        return (xp.expand_dims(g, axis) if reduction == "none" else g) / -divisor
 
-    return losses if reduction == "none" else losses.sum(dtype="float64") / divisor, [
-        lambda g: log_softmax_backward(k, pull(g) * mass, logs, axis),
-        lambda g: pull(g) * logs * gains * (1 - label_smoothing),
-        _refuse_weight_gradient,
+def _smoothed(target: Any, smoothing: float) -> Any:
+    return target * (1 - smoothing) + smoothing / target.shape[_class_axis(target.shape)]
+
+
+def _gains(x: Array, weight: Array | None) -> Any:
+    return 1 if weight is None else weight.reshape(-1, *(1,) * (x.ndim - _class_axis(x.shape) - 1))
+
+
+@backward_of(_soft_cross_entropy)
+def _soft_cross_entropy_backward(
+    k: Context,
+    g: Array,
+    x: Array,
+    target: Array,
+    weight: Array,
+    *,
+    needs: Any,
+    reduction: str,
+    label_smoothing: float,
+) -> list[Array]:
+    if needs[2]:
+        _refuse_weight_gradient()
+    axis = _class_axis(x.shape)
+    divisor = max(1, x.size // x.shape[axis]) if reduction == "mean" else 1
+    pull = (k.xp.expand_dims(g, axis) if reduction == "none" else g) / -divisor * _gains(x, weight)
+    logs, mass = log_softmax(k, x, axis), _smoothed(target, label_smoothing)
+    return [
+        log_softmax_backward(k, pull * mass, logs, axis) if needs[0] else None,
+        pull * logs * (1 - label_smoothing) if needs[1] else None,
+        None,
     ]
+
+
+@_soft_cross_entropy.definition
+def _(x: Tensor, target: Tensor, weight: Any, *, reduction: str, label_smoothing: float) -> Tensor:
+    axis = _class_axis(x.shape)
+    logs, mass = (
+        activations.log_softmax(x, axis),
+        _weighted(_smoothed(target, label_smoothing), weight),
+    )
+    is_impossible = equal(mass, 0) & equal(logs, -math.inf)
+    return reduced(-(where(is_impossible, 0, logs) * mass).sum(axis), reduction)
 
 
 def cross_entropy(

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from mindlayers._core.cast import unchanged
 from mindlayers._core.op import op
 from mindlayers._core.operands import as_operand
 from mindlayers._core.tensor import Tensor, TensorLike
@@ -23,25 +24,25 @@ real = unary(
     "real",
     "The real part.",
     value=lambda xp, x: x.real.copy(),
-    by_output=lambda xp, g, y: g,
+    by_output=lambda g, y: g,
     **_PART,
 )
 imag = unary(
     "imag",
     "The imaginary part.",
     value=lambda xp, x: x.imag.copy(),
-    by_output=lambda xp, g, y: None,
+    by_output=lambda g, y: None,
     **_PART,
 )
 angle = unary(
     "angle",
     "The angle in the complex plane, in radians.",
     value=lambda xp, x: xp.arctan2(x.imag, x.real),
-    by_output=lambda xp, g, y: None,
+    by_output=lambda g, y: None,
     result=real_part_type,
     style="formula",
 )
-conj = unary("conj", "The complex conjugate.", by_output=lambda xp, g, y: g, domain="any")
+conj = unary("conj", "The complex conjugate.", by_output=lambda g, y: g, domain="any")
 
 
 def conjugated(x: TensorLike) -> TensorLike:
@@ -65,14 +66,17 @@ _transform = op(
 )
 
 
-def _spectrum(k: Context, x: Array, n: int | None, axis: int, inverse: bool) -> Any:
-    # A tape refuses complex gradients, so it never calls this rule. None would give it zeros.
-    return fourier(k, x, n or x.shape[axis], axis, inverse), [lambda g: g]
+def _never_run(y: Tensor, x: Tensor, **settings: Any) -> Any:
+    """A tape refuses complex gradients. With no rule at all it would give zeros instead."""
+    return [unchanged]
 
 
 @_transform
-def _fft(k: Context, x: Array, *, n: Size | None, axis: int) -> Any:
-    return _spectrum(k, x, n, axis, False)
+def _fft(k: Context, x: Array, *, n: Size | None, axis: int) -> Array:
+    return fourier(k, x, n or x.shape[axis], axis, False)
+
+
+_fft.gradient(_never_run)
 
 
 def fft(
@@ -83,8 +87,11 @@ def fft(
 
 
 @_transform
-def _ifft(k: Context, x: Array, *, n: Size | None, axis: int) -> Any:
-    return _spectrum(k, x, n, axis, True)
+def _ifft(k: Context, x: Array, *, n: Size | None, axis: int) -> Array:
+    return fourier(k, x, n or x.shape[axis], axis, True)
+
+
+_ifft.gradient(_never_run)
 
 
 def ifft(

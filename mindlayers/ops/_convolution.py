@@ -1,11 +1,14 @@
 """Convolution and transposed convolution, in as many dimensions as the weight has."""
 
+from functools import partial
 from typing import Any
 
-from mindlayers._core.op import op
+from mindlayers._core.fused import backward_of
+from mindlayers._core.op import Op, op
 from mindlayers._core.tensor import Tensor, TensorLike
 from mindlayers._dtypes import Array
 from mindlayers._errors import InputError
+from mindlayers._ir import batching
 from mindlayers._ir.dims import Shape, differ, known, shapes_differ
 from mindlayers.compat import convolution as kernels
 from mindlayers.compat.kernel import Context
@@ -69,7 +72,7 @@ def conv_window(x: Shape, weight: Shape, stride: Any, padding: Any, dilation: An
     return fit_window(window, padding, x[2:])
 
 
-@op(shape=_conv_shape, style="kernel", is_product=True)
+@op(shape=_conv_shape, style="kernel", is_product=True, batch=batching.first_axis_of_first_operand)
 def _conv(
     k: Context,
     x: Array,
@@ -80,13 +83,32 @@ def _conv(
     padding: Padding = 0,
     dilation: PerAxis = 1,
     groups: Size = 1,
-) -> Any:
-    size, window = x.shape[2:], conv_window(x.shape, weight.shape, stride, padding, dilation)
-    return kernels.convolve(k, x, weight, bias, window, groups), [
-        lambda g: kernels.convolve_input_gradient(k, g, weight, size, window, groups),
-        lambda g: kernels.convolve_weight_gradient(k, g, x, window, groups),
-        lambda g: kernels.convolve_bias_gradient(k, g),
+) -> Array:
+    window = conv_window(x.shape, weight.shape, stride, padding, dilation)
+    return kernels.convolve(k, x, weight, bias, window, groups)
+
+
+@backward_of(_conv, linear_in=(0, 1))
+def _conv_backward(
+    k: Context, g: Array, x: Array, weight: Array, *, needs: Any, shapes: Any, **settings: Any
+) -> list[Array]:
+    size, groups = shapes[0][2:], settings.pop("groups")
+    window = conv_window(shapes[0], shapes[1], **settings)
+    return [
+        kernels.convolve_input_gradient(k, g, weight, size, window, groups) if needs[0] else None,
+        kernels.convolve_weight_gradient(k, g, x, window, groups) if needs[1] else None,
+        kernels.convolve_bias_gradient(k, g) if needs[2] else None,
     ]
+
+
+def _with_bias_apart(product: Op, x: Any, weight: Any, bias: Any, **settings: Any) -> Any:
+    """Without its bias the op is linear, which gives it derivatives of any order."""
+    if bias is None:
+        return NotImplemented
+    return product(x, weight, None, **settings) + bias.reshape(-1, *(1,) * (x.ndim - 2))
+
+
+_conv.definition(partial(_with_bias_apart, _conv))
 
 
 def transposed_window(
@@ -124,7 +146,12 @@ def _conv_transpose_shape(
     return possible((x[0], weight[1] * groups, *size))
 
 
-@op(shape=_conv_transpose_shape, style="kernel", is_product=True)
+@op(
+    shape=_conv_transpose_shape,
+    style="kernel",
+    is_product=True,
+    batch=batching.first_axis_of_first_operand,
+)
 def _conv_transpose(
     k: Context,
     x: Array,
@@ -136,17 +163,29 @@ def _conv_transpose(
     output_padding: Count | tuple[Count, ...] = 0,
     groups: Size = 1,
     dilation: PerAxis = 1,
-) -> Any:
+) -> Array:
     window = transposed_window(weight.shape, stride, padding, output_padding, dilation)
     size = transposed_size(window, x.shape)
     y = kernels.convolve_input_gradient(k, x, weight, size, window, groups)
     if bias is not None:
         y += bias.reshape(-1, *(1,) * len(size))
-    return y, [
-        lambda g: kernels.convolve(k, g, weight, None, window, groups),
-        lambda g: kernels.convolve_weight_gradient(k, x, g, window, groups),
-        lambda g: kernels.convolve_bias_gradient(k, g),
+    return y
+
+
+@backward_of(_conv_transpose, linear_in=(0, 1))
+def _conv_transpose_backward(
+    k: Context, g: Array, x: Array, weight: Array, *, needs: Any, shapes: Any, **settings: Any
+) -> list[Array]:
+    groups = settings.pop("groups")
+    window = transposed_window(shapes[1], **settings)
+    return [
+        kernels.convolve(k, g, weight, None, window, groups) if needs[0] else None,
+        kernels.convolve_weight_gradient(k, x, g, window, groups) if needs[1] else None,
+        kernels.convolve_bias_gradient(k, g) if needs[2] else None,
     ]
+
+
+_conv_transpose.definition(partial(_with_bias_apart, _conv_transpose))
 
 
 def conv(

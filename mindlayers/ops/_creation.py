@@ -5,10 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from mindlayers._core.cast import unchanged
 from mindlayers._core.op import op
 from mindlayers._core.tensor import Tensor, TensorLike
 from mindlayers._dtypes import INEXACT, Array, dtype_name
 from mindlayers._errors import InputError, SettingError
+from mindlayers._ir import batching
 from mindlayers._ir.dims import Shape
 from mindlayers.compat.kernel import Context
 from mindlayers.compat.rounding import convert
@@ -48,9 +50,15 @@ def _filled(k: Context, shape: Shape, value: Array, dtype: str) -> Array:
     result=_chosen_dtype,
     exact=(0,),
     style="movement",
+    takes_shape=True,
 )
-def _full(k: Context, value: Array, *, shape: Count | tuple[Count, ...], dtype: str | None) -> Any:
-    return _filled(k, as_tuple(shape), value, dtype or k.precision), [lambda g: g]
+def _full(
+    k: Context, value: Array, *, shape: Count | tuple[Count, ...], dtype: str | None
+) -> Array:
+    return _filled(k, as_tuple(shape), value, dtype or k.precision)
+
+
+_full.gradient(lambda y, value, **_: [unchanged])
 
 
 def full(shape: Integers, fill_value: TensorLike, dtype: object = None) -> Tensor:
@@ -72,10 +80,17 @@ def ones(shape: Integers, dtype: object = None) -> Tensor:
 
 
 @moved(
-    lambda x, value, *, dtype: broadcast_to_shape(value, shape=x), result=_chosen_dtype, exact=(1,)
+    lambda x, value, *, dtype: broadcast_to_shape(value, shape=x),
+    result=_chosen_dtype,
+    exact=(1,),
+    no_gradient=(0,),
+    batch=batching.always,
 )
-def _full_like(k: Context, x: Array, value: Array, *, dtype: str | None) -> Any:
-    return _filled(k, x.shape, value, dtype or k.precision), [None, lambda g: g]
+def _full_like(k: Context, x: Array, value: Array, *, dtype: str | None) -> Array:
+    return _filled(k, x.shape, value, dtype or k.precision)
+
+
+_full_like.gradient(lambda y, x, value, **_: [None, unchanged])
 
 
 def full_like(
@@ -106,9 +121,9 @@ def _arange_shape(*, start: Any, stop: Any, step: Any, dtype: str | None) -> Sha
 @op(shape=_arange_shape, result=_chosen_dtype)
 def _arange(
     k: Context, *, start: int | float, stop: int | float, step: int | float, dtype: str | None
-) -> Any:
+) -> Array:
     (length,) = _arange_shape(start=start, stop=stop, step=step, dtype=dtype)
-    return k.xp.arange(length, dtype="int64") * step + start, None
+    return k.xp.arange(length, dtype="int64") * step + start
 
 
 def arange(
@@ -129,8 +144,8 @@ def arange(
 
 
 @moved(lambda x: (len(x),), result="int64", exact=(0,), from_shapes=lambda x: Tensor(x, "int64"))
-def _shape(k: Context, x: Array) -> Any:
-    return k.xp.asarray(x.shape, "int64"), None
+def _shape(k: Context, x: Array) -> Array:
+    return k.xp.asarray(x.shape, "int64")
 
 
 def shape(x: TensorLike) -> Tensor:
@@ -144,20 +159,19 @@ def _matrices_shape(x: Shape, *, diagonal: int) -> Shape:
     return x
 
 
-def _triangle(k: Context, x: Array, diagonal: int, side: Any) -> Any:
+def _triangle(k: Context, x: Array, diagonal: int, side: Any) -> Array:
     rows, columns = x.shape[-2:]
     diagonal = min(max(diagonal, -rows), columns)
     kept = side(k.xp.arange(columns) - diagonal, k.xp.arange(rows)[:, None])
-
-    def masked(values: Array) -> Array:
-        return k.xp.where(kept, values, values.dtype.type(0))
-
-    return masked(x), [masked]
+    return k.xp.where(kept, x, x.dtype.type(0))
 
 
-@moved(_matrices_shape)
-def _tril(k: Context, x: Array, *, diagonal: int) -> Any:
+@moved(_matrices_shape, batch=batching.outside_the_product)
+def _tril(k: Context, x: Array, *, diagonal: int) -> Array:
     return _triangle(k, x, diagonal, k.xp.less_equal)
+
+
+_tril.gradient(lambda y, x, *, diagonal: [lambda g: tril(g, diagonal)])
 
 
 def tril(x: TensorLike, k: Integer = 0) -> Tensor:
@@ -165,9 +179,12 @@ def tril(x: TensorLike, k: Integer = 0) -> Tensor:
     return _tril(x, diagonal=k)
 
 
-@moved(_matrices_shape)
-def _triu(k: Context, x: Array, *, diagonal: int) -> Any:
+@moved(_matrices_shape, batch=batching.outside_the_product)
+def _triu(k: Context, x: Array, *, diagonal: int) -> Array:
     return _triangle(k, x, diagonal, k.xp.greater_equal)
+
+
+_triu.gradient(lambda y, x, *, diagonal: [lambda g: triu(g, diagonal)])
 
 
 def triu(x: TensorLike, k: Integer = 0) -> Tensor:

@@ -1,20 +1,19 @@
 """Sums of products in Einstein's notation."""
 
-import math
 import re
 import string
 from collections.abc import Sequence
 from typing import Any
 
+from mindlayers._core.fused import backward_of
 from mindlayers._core.op import op
 from mindlayers._core.tensor import Tensor, TensorLike
 from mindlayers._dtypes import Array
 from mindlayers._errors import InputError, SettingError
 from mindlayers._ir.dims import Shape, differ
 from mindlayers._ir.shapes import broadcast
+from mindlayers.compat.contraction import contract
 from mindlayers.compat.kernel import Context
-from mindlayers.compat.linear import matmul
-from mindlayers.compat.threads import limited_blas
 from mindlayers.ops._elementwise import numbers_only
 
 __all__ = ["einsum"]
@@ -65,41 +64,6 @@ def _einsum_shape(*shapes: Shape, equation: str) -> Shape:
     return tuple(sizes[letter] for letter in result)
 
 
-def _contract(k: Context, terms: Sequence[str], arrays: Sequence[Array], result: str) -> Array:
-    # CuPy's einsum would leave tensor cores unused.
-    if not k.on_host and _is_product(terms, result) and all(x.dtype.kind == "f" for x in arrays):
-        return _as_product(k, terms, arrays, result)
-    equation = f"{','.join(terms)}->{result}"
-    with limited_blas():
-        return k.xp.asarray(k.xp.einsum(equation, *arrays, optimize=len(arrays) > 1))
-
-
-def _is_product(terms: Sequence[str], result: str) -> bool:
-    """Two terms with no diagonal, whose sums are all over letters that they share."""
-    if len(terms) != 2 or any(len(set(term)) < len(term) for term in terms):
-        return False
-    left, right = map(set, terms)
-    return left ^ right <= set(result) < left | right
-
-
-def _as_product(k: Context, terms: Sequence[str], arrays: Sequence[Array], result: str) -> Array:
-    (left, right), (a, b) = terms, arrays
-    sizes = dict(zip(left + right, a.shape + b.shape))
-    batch = [c for c in left if c in right and c in result]
-    summed = [c for c in left if c not in result]
-    rows, columns = [c for c in left if c not in right], [c for c in right if c not in left]
-
-    def matrices(term: str, x: Array, *groups: list[str]) -> Array:
-        ordered = x.transpose([term.index(c) for group in groups for c in group])
-        return ordered.reshape([math.prod(sizes[c] for c in group) for group in groups])
-
-    y = matmul(
-        k, matrices(left, a, batch, rows, summed), matrices(right, b, batch, summed, columns)
-    )
-    letters = batch + rows + columns
-    return y.reshape([sizes[c] for c in letters]).transpose([letters.index(c) for c in result])
-
-
 def _without_ones(term: str, x: Array) -> tuple[str, Array]:
     """An axis of size 1 only broadcasts, so the sum is the same without it."""
     kept = [(letter, size) for letter, size in zip(term, x.shape) if size != 1]
@@ -109,7 +73,7 @@ def _without_ones(term: str, x: Array) -> tuple[str, Array]:
 def _gradient(k: Context, term: str, shape: Shape, others: list[tuple[str, Array]]) -> Array:
     sizes = dict(zip(term, shape))
     met = "".join(c for c in sizes if any(c in other for other, _ in others))
-    values = _contract(k, [t for t, _ in others], [x for _, x in others], met)
+    values = contract(k, [t for t, _ in others], [x for _, x in others], met)
     values = values.reshape([size if letter in met else 1 for letter, size in sizes.items()])
     if len(sizes) == len(term):
         return k.xp.broadcast_to(values, shape)
@@ -121,23 +85,31 @@ def _gradient(k: Context, term: str, shape: Shape, others: list[tuple[str, Array
 
 
 @op(shape=_einsum_shape, domain="any", result=numbers_only, is_product=True)
-def _einsum(k: Context, *arrays: Array, equation: str) -> Any:
+def _einsum(k: Context, *arrays: Array, equation: str) -> Array:
     shapes = [x.shape for x in arrays]
     terms, result = parse(equation, shapes)
     inputs = list(map(_without_ones, terms, arrays))
     result = "".join(c for c in result if any(c in term for term, _ in inputs))
-    y = _contract(k, [t for t, _ in inputs], [x for _, x in inputs], result)
-    plain = y.shape
+    y = contract(k, [t for t, _ in inputs], [x for _, x in inputs], result)
+    return y.reshape(_einsum_shape(*shapes, equation=equation))
 
-    def backward(g: Array, needs: list[bool]) -> list[Array]:
-        gradients = []
-        for place, (term, x) in enumerate(inputs):
-            others = [(result, g.reshape(plain)), *inputs[:place], *inputs[place + 1 :]]
-            found = _gradient(k, term, x.shape, others) if needs[place] else None
-            gradients.append(None if found is None else found.reshape(shapes[place]))
-        return gradients
 
-    return y.reshape(_einsum_shape(*shapes, equation=equation)), backward
+@backward_of(_einsum, linear_in=range(2**16))
+def _einsum_backward(
+    k: Context, g: Array, *arrays: Array, needs: Any, shapes: list[Shape], equation: str
+) -> list[Array]:
+    terms, result = parse(equation, shapes)
+    gradients: list[Array] = []
+    for place, (term, shape) in enumerate(zip(terms, shapes)):
+        if not needs[place]:
+            gradients.append(None)
+            continue
+        others = [_without_ones(t, x) for i, (t, x) in enumerate(zip(terms, arrays)) if i != place]
+        long = [(letter, size) for letter, size in zip(term, shape) if size != 1]
+        letters, sizes = "".join(letter for letter, _ in long), tuple(size for _, size in long)
+        found = _gradient(k, letters, sizes, [_without_ones(result, g), *others])
+        gradients.append(found.reshape(shape))
+    return gradients
 
 
 def einsum(equation: str, *arrays: TensorLike, out: TensorLike | None = None) -> Tensor:

@@ -1,6 +1,5 @@
 """Declaring an elementwise op and its public function in one line."""
 
-import sys
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
@@ -46,8 +45,9 @@ def _declare(name: str, function: Callable[..., Any], rules: dict[str, Any]) -> 
 
 
 def publish(function: F, name: str, doc: str) -> F:
+    """Give a generated function the name and the docstring that `help` shows."""
     function.__name__ = function.__qualname__ = name
-    function.__module__ = sys._getframe(2).f_globals["__name__"]
+    function.__module__ = "mindlayers.ops"
     function.__doc__ = doc
     return function
 
@@ -57,22 +57,23 @@ def unary(
     doc: str,
     *,
     value: Callable[[Any, Array], Array] | None = None,
-    by_input: Callable[[Any, Array, Array], Array] | None = None,
-    by_output: Callable[[Any, Array, Array], Array] | None = None,
+    by_input: Callable[[Tensor, Tensor], Tensor | None] | None = None,
+    by_output: Callable[[Tensor, Tensor], Tensor | None] | None = None,
     **rules: Any,
 ) -> Unary:
     """The function `name` of NumPy and CuPy, unless `value(xp, x)` replaces it.
 
-    The gradient is `by_input(xp, g, x)` or `by_output(xp, g, y)`, so only one array is kept.
+    The gradient is `by_input(g, x)` or `by_output(g, y)`, so only one tensor is kept.
     """
-    gradient = by_input or by_output
 
-    def compute(k: Context, x: Array) -> Any:
-        y = getattr(k.xp, name)(x) if value is None else value(k.xp, x)
-        kept = x if by_input else y
-        return y, gradient and [lambda g: gradient(k.xp, g, kept)]
+    def compute(k: Context, x: Array) -> Array:
+        return getattr(k.xp, name)(x) if value is None else value(k.xp, x)
 
     declared = _declare(name, compute, {"domain": "inexact", **rules})
+    if by_input is not None:
+        declared.gradient(lambda y, x: [lambda g: by_input(g, x)])
+    elif by_output is not None:
+        declared.gradient(lambda y, x: [lambda g: by_output(g, y)])
 
     def public(x: TensorLike, *, out: TensorLike | None = None) -> Tensor:
         return declared(x, out=out)
@@ -83,15 +84,15 @@ def unary(
 def binary(
     name: str,
     doc: str,
-    compute: Callable[[Context, Array, Array], Any] | None = None,
+    gradient: Callable[[Tensor, Any, Any], Any] | None = None,
+    kernel: Callable[[Context, Array, Array], Array] | None = None,
     **rules: Any,
 ) -> Binary:
-    """The op `compute`, or else the function `name` of NumPy and CuPy, with no gradient."""
-    declared = _declare(
-        name,
-        compute or (lambda k, a, b: (getattr(k.xp, name)(a, b), None)),
-        {"domain": "any", **rules},
-    )
+    """The function `name` of NumPy and CuPy, unless `kernel` replaces it."""
+    compute = kernel or (lambda k, a, b: getattr(k.xp, name)(a, b))
+    declared = _declare(name, compute, {"domain": "any", **rules})
+    if gradient is not None:
+        declared.gradient(gradient)
 
     def public(a: TensorLike, b: TensorLike, *, out: TensorLike | None = None) -> Tensor:
         return declared(a, b, out=out)

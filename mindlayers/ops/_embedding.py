@@ -3,13 +3,18 @@
 from typing import Any
 
 from mindlayers._backends import IndexRange
+from mindlayers._core.fused import backward_of
 from mindlayers._core.op import op
 from mindlayers._core.tensor import Tensor, TensorLike
 from mindlayers._dtypes import Array
 from mindlayers._errors import InputError, SettingError
+from mindlayers._ir import batching
 from mindlayers._ir.dims import Shape, known
 from mindlayers.compat.embedding import scatter_add_rows, take_rows
 from mindlayers.compat.kernel import Context
+from mindlayers.ops._logic import equal, where
+from mindlayers.ops._shaping import expand_dims
+from mindlayers.ops._transforms import stop_gradient
 
 __all__ = ["embedding"]
 
@@ -31,19 +36,29 @@ def _embedding_shape(ids: Shape, weight: Shape, *, padding_idx: int | None) -> S
     exact=(0,),
     indices=lambda ids, weight, **_: {0: IndexRange("id", 0, weight[0])},
     style="movement",
+    batch=batching.indices_only,
 )
-def _embedding(
-    k: Context, ids: Array, weight: Array, *, padding_idx: int | None = None
-) -> tuple[Array, Any]:
-    flat, (rows, width) = ids.reshape(-1), weight.shape
+def _embedding(k: Context, ids: Array, weight: Array, *, padding_idx: int | None = None) -> Array:
+    return take_rows(k, weight, ids.reshape(-1)).reshape(*ids.shape, weight.shape[1])
 
-    def weight_gradient(g: Array) -> Array:
-        table = scatter_add_rows(k, g.reshape(flat.size, width), flat, rows)
-        if padding_idx is not None:
-            table[padding_idx] = 0
-        return table
 
-    return take_rows(k, weight, flat).reshape(*ids.shape, width), [None, weight_gradient]
+@backward_of(_embedding, linear_in=(1,))
+def _embedding_backward(
+    k: Context, g: Array, ids: Array, *, shapes: list[Shape], padding_idx: int | None
+) -> Array:
+    rows, width = shapes[1]
+    table = scatter_add_rows(k, g.reshape(ids.size, width), ids.reshape(-1), rows)
+    if padding_idx is not None:
+        table[padding_idx] = 0
+    return table
+
+
+@_embedding.definition
+def _(ids: Any, weight: Tensor, *, padding_idx: int | None) -> Any:
+    if padding_idx is None:
+        return NotImplemented
+    y = embedding(ids, weight)
+    return where(expand_dims(equal(ids, padding_idx % len(weight)), -1), stop_gradient(y), y)
 
 
 def embedding(ids: TensorLike, weight: TensorLike, padding_idx: int | None = None) -> Tensor:

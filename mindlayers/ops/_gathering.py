@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from mindlayers._backends import IndexRange
+from mindlayers._core.fused import backward_of
 from mindlayers._core.op import op
 from mindlayers._core.tensor import Tensor, TensorLike
 from mindlayers._dtypes import Array
 from mindlayers._errors import InputError
+from mindlayers._ir import batching
 from mindlayers._ir.dims import Shape, count, differ, known
 from mindlayers._ir.shapes import broadcast, checked_axis
 from mindlayers.compat.embedding import scatter_add_rows
@@ -54,10 +56,8 @@ def summed_into(k: Context, values: Array, shape: Shape, indices: Sequence[Array
     return scatter_add_rows(k, rows, flat, count(shape[: len(indices)])).reshape(shape)
 
 
-def _picked(k: Context, x: Array, indices: Sequence[Array]) -> Any:
-    shape = x.shape
-    y = x[tuple(index.astype("int64", copy=False) for index in indices)]
-    return y, [lambda g: summed_into(k, g, shape, indices), *[None] * len(indices)]
+def _picked(x: Array, indices: Sequence[Array]) -> Array:
+    return x[tuple(index.astype("int64", copy=False) for index in indices)]
 
 
 def index_shape(x: Shape, *indices: Shape) -> Shape:
@@ -67,21 +67,35 @@ def index_shape(x: Shape, *indices: Shape) -> Shape:
 
 
 @moved(index_shape, exact=INDEX_INPUTS, indices=allowed_in_front)
-def _index(k: Context, x: Array, *indices: Array) -> Any:
+def _index(k: Context, x: Array, *indices: Array) -> Array:
     """`x[indices]`: one array for each of the first axes."""
-    return _picked(k, x, indices)
+    return _picked(x, indices)
 
 
-@moved(lambda x, indices, *, axis: replaced(x, axis, *indices), exact=(1,), indices=allowed_along)
-def _take(k: Context, x: Array, indices: Array, *, axis: int) -> Any:
-    xp, axis = k.xp, axis % x.ndim
-    axis_first = (x.shape[axis], *replaced(x.shape, axis))
+@backward_of(_index, linear_in=(0,))
+def _index_backward(k: Context, g: Array, *indices: Array, shapes: list[Shape]) -> Array:
+    return summed_into(k, g, shapes[0], indices)
 
-    def gradient(g: Array) -> Array:
-        g = xp.moveaxis(g, [*range(axis, axis + indices.ndim)], [*range(indices.ndim)])
-        return xp.moveaxis(summed_into(k, g, axis_first, [indices]), 0, axis)
 
-    return x.take(indices.astype("int64", copy=False), axis), [gradient, None]
+@moved(
+    lambda x, indices, *, axis: replaced(x, axis, *indices),
+    exact=(1,),
+    indices=allowed_along,
+    batch=batching.take,
+)
+def _take(k: Context, x: Array, indices: Array, *, axis: int) -> Array:
+    return x.take(indices.astype("int64", copy=False), axis % x.ndim)
+
+
+@backward_of(_take, linear_in=(0,))
+def _take_backward(
+    k: Context, g: Array, indices: Array, *, shapes: list[Shape], axis: int
+) -> Array:
+    shape = shapes[0]
+    axis %= len(shape)
+    g = k.xp.moveaxis(g, [*range(axis, axis + indices.ndim)], [*range(indices.ndim)])
+    axis_first = summed_into(k, g, (shape[axis], *replaced(shape, axis)), [indices])
+    return k.xp.moveaxis(axis_first, 0, axis)
 
 
 def as_indices(indices: Any) -> Any:
@@ -109,11 +123,6 @@ def grid_with(k: Context, indices: Array, axis: int, lengths: Shape) -> list[Arr
     return grid
 
 
-def _picked_along(k: Context, x: Array, indices: Array, axis: int, lengths: Shape) -> Any:
-    y, (gradient, *_) = _picked(k, x, grid_with(k, indices, axis, lengths))
-    return y, [gradient, None]
-
-
 def _take_along_shape(x: Shape, indices: Shape, *, axis: int) -> Shape:
     others = replaced(x, axis, 1)
     if len(indices) != len(x) or any(
@@ -126,8 +135,15 @@ def _take_along_shape(x: Shape, indices: Shape, *, axis: int) -> Shape:
 
 
 @moved(_take_along_shape, exact=(1,), indices=allowed_along)
-def _take_along_axis(k: Context, x: Array, indices: Array, *, axis: int) -> Any:
-    return _picked_along(k, x, indices, axis, replaced(x.shape, axis, 0))
+def _take_along_axis(k: Context, x: Array, indices: Array, *, axis: int) -> Array:
+    return _picked(x, grid_with(k, indices, axis, replaced(x.shape, axis, 0)))
+
+
+@backward_of(_take_along_axis, linear_in=(0,))
+def _take_along_axis_backward(
+    k: Context, g: Array, indices: Array, *, shapes: list[Shape], axis: int
+) -> Array:
+    return summed_into(k, g, shapes[0], grid_with(k, indices, axis, replaced(shapes[0], axis, 0)))
 
 
 def take_along_axis(x: TensorLike, indices: TensorLike, axis: int = -1) -> Tensor:
@@ -146,8 +162,17 @@ def gather_shape(x: Shape, indices: Shape, *, axis: int) -> Shape:
 
 
 @moved(gather_shape, exact=(1,), indices=allowed_along)
-def _gather(k: Context, x: Array, indices: Array, *, axis: int) -> Any:
-    return _picked_along(k, x, indices, axis, replaced(indices.shape, axis, 0))
+def _gather(k: Context, x: Array, indices: Array, *, axis: int) -> Array:
+    return _picked(x, grid_with(k, indices, axis, replaced(indices.shape, axis, 0)))
+
+
+@backward_of(_gather, linear_in=(0,))
+def _gather_backward(
+    k: Context, g: Array, indices: Array, *, shapes: list[Shape], axis: int
+) -> Array:
+    return summed_into(
+        k, g, shapes[0], grid_with(k, indices, axis, replaced(indices.shape, axis, 0))
+    )
 
 
 def gather(x: TensorLike, indices: TensorLike, axis: int = -1) -> Tensor:
@@ -156,8 +181,8 @@ def gather(x: TensorLike, indices: TensorLike, axis: int = -1) -> Tensor:
 
 
 @moved(lambda x: None, result="int64")
-def _argwhere(k: Context, x: Array) -> Any:
-    return k.xp.argwhere(x != 0), None
+def _argwhere(k: Context, x: Array) -> Array:
+    return k.xp.argwhere(x != 0)
 
 
 def argwhere(x: TensorLike) -> Tensor:
@@ -172,14 +197,14 @@ def _order_shape(x: Shape, *, axis: int, descending: bool, first: int | None) ->
     return replaced(x, axis, length if first is None else first)
 
 
-@op(shape=_order_shape, domain="real", result="int64")
-def _argsort(k: Context, x: Array, *, axis: int, descending: bool, first: Count | None) -> Any:
+@op(shape=_order_shape, domain="real", result="int64", batch=batching.along_another_axis)
+def _argsort(k: Context, x: Array, *, axis: int, descending: bool, first: Count | None) -> Array:
     if descending:
         # Reversed before and after, so that ties keep their order.
         order = k.xp.flip(x.shape[axis] - 1 - sort_order(k, k.xp.flip(x, axis), axis), axis)
     else:
         order = sort_order(k, x, axis)
-    return order if first is None else order[along(axis, slice(first))].copy(), None
+    return order if first is None else order[along(axis, slice(first))].copy()
 
 
 def argsort(x: TensorLike, axis: int = -1, *, descending: bool = False) -> Tensor:

@@ -4,9 +4,11 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
+from mindlayers._core.fused import backward_of
 from mindlayers._core.tensor import Constant, Tensor, TensorLike, as_tensor
 from mindlayers._dtypes import Array
 from mindlayers._errors import InputError
+from mindlayers._ir import batching
 from mindlayers._ir.dims import Dim, Shape, known, shapes_differ
 from mindlayers._ir.shapes import checked_axis
 from mindlayers.compat.kernel import Context
@@ -61,13 +63,20 @@ def _placed(k: Context, g: Array, shape: Shape, key: tuple[Any, ...]) -> Array:
     return gradient
 
 
-@moved(_slice_shape)
-def _slice(k: Context, x: Array, *, key: tuple[Item, ...]) -> Any:
-    shape = x.shape
+def _as_index(key: tuple[Any, ...]) -> tuple[Any, ...]:
     index = tuple(slice(*i) if isinstance(i, tuple) else ... if i == "..." else i for i in key)
     # An ellipsis keeps a single value a view, as it is on a GPU.
-    index = index if ... in index else (*index, ...)
-    return x[index], [lambda g: _placed(k, g, shape, index)]
+    return index if ... in index else (*index, ...)
+
+
+@moved(_slice_shape, batch=batching.leading_full_slice)
+def _slice(k: Context, x: Array, *, key: tuple[Item, ...]) -> Array:
+    return x[_as_index(key)]
+
+
+@backward_of(_slice, linear_in=(0,))
+def _slice_backward(k: Context, g: Array, *, shapes: list[Shape], key: Any) -> Array:
+    return _placed(k, g, shapes[0], _as_index(key))
 
 
 def _check_mask(x: Shape, mask: Shape, *, axis: int) -> None:
@@ -77,9 +86,13 @@ def _check_mask(x: Shape, mask: Shape, *, axis: int) -> None:
 
 
 @moved(_check_mask, exact=(1,))
-def _masked(k: Context, x: Array, mask: Array, *, axis: int) -> Any:
-    shape, key = x.shape, along(axis % x.ndim, mask != 0)
-    return x[key], [lambda g: _placed(k, g, shape, key), None]
+def _masked(k: Context, x: Array, mask: Array, *, axis: int) -> Array:
+    return x[along(axis % x.ndim, mask != 0)]
+
+
+@backward_of(_masked, linear_in=(0,))
+def _masked_backward(k: Context, g: Array, mask: Array, *, shapes: list[Shape], axis: int) -> Array:
+    return _placed(k, g, shapes[0], along(axis % len(shapes[0]), mask != 0))
 
 
 def _item(value: Any) -> Any:

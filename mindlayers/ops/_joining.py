@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import Annotated, Any
 
+from mindlayers._core.fused import backward_of
 from mindlayers._core.tensor import Tensor, TensorLike
 from mindlayers._dtypes import Array
 from mindlayers._errors import InputError, TraceError
+from mindlayers._ir import batching
 from mindlayers._ir.dims import Shape, known, shapes_differ
 from mindlayers._ir.shapes import checked_axis
 from mindlayers.compat.kernel import Context
@@ -49,10 +51,15 @@ def _picker(axis: int, item: int | slice) -> Any:
     return lambda g: g[along(axis, item)]
 
 
-@moved(_concatenate_shape)
-def _concatenate(k: Context, *arrays: Array, axis: int) -> Any:
+@moved(_concatenate_shape, batch=batching.along_another_axis)
+def _concatenate(k: Context, *arrays: Array, axis: int) -> Array:
+    return k.xp.concatenate(arrays, axis)
+
+
+@_concatenate.gradient
+def _(y: Tensor, *arrays: Tensor, axis: int) -> Any:
     edges = accumulate((x.shape[axis] for x in arrays), initial=0)
-    return k.xp.concatenate(arrays, axis), [_picker(axis, slice(*e)) for e in pairwise(edges)]
+    return [_picker(axis, slice(*edge)) for edge in pairwise(edges)]
 
 
 def concatenate(
@@ -70,9 +77,12 @@ def _stack_shape(*shapes: Shape, axis: int) -> Shape:
     return (*shape[:axis], len(shapes), *shape[axis:])
 
 
-@moved(_stack_shape)
-def _stack(k: Context, *arrays: Array, axis: int) -> Any:
-    return k.xp.stack(arrays, axis), [_picker(axis, place) for place in range(len(arrays))]
+@moved(_stack_shape, batch=batching.stacked)
+def _stack(k: Context, *arrays: Array, axis: int) -> Array:
+    return k.xp.stack(arrays, axis)
+
+
+_stack.gradient(lambda y, *arrays, axis: [_picker(axis, place) for place in range(len(arrays))])
 
 
 def stack(arrays: Sequence[TensorLike], axis: int = 0, *, out: TensorLike | None = None) -> Tensor:
@@ -104,11 +114,13 @@ def _split_dtypes(dtype: str, *, sections: Any, axis: int) -> list[str]:
     return [dtype] * (len(sections) + 1 if isinstance(sections, tuple | Tensor) else sections)
 
 
-@moved(_split_shape, result=_split_dtypes)
-def _split(k: Context, x: Array, *, sections: Sections, axis: int) -> Any:
+@moved(_split_shape, result=_split_dtypes, batch=batching.along_another_axis)
+def _split(k: Context, x: Array, *, sections: Sections, axis: int) -> Array:
     edges = pairwise(_edges(x.shape, sections, axis))
-    parts = tuple(x[along(axis, slice(*edge))] for edge in edges)
-    return parts, [lambda g: k.xp.concatenate(g, axis)]
+    return tuple(x[along(axis, slice(*edge))] for edge in edges)
+
+
+_split.gradient(lambda y, x, *, sections, axis: [lambda g: concatenate(g, axis)])
 
 
 def split(x: TensorLike, indices_or_sections: Integers, axis: int = 0) -> tuple[Tensor, ...]:
@@ -123,11 +135,14 @@ def _paired(x: Shape, reps: Any) -> list[tuple[Any, Any]]:
 
 
 @moved(lambda x, *, reps: possible(tuple(times * size for times, size in _paired(x, reps))))
-def _tile(k: Context, x: Array, *, reps: Count | tuple[Count, ...]) -> Any:
-    before = x.shape
-    apart = [size for pair in _paired(before, reps) for size in pair]
-    copies = tuple(range(0, len(apart), 2))
-    return k.xp.tile(x, reps), [lambda g: sum_over(k, g.reshape(apart), copies).reshape(before)]
+def _tile(k: Context, x: Array, *, reps: Count | tuple[Count, ...]) -> Array:
+    return k.xp.tile(x, reps)
+
+
+@backward_of(_tile, linear_in=(0,))
+def _tile_backward(k: Context, g: Array, *, shapes: list[Shape], reps: Any) -> Array:
+    apart = [size for pair in _paired(shapes[0], reps) for size in pair]
+    return sum_over(k, g.reshape(apart), tuple(range(0, len(apart), 2))).reshape(shapes[0])
 
 
 def tile(x: TensorLike, reps: Integers) -> Tensor:
@@ -146,11 +161,17 @@ def _repeat_shape(x: Shape, *, repeats: Any, axis: int) -> Shape:
     return possible(replaced(x, axis, x[checked_axis(axis, x)] * repeats))
 
 
-@moved(_repeat_shape)
-def _repeat(k: Context, x: Array, *, repeats: Count, axis: int) -> Any:
-    axis %= x.ndim
-    apart = replaced(x.shape, axis, x.shape[axis], repeats)
-    return x.repeat(repeats, axis), [lambda g: sum_over(k, g.reshape(apart), (axis + 1,))]
+@moved(_repeat_shape, batch=batching.along_another_axis)
+def _repeat(k: Context, x: Array, *, repeats: Count, axis: int) -> Array:
+    return x.repeat(repeats, axis % x.ndim)
+
+
+@backward_of(_repeat, linear_in=(0,))
+def _repeat_backward(
+    k: Context, g: Array, *, shapes: list[Shape], repeats: int, axis: int
+) -> Array:
+    axis %= g.ndim
+    return sum_over(k, g.reshape(replaced(g.shape, axis, shapes[0][axis], repeats)), (axis + 1,))
 
 
 def _roll_shape(x: Shape, *, shift: Any, axis: Axes) -> Shape:
@@ -161,10 +182,15 @@ def _roll_shape(x: Shape, *, shift: Any, axis: Axes) -> Shape:
     return x
 
 
-@moved(_roll_shape)
-def _roll(k: Context, x: Array, *, shift: int | tuple[int, ...], axis: Axes) -> Any:
+@moved(_roll_shape, batch=batching.along_another_axis)
+def _roll(k: Context, x: Array, *, shift: int | tuple[int, ...], axis: Axes) -> Array:
+    return k.xp.roll(x, shift, axis)
+
+
+@_roll.gradient
+def _(y: Tensor, x: Tensor, *, shift: Any, axis: Axes) -> Any:
     back = tuple(-s for s in shift) if isinstance(shift, tuple) else -shift
-    return k.xp.roll(x, shift, axis), [lambda g: k.xp.roll(g, back, axis)]
+    return [lambda g: roll(g, back, axis)]
 
 
 def roll(x: TensorLike, shift: Integers, axis: Integers | None = None) -> Tensor:

@@ -4,12 +4,11 @@ from typing import Any
 
 from mindlayers._core.op import op
 from mindlayers._core.tensor import Tensor, TensorLike
-from mindlayers._dtypes import INEXACT, Array
+from mindlayers._dtypes import Array
+from mindlayers._ir import batching
 from mindlayers._ir.shapes import broadcast
 from mindlayers.compat.kernel import Context
-from mindlayers.ops._arithmetic import add, multiply, subtract
 from mindlayers.ops._elementwise import binary, integers_only, numbers_only, unary
-from mindlayers.ops._transforms import abs, astype
 
 __all__ = [
     "bitwise_and",
@@ -19,7 +18,6 @@ __all__ = [
     "greater",
     "greater_equal",
     "invert",
-    "isclose",
     "isfinite",
     "isinf",
     "isnan",
@@ -36,7 +34,12 @@ __all__ = [
 ]
 
 # As a formula, a number is first rounded to the tensor's precision, so float16's 0.1 equals 0.1.
-_TEST: dict[str, Any] = {"domain": "any", "result": "bool", "style": "formula"}
+_TEST: dict[str, Any] = {
+    "domain": "any",
+    "result": "bool",
+    "style": "formula",
+    "batch": batching.broadcast,
+}
 _ORDER: dict[str, Any] = {**_TEST, "domain": "real"}
 
 
@@ -68,30 +71,21 @@ left_shift = binary("left_shift", "`a << b`.", result=_shiftable)
 right_shift = binary("right_shift", "`a >> b`.", result=_shiftable)
 
 
-def isclose(
-    a: TensorLike,
-    b: TensorLike,
-    rtol: float = 1e-5,
-    atol: float = 1e-8,
-    *,
-    out: TensorLike | None = None,
-) -> Tensor:
-    """`abs(a - b) <= atol + rtol * abs(b)`. An infinity is close only to itself."""
-    same = equal(a, b)
-    if add(a, b).dtype not in INEXACT:  # a difference of integers could wrap around
-        a, b = astype(a, "float64"), astype(b, "float64")
-    near = less_equal(abs(subtract(a, b)), add(multiply(abs(b), rtol), atol))
-    return logical_or(same, logical_and(near, isfinite(b)), out=out)
+@op(
+    shape=broadcast,
+    domain="any",
+    style="movement",
+    exact=(0,),
+    no_gradient=(0,),
+    batch=batching.broadcast,
+)
+def _where(k: Context, condition: Array, a: Array, b: Array) -> Array:
+    return k.xp.where(condition, a, b)
 
 
-@op(shape=broadcast, domain="any", style="movement", exact=(0,))
-def _where(k: Context, condition: Array, a: Array, b: Array) -> Any:
-    pick = k.xp.where
-    return pick(condition, a, b), [
-        None,
-        lambda g: pick(condition, g, 0),
-        lambda g: pick(condition, 0, g),
-    ]
+@_where.gradient
+def _(y: Tensor, condition: Any, a: Any, b: Any) -> Any:
+    return [None, lambda g: where(condition, g, 0), lambda g: where(condition, 0, g)]
 
 
 def where(

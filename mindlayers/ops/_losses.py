@@ -4,21 +4,26 @@ A reduced loss is at least float32, so that neither it nor a loss scale overflow
 The mean of nothing is zero.
 """
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, Literal
 
 from mindlayers._backends import IndexRange, current_backend
-from mindlayers._core import scope
+from mindlayers._context import scope
+from mindlayers._core.eager import locate
+from mindlayers._core.fused import backward_of
 from mindlayers._core.op import Op, op
 from mindlayers._core.tensor import Tensor, TensorLike
 from mindlayers._dtypes import HALVES, Array
 from mindlayers._errors import InputError
-from mindlayers._ir.dims import Shape, shapes_differ
+from mindlayers._ir.dims import Shape, count, larger, shapes_differ
 from mindlayers._ir.shapes import broadcast
 from mindlayers.compat import losses as kernels
 from mindlayers.compat.kernel import Context
-from mindlayers.ops._activations import Positive
+from mindlayers.ops._activations import Positive, softplus
+from mindlayers.ops._logic import equal, where
+from mindlayers.ops._transforms import abs, clip, exp, log, stop_gradient
 
 __all__ = [
     "binary_cross_entropy",
@@ -50,6 +55,16 @@ def _loss_shape(x: Shape, target: Shape, *weights: Shape | None, reduction: str,
 _loss = op(shape=_loss_shape, result=loss_dtype)
 
 
+def _divisor(shape: Shape, reduction: str) -> Any:
+    counts = {"mean": count(shape), "batchmean": shape[0] if shape else 1}
+    return larger(1, counts.get(reduction, 1))
+
+
+def reduced(losses: Tensor, reduction: str) -> Tensor:
+    """The reduction that ends the definition of a loss."""
+    return losses if reduction == "none" else losses.sum() / _divisor(losses.shape, reduction)
+
+
 def _compare(
     k: Context,
     name: str,
@@ -57,29 +72,53 @@ def _compare(
     reduction: str,
     weight: Array | None = None,
     settings: tuple[float, ...] = (),
-) -> tuple[Array, list[Any]]:
-    """The loss, and a gradient function for each of `arrays` and then for `weight`."""
-    x = arrays[0]
-    counts = {"mean": x.size, "batchmean": x.shape[0] if x.ndim else 1}
-    divisor = max(1, counts.get(reduction, 1))
+) -> Array:
+    """The loss by the kernels' formula of this name."""
+    losses = kernels.pointwise_loss(k, name, settings, *arrays)
+    losses = losses if weight is None else losses * weight
+    if reduction == "none":
+        return losses
+    return losses.sum(dtype="float64") / _divisor(losses.shape, reduction)
 
-    def unweighted() -> Array:
-        return kernels.pointwise_loss(k, name, settings, *arrays)
 
-    def gradient(position: int, g: Array) -> Array:
-        g = k.xp.asarray(g / divisor if weight is None else g / divisor * weight)
-        return kernels.pointwise_loss_backward(k, g, position, name, settings, *arrays)
-
-    losses = unweighted() if weight is None else unweighted() * weight
-    return losses if reduction == "none" else losses.sum(dtype="float64") / divisor, [
-        *(partial(gradient, position) for position in range(len(arrays))),
-        lambda g: g / divisor * unweighted(),
+def _slopes(
+    k: Context,
+    g: Array,
+    needs: Sequence[bool],
+    name: str,
+    arrays: Sequence[Array],
+    reduction: str,
+    weight: Array | None = None,
+    settings: tuple[float, ...] = (),
+) -> list[Array]:
+    """The gradients of `_compare`: one for each of `arrays`, and then one for `weight`."""
+    g = g / _divisor(arrays[0].shape, reduction)
+    weighted = k.xp.asarray(g if weight is None else g * weight)
+    found = [
+        kernels.pointwise_loss_backward(k, weighted, place, name, settings, *arrays)
+        if need
+        else None
+        for place, need in enumerate(needs[: len(arrays)])
     ]
+    learns = any(needs[len(arrays) :])
+    return [*found, g * kernels.pointwise_loss(k, name, settings, *arrays) if learns else None]
 
 
 @_loss
-def _mse_loss(k: Context, x: Array, target: Array, *, reduction: Reduction) -> tuple[Array, Any]:
+def _mse_loss(k: Context, x: Array, target: Array, *, reduction: Reduction) -> Array:
     return _compare(k, "mse", (x, target), reduction)
+
+
+@backward_of(_mse_loss)
+def _mse_loss_backward(
+    k: Context, g: Array, x: Array, target: Array, *, needs: Any, reduction: str
+) -> list[Array]:
+    return _slopes(k, g, needs, "mse", (x, target), reduction)
+
+
+@_mse_loss.definition
+def _(x: Any, target: Any, *, reduction: str) -> Tensor:
+    return reduced((x - target) ** 2, reduction)
 
 
 def mse_loss(x: TensorLike, target: TensorLike, reduction: Reduction = "mean") -> Tensor:
@@ -88,8 +127,20 @@ def mse_loss(x: TensorLike, target: TensorLike, reduction: Reduction = "mean") -
 
 
 @_loss
-def _l1_loss(k: Context, x: Array, target: Array, *, reduction: Reduction) -> tuple[Array, Any]:
+def _l1_loss(k: Context, x: Array, target: Array, *, reduction: Reduction) -> Array:
     return _compare(k, "l1", (x, target), reduction)
+
+
+@backward_of(_l1_loss)
+def _l1_loss_backward(
+    k: Context, g: Array, x: Array, target: Array, *, needs: Any, reduction: str
+) -> list[Array]:
+    return _slopes(k, g, needs, "l1", (x, target), reduction)
+
+
+@_l1_loss.definition
+def _(x: Any, target: Any, *, reduction: str) -> Tensor:
+    return reduced(abs(x - target), reduction)
 
 
 def l1_loss(x: TensorLike, target: TensorLike, reduction: Reduction = "mean") -> Tensor:
@@ -100,8 +151,22 @@ def l1_loss(x: TensorLike, target: TensorLike, reduction: Reduction = "mean") ->
 @_loss
 def _huber_loss(
     k: Context, x: Array, target: Array, *, reduction: Reduction, delta: Positive
-) -> tuple[Array, Any]:
+) -> Array:
     return _compare(k, "huber", (x, target), reduction, settings=(delta,))
+
+
+@backward_of(_huber_loss)
+def _huber_loss_backward(
+    k: Context, g: Array, x: Array, target: Array, *, needs: Any, reduction: str, delta: float
+) -> list[Array]:
+    return _slopes(k, g, needs, "huber", (x, target), reduction, settings=(delta,))
+
+
+@_huber_loss.definition
+def _(x: Any, target: Any, *, reduction: str, delta: float) -> Tensor:
+    gap = x - target
+    straight = delta * (abs(gap) - delta / 2)
+    return reduced(where(abs(gap) < delta, gap * gap / 2, straight), reduction)
 
 
 def huber_loss(
@@ -119,19 +184,43 @@ class _Probabilities(IndexRange):
         return InputError(f"expected every {self.what} to be from 0 to 1, found one {side}")
 
     def check(self, values: Array, loss: Op) -> None:
-        locate = partial(loss._locate, scope.running.get())
-        current_backend().check_indices((values > 1).astype("int8") - (values < 0), self, locate)
+        where_from = partial(locate, loss, scope.running.get())
+        current_backend().check_indices(
+            (values > 1).astype("int8") - (values < 0), self, where_from
+        )
+
+
+def _bounded_log(x: Any) -> Tensor:
+    """`log(x)` down to -100, with a slope of at most 1e12. PyTorch has the same bounds."""
+    value = clip(log(stop_gradient(x)), -100)
+    floored = log(x + stop_gradient(clip(1e-12 - x, 0)))
+    bounded: Tensor = value + (floored - stop_gradient(floored))
+    return bounded
 
 
 @_loss
 def _binary_cross_entropy(
     k: Context, x: Array, target: Array, weight: Array | None, *, reduction: Reduction
-) -> tuple[Array, Any]:
+) -> Array:
     _Probabilities("input (a probability, not a logit)", 0, 1).check(
         x.reshape(-1), _binary_cross_entropy
     )
     _Probabilities("target", 0, 1).check(target.reshape(-1), _binary_cross_entropy)
     return _compare(k, "binary", (x, target), reduction, weight)
+
+
+@backward_of(_binary_cross_entropy)
+def _binary_cross_entropy_backward(
+    k: Context, g: Array, x: Array, target: Array, weight: Array, *, needs: Any, reduction: str
+) -> list[Array]:
+    return _slopes(k, g, needs, "binary", (x, target), reduction, weight)
+
+
+@_binary_cross_entropy.definition
+def _(x: Any, target: Any, weight: Any, *, reduction: str) -> Tensor:
+    _binary_cross_entropy(*stop_gradient((x, target)), None, reduction="sum")  # checks the range
+    losses = -target * _bounded_log(x) - (1 - target) * _bounded_log(1 - x)
+    return reduced(losses if weight is None else losses * weight, reduction)
 
 
 def binary_cross_entropy(
@@ -153,11 +242,36 @@ def _binary_cross_entropy_with_logits(
     weight: Array | None,
     *,
     reduction: Reduction,
-) -> tuple[Array, Any]:
+) -> Array:
     if weight is None and reduction != "none":  # or else the caller may be masking other values
         _Probabilities("target", 0, 1).check(target.reshape(-1), _binary_cross_entropy_with_logits)
     positive = k.xp.ones((), x.dtype) if pos_weight is None else pos_weight
     return _compare(k, "logistic", (x, target, positive), reduction, weight)
+
+
+@backward_of(_binary_cross_entropy_with_logits)
+def _binary_cross_entropy_with_logits_backward(
+    k: Context,
+    g: Array,
+    x: Array,
+    target: Array,
+    pos_weight: Array,
+    weight: Array,
+    *,
+    needs: Any,
+    reduction: str,
+) -> list[Array]:
+    positive = k.xp.ones((), x.dtype) if pos_weight is None else pos_weight
+    return _slopes(k, g, needs, "logistic", (x, target, positive), reduction, weight)
+
+
+@_binary_cross_entropy_with_logits.definition
+def _(x: Any, target: Any, pos_weight: Any, weight: Any, *, reduction: str) -> Tensor:
+    constants = [v if v is None else stop_gradient(v) for v in (x, target, None, weight)]
+    _binary_cross_entropy_with_logits(*constants, reduction=reduction)  # checks the range
+    positive = target if pos_weight is None else target * pos_weight
+    losses = (1 - target) * softplus(x, threshold=50) + positive * softplus(-x, threshold=50)
+    return reduced(losses if weight is None else losses * weight, reduction)
 
 
 def binary_cross_entropy_with_logits(
@@ -176,8 +290,23 @@ def binary_cross_entropy_with_logits(
 @_loss
 def _kl_div(
     k: Context, x: Array, target: Array, *, reduction: BatchReduction, log_target: bool
-) -> tuple[Array, Any]:
+) -> Array:
     return _compare(k, "kl_of_logs" if log_target else "kl", (x, target), reduction)
+
+
+@backward_of(_kl_div)
+def _kl_div_backward(
+    k: Context, g: Array, x: Array, target: Array, *, needs: Any, reduction: str, log_target: bool
+) -> list[Array]:
+    return _slopes(k, g, needs, "kl_of_logs" if log_target else "kl", (x, target), reduction)
+
+
+@_kl_div.definition
+def _(x: Any, target: Any, *, reduction: str, log_target: bool) -> Tensor:
+    absent = equal(target, -math.inf if log_target else 0)
+    safe = where(absent, 1.0, target)
+    share, logs = (exp(safe), safe) if log_target else (safe, log(safe))
+    return reduced(where(absent, 0, share * (logs - where(absent, 0.0, x))), reduction)
 
 
 def kl_div(

@@ -1,7 +1,10 @@
 """Noise that acts only under `Tape(training=True)`, and is the same on both devices."""
 
+from functools import partial
 from typing import Annotated, Any
 
+from mindlayers._core.cast import unchanged
+from mindlayers._core.facts import Pullback, TapedCall
 from mindlayers._core.op import op
 from mindlayers._core.random import next_noise_draw
 from mindlayers._core.tensor import Tensor, TensorLike, as_tensor
@@ -19,12 +22,26 @@ __all__ = ["dropout", "dropout2d", "gaussian_noise"]
 Deviation = Annotated[float, Min(0)]
 
 
-@op(shape=same_shape, style="kernel", role="noise")
+_masking = partial(op, style="kernel", role="noise", has_residual=True)
+
+
+@_masking(shape=same_shape)
 def _dropout(k: Context, x: Array, *, p: Probability) -> tuple[Array, Any]:
     if not p:
-        return x, [lambda g: g]
+        return x, ()
     y, keep = kernels.dropout(k, x, next_noise_draw(x.size), p)
-    return y, [lambda g: kernels.scale_kept(k, g, keep, kernels.survivor_scale(p))]
+    return y, (keep,)
+
+
+@op(shape=same_shape, style="kernel", exact=(1,), is_private=True)
+def _scale_kept(k: Context, x: Array, residual: Any, *, p: float) -> Array:
+    """Apply the mask that an earlier dropout drew."""
+    return kernels.scale_kept(k, x, residual[0], kernels.survivor_scale(p)) if residual else x
+
+
+def _mask_again(call: TapedCall) -> Pullback:
+    residual, settings = call.operands[1] if call.residual is None else call.residual, call.settings
+    return lambda g, needs: [_scale_kept.call_as(g.dtype, [g, residual], settings), None]
 
 
 def dropout(x: TensorLike, p: float = 0.5) -> Tensor:
@@ -38,16 +55,15 @@ def _channels_shape(x: Shape, *, p: float) -> Shape:
     return x
 
 
-@op(shape=_channels_shape, style="kernel", role="noise")
+@_masking(shape=_channels_shape)
 def _dropout2d(k: Context, x: Array, *, p: Probability) -> tuple[Array, Any]:
     channels = x.shape[0] * x.shape[1]
     keep = keep_mask(k, next_noise_draw(channels), channels, p)
     keep = keep.reshape(x.shape[:2] + (1,) * (x.ndim - 2))
+    return kernels.scale_kept(k, x, keep, kernels.survivor_scale(p)), (keep,)
 
-    def scale(array: Array) -> Array:
-        return kernels.scale_kept(k, array, keep, kernels.survivor_scale(p))
 
-    return scale(x), [scale]
+_dropout.gradient_rule = _dropout2d.gradient_rule = _scale_kept.gradient_rule = _mask_again
 
 
 def dropout2d(x: TensorLike, p: float = 0.5) -> Tensor:
@@ -59,9 +75,12 @@ def dropout2d(x: TensorLike, p: float = 0.5) -> Tensor:
 
 
 @op(shape=same_shape, role="noise")
-def _gaussian_noise(k: Context, x: Array, *, std: Deviation) -> tuple[Array, Any]:
+def _gaussian_noise(k: Context, x: Array, *, std: Deviation) -> Array:
     noise = normal(k, next_noise_draw(x.size), x.size).reshape(x.shape)
-    return x + (noise * std).astype(x.dtype), [lambda g: g]
+    return x + (noise * std).astype(x.dtype)
+
+
+_gaussian_noise.gradient(lambda y, x, *, std: [unchanged])
 
 
 def gaussian_noise(x: TensorLike, std: float = 1.0) -> Tensor:

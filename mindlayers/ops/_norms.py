@@ -1,21 +1,24 @@
 """Normalisation. Statistics are summed in at least float32, whatever the precision."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any
 
 import numpy as np
 
-from mindlayers._core.op import op
+from mindlayers._core.fused import backward_of
+from mindlayers._core.op import Op, op
 from mindlayers._core.tensor import Tensor, TensorLike
 from mindlayers._dtypes import HALVES, Array
 from mindlayers._errors import InputError
+from mindlayers._ir import batching
 from mindlayers._ir.dims import Shape, count, known, shapes_differ
 from mindlayers.compat import channel_norms, norms
 from mindlayers.compat.kernel import Context, widen
 from mindlayers.ops import _reductions as reductions
+from mindlayers.ops._padding import pad
 from mindlayers.ops._statistics import var
-from mindlayers.ops._transforms import astype
+from mindlayers.ops._transforms import astype, stop_gradient
 from mindlayers.serialization.fields import Count, Min, Probability, Size
 
 __all__ = [
@@ -46,13 +49,33 @@ def _with_channels(x: Shape, **weights: Shape | None) -> Shape:
     return x
 
 
+def _along_channels(x: Tensor, *vectors: Any) -> list[Any]:
+    """Vectors with a value for each channel, shaped to broadcast with `x`."""
+    return [v if v is None else v.reshape(-1, *(1,) * (x.ndim - 2)) for v in vectors]
+
+
+def _standardised(x: Tensor, axes: tuple[int, ...], eps: float, centred: bool = True) -> Tensor:
+    x = x - x.mean(axes, keepdims=True) if centred else x
+    return x * ((x * x).mean(axes, keepdims=True) + eps) ** -0.5
+
+
+def _affine(x: Tensor, weight: Any, bias: Any) -> Tensor:
+    x = x if weight is None else x * weight
+    return x if bias is None else x + bias
+
+
 def _batch_norm_shape(
     x: Shape, mean: Shape, variance: Shape, weight: Shape | None, bias: Shape | None, **_: Any
 ) -> Shape:
     return _with_channels(x, running_mean=mean, running_var=variance, weight=weight, bias=bias)
 
 
-@op(shape=_batch_norm_shape, style="kernel", exact=(1, 2))
+@op(
+    shape=_batch_norm_shape,
+    style="kernel",
+    exact=(1, 2),
+    batch=batching.first_axis_of_first_operand,
+)
 def _batch_norm(
     k: Context,
     x: Array,
@@ -62,22 +85,38 @@ def _batch_norm(
     bias: Array | None,
     *,
     eps: Epsilon,
-) -> tuple[Array, Any]:
-    y = channel_norms.batch_norm_inference(k, x, mean, variance, weight, bias, eps)
+) -> Array:
+    return channel_norms.batch_norm_inference(k, x, mean, variance, weight, bias, eps)
 
-    def backward(g: Array, needs: list[bool]) -> Sequence[Array]:
-        d_x = None
-        if needs[0]:
-            origin = k.xp.zeros_like(mean)
-            d_x = channel_norms.batch_norm_inference(k, g, origin, variance, weight, None, eps)
-        if not any(needs[1:]):
-            return d_x, None, None, None, None
-        d_bias, weighted = channel_norms.batch_norm_inference_sums(k, g, x, mean)
-        rstd = (widen(variance) + eps) ** -0.5
-        gain = rstd if weight is None else rstd * weight
-        return d_x, -d_bias * gain, -0.5 * weighted * gain * rstd * rstd, weighted * rstd, d_bias
 
-    return y, backward
+@backward_of(_batch_norm)
+def _batch_norm_backward(
+    k: Context,
+    g: Array,
+    x: Array,
+    mean: Array,
+    variance: Array,
+    weight: Array,
+    *,
+    needs: Any,
+    eps: float,
+) -> Sequence[Array]:
+    d_x = None
+    if needs[0]:
+        origin = k.xp.zeros_like(mean)
+        d_x = channel_norms.batch_norm_inference(k, g, origin, variance, weight, None, eps)
+    if not any(needs[1:]):
+        return d_x, None, None, None, None
+    d_bias, weighted = channel_norms.batch_norm_inference_sums(k, g, x, mean)
+    rstd = (widen(variance) + eps) ** -0.5
+    gain = rstd if weight is None else rstd * weight
+    return d_x, -d_bias * gain, -0.5 * weighted * gain * rstd * rstd, weighted * rstd, d_bias
+
+
+@_batch_norm.definition
+def _(x: Tensor, mean: Any, variance: Any, weight: Any, bias: Any, *, eps: float) -> Tensor:
+    mean, variance, weight, bias = _along_channels(x, mean, variance, weight, bias)
+    return _affine((x - mean) * (variance + eps) ** -0.5, weight, bias)
 
 
 def batch_norm(
@@ -108,13 +147,27 @@ def _with_statistics(dtype: str, **_: Any) -> list[str]:
     return [dtype, *["float32" if dtype in HALVES else dtype] * 2]
 
 
-@op(shape=_training_shapes, result=_with_statistics, style="kernel")
+@op(shape=_training_shapes, result=_with_statistics, style="kernel", has_residual=True)
 def _batch_norm_training(
     k: Context, x: Array, weight: Array | None, bias: Array | None, *, eps: Epsilon
 ) -> tuple[Array, Any]:
     y, mean, variance = channel_norms.batch_norm_training(k, x, weight, bias, eps)
-    backward = channel_norms.batch_norm_training_backward
-    return (y, mean, variance), lambda g, _: backward(k, g[0], x, weight, mean, variance, eps)
+    return (y, mean, variance), (mean, variance)
+
+
+@backward_of(_batch_norm_training, results=3)
+def _batch_norm_training_backward(
+    k: Context, g: Any, residual: Any, x: Array, weight: Array, *, eps: float
+) -> Sequence[Array]:
+    mean, variance = residual
+    return channel_norms.batch_norm_training_backward(k, g[0], x, weight, mean, variance, eps)
+
+
+@_batch_norm_training.definition
+def _(x: Tensor, weight: Any, bias: Any, *, eps: float) -> tuple[Tensor, ...]:
+    _, mean, variance = _batch_norm_training.several(stop_gradient(x), None, None, eps=eps)
+    y = _standardised(x, (0, *range(2, x.ndim)), eps)
+    return _affine(y, *_along_channels(x, weight, bias)), mean, variance
 
 
 def batch_norm_training(
@@ -141,18 +194,18 @@ def _moving_average(
     momentum: Probability | None,
     values: Count,
     unbias: bool,
-) -> tuple[Array, Any]:
+) -> Array:
     """Move `running` towards a statistic of `values` values; with no momentum, average evenly."""
     if not values:
-        return running, None
+        return running
     share = 1 / (widen(batches) + 1) if momentum is None else momentum
     correction = values / (values - 1) if unbias else 1
-    return widen(running) * (1 - share) + fresh * (share * correction), None
+    return widen(running) * (1 - share) + fresh * (share * correction)
 
 
 @op(shape=lambda batches: batches, role="update", exact=(0,), result="float64")
-def _count_batch(k: Context, batches: Array) -> tuple[Array, Any]:
-    return batches + 1, None
+def _count_batch(k: Context, batches: Array) -> Array:
+    return batches + 1
 
 
 def _group_norm_shape(
@@ -168,10 +221,31 @@ def _by_groups(
     k: Context, x: Array, weight: Array, bias: Array, groups: int, eps: float
 ) -> tuple[Array, Any]:
     y, mean, variance = channel_norms.group_norm(k, x, weight, bias, groups, eps)
-    return y, lambda g, _: channel_norms.group_norm_backward(k, g, x, weight, mean, variance, eps)
+    return y, (mean, variance)
 
 
-@op(shape=_group_norm_shape, style="kernel")
+def _group_backward(
+    k: Context, g: Array, residual: Any, x: Array, weight: Array, *, eps: float
+) -> Sequence[Array]:
+    mean, variance = residual
+    return channel_norms.group_norm_backward(k, g, x, weight, mean, variance, eps)
+
+
+def _in_groups(x: Tensor, weight: Any, bias: Any, *, eps: float, num_groups: Any = None) -> Tensor:
+    groups = num_groups or x.shape[1]
+    rows = x.reshape(x.shape[0], groups, count(x.shape[1:]) // groups)
+    y = _standardised(rows, (2,), eps).reshape(x.shape)
+    return _affine(y, *_along_channels(x, weight, bias))
+
+
+def _norm(shape: Any) -> Callable[[Callable[..., Any]], Op]:
+    """Declare a norm that treats each sample on its own, and saves its statistics."""
+    return op(
+        shape=shape, style="kernel", has_residual=True, batch=batching.first_axis_of_first_operand
+    )
+
+
+@_norm(_group_norm_shape)
 def _group_norm(
     k: Context,
     x: Array,
@@ -182,6 +256,10 @@ def _group_norm(
     eps: Epsilon,
 ) -> tuple[Array, Any]:
     return _by_groups(k, x, weight, bias, num_groups, eps)
+
+
+backward_of(_group_norm)(_group_backward)
+_group_norm.definition(_in_groups)
 
 
 def group_norm(
@@ -195,11 +273,15 @@ def group_norm(
     return _group_norm(x, weight, bias, num_groups=num_groups, eps=eps)
 
 
-@op(shape=lambda *shapes, eps: _group_norm_shape(*shapes, num_groups=1, eps=eps), style="kernel")
+@_norm(lambda *shapes, eps: _group_norm_shape(*shapes, num_groups=1, eps=eps))
 def _instance_norm(
     k: Context, x: Array, weight: Array | None, bias: Array | None, *, eps: Epsilon
 ) -> tuple[Array, Any]:
     return _by_groups(k, x, weight, bias, x.shape[1], eps)
+
+
+backward_of(_instance_norm)(_group_backward)
+_instance_norm.definition(_in_groups)
 
 
 def instance_norm(
@@ -225,18 +307,26 @@ def _trailing_shape(
 def _by_rows(
     k: Context, x: Array, weight: Array, bias: Array, row: Shape, eps: float, centred: bool
 ) -> tuple[Array, Any]:
-    shape, rows = x.shape, x.reshape(-1, math.prod(row))
     weight, bias = (None if a is None else a.reshape(-1) for a in (weight, bias))
+    rows = x.reshape(-1, math.prod(row))
     y, mean, rstd = norms.layer_norm(k, rows, weight, bias, eps, centred)
+    return y.reshape(x.shape), (rows, mean, rstd, centred)
 
-    def backward(g: Array, needs: list[bool]) -> Sequence[Array]:
-        g = g.reshape(rows.shape)
-        d_x, *d_weights = norms.layer_norm_backward(k, g, rows, weight, mean, rstd, centred)
-        return d_x.reshape(shape), *(
-            d.reshape(row) if n else None for d, n in zip(d_weights, needs[1:])
-        )
 
-    return y.reshape(shape), backward
+def _rows_backward(
+    k: Context, g: Array, residual: Any, weight: Array, *, needs: Any, normalized_shape: Shape
+) -> Sequence[Array]:
+    (rows, mean, rstd, centred), weight = residual, None if weight is None else weight.reshape(-1)
+    d_rows = g.reshape(rows.shape)
+    d_x, *d_weights = norms.layer_norm_backward(k, d_rows, rows, weight, mean, rstd, centred)
+    shaped = (
+        d.reshape(normalized_shape) if need else None for d, need in zip(d_weights, needs[1:])
+    )
+    return d_x.reshape(g.shape), *shaped
+
+
+def _machine_epsilon(dtype: str) -> float:
+    return float(np.finfo("float64" if dtype == "float64" else "float32").eps)
 
 
 def _as_sizes(size: Any) -> Any:
@@ -244,7 +334,7 @@ def _as_sizes(size: Any) -> Any:
     return size if several else (size,)
 
 
-@op(shape=_trailing_shape, style="kernel")
+@_norm(_trailing_shape)
 def _layer_norm(
     k: Context,
     x: Array,
@@ -255,6 +345,14 @@ def _layer_norm(
     eps: Epsilon,
 ) -> tuple[Array, Any]:
     return _by_rows(k, x, weight, bias, normalized_shape, eps, True)
+
+
+backward_of(_layer_norm)(_rows_backward)
+
+
+@_layer_norm.definition
+def _(x: Tensor, weight: Any, bias: Any, *, normalized_shape: Shape, eps: float) -> Tensor:
+    return _affine(_standardised(x, tuple(range(-len(normalized_shape), 0)), eps), weight, bias)
 
 
 def layer_norm(
@@ -268,7 +366,7 @@ def layer_norm(
     return _layer_norm(x, weight, bias, normalized_shape=_as_sizes(normalized_shape), eps=eps)
 
 
-@op(shape=_trailing_shape, style="kernel")
+@_norm(_trailing_shape)
 def _rms_norm(
     k: Context,
     x: Array,
@@ -277,9 +375,19 @@ def _rms_norm(
     normalized_shape: tuple[Size, ...],
     eps: Epsilon | None,
 ) -> tuple[Array, Any]:
-    if eps is None:
-        eps = float(np.finfo("float64" if k.precision == "float64" else "float32").eps)
+    eps = _machine_epsilon(k.precision) if eps is None else eps
     return _by_rows(k, x, weight, None, normalized_shape, eps, False)
+
+
+backward_of(_rms_norm)(_rows_backward)
+
+
+@_rms_norm.definition
+def _(x: Tensor, weight: Any, *, normalized_shape: Shape, eps: float | None) -> Tensor:
+    x = x * 1  # this gives it the type in which the op computes
+    eps = _machine_epsilon(x.dtype) if eps is None else eps
+    axes = tuple(range(-len(normalized_shape), 0))
+    return _affine(_standardised(x, axes, eps, centred=False), weight, None)
 
 
 def rms_norm(
@@ -295,12 +403,32 @@ def rms_norm(
     return _rms_norm(x, weight, normalized_shape=_as_sizes(normalized_shape), eps=eps)
 
 
-@op(shape=lambda x, **_: _with_channels(x), style="kernel")
+@op(
+    shape=lambda x, **_: _with_channels(x),
+    style="kernel",
+    batch=batching.first_axis_of_first_operand,
+)
 def _local_response_norm(
     context: Context, x: Array, *, size: Size, alpha: float, beta: float, k: float
-) -> tuple[Array, Any]:
-    y = norms.local_response_norm(context, x, size, alpha, beta, k)
-    return y, [lambda g: norms.local_response_norm_backward(context, g, x, size, alpha, beta, k)]
+) -> Array:
+    return norms.local_response_norm(context, x, size, alpha, beta, k)
+
+
+@backward_of(_local_response_norm)
+def _local_response_norm_backward(
+    context: Context, g: Array, x: Array, *, size: int, alpha: float, beta: float, k: float
+) -> Array:
+    return norms.local_response_norm_backward(context, g, x, size, alpha, beta, k)
+
+
+@_local_response_norm.definition
+def _(x: Tensor, *, size: int, alpha: float, beta: float, k: float) -> Tensor:
+    channels = x.shape[1]
+    before, after = min(size // 2, channels), min((size - 1) // 2, channels)
+    squares = pad(x * x, [(before, after), *[(0, 0)] * (x.ndim - 2)])
+    total = sum(squares[:, first : first + channels] for first in range(before + after + 1))
+    y: Tensor = x * (k + alpha / size * total) ** -beta
+    return y
 
 
 def local_response_norm(

@@ -5,10 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from mindlayers._core.fused import backward_of
 from mindlayers._core.op import op
 from mindlayers._core.tensor import Tensor, TensorLike
 from mindlayers._dtypes import INTEGERS, Array
 from mindlayers._errors import InputError
+from mindlayers._ir import batching
 from mindlayers._ir.dims import Shape, known
 from mindlayers.compat import padding as kernels
 from mindlayers.compat.kernel import Context
@@ -49,7 +51,7 @@ def fill_value(k: Context, value: float) -> float:
     return rounded
 
 
-@op(shape=_pad_shape, domain="any", style="movement")
+@op(shape=_pad_shape, domain="any", style="movement", batch=batching.unpadded_first_axis)
 def _pad(
     k: Context,
     x: Array,
@@ -57,10 +59,13 @@ def _pad(
     pads: tuple[tuple[int, int], ...],
     mode: PadMode = "constant",
     value: bool | int | float = 0,
-) -> Any:
-    every = _for_every_axis(pads, x.ndim)
-    y = kernels.pad(k, x, every, mode, fill_value(k, value))
-    return y, [lambda g: kernels.pad_backward(k, g, every, mode)]
+) -> Array:
+    return kernels.pad(k, x, _for_every_axis(pads, x.ndim), mode, fill_value(k, value))
+
+
+@backward_of(_pad, linear_in=(0,), linear_with={"value": 0})
+def _pad_backward(k: Context, g: Array, *, pads: Pads, mode: PadMode) -> Array:
+    return kernels.pad_backward(k, g, _for_every_axis(pads, g.ndim), mode)
 
 
 def _hold_margin_shape(x: Shape, margins: Pads) -> Shape:
@@ -70,14 +75,15 @@ def _hold_margin_shape(x: Shape, margins: Pads) -> Shape:
 
 
 @op(shape=_hold_margin_shape, domain="any", style="movement")
-def _hold_margin(k: Context, x: Array, *, margins: tuple[tuple[Count, Count], ...]) -> Any:
+def _hold_margin(k: Context, x: Array, *, margins: tuple[tuple[Count, Count], ...]) -> Array:
     """`x` itself, with the cells within `margins` of each axis's ends held constant."""
+    return x
 
-    def backward(g: Array) -> Array:
-        inside = kernels.pad_backward(k, g, margins, "constant")
-        return kernels.pad(k, inside, margins, "constant", 0)
 
-    return x, [backward]
+@_hold_margin.gradient
+def _(y: Tensor, x: Tensor, *, margins: Pads) -> Any:
+    crops = [(-before, -after) for before, after in margins]
+    return [lambda g: pad(pad(g, crops), margins)]
 
 
 def pad(

@@ -2,14 +2,18 @@
 
 from typing import Any
 
+from mindlayers._core.fused import backward_of
 from mindlayers._core.op import op
 from mindlayers._core.tensor import Tensor, TensorLike
 from mindlayers._dtypes import Array
 from mindlayers._errors import InputError, SettingError
+from mindlayers._ir import batching
 from mindlayers._ir.dims import Shape, count, known
 from mindlayers.compat import pooling as kernels
 from mindlayers.compat.kernel import Context
 from mindlayers.compat.windows import Window
+from mindlayers.ops._gathering import take_along_axis
+from mindlayers.ops._shaping import flatten, reshape
 from mindlayers.ops._windows import (
     SAME,
     Padding,
@@ -58,17 +62,21 @@ def _pool_shape(x: Shape, **settings: Any) -> Shape:
 
 
 def _window_on(
-    x: Array, kernel_size: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool
+    x: Shape, kernel_size: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool
 ) -> Window:
-    window = pool_window(x.ndim - 2, kernel_size, stride, padding, dilation, ceil_mode)
-    return fit_window(window, padding, x.shape[2:])
+    window = pool_window(len(x) - 2, kernel_size, stride, padding, dilation, ceil_mode)
+    return fit_window(window, padding, x[2:])
 
 
 def maxima(k: Context, x: Array, window: Window) -> tuple[Array, Any]:
-    """Max pooling, and its backward function, which keeps a byte for each output and not `x`."""
-    size, y = x.shape[2:], kernels.max_pool(k, x, window)
-    winners = kernels.max_pool_winners(k, x, y, window) if k.taped else None
-    return y, lambda g: kernels.max_pool_backward(k, g, winners, size, window)
+    """Max pooling, and its residual, which takes a byte for each output in place of `x`."""
+    y = kernels.max_pool(k, x, window)
+    return y, (kernels.max_pool_winners(k, x, y, window),) if k.taped else ()
+
+
+def values_at(x: Tensor, positions: Tensor) -> Tensor:
+    """The values at row-major positions within each channel."""
+    return reshape(take_along_axis(flatten(x, 2), flatten(positions, 2)), positions.shape)
 
 
 def positions_of_maxima(k: Context, x: Array, window: Window) -> Array:
@@ -76,15 +84,13 @@ def positions_of_maxima(k: Context, x: Array, window: Window) -> Array:
     return kernels.max_pool_positions(k, winners, x.shape[2:], window)
 
 
-def averages(
-    k: Context, x: Array, window: Window, count_padding: bool, divisor: int | None
-) -> tuple[Array, Any]:
-    """Average pooling, and its backward function."""
-    size, y = x.shape[2:], kernels.avg_pool(k, x, window, count_padding, divisor)
-    return y, lambda g: kernels.avg_pool_backward(k, g, size, window, count_padding, divisor)
-
-
-@op(shape=_pool_shape, domain="real", style="movement")
+@op(
+    shape=_pool_shape,
+    domain="real",
+    style="movement",
+    has_residual=True,
+    batch=batching.first_axis_of_first_operand,
+)
 def _max_pool(
     k: Context,
     x: Array,
@@ -94,9 +100,21 @@ def _max_pool(
     padding: Padding = 0,
     dilation: PerAxis = 1,
     ceil_mode: bool = False,
-) -> Any:
-    y, backward = maxima(k, x, _window_on(x, kernel_size, stride, padding, dilation, ceil_mode))
-    return y, [backward]
+) -> tuple[Array, Any]:
+    return maxima(k, x, _window_on(x.shape, kernel_size, stride, padding, dilation, ceil_mode))
+
+
+@backward_of(_max_pool)
+def _max_pool_backward(
+    k: Context, g: Array, residual: Any, *, shapes: Any, **settings: Any
+) -> Array:
+    window = _window_on(shapes[0], **settings)
+    return kernels.max_pool_backward(k, g, residual[0], shapes[0][2:], window)
+
+
+@_max_pool.definition
+def _(x: Tensor, **settings: Any) -> Tensor:
+    return values_at(x, _max_pool_indices(x, **settings))
 
 
 @op(shape=_pool_shape, domain="real", result="int64", style="kernel")
@@ -109,12 +127,12 @@ def _max_pool_indices(
     padding: Padding = 0,
     dilation: PerAxis = 1,
     ceil_mode: bool = False,
-) -> Any:
-    window = _window_on(x, kernel_size, stride, padding, dilation, ceil_mode)
-    return positions_of_maxima(k, x, window), None
+) -> Array:
+    window = _window_on(x.shape, kernel_size, stride, padding, dilation, ceil_mode)
+    return positions_of_maxima(k, x, window)
 
 
-@op(shape=_pool_shape, style="kernel")
+@op(shape=_pool_shape, style="kernel", batch=batching.first_axis_of_first_operand)
 def _avg_pool(
     k: Context,
     x: Array,
@@ -126,10 +144,16 @@ def _avg_pool(
     count_include_pad: bool = True,
     divisor_override: Size | None = None,
     dilation: PerAxis = 1,
-) -> Any:
-    window = _window_on(x, kernel_size, stride, padding, dilation, ceil_mode)
-    y, backward = averages(k, x, window, count_include_pad, divisor_override)
-    return y, [backward]
+) -> Array:
+    window = _window_on(x.shape, kernel_size, stride, padding, dilation, ceil_mode)
+    return kernels.avg_pool(k, x, window, count_include_pad, divisor_override)
+
+
+@backward_of(_avg_pool, linear_in=(0,))
+def _avg_pool_backward(k: Context, g: Array, *, shapes: Any, **settings: Any) -> Array:
+    divisor = settings.pop("count_include_pad"), settings.pop("divisor_override")
+    window = _window_on(shapes[0], **settings)
+    return kernels.avg_pool_backward(k, g, shapes[0][2:], window, *divisor)
 
 
 def max_pool(

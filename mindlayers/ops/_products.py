@@ -1,12 +1,13 @@
 """Matrix products."""
 
-from collections.abc import Callable
 from typing import Any
 
+from mindlayers._core.fused import backward_of
 from mindlayers._core.op import op
 from mindlayers._core.tensor import Tensor, TensorLike
 from mindlayers._dtypes import Array
 from mindlayers._errors import InputError
+from mindlayers._ir import batching
 from mindlayers._ir.dims import Shape, count, differ, shapes_differ
 from mindlayers._ir.shapes import broadcast
 from mindlayers.compat import linear as products
@@ -30,28 +31,36 @@ def _linear_shape(x: Shape, weight: Shape, bias: Shape | None) -> Shape:
     return (*x[:-1], weight[0])
 
 
-@op(shape=_linear_shape, style="kernel", is_product=True)
-def _linear(k: Context, x: Array, weight: Array, bias: Array | None) -> Any:
-    shape, flat = x.shape, (count(x.shape[:-1]), len(weight))
-    rows = x.reshape(flat[0], shape[-1])
-    y = products.matmul(k, rows, weight.T)
+@op(
+    shape=_linear_shape, style="kernel", is_product=True, batch=batching.first_axis_of_first_operand
+)
+def _linear(k: Context, x: Array, weight: Array, bias: Array | None) -> Array:
+    y = products.matmul(k, _as_rows(x), weight.T)
     if bias is not None:
         y += bias
-    each: list[Callable[[Array], Array]] = [
-        lambda g: products.matmul(k, g.reshape(flat), weight).reshape(shape),
-        lambda g: products.matmul(k, g.reshape(flat).T, rows),
-        lambda g: g,
-    ]
+    return y if x.ndim == 2 else y.reshape(*x.shape[:-1], len(weight))
 
-    def together(g: Array, needs: list[bool]) -> list[Array]:
-        if not (needs[0] and needs[1]):
-            return [gradient(g) if need else None for gradient, need in zip(each, needs)]
-        d_rows, d_weight = products.linear_backward(k, g.reshape(flat), rows, weight)
-        return [d_rows.reshape(shape), d_weight, g]
 
-    # Short products are quicker together. That keeps `x` even for a frozen weight, but it is small.
-    short = k.on_host and x.size <= weight.size
-    return y.reshape(*shape[:-1], flat[1]), together if short else each
+def _as_rows(x: Array) -> Array:
+    return x if x.ndim == 2 else x.reshape(count(x.shape[:-1]), x.shape[-1])
+
+
+@backward_of(_linear, linear_in=(0, 1))
+def _linear_backward(
+    k: Context, g: Array, x: Array, weight: Array, *, needs: Any, shapes: list[Shape]
+) -> list[Array]:
+    rows = _as_rows(g)
+    if needs[0] and needs[1]:
+        d_x, d_weight = products.linear_backward(k, rows, _as_rows(x), weight)
+    else:
+        d_x = products.matmul(k, rows, weight) if needs[0] else None
+        d_weight = products.matmul(k, rows.T, _as_rows(x)) if needs[1] else None
+    return [d_x if d_x is None else d_x.reshape(shapes[0]), d_weight, g]
+
+
+@_linear.definition
+def _(x: Any, weight: Any, bias: Any) -> Any:
+    return NotImplemented if bias is None else _linear(x, weight, None) + bias
 
 
 def linear(x: TensorLike, weight: TensorLike, bias: TensorLike | None = None) -> Tensor:
@@ -68,25 +77,35 @@ def _matmul_shape(a: Shape, b: Shape) -> Shape:
         raise InputError(f"expected stacks that broadcast together, found {a} and {b}") from None
 
 
-@op(shape=_matmul_shape, domain="any", style="kernel", result=numbers_only, is_product=True)
-def _matmul(k: Context, a: Array, b: Array) -> Any:
+@op(
+    shape=_matmul_shape,
+    domain="any",
+    style="kernel",
+    result=numbers_only,
+    is_product=True,
+    batch=batching.matmul,
+)
+def _matmul(k: Context, a: Array, b: Array) -> Array:
     left, right = a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
-    y = products.matmul(k, left, right)
-    full, row, column = y.shape, a.ndim == 1, b.ndim == 1
-    stacked, inner = right.ndim > 2, left.shape[-1]
+    return products.matmul(k, left, right).reshape(_matmul_shape(a.shape, b.shape))
 
-    def for_a(g: Array) -> Array:
-        gradient = products.matmul(k, g.reshape(full), right.swapaxes(-1, -2))
-        return gradient[..., 0, :] if row else gradient
 
-    def for_b(g: Array) -> Array:
-        if stacked:
-            return products.matmul(k, left.swapaxes(-1, -2), g.reshape(full))
-        rows = count(full[:-1])  # one product sums over the whole stack
-        gradient = products.matmul(k, left.reshape(rows, inner).T, g.reshape(rows, full[-1]))
-        return gradient[:, 0] if column else gradient
-
-    return y.reshape(_matmul_shape(a.shape, b.shape)), [for_a, for_b]
+@backward_of(_matmul, linear_in=(0, 1))
+def _matmul_backward(
+    k: Context, g: Array, a: Array, b: Array, *, needs: Any, shapes: list[Shape]
+) -> list[Array]:
+    is_row, is_column = (len(shape) == 1 for shape in shapes)
+    g = g[..., None] if is_column else g
+    g = g[..., None, :] if is_row else g
+    d_a = d_b = None
+    if needs[0]:
+        d_a = products.matmul(k, g, b[None] if is_column else b.swapaxes(-1, -2))
+        d_a = d_a[..., 0, :] if is_row else d_a
+    if needs[1] and len(shapes[1]) > 2:
+        d_b = products.matmul(k, a[:, None] if is_row else a.swapaxes(-1, -2), g)
+    elif needs[1]:  # one product sums over the whole stack
+        d_b = products.matmul(k, _as_rows(a).T, _as_rows(g)).reshape(shapes[1])
+    return [d_a, d_b]
 
 
 def matmul(a: TensorLike, b: TensorLike, *, out: TensorLike | None = None) -> Tensor:

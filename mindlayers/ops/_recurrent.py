@@ -10,14 +10,17 @@ from functools import partial
 from typing import Any, Literal
 
 from mindlayers._backends import IndexRange
-from mindlayers._core.op import Op, op
+from mindlayers._core.fused import backward_of
+from mindlayers._core.op import Op
 from mindlayers._core.tensor import Tensor, TensorLike
 from mindlayers._dtypes import Array
 from mindlayers._errors import InputError
+from mindlayers._ir import batching
 from mindlayers._ir.dims import Shape, shapes_differ
 from mindlayers.compat.cells import Nonlinearity, Recurrence, Weights
 from mindlayers.compat.kernel import Context
 from mindlayers.compat.recurrent import recur, recur_backward
+from mindlayers.ops._unrolling import unrolled
 
 __all__ = ["gru", "lstm", "rnn"]
 
@@ -75,13 +78,24 @@ def _length_range(x: Shape, lengths: Shape | None, *_: Any, **__: Any) -> dict[i
 
 
 def _recurrent(kind: Literal["rnn", "gru", "lstm"]) -> Callable[[Any], Op]:
-    return op(
-        shape=partial(_shapes, kind),
-        result=lambda dtype, **_: [dtype] * (3 if kind == "lstm" else 2),
-        exact=(1,),
-        indices=_length_range,
-        is_product=True,
-    )
+    results = 3 if kind == "lstm" else 2
+
+    def declare(kernel: Callable[..., Any]) -> Op:
+        declared = Op(
+            kernel,
+            shape=partial(_shapes, kind),
+            result=lambda dtype, **_: [dtype] * results,
+            exact=(1,),
+            indices=_length_range,
+            is_product=True,
+            has_residual=True,
+            batch=batching.sequences,
+        )
+        backward_of(declared, results=results)(_backward)
+        declared.definition(lambda *inputs, **how: unrolled(Recurrence(kind, **how), *inputs))
+        return declared
+
+    return declare
 
 
 def _run(k: Context, how: Recurrence, inputs: Sequence[Array]) -> tuple[Any, Any]:
@@ -91,14 +105,15 @@ def _run(k: Context, how: Recurrence, inputs: Sequence[Array]) -> tuple[Any, Any
     given = [(hidden, width), *((cell, rows // 4) for cell in rest[6:])]
     first = tuple(k.xp.zeros((len(x), n), x.dtype) if s is None else s for s, n in given)
     y, last, history = recur(k, x, first, weights, lengths, how)
+    return (y, *last), (weights, history, how)
 
-    def backward(g: tuple[Array, ...], needs: list[bool]) -> Sequence[Array]:
-        d_x, d_first, d_weights = recur_backward(
-            k, g[0], g[1:], weights, history, how, needs[0], any(needs[3:9])
-        )
-        return d_x, None, d_first[0], *d_weights, *d_first[1:]
 
-    return (y, *last), backward
+def _backward(k: Context, g: Any, residual: Any, *, needs: Any) -> Sequence[Array]:
+    weights, history, how = residual
+    d_x, d_first, d_weights = recur_backward(
+        k, g[0], tuple(g[1:]), weights, history, how, needs[0], any(needs[3:9])
+    )
+    return d_x, None, d_first[0], *d_weights, *d_first[1:]
 
 
 @_recurrent("rnn")

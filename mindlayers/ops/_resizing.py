@@ -1,13 +1,15 @@
 """Resizing by interpolation."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, TypeAlias
 
+from mindlayers._core.fused import backward_of
 from mindlayers._core.op import op
 from mindlayers._core.tensor import Tensor, TensorLike
 from mindlayers._dtypes import FLOATS, Array
 from mindlayers._errors import InputError, SettingError
+from mindlayers._ir import batching
 from mindlayers._ir.dims import Shape
 from mindlayers._ir.shapes import checked_axis
 from mindlayers.compat import resampling as kernels
@@ -26,14 +28,6 @@ AspectRatio: TypeAlias = Literal["stretch", "not_larger", "not_smaller"]
 
 # PyTorch has a kernel of its own for images whose new height and width add up to at most this.
 SMALL_IMAGE = 128
-
-
-def resampled(
-    k: Context, x: Array, samplings: Mapping[int, Sampling], fill: float = 0
-) -> tuple[Array, Callable[[Array], Array]]:
-    """`x` resampled along each axis, and the backward function."""
-    y = kernels.resample(k, x, samplings, fill)
-    return y, lambda g: kernels.resample_backward(k, g, samplings)
 
 
 def scaled(length: Any, scale: float) -> Any:
@@ -85,7 +79,13 @@ def _resize_dtype(dtype: str, method: str, **_: Any) -> str:
     return dtype if method == "nearest" or dtype in FLOATS else "float32"
 
 
-@op(shape=_resize_shape, domain="real", result=_resize_dtype, style="kernel")
+@op(
+    shape=_resize_shape,
+    domain="real",
+    result=_resize_dtype,
+    style="kernel",
+    batch=batching.first_axis_of_first_operand,
+)
 def _resize(
     k: Context,
     x: Array,
@@ -102,28 +102,40 @@ def _resize(
     aspect_ratio: AspectRatio = "stretch",
     region: tuple[tuple[float, float], ...] | None = None,
     fill: float = 0.0,
-) -> Any:
+) -> Array:
     if method == "nearest":
         fill = fill_value(k, fill)
     elif x.dtype.kind != "f":
         x = x.astype("float32")
     options = coordinates, rounding, cubic_coefficient, exclude_outside, antialias
-    samplings, targets = {}, _targets(x.shape, size, scale, axes, aspect_ratio)
+    targets = _targets(x.shape, size, scale, axes, aspect_ratio)
+    samplings = _samplings(x.shape, targets, method, options, region)
+    return kernels.resample(k, x, samplings, fill)
+
+
+def _samplings(
+    x: Shape, targets: Mapping[int, Any], method: str, options: Any, region: Any
+) -> dict[int, Sampling]:
+    """How to sample each axis that changes. `options` are those of a `Sampling`, in its order."""
+    samplings, coordinates = {}, options[0]
     is_small = len(targets) == 2 and sum(count for count, _ in targets.values()) <= SMALL_IMAGE
     for i, (axis, (count, factor)) in enumerate(targets.items()):
-        if (
-            is_small
-            and coordinates == "pytorch_nearest"
-            and count in (x.shape[axis], 2 * x.shape[axis])
-        ):
+        if is_small and coordinates == "pytorch_nearest" and count in (x[axis], 2 * x[axis]):
             factor = None  # that kernel ignores the scale where a length stays or doubles
         part = region[i] if region and coordinates == "tf_crop_and_resize" else (0.0, 1.0)
         if not all(map(math.isfinite, part)):
             raise SettingError(f"region: expected finite numbers, found {region}")
-        if count != x.shape[axis] or (count and (factor not in (None, 1) or part != (0, 1))):
-            samplings[axis] = Sampling(x.shape[axis], count, method, factor, *options, part)
-    y, backward = resampled(k, x, samplings, fill)
-    return y, [backward]
+        if count != x[axis] or (count and (factor not in (None, 1) or part != (0, 1))):
+            samplings[axis] = Sampling._make((x[axis], count, method, factor, *options, part))
+    return samplings
+
+
+@backward_of(_resize, linear_in=(0,), linear_with={"fill": 0.0})
+def _resize_backward(k: Context, g: Array, *, shapes: Any, **settings: Any) -> Array:
+    names = "coordinates", "rounding", "cubic_coefficient", "exclude_outside", "antialias"
+    options, targets = [settings[name] for name in names], _targets(shapes[0], **settings)
+    samplings = _samplings(shapes[0], targets, settings["method"], options, settings["region"])
+    return kernels.resample_backward(k, g, samplings)
 
 
 def resize(

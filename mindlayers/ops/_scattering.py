@@ -1,9 +1,10 @@
 """Assignment by index, into a copy."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeAlias
 
 from mindlayers._backends import IndexRange
+from mindlayers._core.cast import unchanged
 from mindlayers._core.op import op
 from mindlayers._core.tensor import Tensor, TensorLike
 from mindlayers._dtypes import Array
@@ -11,82 +12,88 @@ from mindlayers._ir.dims import Shape, count
 from mindlayers.compat.embedding import scatter_add_rows
 from mindlayers.compat.kernel import Context
 from mindlayers.compat.scatter import combine_rows, last_writers
+from mindlayers.ops._arithmetic import multiply
 from mindlayers.ops._axes import replaced
+from mindlayers.ops._creation import arange, full_like
 from mindlayers.ops._gathering import (
+    _index,
     allowed_along,
     allowed_in_front,
     as_indices,
     flat_positions,
+    gather,
     gather_shape,
     grid_with,
     index_shape,
 )
-from mindlayers.ops._shaping import broadcast_to_shape
+from mindlayers.ops._logic import equal, where
+from mindlayers.ops._shaping import broadcast_to_shape, reshape
 
 __all__ = ["scatter", "scatter_along_axis"]
 
 Combination: TypeAlias = Literal["replace", "add", "multiply", "maximum", "minimum"]
 
 
-def _replace(k: Context, table: Array, ids: Array, rows: Array) -> Any:
-    xp, last = k.xp, last_writers(k, ids, len(table))
-    written = (last >= 0)[:, None]
-
-    def gradients(g: Array) -> Any:
-        won = (last[ids] == xp.arange(len(ids)))[:, None]
-        return xp.where(written, 0, g), xp.where(won, g[ids], 0)
-
-    return xp.where(written, rows[last], table), gradients
-
-
-def _add(k: Context, table: Array, ids: Array, rows: Array) -> Any:
-    return table + scatter_add_rows(k, rows, ids, len(table)), lambda g: (g, g[ids])
-
-
-def _multiply(k: Context, table: Array, ids: Array, rows: Array) -> Any:
-    def gradients(g: Array) -> Any:
-        # The product of the others: dividing by a zero factor would give NaN.
-        own, given = ((x == 0).astype(g.dtype) for x in (table, rows))
-        zeros = own + scatter_add_rows(k, given, ids, len(table))
-        scaled = g * combine_rows(k, table + own, ids, rows + given, "multiply")
-        return (
-            k.xp.where(zeros > own, 0, scaled / (table + own)),
-            k.xp.where(zeros[ids] > given, 0, scaled[ids] / (rows + given)),
-        )
-
-    return combine_rows(k, table, ids, rows, "multiply"), gradients
-
-
-def _extreme(k: Context, table: Array, ids: Array, rows: Array, function: str) -> Any:
-    y = combine_rows(k, table, ids, rows, function)
-
-    def gradients(g: Array) -> Any:
-        own, given = table == y, rows == y[ids]
-        share = g / (own + scatter_add_rows(k, given.astype(g.dtype), ids, len(table)))
-        return share * own, share[ids] * given
-
-    return y, gradients
-
-
-_RULES = {"replace": _replace, "add": _add, "multiply": _multiply}
-
-
-def _scattered(k: Context, x: Array, values: Array, indices: Sequence[Array], how: str) -> Any:
-    shape, others = x.shape, [None] * len(indices)
-    flat = flat_positions(shape, indices)
-    spread = (*flat.shape, *shape[len(indices) :])
+def _scattered(k: Context, x: Array, values: Array, indices: Sequence[Array], how: str) -> Array:
+    flat = flat_positions(x.shape, indices)
+    spread = (*flat.shape, *x.shape[len(indices) :])
     if not count(spread):
-        return x.copy(), [lambda g: g, None, *others]
+        return x.copy()
     rows = k.xp.broadcast_to(values, spread).reshape(flat.size, -1)
-    width = rows.shape[1]
-    arrays = x.reshape(-1, width), flat.reshape(-1), rows
-    y, gradients = _RULES[how](k, *arrays) if how in _RULES else _extreme(k, *arrays, how)
+    table, ids = x.reshape(-1, rows.shape[1]), flat.reshape(-1)
+    if how == "replace":
+        last = last_writers(k, ids, len(table))
+        y = k.xp.where((last >= 0)[:, None], rows[last], table)
+    elif how == "add":
+        y = table + scatter_add_rows(k, rows, ids, len(table))
+    else:
+        y = combine_rows(k, table, ids, rows, how)
+    return y.reshape(x.shape)
 
-    def backward(g: Array, needs: list[bool]) -> Any:
-        for_x, for_values = gradients(g.reshape(-1, width))
-        return [for_x.reshape(shape), for_values.reshape(spread), *others][: len(needs)]
 
-    return y.reshape(shape), backward
+def _gradient(
+    y: Tensor,
+    x: Tensor,
+    values: Any,
+    how: str,
+    put: Callable[[Any, Any, Any], Tensor],
+    pick: Callable[[Tensor], Tensor],
+) -> Any:
+    """The gradient rule of both ops. `put` scatters to their indices, and `pick` reads there."""
+
+    def for_last_writers(g: Tensor) -> Tensor:
+        picked = pick(g)
+        order = reshape(arange(picked.size), picked.shape)
+        return where(equal(pick(put(full_like(g, -1, "int64"), order, how)), order), picked, 0)
+
+    def for_extremes(g: Tensor, needs: Any) -> list[Tensor]:
+        own, given = multiply(equal(x, y), 1.0), multiply(equal(values, pick(y)), 1.0)
+        share = g / put(own, given, "add")
+        return [share * own, pick(share) * given]
+
+    def for_factors(g: Tensor, needs: Any) -> list[Tensor]:
+        # Each factor gets the product of the others. Dividing by a zero factor would give NaN.
+        own, given = equal(x, 0), equal(values, 0)
+        safe_x, safe_values = where(own, 1.0, x), where(given, 1.0, values)
+        scaled = g * put(safe_x, safe_values, how)
+        zeros = put(multiply(own, 1.0), multiply(given, 1.0), "add")
+        # The sum of the zero factors is 0, but has the slope that a second derivative needs.
+        zero_x, zero_values = where(own, x, 0.0), where(given, values, 0.0)
+        vanishing = put(zero_x, zero_values, "add")
+
+        def others(product: Tensor, count: Tensor, total: Tensor) -> Tensor:
+            return where(equal(count, 0), product, where(equal(count, 1), product * total, 0))
+
+        return [
+            others(scaled / safe_x, zeros - own, vanishing - zero_x),
+            others(pick(scaled) / safe_values, pick(zeros) - given, pick(vanishing) - zero_values),
+        ]
+
+    if how == "replace":
+        return [lambda g: put(g, 0, how), for_last_writers]
+    if how == "add":
+        return [unchanged, pick]
+    return for_factors if how == "multiply" else for_extremes
 
 
 def _scatter_shape(x: Shape, values: Shape, *indices: Shape, reduction: str) -> Shape:
@@ -99,8 +106,16 @@ def _scatter_ranges(x: Shape, values: Shape, *indices: Shape, **_: Any) -> dict[
 
 
 @op(shape=_scatter_shape, domain="real", exact=range(2, 66), indices=_scatter_ranges)
-def _scatter(k: Context, x: Array, values: Array, *indices: Array, reduction: Combination) -> Any:
+def _scatter(k: Context, x: Array, values: Array, *indices: Array, reduction: Combination) -> Array:
     return _scattered(k, x, values, indices, reduction)
+
+
+@_scatter.gradient
+def _(y: Tensor, x: Tensor, values: Any, *indices: Any, reduction: str) -> Any:
+    def put(table: Any, rows: Any, how: Any) -> Tensor:
+        return _scatter(table, rows, *indices, reduction=how)
+
+    return _gradient(y, x, values, reduction, put, lambda table: _index(table, *indices))
 
 
 def scatter(
@@ -133,9 +148,17 @@ def _along_shape(x: Shape, values: Shape, indices: Shape, *, axis: int, reductio
 )
 def _scatter_along_axis(
     k: Context, x: Array, values: Array, indices: Array, *, axis: int, reduction: Combination
-) -> Any:
+) -> Array:
     grid = grid_with(k, indices, axis, replaced(indices.shape, axis, 0))
     return _scattered(k, x, values, grid, reduction)
+
+
+@_scatter_along_axis.gradient
+def _(y: Tensor, x: Tensor, values: Any, indices: Any, *, axis: int, reduction: str) -> Any:
+    def put(table: Any, rows: Any, how: Any) -> Tensor:
+        return scatter_along_axis(table, indices, rows, axis, how)
+
+    return _gradient(y, x, values, reduction, put, lambda table: gather(table, indices, axis))
 
 
 def scatter_along_axis(

@@ -3,11 +3,13 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Annotated, Any
 
+from mindlayers._core.cast import unchanged
 from mindlayers._core.op import Op, op
 from mindlayers._core.op_settings import checked_settings
 from mindlayers._core.tensor import Tensor, TensorLike, as_tensor
 from mindlayers._dtypes import Array
 from mindlayers._errors import InputError, SettingError
+from mindlayers._ir import batching
 from mindlayers._ir.dims import Shape, count, differ, known
 from mindlayers._ir.shapes import checked_axis
 from mindlayers.compat.kernel import Context
@@ -36,9 +38,10 @@ def moved(shape: Callable[..., Any], **rules: Any) -> Callable[[Callable[..., An
     return op(shape=shape, domain="any", style="movement", **rules)
 
 
-def _reshaped(x: Array, shape: Shape) -> Any:
+def _reshape_back(y: Tensor, x: Tensor, **settings: Any) -> Any:
+    """The gradient rule of every op that only changes the shape."""
     before = x.shape
-    return x.reshape(shape), [lambda g: g.reshape(before)]
+    return [lambda g: reshape(g, before)]
 
 
 def check_sizes(sizes: Shape) -> None:
@@ -56,9 +59,12 @@ def _reshape_shape(x: Shape, *, shape: Any) -> Shape:
     return possible(sizes)
 
 
-@moved(_reshape_shape)
-def _reshape(k: Context, x: Array, *, shape: Sizes) -> Any:
-    return _reshaped(x, as_tuple(shape))
+@moved(_reshape_shape, batch=batching.same_place, takes_shape=True)
+def _reshape(k: Context, x: Array, *, shape: Sizes) -> Array:
+    return x.reshape(as_tuple(shape))
+
+
+_reshape.gradient(_reshape_back)
 
 
 def reshape(x: TensorLike, shape: Integers) -> Tensor:
@@ -76,9 +82,12 @@ def _flatten_shape(x: Shape, *, start_dim: int, end_dim: int) -> Shape:
     return (*x[:first], count(x[first : last + 1]), *x[last + 1 :])
 
 
-@moved(_flatten_shape)
-def _flatten(k: Context, x: Array, *, start_dim: int, end_dim: int) -> Any:
-    return _reshaped(x, _flatten_shape(x.shape, start_dim=start_dim, end_dim=end_dim))
+@moved(_flatten_shape, batch=batching.same_place)
+def _flatten(k: Context, x: Array, *, start_dim: int, end_dim: int) -> Array:
+    return x.reshape(_flatten_shape(x.shape, start_dim=start_dim, end_dim=end_dim))
+
+
+_flatten.gradient(_reshape_back)
 
 
 def flatten(x: TensorLike, start_dim: int = 0, end_dim: int = -1) -> Tensor:
@@ -96,9 +105,12 @@ def _unflatten_shape(x: Shape, *, axis: int, sizes: Any) -> Shape:
         ) from None
 
 
-@moved(_unflatten_shape)
-def _unflatten(k: Context, x: Array, *, axis: int, sizes: Sizes) -> Any:
-    return _reshaped(x, _unflatten_shape(x.shape, axis=axis, sizes=sizes))
+@moved(_unflatten_shape, batch=batching.same_place)
+def _unflatten(k: Context, x: Array, *, axis: int, sizes: Sizes) -> Array:
+    return x.reshape(_unflatten_shape(x.shape, axis=axis, sizes=sizes))
+
+
+_unflatten.gradient(_reshape_back)
 
 
 def unflatten(x: TensorLike, axis: int, sizes: Integers) -> Tensor:
@@ -115,9 +127,12 @@ def _squeeze_shape(x: Shape, *, axis: Axes) -> Shape:
     return tuple(size for place, size in enumerate(x) if place not in axes)
 
 
-@moved(_squeeze_shape)
-def _squeeze(k: Context, x: Array, *, axis: Axes) -> Any:
-    return _reshaped(x, _squeeze_shape(x.shape, axis=axis))
+@moved(_squeeze_shape, batch=batching.always)
+def _squeeze(k: Context, x: Array, *, axis: Axes) -> Array:
+    return x.reshape(_squeeze_shape(x.shape, axis=axis))
+
+
+_squeeze.gradient(_reshape_back)
 
 
 def squeeze(x: TensorLike, axis: Integers | None = None) -> Tensor:
@@ -137,9 +152,12 @@ def _expand_dims_shape(x: Shape, *, axis: Axes) -> Shape:
     return possible(tuple(1 if place in axes else next(sizes) for place in range(rank)))
 
 
-@moved(_expand_dims_shape)
-def _expand_dims(k: Context, x: Array, *, axis: int | tuple[int, ...]) -> Any:
-    return _reshaped(x, _expand_dims_shape(x.shape, axis=axis))
+@moved(_expand_dims_shape, batch=batching.always)
+def _expand_dims(k: Context, x: Array, *, axis: int | tuple[int, ...]) -> Array:
+    return x.reshape(_expand_dims_shape(x.shape, axis=axis))
+
+
+_expand_dims.gradient(_reshape_back)
 
 
 def expand_dims(x: TensorLike, axis: Integers) -> Tensor:
@@ -153,10 +171,15 @@ def _order(x: Shape, axes: Axes) -> tuple[int, ...]:
     return checked_axes(axes, x)[:: -1 if axes is None else 1]
 
 
-@moved(lambda x, *, axes: tuple(x[axis] for axis in _order(x, axes)))
-def _transpose(k: Context, x: Array, *, axes: Axes) -> Any:
+@moved(lambda x, *, axes: tuple(x[axis] for axis in _order(x, axes)), batch=batching.always)
+def _transpose(k: Context, x: Array, *, axes: Axes) -> Array:
+    return x.transpose(_order(x.shape, axes))
+
+
+@_transpose.gradient
+def _(y: Tensor, x: Tensor, *, axes: Axes) -> Any:
     order = _order(x.shape, axes)
-    return x.transpose(order), [lambda g: g.transpose([*map(order.index, range(len(order)))])]
+    return [lambda g: transpose(g, tuple(map(order.index, range(len(order)))))]
 
 
 def transpose(x: TensorLike, axes: Integers | None = None) -> Tensor:
@@ -201,9 +224,12 @@ def broadcast_to_shape(x: Shape, *, shape: Any) -> Shape:
     return possible(sizes)
 
 
-@moved(broadcast_to_shape)
-def _broadcast_to(k: Context, x: Array, *, shape: Count | tuple[Count, ...]) -> Any:
-    return k.xp.broadcast_to(x, as_tuple(shape)), [lambda g: g]
+@moved(broadcast_to_shape, batch=batching.broadcast, takes_shape=True)
+def _broadcast_to(k: Context, x: Array, *, shape: Count | tuple[Count, ...]) -> Array:
+    return k.xp.broadcast_to(x, as_tuple(shape))
+
+
+_broadcast_to.gradient(lambda y, x, **_: [unchanged])
 
 
 def broadcast_to(x: TensorLike, shape: Integers) -> Tensor:
@@ -216,11 +242,14 @@ def _flip_shape(x: Shape, *, axis: Axes) -> Shape:
     return x
 
 
-@moved(_flip_shape)
-def _flip(k: Context, x: Array, *, axis: Axes) -> Any:
+@moved(_flip_shape, batch=batching.along_another_axis)
+def _flip(k: Context, x: Array, *, axis: Axes) -> Array:
     axes = checked_axes(axis, x.shape)
     key = tuple(slice(None, None, -1 if place in axes else 1) for place in range(x.ndim))
-    return x[key], [lambda g: g[key]]
+    return x[key]
+
+
+_flip.gradient(lambda y, x, *, axis: [lambda g: flip(g, axis)])
 
 
 def flip(x: TensorLike, axis: Integers | None = None) -> Tensor:

@@ -1,31 +1,37 @@
 """Spread, norms and distances over any axes. An `axis` of None means all of them."""
 
 import math
-from collections.abc import Callable
 from typing import Annotated, Any
-
-import numpy as np
 
 from mindlayers._core.op import op
 from mindlayers._core.operands import as_operand, common_dtype
 from mindlayers._core.tensor import Tensor, TensorLike
 from mindlayers._dtypes import HALVES, INEXACT, Array
+from mindlayers._ir import batching
+from mindlayers.compat import statistics as kernels
 from mindlayers.compat.kernel import Context
-from mindlayers.compat.reductions import total
 from mindlayers.ops import _reductions as reductions
 from mindlayers.ops._arithmetic import add, divide, multiply, subtract
 from mindlayers.ops._axes import Axes, Integers
 from mindlayers.ops._complex import conjugated
 from mindlayers.ops._creation import zeros_like
 from mindlayers.ops._elementwise import real_part_type
-from mindlayers.ops._logic import equal
-from mindlayers.ops._reductions import reduce, reduced_shape, shared_among, total_type
-from mindlayers.ops._transforms import astype, copy
+from mindlayers.ops._logic import equal, isfinite, less_equal, logical_and, logical_or, where
+from mindlayers.ops._reductions import (
+    reduce,
+    reduced_shape,
+    shared_among,
+    term_count,
+    total_type,
+    with_axes_kept,
+)
+from mindlayers.ops._transforms import abs, astype, copy, sign
 from mindlayers.serialization.fields import Above, Min
 
 __all__ = [
     "cosine_similarity",
     "euclidean_distance",
+    "isclose",
     "manhattan_distance",
     "norm",
     "std",
@@ -33,63 +39,42 @@ __all__ = [
     "vecdot",
 ]
 
-_statistic = op(shape=reduced_shape, domain="inexact", result=real_part_type)
+_statistic = op(
+    shape=reduced_shape, domain="inexact", result=real_part_type, batch=batching.along_another_axis
+)
 Correction = Annotated[float, Min(0)]
 
 
-def _squares(x: Array) -> Array:
-    return x.real * x.real + x.imag * x.imag if x.dtype.kind == "c" else x * x
+def _over(x: Tensor, y: Tensor) -> Tensor:
+    """`x / y`, but 0 at the tip of a cone, where there is no slope."""
+    tip = equal(y, 0)
+    return where(tip, 0, x / where(tip, 1, y))
 
 
-def _over(k: Context, g: Array, y: Array) -> Array:
-    """`g / y`, but 0 at the tip of a cone, where there is no slope."""
-    return k.xp.where(y == 0, 0, g / y)
+def _centred(x: Tensor, axes: tuple[int, ...]) -> Tensor:
+    # Dividing first keeps the sum of huge values in range.
+    return x - reductions.sum(x / term_count(x.shape, axes), axes, keepdims=True)
 
 
-def _in_range(
-    k: Context,
-    x: Array,
-    axes: tuple[int, ...],
-    rule: Callable[[Array], Any],
-    power: float,
-    root: bool = True,
-) -> Any:
-    """`rule(x)`, rescaled where the powers that it sums would overflow or vanish.
-
-    With `root` the result grows as `x` does, and otherwise as its square. A GPU always rescales,
-    as it would have to pause to find out.
-    """
-    limits = np.finfo(x.dtype)
-    if k.on_host or not x.size:
-        y, gradient = rule(x)
-        least = float(limits.tiny / limits.eps) ** (1 / power if root else 1)
-        if not x.size or (least <= y.min() and y.max() < math.inf):
-            return y, gradient
-    unit = k.xp.clip(abs(x).max(axes, keepdims=True), limits.tiny, limits.max)
-    if power == 2:
-        unit = unit / (2 * k.xp.frexp(unit)[0])  # a power of two divides without rounding
-    y, gradient = rule(x / unit)
-    return (y * unit, gradient) if root else (y * unit * unit, lambda g: gradient(g) * unit)
+def _freedom(x: Tensor, axes: tuple[int, ...], ddof: float) -> Any:
+    return max(term_count(x.shape, axes) - ddof, 0) if ddof else term_count(x.shape, axes)
 
 
-def _spread(k: Context, x: Array, axes: tuple[int, ...], ddof: float, root: bool) -> Any:
-    return _in_range(k, x, axes, lambda x: _plain_spread(k, x, axes, ddof, root), 2, root)
+@op(
+    shape=reduced_shape,
+    domain="inexact",
+    result=real_part_type,
+    grows=True,
+    batch=batching.along_another_axis,
+)
+def _var(k: Context, x: Array, *, axis: Axes, keepdims: bool, ddof: Correction) -> Array:
+    return reduce(k, x, axis, keepdims, kernels.spread, ddof, False)
 
 
-def _plain_spread(k: Context, x: Array, axes: tuple[int, ...], ddof: float, root: bool) -> Any:
-    terms = math.prod(x.shape[axis] for axis in axes)
-    freedom = max(terms - ddof, 0)
-    centred = x - total(k, x, axes) / terms
-    variance = total(k, _squares(centred), axes) / freedom
-    if not root:
-        return variance, lambda g: 2 * g / freedom * centred
-    deviation = k.xp.sqrt(variance)
-    return deviation, lambda g: _over(k, g, deviation) / freedom * centred
-
-
-@op(shape=reduced_shape, domain="inexact", result=real_part_type, grows=True)
-def _var(k: Context, x: Array, *, axis: Axes, keepdims: bool, ddof: Correction) -> Any:
-    return reduce(k, x, axis, keepdims, _spread, ddof, False)
+@_var.gradient
+@with_axes_kept
+def _(y: Any, x: Tensor, axes: tuple[int, ...], ddof: float) -> Any:
+    return lambda g: 2 * g / _freedom(x, axes, ddof) * _centred(x, axes)
 
 
 def var(
@@ -105,8 +90,14 @@ def var(
 
 
 @_statistic
-def _std(k: Context, x: Array, *, axis: Axes, keepdims: bool, ddof: Correction) -> Any:
-    return reduce(k, x, axis, keepdims, _spread, ddof, True)
+def _std(k: Context, x: Array, *, axis: Axes, keepdims: bool, ddof: Correction) -> Array:
+    return reduce(k, x, axis, keepdims, kernels.spread, ddof, True)
+
+
+@_std.gradient
+@with_axes_kept
+def _(y: Any, x: Tensor, axes: tuple[int, ...], ddof: float) -> Any:
+    return lambda g: g / _freedom(x, axes, ddof) * _over(_centred(x, axes), y())
 
 
 def std(
@@ -121,31 +112,26 @@ def std(
     return _std(x, axis=axis, keepdims=keepdims, ddof=ddof, out=out)
 
 
-def _length(k: Context, x: Array, axes: tuple[int, ...], order: float) -> Any:
-    if 1 < order < math.inf:
-        return _in_range(k, x, axes, lambda x: _plain_length(k, x, axes, order), order)
-    return _plain_length(k, x, axes, order)
-
-
-def _plain_length(k: Context, x: Array, axes: tuple[int, ...], order: float) -> Any:
-    xp = k.xp
-    if order == 2:
-        y = xp.sqrt(total(k, _squares(x), axes))
-        return y, lambda g: _over(k, g, y) * x
-    if order == 1 or not x.size:
-        return total(k, abs(x), axes), lambda g: g * xp.sign(x)
-    if order == math.inf:
-        y = abs(x).max(axes, keepdims=True)
-        return y, lambda g: shared_among(k, g, abs(x) == y, axes) * xp.sign(x)
-    y = total(k, abs(x) ** order, axes) ** (1 / order)
-    return y, lambda g: xp.where(x == 0, 0, g * xp.sign(x) * (abs(x) / y) ** (order - 1))
-
-
 @_statistic
 def _norm(
     k: Context, x: Array, *, axis: Axes, keepdims: bool, ord: Annotated[float, Above(0)]
-) -> Any:
-    return reduce(k, x, axis, keepdims, _length, ord)
+) -> Array:
+    return reduce(k, x, axis, keepdims, kernels.length, ord)
+
+
+@_norm.gradient
+@with_axes_kept
+def _(y: Any, x: Tensor, axes: tuple[int, ...], ord: float) -> Any:
+    def gradient(g: Tensor) -> Tensor:
+        if ord == 2:
+            return g * _over(x, y())
+        if ord == 1 or 0 in x.shape:
+            return g * sign(x)
+        if ord == math.inf:
+            return shared_among(g, equal(abs(x), y()), axes) * sign(x)
+        return g * sign(x) * where(equal(x, 0), 1, _over(abs(x), y())) ** (ord - 1)
+
+    return gradient
 
 
 def norm(
@@ -232,3 +218,19 @@ def _unit(x: Tensor, axis: Integers | None) -> Tensor:
         return _unit(x.astype("float32"), axis).astype("float16")
     length = norm(x, 2, axis, keepdims=True)
     return divide(x, add(length, equal(length, 0)))
+
+
+def isclose(
+    a: TensorLike,
+    b: TensorLike,
+    rtol: float = 1e-5,
+    atol: float = 1e-8,
+    *,
+    out: TensorLike | None = None,
+) -> Tensor:
+    """`abs(a - b) <= atol + rtol * abs(b)`. An infinity is close only to itself."""
+    same = equal(a, b)
+    if add(a, b).dtype not in INEXACT:  # a difference of integers could wrap around
+        a, b = astype(a, "float64"), astype(b, "float64")
+    near = less_equal(abs(subtract(a, b)), add(multiply(abs(b), rtol), atol))
+    return logical_or(same, logical_and(near, isfinite(b)), out=out)

@@ -6,13 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from mindlayers._core.cast import _astype
+from mindlayers._core.cast import _astype, unchanged
 from mindlayers._core.op import op
 from mindlayers._core.tensor import Tensor, TensorLike
 from mindlayers._dtypes import Array, dtype_name
+from mindlayers._ir import batching
 from mindlayers._ir.shapes import broadcast, same_shape
 from mindlayers.compat.kernel import Context
-from mindlayers.ops._elementwise import numbers_only, real_part_type, unary
+from mindlayers.ops._elementwise import Unary, numbers_only, real_part_type, unary
+from mindlayers.ops._logic import where
 
 __all__ = [
     "abs",
@@ -59,45 +61,41 @@ def _rounding(name: str) -> Callable[[Any, Array], Array]:
     return rounded
 
 
-negative = unary(
-    "negative", "`-x`.", by_output=lambda xp, g, y: -g, domain="any", result=numbers_only
-)
+negative = unary("negative", "`-x`.", by_output=lambda g, y: -g, domain="any", result=numbers_only)
 abs = unary(
     "abs",
     "The magnitude, which is real for complex values.",
-    by_input=lambda xp, g, x: g * xp.sign(x),
+    by_input=lambda g, x: g * sign(x),
     domain="any",
     result=real_part_type,
 )
-sign = unary("sign", "-1, 0 or 1.", domain="real", result=numbers_only)
-square = unary("square", "`x * x`.", by_input=lambda xp, g, x: 2 * g * x, domain="any", grows=True)
-reciprocal = unary("reciprocal", "`1 / x`.", by_output=lambda xp, g, y: -g * y * y)
-sqrt = unary("sqrt", "The square root.", by_output=lambda xp, g, y: g / (2 * y))
+sign: Unary = unary("sign", "-1, 0 or 1.", domain="real", result=numbers_only)
+square = unary("square", "`x * x`.", by_input=lambda g, x: 2 * g * x, domain="any", grows=True)
+reciprocal = unary("reciprocal", "`1 / x`.", by_output=lambda g, y: -g * y * y)
+sqrt: Unary = unary("sqrt", "The square root.", by_output=lambda g, y: g / (2 * y))
 
-exp = unary("exp", "`e ** x`.", by_output=lambda xp, g, y: g * y, grows=True)
+exp = unary("exp", "`e ** x`.", by_output=lambda g, y: g * y, grows=True)
 expm1 = unary(
-    "expm1", "`exp(x) - 1`, accurate near 0.", by_output=lambda xp, g, y: g * (y + 1), grows=True
+    "expm1", "`exp(x) - 1`, accurate near 0.", by_output=lambda g, y: g * (y + 1), grows=True
 )
-log = unary("log", "The natural logarithm.", by_input=lambda xp, g, x: g / x)
-log1p = unary("log1p", "`log(1 + x)`, accurate near 0.", by_input=lambda xp, g, x: g / (1 + x))
-log2 = unary("log2", "The logarithm to base 2.", by_input=lambda xp, g, x: g / (x * math.log(2)))
-log10 = unary(
-    "log10", "The logarithm to base 10.", by_input=lambda xp, g, x: g / (x * math.log(10))
-)
+log = unary("log", "The natural logarithm.", by_input=lambda g, x: g / x)
+log1p = unary("log1p", "`log(1 + x)`, accurate near 0.", by_input=lambda g, x: g / (1 + x))
+log2 = unary("log2", "The logarithm to base 2.", by_input=lambda g, x: g / (x * math.log(2)))
+log10 = unary("log10", "The logarithm to base 10.", by_input=lambda g, x: g / (x * math.log(10)))
 
-sin = unary("sin", "The sine of radians.", by_input=lambda xp, g, x: g * xp.cos(x))
-cos = unary("cos", "The cosine of radians.", by_input=lambda xp, g, x: -g * xp.sin(x))
-tan = unary("tan", "The tangent of radians.", by_output=lambda xp, g, y: g * (1 + y * y))
-arcsin = unary("arcsin", "The inverse of `sin`.", by_input=lambda xp, g, x: g / xp.sqrt(1 - x * x))
-arccos = unary("arccos", "The inverse of `cos`.", by_input=lambda xp, g, x: -g / xp.sqrt(1 - x * x))
-arctan = unary("arctan", "The inverse of `tan`.", by_input=lambda xp, g, x: g / (1 + x * x))
+sin: Unary = unary("sin", "The sine of radians.", by_input=lambda g, x: g * cos(x))
+cos: Unary = unary("cos", "The cosine of radians.", by_input=lambda g, x: -g * sin(x))
+tan = unary("tan", "The tangent of radians.", by_output=lambda g, y: g * (1 + y * y))
+arcsin = unary("arcsin", "The inverse of `sin`.", by_input=lambda g, x: g / sqrt(1 - x * x))
+arccos = unary("arccos", "The inverse of `cos`.", by_input=lambda g, x: -g / sqrt(1 - x * x))
+arctan = unary("arctan", "The inverse of `tan`.", by_input=lambda g, x: g / (1 + x * x))
 
-sinh = unary("sinh", "The hyperbolic sine.", by_input=lambda xp, g, x: g * xp.cosh(x))
-cosh = unary("cosh", "The hyperbolic cosine.", by_input=lambda xp, g, x: g * xp.sinh(x))
-tanh = unary("tanh", "The hyperbolic tangent.", by_output=lambda xp, g, y: g * (1 - y * y))
-arcsinh = unary("arcsinh", "The inverse of `sinh`.", by_output=lambda xp, g, y: g / xp.cosh(y))
-arccosh = unary("arccosh", "The inverse of `cosh`.", by_output=lambda xp, g, y: g / xp.sinh(y))
-arctanh = unary("arctanh", "The inverse of `tanh`.", by_input=lambda xp, g, x: g / (1 - x * x))
+sinh: Unary = unary("sinh", "The hyperbolic sine.", by_input=lambda g, x: g * cosh(x))
+cosh: Unary = unary("cosh", "The hyperbolic cosine.", by_input=lambda g, x: g * sinh(x))
+tanh = unary("tanh", "The hyperbolic tangent.", by_output=lambda g, y: g * (1 - y * y))
+arcsinh = unary("arcsinh", "The inverse of `sinh`.", by_output=lambda g, y: g / cosh(y))
+arccosh = unary("arccosh", "The inverse of `cosh`.", by_output=lambda g, y: g / sinh(y))
+arctanh = unary("arctanh", "The inverse of `tanh`.", by_input=lambda g, x: g / (1 - x * x))
 
 floor = unary("floor", "Round down.", value=_rounding("floor"), domain="real")
 ceil = unary("ceil", "Round up.", value=_rounding("ceil"), domain="real")
@@ -110,9 +108,12 @@ round = unary(
 )
 
 
-@op(shape=same_shape, domain="any", style="movement")
-def _copy(k: Context, x: Array) -> Any:
-    return x.copy(), [lambda g: g]
+@op(shape=same_shape, domain="any", style="movement", batch=batching.always)
+def _copy(k: Context, x: Array) -> Array:
+    return x.copy()
+
+
+_copy.gradient(lambda y, x: [unchanged])
 
 
 def copy(x: TensorLike, *, out: TensorLike | None = None) -> Tensor:
@@ -120,9 +121,9 @@ def copy(x: TensorLike, *, out: TensorLike | None = None) -> Tensor:
     return _copy(x, out=out)
 
 
-@op(shape=same_shape, domain="any", style="movement")
-def _stop_gradient(k: Context, x: Array) -> Any:
-    return x, None
+@op(shape=same_shape, domain="any", style="movement", batch=batching.always)
+def _stop_gradient(k: Context, x: Array) -> Array:
+    return x
 
 
 def stop_gradient(x: TensorLike) -> Any:
@@ -133,15 +134,20 @@ def stop_gradient(x: TensorLike) -> Any:
 
 
 @op(shape=broadcast, domain="real", style="elementwise")
-def _clip(k: Context, x: Array, low: Array | None, high: Array | None) -> Any:
+def _clip(k: Context, x: Array, low: Array | None, high: Array | None) -> Array:
     xp = k.xp
     y = x if low is None else xp.maximum(x, low)
     y = y if high is None else xp.minimum(y, high)
+    return xp.array(x) if y is x else y
+
+
+@_clip.gradient
+def _(y: Tensor, x: Any, low: Any, high: Any) -> Any:
     least, most = -math.inf if low is None else low, math.inf if high is None else high
-    return xp.array(x) if y is x else y, [
-        lambda g: xp.where((x >= least) & (x <= most), g, 0),
-        lambda g: xp.where((x < least) & (least <= most), g, 0),
-        lambda g: xp.where((x > most) | (most < least), g, 0),
+    return [
+        lambda g: where((x >= least) & (x <= most), g, 0),
+        lambda g: where((x < least) & (least <= most), g, 0),
+        lambda g: where((x > most) | (most < least), g, 0),
     ]
 
 

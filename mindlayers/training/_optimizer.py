@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 import numpy as np
 
 from mindlayers._backends import current_backend, to_host
-from mindlayers._core import scope
+from mindlayers._context import scope
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.random import NoiseStream
 from mindlayers._core.tape import Tape

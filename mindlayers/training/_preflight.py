@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from mindlayers._core import scope
+from mindlayers._context import scope
 from mindlayers._core.random import NoiseStream
 from mindlayers._core.tape import Tape
 from mindlayers._core.tensor import as_tensor

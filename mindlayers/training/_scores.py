@@ -14,7 +14,7 @@ import numpy as np
 
 from mindlayers import layers
 from mindlayers._backends import HOST, current_backend
-from mindlayers._core import scope
+from mindlayers._context import scope
 from mindlayers._core.tensor import Tensor, as_tensor
 from mindlayers._dtypes import FLOATS, HALVES, Array
 from mindlayers._errors import InputError, SettingError

@@ -11,7 +11,7 @@ from typing import Any
 
 from mindlayers import ops
 from mindlayers._backends import current_backend, to_host
-from mindlayers._core import scope
+from mindlayers._context import scope
 from mindlayers._core.tensor import Tensor
 from mindlayers._dtypes import FLOATS, Array
 from mindlayers._errors import InputError

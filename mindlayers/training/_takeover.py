@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from mindlayers._core import scope
+from mindlayers._context import scope
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.tensor import own_copy
 from mindlayers._layer.layer import Layer

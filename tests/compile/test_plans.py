@@ -9,9 +9,8 @@ import torch
 import mindlayers as ml
 from mindlayers import layers as L
 from mindlayers import ops
-from mindlayers._compile import batching, schedule
+from mindlayers._compile import schedule
 from mindlayers._compile.schedule import InParts
-from mindlayers._core.op import OPS
 from mindlayers._module.tracing import trace
 from mindlayers.compat import host_lstm
 from mindlayers.testing._probe import difference, read
@@ -240,10 +239,6 @@ def test_a_bad_index_names_its_layer_on_a_plan_that_has_run():
     model.predict([1, 3])
     with pytest.raises(ml.InputError, match=r"Embedding at 'words': .*0 to 3, found 4"):
         model.predict([1, 4])
-
-
-def test_the_rules_for_splitting_name_real_ops():
-    assert set(batching._RULES) <= set(OPS)
 
 
 def test_a_plan_is_rebuilt_after_a_private_attribute_or_a_borrowed_layer_changes():

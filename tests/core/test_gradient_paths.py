@@ -148,7 +148,7 @@ def test_a_second_derivative_and_a_late_watch_are_refused():
     slope = tape.gradients(loss, x)[x]
     with ml.Tape() as tape:
         loss = (slope * tape.watch(x)).sum()
-    with pytest.raises(ml.InputError, match="Gradients of gradients"):
+    with pytest.raises(ml.InputError, match="open the inner tape inside"):
         tape.gradients(loss, x)
     with ml.Tape() as tape:
         loss = (x * 2 * tape.watch(x)).sum()

@@ -20,7 +20,11 @@ def spy():
 
     @op(shape=broadcast)
     def spy_product(k, a, b):
-        return a * b, [lambda g: asked.append("a") or g * b, lambda g: asked.append("b") or g * a]
+        return a * b
+
+    @spy_product.gradient
+    def _(y, a, b):
+        return [lambda g: asked.append("a") or g * b, lambda g: asked.append("b") or g * a]
 
     yield spy_product, asked
     del OPS["spy_product"]
@@ -70,8 +74,11 @@ def test_activations_go_as_the_backward_pass_does(no_cycle_collector):
 
     @op(shape=broadcast)
     def witness(k, x):
-        return x + 0, [lambda g: alive_then.extend(a() is not None for a in arrays) or g]
+        return x + 0
 
+    witness.gradient(
+        lambda y, x: [lambda g: alive_then.extend(a() is not None for a in arrays) or g]
+    )
     del OPS["witness"]
     arrays = []
     with ml.Tape() as tape:
@@ -125,7 +132,7 @@ def test_misuse_is_explained():
     with ml.Tape() as tape:
         y = tape.watch(x) * 2
         total = ops.sum(y)
-        with pytest.raises(ml.SettingError, match="do not nest"), ml.Tape():
+        with pytest.raises(ml.SettingError, match="already recording"), tape:
             pass
     with pytest.raises(ml.InputError, match=r"one float.*shape \(2,\)"):
         tape.gradients(y, [x])

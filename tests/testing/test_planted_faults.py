@@ -13,7 +13,7 @@ import mindlayers as ml
 from mindlayers import layers as L
 from mindlayers import ops
 from mindlayers._backends import HOST, current_backend
-from mindlayers._core import scope
+from mindlayers._context import scope
 from mindlayers._module.compare import first_difference
 from mindlayers.testing import _check_layer, assert_round_trip, check_layer
 from tests.cases import floats

@@ -24,6 +24,7 @@ _LARGEST_STAGED = 1 << 28
 
 class CudaBackend(Backend):
     name = "cuda"
+    engine = "cuda"
     xp = cupy
 
     def __init__(self, index: int, tf32: bool) -> None:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from mindlayers._core import scope
+from mindlayers._context import scope
 from mindlayers._core.symbolic import Input, Tracer
 from mindlayers._errors import SettingError, printable
 from mindlayers._layer.graph import Graph

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from mindlayers._backends import host_only
-from mindlayers._core import scope
+from mindlayers._context import scope
 from mindlayers._core.linearize import linearize
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.symbolic import Input, Tracer, is_symbolic

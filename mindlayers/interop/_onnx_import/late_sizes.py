@@ -14,6 +14,7 @@ from mindlayers._core import symbolic
 from mindlayers._core.linearize import _axis_names, _reachable
 from mindlayers._core.tensor import Tensor
 from mindlayers._ir.dims import Dim, Expression, evaluate
+from mindlayers._ir.program import Spec
 from mindlayers._tree import map_leaves
 from mindlayers.interop._onnx_import.call import Call
 from mindlayers.interop._onnx_import.model import DTYPES, Body, Known
@@ -56,8 +57,8 @@ class LateSizes:
         return any(name in self._axes for name in names)
 
     def _forgotten(self, spec: Any) -> Any:
-        late = isinstance(spec, symbolic.Spec) and any(map(self._is_late, spec.shape or ()))
-        return symbolic.Spec(None, spec.dtype) if late else spec
+        late = isinstance(spec, Spec) and any(map(self._is_late, spec.shape or ()))
+        return Spec(None, spec.dtype) if late else spec
 
     def _resolved(self, leaf: Any) -> Any:
         return self._measure(leaf.expression) if self._is_late(leaf) else leaf

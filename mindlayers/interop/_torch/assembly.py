@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from mindlayers._core import scope
+from mindlayers._context import scope
 from mindlayers._core.linearize import linearize
 from mindlayers._core.symbolic import Input, Node, Tracer
 from mindlayers._ir.program import Program, Value

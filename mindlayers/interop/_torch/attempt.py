@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from mindlayers import ops
-from mindlayers._core import scope
+from mindlayers._context import scope
 from mindlayers._core.linearize import linearize
 from mindlayers._core.symbolic import Input, Tracer
 from mindlayers._core.tensor import Tensor

@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from mindlayers._core import random, scope
+from mindlayers._context import scope
+from mindlayers._core import random
 from mindlayers._errors import FormatError, MindLayersError, SettingError
 from mindlayers._layer.layer import Layer
 from mindlayers._module.walk import layers_in

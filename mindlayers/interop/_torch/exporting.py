@@ -16,7 +16,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointFunction
 
-from mindlayers._core import scope
+from mindlayers._context import scope
 from mindlayers._core.linearize import Trace, linearize
 from mindlayers._core.op import OPS
 from mindlayers._core.parameter import Parameter

@@ -11,6 +11,7 @@ from itertools import accumulate
 from typing import Any
 
 from mindlayers import ops
+from mindlayers._core import recording
 from mindlayers._core.op import OPS
 from mindlayers._core.tensor import Constant, Tensor
 from mindlayers._dtypes import COMPLEXES, FLOATS, HALVES
@@ -58,7 +59,7 @@ def _as(x: Any, dtype: str | None) -> Any:
     if dtype is None or dtype == x.dtype:
         return x
     if dtype in HALVES and x._data is not None:
-        return OPS["astype"]._record([x], {"dtype": dtype}, x.dtype)
+        return recording.record(OPS["astype"], [x], {"dtype": dtype}, x.dtype)
     return ops.astype(x, dtype)
 
 

@@ -5,13 +5,9 @@ from __future__ import annotations
 import weakref
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from mindlayers.compat.blocks import Setting
-
-if TYPE_CHECKING:
-    from mindlayers._core.symbolic import Tracer
-    from mindlayers._core.tape import Tape
+from mindlayers._context.blocks import Setting
 
 
 @dataclass(slots=True)
@@ -32,14 +28,16 @@ class Running(NamedTuple):
     custom: tuple[Any, ...] = ()  # an `ownership.CustomCall` for each with a user's `forward`
 
 
-tape: ContextVar[Tape | None] = ContextVar("tape", default=None)
-tracer: ContextVar[Tracer | None] = ContextVar("tracer", default=None)
+tape: ContextVar[Any] = ContextVar("tape", default=None)  # the innermost open `Tape`
+tracer: ContextVar[Any] = ContextVar("tracer", default=None)  # a `Tracer`
+# Set while a gradient rule or an op's definition runs. Its ops compute their floats in this type.
+rule_dtype: ContextVar[str | None] = ContextVar("rule_dtype", default=None)
 running: ContextVar[Running | None] = ContextVar("running", default=None)
 # Set while `predict` runs a user's `forward`, whose ops it collects before it computes any.
 deferral: ContextVar[Any] = ContextVar("deferral", default=None)
 
 # The tapes of all threads that have recorded something and not yet given their gradients.
-open_tapes: dict[int, weakref.ref[Tape]] = {}
+open_tapes: dict[int, weakref.ref[Any]] = {}
 
 using = Setting
 
@@ -58,8 +56,8 @@ def note_unanswered_question() -> None:
 
 def is_training() -> bool:
     """Whether this code runs under `Tape(training=True)`. Dropout and batch norm ask it."""
-    mode = tracer.get() or tape.get()
-    return mode is not None and mode.training
+    mode = tape.get() or tracer.get()
+    return mode is not None and bool(mode.training)
 
 
 class Changes:

@@ -1,0 +1,94 @@
+"""Records a call of an op in place of computing it, for a graph or a trace."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, cast
+
+from mindlayers._context import scope
+from mindlayers._core.facts import Facts
+from mindlayers._core.lineage import has_weights
+from mindlayers._core.operands import shape_of
+from mindlayers._core.parameter import Parameter
+from mindlayers._core.symbolic import LARGE_CONSTANT, Node, Tracer, held, spec_of
+from mindlayers._core.tensor import Tensor
+from mindlayers._errors import TraceError
+from mindlayers._ir.dims import Dim
+from mindlayers._ir.program import Spec
+from mindlayers._tree import leaves, map_leaves
+
+# The most ops that are tracked from a parameter, as in `weight.T`. A graph that uses such a value
+# repeats those ops, and so trains the weight. The limit keeps a long loop from holding its history.
+_DEEPEST_REMEMBERED = 8
+
+
+def record(op: Facts, operands: Sequence[Any], settings: dict[str, Any], dtype: str) -> Any:
+    """Give symbolic results that remember this call."""
+    shapes: Any = None
+    if not any(isinstance(leaf, Tensor) for leaf in leaves(settings)) and not any(
+        isinstance(operand, Tensor) and operand._shape is None for operand in operands
+    ):
+        try:
+            shapes = op.shape(*map(shape_of, operands), **settings)
+        except TraceError:
+            shapes = None  # the rule needs the value of a free size
+    if shapes is not None:
+        op.index_ranges(operands, settings)
+    dtypes = op.result_dtypes(dtype, settings)
+    if isinstance(dtypes, str):
+        results: Any = Spec(shapes, dtypes)
+    else:
+        results = tuple(map(Spec, shapes or [None] * len(dtypes), dtypes))
+    node = _node(op, operands, settings, results, dtype)
+    if op.role != "update":
+        return node.outputs()
+    if (tracer := scope.tracer.get()) is not None:
+        tracer.updates.append(node)
+    return None
+
+
+def remember(
+    op: Facts,
+    operands: Sequence[Any],
+    settings: dict[str, Any],
+    dtype: str,
+    result: Any,
+    depth: int,
+) -> None:
+    """Let a result that was computed from parameters remember its call, as a symbolic one does."""
+    if 0 < depth <= _DEEPEST_REMEMBERED:
+        node = _node(op, operands, settings, map_leaves(spec_of, result), dtype)
+        node.depth = depth
+        node.mark(result)
+
+
+def _node(
+    op: Facts, operands: Sequence[Any], settings: dict[str, Any], results: Any, dtype: str
+) -> Node:
+    tracer = scope.tracer.get()
+    kept = tuple(held(operand, tracer is not None) for operand in operands)
+    target = cast(Callable[..., Any], op)
+    return Node(target, kept, settings, results, dtype, tracer.layers if tracer else ())
+
+
+def ancestry(operands: Sequence[Any], tracer: Tracer | None) -> tuple[bool, int]:
+    """Whether any operand is symbolic, and how many ops lie between a parameter and the result.
+
+    The count is 0 if no parameter is tracked. A trace tracks only parameters themselves, and for a
+    plan it treats a large constant like one.
+    """
+    symbolic, remembered, untracked = False, 0, False
+    for operand in operands:
+        if isinstance(operand, Parameter):
+            operand._check_alive()
+            remembered = remembered or 1
+        elif isinstance(operand, Tensor):
+            if operand._data is None:
+                symbolic = True
+            elif tracer is not None:
+                remembered = remembered or (tracer.for_plan and operand.size >= LARGE_CONSTANT)
+            elif operand._origin is not None:
+                remembered = max(remembered, operand._origin[0].depth + 1)
+            elif has_weights(operand._lineage):
+                untracked = True
+        elif isinstance(operand, Dim):
+            symbolic = True
+    return symbolic, 0 if untracked else remembered
