@@ -14,7 +14,7 @@ import torch
 import mindlayers as ml
 from benchmarks.harness import against, duration, print_table, race
 from mindlayers import layers, ops
-from mindlayers.compat.threads import limited_blas
+from mindlayers._host.threads import limited_blas
 
 TARGET = 3
 

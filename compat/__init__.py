@@ -3,6 +3,6 @@
 Each kernel is written once against `k.xp`, so that CuPy can run the same code.
 """
 
-from mindlayers.compat.allocator import keep_freed_memory
+from mindlayers.compat.tuned.allocator import keep_freed_memory
 
 keep_freed_memory()

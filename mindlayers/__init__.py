@@ -24,12 +24,12 @@ from mindlayers._errors import (
     SettingError,
     TraceError,
 )
+from mindlayers._host.threads import get_threads, set_threads
 from mindlayers._layer.graph import Graph
 from mindlayers._layer.layer import Layer
 from mindlayers._layer.sequential import Sequential
 from mindlayers._module.fields import child, param
 from mindlayers._module.precision import set_default_precision
-from mindlayers.compat.threads import get_threads, set_threads
 from mindlayers.serialization.fields import Above, Max, Min
 
 if TYPE_CHECKING:

@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from mindlayers._core.random import next_weight_draw
-from mindlayers.compat import random
 from mindlayers.compat.kernel import Context
+from mindlayers.compat.reference import random
 
 __all__ = [
     "fan_in_uniform",

@@ -16,12 +16,12 @@ from mindlayers._compile.schedule import InParts, Whole, count_parts
 from mindlayers._context import scope
 from mindlayers._core.linearize import Trace
 from mindlayers._core.tensor import Tensor
+from mindlayers._host.threads import split_evenly
 from mindlayers._layer.layer import Layer
 from mindlayers._module import precision
 from mindlayers._module.attributes import has_custom_code
 from mindlayers._module.walk import layers_in
 from mindlayers._tree import leaves
-from mindlayers.compat.threads import split_evenly
 
 Schedule = Whole | InParts
 TraceFor = Callable[[Any], Trace]  # traces the model for some arguments

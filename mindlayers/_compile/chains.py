@@ -12,7 +12,7 @@ from mindlayers._dtypes import COMPLEXES, HALVES, Array
 from mindlayers._ir.program import Value
 from mindlayers._tree import leaves
 from mindlayers.compat.kernel import Context, widen
-from mindlayers.compat.rounding import convert
+from mindlayers.compat.reference.rounding import convert
 
 _MOST_CALLS = 24  # keeps a kernel's parameters and its compile time small
 

@@ -8,10 +8,10 @@ from mindlayers._compile.draft import Call, Draft, is_constant
 from mindlayers._core.tensor import Tensor
 from mindlayers._dtypes import HALVES, Array
 from mindlayers._ir.program import Value
-from mindlayers.compat.host_convolution import PreparedConvolution
-from mindlayers.compat.host_dense import PreparedDense
 from mindlayers.compat.kernel import widen
-from mindlayers.compat.rounding import convert
+from mindlayers.compat.reference.rounding import convert
+from mindlayers.compat.tuned.host_convolution import PreparedConvolution
+from mindlayers.compat.tuned.host_dense import PreparedDense
 from mindlayers.ops._convolution import conv_window
 
 Clamp = tuple[float, float] | None

@@ -13,7 +13,7 @@ from mindlayers._dtypes import Array
 from mindlayers._ir.program import Value
 from mindlayers._tree import leaves, map_leaves
 from mindlayers.compat.kernel import widen
-from mindlayers.compat.rounding import convert
+from mindlayers.compat.reference.rounding import convert
 
 
 @dataclass

@@ -17,12 +17,12 @@ from mindlayers._core.symbolic import is_symbolic
 from mindlayers._core.tensor import Tensor
 from mindlayers._dtypes import IN_MEMORY, Array
 from mindlayers._errors import MindLayersError
+from mindlayers._host.threads import available_threads, limited_blas
 from mindlayers._ir.program import Value
 from mindlayers._layer.layer import Layer
 from mindlayers._module import calling
 from mindlayers._module.tracing import trace_once
 from mindlayers._tree import leaves, map_leaves
-from mindlayers.compat.threads import available_threads, limited_blas
 
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]

@@ -6,8 +6,8 @@ from mindlayers._compile.draft import Call, Draft, is_constant
 from mindlayers._compile.lowering import constant_operand
 from mindlayers._dtypes import Array
 from mindlayers._ir.program import Value
-from mindlayers.compat.cells import Weights
-from mindlayers.compat.host_lstm import PreparedLstm
+from mindlayers.compat.reference.cells import Weights
+from mindlayers.compat.tuned.host_lstm import PreparedLstm
 
 # Positions among the op's inputs.
 _X, _LENGTHS, _HIDDEN, _PEEPHOLES, _PROJECTION, _CELL = 0, 1, 2, 7, 8, 9

@@ -11,8 +11,8 @@ from mindlayers._compile.plan import Plan
 from mindlayers._core.linearize import Trace
 from mindlayers._core.parameter import Parameter
 from mindlayers._dtypes import IN_MEMORY, Array
+from mindlayers._host.threads import limited_blas, run_parallel, split_evenly
 from mindlayers._tree import leaves
-from mindlayers.compat.threads import limited_blas, run_parallel, split_evenly
 
 _MIB = 1 << 20
 # A part's largest activation is about as big as the weights, whose reading it has to pay for,

@@ -17,7 +17,7 @@ from mindlayers._dtypes import IN_MEMORY, Array, promote
 from mindlayers._ir.dims import Shape
 from mindlayers._ir.shapes import same_shape
 from mindlayers.compat.kernel import Context
-from mindlayers.compat.linear import sum_to_shape
+from mindlayers.compat.reference.linear import sum_to_shape
 
 
 class Slot(NamedTuple):

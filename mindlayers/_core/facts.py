@@ -18,7 +18,7 @@ from mindlayers._errors import InputError
 from mindlayers._ir import batching
 from mindlayers._ir.dims import Shape
 from mindlayers.compat.kernel import Context, widen
-from mindlayers.compat.rounding import convert
+from mindlayers.compat.reference.rounding import convert
 from mindlayers.serialization.fields import FieldType, field_type
 
 # Takes the result's gradient, and which inputs need one, and gives a gradient or None for each

@@ -10,7 +10,7 @@ from mindlayers._core.tensor import Tensor
 from mindlayers._dtypes import IN_MEMORY, Array
 from mindlayers._errors import InputError
 from mindlayers.compat.kernel import Context
-from mindlayers.compat.linear import sum_to_shape
+from mindlayers.compat.reference.linear import sum_to_shape
 
 
 def backward_of(

@@ -18,7 +18,7 @@ from mindlayers._core.parameter import Parameter, first_overflow
 from mindlayers._core.tensor import Constant, Tensor, own_copy
 from mindlayers._dtypes import HALVES
 from mindlayers._tree import leaves, map_leaves
-from mindlayers.compat.rounding import overflows
+from mindlayers.compat.reference.rounding import overflows
 
 # The least and the greatest magnitude that each type holds at its full precision.
 _RANGES = {"float16": (2.0**-14, 65504.0), "bfloat16": (2.0**-126, 3.3895313892515355e38)}

@@ -28,7 +28,7 @@ from mindlayers._dtypes import FLOATS, HALVES, RESIDUAL
 from mindlayers._errors import InputError, MindLayersError
 from mindlayers._ir.dims import known
 from mindlayers._tree import leaves, map_leaves
-from mindlayers.compat.rounding import convert
+from mindlayers.compat.reference.rounding import convert
 
 OPS: dict[str, Op] = {}  # the ops that files may name
 

@@ -15,7 +15,7 @@ from mindlayers._core.tensor import Constant, Tensor, as_tensor
 from mindlayers._dtypes import COMPLEXES, FLOATS, IN_MEMORY, INEXACT, dtype_of, promote
 from mindlayers._errors import InputError, TraceError
 from mindlayers._ir.dims import Dim, Shape
-from mindlayers.compat.rounding import convert
+from mindlayers.compat.reference.rounding import convert
 
 # The values on which an op is defined. "float" and "inexact" turn integers into floats, and
 # "float" and "real" refuse complex numbers.

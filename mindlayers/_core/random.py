@@ -9,7 +9,7 @@ from numbers import Integral
 
 from mindlayers._context import scope
 from mindlayers._errors import SettingError
-from mindlayers.compat.random import Draw
+from mindlayers.compat.reference.random import Draw
 
 # Each use of a seed has a key of its own. Saved runs depend on these numbers.
 WEIGHTS, NOISE, SHUFFLING = range(3)

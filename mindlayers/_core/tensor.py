@@ -19,7 +19,7 @@ from mindlayers._core.operators import Operators
 from mindlayers._dtypes import IN_MEMORY, INEXACT, Array, dtype_name, dtype_of
 from mindlayers._errors import FormatError, InputError, TraceError, with_article
 from mindlayers._ir.dims import Shape
-from mindlayers.compat.rounding import convert
+from mindlayers.compat.reference.rounding import convert
 from mindlayers.serialization.fields import Referenced
 
 if TYPE_CHECKING:

@@ -9,9 +9,9 @@ from mindlayers._dtypes import Array
 from mindlayers._errors import InputError, SettingError
 from mindlayers._ir.dims import known, larger
 from mindlayers._layer.layer import Layer
-from mindlayers.compat.padding import PadMode
-from mindlayers.compat.resampling import resident
-from mindlayers.compat.windows import Pads
+from mindlayers.compat.reference.padding import PadMode
+from mindlayers.compat.reference.resampling import resident
+from mindlayers.compat.reference.windows import Pads
 from mindlayers.ops._windows import layout
 from mindlayers.serialization.fields import Count, Size
 

@@ -13,7 +13,7 @@ from mindlayers._errors import SettingError
 from mindlayers._layer.layer import Layer
 from mindlayers._module.fields import OrArray
 from mindlayers.compat.kernel import Context
-from mindlayers.compat.losses import label_weights
+from mindlayers.compat.reference.losses import label_weights
 from mindlayers.ops._activations import Positive
 from mindlayers.ops._losses import BatchReduction, Reduction
 from mindlayers.serialization.fields import Probability

@@ -6,7 +6,7 @@ from typing import ClassVar
 from mindlayers import ops
 from mindlayers._core.tensor import Tensor
 from mindlayers._layer.layer import Layer
-from mindlayers.compat.padding import PadMode
+from mindlayers.compat.reference.padding import PadMode
 from mindlayers.ops._windows import per_axis
 
 __all__ = [

@@ -10,7 +10,7 @@ from mindlayers._errors import InputError, SettingError
 from mindlayers._ir.dims import Shape, differ, shapes_differ
 from mindlayers._layer.layer import Layer
 from mindlayers._module.fields import OrArray, param
-from mindlayers.compat.cells import Nonlinearity
+from mindlayers.compat.reference.cells import Nonlinearity
 from mindlayers.serialization.fields import Count, Probability, Size
 
 __all__ = ["GRU", "LSTM", "RNN"]

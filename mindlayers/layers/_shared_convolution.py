@@ -15,7 +15,7 @@ from mindlayers._errors import InputError, SettingError
 from mindlayers._ir.dims import Shape, differ, known, larger
 from mindlayers._layer.layer import Layer
 from mindlayers._module.fields import OrArray, param
-from mindlayers.compat.windows import Pads
+from mindlayers.compat.reference.windows import Pads
 from mindlayers.ops._padding import hold_margin
 from mindlayers.ops._windows import PerAxis, layout, per_axis
 from mindlayers.serialization.fields import Count, Size

@@ -13,9 +13,9 @@ from mindlayers._errors import InputError, SettingError
 from mindlayers._ir import batching
 from mindlayers._ir.dims import Shape, differ
 from mindlayers._ir.shapes import checked_axis, same_shape
-from mindlayers.compat import activations as kernels
-from mindlayers.compat import softmax as softmaxes
 from mindlayers.compat.kernel import Context, widen
+from mindlayers.compat.reference import activations as kernels
+from mindlayers.compat.reference import softmax as softmaxes
 from mindlayers.ops._logic import where
 from mindlayers.ops._reductions import max as largest
 from mindlayers.ops._transforms import clip, exp, expm1, log, log1p, stop_gradient, tanh

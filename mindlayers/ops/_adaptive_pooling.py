@@ -14,10 +14,15 @@ from mindlayers._dtypes import Array
 from mindlayers._errors import InputError
 from mindlayers._ir import batching
 from mindlayers._ir.dims import Shape
-from mindlayers.compat import pooling
 from mindlayers.compat.kernel import Context
-from mindlayers.compat.resampling import Sampling, resample, resample_backward, widest_window
-from mindlayers.compat.windows import Window
+from mindlayers.compat.reference import pooling
+from mindlayers.compat.reference.resampling import (
+    Sampling,
+    resample,
+    resample_backward,
+    widest_window,
+)
+from mindlayers.compat.reference.windows import Window
 from mindlayers.ops._axes import possible
 from mindlayers.ops._pooling import maxima, positions_of_maxima, values_at
 from mindlayers.ops._windows import make_window, per_axis, spatial_rank

@@ -13,9 +13,9 @@ from mindlayers._dtypes import FLOATS, Array
 from mindlayers._errors import InputError
 from mindlayers._ir import batching
 from mindlayers._ir.dims import Shape, differ, shapes_differ
-from mindlayers.compat import attention as kernels
-from mindlayers.compat import softmax
 from mindlayers.compat.kernel import Context
+from mindlayers.compat.reference import attention as kernels
+from mindlayers.compat.reference import softmax
 from mindlayers.ops._noise import dropout
 from mindlayers.ops._products import matmul
 from mindlayers.serialization.fields import Probability

@@ -10,9 +10,9 @@ from mindlayers._core.tensor import Constant, Tensor, TensorLike, as_tensor
 from mindlayers._dtypes import FLOATS, Array
 from mindlayers._errors import InputError
 from mindlayers._ir.dims import Shape, shapes_differ
-from mindlayers.compat import losses as kernels
 from mindlayers.compat.kernel import Context, widen
-from mindlayers.compat.softmax import log_softmax, log_softmax_backward
+from mindlayers.compat.reference import losses as kernels
+from mindlayers.compat.reference.softmax import log_softmax, log_softmax_backward
 from mindlayers.ops import _activations as activations
 from mindlayers.ops._gathering import take, take_along_axis
 from mindlayers.ops._logic import equal, not_equal, where

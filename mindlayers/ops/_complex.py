@@ -11,7 +11,7 @@ from mindlayers._errors import InputError
 from mindlayers._ir.dims import Shape
 from mindlayers._ir.shapes import checked_axis
 from mindlayers.compat.kernel import Context
-from mindlayers.compat.reductions import fourier
+from mindlayers.compat.reference.reductions import fourier
 from mindlayers.ops._axes import Integer, possible, replaced
 from mindlayers.ops._elementwise import real_part_type, unary
 from mindlayers.serialization.fields import Size

@@ -10,9 +10,9 @@ from mindlayers._dtypes import Array
 from mindlayers._errors import InputError
 from mindlayers._ir import batching
 from mindlayers._ir.dims import Shape, differ, known, shapes_differ
-from mindlayers.compat import convolution as kernels
 from mindlayers.compat.kernel import Context
-from mindlayers.compat.windows import Window
+from mindlayers.compat.reference import convolution as kernels
+from mindlayers.compat.reference.windows import Window
 from mindlayers.ops._axes import possible
 from mindlayers.ops._windows import (
     SAME,

@@ -13,7 +13,7 @@ from mindlayers._errors import InputError, SettingError
 from mindlayers._ir import batching
 from mindlayers._ir.dims import Shape
 from mindlayers.compat.kernel import Context
-from mindlayers.compat.rounding import convert
+from mindlayers.compat.reference.rounding import convert
 from mindlayers.ops._axes import Integer, Integers, as_tuple, possible, range_length
 from mindlayers.ops._shaping import broadcast_to, broadcast_to_shape, moved
 from mindlayers.ops._transforms import copy

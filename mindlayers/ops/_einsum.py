@@ -12,8 +12,8 @@ from mindlayers._dtypes import Array
 from mindlayers._errors import InputError, SettingError
 from mindlayers._ir.dims import Shape, differ
 from mindlayers._ir.shapes import broadcast
-from mindlayers.compat.contraction import contract
 from mindlayers.compat.kernel import Context
+from mindlayers.compat.reference.contraction import contract
 from mindlayers.ops._elementwise import numbers_only
 
 __all__ = ["einsum"]

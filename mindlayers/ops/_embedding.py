@@ -10,8 +10,8 @@ from mindlayers._dtypes import Array
 from mindlayers._errors import InputError, SettingError
 from mindlayers._ir import batching
 from mindlayers._ir.dims import Shape, known
-from mindlayers.compat.embedding import scatter_add_rows, take_rows
 from mindlayers.compat.kernel import Context
+from mindlayers.compat.reference.embedding import scatter_add_rows, take_rows
 from mindlayers.ops._logic import equal, where
 from mindlayers.ops._shaping import expand_dims
 from mindlayers.ops._transforms import stop_gradient

@@ -12,9 +12,9 @@ from mindlayers._errors import InputError
 from mindlayers._ir import batching
 from mindlayers._ir.dims import Shape, count, differ, known
 from mindlayers._ir.shapes import broadcast, checked_axis
-from mindlayers.compat.embedding import scatter_add_rows
 from mindlayers.compat.kernel import Context
-from mindlayers.compat.reductions import sort_order
+from mindlayers.compat.reference.embedding import scatter_add_rows
+from mindlayers.compat.reference.reductions import sort_order
 from mindlayers.ops._axes import Integer, along, replaced
 from mindlayers.ops._shaping import flatten, moved
 from mindlayers.serialization.fields import Count

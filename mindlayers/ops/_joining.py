@@ -12,7 +12,7 @@ from mindlayers._ir import batching
 from mindlayers._ir.dims import Shape, known, shapes_differ
 from mindlayers._ir.shapes import checked_axis
 from mindlayers.compat.kernel import Context
-from mindlayers.compat.linear import sum_over
+from mindlayers.compat.reference.linear import sum_over
 from mindlayers.ops._axes import Axes, Integer, Integers, along, as_tuple, possible, replaced
 from mindlayers.ops._shaping import flatten, moved
 from mindlayers.serialization.fields import Count, Max, Min

@@ -19,8 +19,8 @@ from mindlayers._dtypes import HALVES, Array
 from mindlayers._errors import InputError
 from mindlayers._ir.dims import Shape, count, larger, shapes_differ
 from mindlayers._ir.shapes import broadcast
-from mindlayers.compat import losses as kernels
 from mindlayers.compat.kernel import Context
+from mindlayers.compat.reference import losses as kernels
 from mindlayers.ops._activations import Positive, softplus
 from mindlayers.ops._logic import equal, where
 from mindlayers.ops._transforms import abs, clip, exp, log, stop_gradient

@@ -12,9 +12,9 @@ from mindlayers._dtypes import Array
 from mindlayers._errors import InputError
 from mindlayers._ir.dims import Shape
 from mindlayers._ir.shapes import same_shape
-from mindlayers.compat import dropout as kernels
 from mindlayers.compat.kernel import Context
-from mindlayers.compat.random import keep_mask, normal
+from mindlayers.compat.reference import dropout as kernels
+from mindlayers.compat.reference.random import keep_mask, normal
 from mindlayers.serialization.fields import Min, Probability
 
 __all__ = ["dropout", "dropout2d", "gaussian_noise"]

@@ -13,8 +13,8 @@ from mindlayers._dtypes import HALVES, Array
 from mindlayers._errors import InputError
 from mindlayers._ir import batching
 from mindlayers._ir.dims import Shape, count, known, shapes_differ
-from mindlayers.compat import channel_norms, norms
 from mindlayers.compat.kernel import Context, widen
+from mindlayers.compat.reference import channel_norms, norms
 from mindlayers.ops import _reductions as reductions
 from mindlayers.ops._padding import pad
 from mindlayers.ops._statistics import var

@@ -12,11 +12,11 @@ from mindlayers._dtypes import INTEGERS, Array
 from mindlayers._errors import InputError
 from mindlayers._ir import batching
 from mindlayers._ir.dims import Shape, known
-from mindlayers.compat import padding as kernels
 from mindlayers.compat.kernel import Context
-from mindlayers.compat.padding import PadMode
-from mindlayers.compat.rounding import convert
-from mindlayers.compat.windows import Pads
+from mindlayers.compat.reference import padding as kernels
+from mindlayers.compat.reference.padding import PadMode
+from mindlayers.compat.reference.rounding import convert
+from mindlayers.compat.reference.windows import Pads
 from mindlayers.ops._axes import possible
 from mindlayers.serialization.fields import Count
 

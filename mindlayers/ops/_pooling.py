@@ -9,9 +9,9 @@ from mindlayers._dtypes import Array
 from mindlayers._errors import InputError, SettingError
 from mindlayers._ir import batching
 from mindlayers._ir.dims import Shape, count, known
-from mindlayers.compat import pooling as kernels
 from mindlayers.compat.kernel import Context
-from mindlayers.compat.windows import Window
+from mindlayers.compat.reference import pooling as kernels
+from mindlayers.compat.reference.windows import Window
 from mindlayers.ops._gathering import take_along_axis
 from mindlayers.ops._shaping import flatten, reshape
 from mindlayers.ops._windows import (

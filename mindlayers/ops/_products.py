@@ -10,8 +10,8 @@ from mindlayers._errors import InputError
 from mindlayers._ir import batching
 from mindlayers._ir.dims import Shape, count, differ, shapes_differ
 from mindlayers._ir.shapes import broadcast
-from mindlayers.compat import linear as products
 from mindlayers.compat.kernel import Context
+from mindlayers.compat.reference import linear as products
 from mindlayers.ops._arithmetic import multiply
 from mindlayers.ops._axes import rank_of
 from mindlayers.ops._elementwise import numbers_only

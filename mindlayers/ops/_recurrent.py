@@ -17,9 +17,9 @@ from mindlayers._dtypes import Array
 from mindlayers._errors import InputError
 from mindlayers._ir import batching
 from mindlayers._ir.dims import Shape, shapes_differ
-from mindlayers.compat.cells import Nonlinearity, Recurrence, Weights
 from mindlayers.compat.kernel import Context
-from mindlayers.compat.recurrent import recur, recur_backward
+from mindlayers.compat.reference.cells import Nonlinearity, Recurrence, Weights
+from mindlayers.compat.reference.recurrent import recur, recur_backward
 from mindlayers.ops._unrolling import unrolled
 
 __all__ = ["gru", "lstm", "rnn"]

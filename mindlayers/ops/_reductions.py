@@ -12,8 +12,8 @@ from mindlayers._dtypes import INEXACT, Array
 from mindlayers._errors import InputError
 from mindlayers._ir import batching
 from mindlayers._ir.dims import Shape, count
-from mindlayers.compat import reductions as kernels
 from mindlayers.compat.kernel import Context
+from mindlayers.compat.reference import reductions as kernels
 from mindlayers.ops._axes import Axes, Integers, checked_axes
 from mindlayers.ops._elementwise import publish
 from mindlayers.ops._joining import concatenate

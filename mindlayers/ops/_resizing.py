@@ -12,9 +12,9 @@ from mindlayers._errors import InputError, SettingError
 from mindlayers._ir import batching
 from mindlayers._ir.dims import Shape
 from mindlayers._ir.shapes import checked_axis
-from mindlayers.compat import resampling as kernels
 from mindlayers.compat.kernel import Context
-from mindlayers.compat.resampling import Coordinates, Rounding, Sampling
+from mindlayers.compat.reference import resampling as kernels
+from mindlayers.compat.reference.resampling import Coordinates, Rounding, Sampling
 from mindlayers.ops._axes import possible
 from mindlayers.ops._padding import fill_value
 from mindlayers.ops._windows import per_axis, spatial_rank

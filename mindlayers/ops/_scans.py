@@ -8,7 +8,7 @@ from mindlayers._ir import batching
 from mindlayers._ir.dims import Shape
 from mindlayers._ir.shapes import checked_axis
 from mindlayers.compat.kernel import Context
-from mindlayers.compat.reductions import running_total
+from mindlayers.compat.reference.reductions import running_total
 from mindlayers.ops._axes import Integer, along
 from mindlayers.ops._joining import concatenate
 from mindlayers.ops._reductions import total_type

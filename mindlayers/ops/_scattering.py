@@ -9,9 +9,9 @@ from mindlayers._core.op import op
 from mindlayers._core.tensor import Tensor, TensorLike
 from mindlayers._dtypes import Array
 from mindlayers._ir.dims import Shape, count
-from mindlayers.compat.embedding import scatter_add_rows
 from mindlayers.compat.kernel import Context
-from mindlayers.compat.scatter import combine_rows, last_writers
+from mindlayers.compat.reference.embedding import scatter_add_rows
+from mindlayers.compat.reference.scatter import combine_rows, last_writers
 from mindlayers.ops._arithmetic import multiply
 from mindlayers.ops._axes import replaced
 from mindlayers.ops._creation import arange, full_like

@@ -8,8 +8,8 @@ from mindlayers._core.operands import as_operand, common_dtype
 from mindlayers._core.tensor import Tensor, TensorLike
 from mindlayers._dtypes import HALVES, INEXACT, Array
 from mindlayers._ir import batching
-from mindlayers.compat import statistics as kernels
 from mindlayers.compat.kernel import Context
+from mindlayers.compat.reference import statistics as kernels
 from mindlayers.ops import _reductions as reductions
 from mindlayers.ops._arithmetic import add, divide, multiply, subtract
 from mindlayers.ops._axes import Axes, Integers

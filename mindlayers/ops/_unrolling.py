@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from mindlayers._core.tensor import Tensor
-from mindlayers.compat.cells import Recurrence, Weights
+from mindlayers.compat.reference.cells import Recurrence, Weights
 from mindlayers.ops._activations import elu, hardtanh, leaky_relu, relu, sigmoid, softplus
 from mindlayers.ops._creation import full
 from mindlayers.ops._joining import split, stack

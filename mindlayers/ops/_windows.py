@@ -5,7 +5,7 @@ from typing import Any, Literal, TypeAlias
 
 from mindlayers._errors import InputError, SettingError
 from mindlayers._ir.dims import Shape, known, larger
-from mindlayers.compat.windows import Pads, Window
+from mindlayers.compat.reference.windows import Pads, Window
 from mindlayers.serialization.fields import Count, Size
 
 PerAxis: TypeAlias = Size | tuple[Size, ...]

@@ -16,12 +16,12 @@ from mindlayers import _persistence
 from mindlayers._backends import current_device, use_device
 from mindlayers._core.tensor import Tensor
 from mindlayers._errors import DeviceError, MindLayersError
+from mindlayers._host.threads import get_threads, set_threads
 from mindlayers._layer.graph import Graph
 from mindlayers._layer.layer import Layer
 from mindlayers._module.compare import first_difference
 from mindlayers._module.registry import LAYER_TYPES, is_built_in
 from mindlayers._module.walk import layers_in
-from mindlayers.compat.threads import get_threads, set_threads
 from mindlayers.testing._probe import (
     Arrays,
     Inputs,

@@ -12,7 +12,7 @@ from mindlayers._core.tape import NoGradient
 from mindlayers._core.tensor import Tensor, as_tensor
 from mindlayers._dtypes import COMPLEXES, FLOATS, Array
 from mindlayers._errors import InputError, SettingError
-from mindlayers.compat.optimizers import Rule, Settings, apply_updates, squared_norm
+from mindlayers.compat.reference.optimizers import Rule, Settings, apply_updates, squared_norm
 from mindlayers.serialization.fields import Count, Size
 from mindlayers.training._configured import Positive, Rate
 from mindlayers.training._optimizer import Gradients, Optimizer, Outcome

@@ -10,9 +10,9 @@ from mindlayers._backends import current_backend, to_host
 from mindlayers._core.tensor import as_tensor
 from mindlayers._dtypes import Array
 from mindlayers._errors import InputError
+from mindlayers._host.threads import limited_blas
 from mindlayers._layer.layer import Layer
 from mindlayers._tree import leaves, map_leaves
-from mindlayers.compat.threads import limited_blas
 from mindlayers.serialization.fields import Size
 from mindlayers.training._configured import checked_argument
 from mindlayers.training._digests import digest

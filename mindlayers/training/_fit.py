@@ -16,9 +16,9 @@ from mindlayers._core.parameter import Parameter
 from mindlayers._core.random import NoiseStream
 from mindlayers._dtypes import Array
 from mindlayers._errors import InputError
+from mindlayers._host.threads import limited_blas
 from mindlayers._module.attributes import has_custom_code
 from mindlayers._module.registry import is_built_in
-from mindlayers.compat.threads import limited_blas
 from mindlayers.training import _best
 from mindlayers.training._admission import note_kind_of_scores
 from mindlayers.training._callback import Callback, stop_mark

@@ -11,7 +11,7 @@ from mindlayers._backends import current_backend
 from mindlayers._core.tensor import Tensor
 from mindlayers._dtypes import Array
 from mindlayers._errors import InputError, SettingError
-from mindlayers.compat.rounding import convert
+from mindlayers.compat.reference.rounding import convert
 from mindlayers.serialization.fields import Size
 from mindlayers.training._configured import Rate, Record
 from mindlayers.training._line_search import Point, strong_wolfe

@@ -20,7 +20,7 @@ from mindlayers._backends import current_backend, current_device, to_host, use_d
 from mindlayers._core.tensor import Tensor
 from mindlayers._dtypes import Array
 from mindlayers._errors import DeviceError, InputError, MindLayersError, SettingError
-from mindlayers.compat import threads
+from mindlayers._host import threads
 from mindlayers.training._divergence import DivergedError
 from mindlayers.training._job import abort, abort_on_uncaught_errors, launched_count
 from mindlayers.training._ranks import ALONE, Ranks

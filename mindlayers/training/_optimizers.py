@@ -4,7 +4,7 @@ from dataclasses import KW_ONLY
 from typing import Any
 
 from mindlayers._errors import SettingError
-from mindlayers.compat import optimizers as rules
+from mindlayers.compat.reference import optimizers as rules
 from mindlayers.training._configured import Fraction, Rate
 from mindlayers.training._descent import Descent
 

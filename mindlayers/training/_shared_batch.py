@@ -15,9 +15,9 @@ from mindlayers._context import scope
 from mindlayers._core.tensor import Tensor
 from mindlayers._dtypes import FLOATS, Array
 from mindlayers._errors import InputError
-from mindlayers.compat import channel_norms
-from mindlayers.compat.channel_tiles import Tile, Tiling
 from mindlayers.compat.kernel import Context, widen
+from mindlayers.compat.reference import channel_norms
+from mindlayers.compat.reference.channel_tiles import Tile, Tiling
 from mindlayers.layers._norms import _RunningNorm
 from mindlayers.training._ranks import Ranks
 from mindlayers.training._rows import Piece

@@ -16,7 +16,7 @@ from mindlayers._core.tensor import Tensor, as_tensor
 from mindlayers._dtypes import FLOATS, Array
 from mindlayers._errors import InputError
 from mindlayers._tree import map_leaves
-from mindlayers.compat.rounding import convert
+from mindlayers.compat.reference.rounding import convert
 from mindlayers.ops import astype
 from mindlayers.training._descent import Descent
 from mindlayers.training._divergence import is_finite

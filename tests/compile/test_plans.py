@@ -12,7 +12,7 @@ from mindlayers import ops
 from mindlayers._compile import schedule
 from mindlayers._compile.schedule import InParts
 from mindlayers._module.tracing import trace
-from mindlayers.compat import host_lstm
+from mindlayers.compat.tuned import host_lstm
 from mindlayers.testing._probe import difference, read
 from tests.cases import all_cases, floats, integers
 from tests.ops.sequence.oracle import assert_close, flatten, twins

@@ -12,7 +12,7 @@ import numpy as np
 import mindlayers as ml
 from mindlayers import layers as L
 from mindlayers import training as T
-from mindlayers.compat import threads
+from mindlayers._host import threads
 from tests.training import runs
 
 

@@ -16,7 +16,7 @@ from mindlayers._backends.cuda.prefetch import prefetch
 from mindlayers._dtypes import Array
 from mindlayers._errors import printable
 from mindlayers.compat.kernel import Context
-from mindlayers.compat.linear import matmul
+from mindlayers.compat.reference.linear import matmul
 
 # CuPy stages an upload in pinned memory and keeps that memory; for larger arrays it is too much.
 _LARGEST_STAGED = 1 << 28

@@ -8,8 +8,8 @@ import numpy as np
 from mindlayers._backends.cuda.launch import C_TYPES, accumulator, as_struct
 from mindlayers._backends.cuda.symbols import Code, Symbol
 from mindlayers._dtypes import IN_MEMORY
-from mindlayers.compat.optimizers import Rule, Settings
-from mindlayers.compat.rounding import convert
+from mindlayers.compat.reference.optimizers import Rule, Settings
+from mindlayers.compat.reference.rounding import convert
 
 _DOUBLE = np.dtype("float64")
 

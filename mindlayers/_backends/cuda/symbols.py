@@ -13,7 +13,7 @@ import numpy as np
 
 from mindlayers._backends.cuda.launch import C_TYPES, read
 from mindlayers.compat.kernel import Context
-from mindlayers.compat.rounding import round_to_bfloat16
+from mindlayers.compat.reference.rounding import round_to_bfloat16
 
 _FOR_ANY_TYPE = {
     "add": "{0} + {1}",

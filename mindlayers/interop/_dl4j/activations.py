@@ -5,7 +5,7 @@ from collections.abc import Callable
 from mindlayers import layers, ops
 from mindlayers._core.tensor import Tensor
 from mindlayers._layer.layer import Layer
-from mindlayers.compat.cells import Nonlinearity
+from mindlayers.compat.reference.cells import Nonlinearity
 from mindlayers.interop._dl4j.config import Typed
 from mindlayers.interop._dl4j.site import Site
 

@@ -10,7 +10,7 @@ from typing import Any
 from mindlayers._dtypes import FLOATS
 from mindlayers._ir.dims import known
 from mindlayers._tree import leaves
-from mindlayers.compat.resampling import as_ratio
+from mindlayers.compat.reference.resampling import as_ratio
 from mindlayers.interop._onnx_export.wires import Rules, Wire
 from mindlayers.ops._resizing import SMALL_IMAGE
 from mindlayers.ops._windows import per_axis

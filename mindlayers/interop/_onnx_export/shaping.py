@@ -5,7 +5,7 @@ from typing import Any
 
 from mindlayers._core.op import OPS
 from mindlayers._ir.dims import count, known, larger
-from mindlayers.compat.windows import Pads
+from mindlayers.compat.reference.windows import Pads
 from mindlayers.interop._onnx_export.wires import ENDLESS, Rules, Unexportable, Wire, concatenate
 from mindlayers.ops._axes import as_tuple, checked_axes, replaced
 from mindlayers.ops._joining import _edges, _paired

@@ -8,7 +8,7 @@ import numpy as np
 from mindlayers._dtypes import FLOATS, INTEGERS
 from mindlayers._ir.dims import Shape, count, known
 from mindlayers._tree import leaves
-from mindlayers.compat.windows import Pads, Window
+from mindlayers.compat.reference.windows import Pads, Window
 from mindlayers.interop._onnx_export.shaping import pad_node
 from mindlayers.interop._onnx_export.wires import Rules, Wire
 from mindlayers.ops._adaptive_pooling import _adaptive_shape

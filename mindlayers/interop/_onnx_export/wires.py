@@ -16,7 +16,7 @@ from mindlayers._errors import FormatError, TraceError
 from mindlayers._ir.dims import Dim, Expression, Shape, expression_of, known
 from mindlayers._tree import leaves
 from mindlayers.compat.kernel import Context
-from mindlayers.compat.rounding import convert
+from mindlayers.compat.reference.rounding import convert
 from mindlayers.interop._onnx_export.kernels import DATA_INPUTS, stand_in
 
 # From an op's operands as wires, and its settings, to its result or a tuple of them.

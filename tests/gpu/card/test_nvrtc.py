@@ -13,8 +13,8 @@ from mindlayers._backends import current_backend
 from mindlayers._backends.cuda import fusion, launch
 from mindlayers._backends.cuda.overrides.optimizers import CHUNK, NORM_CAPACITY, STEP_CAPACITY
 from mindlayers._backends.cuda.rules import compile_rule
-from mindlayers.compat import activations, optimizers
-from mindlayers.compat.rounding import convert
+from mindlayers.compat.reference import activations, optimizers
+from mindlayers.compat.reference.rounding import convert
 
 ARCHITECTURES = ["sm_75", "sm_80", "sm_90"]
 FILES = sorted(

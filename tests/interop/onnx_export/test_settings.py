@@ -10,9 +10,9 @@ import pytest
 
 import mindlayers as ml
 from mindlayers import ops
-from mindlayers.compat.cells import Nonlinearity
-from mindlayers.compat.padding import PadMode
-from mindlayers.compat.resampling import Coordinates, Rounding
+from mindlayers.compat.reference.cells import Nonlinearity
+from mindlayers.compat.reference.padding import PadMode
+from mindlayers.compat.reference.resampling import Coordinates, Rounding
 from tests.cases import floats, integers
 from tests.interop.onnx_export.running import Exported, graph_of
 

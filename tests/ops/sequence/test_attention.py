@@ -7,7 +7,7 @@ import torch
 import mindlayers as ml
 from mindlayers import layers as L
 from mindlayers import ops
-from mindlayers.compat import attention
+from mindlayers.compat.reference import attention
 from tests.ops.sequence.oracle import (
     assert_close,
     assert_slopes_match_differences,

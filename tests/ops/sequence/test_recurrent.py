@@ -8,8 +8,8 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 import mindlayers as ml
 from mindlayers import layers as L
 from mindlayers import ops
-from mindlayers.compat import recurrent
-from mindlayers.compat.cells import Nonlinearity
+from mindlayers.compat.reference import recurrent
+from mindlayers.compat.reference.cells import Nonlinearity
 from tests.ops.sequence.oracle import (
     assert_close,
     compare,

@@ -1,7 +1,7 @@
 import pytest
 
 import mindlayers as ml
-from mindlayers.compat import tiles
+from mindlayers.compat.tuned import tiles
 
 
 @pytest.fixture(params=[False, True], ids=["whole", "in blocks"])

@@ -8,11 +8,13 @@ import pytest
 import torch
 
 from mindlayers import layers as L
-from mindlayers.compat import columns, convolution, host_convolution, routes, threads, winograd
-from mindlayers.compat.host_convolution import PreparedConvolution
+from mindlayers._host import threads
 from mindlayers.compat.kernel import Context
-from mindlayers.compat.tiles import channels_first, channels_last
-from mindlayers.compat.windows import Window
+from mindlayers.compat.reference import columns, convolution
+from mindlayers.compat.reference.windows import Window
+from mindlayers.compat.tuned import host_convolution, routes, winograd
+from mindlayers.compat.tuned.host_convolution import PreparedConvolution
+from mindlayers.compat.tuned.tiles import channels_first, channels_last
 
 K = Context()
 SAME = Window((3, 3), (1, 1), (1, 1), ((1, 1), (1, 1)))

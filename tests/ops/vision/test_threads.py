@@ -10,8 +10,8 @@ import pytest
 from threadpoolctl import threadpool_info, threadpool_limits
 
 from mindlayers._errors import SettingError
-from mindlayers.compat import blas, threads
-from mindlayers.compat.products import product, products
+from mindlayers._host import blas, threads
+from mindlayers.compat.tuned.products import product, products
 
 
 @pytest.fixture(autouse=True)
@@ -130,7 +130,7 @@ def test_container_quota(tmp_path, files, cores):
 
 def output_of(script, **variables):
     environment = {n: v for n, v in os.environ.items() if n != "OMP_NUM_THREADS"} | variables
-    command = [sys.executable, "-c", "from mindlayers.compat.threads import *\n" + script]
+    command = [sys.executable, "-c", "from mindlayers._host.threads import *\n" + script]
     return subprocess.check_output(command, env=environment, text=True, timeout=120).strip()
 
 

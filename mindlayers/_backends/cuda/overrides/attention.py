@@ -5,10 +5,10 @@ import math
 from mindlayers._backends.cuda.launch import accumulator, packed
 from mindlayers._backends.cuda.overrides.registry import overrides
 from mindlayers._dtypes import Array
-from mindlayers.compat import attention as portable
 from mindlayers.compat.kernel import Context
-from mindlayers.compat.linear import matmul
-from mindlayers.compat.softmax import masked_softmax
+from mindlayers.compat.reference import attention as portable
+from mindlayers.compat.reference.linear import matmul
+from mindlayers.compat.reference.softmax import masked_softmax
 
 
 @overrides(portable.attention)

@@ -7,8 +7,8 @@ import numpy as np
 
 from mindlayers._backends.cuda.fusion import Fused
 from mindlayers._backends.cuda.overrides.registry import overrides
-from mindlayers.compat import activations, dropout, losses, rounding
 from mindlayers.compat.kernel import Context
+from mindlayers.compat.reference import activations, dropout, losses, rounding
 
 
 def _generated(portable: Callable[..., Any]) -> Fused:

@@ -6,8 +6,8 @@ from mindlayers._backends.cuda.launch import accumulator, each_element, launch, 
 from mindlayers._backends.cuda.overrides.registry import overrides
 from mindlayers._backends.cuda.overrides.sorting import sort_rows
 from mindlayers._dtypes import Array
-from mindlayers.compat import embedding, scatter
 from mindlayers.compat.kernel import Context
+from mindlayers.compat.reference import embedding, scatter
 
 _FOLDS = ("add", "multiply", "maximum", "minimum")  # as in the file
 

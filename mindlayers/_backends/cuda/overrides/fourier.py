@@ -4,8 +4,8 @@ import cupy
 
 from mindlayers._backends.cuda.overrides.registry import overrides
 from mindlayers._dtypes import Array
-from mindlayers.compat import reductions
 from mindlayers.compat.kernel import Context, widen
+from mindlayers.compat.reference import reductions
 
 
 @overrides(reductions.fourier)

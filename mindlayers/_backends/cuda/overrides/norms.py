@@ -18,8 +18,8 @@ from mindlayers._backends.cuda.launch import (
 )
 from mindlayers._backends.cuda.overrides.registry import overrides
 from mindlayers._dtypes import Array
-from mindlayers.compat import channel_norms, norms
 from mindlayers.compat.kernel import Context
+from mindlayers.compat.reference import channel_norms, norms
 
 Three: TypeAlias = Any  # three arrays, or NotImplemented
 

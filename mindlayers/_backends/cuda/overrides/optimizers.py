@@ -13,9 +13,9 @@ from mindlayers._backends.cuda.launch import THREADS, Grid, accumulator, as_stru
 from mindlayers._backends.cuda.overrides.registry import overrides
 from mindlayers._backends.cuda.rules import compile_rule
 from mindlayers._dtypes import Array
-from mindlayers.compat import optimizers
 from mindlayers.compat.kernel import Context
-from mindlayers.compat.optimizers import Rule, Settings, States
+from mindlayers.compat.reference import optimizers
+from mindlayers.compat.reference.optimizers import Rule, Settings, States
 
 T = TypeVar("T")
 

@@ -8,9 +8,9 @@ import numpy as np
 from mindlayers._backends.cuda.launch import each_element, launch, steps
 from mindlayers._backends.cuda.overrides.registry import overrides
 from mindlayers._dtypes import Array
-from mindlayers.compat import padding
 from mindlayers.compat.kernel import Context
-from mindlayers.compat.windows import Pads, Sizes
+from mindlayers.compat.reference import padding
+from mindlayers.compat.reference.windows import Pads, Sizes
 
 _MODES = ("constant", "reflect", "replicate", "circular", "symmetric", "mirror")  # as in the file
 _LARGEST_RANK = 6

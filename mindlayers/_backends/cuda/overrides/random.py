@@ -8,10 +8,10 @@ import numpy as np
 from mindlayers._backends.cuda.launch import Grid, as_struct, each_element, launch, packed
 from mindlayers._backends.cuda.overrides.registry import overrides
 from mindlayers._dtypes import Array
-from mindlayers.compat import dropout as portable
-from mindlayers.compat import random
 from mindlayers.compat.kernel import Context
-from mindlayers.compat.random import WORDS_PER_BLOCK, Draw
+from mindlayers.compat.reference import dropout as portable
+from mindlayers.compat.reference import random
+from mindlayers.compat.reference.random import WORDS_PER_BLOCK, Draw
 
 _SINGLE = np.dtype("float32")
 

@@ -8,9 +8,9 @@ import numpy as np
 from mindlayers._backends.cuda.launch import accumulator, each_row, launch, packed, steps
 from mindlayers._backends.cuda.overrides.registry import overrides
 from mindlayers._dtypes import Array
-from mindlayers.compat import losses
-from mindlayers.compat import softmax as portable
 from mindlayers.compat.kernel import Context
+from mindlayers.compat.reference import losses
+from mindlayers.compat.reference import softmax as portable
 
 _BOOL = np.dtype(bool)
 

@@ -6,8 +6,8 @@ import numpy as np
 from mindlayers._backends.cuda.launch import each_element, launch, packed
 from mindlayers._backends.cuda.overrides.registry import overrides
 from mindlayers._dtypes import Array
-from mindlayers.compat import reductions
 from mindlayers.compat.kernel import Context, widen
+from mindlayers.compat.reference import reductions
 
 # The first pass ranks each key among this many; later ones merge this many runs.
 _FIRST_RUN = 128

@@ -8,8 +8,8 @@ import numpy as np
 from mindlayers._backends.cuda.launch import accumulator
 from mindlayers._backends.cuda.overrides.registry import overrides
 from mindlayers._dtypes import Array
-from mindlayers.compat import convolution, linear, reductions
 from mindlayers.compat.kernel import Context
+from mindlayers.compat.reference import convolution, linear, reductions
 
 # CuPy gives a sum to one block, whose threads add their shares term by term.
 _MOST_FLOAT32_TERMS = 4096

@@ -9,8 +9,8 @@ import numpy as np
 from mindlayers._backends.cuda.memory import from_own_pool
 from mindlayers._backends.cuda.overrides.registry import overrides
 from mindlayers._dtypes import Array
-from mindlayers.compat import resampling
 from mindlayers.compat.kernel import Context
+from mindlayers.compat.reference import resampling
 
 _LARGEST_KEPT = 1 << 17  # bytes
 _MOST_KEPT = 256

@@ -11,9 +11,9 @@ from mindlayers._backends.cuda.launch import accumulator, each_element, launch, 
 from mindlayers._backends.cuda.overrides.registry import overrides
 from mindlayers._backends.cuda.overrides.sums import sum_type
 from mindlayers._dtypes import Array
-from mindlayers.compat import columns, convolution, pooling
 from mindlayers.compat.kernel import Context
-from mindlayers.compat.windows import Sizes, Window
+from mindlayers.compat.reference import columns, convolution, pooling
+from mindlayers.compat.reference.windows import Sizes, Window
 
 _AXES = 3
 _UNUSED_AXIS = (1, 1, 1, 1, 1, 0, 0)

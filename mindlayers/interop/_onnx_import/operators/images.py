@@ -13,7 +13,7 @@ from mindlayers._core.cast import cast
 from mindlayers._core.tensor import Tensor
 from mindlayers._dtypes import INTEGERS
 from mindlayers._ir.shapes import checked_axis
-from mindlayers.compat.resampling import Coordinates, Rounding
+from mindlayers.compat.reference.resampling import Coordinates, Rounding
 from mindlayers.interop._onnx_import.call import Call, operator
 from mindlayers.interop._onnx_import.model import Unsupported
 from mindlayers.interop._onnx_import.operators.axes import fixed, positions

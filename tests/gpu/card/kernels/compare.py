@@ -4,7 +4,7 @@ import cupy
 import numpy as np
 
 from mindlayers._backends import HOST, current_backend
-from mindlayers.compat.rounding import convert
+from mindlayers.compat.reference.rounding import convert
 
 # bfloat16 arrays are float32 inside a kernel. Only float16 is rounded on the way out.
 TOLERANCES = {"float64": 1e-12, "float32": 2e-5, "bfloat16": 2e-5, "float16": 1e-3}

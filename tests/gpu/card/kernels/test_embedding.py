@@ -3,8 +3,8 @@ import pytest
 
 from mindlayers._backends import HOST, IndexRange, current_backend, to_host
 from mindlayers._errors import InputError
-from mindlayers.compat.embedding import scatter_add_rows, take_rows
-from mindlayers.compat.scatter import combine_rows
+from mindlayers.compat.reference.embedding import scatter_add_rows, take_rows
+from mindlayers.compat.reference.scatter import combine_rows
 from tests.gpu.card.kernels.compare import check, on_card, run_override, values
 
 

@@ -6,8 +6,8 @@ import pytest
 from mindlayers._backends import HOST, current_backend
 from mindlayers._backends.cuda import symbols
 from mindlayers._backends.cuda.fusion import Fused, _kernel
-from mindlayers.compat import activations, dropout, losses
-from mindlayers.compat.rounding import round_to_bfloat16
+from mindlayers.compat.reference import activations, dropout, losses
+from mindlayers.compat.reference.rounding import round_to_bfloat16
 from tests.gpu.card.kernels.compare import check, on_card, run_override, values
 
 SETTINGS = {"elu": (0.7,), "hardtanh": (-0.5, 1.5), "leaky_relu": (0.1,), "softplus": (2.0, 3.0)}

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from mindlayers.compat import channel_norms, norms
+from mindlayers.compat.reference import channel_norms, norms
 from tests.gpu.card.kernels.compare import check, on_host, run_override, scrambled, values
 
 EPS = 1e-5

@@ -5,8 +5,8 @@ import pytest
 from mindlayers._backends import HOST, current_backend
 from mindlayers._backends.cuda import rules
 from mindlayers._backends.cuda.overrides.optimizers import CHUNK, NORM_CAPACITY, STEP_CAPACITY
-from mindlayers.compat import optimizers
-from mindlayers.compat.optimizers import Settings, apply_updates, squared_norm
+from mindlayers.compat.reference import optimizers
+from mindlayers.compat.reference.optimizers import Settings, apply_updates, squared_norm
 from tests.gpu.card.kernels.compare import on_card, values
 
 ADAM = Settings(0.01, beta1=0.9, beta2=0.999, eps=1e-8)

@@ -4,7 +4,7 @@ from typing import get_args
 import numpy as np
 import pytest
 
-from mindlayers.compat.padding import PadMode, pad, pad_backward
+from mindlayers.compat.reference.padding import PadMode, pad, pad_backward
 from tests.gpu.card.kernels.compare import check, run_override, scrambled, values
 
 MODES = get_args(PadMode)

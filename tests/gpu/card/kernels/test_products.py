@@ -3,7 +3,7 @@ import pytest
 
 import mindlayers as ml
 from mindlayers._backends import current_backend
-from mindlayers.compat.linear import matmul
+from mindlayers.compat.reference.linear import matmul
 from tests.gpu.card.kernels.compare import check, on_card, values
 
 VIEWS = {

@@ -1,7 +1,7 @@
 import pytest
 
-from mindlayers.compat.dropout import dropout
-from mindlayers.compat.random import Draw, keep_mask, random_words
+from mindlayers.compat.reference.dropout import dropout
+from mindlayers.compat.reference.random import Draw, keep_mask, random_words
 from tests.gpu.card.kernels.compare import check, scrambled, values
 
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from mindlayers.compat import attention, losses, softmax
+from mindlayers.compat.reference import attention, losses, softmax
 from tests.gpu.card.kernels.compare import check, run_override, values
 
 # One element, less and more than a warp, and a row that takes a whole block.

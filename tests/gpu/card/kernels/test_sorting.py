@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from mindlayers.compat.reductions import sort_order
+from mindlayers.compat.reference.reductions import sort_order
 from tests.gpu.card.kernels.compare import check, values
 
 

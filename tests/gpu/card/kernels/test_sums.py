@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from mindlayers.compat import convolution, linear, pooling, reductions
-from mindlayers.compat.windows import Window
+from mindlayers.compat.reference import convolution, linear, pooling, reductions
+from mindlayers.compat.reference.windows import Window
 from tests.gpu.card.kernels.compare import check, values
 
 

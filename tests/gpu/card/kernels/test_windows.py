@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from mindlayers._backends import current_backend
-from mindlayers.compat import columns, convolution, pooling
-from mindlayers.compat.windows import Window
+from mindlayers.compat.reference import columns, convolution, pooling
+from mindlayers.compat.reference.windows import Window
 from tests.gpu.card.kernels.compare import TOLERANCES, check, on_card, on_host, scrambled, values
 
 SETTINGS = {

@@ -1,0 +1,1 @@
+"""Each kernel in its plainest NumPy. These are the oracle for every back end."""

@@ -1,0 +1,210 @@
+"""Activation functions. At a kink, each takes the slope that PyTorch takes."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from mindlayers._dtypes import Array
+from mindlayers.compat.kernel import Context, kernel
+from mindlayers.compat.reference import special
+from mindlayers.compat.tuned.chunks import CHUNK, bound, elementwise, kept
+from mindlayers.compat.tuned.tabulated import Tabulated
+
+SELU_ALPHA = 1.6732632423543772848170429916717
+SELU_SCALE = 1.0507009873554804934193349852946
+_NO_TAIL = 40  # the normal distribution's tail is zero from here on
+_GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
+_GELU_CUBIC = 0.044715 * _GELU_LINEAR
+
+
+def _positive(xp: Any, x: Array) -> Array:
+    return xp.maximum(x, bound(x, 0))
+
+
+def _negative(xp: Any, x: Array) -> Array:
+    return xp.minimum(x, bound(x, 0))
+
+
+def _clamp(xp: Any, x: Array, low: float, high: float) -> Array:
+    return xp.clip(x, low, high)
+
+
+def _clamp_backward(xp: Any, grad: Array, x: Array, low: float, high: float) -> Array:
+    return kept(xp, grad, ~((x <= low) | (x >= high)))
+
+
+def _leaky_relu(xp: Any, x: Array, slope: Array) -> Array:
+    if isinstance(slope, float) and 0 < slope <= 1:
+        return xp.maximum(x, slope * x)
+    return _positive(xp, x) + slope * _negative(xp, x)
+
+
+def _leaky_relu_backward(xp: Any, grad: Array, x: Array, slope: Array) -> Array:
+    rising = x > 0
+    return kept(xp, grad, rising) + slope * kept(xp, grad, ~rising)
+
+
+def _elu(xp: Any, x: Array, alpha: float) -> Array:
+    return _positive(xp, x) + alpha * special.expm1_of_negative(xp, _negative(xp, x))
+
+
+def _elu_backward(xp: Any, grad: Array, x: Array, alpha: float) -> Array:
+    return _leaky_relu_backward(xp, grad, x, alpha * xp.exp(_negative(xp, x)))
+
+
+def _gelu(xp: Any, x: Array) -> Array:
+    size, y = xp.minimum(xp.abs(x), bound(x, _NO_TAIL)), _positive(xp, x)
+    y -= special.times_normal_tail(xp, size, size)
+    return y
+
+
+def _gelu_backward(xp: Any, grad: Array, x: Array) -> Array:
+    size = xp.minimum(xp.abs(x), bound(x, _NO_TAIL))
+    slope = xp.exp(x * x * -0.5)
+    slope *= size
+    slope *= -1 / math.sqrt(2 * math.pi)
+    slope += special.times_normal_tail(xp, 1, size)
+    # So far this is the slope at -abs(x), and the slopes at x and -x sum to 1.
+    slope += (x > 0) * (1 - 2 * slope)
+    return grad * slope
+
+
+def _gelu_tanh(xp: Any, x: Array) -> Array:
+    return special.times_sigmoid(xp, x, x * (_GELU_LINEAR + _GELU_CUBIC * (x * x)))
+
+
+def _gelu_tanh_backward(xp: Any, grad: Array, x: Array) -> Array:
+    x = xp.clip(x, -30, 30)  # the slope is flat out there, and the cube could overflow
+    square = x * x
+    gate = special.sigmoid(xp, x * (_GELU_LINEAR + _GELU_CUBIC * square))
+    return grad * gate * (1 + (1 - gate) * x * (_GELU_LINEAR + 3 * _GELU_CUBIC * square))
+
+
+def _sigmoid_backward(xp: Any, grad: Array, x: Array) -> Array:
+    gate = special.sigmoid(xp, x)
+    return grad * gate * (1 - gate)
+
+
+def _silu_backward(xp: Any, grad: Array, x: Array) -> Array:
+    gate = special.sigmoid(xp, x)
+    return grad * gate * (1 + x * (1 - gate))
+
+
+def _mish_gate(xp: Any, x: Array) -> Array:
+    """`tanh(softplus(x))` from a single exponential."""
+    growth = xp.exp(xp.minimum(x, 20))
+    growth *= growth + 2
+    return growth / (growth + 2)
+
+
+def _mish_backward(xp: Any, grad: Array, x: Array) -> Array:
+    gate = _mish_gate(xp, x)
+    return grad * (gate + special.times_sigmoid(xp, x, x) * (1 - gate * gate))
+
+
+def _softplus(xp: Any, x: Array, beta: float, threshold: float) -> Array:
+    scaled = x * beta
+    return xp.where(scaled > threshold, x, special.softplus(xp, scaled) / beta)
+
+
+def _softplus_backward(xp: Any, grad: Array, x: Array, beta: float, threshold: float) -> Array:
+    scaled = x * beta
+    return xp.where(scaled > threshold, grad, special.times_sigmoid(xp, grad, scaled))
+
+
+def _hardsigmoid(xp: Any, x: Array) -> Array:
+    return _clamp(xp, x + 3, 0, 6) / 6
+
+
+def _hardswish_backward(xp: Any, grad: Array, x: Array) -> Array:
+    return _clamp_backward(xp, grad * (x / 3 + 0.5), x, -3, 3) + kept(xp, grad, x >= 3)
+
+
+# By name: the value, of (xp, x, *settings), and the gradient, of (xp, grad, x, *settings).
+FORMULAS: dict[str, tuple[Callable[..., Array], Callable[..., Array]]] = {
+    "elu": (_elu, _elu_backward),
+    "erf": (special.erf, lambda xp, grad, x: grad * xp.exp(-x * x) * (2 / math.sqrt(math.pi))),
+    "gelu": (_gelu, _gelu_backward),
+    "gelu_tanh": (_gelu_tanh, _gelu_tanh_backward),
+    "hardsigmoid": (_hardsigmoid, lambda xp, grad, x: _clamp_backward(xp, grad / 6, x, -3, 3)),
+    "hardswish": (lambda xp, x: x * _hardsigmoid(xp, x), _hardswish_backward),
+    "hardtanh": (_clamp, _clamp_backward),
+    "leaky_relu": (_leaky_relu, _leaky_relu_backward),
+    "mish": (lambda xp, x: x * _mish_gate(xp, x), _mish_backward),
+    "selu": (
+        lambda xp, x: SELU_SCALE * _elu(xp, x, SELU_ALPHA),
+        lambda xp, grad, x: SELU_SCALE * _elu_backward(xp, grad, x, SELU_ALPHA),
+    ),
+    "sigmoid": (special.sigmoid, _sigmoid_backward),
+    "silu": (lambda xp, x: special.times_sigmoid(xp, x, x), _silu_backward),
+    "softplus": (_softplus, _softplus_backward),
+}
+
+
+_GELU = Tabulated(lambda x: _gelu(np, x))
+_GELU_SLOPE = Tabulated(lambda x: _gelu_backward(np, 1, x))
+
+
+def _is_tabulated(k: Context, x: Array, name: str) -> bool:
+    """Small arrays would not repay the making of the table."""
+    return name == "gelu" and k.on_host and x.dtype == np.float32 and x.size > CHUNK
+
+
+@kernel
+def activate(k: Context, x: Array, name: str, *settings: float) -> Array:
+    if _is_tabulated(k, x, name):
+        return elementwise(k, _GELU, x, takes_out=True)
+    value = FORMULAS[name][0]
+    return elementwise(k, lambda x: value(k.xp, x, *settings), x)
+
+
+@kernel
+def activate_backward(k: Context, grad: Array, x: Array, name: str, *settings: float) -> Array:
+    if _is_tabulated(k, x, name):
+        return elementwise(k, lambda x, grad: _GELU_SLOPE(x) * grad, x, grad)
+    gradient = FORMULAS[name][1]
+    return elementwise(k, lambda x, grad: gradient(k.xp, grad, x, *settings), x, grad)
+
+
+@kernel
+def relu(k: Context, x: Array) -> Array:
+    def formula(x: Array, out: Array | None = None) -> Array:
+        return k.xp.maximum(x, bound(x, 0), out=out)
+
+    return elementwise(k, formula, x, takes_out=True)
+
+
+@kernel
+def relu_backward(k: Context, grad: Array, y: Array) -> Array:
+    """From the output, which the next layer keeps anyway, so that the input can be released."""
+
+    def formula(y: Array, grad: Array, out: Array | None = None) -> Array:
+        return kept(k.xp, grad, y != 0, out)
+
+    return elementwise(k, formula, y, grad, takes_out=True)
+
+
+@kernel
+def sigmoid_backward(k: Context, grad: Array, y: Array) -> Array:
+    return elementwise(k, lambda y, grad: grad * y * (1 - y), y, grad)
+
+
+@kernel
+def prelu(k: Context, x: Array, slope: Array) -> Array:
+    """`slope` broadcasts to the shape of `x`."""
+    return elementwise(k, lambda x, slope: _leaky_relu(k.xp, x, slope), x, slope)
+
+
+@kernel
+def prelu_backward(k: Context, grad: Array, x: Array, slope: Array) -> Array:
+    return elementwise(k, lambda *arrays: _leaky_relu_backward(k.xp, *arrays), grad, x, slope)
+
+
+@kernel
+def prelu_backward_slope(k: Context, grad: Array, x: Array, shape: tuple[int, ...]) -> Array:
+    """`shape` is the slope's, with as many axes as `x`."""
+    terms = elementwise(k, lambda grad, x: grad * _negative(k.xp, x), grad, x)
+    shared = tuple(axis for axis, size in enumerate(shape) if size == 1)
+    return terms.sum(axis=shared, dtype="float64", keepdims=True).astype(x.dtype)

@@ -1,0 +1,244 @@
+"""Losses, before any reduction."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from mindlayers._dtypes import Array
+from mindlayers.compat.kernel import Context, exact_kernel, kernel
+from mindlayers.compat.reference import special
+from mindlayers.compat.reference.rows import row_sums
+from mindlayers.compat.reference.softmax import log_softmax, softmax
+from mindlayers.compat.tuned.chunks import bound, each, elementwise, kept, row_runs
+
+# PyTorch's bounds, which keep binary cross-entropy finite at probabilities of 0 and 1.
+_LOWEST_LOG = -100
+_LOWEST_VARIANCE = 1e-12
+
+_LONGEST_ODDS = 1e15  # a gradient divided by more might underflow
+
+
+def _huber(xp: Any, x: Array, target: Array, delta: float) -> Array:
+    distance = xp.abs(x - target)
+    quadratic = xp.minimum(distance, delta)
+    return quadratic * (distance - 0.5 * quadratic)
+
+
+def _logs(xp: Any, x: Array) -> tuple[Array, Array]:
+    return xp.maximum(xp.log(x), _LOWEST_LOG), xp.maximum(xp.log1p(-x), _LOWEST_LOG)
+
+
+def _binary(xp: Any, x: Array, target: Array) -> Array:
+    yes, no = _logs(xp, x)
+    return (target - 1) * no - target * yes
+
+
+def _binary_by_target(xp: Any, x: Array, target: Array) -> Array:
+    yes, no = _logs(xp, x)
+    return no - yes
+
+
+def _logistic(xp: Any, x: Array, target: Array, positive: Array) -> Array:
+    excess, zero = special.softplus_excess(xp, x), bound(x, 0)
+    rise, fall = xp.maximum(x, zero), xp.minimum(x, zero)
+    return (1 - target) * (excess + rise) + positive * target * (excess - fall)
+
+
+def _logistic_by_input(xp: Any, x: Array, target: Array, positive: Array) -> Array:
+    return special.sigmoid(xp, x) * (1 + (positive - 1) * target) - positive * target
+
+
+def _logistic_by_target(xp: Any, x: Array, target: Array, positive: Array) -> Array:
+    return (positive - 1) * special.softplus(xp, -x) - x
+
+
+# By name, functions of (xp, input, target, *more): the loss, then its slope by each array.
+FORMULAS: dict[str, tuple[Callable[..., Array], ...]] = {
+    "mse": (
+        lambda xp, x, t: xp.square(x - t),
+        lambda xp, x, t: 2 * (x - t),
+        lambda xp, x, t: 2 * (t - x),
+    ),
+    "l1": (
+        lambda xp, x, t: xp.abs(x - t),
+        lambda xp, x, t: xp.sign(x - t),
+        lambda xp, x, t: xp.sign(t - x),
+    ),
+    "huber": (
+        _huber,
+        lambda xp, x, t, delta: xp.clip(x - t, -delta, delta),
+        lambda xp, x, t, delta: xp.clip(t - x, -delta, delta),
+    ),
+    "binary": (
+        _binary,
+        lambda xp, x, t: (x - t) / xp.maximum(x * (1 - x), _LOWEST_VARIANCE),
+        _binary_by_target,
+    ),
+    "logistic": (
+        _logistic,
+        _logistic_by_input,
+        _logistic_by_target,
+        lambda xp, x, t, positive: t * special.softplus(xp, -x),
+    ),
+    "kl": (
+        lambda xp, x, t: kept(xp, t * (xp.log(t) - x), t != 0),
+        lambda xp, x, t: -t,
+        lambda xp, x, t: kept(xp, xp.log(t) + 1 - x, t != 0),
+    ),
+    "kl_of_logs": (
+        lambda xp, x, t: kept(xp, xp.exp(t) * (t - x), t != -np.inf),
+        lambda xp, x, t: -xp.exp(t),
+        lambda xp, x, t: kept(xp, xp.exp(t) * (t - x + 1), t != -np.inf),
+    ),
+}
+
+
+@kernel
+def pointwise_loss(k: Context, name: str, settings: tuple[float, ...], *arrays: Array) -> Array:
+    loss = FORMULAS[name][0]
+    return elementwise(k, lambda *parts: loss(k.xp, *parts, *settings), *arrays)
+
+
+@kernel
+def pointwise_loss_backward(
+    k: Context, grad: Array, position: int, name: str, settings: tuple[float, ...], *arrays: Array
+) -> Array:
+    """The gradient of `arrays[position]`, in the shape of the first array."""
+    slope = FORMULAS[name][1 + position]
+
+    def gradient(*parts: Array) -> Array:
+        return slope(k.xp, *parts[:-1], *settings) * parts[-1]
+
+    return elementwise(k, gradient, *arrays, grad)
+
+
+@kernel
+def label_weights(
+    k: Context, labels: Array, weight: Array | None, ignore_index: int, dtype: Any
+) -> Array:
+    """Each label's weight in a mean: its class's, or zero if it is ignored."""
+    counted = labels != ignore_index
+    if weight is None:
+        return counted.astype(dtype)
+    return (weight[labels * counted] * counted).astype(dtype, copy=False)
+
+
+def _is_label(k: Context, labels: Array, classes: int) -> Array:
+    return labels[:, None] == k.xp.arange(classes)
+
+
+@kernel
+def nll(k: Context, logs: Array, labels: Array, weight: Array | None, ignore_index: int) -> Array:
+    """The loss of each row of (rows, classes) log-probabilities."""
+    counted = labels != ignore_index
+    picked = logs[k.xp.arange(len(labels)), labels * counted]
+    return -kept(k.xp, picked, counted) * label_weights(k, labels, weight, ignore_index, logs.dtype)
+
+
+@kernel
+def nll_backward(
+    k: Context, grad: Array, labels: Array, weight: Array | None, ignore_index: int, classes: int
+) -> Array:
+    pull = -grad * label_weights(k, labels, weight, ignore_index, grad.dtype)
+    return kept(k.xp, pull[:, None], _is_label(k, labels, classes))
+
+
+@kernel
+def against_rivals(
+    k: Context, logits: Array, labels: Array, weight: Array | None, ignore_index: int
+) -> tuple[Array, tuple[Array, ...]] | None:
+    """The host's short route to `cross_entropy` without smoothing, and the odds for its gradient.
+
+    It takes the other classes' odds against the label, so it needs no row's maximum. Where those
+    are too long it gives None.
+    """
+    classes = labels * (labels != ignore_index)
+    totals = np.empty(len(logits), logits.dtype)
+    kept_odds = np.empty_like(logits) if k.taped else None
+
+    def fill(run: slice) -> None:
+        rows = logits[run]
+        own = np.arange(len(rows)), classes[run]
+        odds = np.subtract(rows, rows[own][:, None], None if kept_odds is None else kept_odds[run])
+        np.exp(odds, out=odds)
+        odds[own] -= 1  # which leaves NaN if the label's logit is infinite
+        totals[run] = row_sums(k, odds)
+        odds[own] = -totals[run]
+
+    each(k, fill, row_runs(k, *logits.shape))
+    if not totals.max(initial=0) < _LONGEST_ODDS:
+        return None
+    gains = label_weights(k, labels, weight, ignore_index, logits.dtype)
+    return np.log1p(totals) * gains, (kept_odds, gains / (1 + totals))
+
+
+@exact_kernel
+def class_rows(k: Context, x: Array) -> Array:
+    """(batch, classes, ...) as (rows, classes)."""
+    if k.on_host:  # each class stays contiguous, as NumPy is slow along many short rows
+        return x.swapaxes(0, 1).reshape(x.shape[1], -1).T
+    return k.xp.moveaxis(x, 1, -1).reshape(-1, x.shape[1])
+
+
+@exact_kernel
+def cross_entropy_with_odds(
+    k: Context,
+    logits: Array,
+    labels: Array,
+    weight: Array | None,
+    ignore_index: int,
+    smoothing: float,
+) -> tuple[Array, tuple[Array, ...]]:
+    """`cross_entropy`, and either nothing or a matrix and a vector that give its gradient at once.
+
+    A row's gradient is then its row of the matrix, times its entry in the vector.
+    """
+    given = logits, labels, weight, ignore_index
+    if k.on_host and not smoothing and (short := against_rivals(k, *given)):
+        return short
+    return cross_entropy(k, *given, smoothing), ()
+
+
+@kernel
+def cross_entropy(
+    k: Context,
+    logits: Array,
+    labels: Array,
+    weight: Array | None,
+    ignore_index: int,
+    smoothing: float,
+) -> Array:
+    """The loss of each row of (rows, classes) logits."""
+    logs = log_softmax(k, logits, -1)
+    losses = nll(k, logs, labels, weight, ignore_index)
+    if not smoothing:
+        return losses
+    spread = row_sums(k, logs if weight is None else logs * weight, smoothing / logs.shape[1])
+    return (1 - smoothing) * losses - kept(k.xp, spread, labels != ignore_index)
+
+
+@kernel
+def cross_entropy_backward(
+    k: Context,
+    grad: Array,
+    logits: Array,
+    labels: Array,
+    weight: Array | None,
+    ignore_index: int,
+    smoothing: float,
+) -> Array:
+    xp, classes = k.xp, logits.shape[1]
+    counted = labels != ignore_index
+    on_label = grad * label_weights(k, labels, weight, ignore_index, grad.dtype)
+    d_logits = softmax(k, logits, -1).astype(grad.dtype, copy=False)
+    if smoothing:
+        on_label *= 1 - smoothing
+        gains = xp.ones(classes, grad.dtype) if weight is None else weight
+        on_each = kept(xp, grad, counted) * (smoothing / classes)
+        d_logits *= (on_label + on_each * gains.sum())[:, None]
+        d_logits -= on_each[:, None] * gains
+    else:
+        d_logits *= on_label[:, None]
+    d_logits[xp.arange(len(labels)), labels * counted] -= on_label
+    return d_logits

@@ -1,0 +1,1 @@
+"""Faster routes in pure NumPy, which override the reference kernels on the CPU."""

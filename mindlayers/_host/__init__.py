@@ -1,0 +1,1 @@
+"""The host's cores: one pool of threads, and limits on those of BLAS."""
