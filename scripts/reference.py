@@ -3,10 +3,11 @@
 python -m scripts.reference
 """
 
+import importlib
 import inspect
+import pkgutil
 import re
 from collections.abc import Iterator
-from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -42,10 +43,12 @@ def _row(name: str, item: Any) -> str:
 
 
 def _sections(package: Any, headings: list[str]) -> Iterator[str]:
-    items = [(name, item) for name, item in vars(package).items() if not name.startswith("_")]
-    items.sort(key=lambda pair: pair[1].__module__)
-    for module, family in groupby(items, lambda pair: pair[1].__module__):
-        yield f"\n### {module.rpartition('.')[2].strip('_').replace('_', ' ').capitalize()}\n"
+    for _, module, _ in pkgutil.iter_modules(package.__path__):
+        members = vars(importlib.import_module(f"{package.__name__}.{module}"))
+        family = [(name, members[name]) for name in members.get("__all__", ())]
+        if not family:
+            continue
+        yield f"\n### {module.strip('_').replace('_', ' ').capitalize()}\n"
         yield "| " + " | ".join(headings) + " |\n|" + "---|" * len(headings)
         yield from (_row(name, item) for name, item in family)
 

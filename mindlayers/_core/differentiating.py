@@ -66,9 +66,10 @@ def _as_used(op: Op, operands: list[Any], dtype: str) -> list[Any]:
 
     A 16-bit op rounds its operands, and its gradient rule has to see the same values.
     """
-    for operand in operands:
+    for position, operand in enumerate(operands):
         if isinstance(operand, Tensor) and operand._borrowed:
-            operand._borrowed = operand._data is operand._on(current_backend())
+            if position not in op.exact:  # indices stay on the host, where they are checked at once
+                operand._borrowed = operand._data is operand._on(current_backend())
             unborrowed(operand)
     if dtype not in HALVES:
         return operands
