@@ -19,10 +19,10 @@ from mindlayers._dtypes import COMPLEXES, FLOATS, HALVES, INEXACT, promote
 from mindlayers._errors import InputError, MindLayersError, SettingError, printable
 from mindlayers._ir.program import Program, ProgramInput, Step, Value, last_uses
 from mindlayers._layer.layer import Layer
-from mindlayers._module.columns import Place
 from mindlayers._module.declared import Declared
 from mindlayers._module.fields import Field
 from mindlayers._module.frozen import frozen
+from mindlayers._module.module import Place
 from mindlayers._module.walk import walk
 from mindlayers._tree import leaves
 
@@ -48,6 +48,7 @@ class Graph(Layer, type="Graph"):
     training_differences: dict[str, Literal["training", "gradients"]] = {}
 
     _inline = ("parts",)
+    _program_fields = ("program",)
 
     def __init__(
         self,
@@ -98,6 +99,15 @@ class Graph(Layer, type="Graph"):
 
     def _positional_inputs(self) -> list[str]:
         return [declared.name for declared in self.program.inputs]
+
+    def _declared_inputs(self) -> tuple[Input, ...]:
+        return self.inputs
+
+    def _saved_settings(self) -> dict[str, Any]:
+        settings = self._values()
+        if not self.training_differences:
+            del settings["training_differences"]  # Readers older than this setting refuse it.
+        return settings
 
     def _layers_fed(self, place: Place) -> list[tuple[Layer, Place]]:
         names = self._positional_inputs()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import KW_ONLY
 from typing import IO, TYPE_CHECKING, Any, Literal, Self
 
@@ -13,7 +13,6 @@ from mindlayers._core.parameter import Parameter
 from mindlayers._errors import FormatError, SettingError, with_article
 from mindlayers._module import calling, drawn, precision, walk, withheld
 from mindlayers._module.attributes import SET_OUTSIDE, detached, own_state
-from mindlayers._module.columns import Place, positional_names
 from mindlayers._module.compare import first_difference
 from mindlayers._module.declared import Declared
 from mindlayers._module.fields import Field, ParameterRule
@@ -49,10 +48,6 @@ class Layer(Declared):
     _: KW_ONLY
     name: str | None = None
     precision: Literal["float64", "float32", "float16", "bfloat16"] | None = None
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        """Compute the outputs with `ops` and child layers. Call the layer itself, not this."""
-        raise SettingError("expected the class to define forward()")
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Tensors or arrays in, tensors out. A tape records it; symbolic inputs build a graph."""
@@ -118,17 +113,6 @@ class Layer(Declared):
             return walk.find(self, part) is not None
         return any(item is part for path, item in walk.walk(self) if path)
 
-    def _children(self) -> list[Layer]:
-        return [part for part in self._members.values() if isinstance(part, Layer)]
-
-    def _positional_inputs(self) -> list[str]:
-        """The names of the inputs that can be given by position."""
-        return positional_names(self.forward)
-
-    def _layers_fed(self, place: Place) -> list[tuple[Layer, Place]]:
-        """The children that are known to get this input unchanged, and where each takes it."""
-        return []
-
     def parameters(self) -> list[Parameter]:
         """Every parameter once, running statistics included."""
         return list(walk.parameters_in(self).values())
@@ -156,12 +140,6 @@ class Layer(Declared):
         for part in walk.layers_in(self):
             part._forget_training_differences()
         return self
-
-    def _widen_casts(self, narrow: Collection[str], wide: str) -> None:
-        """Make a `Graph`'s casts to these types give at least the `wide` one."""
-
-    def _forget_training_differences(self) -> None:
-        """Only a `Graph` has any."""
 
     def set_precision(self, compute: str | None, storage: str | None = None) -> PrecisionReport:
         """Set the precision of this layer and all inside it.

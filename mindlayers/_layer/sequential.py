@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from mindlayers._dtypes import Precision
 from mindlayers._errors import SettingError
 from mindlayers._layer.layer import Layer
-from mindlayers._module.columns import Place
+from mindlayers._module.module import Place
 
 # The metadata that says how to prepare inputs. A slice that starts at the first layer keeps it.
 _ABOUT_INPUTS = ("columns", "preprocessing")

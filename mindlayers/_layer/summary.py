@@ -7,10 +7,9 @@ from typing import Any
 from mindlayers._core.tensor import Tensor
 from mindlayers._dtypes import stored_size
 from mindlayers._errors import TraceError, printable
-from mindlayers._layer.graph import Graph
-from mindlayers._layer.layer import Layer
 from mindlayers._module import precision
 from mindlayers._module.attributes import attributes_restored
+from mindlayers._module.module import Module
 from mindlayers._module.tracing import trace_once
 from mindlayers._module.walk import walk
 from mindlayers._tree import leaves
@@ -52,11 +51,11 @@ def _html_row(element: str, row: tuple[str, ...]) -> str:
     return f"<tr>{''.join(cells)}</tr>"
 
 
-def summarize(model: Layer, inputs: tuple[Any, ...], named: dict[str, Any]) -> Summary:
+def summarize(model: Module, inputs: tuple[Any, ...], named: dict[str, Any]) -> Summary:
     shapes = _output_shapes(model, inputs, named)
     rows: list[tuple[str, ...]] = [_HEADINGS]
     for path, layer in walk(model):
-        if isinstance(layer, Layer):
+        if isinstance(layer, Module):
             rows.append(_row(path or layer.name or "(model)", layer, shapes.get(id(layer), [])))
     if not shapes:
         rows = [row[:2] + row[3:] for row in rows]
@@ -77,7 +76,7 @@ def summarize(model: Layer, inputs: tuple[Any, ...], named: dict[str, Any]) -> S
 
 
 def _output_shapes(
-    model: Layer, inputs: tuple[Any, ...], named: dict[str, Any]
+    model: Module, inputs: tuple[Any, ...], named: dict[str, Any]
 ) -> dict[int, list[str]]:
     """What each layer gave, for each time that it ran."""
     shapes: dict[int, list[str]] = {}
@@ -86,8 +85,8 @@ def _output_shapes(
         tensors = (leaf for leaf in leaves(outputs) if isinstance(leaf, Tensor))
         shapes.setdefault(id(layers[-1]), []).append(" ".join(map(_shape_text, tensors)))
 
-    if not inputs and not named and isinstance(model, Graph):
-        inputs = model.inputs
+    if not inputs and not named:
+        inputs = model._declared_inputs() or ()
     if inputs or named:
         with suppress(TraceError), attributes_restored(model):  # the shapes so far still stand
             trace_once(model, inputs, named, observer=observe)
@@ -98,7 +97,7 @@ def _shape_text(tensor: Tensor) -> str:
     return "?" if tensor._shape is None else f"({', '.join(map(str, tensor._shape))})"
 
 
-def _row(path: str, layer: Layer, shapes: list[str]) -> tuple[str, ...]:
+def _row(path: str, layer: Module, shapes: list[str]) -> tuple[str, ...]:
     parameters = layer.parameters()
     kind = type(layer).__name__ + (f" (used {len(shapes)} times)" if len(shapes) > 1 else "")
     frozen = " frozen" if parameters and all(p._frozen for p in parameters) else ""
@@ -108,7 +107,7 @@ def _row(path: str, layer: Layer, shapes: list[str]) -> tuple[str, ...]:
     return tuple(map(printable, cells))
 
 
-def _totals(model: Layer) -> str:
+def _totals(model: Module) -> str:
     parameters = model.parameters()
     values = sum(p.size for p in parameters)
     trainable = sum(p.size for p in parameters if p.trainable)

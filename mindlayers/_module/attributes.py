@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from mindlayers._module.module import Module
 from mindlayers._module.walk import layers_in
 from mindlayers._tree import leaves
 
@@ -17,13 +18,13 @@ CONSTRUCTED = "constructed"  # the extra attributes that `validate` has set
 SET_OUTSIDE = "set outside"  # the names of those last set by other code than a call of the layer
 
 
-def extra_attributes(layer: Any) -> dict[str, Any]:
+def extra_attributes(layer: Module) -> dict[str, Any]:
     """The layer's private attributes and cached properties. No file holds them."""
     names = layer.__dict__.keys() - layer._fields.keys() - BOOKKEEPING - _STRUCTURE
     return {name: layer.__dict__[name] for name in sorted(names)}
 
 
-def own_state(layer: Any) -> dict[str, Any]:
+def own_state(layer: Module) -> dict[str, Any]:
     """The extra attributes, except for functions and locks that `validate` makes for each layer."""
     constructed = layer._cache.get(CONSTRUCTED, {})
     return {
@@ -37,7 +38,7 @@ def _is_tool(value: object) -> bool:
     return callable(value) or type(value).__module__ in ("_thread", "threading")
 
 
-def has_custom_code(layer: Any) -> bool:
+def has_custom_code(layer: Module) -> bool:
     """Whether this layer, or one inside it, is of a class that a user wrote."""
     if "custom code" not in layer._cache:
         layer._cache["custom code"] = any(part._is_custom for part in layers_in(layer))
@@ -53,7 +54,7 @@ def detached(attributes: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def set_extra_attributes(layer: Any, attributes: dict[str, Any]) -> None:
+def set_extra_attributes(layer: Module, attributes: dict[str, Any]) -> None:
     """Make these the layer's only extra attributes."""
     for name in extra_attributes(layer):
         del layer.__dict__[name]
@@ -61,7 +62,7 @@ def set_extra_attributes(layer: Any, attributes: dict[str, Any]) -> None:
 
 
 @contextmanager
-def attributes_restored(model: Any) -> Iterator[None]:
+def attributes_restored(model: Module) -> Iterator[None]:
     """Undo what `forward` stores in the block, which in a trace would be tensors with no values."""
     layers = layers_in(model) if has_custom_code(model) else []
     notes = [(layer, layer._cache.get(SET_OUTSIDE, frozenset())) for layer in layers]

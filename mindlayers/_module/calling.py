@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from contextvars import copy_context
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -24,17 +24,15 @@ from mindlayers._module import precision
 from mindlayers._module.attributes import attributes_restored
 from mindlayers._module.call_checks import check_call
 from mindlayers._module.columns import with_tables_read
+from mindlayers._module.module import Module
 from mindlayers._module.ownership import CustomCall
 from mindlayers._tree import leaves, map_leaves
-
-if TYPE_CHECKING:
-    from mindlayers._layer.layer import Layer
 
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
 
 
-def call(layer: Layer, args: Arguments, kwargs: Keywords) -> Any:
+def call(layer: Module, args: Arguments, kwargs: Keywords) -> Any:
     """Run a layer, or record the call if its inputs are symbolic."""
     if scope.running.get() is not None:
         return call_once(layer, args, kwargs)
@@ -45,13 +43,13 @@ def call(layer: Layer, args: Arguments, kwargs: Keywords) -> Any:
     return map_leaves(unborrowed, call_once(layer, args, kwargs))
 
 
-def call_in_float32(layer: Layer, args: Arguments, kwargs: Keywords) -> Any:
+def call_in_float32(layer: Module, args: Arguments, kwargs: Keywords) -> Any:
     """Run a model with float32 in place of each 16-bit precision."""
     with scope.using(scope.running, scope.Running(None, None, (), scope.Narrowing(off=True))):
         return map_leaves(unborrowed, call_once(layer, args, kwargs))
 
 
-def call_once(layer: Layer, args: Arguments, kwargs: Keywords) -> Any:
+def call_once(layer: Module, args: Arguments, kwargs: Keywords) -> Any:
     """`call`, without the second try that it makes after an overflow."""
     try:
         layer._check_alive()
@@ -76,7 +74,7 @@ def _is_one_tensor(args: Arguments, kwargs: Keywords) -> bool:
     return len(args) == 1 and not kwargs and isinstance(args[0], Tensor)
 
 
-def as_inputs(layer: Layer, args: Arguments, kwargs: Keywords) -> tuple[Arguments, Keywords]:
+def as_inputs(layer: Module, args: Arguments, kwargs: Keywords) -> tuple[Arguments, Keywords]:
     """Turn arrays, tables and lists of numbers into tensors. Flags, numbers and None stay."""
     args, kwargs = with_tables_read(layer, args, kwargs)
     if args and isinstance(args[0], int | float | np.number):
@@ -100,7 +98,7 @@ def _as_input(value: Any) -> Any:
     return map_leaves(_as_input, value) if isinstance(value, tuple | list | dict) else value
 
 
-def enter(layer: Layer, args: Arguments, kwargs: Keywords) -> Any:
+def enter(layer: Module, args: Arguments, kwargs: Keywords) -> Any:
     """Run `forward` in the layer's precision."""
     outer = scope.running.get() or scope.Running(None, None, (), scope.Narrowing())
     chosen = layer.precision or outer.chosen
@@ -116,7 +114,7 @@ def enter(layer: Layer, args: Arguments, kwargs: Keywords) -> Any:
 
 
 def _run(
-    layer: Layer, args: Arguments, kwargs: Keywords, running: scope.Running, inherited: bool
+    layer: Module, args: Arguments, kwargs: Keywords, running: scope.Running, inherited: bool
 ) -> Any:
     """Cast the inputs and run `forward`. `inherited` says that the caller has this precision."""
     scope.running.set(running)
@@ -152,7 +150,7 @@ def _narrowed(dtype: Any, leaf: Any) -> Any:
     return cast(leaf, dtype) if is_wide else leaf
 
 
-def _forward(layer: Layer, args: Arguments, kwargs: Keywords) -> Any:
+def _forward(layer: Module, args: Arguments, kwargs: Keywords) -> Any:
     if args and type(args[0]) is tuple:  # several outputs of a layer: an op would stack them
         check_call(layer.forward, args, kwargs)
     try:
@@ -167,7 +165,7 @@ def _forward(layer: Layer, args: Arguments, kwargs: Keywords) -> Any:
     )
 
 
-def enter_traced(layer: Layer, args: Arguments, kwargs: Keywords, tracer: Tracer) -> Any:
+def enter_traced(layer: Module, args: Arguments, kwargs: Keywords, tracer: Tracer) -> Any:
     inside = dataclasses.replace(tracer, layers=(*tracer.layers, layer))
     with scope.using(scope.tracer, inside):
         outputs = enter(layer, args, kwargs)
@@ -176,7 +174,7 @@ def enter_traced(layer: Layer, args: Arguments, kwargs: Keywords, tracer: Tracer
     return outputs
 
 
-def _record(layer: Layer, args: Arguments, kwargs: Keywords) -> Any:
+def _record(layer: Module, args: Arguments, kwargs: Keywords) -> Any:
     """Make the call one node of a graph. Its shapes come from running it on placeholders."""
 
     def placeholder(leaf: Any) -> Any:

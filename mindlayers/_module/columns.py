@@ -4,7 +4,6 @@ The entry is a list of names for a model that takes one table. For a model that 
 is a dict from the name of each input to such a list.
 """
 
-import inspect
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
@@ -20,12 +19,11 @@ from mindlayers._core.frames import (
 )
 from mindlayers._core.tensor import Tensor
 from mindlayers._errors import InputError, SettingError
+from mindlayers._module.module import Module, Place
 from mindlayers._module.walk import layers_in
 
-Place = int | str  # an argument's position or keyword
 
-
-def input_name(layer: Any, place: Place) -> str:
+def input_name(layer: Module, place: Place) -> str:
     """The name under which `metadata["columns"]` lists the layer's input at this place."""
     if isinstance(place, str):
         return place
@@ -33,13 +31,7 @@ def input_name(layer: Any, place: Place) -> str:
     return names[place] if place < len(names) else str(place)
 
 
-def positional_names(function: Any) -> list[str]:
-    """The names of the arguments that a function takes by position."""
-    parameters = inspect.signature(function).parameters.values()
-    return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-
-
-def expected_columns(layer: Any, place: Place = 0, only_table: bool = True) -> list[str] | None:
+def expected_columns(layer: Module, place: Place = 0, only_table: bool = True) -> list[str] | None:
     """The columns that the layer takes at this place, if it or a layer that it feeds names them.
 
     A plain list in the metadata describes the only table of a call, or else its first input.
@@ -72,7 +64,7 @@ def _checked_names(recorded: Any) -> list[str]:
 
 
 def with_tables_read(
-    layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    layer: Module, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """The arguments of a call, with each table turned into an array in the layer's order."""
     if len(args) == 1 and not kwargs and isinstance(args[0], tuple | dict):
@@ -100,7 +92,7 @@ def _has_labels(value: Any) -> bool:
     return not isinstance(value, Tensor) and (is_table(value) or is_labelled_row(value))
 
 
-def read_table(layer: Any, table: Any, place: Place = 0, only_table: bool = True) -> Any:
+def read_table(layer: Module, table: Any, place: Place = 0, only_table: bool = True) -> Any:
     """A table, or one labelled row, as the array that the layer takes at this place."""
     if type(table) is list and not is_table(table):  # a batch whose samples are tables
         return np.stack([read_table(layer, sample, place, only_table) for sample in table])
@@ -112,7 +104,7 @@ def read_table(layer: Any, table: Any, place: Place = 0, only_table: bool = True
     return table_as_array(table, wanted)
 
 
-def refuse_other_order(layer: Any, names: list[str]) -> None:
+def refuse_other_order(layer: Module, names: list[str]) -> None:
     """Refuse columns that a layer deep inside knows in another order.
 
     The code in between may use the columns by position, so they cannot be reordered for it.
@@ -129,7 +121,7 @@ def refuse_other_order(layer: Any, names: list[str]) -> None:
             )
 
 
-def _inner_columns(layer: Any) -> Iterator[tuple[Any, list[str]]]:
+def _inner_columns(layer: Module) -> Iterator[tuple[Module, list[str]]]:
     for part in layers_in(layer)[1:]:
         recorded = part._metadata.get("columns")
         for names in recorded.values() if isinstance(recorded, Mapping) else [recorded]:

@@ -7,7 +7,7 @@ import numpy as np
 
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.tensor import Tensor
-from mindlayers._module.declared import Declared
+from mindlayers._module.module import Module
 from mindlayers._tree import join
 
 
@@ -21,7 +21,7 @@ def first_difference(first: Any, second: Any, metadata: bool = False) -> str | N
         place = path or "the model"
         if _kind(a) != _kind(b):
             return f"{place}: {_show(a)} against {_show(b)}"
-        if isinstance(a, Declared | Parameter):
+        if isinstance(a, Module | Parameter):
             for known, one, other in zip(partners, (a, b), (b, a)):
                 where, partner = known.get(id(one), (place, other))
                 if partner is not other:
@@ -31,7 +31,7 @@ def first_difference(first: Any, second: Any, metadata: bool = False) -> str | N
             partners[0][id(a)], partners[1][id(b)] = (place, b), (place, a)
         if a is b:
             continue
-        if isinstance(a, Declared):
+        if isinstance(a, Module):
             theirs = b._values()
             for name, value in a._values().items():
                 inline = name in a._inline and not _outline_difference(value, theirs.get(name))
@@ -49,7 +49,7 @@ def first_difference(first: Any, second: Any, metadata: bool = False) -> str | N
 
 
 def _kind(value: Any) -> Any:
-    if isinstance(value, Declared):
+    if isinstance(value, Module):
         return value._type or type(value)  # a class that is defined again is the same type
     bare = isinstance(value, Tensor) and not isinstance(value, Parameter)
     return Tensor if bare else type(value)

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, ClassVar, Self, dataclass_transform
+from typing import TYPE_CHECKING, Any, Self, dataclass_transform
 
 from mindlayers._context import scope
 from mindlayers._core import random
@@ -36,12 +36,10 @@ from mindlayers._module.fields import (
     signature_of,
 )
 from mindlayers._module.frozen import FrozenError, frozen, thawed
+from mindlayers._module.module import Migration, Module
 from mindlayers._module.registry import is_built_in, register
 from mindlayers._module.walk import check_distinct_names
 from mindlayers._tree import leaves, map_leaves, named_leaves
-from mindlayers.serialization.fields import Referenced
-
-Migration = Callable[[dict[str, Any]], dict[str, Any]]
 
 _PYTORCH_METHODS = {
     "train": "a layer trains under Tape(training=True)",
@@ -60,20 +58,10 @@ class _ConstructorSignature:
 
 
 @dataclass_transform(eq_default=False, frozen_default=True)
-class Declared(Counted, Referenced):
-    _fields: ClassVar[dict[str, Field]] = {}
-    _type: ClassVar[str | None] = None
-    _version: ClassVar[int] = 1
-    _migrations: ClassVar[Mapping[int, Migration]] = {}
-    # Fields whose parts are named without the field's own name: "0.weight", not "layers.0.weight".
-    _inline: ClassVar[tuple[str, ...]] = ()
-    _is_custom: ClassVar[bool] = False  # a user wrote its class, so `forward` may read anything
-    __signature__ = _ConstructorSignature()
+class Declared(Module):
+    """Builds a layer from its fields, and keeps them from changing afterwards."""
 
-    _members: dict[str, Any]  # the child layers and own parameters, by name
-    _metadata: dict[str, Any]
-    _cache: dict[str, Any]  # whatever can be worked out again, such as plans
-    _host_only = False
+    __signature__ = _ConstructorSignature()
 
     def __init_subclass__(
         cls,
@@ -92,7 +80,7 @@ class Declared(Counted, Referenced):
         cls._type, cls._version, cls._migrations = type, version, dict(migrations or {})
         cls._is_custom = not is_built_in(cls)
         if type is not None:
-            register(cls, type)  # type: ignore[arg-type]
+            register(cls, type)
 
     def __init__(self, /, *args: Any, **kwargs: Any) -> None:
         try:
@@ -107,7 +95,6 @@ class Declared(Counted, Referenced):
 
     @classmethod
     def _restore(cls, values: dict[str, Any], metadata: dict[str, Any] | None = None) -> Self:
-        """Rebuild a layer from fields that have their types, changing and drawing nothing."""
         layer = cls.__new__(cls)
         layer._construct(values, fresh=False)
         layer._metadata.update(metadata or {})
@@ -185,7 +172,6 @@ class Declared(Counted, Referenced):
         return members
 
     def _values(self) -> dict[str, Any]:
-        """Every field by name: what a file stores, and `_restore` takes."""
         self._check_alive()
         return {name: thawed(self.__dict__[name]) for name in self._fields}
 
@@ -223,10 +209,6 @@ class Declared(Counted, Referenced):
         self._cache.clear()
         for name in self._array_fields():
             del self.__dict__[name]
-
-    def _describe(self) -> str:
-        name = self.__dict__.get("name")
-        return type(self).__name__ + ("" if name is None else f" {name!r}")
 
     if not TYPE_CHECKING:  # or a type checker would accept any attribute
 

@@ -15,6 +15,7 @@ from mindlayers._core import random
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.tensor import own_copy
 from mindlayers._dtypes import Array
+from mindlayers._module.module import Module
 from mindlayers._module.walk import layers_in
 from mindlayers._tree import leaves
 
@@ -26,33 +27,33 @@ def _first_values(weight: Parameter) -> Array:
     return to_host(weight._readable().reshape(-1)[:_NOTED_VALUES]).copy()
 
 
-def note_new(layer: Any, built: Any) -> None:
+def note_new(layer: Module, built: Any) -> None:
     """Note the weights that an initialiser has just made for a layer."""
     seed = random.chosen_seed()
     drawn = {w: (seed, _first_values(w)) for w in leaves(built) if isinstance(w, Parameter)}
     layer._cache.setdefault(_NOTES, {}).update(drawn)
 
 
-def note_unseeded(model: Any, weights: Collection[Parameter]) -> None:
+def note_unseeded(model: Module, weights: Collection[Parameter]) -> None:
     """Make these weights, as they are now, the model's only drawn ones, and give them no seed."""
     for layer in layers_in(model):
         own = [w for w in layer._members.values() if isinstance(w, Parameter) and w in weights]
         layer._cache[_NOTES] = {weight: (None, _first_values(weight)) for weight in own}
 
 
-def inherit(layer: Any, original: Any) -> None:
+def inherit(layer: Module, original: Module) -> None:
     """Give a layer the notes on the weights that it has taken from another."""
     own = {id(member) for member in layer._members.values()}
     taken = {w: values for w, values in original._cache.get(_NOTES, {}).items() if id(w) in own}
     layer._cache.setdefault(_NOTES, {}).update(taken)
 
 
-def notes_of(layer: Any) -> dict[str, Any]:
+def notes_of(layer: Module) -> dict[str, Any]:
     """The entries of a layer's cache that a copy of it needs."""
     return {_NOTES: dict(notes)} if (notes := layer._cache.get(_NOTES)) else {}
 
 
-def seeds_in(model: Any) -> dict[Parameter, int | None]:
+def seeds_in(model: Module) -> dict[Parameter, int | None]:
     """The seed of each weight that still holds its drawn values, in whatever precision."""
     return {
         weight: seed

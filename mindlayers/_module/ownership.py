@@ -18,6 +18,7 @@ from mindlayers._core.sharing import unborrowed
 from mindlayers._core.symbolic import spec_of
 from mindlayers._core.tensor import Tensor, next_key
 from mindlayers._errors import SettingError
+from mindlayers._module.module import Module
 from mindlayers._module.walk import parameters_in
 from mindlayers._tree import leaves, map_leaves
 
@@ -33,7 +34,7 @@ _FLAGS = (type(None), bool, int, float, str)
 class CustomCall:
     """One running call of a layer whose class a user wrote."""
 
-    def __init__(self, layer: Any, arguments: Any) -> None:
+    def __init__(self, layer: Module, arguments: Any) -> None:
         self.layer, self.first_key, self.drawn = layer, next_key(), random.state.weights_drawn
         given = list(leaves(arguments))
         self.is_unanswered = False  # `forward` has asked a trace for something that it lacks
@@ -68,14 +69,14 @@ def _weights_of(part: Any) -> list[Parameter]:
     return list(parameters_in(part).values()) if is_layer else []
 
 
-def _owned_keys(layer: Any) -> frozenset[int]:
+def _owned_keys(layer: Module) -> frozenset[int]:
     if "owned keys" not in layer._cache:
         layer._cache["owned keys"] = frozenset(p._key for p in _weights_of(layer))
     keys: frozenset[int] = layer._cache["owned keys"]
     return keys
 
 
-def unowned_weights(layer: Any) -> list[Parameter | None]:
+def unowned_weights(layer: Module) -> list[Parameter | None]:
     """The outside weights that the layer's own `forward` uses; None for one that is gone.
 
     Until the layer has run, these are the weights in the variables that `forward` names.

@@ -6,7 +6,6 @@ from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import reduce
-from typing import Any
 
 import numpy as np
 
@@ -16,6 +15,7 @@ from mindlayers._core.parameter import Parameter, first_overflow
 from mindlayers._core.tensor import own_copy
 from mindlayers._dtypes import FLOATS, HALVES, Array, precision_name, promote
 from mindlayers._errors import SettingError
+from mindlayers._module.module import Module
 from mindlayers._module.walk import layers_in, parameters_in, walk
 from mindlayers.serialization.quantization import loses_small_values
 
@@ -38,7 +38,7 @@ def inheriting() -> AbstractContextManager[None]:
     return scope.using(_inheriting, True)
 
 
-def implied(layer: Any) -> str | None:
+def implied(layer: Module) -> str | None:
     """The precision of a layer that has none set: the widest of its weights and children."""
     cached: tuple[int, str | None] | None = layer._cache.get("precision")
     if cached is None or cached[0] != scope.Changes.precisions:
@@ -46,7 +46,7 @@ def implied(layer: Any) -> str | None:
     return cached[1]
 
 
-def has_halves(layer: Any) -> bool:
+def has_halves(layer: Module) -> bool:
     """Whether the layer, or one inside it, computes in 16 bits."""
     cached: tuple[int, bool] | None = layer._cache.get("halves")
     if cached is None or cached[0] != scope.Changes.precisions:
@@ -56,7 +56,7 @@ def has_halves(layer: Any) -> bool:
     return cached[1]
 
 
-def _widest(layer: Any) -> str | None:
+def _widest(layer: Module) -> str | None:
     parts = layer._members.values()
     floats = [p for p in parts if isinstance(p, Parameter) and p._dtype in FLOATS]
     own = [p._dtype for p in floats if not p._buffer] or [p._dtype for p in floats]
@@ -68,7 +68,7 @@ def _widest(layer: Any) -> str | None:
     return reduce(promote, found, own[0] if own else "float32")
 
 
-def widen_weights(layer: Any) -> None:
+def widen_weights(layer: Module) -> None:
     """Widen the weights that compute in a new layer's precision, and check that they fit it."""
     if layer.precision is not None:
         for name, part in walk(layer, enter=lambda inner: inner.precision is None):
@@ -96,7 +96,7 @@ class PrecisionReport:
         return f"{sum(self.vanished.values()):,} value(s) became zero{kept}"
 
 
-def set_precision(layer: Any, compute: str | None, storage: str | None) -> PrecisionReport:
+def set_precision(layer: Module, compute: str | None, storage: str | None) -> PrecisionReport:
     compute = None if compute is None else precision_name(compute)
     storage = None if storage is None else precision_name(storage)
     report = PrecisionReport({}, {}, [])

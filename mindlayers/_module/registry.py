@@ -1,20 +1,18 @@
-"""Layer classes by the type name that files record. Loading looks here, and never imports."""
+"""Module classes by the type name that files record. Loading looks here, and never imports."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from numbers import Number
 from types import CellType, CodeType, FunctionType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from mindlayers._errors import SettingError
+from mindlayers._module.module import Module
 
-if TYPE_CHECKING:
-    from mindlayers._layer.layer import Layer
-
-LAYER_TYPES: dict[str, type[Layer]] = {}
+LAYER_TYPES: dict[str, type[Module]] = {}
 
 
 def is_built_in(cls: Callable[..., object]) -> bool:
@@ -23,7 +21,7 @@ def is_built_in(cls: Callable[..., object]) -> bool:
     return cls.__module__.startswith("mindlayers.") and "." not in (vars(cls).get("_type") or "")
 
 
-def register(cls: type[Layer], name: str) -> None:
+def register(cls: type[Module], name: str) -> None:
     valid = isinstance(name, str) and name.isprintable() and all(name.split("."))
     if not valid or ("." not in name and not is_built_in(cls)):
         raise SettingError(
@@ -41,7 +39,7 @@ def register(cls: type[Layer], name: str) -> None:
     LAYER_TYPES[name] = cls
 
 
-def displacing_class(cls: type[Layer]) -> type[Layer] | None:
+def displacing_class(cls: type[Module]) -> type[Module] | None:
     """The class with other code that files of `cls` would now load as, if there is one."""
     current = LAYER_TYPES.get(cls._type or "", cls)
     if current is cls or current._version > cls._version or _code(current) == _code(cls):

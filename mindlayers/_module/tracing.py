@@ -11,11 +11,12 @@ from mindlayers._errors import MindLayersError, SettingError, TraceError
 from mindlayers._module import calling, withheld
 from mindlayers._module.attributes import attributes_restored, has_custom_code
 from mindlayers._module.compare import first_difference
+from mindlayers._module.module import Module
 from mindlayers._tree import map_leaves, named_leaves
 
 
 def trace(
-    layer: Any,
+    layer: Module,
     args: tuple[Any, ...],
     kwargs: dict[str, Any] | None = None,
     *,
@@ -50,7 +51,7 @@ def trace(
 
 
 def trace_once(
-    layer: Any,
+    layer: Module,
     args: tuple[Any, ...],
     kwargs: dict[str, Any] | None = None,
     *,

@@ -17,7 +17,7 @@ from mindlayers._ir.program import Spec
 from mindlayers._module import ownership
 from mindlayers._module.attributes import SET_OUTSIDE, attributes_restored, own_state
 from mindlayers._module.compare import first_difference
-from mindlayers._module.declared import Declared
+from mindlayers._module.module import Module
 from mindlayers._module.registry import is_built_in
 from mindlayers._module.tracing import trace_once
 from mindlayers._module.walk import layers_in, walk
@@ -26,7 +26,7 @@ from mindlayers._tree import map_leaves
 _MISSING = object()
 
 
-def unsaved_dependency(layer: Any) -> str | None:
+def unsaved_dependency(layer: Module) -> str | None:
     """Say what the layer's own `forward` needs that a file would lack, or give None."""
     if not layer._is_custom:
         return None
@@ -35,7 +35,7 @@ def unsaved_dependency(layer: Any) -> str | None:
     return unsaved_attribute(layer)
 
 
-def unsaved_attribute(layer: Any) -> str | None:
+def unsaved_attribute(layer: Module) -> str | None:
     """Name the private attributes on which the layer's answers may depend, or give None."""
     if not layer._is_custom or not any(map(own_state, layers_in(layer))):
         return None
@@ -44,7 +44,7 @@ def unsaved_attribute(layer: Any) -> str | None:
     lost = {
         f"{path}.{name}" if path else name: (name in read, name in _set_outside(part))
         for path, part in walk(layer)
-        if isinstance(part, Declared)
+        if isinstance(part, Module)
         for name, value in own_state(part).items()
         if (name in read or name in _set_outside(part))
         and not _is_restored(twins[id(part)], name, value)
@@ -63,7 +63,7 @@ def unsaved_attribute(layer: Any) -> str | None:
     )
 
 
-def _set_outside(layer: Any) -> frozenset[str]:
+def _set_outside(layer: Module) -> frozenset[str]:
     names: frozenset[str] = layer._cache.get(SET_OUTSIDE, frozenset())
     return names
 
@@ -82,7 +82,7 @@ def _names_read(cls: type) -> set[Any]:
 
 def _as_loaded(layer: Any, twins: dict[int, Any]) -> Any:
     """The layer as loading would build it, around the same parameters."""
-    if not isinstance(layer, Declared):
+    if not isinstance(layer, Module):
         return layer
     if id(layer) not in twins:
         values = map_leaves(lambda leaf: _as_loaded(leaf, twins), layer._values())
@@ -90,7 +90,7 @@ def _as_loaded(layer: Any, twins: dict[int, Any]) -> Any:
     return twins[id(layer)]
 
 
-def _is_restored(twin: Any, name: str, value: Any) -> bool:
+def _is_restored(twin: Module, name: str, value: Any) -> bool:
     """Whether a class default, `validate` or a cached property gives a loaded layer this value."""
     try:
         with attributes_restored(twin):
@@ -99,7 +99,7 @@ def _is_restored(twin: Any, name: str, value: Any) -> bool:
         return False
 
 
-def _same_programs(layer: Any, loaded: Any) -> bool | None:
+def _same_programs(layer: Module, loaded: Module) -> bool | None:
     """Whether both do the same in both modes; None if `layer` cannot be traced."""
     arguments = layer._cache.get(ownership.LAST_CALL) or _any_arguments(layer)
 
@@ -115,7 +115,7 @@ def _same_programs(layer: Any, loaded: Any) -> bool | None:
     return None if expected is None else first_difference(expected, programs(loaded)) is None
 
 
-def _program(layer: Any, args: Any, kwargs: Any, training: bool) -> Any:
+def _program(layer: Module, args: Any, kwargs: Any, training: bool) -> Any:
     """The layer's trace. Random numbers that it draws are the same each time, and are put back."""
     states = random.getstate(), np.random.get_state()
     try:
@@ -126,7 +126,7 @@ def _program(layer: Any, args: Any, kwargs: Any, training: bool) -> Any:
         np.random.set_state(states[1])
 
 
-def _any_arguments(layer: Any) -> Any:
+def _any_arguments(layer: Module) -> Any:
     """An input of any shape for each argument that `forward` requires."""
     parameters = inspect.signature(layer.forward).parameters.values()
     required = [p for p in parameters if p.default is p.empty and p.kind is not p.VAR_KEYWORD]

@@ -5,10 +5,11 @@ from typing import Any
 
 from mindlayers._core.parameter import Parameter
 from mindlayers._errors import SettingError
+from mindlayers._module.module import Module
 from mindlayers._tree import join
 
 
-def walk(layer: Any, enter: Callable[[Any], bool] | None = None) -> Iterator[tuple[str, Any]]:
+def walk(layer: Module, enter: Callable[[Any], bool] | None = None) -> Iterator[tuple[str, Any]]:
     """The layer and all its parts, depth first, each under the first dotted name it has.
 
     `enter` can leave out a child layer, with all that is inside it.
@@ -28,15 +29,15 @@ def walk(layer: Any, enter: Callable[[Any], bool] | None = None) -> Iterator[tup
             pending.extend((join(path, key), part) for key, part in reversed(item._members.items()))
 
 
-def layers_in(layer: Any) -> list[Any]:
+def layers_in(layer: Module) -> list[Any]:
     return [item for _, item in walk(layer) if not isinstance(item, Parameter)]
 
 
-def parameters_in(layer: Any) -> dict[str, Parameter]:
+def parameters_in(layer: Module) -> dict[str, Parameter]:
     return {path: item for path, item in walk(layer) if isinstance(item, Parameter)}
 
 
-def check_distinct_names(layer: Any) -> None:
+def check_distinct_names(layer: Module) -> None:
     """A member named "a.b" must not hide the "b" inside a member "a"."""
     members = layer._members
     if any("." in key and any(head in members for head, _ in _splits(key)) for key in members):
@@ -51,7 +52,7 @@ def _splits(path: str) -> Iterator[tuple[str, str]]:
     return ((path[:cut], path[cut + 1 :]) for cut, letter in enumerate(path) if letter == ".")
 
 
-def find(layer: Any, path: str) -> Any:
+def find(layer: Module, path: str) -> Any:
     """The part with a dotted name, or None. A member's own name may hold dots."""
     if path in layer._members:
         return layer._members[path]

@@ -13,6 +13,7 @@ from typing import Any
 from mindlayers._context import scope
 from mindlayers._core.parameter import Parameter
 from mindlayers._errors import SettingError
+from mindlayers._module.module import Module
 from mindlayers._module.walk import parameters_in
 
 _reasons: dict[int, str] = {}  # by each weight's key
@@ -41,7 +42,7 @@ def ignored() -> AbstractContextManager[Any]:
     return scope.using(_is_ignored, True)
 
 
-def check(layer: Any) -> None:
+def check(layer: Module) -> None:
     if _reasons and not _is_ignored.get():
         for weight in parameters_in(layer).values():
             if (reason := _reasons.get(weight._key)) is not None:
