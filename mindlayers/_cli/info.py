@@ -7,9 +7,9 @@ from importlib import metadata
 
 import numpy as np
 
-from mindlayers import __version__
 from mindlayers._backends import current_backend, current_device
 from mindlayers._cli._output import say_json
+from mindlayers._version import __version__
 
 EXAMPLE = "mindlayers info --json"
 

@@ -12,8 +12,8 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from mindlayers import __version__
 from mindlayers._errors import MindLayersError, printable
+from mindlayers._version import __version__
 
 COMMANDS = {
     "demo": "train a small network, save it, and load it in a new process",

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from importlib import resources
 from typing import Any
 
-from mindlayers import __version__
 from mindlayers._cli._output import brief, byte_size
 from mindlayers._cli._paths import check_output, check_writable
 from mindlayers._cli.report import changes
@@ -18,6 +17,7 @@ from mindlayers._cli.report.nodes import Node, node_tree
 from mindlayers._cli.report.shapes import GivenShape, trace_shapes
 from mindlayers._cli.report.weights import Weights
 from mindlayers._errors import SettingError
+from mindlayers._version import __version__
 from mindlayers.serialization.atomic import atomic_write
 from mindlayers.serialization.differences import counterparts
 from mindlayers.serialization.errors import naming_file
