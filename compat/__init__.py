@@ -1,8 +1,5 @@
 """The compatibility layer: kernels on bare arrays, in pure NumPy. Private to mindlayers.
 
-Each kernel is written once against `k.xp`, so that CuPy can run the same code.
+`reference` has each kernel in its plainest form, written against `k.xp` so that CuPy can run it
+too. `tuned` has faster routes for the CPU, which override those just as CUDA's kernels do.
 """
-
-from mindlayers.compat.tuned.allocator import keep_freed_memory
-
-keep_freed_memory()

@@ -1,7 +1,6 @@
 """Neural-network layers that save as JSON and run on CuPy or NumPy."""
 
 import importlib
-import os
 from typing import TYPE_CHECKING, Any
 
 from mindlayers import init, layers, ops
@@ -80,10 +79,6 @@ __all__ = [
     "trim_memory",
     "use_device",
 ]
-
-if "PMI_SIZE" in os.environ or "OMPI_COMM_WORLD_SIZE" in os.environ:
-    # Under mpiexec, a rank that fails even before it trains must end the job rather than hang it.
-    importlib.import_module("mindlayers.training")
 
 if not TYPE_CHECKING:
 

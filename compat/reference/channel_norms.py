@@ -4,6 +4,9 @@ Both are sums over positions and then a scale and a shift for each channel. Stat
 in float64 as (samples, channels) arrays, with a single row where the batch shares them.
 """
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import numpy as np
 
 from mindlayers._dtypes import Array
@@ -204,3 +207,39 @@ def batch_norm_inference_sums(
     with np.errstate(all="ignore"):
         plain, weighted = _sum_gradients(tiling, tiling.view(grad), x, mean[None], scratch)
     return plain[0], weighted[0]
+
+
+class Pool(NamedTuple):
+    """Joins the parts of a batch that several processes hold, for batch normalisation."""
+
+    values: int
+    add: Callable[[list[Array]], list[Array]]
+
+
+def _pooled(k: Context, x: Array, pool: Pool) -> Tiling:
+    tiling = Tiling(k, x, True)
+    tiling.count, tiling.pool = pool
+    return tiling
+
+
+@kernel
+def pooled_batch_norm(
+    k: Context, x: Array, weight: Array | None, bias: Array | None, eps: float, pool: Pool
+) -> tuple[Array, Array, Array]:
+    y, mean, variance = _normalise(_pooled(k, x, pool), x, weight, bias, x.shape[1], eps)
+    return y, mean[0], variance[0]
+
+
+@kernel
+def pooled_batch_norm_backward(
+    k: Context,
+    grad: Array,
+    x: Array,
+    weight: Array | None,
+    mean: Array,
+    variance: Array,
+    eps: float,
+    pool: Pool,
+) -> tuple[Array, Array, Array]:
+    rstd = 1 / k.xp.sqrt(variance + eps)
+    return _normalise_backward(_pooled(k, x, pool), grad, x, weight, mean[None], rstd[None])

@@ -22,6 +22,7 @@ class Tiling:
     """
 
     def __init__(self, k: Context, x: Array, pool_samples: bool) -> None:
+        self.pool: Callable[[list[Array]], list[Array]] = list
         self.k, self.shape, self.dtype, self.pool_samples = k, x.shape, x.dtype, pool_samples
         samples, channels, positions = x.shape[0], x.shape[1], math.prod(x.shape[2:])
         self.count = positions * samples if pool_samples else positions
@@ -84,5 +85,5 @@ class Tiling:
                 total[tile[:2]] += sums
         by_lane = [total.reshape(len(total), *self.lanes) for total in totals]
         if self.pool_samples:
-            return [total.sum(axis=(0, 1, 3))[None] for total in by_lane]
+            return self.pool([total.sum(axis=(0, 1, 3))[None] for total in by_lane])
         return [total.sum(axis=(1, 3)) for total in by_lane]

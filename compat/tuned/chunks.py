@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from mindlayers._dtypes import Array
+from mindlayers._host.allocator import keep_freed_memory
 from mindlayers._host.threads import among_threads, available_threads, run_parallel, split_evenly
 from mindlayers.compat.kernel import Context
 
@@ -43,6 +44,7 @@ def each(k: Context, work: Callable[[T], R], pieces: Sequence[T]) -> list[R]:
 
     The results come in the order of the pieces, so that a sum over them is repeatable.
     """
+    keep_freed_memory()
     with np.errstate(all="ignore"):
         if k.on_host and len(pieces) > 1:
             return run_parallel(work, pieces)

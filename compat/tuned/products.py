@@ -9,6 +9,7 @@ import math
 import numpy as np
 
 from mindlayers._dtypes import Array
+from mindlayers._host.allocator import keep_freed_memory
 from mindlayers._host.threads import (
     available_threads,
     limited_blas,
@@ -26,6 +27,7 @@ def product(a: Array, b: Array, out: Array | None = None) -> Array:
     """`np.matmul` for arrays of two or more axes."""
     if a.size * b.shape[-1] < WAKES_BLAS and b.size * a.shape[-2] < WAKES_BLAS:
         return np.matmul(a, b, out=out)
+    keep_freed_memory()
     if available_threads() == 1:
         with limited_blas():
             return np.matmul(a, b, out=out)

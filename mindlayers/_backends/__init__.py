@@ -1,8 +1,13 @@
-"""Where arrays live and kernels run: NumPy, or CuPy where a GPU works."""
+"""Where arrays live and kernels run.
 
-from mindlayers._backends.base import HOST, Backend, IndexRange, to_host
-from mindlayers._backends.device import (
+`base` says what a back end must do, `numpy` and `cuda` do it, and `select` chooses among them.
+"""
+
+from mindlayers._backends.base import Backend, IndexRange, to_host
+from mindlayers._backends.select import (
+    HOST,
     Device,
+    backend_of,
     current_backend,
     current_device,
     host_only,
@@ -16,6 +21,7 @@ __all__ = [
     "Backend",
     "Device",
     "IndexRange",
+    "backend_of",
     "current_backend",
     "current_device",
     "host_only",

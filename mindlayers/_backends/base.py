@@ -1,8 +1,14 @@
-"""What the rest of mindlayers asks of a device. The base class is the NumPy back end."""
+"""What the rest of mindlayers may ask of a back end.
 
+Code outside a back end never asks which one it has. It calls a method, or reads one of the facts
+that `Backend` lists.
+"""
+
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import singledispatch
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -13,6 +19,8 @@ from mindlayers.compat.kernel import Context
 
 Batch: TypeAlias = tuple[Array, ...]
 Locate: TypeAlias = Callable[[MindLayersError], None]
+
+_FEW_INDICES = 48  # Python finds the least and the greatest of this many sooner than NumPy does
 
 
 @dataclass(frozen=True)
@@ -29,33 +37,72 @@ class IndexRange:
             f"expected every {self.what} to be from {self.low} to {self.high - 1}, found {found}"
         )
 
+    def check(self, values: np.ndarray[Any, Any]) -> None:
+        """Raise for the first value of a host array that is out of range."""
+        if not values.size:
+            return
+        if values.size <= _FEW_INDICES:
+            numbers = values.ravel().tolist()
+            least, greatest = min(numbers), max(numbers)
+        else:
+            least, greatest = np.minimum.reduce(values, None), np.maximum.reduce(values, None)
+        if self.low <= least and greatest < self.high:
+            return
+        outside = (values < self.low) | (values >= self.high)
+        if self.ignored is not None:
+            outside &= values != self.ignored
+        if outside.any():
+            raise self.error(int(values[outside].flat[0]))
 
-class Backend:
-    name = "cpu"
-    engine = "numpy"
-    xp: Any = np
-    description: str | None = None  # of the card
+
+class Backend(ABC):
+    """A place for arrays, and the kernels that run there.
+
+    A subclass states the facts below and writes the abstract methods. The other methods suit a
+    back end that finishes each kernel before it returns.
+    """
+
+    name: str  # the device, as `use_device` names it
+    engine: str  # what runs the kernels; compile passes are registered under this name
+    xp: Any  # the module that makes its arrays
+    description: str | None = None  # the hardware's own name, for reports
+
+    # Whether work is only queued, so that reading a value back makes the host wait for all of it.
+    reads_wait: bool
+    # Whether its arrays are NumPy arrays, so that `adopt` and `to_host` copy none of those.
+    shares_host_memory: bool
+    # Whether its kernels run on the threads of `_host.threads`, so that work may be shared there.
+    uses_host_threads: bool
+    # Whether its kernels read float16 as it is. Otherwise they widen it again on every call.
+    reads_float16: bool
 
     def __init__(self) -> None:
+        # The first argument of every kernel, by precision and by whether a tape is recording.
         self.contexts = {
             (dtype, taped): self._make_context(dtype, taped)
             for dtype in IN_MEMORY
             for taped in (False, True)
         }
 
+    @abstractmethod
     def _make_context(self, precision: str, taped: bool) -> Context:
-        return Context(np, precision, taped)
+        """A context that holds this back end's overrides of the reference kernels."""
+
+    @abstractmethod
+    def adopt(self, array: Array) -> Array:
+        """The array on this device, from any device; itself if it is here already."""
+
+    def adopt_weights(self, array: Array) -> Array:
+        """Like `adopt`, but the device has finished reading the given array when this returns."""
+        return self.adopt(array)
 
     def select(self) -> None:
         """Make this thread's new arrays and kernels go to this device."""
+        return None
 
-    def adopt(self, array: Array) -> Array:
-        """The array on this device, from any device; itself if it is here already."""
-        return array if isinstance(array, np.ndarray) else to_host(array)
-
-    def adopt_weights(self, array: Array) -> Array:
-        """Like `adopt`, but the host's copy is no longer needed or held when this returns."""
-        return self.adopt(array)
+    def number(self, array: Array) -> Any:
+        """An array's only value, without waiting: a Python number, or a float64 on the device."""
+        return array.item()
 
     def prefetch(self, batches: Iterable[Batch]) -> Iterator[Batch]:
         """The same batches. A GPU reads one ahead, and sends it while the last is worked on."""
@@ -68,41 +115,40 @@ class Backend:
         """
         return function
 
+    def interconnect(self) -> Any:
+        """The module that joins several such devices directly, like `cuda.nccl`, or None."""
+        return None
+
+    def check_indices(
+        self, indices: Array, allowed: IndexRange, locate: Locate | None = None
+    ) -> None:
+        """Raise for the first value out of range. `indices` may be on any device.
+
+        A GPU raises for its own arrays only at the next read, when the op and the layers have
+        returned. So it calls `locate` now, to have them named in the error.
+        """
+        allowed.check(to_host(indices))
+
     def fault_flag(self) -> Array | None:
-        """One integer, nonzero if a bad index awaits its error; None where there can be none."""
+        """One integer that is nonzero if a bad index has yet to raise, or None if none can."""
         return None
 
     def unless_faulted(self, new: Array, old: Array) -> Array:
-        """`new`, or `old` if a bad index awaits its error."""
+        """`new`, or `old` if a bad index has yet to raise its error."""
         flag = self.fault_flag()
         if flag is None:
             return new
         with self.explaining_out_of_memory():
             return self.xp.where(flag[0], self.adopt(old), new)
 
-    def check_indices(
-        self, indices: Array, allowed: IndexRange, locate: Locate | None = None
-    ) -> None:
-        """Raise for the first value out of range. `indices` may still be on the host.
-
-        A GPU raises for its own arrays only at the next read, when the op and the layers have
-        returned. So it calls `locate` now, to have them named in the error.
-        """
-        values = to_host(indices)
-        outside = (values < allowed.low) | (values >= allowed.high)
-        if allowed.ignored is not None:
-            outside &= values != allowed.ignored
-        if outside.any():
-            raise allowed.error(int(values[outside].flat[0]))
-
     def raise_if_out_of_memory(self, error: Exception) -> None:
-        """Call this with any error from work on the device: a GPU has several ways to say so."""
+        """Raise a `MemoryError` if `error`, from work on this device, means that it is full."""
         if isinstance(error, MemoryError):
             raise error
 
     @contextmanager
     def explaining_out_of_memory(self) -> Iterator[None]:
-        """`raise_if_out_of_memory` for a block, where a microsecond does not matter."""
+        """Apply `raise_if_out_of_memory` to any error in a block. It costs about a microsecond."""
         try:
             yield
         except Exception as error:
@@ -110,16 +156,20 @@ class Backend:
             raise
 
     def trim_memory(self) -> None:
-        """Hand cached blocks back to the device."""
-
-
-HOST = Backend()
+        """Hand cached blocks of memory back to the device."""
+        return None
 
 
 def to_host(array: Array) -> np.ndarray[Any, Any]:
     """The array in host memory; itself if it is there already."""
-    if isinstance(array, np.ndarray):
-        return array
-    from mindlayers._backends.cuda.backend import download
+    return array if isinstance(array, np.ndarray) else download(array)
 
-    return download(array)
+
+@singledispatch
+def download(array: Array) -> np.ndarray[Any, Any]:
+    """Copy a device's array to the host. A back end registers its own way when it starts.
+
+    Until then any such array is the user's own, and none of our work on it can be pending.
+    """
+    host: np.ndarray[Any, Any] = array.get()
+    return host

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import mindlayers as ml
-from mindlayers._backends import HOST, current_backend, device, host_only
+from mindlayers._backends import HOST, current_backend, host_only, select
 from mindlayers._backends.cuda import probe
 from mindlayers._cli.main import main
 
@@ -42,8 +42,7 @@ class WrongArray(np.ndarray):
 @pytest.fixture(autouse=True)
 def fresh_process(monkeypatch):
     for module, name, value in [
-        (device, "_choice", None),
-        (device, "_request", None),
+        (select, "_process", select._Process()),
         (probe, "_backends", {}),
         (probe, "_failures", {}),
     ]:

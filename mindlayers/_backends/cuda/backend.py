@@ -7,7 +7,7 @@ from typing import Any
 import cupy
 import numpy as np
 
-from mindlayers._backends.base import Backend, Batch, IndexRange, Locate
+from mindlayers._backends.base import Backend, Batch, IndexRange, Locate, download
 from mindlayers._backends.cuda import blas, faults, memory
 from mindlayers._backends.cuda.fusion import Fused
 from mindlayers._backends.cuda.overrides import OVERRIDES
@@ -26,6 +26,10 @@ class CudaBackend(Backend):
     name = "cuda"
     engine = "cuda"
     xp = cupy
+    reads_wait = True
+    shares_host_memory = False
+    uses_host_threads = False
+    reads_float16 = True
 
     def __init__(self, index: int, tf32: bool) -> None:
         self.index, self.tf32 = index, tf32
@@ -79,6 +83,14 @@ class CudaBackend(Backend):
             raise
         return uploaded
 
+    def number(self, array: Array) -> Any:
+        return array.reshape(()).astype(np.float64)
+
+    def interconnect(self) -> Any:
+        from mindlayers._backends.cuda import nccl
+
+        return nccl
+
     def prefetch(self, batches: Iterable[Batch]) -> Iterator[Batch]:
         self.select()
         with self.explaining_out_of_memory():
@@ -115,7 +127,8 @@ class CudaBackend(Backend):
         memory.trim(self.index)
 
 
-def download(array: Array) -> np.ndarray[Any, Any]:
+@download.register(cupy.ndarray)
+def _download(array: Array) -> np.ndarray[Any, Any]:
     """A copy in host memory, unless a bad index has spoilt the work that led to it."""
     card = array.device.id
     faults.raise_flagged(card)

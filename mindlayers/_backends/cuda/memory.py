@@ -6,7 +6,7 @@ from typing import Any
 
 import cupy
 
-from mindlayers._backends.cuda.probe import lacks_memory
+from mindlayers._backends.cuda.status import lacks_memory
 from mindlayers._errors import DeviceError
 
 # Flags and small tables belong to no model, so they stay out of the pool that shows models' use.

@@ -7,7 +7,7 @@ import cupy
 import numpy as np
 
 from mindlayers._backends.base import Batch
-from mindlayers._backends.cuda.probe import lacks_memory
+from mindlayers._backends.cuda.status import lacks_memory
 from mindlayers._dtypes import IN_MEMORY, Array
 
 _FLOATS = [dtype for dtype in IN_MEMORY.values() if dtype.kind == "f"]

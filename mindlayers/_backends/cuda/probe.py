@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from mindlayers._backends.cuda.status import lacks_memory
 from mindlayers._errors import printable
 
 if TYPE_CHECKING:
@@ -17,9 +18,7 @@ DRIVER_LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 INSTALL = 'pip install "mindlayers[cuda13]" (or [cuda12] for a driver older than 580)'
 OLDEST_CUPY = 14
 
-_OUT_OF_MEMORY = {"CUDARuntimeError": 2, "CUDADriverError": 2, "CUBLASError": 3}
-
-# CUDA's other status codes
+# CUDA's status codes
 _NOT_INITIALISED = 3
 _DRIVER_INSUFFICIENT = 35
 _BUSY = 46
@@ -72,11 +71,6 @@ def probe(index: int, tf32: bool, look_for_driver: bool) -> "CudaBackend | Failu
 
 def started_backends() -> list["CudaBackend"]:
     return [backend for key, backend in _backends.items() if key[0] == os.getpid()]
-
-
-def lacks_memory(error: Exception) -> bool:
-    """Whether CUDA or cuBLAS failed for want of memory. Each has a status of its own for that."""
-    return _OUT_OF_MEMORY.get(type(error).__name__, -1) == getattr(error, "status", None)
 
 
 def _has_driver() -> bool:

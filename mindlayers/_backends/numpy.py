@@ -1,0 +1,36 @@
+"""The back end that runs on the host's cores, in pure NumPy."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from mindlayers._backends.base import Backend, download
+from mindlayers._dtypes import Array
+from mindlayers.compat.kernel import Context
+
+
+class NumpyBackend(Backend):
+    """Runs each kernel's override, or else its reference version.
+
+    With no overrides it is the oracle that tests hold other back ends against. Another engine for
+    host arrays can subclass it, and lay its own overrides over the tuned ones.
+    """
+
+    name = "cpu"
+    engine = "numpy"
+    xp = np
+    reads_wait = False
+    shares_host_memory = True
+    uses_host_threads = True
+    reads_float16 = False
+
+    def __init__(self, overrides: Mapping[str, Callable[..., Any]]) -> None:
+        self.overrides = overrides
+        super().__init__()
+
+    def _make_context(self, precision: str, taped: bool) -> Context:
+        return Context(np, precision, taped, self.overrides)
+
+    def adopt(self, array: Array) -> Array:
+        return array if isinstance(array, np.ndarray) else download(array)
