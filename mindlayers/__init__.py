@@ -29,13 +29,13 @@ from mindlayers._layer.layer import Layer
 from mindlayers._layer.sequential import Sequential
 from mindlayers._module.fields import child, param
 from mindlayers._module.precision import set_default_precision
+from mindlayers._version import __version__ as __version__
 from mindlayers.serialization.fields import Above, Max, Min
 
 if TYPE_CHECKING:
     from mindlayers import interop, models, testing, training
     from mindlayers._persistence import from_json, load
 
-__version__ = "0.1.0"
 
 __all__ = [
     "Above",
