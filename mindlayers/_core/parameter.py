@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,9 +11,10 @@ from mindlayers._backends import to_host
 from mindlayers._context import scope
 from mindlayers._core.lineage import has_weights
 from mindlayers._core.refcount import Counted
-from mindlayers._core.tensor import Tensor, TensorLike, as_tensor, own_copy
+from mindlayers._core.tensor import TENSOR_CLASSES, Tensor, TensorLike, as_tensor, own_copy
 from mindlayers._dtypes import COMPLEXES, FLOATS, Array, dtype_name, promote
 from mindlayers._errors import InputError, SettingError, TraceError
+from mindlayers.serialization.tensors import TensorRecord
 
 
 class Parameter(Tensor, Counted):
@@ -25,6 +26,7 @@ class Parameter(Tensor, Counted):
     array([3., 4.], dtype=float32)
     """
 
+    _tag = "$parameter"
     _frozen = False
     _buffer = False  # a running statistic or the like, which is never trainable
     _attachments: dict[Any, Any]  # caches and optimiser state, which die with the parameter
@@ -129,6 +131,17 @@ class Parameter(Tensor, Counted):
 
     __hash__ = object.__hash__
 
+    def _record(self, name: str) -> TensorRecord:
+        record = super()._record(name)
+        record.is_parameter, record.frozen, record.buffer = True, self._frozen, self._buffer
+        return record
+
+    @classmethod
+    def _from_record(cls, record: TensorRecord, values: Array) -> Self:
+        parameter = super()._from_record(record, values)
+        parameter._frozen, parameter._buffer = record.frozen, record.buffer
+        return parameter
+
     def __reduce__(self) -> tuple[Any, ...]:
         flags = {"_frozen": self._frozen, "_buffer": self._buffer}
         return Parameter, (self._host_view(), self._dtype), flags
@@ -141,6 +154,9 @@ class Parameter(Tensor, Counted):
     def __repr__(self) -> str:
         state = ", freed" if self._freed_at else "" if self.trainable else ", trainable=False"
         return f"Parameter(shape={self._shape}, dtype={self._dtype!r}{state})"
+
+
+TENSOR_CLASSES[Parameter._tag] = Parameter
 
 
 def _stored_as(source: Tensor, dtype: str) -> Array:

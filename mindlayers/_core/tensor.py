@@ -17,10 +17,11 @@ from mindlayers._core.frames import is_table, table_as_array
 from mindlayers._core.lineage import Lineage, descent_from
 from mindlayers._core.operators import Operators
 from mindlayers._dtypes import IN_MEMORY, INEXACT, Array, dtype_name, dtype_of
-from mindlayers._errors import FormatError, InputError, TraceError, with_article
+from mindlayers._errors import InputError, TraceError
 from mindlayers._ir.dims import Shape
 from mindlayers.compat.reference.rounding import convert
 from mindlayers.serialization.fields import Referenced
+from mindlayers.serialization.tensors import TensorRecord
 
 if TYPE_CHECKING:
     from mindlayers._core.symbolic import Node
@@ -56,6 +57,7 @@ class Tensor(Operators, Referenced):
         "_version",
     )
 
+    _tag: ClassVar[str] = "$tensor"  # how a file refers to a tensor of this class
     _is_deferred: ClassVar[bool] = False  # `predict` has yet to compute its values
     _borrowed: bool  # its memory is a caller's array, which may change without notice
     _data: Array  # None in a symbolic tensor
@@ -196,21 +198,27 @@ class Tensor(Operators, Referenced):
 
     def to_json(self) -> str:
         """The tensor as one strict JSON document, bit for bit."""
-        from mindlayers import _persistence
+        from mindlayers._core import tensor_json
 
         self._refuse_to_lose_gradient("to_json()")
-        return _persistence.to_json(self)
+        values = self._readable()
+        return tensor_json.write(self._tag, self._record("tensor"), values)
 
     @classmethod
     def from_json(cls, text: str | bytes) -> Tensor:
-        from mindlayers import _persistence
+        """Read the tensor that `to_json` wrote."""
+        from mindlayers._core import tensor_json
 
-        found: object = _persistence.from_json(text)
-        if not isinstance(found, Tensor):
-            raise FormatError(
-                f"expected a tensor, found {with_article(type(found).__name__)} layer"
-            )
-        return found
+        tag, record, values = tensor_json.read(text, TENSOR_CLASSES)
+        return TENSOR_CLASSES[tag]._from_record(record, values)
+
+    def _record(self, name: str) -> TensorRecord:
+        """What a file says about this tensor, apart from its values."""
+        return TensorRecord(name, self._dtype, self._readable().shape)
+
+    @classmethod
+    def _from_record(cls, record: TensorRecord, values: Array) -> Self:
+        return cls._wrap(values, record.dtype)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         self._refuse_to_lose_gradient("a NumPy function")
@@ -271,7 +279,11 @@ class Constant(Tensor):
     """A bare array given to an op. Its floats take the precision of the tensors beside it."""
 
     __slots__ = ()
+    _tag = "$constant"
 
+
+# The class that each tag in a file stands for. `Parameter` adds itself.
+TENSOR_CLASSES: dict[str, type[Tensor]] = {cls._tag: cls for cls in (Tensor, Constant)}
 
 TensorLike: TypeAlias = Tensor | ArrayLike
 

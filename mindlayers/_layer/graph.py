@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Literal, Self
 
 from mindlayers._context import scope
@@ -22,8 +22,8 @@ from mindlayers._layer.layer import Layer
 from mindlayers._module.declared import Declared
 from mindlayers._module.fields import Field
 from mindlayers._module.frozen import frozen
-from mindlayers._module.module import Place
-from mindlayers._module.walk import walk
+from mindlayers._module.module import Module, Place
+from mindlayers._module.walk import parts_of, walk
 from mindlayers._tree import leaves
 
 
@@ -196,12 +196,6 @@ def _refuse_lost_weights(program: Program) -> None:
             )
 
 
-def parts_of(program: Program) -> Iterator[Layer | Parameter]:
-    """The layers that a program calls and the parameters that it reads, with repeats."""
-    used = leaves((program.steps, program.outputs))
-    return (leaf for leaf in used if isinstance(leaf, Layer | Parameter))
-
-
 def name_parts(program: Program, names: Mapping[str, Layer | Parameter]) -> dict[str, Any]:
     """Name all that a program uses. Parts inside those in `names` need no name of their own."""
     parts: dict[str, Any] = dict(names)
@@ -213,8 +207,8 @@ def name_parts(program: Program, names: Mapping[str, Layer | Parameter]) -> dict
     used = list({id(part): part for part in parts_of(program)}.values())
     named = {id(item) for part in parts.values() for item in _with_insides(part)}
     # A weight that a step reads directly keeps the name that it has in its layer.
-    inside = {id(p) for part in used if isinstance(part, Layer) for p in part.parameters()}
-    taken = {*parts, *(part.name for part in used if isinstance(part, Layer))}
+    inside = {id(p) for part in used if isinstance(part, Module) for p in part.parameters()}
+    taken = {*parts, *(part.name for part in used if isinstance(part, Module))}
     counts: Counter[str] = Counter()
     for part in used:
         if id(part) in named or id(part) in inside:

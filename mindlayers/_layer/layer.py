@@ -195,16 +195,16 @@ class Layer(Declared):
 
     def to_json(self, *, weights: str = "base64", portable: bool = False) -> str:
         """The whole model as one strict JSON text."""
-        from mindlayers import _persistence
+        from mindlayers._persistence import saving
 
-        return _persistence.to_json(self, weights=weights, portable=portable)
+        return saving.to_json(self, weights=weights, portable=portable)
 
     @classmethod
     def from_json(cls, text: str | bytes, verify: bool = True) -> Self:
         """Read `to_json`'s text, and check that it holds a layer of this class."""
-        from mindlayers import _persistence
+        from mindlayers._persistence import loading
 
-        found = _persistence.from_json(text, verify=verify)
+        found = loading.from_json(text, verify=verify)
         if not isinstance(found, cls):
             expected, kind = with_article(cls.__name__), with_article(type(found).__name__)
             raise FormatError(f"expected {expected}, found {kind}")
@@ -230,9 +230,9 @@ class Layer(Declared):
         An earlier model at `path` is replaced. A save that would lose more, such as a checkpoint's
         run or the exact weights that are being quantized, is refused without `overwrite=True`.
         """
-        from mindlayers import _persistence
+        from mindlayers._persistence import saving
 
-        return _persistence.save(
+        return saving.save(
             self,
             path,
             weights=weights,

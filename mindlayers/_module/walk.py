@@ -5,8 +5,9 @@ from typing import Any
 
 from mindlayers._core.parameter import Parameter
 from mindlayers._errors import SettingError
+from mindlayers._ir.program import Program
 from mindlayers._module.module import Module
-from mindlayers._tree import join
+from mindlayers._tree import join, leaves
 
 
 def walk(layer: Module, enter: Callable[[Any], bool] | None = None) -> Iterator[tuple[str, Any]]:
@@ -35,6 +36,12 @@ def layers_in(layer: Module) -> list[Any]:
 
 def parameters_in(layer: Module) -> dict[str, Parameter]:
     return {path: item for path, item in walk(layer) if isinstance(item, Parameter)}
+
+
+def parts_of(program: Program) -> Iterator[Module | Parameter]:
+    """The layers that a program calls and the parameters that it reads, with repeats."""
+    used = leaves((program.steps, program.outputs))
+    return (leaf for leaf in used if isinstance(leaf, Module | Parameter))
 
 
 def check_distinct_names(layer: Module) -> None:

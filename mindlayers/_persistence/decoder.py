@@ -6,17 +6,18 @@ from typing import Any
 
 from mindlayers._backends import current_backend
 from mindlayers._core.parameter import Parameter
-from mindlayers._core.tensor import Constant, Tensor
+from mindlayers._core.tensor import TENSOR_CLASSES
 from mindlayers._errors import FormatError, MindLayersError
-from mindlayers._layer.graph import Graph, parts_of
-from mindlayers._layer.layer import Layer
+from mindlayers._module.module import COMMON_SETTINGS, Module
 from mindlayers._module.registry import LAYER_TYPES
-from mindlayers._module.walk import walk
+from mindlayers._module.stand_in import StandIn, TracedCall
+from mindlayers._module.walk import parts_of, walk
 from mindlayers._persistence.extent import Extent
-from mindlayers._persistence.portable import Call, PortableLayer, check_call
+from mindlayers._persistence.portable import check_call
 from mindlayers._persistence.programs import parse_size, parse_value, program_from_json
-from mindlayers._persistence.settings import PROGRAM, migrate, settings_type
+from mindlayers._persistence.settings import LAYER, PROGRAM, migrate, settings_type
 from mindlayers._persistence.traced_settings import SETTING_CHECKSUMS, check_trace_fits
+from mindlayers.serialization.compound_types import Either, Keyed
 from mindlayers.serialization.errors import ForeignFileError, located
 from mindlayers.serialization.field_types import ANYTHING, show
 from mindlayers.serialization.fields import field_type
@@ -26,7 +27,7 @@ from mindlayers.serialization.values import TENSOR_TAGS, Resolvers, decode, find
 
 PORTABLE_RECORD = RecordType(
     {
-        "parts": field_type(dict[str, Layer | Parameter]),
+        "parts": Keyed(field_type(str), Either([LAYER, field_type(Parameter)])),
         "calls": Unparsed(list),
         SETTING_CHECKSUMS: field_type(dict[str, str]),
     },
@@ -72,7 +73,7 @@ class _Parts:
     """What the references in a document stand for."""
 
     def __init__(self, document: Document, arrays: dict[str, Any]) -> None:
-        self.layers: dict[str, Layer] = {}
+        self.layers: dict[str, Module] = {}
         self._document = document
         self._arrays = arrays
         self._tensors: dict[str, tuple[str, Any]] = {}
@@ -86,7 +87,7 @@ class _Parts:
         }
         return plain | {"$program": partial(program_from_json, resolvers=plain)}
 
-    def _layer(self, name: Any) -> Layer:
+    def _layer(self, name: Any) -> Module:
         if type(name) is not str or name not in self.layers:
             raise FormatError(f"expected the id of an earlier layer, found {show(name)}")
         return self.layers[name]
@@ -107,11 +108,7 @@ class _Parts:
             array = array.copy()  # a field keeps a read-only array only if it owns its memory
             array.flags.writeable = False
             return array
-        if tag != "$parameter":
-            return (Constant if tag == "$constant" else Tensor)._wrap(array, record.dtype)
-        parameter = Parameter._wrap(array, record.dtype)
-        parameter._frozen, parameter._buffer = record.frozen, record.buffer
-        return parameter
+        return TENSOR_CLASSES[tag]._from_record(record, array)
 
 
 def _decode(place: str, json: Any, resolvers: Resolvers) -> Any:
@@ -121,16 +118,15 @@ def _decode(place: str, json: Any, resolvers: Resolvers) -> Any:
         raise located(place, error) from None
 
 
-def _build_layer(record: dict[str, Any], resolvers: Resolvers) -> Layer:
+def _build_layer(record: dict[str, Any], resolvers: Resolvers) -> Module:
     settings = {k: _decode(k, json, resolvers) for k, json in record.get("settings", {}).items()}
     metadata = _metadata(record["metadata"], resolvers) if "metadata" in record else {}
     cls = LAYER_TYPES.get(record["type"])
     if cls is None:
-        return PortableLayer._restore(_stand_in(record, settings, resolvers), metadata)
+        return StandIn._layer_class._restore(_stand_in(record, settings, resolvers), metadata)
     settings = migrate(cls, record.get("version", 1), settings)
     layer = cls._restore(settings_type(cls).load(settings), metadata)
-    if isinstance(layer, Graph):
-        _check_parts(layer)
+    _check_parts(layer)
     return layer
 
 
@@ -153,14 +149,15 @@ def _stand_in(
         json = decode(record["portable"], {**resolvers, "$value": parse_value})
         portable = PORTABLE_RECORD.load(json)
         calls = [CALL_RECORD.load(call) for call in portable["calls"]]
-        checked = tuple(Call(**{"training": call["inference"], **call}) for call in calls)
+        checked = tuple(TracedCall(**{"training": call["inference"], **call}) for call in calls)
         for call in checked:
             check_call(call)
     except MindLayersError as error:
         raise located("portable", error) from None
-    common = {key: settings.pop(key) for key in Layer._fields if key in settings}
+    common = {key: settings.pop(key) for key in COMMON_SETTINGS if key in settings}
+    types = settings_type(StandIn._layer_class).fields
     return {
-        **settings_type(Layer).load(common),
+        **RecordType({key: types[key] for key in COMMON_SETTINGS}, ()).load(common),
         "saved_type": record["type"],
         "saved_version": record.get("version", 1),
         "settings": settings,
@@ -214,8 +211,10 @@ def _read(document: Document, tags: dict[str, list[Any]]) -> dict[str, Any]:
     return {**weights, **document.read(named("$constant", "$array"))}
 
 
-def _check_parts(graph: Graph) -> None:
-    """What a program uses but the graph does not own would be left out of training and saving."""
-    strangers = {id(part) for part in parts_of(graph.program)} - set(map(id, graph.parts.values()))
-    if strangers and strangers - {id(part) for _, part in walk(graph)}:
-        raise FormatError("program: expected it to use only the graph's parts, found another")
+def _check_parts(layer: Module) -> None:
+    """Refuse a graph whose program uses a part that it does not own, and so would not train."""
+    for name in layer._program_fields:
+        used = set(map(id, parts_of(getattr(layer, name))))
+        strangers = used - set(map(id, layer._members.values()))
+        if strangers and strangers - {id(part) for _, part in walk(layer)}:
+            raise FormatError(f"{name}: expected it to use only the graph's parts, found another")

@@ -5,19 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from mindlayers._core.parameter import Parameter
-from mindlayers._core.tensor import Constant, Tensor
+from mindlayers._core.tensor import Tensor
 from mindlayers._dtypes import Array, dtype_of
 from mindlayers._errors import FormatError, InputError, SettingError, TraceError
 from mindlayers._ir.dims import Dim
 from mindlayers._ir.program import Program, Value
-from mindlayers._layer.graph import Graph
-from mindlayers._layer.layer import Layer
+from mindlayers._module.module import Module
 from mindlayers._module.registry import displacing_class, is_built_in
+from mindlayers._module.stand_in import StandIn, TracedCall
 from mindlayers._module.unsaved import unsaved_dependency
 from mindlayers._module.walk import walk
 from mindlayers._persistence.extent import Extent
-from mindlayers._persistence.portable import Call, PortableLayer
 from mindlayers._persistence.programs import program_to_json, size_to_json
 from mindlayers._persistence.settings import settings_type
 from mindlayers._tree import named_leaves
@@ -36,21 +34,21 @@ _UNSAVABLE = SettingError, InputError, TraceError, FormatError
 class Encoder:
     """Names follow the model's structure alone, so equal models give equal files."""
 
-    def __init__(self, calls: dict[int, list[Call]] | None = None) -> None:
+    def __init__(self, calls: dict[int, list[TracedCall]] | None = None) -> None:
         """With `calls`, custom layers are made portable."""
         self.tensors: list[tuple[TensorRecord, Array]] = []
         self.tensor_names = Names()
         self._layer_names = Names()
         self._calls = calls
         self._known: dict[int, tuple[Any, dict[str, str]]] = {}  # each object, and its reference
-        self._waiting: deque[Layer] = deque()
+        self._waiting: deque[Module] = deque()
         self._place = ""  # names whatever has no name of its own
-        self._mentioned: list[Layer] = []
+        self._mentioned: list[Module] = []
 
     def name_of(self, part: Any) -> str:
         return next(iter(self._known[id(part)][1].values()))
 
-    def model(self, model: Layer | Tensor) -> Any:
+    def model(self, model: Module | Tensor) -> Any:
         if isinstance(model, Tensor):
             return self._introduce(model, "tensor")
         for path, part in walk(model):
@@ -62,7 +60,7 @@ class Encoder:
         self._place = name
         try:
             for path, leaf in named_leaves(value, name):
-                if isinstance(leaf, Layer):
+                if isinstance(leaf, Module):
                     for inner, part in walk(leaf):
                         self._introduce(part, f"{path}.{inner}" if inner else path)
                 elif isinstance(leaf, Tensor | np.ndarray):
@@ -73,7 +71,7 @@ class Encoder:
 
     def layers(self) -> list[dict[str, Any]]:
         """The record of every layer met so far, each after those that it refers to."""
-        records: dict[int, tuple[Layer, dict[str, Any], list[Layer]]] = {}
+        records: dict[int, tuple[Module, dict[str, Any], list[Module]]] = {}
         while self._waiting:
             layer = self._waiting.popleft()
             self._mentioned = []
@@ -101,29 +99,27 @@ class Encoder:
     def _introduce(self, part: Any, wanted: str) -> dict[str, str]:
         if known := self._known.get(id(part)):
             return known[1]
-        if isinstance(part, Layer):
+        if isinstance(part, Module):
             reference = {"$layer": self._layer_names.take(wanted)}
             self._waiting.append(part)
         else:
             name = self.tensor_names.take(wanted)
-            array = part._readable() if isinstance(part, Tensor) else part
-            dtype = part.dtype if isinstance(part, Tensor) else dtype_of(part)
+            if isinstance(part, Tensor):
+                array, record, tag = part._readable(), part._record(name), part._tag
+            else:
+                array, record, tag = part, TensorRecord(name, dtype_of(part), part.shape), "$array"
             limits.check_shape(array.shape)
-            record = TensorRecord(name, dtype, array.shape)
-            if isinstance(part, Parameter):
-                record.is_parameter = True
-                record.frozen, record.buffer = part._frozen, part._buffer
             self.tensors.append((record, array))
-            reference = {_tag(part): name}
+            reference = {tag: name}
         self._known[id(part)] = part, reference
         return reference
 
     def _refer(self, value: Any) -> Any:
-        if isinstance(value, Layer):
+        if isinstance(value, Module):
             self._mentioned.append(value)
         if known := self._known.get(id(value)):
             return known[1]
-        if isinstance(value, Layer | Tensor | np.ndarray):
+        if isinstance(value, Module | Tensor | np.ndarray):
             return self._introduce(value, self._place)
         if type(value) is Value:
             return {"$value": value.index}
@@ -133,7 +129,7 @@ class Encoder:
             return {"$program": program_to_json(value, self._refer)}
         raise ANYTHING.mismatch(value)
 
-    def _record(self, layer: Layer) -> dict[str, Any]:
+    def _record(self, layer: Module) -> dict[str, Any]:
         name = self.name_of(layer)
         prefix = "" if name == ROOT_ID else f"{name}."
         key = ""
@@ -150,7 +146,7 @@ class Encoder:
                 self._place = prefix + (key := "metadata")
                 record[key] = self._setting(layer._metadata, ANYTHING)
             self._place = prefix + (key := "portable")
-            if isinstance(layer, PortableLayer):
+            if isinstance(layer, StandIn):
                 record[key] = self._portable(layer, list(layer.calls))
             elif self._calls is not None and not is_built_in(type(layer)):
                 record[key] = self._portable(layer, self._calls.get(id(layer), []))
@@ -165,7 +161,7 @@ class Encoder:
             value = declared.coerce(value)
         return encode(value, declared, self._refer)
 
-    def _portable(self, layer: Layer, calls: list[Call]) -> dict[str, Any]:
+    def _portable(self, layer: Module, calls: list[TracedCall]) -> dict[str, Any]:
         records = []
         for call in calls:
             record = {k: encode(v, ANYTHING, self._refer) for k, v in call._asdict().items()}
@@ -175,15 +171,12 @@ class Encoder:
         return {"parts": encode(layer._members, ANYTHING, self._refer), "calls": records}
 
 
-def _declaration(layer: Layer) -> tuple[str, int, dict[str, Any], dict[str, FieldType]]:
+def _declaration(layer: Module) -> tuple[str, int, dict[str, Any], dict[str, FieldType]]:
     """A layer's type and version, and its settings with their types."""
-    values = layer._values()
-    if isinstance(layer, PortableLayer):
-        values = {"name": layer.name, "precision": layer.precision, **layer.settings}
+    values = layer._saved_settings()
+    if isinstance(layer, StandIn):
         return layer.saved_type, layer.saved_version, values, {}
     cls = type(layer)
-    if isinstance(layer, Graph) and not layer.training_differences:
-        del values["training_differences"]  # so that readers from before this setting can load it
     if cls._type is None:
         raise FormatError(
             "expected its class to have a type name, found none; declare it as "
@@ -196,11 +189,3 @@ def _declaration(layer: Layer) -> tuple[str, int, dict[str, Any], dict[str, Fiel
             "have edited the class, build a new layer from it and pass in this one's weights"
         )
     return cls._type, cls._version, values, settings_type(cls).fields
-
-
-def _tag(part: Any) -> str:
-    if isinstance(part, Parameter):
-        return "$parameter"
-    if isinstance(part, Tensor):
-        return "$constant" if isinstance(part, Constant) else "$tensor"
-    return "$array"

@@ -7,8 +7,8 @@ import numpy as np
 
 from mindlayers._core.tensor import Tensor
 from mindlayers._errors import MindLayersError
-from mindlayers._layer.layer import Layer
 from mindlayers._module import calling
+from mindlayers._module.module import Module
 from mindlayers._module.walk import layers_in
 from mindlayers._tree import leaves, map_leaves, named_leaves
 from mindlayers.serialization.errors import located
@@ -38,7 +38,7 @@ class Replay(NamedTuple):
     mismatch: str | None
 
 
-def given_examples(model: Layer, given: Any) -> Examples:
+def given_examples(model: Module, given: Any) -> Examples:
     """A tuple goes by position and a dict by name. Anything else is the only input."""
     if isinstance(given, Mapping):
         inputs = calling.as_inputs(model, (), dict(given))
@@ -54,7 +54,7 @@ def stored_examples(section: Any) -> Examples:
         raise located("examples", error) from None
 
 
-def replay(model: Layer, examples: Examples) -> Replay:
+def replay(model: Module, examples: Examples) -> Replay:
     """Run the examples on the current device, and compare with their stored outputs."""
     outputs = model.predict(*examples.inputs, **examples.named_inputs)
     expected, found = dict(named_leaves(examples.outputs)), dict(named_leaves(outputs))
@@ -82,7 +82,7 @@ def replay(model: Layer, examples: Examples) -> Replay:
     return Replay(largest, None)
 
 
-def _tolerance(model: Layer, examples: Examples) -> float:
+def _tolerance(model: Module, examples: Examples) -> float:
     """That of the coarsest precision involved."""
     used = [layer.precision for layer in layers_in(model)]
     used += [parameter.dtype for parameter in model.parameters()]

@@ -1,11 +1,9 @@
 """How deep a model nests, and how many calls its sharing expands to."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from mindlayers._ir.program import Program
-from mindlayers._layer.graph import Graph
-from mindlayers._layer.layer import Layer
-from mindlayers._persistence.portable import PortableLayer
+from mindlayers._module.module import Module
 from mindlayers.serialization import limits
 
 
@@ -16,8 +14,8 @@ class Extent:
         self._depths: dict[int, int] = {}
         self._calls: dict[int, int] = {}
 
-    def add(self, layer: Layer) -> None:
-        groups: list[Sequence[object]] = [layer._children(), *map(_targets, _programs(layer))]
+    def add(self, layer: Module) -> None:
+        groups: list[Sequence[object]] = [layer._children(), *map(_targets, layer._held_programs())]
         depth = calls = 1
         for parts in groups:
             if parts:
@@ -26,12 +24,6 @@ class Extent:
         limits.check_limit(depth, limits.LAYER_DEPTH, "levels of layers within layers")
         limits.check_limit(calls, limits.EXPANDED_CALLS, "calls once shared layers are expanded")
         self._depths[id(layer)], self._calls[id(layer)] = depth, calls
-
-
-def _programs(layer: Layer) -> Iterable[Program]:
-    if isinstance(layer, PortableLayer):
-        return [program for call in layer.calls for program in (call.inference, call.training)]
-    return [layer.program] if isinstance(layer, Graph) else []
 
 
 def _targets(program: Program) -> list[object]:

@@ -4,7 +4,7 @@ from typing import Any
 
 from mindlayers._core.tensor import Tensor
 from mindlayers._errors import FormatError
-from mindlayers._layer.layer import Layer
+from mindlayers._module.module import Module
 from mindlayers._persistence.decoder import build
 from mindlayers.serialization.memory import collector_paused
 from mindlayers.serialization.reader import Document, parse_document, read_document
@@ -12,27 +12,24 @@ from mindlayers.serialization.sources import File
 
 
 @collector_paused()
-def load(path: File, verify: bool = True) -> Layer:
-    """Read the model that `Layer.save` wrote, from a path or a binary file object.
-
-    No code is imported or run on the file's behalf: define custom layers before loading them.
-    `verify=False` skips the checksums, for a file that was edited on purpose.
-    """
+def load(path: File, verify: bool = True) -> Module:
+    """Read the model in a file. The public `load` gives it the type `Layer`."""
     return read_document(path, verify, lambda document: _layer(build_model(document)["model"]))
 
 
 @collector_paused()
-def from_json(text: str | bytes, verify: bool = True) -> Any:
+def from_json(text: str | bytes, verify: bool = True) -> Module | Tensor:
     """Read the layer or tensor that `to_json` wrote."""
     with parse_document(text, verify) as document:
-        return build_model(document)["model"]
+        found: Module | Tensor = build_model(document)["model"]
+    return found
 
 
 @collector_paused()
-def load_with_extra(path: File, name: str, verify: bool = True) -> tuple[Layer, Any]:
+def load_with_extra(path: File, name: str, verify: bool = True) -> tuple[Module, Any]:
     """The model, and the section that `save(extras={name: ...})` stored with it."""
 
-    def use(document: Document) -> tuple[Layer, Any]:
+    def use(document: Document) -> tuple[Module, Any]:
         extras = document.content.get("extras", {})
         if name not in extras:
             raise FormatError(f"expected a model with its {name} state, found only a model")
@@ -47,7 +44,7 @@ def build_model(document: Document, **sections: Any) -> dict[str, Any]:
     return build(document, {"model": document.content["model"], **sections})
 
 
-def _layer(model: Layer | Tensor) -> Layer:
-    if not isinstance(model, Layer):
+def _layer(model: Module | Tensor) -> Module:
+    if not isinstance(model, Module):
         raise FormatError("expected a model, found a bare tensor; read it with Tensor.from_json")
     return model

@@ -9,7 +9,7 @@ import numpy as np
 
 from mindlayers._backends import host_only
 from mindlayers._errors import FormatError, SettingError
-from mindlayers._layer.layer import Layer
+from mindlayers._module.module import Module
 from mindlayers._persistence.decoder import MissingTypesError, reachable
 from mindlayers._persistence.examples import stored_examples
 from mindlayers._persistence.loading import build_model
@@ -104,7 +104,7 @@ def _with_new_outputs(document: Document, payloads: list[Payload]) -> list[Paylo
         outputs=[{"$array": name} for name in names],
     )
     model, examples = built["model"], stored_examples(built["examples"])
-    if not isinstance(model, Layer):
+    if not isinstance(model, Module):
         return payloads
     for parameter, values in zip(built["parameters"], weights.values()):
         parameter._replace(values, parameter.dtype)

@@ -9,7 +9,7 @@ from typing import Any
 from mindlayers._core.tensor import Tensor
 from mindlayers._dtypes import FLOATS, Array
 from mindlayers._errors import FormatError
-from mindlayers._layer.layer import Layer
+from mindlayers._module.module import Module
 from mindlayers._persistence.encoder import Encoder
 from mindlayers._persistence.examples import Examples, given_examples
 from mindlayers._persistence.portable import trace_custom_layers
@@ -27,7 +27,7 @@ from mindlayers.serialization.writer import document_text, write_document
 
 @collector_paused()
 def save(
-    model: Layer | Tensor,
+    model: Module | Tensor,
     path: File,
     *,
     weights: str = "base64",
@@ -39,7 +39,7 @@ def save(
     extras: Mapping[str, Any] | None = None,
 ) -> QuantizationReport | None:
     """`Layer.save`. Each of `extras` is a section for `load_with_extra`, which `load` skips."""
-    has_examples = examples is not None and isinstance(model, Layer)
+    has_examples = examples is not None and isinstance(model, Module)
     given = given_examples(model, examples) if has_examples else None  # type: ignore[arg-type]
     encoder = _encoder(model, portable, given)
     content = {"model": encoder.model(model)}
@@ -48,7 +48,7 @@ def save(
     if quantize is not None:
         payloads, report = quantize_all(encoder.tensors, quantize, encoder.tensor_names)
     prepared = len(encoder.tensors) if report else 0
-    if given is not None and isinstance(model, Layer):
+    if given is not None and isinstance(model, Module):
         # A replay is to test the file, so the outputs are those of the model that it holds.
         reloaded = _with_weights(model, encoder, as_loaded(payloads)) if report else model
         outputs = reloaded.predict(*given.inputs, **given.named_inputs)
@@ -66,7 +66,7 @@ def save(
 
 
 @collector_paused()
-def to_json(model: Layer | Tensor, *, weights: str = "base64", portable: bool = False) -> str:
+def to_json(model: Module | Tensor, *, weights: str = "base64", portable: bool = False) -> str:
     encoder = _encoder(model, portable, None)
     content = {"model": encoder.model(model), "layers": encoder.layers()}
     payloads = [Payload.of(*tensor) for tensor in encoder.tensors]
@@ -108,13 +108,13 @@ def _hash(array: Array) -> int:
     return hasher.intdigest()
 
 
-def _encoder(model: Layer | Tensor, portable: bool, examples: Examples | None) -> Encoder:
+def _encoder(model: Module | Tensor, portable: bool, examples: Examples | None) -> Encoder:
     if not portable or isinstance(model, Tensor):
         return Encoder()
     return Encoder(trace_custom_layers(model, None if examples is None else examples[:2]))
 
 
-def _with_weights(layer: Layer, encoder: Encoder, weights: dict[str, HostArray]) -> Layer:
+def _with_weights(layer: Module, encoder: Encoder, weights: dict[str, HostArray]) -> Module:
     twin = copy.deepcopy(layer)
     for original, parameter in zip(layer.parameters(), twin.parameters()):
         if (name := encoder.name_of(original)) in weights:

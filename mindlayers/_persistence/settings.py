@@ -5,29 +5,29 @@ from weakref import WeakKeyDictionary
 
 from mindlayers._errors import FormatError
 from mindlayers._ir.program import Program
-from mindlayers._layer.graph import Graph
-from mindlayers._layer.layer import Layer
+from mindlayers._module.module import Module
 from mindlayers._module.registry import is_built_in
 from mindlayers.serialization.errors import ForeignFileError
 from mindlayers.serialization.field_types import Reference
 from mindlayers.serialization.records import RecordType
 
 PROGRAM = Reference(Program)
-_record_types: WeakKeyDictionary[type[Layer], RecordType] = WeakKeyDictionary()
+LAYER = Reference(Module)
+LAYER.description = "a Layer"  # Messages use the name that users know.
+_record_types: WeakKeyDictionary[type[Module], RecordType] = WeakKeyDictionary()
 
 
-def settings_type(cls: type[Layer]) -> RecordType:
+def settings_type(cls: type[Module]) -> RecordType:
     found = _record_types.get(cls)
     if found is None:
         fields = {name: field.type for name, field in cls._fields.items()}
-        if issubclass(cls, Graph):
-            fields["program"] = PROGRAM
+        fields |= dict.fromkeys(cls._program_fields, PROGRAM)
         required = [name for name, field in cls._fields.items() if field.required]
         found = _record_types[cls] = RecordType(fields, required)
     return found
 
 
-def migrate(cls: type[Layer], version: int, settings: dict[str, Any]) -> dict[str, Any]:
+def migrate(cls: type[Module], version: int, settings: dict[str, Any]) -> dict[str, Any]:
     if version > cls._version:
         source = "mindlayers" if is_built_in(cls) else f"the code that defines {cls.__name__}"
         raise ForeignFileError(

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from mindlayers._errors import FormatError
-from mindlayers._layer.layer import Layer
+from mindlayers._module.module import COMMON_SETTINGS
 from mindlayers.serialization.checksums import Hasher, canonical_json
 from mindlayers.serialization.field_types import show
 from mindlayers.serialization.reader import Document
@@ -65,7 +65,7 @@ def _fits_without_checksums(document: Document, record: dict[str, Any]) -> bool:
 
 def _own_settings(record: dict[str, Any]) -> dict[str, Any]:
     """Those that every layer has, such as `precision`, take effect without the class."""
-    return {k: v for k, v in record.get("settings", {}).items() if k not in Layer._fields}
+    return {k: v for k, v in record.get("settings", {}).items() if k not in COMMON_SETTINGS}
 
 
 def _checksums_in(document: Document, record: dict[str, Any]) -> dict[str, str]:

@@ -16,6 +16,7 @@ import torch
 import mindlayers as ml
 from mindlayers import layers as L
 from mindlayers._dtypes import IN_MEMORY
+from mindlayers._module.registry import LAYER_TYPES
 from mindlayers._persistence import load_with_extra, save
 from mindlayers.serialization.reader import Document
 from tests.persistence import ENCODINGS, Holder, X, assert_same, holding, large_model, small_model
@@ -261,7 +262,7 @@ def test_an_extra_section_shares_the_models_parts(tmp_path, monkeypatch, weights
     loaded, found = load_with_extra(path, "training")
     assert found["of"] is loaded.weight
     assert_same(state, found)
-    monkeypatch.delitem(ml._core.registry.LAYER_TYPES, "tests.Holder")
+    monkeypatch.delitem(LAYER_TYPES, "tests.Holder")
     assert_same(model, ml.load(path))
     with pytest.raises(ml.FormatError, match="expected a model with its other state"):
         load_with_extra(path, "other")

@@ -1,0 +1,96 @@
+"""The layer that stands in for a custom one whose class is missing."""
+
+from typing import Any, Self
+
+from mindlayers._context import scope
+from mindlayers._core import interpret
+from mindlayers._core.parameter import Parameter
+from mindlayers._core.tensor import Tensor
+from mindlayers._dtypes import FLOATS
+from mindlayers._errors import InputError, SettingError, printable
+from mindlayers._ir.dims import Dim, evaluate
+from mindlayers._ir.program import Value, last_uses
+from mindlayers._layer.layer import Layer
+from mindlayers._module.compare import first_difference
+from mindlayers._module.fields import Field
+from mindlayers._module.stand_in import StandIn, TracedCall, flat_arguments
+
+
+class PortableLayer(StandIn, Layer):
+    """A custom layer whose class this process lacks. It runs the traces that its file holds.
+
+    Saving it writes the original record again, so a program that has the class still loads the
+    real layer.
+    """
+
+    saved_type: str
+    saved_version: int
+    settings: dict[str, Any]
+    parts: dict[str, Layer | Parameter]
+    calls: tuple[Any, ...]
+
+    _inline = ("parts",)
+
+    def _checked(self, field: Field, value: Any) -> Any:
+        return value if field.name == "calls" else super()._checked(field, value)
+
+    def _replaced(self, changes: dict[str, Any]) -> Self:
+        if changes.keys() - {"name", "precision"}:
+            raise SettingError(
+                f"{self._describe()} runs the trace that its file holds, which would ignore the "
+                "change: define or import its class, and load the file again"
+            )
+        return super()._replaced(changes)
+
+    def _find_members(self) -> dict[str, Any]:
+        return dict(self.parts)
+
+    def _describe(self) -> str:
+        return printable(self.saved_type) + ("" if self.name is None else f" {self.name!r}")
+
+    def __repr__(self) -> str:
+        return f"<{self._describe()}, {'freed' if self._freed_at else 'run from its saved trace'}>"
+
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        given = flat_arguments(args, kwargs)
+        for number, call in enumerate(self.calls):
+            tensors = _match(call, given)
+            if tensors is not None:
+                training = scope.is_training()
+                program = call.training if training else call.inference
+                key = f"dying {number} {training}"
+                if key not in self._cache:
+                    self._cache[key] = last_uses(program)
+                return interpret.run(program, tensors, self._cache[key])
+        traced = [[shape for _, shape, _ in call.inference.inputs] for call in self.calls]
+        found = [leaf._shape if isinstance(leaf, Tensor) else leaf for leaf in given.values()]
+        raise InputError(
+            f"expected inputs like those that it was saved with, of shapes {traced}, "
+            f"found {found}; define its class to call it in other ways"
+        )
+
+
+def _match(call: TracedCall, given: dict[str, Any]) -> list[Tensor] | None:
+    """The program's inputs, if the arguments are like the call's."""
+    if given.keys() != call.arguments.keys():
+        return None
+    tensors = [given[name] for name, wanted in call.arguments.items() if type(wanted) is Value]
+    for tensor, declared in zip(tensors, call.inference.inputs):
+        if not isinstance(tensor, Tensor) or _family(tensor.dtype) != _family(declared.dtype):
+            return None
+    try:
+        sizes = interpret.bind_axes(call.inference, tensors)
+    except InputError:
+        return None
+    for name, wanted in call.arguments.items():
+        wanted = evaluate(wanted.expression, sizes) if type(wanted) is Dim else wanted
+        if type(wanted) is not Value and first_difference(wanted, given[name]):
+            return None
+    return tensors
+
+
+def _family(dtype: str) -> str:
+    return "float" if dtype in FLOATS else dtype.rstrip("0123456789").removeprefix("u")
+
+
+StandIn._layer_class = PortableLayer
