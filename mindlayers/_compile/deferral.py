@@ -22,7 +22,7 @@ from mindlayers._core.op import Op
 from mindlayers._core.operands import shape_of
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.sharing import unborrowed
-from mindlayers._core.symbolic import LARGE_CONSTANT, is_symbolic, placeholder_for
+from mindlayers._core.symbolic import LARGE_CONSTANT, Tracer, is_symbolic, placeholder_for
 from mindlayers._core.tensor import Constant, Tensor
 from mindlayers._errors import MindLayersError
 from mindlayers._ir.dims import Dim
@@ -132,7 +132,8 @@ class Deferral:
             if isinstance(shape, tuple) and rows and shape[:1] == rows:
                 settings = {**settings, "shape": (values[0].shape[0], *shape[1:])}
             given = [values[v.index] if type(v) is Value else v for v in operands]
-            values.update(zip(results, leaves(recording.record(op, given, settings, dtype))))
+            with scope.using(scope.tracer, Tracer(False, True)):
+                values.update(zip(results, leaves(recording.record(op, given, settings, dtype))))
         return linearize(named, [values[value.index] for value in outputs])
 
     def catch_up(self, outputs: Sequence[Value] = ()) -> list[Tensor]:

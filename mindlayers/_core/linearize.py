@@ -9,7 +9,7 @@ from mindlayers._core.symbolic import UNNAMED_AXIS, Node, is_symbolic
 from mindlayers._core.tensor import Constant, Tensor
 from mindlayers._errors import SettingError
 from mindlayers._ir.dims import Dim, evaluate, expression_of
-from mindlayers._ir.program import Program, ProgramInput, Spec, Step, Value
+from mindlayers._ir.program import Callers, Program, ProgramInput, Spec, Step, Value
 from mindlayers._tree import leaves, map_leaves
 
 
@@ -23,13 +23,13 @@ class Trace(NamedTuple):
 
 def linearize(inputs: dict[str, Tensor], outputs: Any, updates: Sequence[Node] = ()) -> Trace:
     """The calls that lead from symbolic `inputs` to `outputs`, in the order they were made."""
-    values: dict[Any, Value] = {id(tensor): Value(i) for i, tensor in enumerate(inputs.values())}
-    if len(values) < len(inputs):
-        raise SettingError("expected distinct inputs, found one tensor given twice")
     axes = _free_axes(inputs)
     specs = [
         Spec(map_leaves(lambda s: _renamed(s, axes), t._shape), t._dtype) for t in inputs.values()
     ]
+    values: dict[Any, Value] = {id(x): Value(i, specs[i]) for i, x in enumerate(inputs.values())}
+    if len(values) < len(inputs):
+        raise SettingError("expected distinct inputs, found one tensor given twice")
     constants: dict[int, Tensor] = {}
 
     def refer(leaf: Any) -> Any:
@@ -52,11 +52,13 @@ def linearize(inputs: dict[str, Tensor], outputs: Any, updates: Sequence[Node] =
         def number(result: Any, node: Node = node, first: int = first) -> Any:
             if not isinstance(result, Spec):
                 return _renamed(result, axes)
-            values[node, len(specs) - first] = value = Value(len(specs))
-            specs.append(Spec(map_leaves(lambda s: _renamed(s, axes), result.shape), result.dtype))
+            spec = Spec(map_leaves(lambda s: _renamed(s, axes), result.shape), result.dtype)
+            values[node, len(specs) - first] = value = Value(len(specs), spec)
+            specs.append(spec)
             return value
 
-        steps.append(Step(node.target, args, kwargs, map_leaves(number, node.results)))
+        results = map_leaves(number, node.results)
+        steps.append(Step(node.target, args, kwargs, results, node.dtype, Callers.of(node.layers)))
     declared = tuple(ProgramInput(name, s.shape, s.dtype) for name, s in zip(inputs, specs))
     return Trace(Program(declared, tuple(steps), map_leaves(refer, outputs)), specs, nodes)
 

@@ -38,11 +38,11 @@ def record(op: Facts, operands: Sequence[Any], settings: dict[str, Any], dtype: 
     else:
         results = tuple(map(Spec, shapes or [None] * len(dtypes), dtypes))
     node = _node(op, operands, settings, results, dtype)
-    if op.role != "update":
-        return node.outputs()
-    if (tracer := scope.tracer.get()) is not None:
+    tracer = scope.tracer.get()
+    # A draw of random numbers changes all later draws, even if nothing uses its result.
+    if tracer is not None and op.role != "pure" and (tracer.inline or op.role == "update"):
         tracer.updates.append(node)
-    return None
+    return None if op.role == "update" else node.outputs()
 
 
 def remember(
@@ -66,7 +66,9 @@ def _node(
     tracer = scope.tracer.get()
     kept = tuple(held(operand, tracer is not None) for operand in operands)
     target = cast(Callable[..., Any], op)
-    return Node(target, kept, settings, results, dtype, tracer.layers if tracer else ())
+    if tracer is None or not tracer.inline:
+        return Node(target, kept, settings, results)
+    return Node(target, kept, settings, results, dtype, tracer.layers)
 
 
 def ancestry(operands: Sequence[Any], tracer: Tracer | None) -> tuple[bool, int]:

@@ -39,7 +39,7 @@ class Node:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     results: Any  # a Spec for each tensor, in the containers that the call returns
-    dtype: str | None = None  # the type in which an op computes
+    dtype: str | None = None  # the type in which an op computes, if an inline trace has fixed it
     layers: tuple[Any, ...] = ()  # the layers that were running, outermost first
     depth: int = 0  # the number of ops since a parameter, for a result that also has values
     serial: int = field(default_factory=_serials.__next__)

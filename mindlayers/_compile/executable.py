@@ -1,0 +1,199 @@
+"""Compiles a program of ops into one Python function from arrays to arrays.
+
+Every conversion, setting and check that tracing has settled is resolved here, once. A step then
+costs one call of its kernel and one look at its result's type.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from mindlayers._backends import Backend
+from mindlayers._compile.casts import insert_casts
+from mindlayers._compile.matching import is_settled, spec_of_operand
+from mindlayers._compile.source import Source, as_function
+from mindlayers._core import eager
+from mindlayers._core.op import Op
+from mindlayers._core.parameter import Parameter
+from mindlayers._core.tensor import Tensor
+from mindlayers._dtypes import IN_MEMORY, RESIDUAL, Array
+from mindlayers._ir.dims import Dim, known
+from mindlayers._ir.program import Program, Step, Value, last_uses
+from mindlayers._tree import leaves
+from mindlayers.compat.kernel import Context, widen
+
+
+class Executable:
+    """A compiled program. It keeps nothing between calls, so many threads may run it at once."""
+
+    def __init__(self, program: Program, backend: Backend, writer: "_Writer") -> None:
+        self.program, self.backend = program, backend
+        self._code, self._objects = writer.compile(writer.parameters), writer.objects
+        self._constants = writer.constants
+        self.read_constants()
+
+    def read_constants(self) -> None:
+        """Take the present arrays of the constant tensors."""
+        arrays = {name: x._on(self.backend) for name, x in self._constants.items()}
+        # This takes the inputs one by one, and leaves NumPy's warnings to its caller.
+        self.run: Callable[..., list[Array]] = as_function(self._code, self._objects | arrays)
+
+    @np.errstate(all="ignore")
+    def __call__(self, inputs: Sequence[Array]) -> list[Array]:
+        """An array for each value or tensor among the outputs. It may be a view of an input."""
+        try:
+            return self.run(*inputs)
+        except Exception as error:
+            self.backend.raise_if_out_of_memory(error)
+            raise
+
+
+def compile_program(
+    program: Program, backend: Backend, *, fixed_weights: bool = False, numbers: Sequence[str] = ()
+) -> Executable:
+    """Compile an inline trace. The result computes what eager calls do, bit for bit.
+
+    The steps run in order, and none is dropped. An op whose role is "update" only gives its result.
+    A parameter's array is read at each use, unless `fixed_weights` makes it a constant. The caller
+    makes sure that the inputs have the declared types and shapes. A free size is read from the
+    first input that has it; those named in `numbers` are passed after the inputs.
+    """
+    program = insert_casts(program)
+    writer = _Writer(program, backend, fixed_weights, numbers)
+    with np.errstate(all="ignore"):
+        for step, dead in zip(program.steps, last_uses(program)):
+            writer.write_step(step)
+            if dropped := [f"v{index}" for index in dead if index >= len(program.inputs)]:
+                writer.lines.append(f"del {', '.join(dropped)}")
+    outputs = [leaf for leaf in leaves(program.outputs) if isinstance(leaf, (Value, Tensor))]
+    writer.lines.append(f"return [{', '.join(map(writer.array, outputs))}]")
+    return Executable(program, backend, writer)
+
+
+def run_checked(op: Op, operands: Sequence[Any], settings: dict[str, Any], dtype: str) -> list[Any]:
+    """Run an op on tensors with all its checks, and give a list of its results."""
+    return list(leaves(eager.compute(op, operands, op._checked(settings)[0], dtype)))
+
+
+class _Writer(Source):
+    """Writes the lines of a program's function. The variable `v3` holds value 3."""
+
+    def __init__(
+        self, program: Program, backend: Backend, fixed_weights: bool, numbers: Sequence[str]
+    ) -> None:
+        super().__init__()
+        self.backend, self.fixed_weights, self.inputs = backend, fixed_weights, len(program.inputs)
+        self.constants: dict[str, Tensor] = {}
+        self._finishers: dict[tuple[bool, str], Callable[[Array], Array]] = {}
+        self.axes = {name: f"n{place}" for place, name in enumerate(numbers)}
+        self.parameters = [*(f"v{index}" for index in range(self.inputs)), *self.axes.values()]
+        for index, declared in enumerate(program.inputs):
+            for axis, size in enumerate(declared.shape or ()):
+                if type(size) is Dim and isinstance(size.expression, str):
+                    self.axes.setdefault(size.expression, f"v{index}.shape[{axis}]")
+        self.lines.append(self.call(backend.select))
+
+    def array(self, operand: Value | Tensor) -> str:
+        """Code for the array of a value or a tensor."""
+        if isinstance(operand, Value):
+            return f"v{operand.index}"
+        if isinstance(operand, Parameter) and not self.fixed_weights:
+            return f"{self.refer(operand)}._on({self.refer(self.backend)})"
+        self.constants[name := f"{self.refer(operand)}_array"] = operand
+        return name
+
+    def write_step(self, step: Step) -> None:
+        op, results = step.target, step.writes
+        assert isinstance(op, Op) and step.dtype is not None, "expected an inline trace"
+        targets = "".join(f"v{value.index}, " for value in results)
+        if not is_settled(step):
+            arguments = (self.tree(part, self._tensor) for part in (step.args, step.kwargs))
+            call = self.call(partial(_checked_arrays, op, step.dtype), *arguments)
+            self.lines.append(f"{targets}= {call}")
+            return
+        k = self.backend.contexts[step.dtype, op.is_taped]
+        if op.indices is not None:
+            self._write_index_checks(step)
+        operands = [self._operand(op, k, *item) for item in enumerate(step.args)]
+        if step.kwargs:
+            operands.append(f"**{self._settings(step)}")
+        call = self.call(op.function, self.refer(k), *operands) + "[0]" * op.has_residual
+        if isinstance(op.result_dtypes(step.dtype, step.kwargs), str):
+            self.lines.append(f"v{results[0].index} = {self._finished(op, k, results[0], call)}")
+            return
+        self.lines.append(f"[{targets}] = {call}")
+        for value in results:
+            if value.spec.dtype != RESIDUAL:
+                name = f"v{value.index}"
+                self.lines.append(f"{name} = {self._finished(op, k, value, name)}")
+
+    def _tensor(self, leaf: Any) -> str:
+        if type(leaf) is Value:
+            return self.call(eager.wrap, self.array(leaf), self.refer(leaf.spec.dtype))
+        return self.refer(leaf)
+
+    def _settings(self, step: Step) -> str:
+        is_fixed = known(*leaves(step.kwargs))
+        return self.refer(step.kwargs) if is_fixed else self.once(self.tree(step.kwargs))
+
+    def _operand(self, op: Op, k: Context, position: int, operand: Any) -> str:
+        """Code for an operand in the form that the kernel takes."""
+        if type(operand) is Dim:
+            prepare = partial(op.prepare, self.backend, k, position)
+            return self.call(prepare, self.size(operand.expression))
+        if not isinstance(operand, (Value, Tensor)):
+            return self.refer(op.prepare(self.backend, k, position, operand))
+        code, dtype = self.array(operand), spec_of_operand(operand).dtype
+        if type(operand) is Value and operand.index < self.inputs and dtype != RESIDUAL:
+            code = self.call(self.backend.adopt, code)
+        return self.call(widen, code) if op.widens and dtype == "float16" else code
+
+    def _finished(self, op: Op, k: Context, result: Value, code: str) -> str:
+        """Code that rounds a kernel's result to its declared type."""
+        key = op.style == "movement", result.spec.dtype
+        if key not in self._finishers:
+            self._finishers[key] = _finisher(op, k, result.spec.dtype)
+        return self.call(self._finishers[key], code)
+
+    def _write_index_checks(self, step: Step) -> None:
+        shapes = [None if x is None else spec_of_operand(x).shape for x in step.args]
+        ranges = step.target.indices(*shapes, **step.kwargs)
+        if known(*leaves((shapes, step.kwargs))):
+            allowed = self.refer(ranges)
+        else:
+            rule = step.target.indices
+            allowed = self.once(
+                self.call(rule, f"*{self.tree(shapes)}", f"**{self._settings(step)}")
+            )
+        for position in ranges:
+            check = self.backend.check_indices
+            indices = self._indices(step.args[position])
+            self.lines.append(self.call(check, indices, f"{allowed}[{int(position)}]"))
+
+    def _indices(self, operand: Any) -> str:
+        """Code for an array of indices, on the host if possible, where a check needs no waiting."""
+        if type(operand) is Dim:
+            return self.call(np.asarray, self.size(operand.expression))
+        if isinstance(operand, (Value, Tensor)):
+            return self.array(operand)
+        return self.refer(np.asarray(operand))
+
+
+def _checked_arrays(op: Op, dtype: str, operands: Any, settings: dict[str, Any]) -> list[Array]:
+    return [result._data for result in run_checked(op, operands, settings, dtype)]
+
+
+def _finisher(op: Op, k: Context, dtype: str) -> Callable[[Array], Array]:
+    """`op.finish`, with a short cut for a result that already has its type."""
+    if dtype == RESIDUAL or (dtype == "bfloat16" and op.style != "movement"):
+        return partial(op.finish, k, dtype=dtype)
+    array_type, in_memory = k.xp.ndarray, IN_MEMORY[dtype]
+
+    def finish(data: Array) -> Array:
+        if type(data) is array_type and data.dtype is in_memory:
+            return data
+        return op.finish(k, data, dtype)
+
+    return finish
