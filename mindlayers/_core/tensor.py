@@ -6,7 +6,7 @@ import itertools
 import math
 import sys
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias
+from typing import Any, ClassVar, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -22,9 +22,6 @@ from mindlayers._ir.dims import Shape
 from mindlayers.compat.reference.rounding import convert
 from mindlayers.serialization.fields import Referenced
 from mindlayers.serialization.tensors import TensorRecord
-
-if TYPE_CHECKING:
-    from mindlayers._core.symbolic import Node
 
 _keys = itertools.count()
 _NATIVE = frozenset(IN_MEMORY.values())
@@ -65,7 +62,7 @@ class Tensor(Operators, Referenced):
     _key: int  # what a tape knows it by; unlike id(), it is never reused
     _lent: bool  # another tensor is a view of its memory
     _lineage: Lineage  # the tensors that went into its values
-    _origin: tuple[Node, int] | None  # the call that made it, and which of its results it is
+    _origin: tuple[Any, int] | None  # the `Node` of the call that made it, and its place there
     _owner: Tensor | None  # the tensor of whose memory it is a view
     _shape: Shape | None  # None if even the rank is unknown
     _version: int  # how often it has changed
