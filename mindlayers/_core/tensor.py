@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Self, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from mindlayers._backends import HOST, Backend, current_backend, to_host
+from mindlayers._backends import Backend, backend_of, to_host
 from mindlayers._context import scope
 from mindlayers._core.frames import is_table, table_as_array
 from mindlayers._core.lineage import Lineage, descent_from
@@ -100,6 +100,7 @@ class Tensor(Operators, Referenced):
 
     @property
     def shape(self) -> Shape:
+        """The size of each axis. In a symbolic tensor, a size may be free."""
         if self._shape is None:
             raise TraceError("the shape of this symbolic tensor is not known until it runs")
         return self._shape
@@ -111,10 +112,12 @@ class Tensor(Operators, Referenced):
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     @property
     def size(self) -> int:
+        """The number of values."""
         size: int = math.prod(self.shape)
         return size
 
@@ -180,7 +183,8 @@ class Tensor(Operators, Referenced):
     def numpy(self) -> NDArray[Any]:
         """The values as a new NumPy array; bfloat16 comes as float32."""
         data = self._checked_values()
-        return data.copy() if isinstance(data, np.ndarray) else to_host(data)
+        host = to_host(data)
+        return host.copy() if host is data else host
 
     def item(self) -> Any:
         """The only value, as a Python number."""
@@ -190,6 +194,7 @@ class Tensor(Operators, Referenced):
         return values.item()
 
     def tolist(self) -> Any:
+        """The values as nested lists of Python numbers, or as one number if there are no axes."""
         self._refuse_to_lose_gradient("tolist()")
         return self._host_view().tolist()
 
@@ -356,7 +361,7 @@ def as_tensor(value: TensorLike, kind: type[Tensor] = Tensor) -> Tensor:
 
 def own_copy(data: Array, dtype: str) -> Array:
     """A new C-ordered array of `dtype`, on the device where `data` is."""
-    backend = HOST if isinstance(data, np.ndarray) else current_backend()
+    backend = backend_of(data)
     with np.errstate(all="ignore"):
         converted = convert(backend.contexts[dtype, False], backend.adopt(data), dtype)
     fresh = converted is not data and converted.flags.c_contiguous

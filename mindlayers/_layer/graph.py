@@ -22,7 +22,7 @@ from mindlayers._layer.layer import Layer
 from mindlayers._module.declared import Declared
 from mindlayers._module.fields import Field
 from mindlayers._module.frozen import frozen
-from mindlayers._module.module import Module, Place
+from mindlayers._module.module import Module, Outputs, Place
 from mindlayers._module.walk import parts_of, walk
 from mindlayers._tree import leaves
 
@@ -146,7 +146,7 @@ class Graph(Layer, type="Graph"):
         """A symbolic tensor like each input, with its name, shape and dtype."""
         return tuple(Input(shape, dtype, name) for name, shape, dtype in self.program.inputs)
 
-    def forward(self, /, *inputs: Any, **named: Any) -> Any:
+    def forward(self, /, *inputs: Any, **named: Any) -> Outputs:
         if self.training_differences:
             self._refuse_to_differ()
         if "dying" not in self._cache:

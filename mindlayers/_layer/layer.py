@@ -6,19 +6,33 @@ import copy
 import os
 from collections.abc import Mapping
 from dataclasses import KW_ONLY
-from typing import IO, TYPE_CHECKING, Any, Literal, Self
+from typing import IO, TYPE_CHECKING, Any, Literal, Protocol, Self, TypeVar, overload
+
+from numpy.typing import NDArray
 
 from mindlayers._backends import host_only
 from mindlayers._core.parameter import Parameter
+from mindlayers._core.tensor import Tensor, TensorLike
 from mindlayers._errors import FormatError, SettingError, with_article
 from mindlayers._module import calling, drawn, precision, walk, withheld
 from mindlayers._module.attributes import SET_OUTSIDE, detached, own_state
 from mindlayers._module.compare import first_difference
 from mindlayers._module.declared import Declared
 from mindlayers._module.fields import Field, ParameterRule
+from mindlayers._module.module import Module
 
 if TYPE_CHECKING:
+    from mindlayers._layer.summary import Summary
     from mindlayers._module.precision import PrecisionReport
+    from mindlayers.serialization.quantization import QuantizationReport
+
+Result = TypeVar("Result", covariant=True)
+
+
+class _Gives(Protocol[Result]):
+    """A layer whose `forward` returns `Result`. It gives calls and `predict` their types."""
+
+    def forward(self, *args: Any, **kwargs: Any) -> Result: ...
 
 
 class _NoSuchPart(SettingError, KeyError, IndexError):
@@ -49,13 +63,30 @@ class Layer(Declared):
     name: str | None = None
     precision: Literal["float64", "float32", "float16", "bfloat16"] | None = None
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        """Tensors or arrays in, tensors out. A tape records it; symbolic inputs build a graph."""
-        withheld.check(self)
-        return calling.call(self, args, kwargs)
+    def __call__(self: _Gives[Result], /, *args: Any, **kwargs: Any) -> Result:
+        """Run `forward` on tensors or arrays, and give tensors.
 
-    def predict(self, /, *arrays: Any, **named: Any) -> Any:
-        """Inference by the fastest route: arrays in, new NumPy arrays out, on either device."""
+        An open tape records the call. With symbolic inputs, the call becomes a step of a `Graph`.
+        """
+        return calling.call(self, args, kwargs)  # type: ignore[arg-type, no-any-return]
+
+    @overload
+    def predict(self: _Gives[Tensor], /, *arrays: Any, **named: Any) -> NDArray[Any]: ...
+    @overload
+    def predict(
+        self: _Gives[tuple[Any, ...]], /, *arrays: Any, **named: Any
+    ) -> tuple[NDArray[Any] | Any, ...]: ...
+    @overload
+    def predict(
+        self: _Gives[Mapping[str, Any]], /, *arrays: Any, **named: Any
+    ) -> dict[str, NDArray[Any] | Any]: ...
+    @overload
+    def predict(self, /, *arrays: Any, **named: Any) -> NDArray[Any] | Any: ...
+    def predict(self, /, *arrays: Any, **named: Any) -> NDArray[Any] | Any:
+        """Run inference as fast as possible, on either device.
+
+        It takes the inputs of `forward`, and gives a new NumPy array in place of each tensor.
+        """
         from mindlayers._compile import predict
 
         withheld.check(self)
@@ -86,7 +117,11 @@ class Layer(Declared):
             raise SettingError(f"expected a dict as metadata, found {values!r:.60}")
         self.__dict__["_metadata"] = dict(values)
 
-    def __getitem__(self, key: int | str | slice) -> Any:
+    @overload
+    def __getitem__(self, key: int | slice) -> Layer: ...
+    @overload
+    def __getitem__(self, key: str) -> Part: ...
+    def __getitem__(self, key: int | str | slice) -> Module | Parameter:
         """A child layer by position, or a child or parameter by dotted name."""
         self._check_alive()
         if isinstance(key, str):
@@ -128,6 +163,7 @@ class Layer(Declared):
         return self
 
     def unfreeze(self) -> Self:
+        """Let every parameter change in training again, except for running statistics."""
         for parameter in self.parameters():
             parameter.trainable = True
         return self
@@ -180,7 +216,7 @@ class Layer(Declared):
         """Whether settings, weights (bit for bit) and sharing are the same. Metadata is ignored."""
         return first_difference(self, other) is None
 
-    def summary(self, /, *inputs: Any, **named: Any) -> str:
+    def summary(self, /, *inputs: Any, **named: Any) -> Summary:
         """A table of layers, sizes and precisions, and of shapes where the inputs are known.
 
         `inputs` are arrays or `Input`s. A `Graph` needs none.
@@ -191,7 +227,7 @@ class Layer(Declared):
             return summarize(self, inputs, named)
 
     def _repr_html_(self) -> str | None:
-        return None if self._freed_at else str(self.summary()._repr_html_())  # type: ignore[attr-defined]
+        return None if self._freed_at else self.summary()._repr_html_()
 
     def to_json(self, *, weights: str = "base64", portable: bool = False) -> str:
         """The whole model as one strict JSON text."""
@@ -216,10 +252,10 @@ class Layer(Declared):
         weights: str = "base64",
         quantize: str | None = None,
         portable: bool = False,
-        examples: tuple[Any, ...] | None = None,
+        examples: tuple[Any, ...] | Mapping[str, Any] | TensorLike | None = None,
         durable: bool = True,
         overwrite: bool = False,
-    ) -> Any:
+    ) -> QuantizationReport | None:
         """Write the model as JSON, atomically.
 
         `weights` is `"base64"`, `"numbers"` or `"sidecar"`. `quantize` narrows what is written to
@@ -242,3 +278,14 @@ class Layer(Declared):
             durable=durable,
             overwrite=overwrite,
         )
+
+
+if TYPE_CHECKING:
+
+    class Part(Layer, Parameter):  # type: ignore[misc]
+        """What `model["name"]` gives: a layer or a parameter.
+
+        Only the name tells which, so a type checker is told to allow the methods of both.
+        """
+else:
+    Part = Layer | Parameter

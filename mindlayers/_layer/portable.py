@@ -13,6 +13,7 @@ from mindlayers._ir.program import Value, last_uses
 from mindlayers._layer.layer import Layer
 from mindlayers._module.compare import first_difference
 from mindlayers._module.fields import Field
+from mindlayers._module.module import Outputs
 from mindlayers._module.stand_in import StandIn, TracedCall, flat_arguments
 
 
@@ -51,7 +52,7 @@ class PortableLayer(StandIn, Layer):
     def __repr__(self) -> str:
         return f"<{self._describe()}, {'freed' if self._freed_at else 'run from its saved trace'}>"
 
-    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, /, *args: Any, **kwargs: Any) -> Outputs:
         given = flat_arguments(args, kwargs)
         for number, call in enumerate(self.calls):
             tensors = _match(call, given)

@@ -1,14 +1,17 @@
 """A chain of layers."""
 
+from __future__ import annotations
+
 import copy
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, overload
 
+from mindlayers._core.parameter import Parameter
 from mindlayers._dtypes import Precision
 from mindlayers._errors import SettingError
-from mindlayers._layer.layer import Layer
-from mindlayers._module.module import Place
+from mindlayers._layer.layer import Layer, Part
+from mindlayers._module.module import Outputs, Place
 
 # The metadata that says how to prepare inputs. A slice that starts at the first layer keeps it.
 _ABOUT_INPUTS = ("columns", "preprocessing")
@@ -39,8 +42,8 @@ class Sequential(Layer, type="Sequential"):
             precision: Precision | None = None,
         ) -> None: ...
 
-    def forward(self, *inputs: Any, **named: Any) -> Any:
-        chain = self._children()
+    def forward(self, *inputs: Any, **named: Any) -> Outputs:
+        chain = list(self._members.values())
         if not chain:
             return inputs[0] if len(inputs) == 1 else inputs
         x = chain[0](*inputs, **named)
@@ -67,7 +70,13 @@ class Sequential(Layer, type="Sequential"):
             members[key] = layer
         return members
 
-    def __getitem__(self, key: int | str | slice) -> Any:
+    @overload  # type: ignore[override]
+    def __getitem__(self, key: int) -> Layer: ...
+    @overload
+    def __getitem__(self, key: slice) -> Sequential: ...
+    @overload
+    def __getitem__(self, key: str) -> Part: ...
+    def __getitem__(self, key: int | str | slice) -> Layer | Parameter:
         """As for any layer; a slice gives a chain that shares these children."""
         if not isinstance(key, slice) or type(self).forward is not Sequential.forward:
             return super().__getitem__(key)
@@ -86,7 +95,7 @@ class Sequential(Layer, type="Sequential"):
 
     def __iter__(self) -> Iterator[Layer]:
         self._check_alive()
-        return iter(self._children())
+        return iter(list(self._members.values()))
 
     def __repr__(self) -> str:
         if self._freed_at is not None or not self._members:

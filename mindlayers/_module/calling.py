@@ -20,7 +20,7 @@ from mindlayers._core.tensor import Constant, Tensor, as_tensor
 from mindlayers._dtypes import FLOATS, HALVES
 from mindlayers._errors import InputError, MindLayersError, TraceError
 from mindlayers._ir.program import Spec
-from mindlayers._module import precision
+from mindlayers._module import precision, withheld
 from mindlayers._module.attributes import attributes_restored
 from mindlayers._module.call_checks import check_call
 from mindlayers._module.columns import with_tables_read
@@ -34,6 +34,7 @@ Keywords = dict[str, Any]
 
 def call(layer: Module, args: Arguments, kwargs: Keywords) -> Any:
     """Run a layer, or record the call if its inputs are symbolic."""
+    withheld.check(layer)
     if scope.running.get() is not None:
         return call_once(layer, args, kwargs)
     infers = scope.tape.get() is None and scope.tracer.get() is None

@@ -8,6 +8,7 @@ from mindlayers._core.parameter import Parameter
 from mindlayers._core.refcount import Counted
 from mindlayers._errors import SettingError
 from mindlayers._module.fields import Field, defining_names
+from mindlayers._module.module import Module
 from mindlayers._module.walk import parameters_in
 from mindlayers._tree import leaves
 
@@ -53,5 +54,5 @@ def check_class(cls: type, own: list[Field], layer_base: type) -> None:
 
 def _has_weights(value: Any) -> bool:
     return isinstance(value, Parameter) or (
-        isinstance(value, Counted) and bool(parameters_in(value))
+        isinstance(value, Module) and bool(parameters_in(value))
     )

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Self, TypeAlias
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.refcount import Counted
 from mindlayers._core.symbolic import Input
+from mindlayers._core.tensor import Tensor
 from mindlayers._errors import SettingError
 from mindlayers._ir.program import Program
 from mindlayers._module.fields import Field
@@ -17,11 +18,15 @@ from mindlayers.serialization.fields import Referenced
 Migration: TypeAlias = Callable[[dict[str, Any]], dict[str, Any]]
 Place: TypeAlias = int | str  # an argument's position or keyword
 
+# What a layer gives when its class does not say: usually one tensor, but perhaps a tuple or a dict.
+# A type checker checks each use against `Tensor`, and still lets a subclass declare any other type.
+Outputs: TypeAlias = Tensor | Any
+
 # The settings that every layer has. They take effect even where a layer's class is missing.
 COMMON_SETTINGS = ("name", "precision")
 
 
-class Module(Counted, Referenced):
+class Module(Referenced, Counted):
     """The base of `Layer`, for the code that `Layer` itself is built on.
 
     It holds a layer's state, and the questions that a subclass such as `Graph` may answer in its
@@ -45,7 +50,7 @@ class Module(Counted, Referenced):
     _cache: dict[str, Any]  # whatever can be worked out again, such as compiled programs
     _host_only = False  # it runs on NumPy, whatever the current device is
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, *args: Any, **kwargs: Any) -> Outputs:
         """Compute the outputs with `ops` and child layers. Call the layer itself, not this."""
         raise SettingError("expected the class to define forward()")
 

@@ -13,7 +13,6 @@ from typing import Any
 from mindlayers._context import scope
 from mindlayers._core import random
 from mindlayers._core.parameter import Parameter
-from mindlayers._core.refcount import Counted
 from mindlayers._core.sharing import unborrowed
 from mindlayers._core.symbolic import spec_of
 from mindlayers._core.tensor import Tensor, next_key
@@ -65,8 +64,9 @@ class CustomCall:
 def _weights_of(part: Any) -> list[Parameter]:
     if isinstance(part, Parameter):
         return [part]
-    is_layer = isinstance(part, Counted) and hasattr(part, "_members") and not part._freed_at
-    return list(parameters_in(part).values()) if is_layer else []
+    if isinstance(part, Module) and hasattr(part, "_members") and not part._freed_at:
+        return list(parameters_in(part).values())
+    return []
 
 
 def _owned_keys(layer: Module) -> frozenset[int]:

@@ -59,10 +59,11 @@ def _splits(path: str) -> Iterator[tuple[str, str]]:
     return ((path[:cut], path[cut + 1 :]) for cut, letter in enumerate(path) if letter == ".")
 
 
-def find(layer: Module, path: str) -> Any:
+def find(layer: Module, path: str) -> Module | Parameter | None:
     """The part with a dotted name, or None. A member's own name may hold dots."""
-    if path in layer._members:
-        return layer._members[path]
+    found: Module | Parameter | None = layer._members.get(path)
+    if found is not None:
+        return found
     for head, rest in _splits(path):
         member = layer._members.get(head)
         if member is not None and not isinstance(member, Parameter):

@@ -205,7 +205,7 @@ def _read(document: Document, tags: dict[str, list[Any]]) -> dict[str, Any]:
         return [name for name in document.tensors if name in used]
 
     backend = current_backend()
-    if backend.name == "cpu":
+    if backend.shares_host_memory:
         return document.read(named(*TENSOR_TAGS))
     weights = document.read(named("$parameter", "$tensor"), backend.adopt_weights)
     return {**weights, **document.read(named("$constant", "$array"))}

@@ -1,5 +1,7 @@
 """Activation layers. Each keeps its input's shape."""
 
+from dataclasses import KW_ONLY
+
 from mindlayers import ops
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.tensor import Tensor
@@ -66,6 +68,7 @@ class PReLU(Layer, type="PReLU"):
 
     num_parameters: Size = 1
     init: float = 0.25
+    _: KW_ONLY
     weight: OrArray[Parameter] = param(lambda s: (s.num_parameters,), per_layer(lambda s: s.init))
 
     def forward(self, x: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """Layers that learn an offset, a factor or a whole value."""
 
+from dataclasses import KW_ONLY
 from typing import Any
 
 from mindlayers import ops
@@ -43,6 +44,7 @@ class Bias(Layer, type="Bias"):
 
     shape: Size | tuple[Size, ...] = ()
     axis: int | None = None
+    _: KW_ONLY
     bias: OrArray[Parameter] = param(lambda s: s.shape, init=0.0)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -58,6 +60,7 @@ class Scale(Layer, type="Scale"):
 
     shape: Size | tuple[Size, ...] = ()
     axis: int | None = None
+    _: KW_ONLY
     weight: OrArray[Parameter] = param(lambda s: s.shape, init=1.0)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -73,6 +76,7 @@ class Constant(Layer, type="Constant"):
     """
 
     shape: Count | tuple[Count, ...] = ()
+    _: KW_ONLY
     value: OrArray[Parameter] = param(lambda s: s.shape, init=0.0)
 
     def forward(self, x: Tensor | None = None) -> Tensor:

@@ -1,6 +1,7 @@
 """Multi-head attention."""
 
 import math
+from dataclasses import KW_ONLY
 from typing import Any
 
 import numpy as np
@@ -68,6 +69,7 @@ class MultiheadAttention(Layer, type="MultiheadAttention"):
     add_zero_attn: bool = False
     kdim: Size | None = None
     vdim: Size | None = None
+    _: KW_ONLY
     in_proj_weight: OrArray[Parameter | None] = param(
         lambda s: (3 * s.embed_dim, s.embed_dim) if s._packed() else None, init.glorot_uniform
     )

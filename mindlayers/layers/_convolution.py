@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import KW_ONLY
 from typing import Any, ClassVar, Literal
 
 from mindlayers import init, ops
@@ -57,6 +58,7 @@ class _Conv(Layer):
     groups: Size = 1
     use_bias: bool = True
     padding_mode: Literal["zeros", "reflect", "replicate", "circular"] = "zeros"
+    _: KW_ONLY
     weight: OrArray[Parameter] = param(lambda s: _weight_shape(s, s.out_channels, s.in_channels))
     bias: OrArray[Parameter | None] = _bias()
 
@@ -121,6 +123,7 @@ class _ConvTranspose(Layer):
     use_bias: bool = True
     dilation: PerAxis = 1
     padding_mode: Literal["zeros"] = "zeros"
+    _: KW_ONLY
     weight: OrArray[Parameter] = param(lambda s: _weight_shape(s, s.in_channels, s.out_channels))
     bias: OrArray[Parameter | None] = _bias()
 

@@ -1,5 +1,6 @@
 """A table of learned vectors."""
 
+from dataclasses import KW_ONLY
 from typing import Any
 
 from numpy.typing import NDArray
@@ -28,6 +29,7 @@ class Embedding(Layer, type="Embedding"):
     num_embeddings: Size
     embedding_dim: Size
     padding_idx: int | None = None
+    _: KW_ONLY
     weight: OrArray[Parameter] = param(
         lambda s: (s.num_embeddings, s.embedding_dim), init.per_layer(lambda s: s._first_table)
     )

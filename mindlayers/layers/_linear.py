@@ -1,5 +1,7 @@
 """Layers that multiply matrices."""
 
+from dataclasses import KW_ONLY
+
 from mindlayers import init, ops
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.tensor import Tensor
@@ -21,6 +23,7 @@ class Linear(Layer, type="Linear"):
     in_features: Size
     out_features: Size
     use_bias: bool = True
+    _: KW_ONLY
     weight: OrArray[Parameter] = param(lambda s: (s.out_features, s.in_features))
     bias: OrArray[Parameter | None] = param(
         lambda s: (s.out_features,) if s.use_bias else None,

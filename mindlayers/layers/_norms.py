@@ -176,6 +176,7 @@ def _gain_shape(layer: Any) -> Shape | None:
 
 class _TrailingNorm(Layer):
     normalized_shape: Size | tuple[Size, ...]
+    _: KW_ONLY
     weight: OrArray[Parameter | None] = param(_gain_shape, init.ones)
 
     def validate(self) -> None:
@@ -193,6 +194,7 @@ class LayerNorm(_TrailingNorm, type="LayerNorm"):
     eps: Epsilon = 1e-5
     elementwise_affine: bool = True
     use_bias: bool = True
+    _: KW_ONLY
     bias: OrArray[Parameter | None] = param(
         lambda s: _gain_shape(s) if s.use_bias else None, init.zeros
     )

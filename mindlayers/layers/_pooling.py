@@ -1,10 +1,11 @@
 """Pooling layers."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from mindlayers import ops
 from mindlayers._core.tensor import Tensor
 from mindlayers._layer.layer import Layer
+from mindlayers._module.module import Outputs
 from mindlayers.ops._adaptive_pooling import OutputSize
 from mindlayers.ops._pooling import pool_window
 from mindlayers.ops._windows import Padding, PerAxis, per_axis
@@ -42,7 +43,7 @@ class _MaxPool(Layer):
         settings = self.stride, self.padding, self.dilation, self.ceil_mode
         self._kernel = pool_window(self._rank, self.kernel_size, *settings).kernel
 
-    def forward(self, x: Tensor) -> Any:
+    def forward(self, x: Tensor) -> Outputs:
         settings = self._kernel, self.stride, self.padding, self.dilation, self.ceil_mode
         y = ops.max_pool(x, *settings)
         return (y, ops.max_pool_indices(x, *settings)) if self.return_indices else y
@@ -157,7 +158,7 @@ class AdaptiveAvgPool3d(_AdaptiveAvgPool, type="AdaptiveAvgPool3d"):
 class _AdaptiveMaxPool(_AdaptivePool):
     return_indices: bool = False
 
-    def forward(self, x: Tensor) -> Any:
+    def forward(self, x: Tensor) -> Outputs:
         y = ops.adaptive_max_pool(x, self._size)
         return (y, ops.adaptive_max_pool_indices(x, self._size)) if self.return_indices else y
 

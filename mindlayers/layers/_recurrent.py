@@ -30,6 +30,7 @@ class _Recurrent(_Sized):
     use_bias: bool = True
     dropout: Probability = 0.0
     bidirectional: bool = False
+    _: KW_ONLY
     weights: OrArray[dict[str, Parameter]] = param(
         lambda s: s._weight_shapes(), init.per_layer(lambda s: init.uniform(s.hidden_size**-0.5))
     )
@@ -109,7 +110,7 @@ class _Recurrent(_Sized):
 
     def forward(
         self, x: Tensor, hx: Any = None, lengths: Tensor | None = None
-    ) -> tuple[Tensor, Any]:
+    ) -> tuple[Tensor, Tensor]:
         y, hidden = self._run(x, {} if hx is None else {"hidden": hx}, lengths)
         return y, hidden
 
@@ -208,9 +209,9 @@ class LSTM(_Gated, type="LSTM"):
             x, nonlinearity=self.nonlinearity, gate_nonlinearity=self.gate_nonlinearity, **arguments
         )
 
-    def forward(
+    def forward(  # type: ignore[override]
         self, x: Tensor, hx: Any = None, lengths: Tensor | None = None
-    ) -> tuple[Tensor, Any]:
+    ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
         if hx is not None and (not isinstance(hx, tuple | list) or len(hx) != 2):
             raise InputError(f"expected a pair (hidden, cell) as hx, found a {type(hx).__name__}")
         y, hidden, cell = self._run(x, dict(zip(self._state_sizes(), hx or ())), lengths)

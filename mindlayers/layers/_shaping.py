@@ -6,6 +6,7 @@ from mindlayers import ops
 from mindlayers._core.tensor import Tensor
 from mindlayers._errors import SettingError
 from mindlayers._layer.layer import Layer
+from mindlayers._module.module import Outputs
 from mindlayers.ops._axes import along
 from mindlayers.ops._joining import Sections
 from mindlayers.ops._shaping import check_sizes
@@ -24,7 +25,7 @@ class Identity(Layer, type="Identity"):
     array([1., 2.])
     """
 
-    def forward(self, x: Any) -> Any:
+    def forward(self, x: Any) -> Outputs:
         return x
 
 

@@ -125,6 +125,7 @@ class SharedConv2d(_Shared, type="SharedConv2d"):
     array([-5., -5.], dtype=float32)
     """
 
+    _: KW_ONLY
     weight: OrArray[Parameter] = param(
         lambda s: _filter_shape(s, s.input_window, s.in_channels), init.uniform(1)
     )
@@ -169,6 +170,7 @@ class SharedDeconv2d(_Shared, type="SharedDeconv2d"):
     array([[[[12.,  3.]]]], dtype=float32)
     """
 
+    _: KW_ONLY
     weight: OrArray[Parameter] = param(
         lambda s: _filter_shape(s, s.output_window, s.out_channels), init.uniform(1)
     )

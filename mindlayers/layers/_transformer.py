@@ -1,6 +1,7 @@
 """The two layers of a transformer, over `(batch, length, d_model)` sequences."""
 
 from collections.abc import Callable
+from dataclasses import KW_ONLY
 from typing import Any, Literal
 
 from mindlayers import ops
@@ -42,6 +43,7 @@ class _TransformerLayer(Layer):
     layer_norm_eps: Epsilon = 1e-5
     norm_first: bool = False
     use_bias: bool = True
+    _: KW_ONLY
     self_attn: Layer = child(_attention)
     linear1: Layer = child(lambda s: Linear(s.d_model, s.dim_feedforward, s.use_bias))
     linear2: Layer = child(lambda s: Linear(s.dim_feedforward, s.d_model, s.use_bias))
@@ -100,6 +102,7 @@ class TransformerEncoderLayer(_TransformerLayer, type="TransformerEncoderLayer")
 class TransformerDecoderLayer(_TransformerLayer, type="TransformerDecoderLayer"):
     """`TransformerEncoderLayer` with attention to `memory` between its two blocks."""
 
+    _: KW_ONLY
     multihead_attn: Layer = child(_attention)
     norm3: Layer = child(_norm)
 
