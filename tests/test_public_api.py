@@ -81,10 +81,12 @@ UNTYPED_RESULTS = {
     "ml.Tensor.item": "a bool, int, float or complex, by the dtype",
     "ml.Tensor.tolist": "lists as deep as the tensor has axes",
     "ml.Tensor.__dlpack__": "a capsule, for which Python 3.11 has no type",
+    "ml.param": "it stands as the default of a field of any type",
+    "ml.child": "it stands as the default of a field of any type",
 }
 # Those that may take any arguments at all, because they pass them on to a layer's `forward`.
 OPEN_ARGUMENTS = {
-    *(f"ml.Layer.{name}" for name in ("__call__", "forward", "predict", "summary")),
+    *(f"ml.Layer.{name}" for name in ("forward", "predict", "summary")),
     "ml.Graph.forward",
     "ml.Sequential.forward",
 }
