@@ -85,7 +85,7 @@ def find_columns(wanted: Sequence[str], found: Sequence[str]) -> list[int]:
 
 
 def table_as_array(table: Any, wanted: Sequence[str] | None = None) -> NDArray[Any]:
-    """The table's numbers, a row to a sample. `wanted` picks and orders the columns by name."""
+    """The table's numbers, with one row per sample. `wanted` picks and orders columns by name."""
     labels = _labels(table)
     assert labels is not None
     if isinstance(table, list):

@@ -29,7 +29,7 @@ class Parameter(Tensor, Counted):
     _tag = "$parameter"
     _frozen = False
     _buffer = False  # a running statistic or the like, which is never trainable
-    _attachments: dict[Any, Any]  # caches and optimiser state, which die with the parameter
+    _attachments: dict[Any, Any]  # caches and optimiser state, which are freed with the parameter
 
     def __init__(self, array: TensorLike, dtype: object = None, *, trainable: bool = True) -> None:
         source = as_tensor(array)
@@ -67,7 +67,7 @@ class Parameter(Tensor, Counted):
         return self._readable()
 
     def _note_use(self) -> None:
-        """Let each user's layer that is running check that it owns this weight."""
+        """Report this use to every running custom layer, which checks that it owns the weight."""
         if (running := scope.running.get()) is not None:
             for call in running.custom:
                 call.note_use(self)
@@ -88,7 +88,7 @@ class Parameter(Tensor, Counted):
         self._replace(_stored_as(new, self._dtype), self._dtype)
 
     def _replace(self, data: Array, dtype: str) -> None:
-        """Take over `data` as the new values."""
+        """Use `data` as the new values, without copying it."""
         scope.run_deferred_ops()
         self._changed()
         scope.Changes.precisions += dtype != self._dtype
@@ -123,7 +123,7 @@ class Parameter(Tensor, Counted):
     __iadd__ = __isub__ = __imul__ = __itruediv__ = _refuse_update
 
     def __eq__(self, other: object) -> Any:
-        # Identity, so that `in` and `==` work on lists of parameters.
+        # Two parameters are compared by identity, so that `in` and `==` work on lists of them.
         return self is other if isinstance(other, Parameter) else super().__eq__(other)
 
     def __ne__(self, other: object) -> Any:
@@ -160,7 +160,7 @@ TENSOR_CLASSES[Parameter._tag] = Parameter
 
 
 def _stored_as(source: Tensor, dtype: str) -> Array:
-    """A copy of the values in a weight's storage type, unless one of them would overflow."""
+    """Copy the values into a weight's storage type. Raises if one of them would overflow."""
     values = own_copy(source._checked_values(), dtype)
     narrows = dtype in FLOATS and (
         source.dtype not in FLOATS or promote(source.dtype, dtype) != dtype
@@ -192,7 +192,7 @@ def as_parameter(value: object, storage: str) -> Parameter:
 
 
 def refuse_lookalike(value: object) -> None:
-    """Refuse a layer's field that is computed from weights, as it would not follow them."""
+    """Refuse a field that was computed from weights, as it would not change when they train."""
     if isinstance(value, Tensor) and has_weights(value._lineage):
         raise SettingError(
             "this value is computed from a weight, but would not stay tied to it. To tie them, "

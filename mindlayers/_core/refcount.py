@@ -1,4 +1,4 @@
-"""Optional reference counts, which return memory at a known moment."""
+"""Optional reference counts, with which a program can free memory at a moment it chooses."""
 
 from __future__ import annotations
 
@@ -15,9 +15,11 @@ _trackers: list[list[tuple[weakref.ref[Counted], str]]] = []
 
 
 class Counted:
-    """`ref_count` is the holds from `add_ref` plus the live owners, or else the creator.
+    """An object whose arrays can be freed by hand: a layer or a parameter.
 
-    Owners are known weakly and there is no finaliser, so collecting an owner frees nothing.
+    Each `add_ref` counts as one reference, and so does each living layer that owns the object. An
+    object without owners has one reference instead, which belongs to the code that created it.
+    Owners are held by weak references, and garbage-collecting one does not free its parts.
     """
 
     _holds = 0
@@ -57,9 +59,9 @@ class Counted:
         return self
 
     def free_ref(self) -> None:
-        """Drop a reference. The last frees the arrays, and each part that nothing else holds.
+        """Drop a reference. Dropping the last frees the arrays, and parts that nothing else holds.
 
-        A surplus call does nothing: it cannot free what an owner needs.
+        One call too many does nothing, so it cannot free a part that a layer still needs.
         """
         if self._freed_at is not None:
             return
@@ -89,7 +91,8 @@ class Counted:
     def _add_owner(self, owner: object) -> None:
         self._check_alive()
         owners = self._owners
-        if len(owners) > 8 and len(owners).bit_count() == 1:  # prunes at a constant cost per call
+        # Dead owners are removed only at powers of two, which keeps the average cost constant.
+        if len(owners) > 8 and len(owners).bit_count() == 1:
             for key in [key for key, known in owners.items() if known() is None]:
                 del owners[key]
         owners[id(owner)] = weakref.ref(owner)
@@ -112,7 +115,7 @@ def _free_unreferenced(candidates: list[Counted]) -> None:
 
 
 def caller_level() -> int:
-    """The `stacklevel` of the innermost code outside mindlayers, for the function that asks."""
+    """The `stacklevel` that makes the caller's warning point at the user's code."""
     frame, level = sys._getframe(1), 1
     while frame.f_back and frame.f_globals.get("__name__", "").startswith("mindlayers."):
         frame, level = frame.f_back, level + 1

@@ -29,7 +29,7 @@ _PLAIN_NUMBERS = frozenset((bool, int, float))
 
 
 def next_key() -> int:
-    """A number above the key of every tensor so far, and below that of every later one."""
+    """A number that is larger than every existing tensor's key, and smaller than every later one."""
     return next(_keys)
 
 
@@ -55,17 +55,17 @@ class Tensor(Operators, Referenced):
     )
 
     _tag: ClassVar[str] = "$tensor"  # how a file refers to a tensor of this class
-    _is_deferred: ClassVar[bool] = False  # `predict` has yet to compute its values
+    _is_deferred: ClassVar[bool] = False  # `predict` has not computed its values yet
     _borrowed: bool  # its memory is a caller's array, which may change without notice
     _data: Array  # None in a symbolic tensor
     _dtype: str
-    _key: int  # what a tape knows it by; unlike id(), it is never reused
+    _key: int  # identifies it to a tape; unlike id(), a key is never reused
     _lent: bool  # another tensor is a view of its memory
-    _lineage: Lineage  # the tensors that went into its values
+    _lineage: Lineage  # the tensors from which it was computed
     _origin: tuple[Any, int] | None  # the `Node` of the call that made it, and its place there
-    _owner: Tensor | None  # the tensor of whose memory it is a view
+    _owner: Tensor | None  # the tensor whose memory it shares, if it is a view
     _shape: Shape | None  # None if even the rank is unknown
-    _version: int  # how often it has changed
+    _version: int  # counts the changes to its values
 
     def __init__(self, array: TensorLike, dtype: object = None) -> None:
         source = as_tensor(array)
@@ -87,7 +87,7 @@ class Tensor(Operators, Referenced):
 
     @classmethod
     def _wrap(cls, data: Array, dtype: str | None = None) -> Self:
-        """Take over an array of either device, without copying or checking it."""
+        """Make a tensor around an array of either device, without copying or checking it."""
         tensor = cls.__new__(cls)
         tensor._fill(data, dtype or dtype_of(data))
         return tensor
@@ -129,12 +129,12 @@ class Tensor(Operators, Referenced):
         return self._data
 
     def _on(self, backend: Backend) -> Array:
-        """The array on `backend`, where it then stays."""
+        """Move the array to `backend` if it is elsewhere, and return it."""
         self._data = data = backend.adopt(self._readable())
         return data
 
     def _checked_values(self) -> Array:
-        """The array, for code outside an op that reads the values."""
+        """The array, for code that reads it outside an op. A parameter may refuse such a read."""
         return self._readable()
 
     def _is_weight(self) -> bool:
@@ -144,14 +144,14 @@ class Tensor(Operators, Referenced):
     def _changed(self) -> None:
         """Tell cached plans that the values change. Call it both before and after the change.
 
-        The call before holds if Ctrl-C stops the change, and the one after if another thread
-        makes a plan meanwhile.
+        The first call matters if Ctrl-C interrupts the change. The second matters if another
+        thread makes a plan during the change.
         """
         self._version += 1
         scope.Changes.values += 1
 
     def _overwritten(self) -> None:
-        """Like `_changed`, for a change in place, which also spoils what tapes have kept."""
+        """Call `_changed`, and tell open tapes that values they may have kept were overwritten."""
         self._changed()
         if self._owner is not None:
             self._owner._overwritten()
@@ -161,7 +161,7 @@ class Tensor(Operators, Referenced):
                     tape._note_overwrite(self)
 
     def _unshare(self) -> None:
-        """Move to memory of its own before an optimiser's update, so that no view changes too."""
+        """Copy shared memory before an optimiser's update, so that no other tensor changes too."""
         if self._lent or self._borrowed or self._owner is not None:
             self._changed()
             self._data, self._owner = self._data.copy(), None
@@ -325,7 +325,7 @@ def as_array(value: Any) -> Array:
 
 
 def refuse_masked(value: Any) -> None:
-    """NumPy would drop the mask of an array, or of a list's rows, and use what it hides."""
+    """Refuse a masked array, or a list of them, because NumPy would use the hidden values."""
     masked = getattr(sys.modules.get("numpy.ma"), "MaskedArray", None)
     if masked is None:
         return

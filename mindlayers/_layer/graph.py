@@ -40,11 +40,11 @@ class Graph(Layer, type="Graph"):
     ['linear.weight', 'linear.bias']
     """
 
-    # Files store these fields. They are no part of the interface: a part is `graph["name"]`.
+    # These fields are for files, not for users, who reach a part as `graph["name"]`.
     parts: dict[str, Layer | Parameter]
     program: Any  # a Program
     # The ways in which a converted graph differs from its original, until the user accepts them.
-    # Each cause says where it shows: only under `Tape(training=True)`, or in every gradient.
+    # Each maps to where it matters: only under `Tape(training=True)`, or in every gradient.
     training_differences: dict[str, Literal["training", "gradients"]] = {}
 
     _inline = ("parts",)
@@ -231,7 +231,7 @@ def _with_insides(part: Layer | Parameter) -> list[Any]:
 
 def _in_order(names: list[str], inputs: tuple[Any, ...], named: dict[str, Any]) -> list[Any]:
     if len(inputs) == 1 and not named and isinstance(inputs[0], tuple | list | dict):
-        # The outputs of the layer before, in a Sequential.
+        # In a Sequential, the previous layer's outputs arrive as one tuple, list or dict.
         inputs, named = ((), inputs[0]) if isinstance(inputs[0], dict) else (tuple(inputs[0]), {})
     if len(inputs) > len(names) or named.keys() != set(names[len(inputs) :]):
         found = f"{len(inputs)} by position" + (f" and {list(named)} by name" if named else "")
@@ -240,7 +240,7 @@ def _in_order(names: list[str], inputs: tuple[Any, ...], named: dict[str, Any]) 
 
 
 def _as_declared(declared: ProgramInput, value: Any) -> Tensor:
-    """Floats keep the precision in which they come; all else takes the declared type."""
+    """Check an input's dtype, and cast it to the layer's precision or to the declared type."""
     x = as_tensor(value)
     if (x.dtype in INEXACT and declared.dtype not in INEXACT) or (
         x.dtype in COMPLEXES and declared.dtype not in COMPLEXES

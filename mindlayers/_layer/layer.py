@@ -43,7 +43,9 @@ class _NoSuchPart(SettingError, KeyError, IndexError):
 
 
 class Layer(Declared):
-    """Typed fields, weights and a `forward`. Gradients, saving and both devices follow from them.
+    """The base class of layers and models. A subclass declares typed fields and a `forward`.
+
+    It then has a constructor, gradients and saving, and runs on both devices.
 
     The `type` is the name under which files record the class. Raise `version` when its fields
     change, and give `migrations={1: upgrade}` to turn the saved fields of one version into those of
@@ -182,14 +184,14 @@ class Layer(Declared):
 
         Weights are widened to suit `compute`, and narrowed only when `storage` says so. Buffers
         and constants are never narrowed, and a weight that `storage` cannot hold keeps its type.
-        The result names those. A `compute` that cannot hold a weight is refused.
+        The report names those weights. A `compute` that cannot hold a weight is refused.
         """
         return precision.set_precision(self, compute, storage)
 
     def replace(self, **changes: Any) -> Self:
-        """A layer with some fields changed. It shares the weights and children that are not.
+        """A new layer with some fields changed. It shares the other weights and children.
 
-        A weight or a built part that the change outdates must be passed too; None makes a new one.
+        If a weight or child depends on a changed field, pass that too, or None to make a new one.
         """
         from mindlayers._module.unsaved import unsaved_attribute
 

@@ -32,7 +32,7 @@ class Sequential(Layer, type="Sequential"):
 
     _inline = ("layers",)
 
-    if TYPE_CHECKING:  # or a list[Linear], which is no list[Layer], would be refused
+    if TYPE_CHECKING:  # Without this, a type checker would refuse a list[Linear].
 
         def __init__(
             self,
@@ -77,7 +77,7 @@ class Sequential(Layer, type="Sequential"):
     @overload
     def __getitem__(self, key: str) -> Part: ...
     def __getitem__(self, key: int | str | slice) -> Layer | Parameter:
-        """As for any layer; a slice gives a chain that shares these children."""
+        """A child by position, a part by dotted name, or a slice that shares these children."""
         if not isinstance(key, slice) or type(self).forward is not Sequential.forward:
             return super().__getitem__(key)
         self._check_alive()

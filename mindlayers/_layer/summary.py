@@ -28,7 +28,7 @@ class Summary(str):
         return str(self)
 
     def _repr_html_(self) -> str:
-        """It sets no colours, so that it follows the notebook's theme."""
+        """The table as HTML. It sets no colours, so that it follows the notebook's theme."""
         headings, *rows = self._rows
         shown = "".join(_html_row("td", row) for row in rows[:_MOST_HTML_ROWS])
         more = len(rows) - _MOST_HTML_ROWS
@@ -78,7 +78,7 @@ def summarize(model: Module, inputs: tuple[Any, ...], named: dict[str, Any]) -> 
 def _output_shapes(
     model: Module, inputs: tuple[Any, ...], named: dict[str, Any]
 ) -> dict[int, list[str]]:
-    """What each layer gave, for each time that it ran."""
+    """The output shapes of each call of each layer, by the layer's `id`."""
     shapes: dict[int, list[str]] = {}
 
     def observe(layers: tuple[Any, ...], outputs: Any) -> None:
@@ -88,7 +88,7 @@ def _output_shapes(
     if not inputs and not named:
         inputs = model._declared_inputs() or ()
     if inputs or named:
-        with suppress(TraceError), attributes_restored(model):  # the shapes so far still stand
+        with suppress(TraceError), attributes_restored(model):  # Keep the shapes found so far.
             trace_once(model, inputs, named, observer=observe)
     return shapes
 

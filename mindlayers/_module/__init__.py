@@ -1,1 +1,1 @@
-"""Declared layers: their fields, how they are called, their precision, and tracing."""
+"""What layers are built on: their base class, fields, calls, precision and tracing."""

@@ -9,13 +9,13 @@ from mindlayers._module.module import Module
 from mindlayers._module.walk import layers_in
 from mindlayers._tree import leaves
 
-# What mindlayers itself keeps on a layer.
+# The attributes that mindlayers itself keeps on a layer.
 BOOKKEEPING = frozenset(("_holds", "_creator", "_freed_at", "_host_only"))
 _STRUCTURE = frozenset(("_members", "_metadata", "_cache", "_owners"))
 
 # Keys of a layer's cache.
 CONSTRUCTED = "constructed"  # the extra attributes that `validate` has set
-SET_OUTSIDE = "set outside"  # the names of those last set by other code than a call of the layer
+SET_OUTSIDE = "set outside"  # the names of extra attributes last set outside the layer's calls
 
 
 def extra_attributes(layer: Module) -> dict[str, Any]:
@@ -25,16 +25,17 @@ def extra_attributes(layer: Module) -> dict[str, Any]:
 
 
 def own_state(layer: Module) -> dict[str, Any]:
-    """The extra attributes, except for functions and locks that `validate` makes for each layer."""
+    """The extra attributes that a copy needs. It makes its own functions and locks in `validate`."""
     constructed = layer._cache.get(CONSTRUCTED, {})
     return {
         name: value
         for name, value in extra_attributes(layer).items()
-        if constructed.get(name, constructed) is not value or not any(map(_is_tool, leaves(value)))
+        if constructed.get(name, constructed) is not value
+        or not any(map(_is_function_or_lock, leaves(value)))
     }
 
 
-def _is_tool(value: object) -> bool:
+def _is_function_or_lock(value: object) -> bool:
     return callable(value) or type(value).__module__ in ("_thread", "threading")
 
 
@@ -63,7 +64,10 @@ def set_extra_attributes(layer: Module, attributes: dict[str, Any]) -> None:
 
 @contextmanager
 def attributes_restored(model: Module) -> Iterator[None]:
-    """Undo what `forward` stores in the block, which in a trace would be tensors with no values."""
+    """Undo the attributes that `forward` sets in the block.
+
+    While it is traced, it may store symbolic tensors, which must not outlive the trace.
+    """
     layers = layers_in(model) if has_custom_code(model) else []
     notes = [(layer, layer._cache.get(SET_OUTSIDE, frozenset())) for layer in layers]
     before = [(layer, extra_attributes(layer)) for layer in layers if layer._is_custom]

@@ -1,4 +1,4 @@
-"""Whether inputs suit a `forward`. This is slow, so it is asked only where there is doubt."""
+"""Checks inputs against the signature of `forward`. It is slow, so only doubtful calls use it."""
 
 import inspect
 from collections.abc import Callable
@@ -14,7 +14,7 @@ class _CallError(InputError, TypeError):
 
 
 def check_call(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    """Refuse inputs that `forward` has no place for, and non-arrays where it names `Tensor`."""
+    """Refuse arguments that `forward` does not take, and non-arrays where it expects a `Tensor`."""
     signature = _signature(forward)
     try:
         given = signature.bind(*args, **kwargs).arguments

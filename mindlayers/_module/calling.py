@@ -51,11 +51,11 @@ def call_in_float32(layer: Module, args: Arguments, kwargs: Keywords) -> Any:
 
 
 def call_once(layer: Module, args: Arguments, kwargs: Keywords) -> Any:
-    """`call`, without the second try that it makes after an overflow."""
+    """Run or record a layer once. Unlike `call`, it does not try again after a 16-bit overflow."""
     try:
         layer._check_alive()
         tracer = scope.tracer.get()
-        if tracer is None and len(args) == 1 and not kwargs:  # the usual calls, kept short
+        if tracer is None and len(args) == 1 and not kwargs:  # a fast path for one array
             if type(x := args[0]) is np.ndarray and x.dtype.names is None:
                 return enter(layer, (as_tensor(x),), kwargs)
             if isinstance(x, Tensor) and (x._is_deferred or x._data is not None):
@@ -94,7 +94,7 @@ def _as_input(value: Any) -> Any:
         try:
             return as_tensor(value)
         except InputError:
-            if not any(map(is_symbolic, leaves(value))):  # sizes, of which some are free
+            if not any(map(is_symbolic, leaves(value))):  # a list of free sizes stays a list
                 raise
     return map_leaves(_as_input, value) if isinstance(value, tuple | list | dict) else value
 
@@ -110,7 +110,7 @@ def enter(layer: Module, args: Arguments, kwargs: Keywords) -> Any:
     if layer._is_custom:
         custom = (*custom, CustomCall(layer, (args, kwargs)))
     running = scope.Running(chosen, compute, (*outer.layers, layer), outer.narrowing, custom)
-    # A context of its own is dropped however the call ends, even by Ctrl-C at any moment.
+    # The call runs in a copy of the context, so nothing needs undoing, even after Ctrl-C.
     return copy_context().run(_run, layer, args, kwargs, running, compute == outer.compute)
 
 
@@ -146,13 +146,13 @@ def _run(
 
 
 def _narrowed(dtype: Any, leaf: Any) -> Any:
-    """An output that leaves the 16-bit part of a model. A total, such as a loss, stays float32."""
+    """Cast an output of a model's 16-bit part to 16 bits. A scalar, such as a loss, stays wide."""
     is_wide = isinstance(leaf, Tensor) and leaf._dtype == "float32" and leaf._shape != ()
     return cast(leaf, dtype) if is_wide else leaf
 
 
 def _forward(layer: Module, args: Arguments, kwargs: Keywords) -> Any:
-    if args and type(args[0]) is tuple:  # several outputs of a layer: an op would stack them
+    if args and type(args[0]) is tuple:  # An op would silently stack a layer's several outputs.
         check_call(layer.forward, args, kwargs)
     try:
         outputs = layer.forward(*args, **kwargs)
@@ -167,6 +167,7 @@ def _forward(layer: Module, args: Arguments, kwargs: Keywords) -> Any:
 
 
 def enter_traced(layer: Module, args: Arguments, kwargs: Keywords, tracer: Tracer) -> Any:
+    """Run `forward` under this tracer, and report the outputs to its observer."""
     inside = dataclasses.replace(tracer, layers=(*tracer.layers, layer))
     with scope.using(scope.tracer, inside):
         outputs = enter(layer, args, kwargs)
@@ -176,7 +177,7 @@ def enter_traced(layer: Module, args: Arguments, kwargs: Keywords, tracer: Trace
 
 
 def _record(layer: Module, args: Arguments, kwargs: Keywords) -> Any:
-    """Make the call one node of a graph. Its shapes come from running it on placeholders."""
+    """Record the call as one step of a graph. Running it on placeholders gives the shapes."""
 
     def placeholder(leaf: Any) -> Any:
         return placeholder_for(leaf) if isinstance(leaf, Tensor) and is_symbolic(leaf) else leaf
@@ -192,7 +193,7 @@ def _record(layer: Module, args: Arguments, kwargs: Keywords) -> Any:
             outputs = enter_traced(layer, inner_args, inner_kwargs, Tracer(False, inline=True))
         results = map_leaves(lambda o: spec_of(o) if isinstance(o, Tensor) else o, outputs)
     except TraceError:
-        # It needs values, or sizes that are free. It can still run, as one output of unknown shape.
+        # `forward` needs real values or sizes, so assume that it gives one tensor of unknown shape.
         given = [leaf._dtype for leaf in leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         results = Spec(None, layer.precision or precision.implied(layer) or [*given, "float32"][0])
     return Node(layer, map_leaves(constant, args), map_leaves(constant, kwargs), results).outputs()

@@ -1,4 +1,4 @@
-"""What a user's layer class is refused for when it is defined, rather than when it is saved."""
+"""Checks a user's layer class when it is defined, so that mistakes show before it is saved."""
 
 import copy
 from functools import partial
@@ -16,7 +16,7 @@ RESERVED = "every layer has this name already"
 
 
 def is_reserved(name: str, layer_base: type) -> bool:
-    """Whether a private name is one that layers run on, which a user's own would displace."""
+    """Whether every layer already uses this private name, so that a user's class must not."""
     if not name.startswith("_") or name.endswith("_"):
         return False
     return hasattr(layer_base, name) or name in ("_cache", "_members", "_metadata", "_owners")
@@ -48,7 +48,7 @@ def check_class(cls: type, own: list[Field], layer_base: type) -> None:
                 raise SettingError(f"{cls.__name__}.{field.name}: {RESERVED}")
             field.resolve_early(local_names)
         if any(isinstance(leaf, Counted) for leaf in leaves(field.default)):
-            # Each layer gets its own, or freeing one would free the default of all later ones.
+            # Each layer gets a copy. Otherwise freeing one layer would free the shared default.
             field.factory = partial(copy.deepcopy, field.default)
 
 

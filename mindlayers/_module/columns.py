@@ -32,7 +32,7 @@ def input_name(layer: Module, place: Place) -> str:
 
 
 def expected_columns(layer: Module, place: Place = 0, only_table: bool = True) -> list[str] | None:
-    """The columns that the layer takes at this place, if it or a layer that it feeds names them.
+    """The columns that this input must have, as recorded by the layer or by a child that gets it.
 
     A plain list in the metadata describes the only table of a call, or else its first input.
     """
@@ -105,7 +105,7 @@ def read_table(layer: Module, table: Any, place: Place = 0, only_table: bool = T
 
 
 def refuse_other_order(layer: Module, names: list[str]) -> None:
-    """Refuse columns that a layer deep inside knows in another order.
+    """Refuse a table if a layer inside the model records its columns in another order.
 
     The code in between may use the columns by position, so they cannot be reordered for it.
     """

@@ -1,4 +1,4 @@
-"""Finding the first way in which two models differ."""
+"""Finds the first difference between two models."""
 
 from collections import deque
 from typing import Any
@@ -12,8 +12,11 @@ from mindlayers._tree import join
 
 
 def first_difference(first: Any, second: Any, metadata: bool = False) -> str | None:
-    """Compare settings with their types, weights bit for bit, and sharing."""
-    # Each layer or parameter of one side, with its place and its partner on the other.
+    """Describe the first difference in settings, weights or sharing, or give None.
+
+    Settings must have the same types, and weights must be equal bit for bit.
+    """
+    # For each side, this maps every part seen so far to its path and its match on the other side.
     partners: tuple[dict[int, tuple[str, Any]], ...] = {}, {}
     pending = deque([("", first, second)])
     while pending:
@@ -85,7 +88,7 @@ def _leaf_difference(a: Any, b: Any) -> str | None:
         return "frozen in one model only"
     if isinstance(a, Tensor | np.ndarray):
         return array_difference(a, b)
-    same = repr(a) == repr(b) if isinstance(a, float | complex) else a == b  # NaN, and -0.0
+    same = repr(a) == repr(b) if isinstance(a, float | complex) else a == b  # for NaN and -0.0
     return None if same else f"{a!r:.60} against {b!r:.60}"
 
 

@@ -1,4 +1,4 @@
-"""How a class body of typed fields becomes a constructor, a repr and a set of owned parts."""
+"""Turns a class body of typed fields into a constructor, a repr and a set of owned parts."""
 
 from __future__ import annotations
 
@@ -52,6 +52,8 @@ _UNBUILT = "an __init__ must pass the fields to super().__init__(), and @datacla
 
 
 class _ConstructorSignature:
+    """Makes `help` and `inspect.signature` show a class's fields as its arguments."""
+
     def __get__(self, instance: object, owner: type[Declared]) -> inspect.Signature | None:
         own_constructor = owner.__init__ is not Declared.__init__
         return None if instance is not None or own_constructor else signature_of(owner._fields)
@@ -195,7 +197,7 @@ class Declared(Module):
         return self._members.values()
 
     def _array_fields(self) -> dict[str, int]:
-        """The bytes of bare arrays in each field that has any."""
+        """The size in bytes of each field that holds arrays other than parameters."""
         sizes = {
             name: sum(_bare_bytes(leaf) for leaf in leaves(self.__dict__.get(name)))
             for name in self._fields
@@ -210,7 +212,7 @@ class Declared(Module):
         for name in self._array_fields():
             del self.__dict__[name]
 
-    if not TYPE_CHECKING:  # or a type checker would accept any attribute
+    if not TYPE_CHECKING:  # A type checker that saw these would accept any attribute.
 
         def __getattr__(self, name):
             if name in self._fields:
@@ -282,12 +284,12 @@ class Declared(Module):
 
 
 def _layer_base(cls: type) -> type:
-    """`Layer`, which cannot be imported here."""
+    """Find `Layer` among the class's bases. It is the one that derives directly from `Declared`."""
     return next(base for base in reversed(cls.__mro__) if Declared in base.__bases__)
 
 
 def _as_numpy(leaf: Any) -> Any:
-    """Any library's tensor as an array. A parameter stays, as a copy would not be tied to it."""
+    """Convert any library's tensor to an array. A parameter is kept, so that it stays tied."""
     if hasattr(leaf, "__dlpack__") and not isinstance(leaf, Parameter):
         refuse_lookalike(leaf)
         return as_tensor(leaf).numpy()

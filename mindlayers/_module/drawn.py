@@ -2,7 +2,7 @@
 
 A resumed run compares its starting weights with its checkpoint's. For these weights it compares
 only the seed, as a restarted script may draw other values. A layer notes the first values of each
-such weight, so the note lapses when other values are loaded into it.
+such weight, and so can tell when other values have been loaded into it.
 """
 
 from collections.abc import Collection
@@ -35,7 +35,7 @@ def note_new(layer: Module, built: Any) -> None:
 
 
 def note_unseeded(model: Module, weights: Collection[Parameter]) -> None:
-    """Make these weights, as they are now, the model's only drawn ones, and give them no seed."""
+    """Treat these weights, and no others, as freshly drawn from an unknown seed."""
     for layer in layers_in(model):
         own = [w for w in layer._members.values() if isinstance(w, Parameter) and w in weights]
         layer._cache[_NOTES] = {weight: (None, _first_values(weight)) for weight in own}

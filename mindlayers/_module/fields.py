@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import inspect
 import math
-import sys
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -34,8 +33,8 @@ from mindlayers.serialization.fields import FieldType, field_type
 
 REQUIRED: Any = object()
 
-# A field that a constructor also fills from any array. Type checkers give a field and its argument
-# one type, and in a union with Any they allow any argument, yet still check the field's uses.
+# `OrArray[T]` marks a field that the constructor also accepts as any array. A type checker gives a
+# field and its argument the same type. `T | Any` accepts any argument, and still checks uses as `T`.
 T = TypeVar("T")
 if TYPE_CHECKING:
     OrArray: TypeAlias = T | Any
@@ -45,6 +44,8 @@ else:
 
 @dataclass(frozen=True)
 class ParameterRule:
+    """How to make a weight, as `param` declares it."""
+
     shape: Any
     init: Any
     trainable: bool
@@ -106,6 +107,8 @@ class ParameterRule:
 
 @dataclass(frozen=True)
 class ChildRule:
+    """How to build a child layer, as `child` declares it."""
+
     build: Callable[[Any], Any]
 
 
@@ -143,6 +146,8 @@ class _UndefinedName(SettingError):
 
 @dataclass
 class Field:
+    """One annotated name of a class body: a setting, a weight or a child."""
+
     name: str
     annotation: Any
     owner: type
@@ -155,7 +160,7 @@ class Field:
 
     @property
     def type(self) -> FieldType:
-        """Built on first use, which keeps the import of a hundred layers quick."""
+        """The type that checks and saves a value. It is built on first use, for a quick import."""
         return self._type or self._resolve()
 
     def resolve_early(self, local_names: dict[str, Any]) -> None:
@@ -234,8 +239,12 @@ def _new_defaults(cls: type, annotated: dict[str, Any]) -> list[Field]:
 
 
 def defining_names() -> dict[str, Any]:
-    """The local names where the class statement that is now running stands."""
-    frame: FrameType | None = sys._getframe(1)
+    """The local variables around the class statement that is running.
+
+    An annotation that is kept as text may name one of them, such as a class defined in the same
+    function. Python keeps no link from a class to that scope, so this reads the call stack.
+    """
+    frame: FrameType | None = inspect.currentframe()
     while frame and frame.f_code.co_name != "__init_subclass__":
         frame = frame.f_back
     while frame and frame.f_code.co_name in ("__init_subclass__", "__new__"):

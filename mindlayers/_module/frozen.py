@@ -1,4 +1,4 @@
-"""Lists, dicts and arrays that refuse changes, so that a layer computes what its file says."""
+"""Lists, dicts and arrays that refuse changes, so that a layer's fields stay as checked."""
 
 from typing import Any, NoReturn
 
@@ -32,10 +32,12 @@ class _FrozenDict(dict[Any, Any]):
 
 
 def frozen(value: Any) -> Any:
+    """The value, with each list, dict and array in it made read-only."""
     return _rebuilt(value, _FrozenList, _FrozenDict)
 
 
 def thawed(value: Any) -> Any:
+    """The value with ordinary lists and dicts again. Arrays stay read-only."""
     return _rebuilt(value, list, dict)
 
 
@@ -45,7 +47,7 @@ def _rebuilt(value: Any, as_list: type, as_dict: type) -> Any:
     if isinstance(value, list) or type(value) is tuple:
         kind = as_list if isinstance(value, list) else tuple
         return kind([_rebuilt(item, as_list, as_dict) for item in value])
-    if isinstance(value, np.ndarray) and value.flags.writeable:  # as from a pickle or a deep copy
+    if isinstance(value, np.ndarray) and value.flags.writeable:  # after pickling or deep copying
         value = value.view()
         value.flags.writeable = False
     return value

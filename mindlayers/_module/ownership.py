@@ -23,7 +23,7 @@ from mindlayers._tree import leaves, map_leaves
 
 # Keys of a layer's cache.
 LAST_CALL = "last call"  # its latest arguments, with a `Spec` for each tensor
-UNOWNED = "unowned weights"  # weak references to those that it has used, by key
+UNOWNED = "unowned weights"  # weak references to the outside weights that it has used, by key
 
 REMEDY = "make it a field, as in `part: ml.Layer = ml.child(lambda layer: L.Linear(4, 4))`"
 _MOST_COPIED = 1 << 22  # elements; a larger input is copied only when an attribute is set to it
@@ -88,7 +88,10 @@ def unowned_weights(layer: Module) -> list[Parameter | None]:
 
 
 def _outside_values(function: Any) -> Iterator[Any]:
-    """The values of the global and enclosing variables that a function reads."""
+    """The values of the global and enclosing variables that a function reads.
+
+    `inspect.getclosurevars` would miss those in nested functions, and take attributes for globals.
+    """
     for cell in getattr(function, "__closure__", None) or ():
         with suppress(ValueError):  # the variable has no value yet
             yield cell.cell_contents

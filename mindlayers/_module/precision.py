@@ -64,12 +64,12 @@ def _widest(layer: Module) -> str | None:
     found = own + [name for name in inner if name is not None]
     if not found:
         return None
-    # A mere container must not narrow its input on account of one 16-bit child.
+    # A layer without weights of its own starts at float32, so a 16-bit child cannot narrow it.
     return reduce(promote, found, own[0] if own else "float32")
 
 
 def widen_weights(layer: Module) -> None:
-    """Widen the weights that compute in a new layer's precision, and check that they fit it."""
+    """Store a new layer's weights in at least its precision, and refuse any that overflow it."""
     if layer.precision is not None:
         for name, part in walk(layer, enter=lambda inner: inner.precision is None):
             if isinstance(part, Parameter) and part._dtype in FLOATS:
@@ -81,7 +81,7 @@ def widen_weights(layer: Module) -> None:
 
 @dataclass(frozen=True)
 class PrecisionReport:
-    """What narrowing met, by parameter name. It is false if no value overflowed or vanished."""
+    """What narrowing did to each weight. The report is false if no value overflowed or vanished."""
 
     overflowed: dict[str, int]  # how many values would have become infinite
     vanished: dict[str, int]  # how many values became zero
@@ -116,7 +116,7 @@ def set_precision(layer: Module, compute: str | None, storage: str | None) -> Pr
             changed.append((parameter, new, dtype))
 
     layers = layers_in(layer)
-    # A converted graph casts to the type that its original had, which must not outlive widening.
+    # A converted graph has casts to its original's type. They must widen along with the weights.
     earlier = {p._dtype for p in weights.values()} | {part.precision for part in layers}
     wanted = compute or storage
     scope.run_deferred_ops()

@@ -40,7 +40,7 @@ def register(cls: type[Module], name: str) -> None:
 
 
 def displacing_class(cls: type[Module]) -> type[Module] | None:
-    """The class with other code that files of `cls` would now load as, if there is one."""
+    """The class that has since taken the type name of `cls`, if its code is different."""
     current = LAYER_TYPES.get(cls._type or "", cls)
     if current is cls or current._version > cls._version or _code(current) == _code(cls):
         return None
@@ -48,7 +48,10 @@ def displacing_class(cls: type[Module]) -> type[Module] | None:
 
 
 def _code(cls: type) -> list[Any]:
-    """What a user's class does, in a form that is equal when the same source is run again."""
+    """A summary of a user's class that compares equal when the same source is run again.
+
+    It is made from bytecode, as the source of a class typed at a prompt is not available.
+    """
     return [
         (name, _outline(value, set()))
         for base in cls.__mro__

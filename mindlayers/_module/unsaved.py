@@ -1,8 +1,8 @@
 """Finds what a custom layer's answers depend on, beyond what its fields hold.
 
-A private attribute may be a mere cache or a note. It is a note if `forward` sets it and no code of
-the class reads it. It is a setting if other code sets it and the class reads it. In all other cases
-the layer is traced as it is and as it would be after loading, and the two programs are compared.
+A file holds no private attributes. That is harmless if `forward` sets one and the class never reads
+it. It loses a setting if outside code sets one and the class reads it. In all other cases the layer
+is traced as it is and as it would be after loading, and the two programs are compared.
 """
 
 import inspect
@@ -52,7 +52,7 @@ def unsaved_attribute(layer: Module) -> str | None:
     own = [name for name in lost if "." not in name]
     settings = [name for name in own if all(lost[name])]
     same = False if settings else _same_programs(layer, loaded) if lost else True
-    # A child that this layer merely calls answers for its own attributes.
+    # An attribute that only a child reads is reported when that child is checked.
     if same or (same is None and not any(name in own or lost[name][0] for name in lost)):
         return None
     verb = "may depend" if same is None else "depend"
@@ -81,7 +81,7 @@ def _names_read(cls: type) -> set[Any]:
 
 
 def _as_loaded(layer: Any, twins: dict[int, Any]) -> Any:
-    """The layer as loading would build it, around the same parameters."""
+    """Rebuild the layer as loading would, but share its parameters."""
     if not isinstance(layer, Module):
         return layer
     if id(layer) not in twins:
@@ -100,7 +100,7 @@ def _is_restored(twin: Module, name: str, value: Any) -> bool:
 
 
 def _same_programs(layer: Module, loaded: Module) -> bool | None:
-    """Whether both do the same in both modes; None if `layer` cannot be traced."""
+    """Whether both layers trace alike, in inference and in training. None if `layer` has no trace."""
     arguments = layer._cache.get(ownership.LAST_CALL) or _any_arguments(layer)
 
     def programs(one: Any) -> list[Any] | None:
@@ -116,7 +116,7 @@ def _same_programs(layer: Module, loaded: Module) -> bool | None:
 
 
 def _program(layer: Module, args: Any, kwargs: Any, training: bool) -> Any:
-    """The layer's trace. Random numbers that it draws are the same each time, and are put back."""
+    """Trace the layer, and restore the random generators so that each trace draws the same values."""
     states = random.getstate(), np.random.get_state()
     try:
         with attributes_restored(layer):

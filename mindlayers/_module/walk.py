@@ -1,4 +1,4 @@
-"""Visiting the layers and parameters of a model, each once."""
+"""Visits each layer and parameter of a model once."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -45,7 +45,7 @@ def parts_of(program: Program) -> Iterator[Module | Parameter]:
 
 
 def check_distinct_names(layer: Module) -> None:
-    """A member named "a.b" must not hide the "b" inside a member "a"."""
+    """Refuse two parts with one dotted name, such as "a.b" and the "b" inside a part "a"."""
     members = layer._members
     if any("." in key and any(head in members for head, _ in _splits(key)) for key in members):
         seen = set()

@@ -1,7 +1,8 @@
-"""Refuses answers, files and copies from weights that are not what the program takes them for.
+"""Stops a model from being called, saved or copied while its weights are out of date.
 
-A restarted training script has such weights while it repeats calls that its checkpoint is past.
-They can still be read, assigned and frozen, as a script may do that between two calls.
+A restarted training script skips the `fit` calls that its checkpoint has already finished. Until it
+reaches the checkpoint, the weights are not those that the script expects at that point. They can
+still be read, assigned and frozen, because a script may do that between two `fit` calls.
 """
 
 import weakref
@@ -38,11 +39,12 @@ def holds_any(weights: Iterable[Parameter]) -> bool:
 
 
 def ignored() -> AbstractContextManager[Any]:
-    """A block for work that needs only the layers' structure."""
+    """Allow withheld weights within the block, for work that needs only the model's structure."""
     return scope.using(_is_ignored, True)
 
 
 def check(layer: Module) -> None:
+    """Raise if the layer holds a withheld weight."""
     if _reasons and not _is_ignored.get():
         for weight in parameters_in(layer).values():
             if (reason := _reasons.get(weight._key)) is not None:

@@ -1,4 +1,4 @@
-"""From a document's records to layers and tensors. Types are looked up, never imported."""
+"""Builds layers and tensors from a document's records. Types are looked up, never imported."""
 
 from collections.abc import Callable
 from functools import partial
@@ -40,7 +40,7 @@ CALL_RECORD = RecordType(
 
 
 class MissingTypesError(FormatError):
-    """The file is sound as far as can be told, but this process lacks its custom layers."""
+    """The file seems valid, but this process has not defined its custom layers."""
 
 
 def build(document: Document, sections: dict[str, Any]) -> dict[str, Any]:
@@ -70,7 +70,7 @@ def build(document: Document, sections: dict[str, Any]) -> dict[str, Any]:
 
 
 class _Parts:
-    """What the references in a document stand for."""
+    """Finds the layer or tensor that each reference in a document names."""
 
     def __init__(self, document: Document, arrays: dict[str, Any]) -> None:
         self.layers: dict[str, Module] = {}
@@ -79,7 +79,10 @@ class _Parts:
         self._tensors: dict[str, tuple[str, Any]] = {}
 
     def resolvers(self) -> Resolvers:
-        """Not kept here: that cycle would hold the file's data until the collector next ran."""
+        """The function that resolves each tag.
+
+        Storing these on `self` would make a cycle, which would keep the file's data in memory.
+        """
         plain: dict[str, Callable[[Any], Any]] = {
             "$layer": self._layer,
             "$size": parse_size,
@@ -131,7 +134,7 @@ def _build_layer(record: dict[str, Any], resolvers: Resolvers) -> Module:
 
 
 def _metadata(json: Any, resolvers: Resolvers) -> dict[Any, Any]:
-    """Checked as a save checks it, so that what loads can be saved again."""
+    """Decode metadata and check it as saving does, so that what loads can be saved again."""
     try:
         metadata = ANYTHING.coerce(decode(json, resolvers))
     except MindLayersError as error:
@@ -173,7 +176,7 @@ def _place(record: dict[str, Any]) -> str:
 def reachable(
     document: Document, roots: list[Any]
 ) -> tuple[list[dict[str, Any]], dict[str, list[Any]]]:
-    """The layer records that `roots` use, in order, and the tensors' names under each tag."""
+    """The layer records that `roots` use, in order, and the names of their tensors by tag."""
     tags: dict[str, list[Any]] = {tag: [] for tag in ("$layer", *TENSOR_TAGS)}
     find_tags(roots, tags)
     wanted: set[str] = set()

@@ -1,4 +1,4 @@
-"""From layers and tensors to the records and payloads of a document."""
+"""Turns layers and tensors into the records and payloads of a document."""
 
 from collections import deque
 from typing import Any
@@ -32,17 +32,20 @@ _UNSAVABLE = SettingError, InputError, TraceError, FormatError
 
 
 class Encoder:
-    """Names follow the model's structure alone, so equal models give equal files."""
+    """Collects a document's records and tensors.
+
+    Their names depend only on the model's structure, so equal models give equal files.
+    """
 
     def __init__(self, calls: dict[int, list[TracedCall]] | None = None) -> None:
-        """With `calls`, custom layers are made portable."""
+        """`calls` holds the traces of custom layers by `id`, if the file is to be portable."""
         self.tensors: list[tuple[TensorRecord, Array]] = []
         self.tensor_names = Names()
         self._layer_names = Names()
         self._calls = calls
         self._known: dict[int, tuple[Any, dict[str, str]]] = {}  # each object, and its reference
         self._waiting: deque[Module] = deque()
-        self._place = ""  # names whatever has no name of its own
+        self._place = ""  # the name to give a tensor or layer that has none yet
         self._mentioned: list[Module] = []
 
     def name_of(self, part: Any) -> str:
@@ -56,7 +59,7 @@ class Encoder:
         return self._known[id(model)][1]
 
     def section(self, name: str, value: Any) -> Any:
-        """Anything else that the file holds. It may refer to the model's parts."""
+        """Encode a value that is stored beside the model. It may refer to the model's parts."""
         self._place = name
         try:
             for path, leaf in named_leaves(value, name):
@@ -79,7 +82,7 @@ class Encoder:
         limits.check_limit(len(records), limits.LAYERS, "layers")
         ordered = []
         extent = Extent()
-        entered: dict[int, bool] = {}  # and whether it has been left
+        entered: dict[int, bool] = {}  # for each layer reached, whether its record is placed
         pending = [(layer, False) for layer, _, _ in reversed(records.values())]
         while pending:
             layer, leaving = pending.pop()

@@ -1,4 +1,4 @@
-"""Inputs that travel with a model, with the outputs that it gave for them."""
+"""Example inputs that are saved with a model, and the outputs that it gave for them."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -23,7 +23,7 @@ EXAMPLES_RECORD = RecordType(
     },
     required=("inputs", "outputs"),
 )
-# Devices sum in different orders. Each is a share of the largest output.
+# Devices sum in different orders, so outputs may differ by this fraction of the largest one.
 _TOLERANCES = {"float64": 1e-9, "float32": 2e-4, "float16": 1e-2, "bfloat16": 5e-2}
 
 
@@ -39,7 +39,7 @@ class Replay(NamedTuple):
 
 
 def given_examples(model: Module, given: Any) -> Examples:
-    """A tuple goes by position and a dict by name. Anything else is the only input."""
+    """Read `save`'s `examples`: a tuple of inputs, a dict of them by name, or a single input."""
     if isinstance(given, Mapping):
         inputs = calling.as_inputs(model, (), dict(given))
     else:
@@ -83,7 +83,7 @@ def replay(model: Module, examples: Examples) -> Replay:
 
 
 def _tolerance(model: Module, examples: Examples) -> float:
-    """That of the coarsest precision involved."""
+    """The tolerance of the coarsest precision that the model or the examples use."""
     used = [layer.precision for layer in layers_in(model)]
     used += [parameter.dtype for parameter in model.parameters()]
     used += [x.real.dtype.name for x in leaves(examples) if isinstance(x, np.ndarray)]

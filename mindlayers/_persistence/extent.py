@@ -1,4 +1,4 @@
-"""How deep a model nests, and how many calls its sharing expands to."""
+"""Limits how deeply a model nests, and how many calls it makes once shared layers are expanded."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,7 @@ from mindlayers.serialization import limits
 
 
 class Extent:
-    """Takes layers children first, and refuses one that is beyond the format's limits."""
+    """Refuses a layer that exceeds the format's limits. Add children before their parents."""
 
     def __init__(self) -> None:
         self._depths: dict[int, int] = {}

@@ -1,4 +1,4 @@
-"""Loading a model, or a bare tensor."""
+"""Loads a model or a single tensor."""
 
 from typing import Any
 
@@ -40,7 +40,7 @@ def load_with_extra(path: File, name: str, verify: bool = True) -> tuple[Module,
 
 
 def build_model(document: Document, **sections: Any) -> dict[str, Any]:
-    """The model, under "model", with further sections that may share its parts."""
+    """Build the model, under the key "model", and further sections that may share its parts."""
     return build(document, {"model": document.content["model"], **sections})
 
 

@@ -53,13 +53,13 @@ class _Tracer:
     def __init__(self, model: Module) -> None:
         self.calls: dict[int, list[TracedCall]] = {}
         self._paths = {id(part): path for path, part in walk(model)}
-        # Holds each layer too: one made inside `forward` must keep its id to itself.
+        # The values keep each layer alive, so that the id of a temporary one is not reused.
         self._visited: dict[tuple[int, str], Module] = {}
 
     def visit(
         self, layer: Module, args: tuple[Any, ...], kwargs: dict[str, Any], chosen: str | None
     ) -> None:
-        """`chosen` is the precision that the layers around this one set."""
+        """Trace the custom layers in this call. `chosen` is the precision set by outer layers."""
         if all(is_built_in(type(part)) for part in layers_in(layer)):
             return
         chosen = layer.precision or chosen
@@ -118,8 +118,9 @@ class _Tracer:
 
 
 def _placeholders(arguments: Any, compute: str | None) -> Any:
-    """Floats come in the compute type already, so that the trace fixes no precision.
+    """Replace the tensors among the arguments with symbolic ones to trace with.
 
+    Floats get the compute type, so that the trace holds no cast that would fix a precision.
     A size such as `height // 2` becomes an axis of its own, which the input can supply.
     """
     axes: dict[Dim, Dim] = {}
@@ -139,7 +140,7 @@ def _placeholders(arguments: Any, compute: str | None) -> Any:
 
 
 def check_call(call: TracedCall) -> None:
-    """For a call read from a file."""
+    """Refuse a call from a file whose arguments do not match the inputs of its programs."""
     numbers = [leaf.index for leaf in leaves(call.arguments) if type(leaf) is Value]
     direct = [leaf.index for leaf in call.arguments.values() if type(leaf) is Value]
     expected = list(range(len(call.inference.inputs)))

@@ -1,4 +1,4 @@
-"""Writing a file again, record for record, so that its layers' classes are not needed."""
+"""Rewrites a file record by record, which works without the classes of its layers."""
 
 import os
 from contextlib import suppress
@@ -26,7 +26,7 @@ from mindlayers.serialization.writer import write_document
 def seal(path: str, accept_weights: bool = False) -> bool:
     """Give a file the checksums of what it now holds, unless it is damaged or would not load.
 
-    Gives False if loading could not be tried, for want of its custom layers.
+    Returns False if loading could not be tried, because its custom layers are not defined.
     """
     if os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path)):
         raise SettingError(f"{path}: expected a file to rewrite in place, found a pipe or a device")
@@ -44,11 +44,11 @@ def seal(path: str, accept_weights: bool = False) -> bool:
 def convert(
     source: str, target: str, weights: str, quantize: str | None
 ) -> QuantizationReport | None:
-    """Write all that `source` holds to `target`, whatever is there."""
+    """Write all that `source` holds to `target`, replacing any file there."""
     with open_document(source) as document:
         if document.edited:
             return None  # leaving the block raises the error, and nothing has been written
-        if not document.sealed:  # what is written will be
+        if not document.sealed:  # The new file gets checksums, so check what they will vouch for.
             _check_that_it_loads(document)
             carry_over_traced_settings(document)
         payloads, report = _as_stored(document), None
@@ -76,7 +76,7 @@ def _as_stored(document: Document) -> list[Payload]:
 
 
 def _model_parameters(document: Document) -> list[str]:
-    """Not those that only a checkpoint's run uses."""
+    """The names of the model's parameters, without those that only the training state uses."""
     _, tags = reachable(document, [document.content["model"]])
     return [name for name in tags["$parameter"] if type(name) is str]
 

@@ -1,4 +1,4 @@
-"""Saving a model, or a bare tensor."""
+"""Saves a model or a single tensor."""
 
 import copy
 import os
@@ -38,7 +38,7 @@ def save(
     overwrite: bool = False,
     extras: Mapping[str, Any] | None = None,
 ) -> QuantizationReport | None:
-    """`Layer.save`. Each of `extras` is a section for `load_with_extra`, which `load` skips."""
+    """Do the work of `Layer.save`. `load` skips the `extras`, and `load_with_extra` reads one."""
     has_examples = examples is not None and isinstance(model, Module)
     given = given_examples(model, examples) if has_examples else None  # type: ignore[arg-type]
     encoder = _encoder(model, portable, given)
@@ -49,7 +49,7 @@ def save(
         payloads, report = quantize_all(encoder.tensors, quantize, encoder.tensor_names)
     prepared = len(encoder.tensors) if report else 0
     if given is not None and isinstance(model, Module):
-        # A replay is to test the file, so the outputs are those of the model that it holds.
+        # Examples test the file, so their outputs must come from the weights as they are saved.
         reloaded = _with_weights(model, encoder, as_loaded(payloads)) if report else model
         outputs = reloaded.predict(*given.inputs, **given.named_inputs)
         parts = {"inputs": [*given.inputs], "named_inputs": given.named_inputs, "outputs": outputs}

@@ -1,4 +1,4 @@
-"""A layer class's fields as a record type, and the way from old records to new."""
+"""Describes a layer class's fields as a record type, and migrates records of older versions."""
 
 from typing import Any
 from weakref import WeakKeyDictionary

@@ -64,7 +64,7 @@ def _fits_without_checksums(document: Document, record: dict[str, Any]) -> bool:
 
 
 def _own_settings(record: dict[str, Any]) -> dict[str, Any]:
-    """Those that every layer has, such as `precision`, take effect without the class."""
+    """The record's settings, except for `name` and `precision`, which work without the class."""
     return {k: v for k, v in record.get("settings", {}).items() if k not in COMMON_SETTINGS}
 
 
