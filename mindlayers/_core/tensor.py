@@ -29,7 +29,7 @@ _PLAIN_NUMBERS = frozenset((bool, int, float))
 
 
 def next_key() -> int:
-    """A number that is larger than every existing tensor's key, and smaller than every later one."""
+    """A number larger than every existing tensor's key, and smaller than every later one."""
     return next(_keys)
 
 

@@ -25,7 +25,7 @@ def extra_attributes(layer: Module) -> dict[str, Any]:
 
 
 def own_state(layer: Module) -> dict[str, Any]:
-    """The extra attributes that a copy needs. It makes its own functions and locks in `validate`."""
+    """The extra attributes to copy. A copy makes its own functions and locks in `validate`."""
     constructed = layer._cache.get(CONSTRUCTED, {})
     return {
         name: value

@@ -34,7 +34,7 @@ from mindlayers.serialization.fields import FieldType, field_type
 REQUIRED: Any = object()
 
 # `OrArray[T]` marks a field that the constructor also accepts as any array. A type checker gives a
-# field and its argument the same type. `T | Any` accepts any argument, and still checks uses as `T`.
+# field and its argument the same type. `T | Any` accepts any argument, yet checks uses as `T`.
 T = TypeVar("T")
 if TYPE_CHECKING:
     OrArray: TypeAlias = T | Any

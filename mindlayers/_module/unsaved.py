@@ -100,7 +100,7 @@ def _is_restored(twin: Module, name: str, value: Any) -> bool:
 
 
 def _same_programs(layer: Module, loaded: Module) -> bool | None:
-    """Whether both layers trace alike, in inference and in training. None if `layer` has no trace."""
+    """Whether both layers trace alike, in inference and training. None if tracing fails."""
     arguments = layer._cache.get(ownership.LAST_CALL) or _any_arguments(layer)
 
     def programs(one: Any) -> list[Any] | None:
@@ -116,7 +116,7 @@ def _same_programs(layer: Module, loaded: Module) -> bool | None:
 
 
 def _program(layer: Module, args: Any, kwargs: Any, training: bool) -> Any:
-    """Trace the layer, and restore the random generators so that each trace draws the same values."""
+    """Trace the layer, and restore the random generators so that every trace draws alike."""
     states = random.getstate(), np.random.get_state()
     try:
         with attributes_restored(layer):

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from mindlayers._ir.program import Program
 from mindlayers._module.module import Module
+from mindlayers._tree import leaves
 from mindlayers.serialization import limits
 
 
@@ -27,4 +28,7 @@ class Extent:
 
 
 def _targets(program: Program) -> list[object]:
-    return [step.target for step in program.steps]
+    """What the steps call. A branch or a loop holds the layers of its bodies as arguments."""
+    arguments = leaves([(step.args, step.kwargs) for step in program.steps])
+    held = (leaf for leaf in arguments if isinstance(leaf, Module))
+    return [*(step.target for step in program.steps), *held]

@@ -11,7 +11,6 @@ from mindlayers._dtypes import FLOATS
 from mindlayers._errors import FormatError, MindLayersError
 from mindlayers._ir.dims import Dim
 from mindlayers._ir.program import Program, Value
-from mindlayers._layer.portable import PortableLayer as PortableLayer
 from mindlayers._module import precision
 from mindlayers._module.module import Module
 from mindlayers._module.registry import is_built_in

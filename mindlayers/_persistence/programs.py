@@ -10,11 +10,11 @@ from mindlayers._dtypes import IN_MEMORY
 from mindlayers._errors import FormatError, MindLayersError
 from mindlayers._ir.dims import Dim, evaluate
 from mindlayers._ir.program import Program, ProgramInput, Step, Value
-from mindlayers._layer.layer import Layer
+from mindlayers._persistence.settings import LAYER
 from mindlayers._tree import leaves, map_leaves
 from mindlayers.serialization import limits
 from mindlayers.serialization.errors import ForeignFileError, located
-from mindlayers.serialization.field_types import ANYTHING, PLAIN_TYPES, Choice, Reference, show
+from mindlayers.serialization.field_types import ANYTHING, PLAIN_TYPES, Choice, show
 from mindlayers.serialization.fields import Count, field_type
 from mindlayers.serialization.records import RecordType, Unparsed
 from mindlayers.serialization.values import Refer, Resolvers, decode, encode
@@ -36,7 +36,7 @@ OP_STEP = RecordType(
     required=("op", "args", "results"),
 )
 LAYER_STEP = RecordType(
-    {"layer": Reference(Layer), "args": _LIST, "kwargs": _OBJECT, "results": _ANY},
+    {"layer": LAYER, "args": _LIST, "kwargs": _OBJECT, "results": _ANY},
     required=("layer", "args", "results"),
 )
 _OPERANDS = (Value, Tensor, Dim, int, float, complex)

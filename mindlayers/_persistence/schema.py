@@ -5,7 +5,7 @@ from mindlayers._core.parameter import Parameter
 from mindlayers._core.tensor import Tensor
 from mindlayers._ir.dims import Dim
 from mindlayers._ir.program import Program
-from mindlayers._layer.layer import Layer
+from mindlayers._module.module import Module
 from mindlayers._module.registry import LAYER_TYPES
 from mindlayers._persistence.decoder import CALL_RECORD, PORTABLE_RECORD
 from mindlayers._persistence.examples import EXAMPLES_RECORD
@@ -32,7 +32,7 @@ def json_schema() -> Schema:
     """It covers the settings of every layer type registered so far, at its current version."""
     describe = Describer(
         {
-            Layer: tag("$layer", STRING),
+            Module: tag("$layer", STRING),
             Parameter: tag("$parameter", STRING),
             Tensor: {"anyOf": [tag("$tensor", STRING), tag("$constant", STRING)]},
             Dim: tag("$size", reference("size")),

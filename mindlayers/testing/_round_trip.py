@@ -12,11 +12,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import IO, Any
 
-from mindlayers import _persistence
 from mindlayers._backends import current_device, use_device
 from mindlayers._core.tensor import Tensor
 from mindlayers._errors import DeviceError, MindLayersError
 from mindlayers._host.threads import get_threads, set_threads
+from mindlayers._layer.files import load
 from mindlayers._layer.graph import Graph
 from mindlayers._layer.layer import Layer
 from mindlayers._module.compare import first_difference
@@ -136,7 +136,7 @@ def _examine(name: str) -> None:
     with contextlib.suppress(DeviceError):
         use_device(device)
     try:
-        loaded = _persistence.load(folder / "model.json")
+        loaded = load(folder / "model.json")
         problem = first_difference(original, loaded, metadata=True)
         if problem is None and loaded.to_json() != original.to_json():
             problem = "saving it again gives other bytes"

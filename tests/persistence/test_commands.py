@@ -10,7 +10,8 @@ import pytest
 
 import mindlayers as ml
 from mindlayers import layers as L
-from mindlayers._persistence import load_with_extra, save
+from mindlayers._layer.files import load_with_extra
+from mindlayers._persistence.saving import save
 from tests.persistence import ENCODINGS, Holder, X, assert_same, large_model, small_model, unsealed
 from tests.persistence.test_kept_files import HAND_WRITTEN
 from tests.persistence.test_portable import graph

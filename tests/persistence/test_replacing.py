@@ -14,7 +14,8 @@ import pytest
 import mindlayers as ml
 from mindlayers import layers as L
 from mindlayers._cli._paths import check_output
-from mindlayers._persistence import load_with_extra, save
+from mindlayers._layer.files import load_with_extra
+from mindlayers._persistence.saving import save
 from mindlayers.serialization.reader import open_document
 from tests.persistence import ENCODINGS, X, assert_same
 from tests.persistence.test_portable import graph, without_classes

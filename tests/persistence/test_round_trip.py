@@ -16,8 +16,9 @@ import torch
 import mindlayers as ml
 from mindlayers import layers as L
 from mindlayers._dtypes import IN_MEMORY
+from mindlayers._layer.files import load_with_extra
 from mindlayers._module.registry import LAYER_TYPES
-from mindlayers._persistence import load_with_extra, save
+from mindlayers._persistence.saving import save, to_json
 from mindlayers.serialization.reader import Document
 from tests.persistence import ENCODINGS, Holder, X, assert_same, holding, large_model, small_model
 
@@ -309,3 +310,29 @@ def test_a_load_leaves_nothing_for_the_cycle_collector():
         assert Document not in map(type, gc.get_objects())
     finally:
         gc.enable()
+
+
+def test_a_lone_parameter_keeps_its_class_and_flags_by_either_reader():
+    weight = ml.Parameter([1.5, -2.0], "bfloat16", trainable=False)
+    text = weight.to_json()
+    assert text == to_json(weight)  # A model's writer gives the same document.
+    for found in ml.Tensor.from_json(text), ml.from_json(text):
+        assert (type(found), found.dtype, found.trainable) == (ml.Parameter, "bfloat16", False)
+        assert found.tolist() == [1.5, -2.0]
+
+
+def test_a_tensor_is_read_only_from_a_tensors_intact_document():
+    with pytest.raises(ml.FormatError, match="expected a tensor, found a Linear layer"):
+        ml.Tensor.from_json(L.Linear(2, 2).to_json())
+    text = ml.Tensor([1.0]).to_json()
+    with pytest.raises(ml.IntegrityError):
+        ml.Tensor.from_json(text.replace("$tensor", "$parameter"))
+    unsealed = {key: value for key, value in json.loads(text).items() if key != "checksum"}
+    for model in (
+        {"$tensor": "other"},
+        {"$tensor": ["tensor"]},
+        {"$array": "tensor"},
+        {"$layer": "tensor"},
+    ):
+        with pytest.raises(ml.FormatError):
+            ml.Tensor.from_json(json.dumps({**unsealed, "model": model}))

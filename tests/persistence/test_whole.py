@@ -10,7 +10,7 @@ import pytest
 import mindlayers as ml
 from mindlayers import layers as L
 from mindlayers._module.registry import LAYER_TYPES
-from mindlayers._persistence import save
+from mindlayers._persistence.saving import save
 from mindlayers.serialization.checksums import header_checksum
 from tests.persistence import X
 

@@ -11,10 +11,10 @@ from mindlayers._errors import SettingError
 from mindlayers._ir.dims import Dim
 from mindlayers._layer.graph import Graph
 from mindlayers._layer.layer import Layer
+from mindlayers._layer.portable import PortableLayer
 from mindlayers._layer.sequential import Sequential
 from mindlayers._module import calling
 from mindlayers._module.walk import walk
-from mindlayers._persistence.portable import PortableLayer
 from mindlayers._tree import leaves, named_leaves
 from mindlayers.interop._onnx_export.deduction import deduce
 from mindlayers.interop._onnx_export.signature import BATCH, Signature, free_shape, numbered
