@@ -1,14 +1,13 @@
 """Optimisers, schedules, the trainer, and checkpoints that resume bit for bit."""
 
-from mindlayers.training._callback import Callback
-from mindlayers.training._checkpoints import load, save
 from mindlayers.training._divergence import DivergedError
 from mindlayers.training._evaluation import predict
 from mindlayers.training._lbfgs import LBFGS
+from mindlayers.training._mpi import rank
 from mindlayers.training._optimizer import Group, Optimizer
 from mindlayers.training._optimizers import SGD, Adagrad, Adam, AdamW, RMSprop
 from mindlayers.training._order import batches
-from mindlayers.training._ranks import rank
+from mindlayers.training._own_loops import load, save
 from mindlayers.training._scaling import LossScale
 from mindlayers.training._schedules import (
     CosineSchedule,
@@ -17,7 +16,7 @@ from mindlayers.training._schedules import (
     StepSchedule,
     WarmupSchedule,
 )
-from mindlayers.training._trainer import Trainer
+from mindlayers.training._trainer import Callback, Trainer
 
 __all__ = [
     "LBFGS",

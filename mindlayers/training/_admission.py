@@ -4,31 +4,28 @@ from __future__ import annotations
 
 import copy
 import os
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from mindlayers._errors import FormatError, InputError, SettingError
 from mindlayers._module import ownership, withheld
 from mindlayers._module.walk import layers_in
-from mindlayers.layers import BCEWithLogitsLoss, CrossEntropyLoss
 from mindlayers.serialization.fields import Size
 from mindlayers.training import _best, _remaining
-from mindlayers.training._callback import Callback
 from mindlayers.training._checkpoints import nowhere
 from mindlayers.training._configured import checked_argument
 from mindlayers.training._descent import Descent
 from mindlayers.training._evaluation import find_undefined
+from mindlayers.training._fit import Fit
+from mindlayers.training._hooks import check_hooks
 from mindlayers.training._optimizer import tensors_in
 from mindlayers.training._order import Layout
 from mindlayers.training._preflight import check_data, check_single_row, rows_not_finite
 from mindlayers.training._samples import Samples, labelled
 from mindlayers.training._scaling import LossScale, computes_in_float16
+from mindlayers.training._setup import Setup
 from mindlayers.training._tables import Tables
-
-if TYPE_CHECKING:
-    from mindlayers.training._fit import Fit
-    from mindlayers.training._trainer import Trainer
 
 _TRIED_ROWS = 64  # of the validation rows that are not finite
 
@@ -59,74 +56,74 @@ def check_file_settings(checkpoint: Any, every: Any, resume: Any, overwrite: Any
 
 
 def check(fit: Fit, scan_labels: bool) -> None:
-    trainer, layout = fit.trainer, fit.layout
-    withheld.check(trainer.model)
+    (setup, state), layout = fit.run, fit.layout
+    withheld.check(setup.model)
     if not fit.new_epoch:
         _check_continuation(fit)
     _check_monitors(fit)
-    _check_callbacks(fit)
+    check_hooks(fit.hooks)
     _remaining.check_weights_would_move(fit)
-    check_data(trainer.model, fit.scorer, fit.samples, scan_labels, training=True)
-    _check_all_weights_are_owned(trainer)
-    _check_groups(trainer)
+    check_data(setup.model, fit.scorer, fit.samples, scan_labels, training=True)
+    _check_all_weights_are_owned(setup)
+    _check_groups(setup)
     if fit.validation is not None:
-        check_data(trainer.model, *fit.validation, scan_labels, training=False)
+        check_data(setup.model, *fit.validation, scan_labels, training=False)
         # The model is the judge, as it may take NaN to mean a missing value.
         rows = rows_not_finite(fit.validation[1], _TRIED_ROWS)
         batches = np.array_split(rows, -(-len(rows) // layout.batch_size)) if len(rows) else []
-        if (fault := find_undefined(trainer.model, *fit.validation, batches)) is not None:
+        if (fault := find_undefined(setup.model, *fit.validation, batches)) is not None:
             raise InputError(f"{fault}, so there would be no score: fill it in, or leave it out")
-    epoch_end = trainer.step + layout.batch_count - (0 if fit.new_epoch else trainer._batch)
+    epoch_end = state.step + layout.batch_count - (0 if fit.new_epoch else state.batch)
     reaches_last = not layout.drop_last and (fit.max_steps is None or fit.max_steps >= epoch_end)
     if layout.batch_size == 1 or (reaches_last and layout.size % layout.batch_size == 1):
-        check_single_row(trainer.model, fit.samples)
-    if trainer.keep_best and trainer._best_model is None:
-        copy.deepcopy(trainer.model)  # which may be refused
+        check_single_row(setup.model, fit.samples)
+    if setup.keep_best and state.best_model is None:
+        copy.deepcopy(setup.model)  # which may be refused
     _check_checkpoint(fit)
 
 
 def _check_continuation(fit: Fit) -> None:
-    trainer, layout = fit.trainer, fit.layout
-    if trainer._layout is None:
+    state, layout = fit.state, fit.layout
+    if state.layout is None:
         return
-    earlier = Layout(*trainer._layout)
+    earlier = Layout(*state.layout)
     if layout.size != earlier.size:
         raise InputError(
             f"expected the {earlier.size:,} rows that this run has trained on, found "
             f"{layout.size:,}: the order of the data depends on their number. "
             "Pass new_epoch=True to go on with other data"
         )
-    if trainer._data not in (None, fit.digests[""]) and (trainer._batch or trainer._log.is_loaded):
+    if state.data not in (None, fit.digests[""]) and (state.batch or state.log.is_loaded):
         raise InputError(
             "expected the rows that this run has trained on, found others or another order, so "
             "it would not go on as it began. Pass new_epoch=True to go on with other data"
         )
     for name, old, new in zip(Layout._fields, earlier, layout):
-        if old != new and trainer._batch:
+        if old != new and state.batch:
             raise SettingError(
-                f"expected {name}={old}, found {new}: the run is {trainer._batch} batches into "
-                f"epoch {trainer._epoch + 1}, and other batches would skip or repeat rows. "
+                f"expected {name}={old}, found {new}: the run is {state.batch} batches into "
+                f"epoch {state.epoch + 1}, and other batches would skip or repeat rows. "
                 "Finish the epoch as it began, or pass new_epoch=True to start it afresh"
             )
 
 
 def _check_monitors(fit: Fit) -> None:
-    trainer = fit.trainer
-    followed = fit.followed(trainer.monitor, trainer.mode)
-    if (plateau := trainer._plateau()) is not None:
+    setup, state = fit.run
+    followed = fit.followed(setup.monitor, setup.mode)
+    if (plateau := fit.run.plateau) is not None:
         fit.followed(plateau.monitor, plateau.mode)
-    if trainer.min_delta and trainer.patience is None and not trainer._step:
+    if setup.min_delta and setup.patience is None and not state.step:
         raise SettingError("min_delta: expected patience too, as it has no other effect")
-    if trainer._best is None or fit.new_epoch or not _best.starts_anew(fit):
+    if state.best is None or fit.new_epoch or not _best.starts_anew(fit):
         return
-    name, _, epoch = trainer._best
+    name, _, epoch = state.best
     if name != followed.name:
-        if trainer.monitor is None and (trainer.keep_best or trainer.patience is not None):
+        if setup.monitor is None and (setup.keep_best or setup.patience is not None):
             raise SettingError(
                 f"this run follows {name!r}, and would now follow {followed.name!r}: "
                 "give fit() the validation data that it had before, or set trainer.monitor"
             )
-    elif trainer._best_model is not None and followed.is_on_other_data(trainer._basis):
+    elif state.best_model is not None and followed.is_on_other_data(state.basis):
         raise InputError(
             f"the best model is that of epoch {epoch}, by {name} on other data than this, so new "
             "scores cannot be compared with it. Give the data as it was, or save best_model() and "
@@ -134,20 +131,10 @@ def _check_monitors(fit: Fit) -> None:
         )
 
 
-def _check_callbacks(fit: Fit) -> None:
-    for callback in fit.callbacks:
-        hooks = {getattr(hook, "__func__", None) for hook in (callback.on_step, callback.on_epoch)}
-        if type(callback) is not Callback and hooks == {Callback.on_step, Callback.on_epoch}:
-            raise SettingError(
-                f"callbacks: expected {type(callback).__name__} to define on_step or on_epoch, "
-                "found neither, so it would never be called"
-            )
-
-
-def _check_all_weights_are_owned(trainer: Trainer) -> None:
+def _check_all_weights_are_owned(setup: Setup) -> None:
     """Refuse a model whose `forward` uses a trainable weight that the trainer would not update."""
-    trained = {tensor._key for tensor in tensors_in([trainer.model, trainer.loss])}
-    for layer in layers_in(trainer.model):
+    trained = {tensor._key for tensor in tensors_in([setup.model, setup.loss])}
+    for layer in layers_in(setup.model):
         outside = ownership.unowned_weights(layer) if layer._is_custom else []
         if any(p is not None and p.trainable and p._key not in trained for p in outside):
             raise SettingError(
@@ -156,20 +143,9 @@ def _check_all_weights_are_owned(trainer: Trainer) -> None:
             )
 
 
-def note_kind_of_scores(trainer: Trainer) -> None:
-    """Record that the outputs are independent logits, as nothing in the model itself shows it."""
-    metadata, kind = trainer.model.metadata, "multilabel-logits"
-    if isinstance(trainer.loss, BCEWithLogitsLoss) and metadata.get("scores") in (None, "logits"):
-        metadata["scores"] = kind
-    elif isinstance(trainer.loss, CrossEntropyLoss) and any(
-        layer.metadata.get("scores") == kind for layer in layers_in(trainer.model)
-    ):
-        metadata["scores"] = "logits"
-
-
-def _check_groups(trainer: Trainer) -> None:
-    trained = {tensor._key for tensor in tensors_in([trainer.model, trainer.loss])}
-    for number, group in enumerate(trainer.optimizer.groups):
+def _check_groups(setup: Setup) -> None:
+    trained = {tensor._key for tensor in tensors_in([setup.model, setup.loss])}
+    for number, group in enumerate(setup.optimizer.groups):
         if not group._entries or not all(entry & trained for entry in group._entries):
             found = "weights that are not the model's" if group._keys else "no weights"
             raise SettingError(
@@ -193,29 +169,29 @@ def _check_checkpoint(fit: Fit) -> None:
                 "writing to it, or open it with Trainer.load and give another checkpoint"
             )
         if not fit.overwrite:
-            fit.trainer._check_may_replace(path, "pass resume=True to continue it")
-        fit.trainer._write(nowhere())
+            fit.run.check_may_replace(path, "pass resume=True to continue it")
+        fit.run.write(nowhere())
 
 
-def scale_float16(trainer: Trainer) -> None:
-    optimizer = trainer.optimizer
-    if isinstance(optimizer, Descent) and computes_in_float16(trainer.model):
+def scale_float16(setup: Setup) -> None:
+    optimizer = setup.optimizer
+    if isinstance(optimizer, Descent) and computes_in_float16(setup.model):
         optimizer.loss_scale = optimizer.loss_scale or LossScale()
 
 
 def fingerprint(fit: Fit) -> dict[str, object]:
     """What every rank must agree on."""
-    trainer = fit.trainer
-    parameters = tensors_in([trainer.model, trainer.loss])
+    setup, state = fit.run
+    parameters = tensors_in([setup.model, setup.loss])
     return {
         "number of rows, batch size, shuffle and drop_last": tuple(fit.layout),
         "number of validation rows": fit.validation and fit.validation[1].size,
         "digests of the data": fit.digests,
-        "seed": trainer.seed,
-        "step": (trainer.step, trainer.optimizer.steps),
+        "seed": setup.seed,
+        "step": (state.step, setup.optimizer.steps),
         "epochs and max_steps": (fit.epochs, fit.max_steps),
-        "optimiser": repr(trainer.optimizer),
-        "scores": (fit.scorer.names, trainer.monitor, trainer.mode, trainer.patience),
+        "optimiser": repr(setup.optimizer),
+        "scores": (fit.scorer.names, setup.monitor, setup.mode, setup.patience),
         "parameters": [(p.shape, p.dtype, getattr(p, "trainable", True)) for p in parameters],
         "checkpoint_every": (fit.checkpoint is None, fit.checkpoint_every),
     }

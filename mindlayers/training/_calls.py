@@ -6,25 +6,16 @@ entries before it. Old entries are merged, which keeps the log short however man
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from mindlayers.serialization.checksums import Hasher
 from mindlayers.serialization.fields import Count
-from mindlayers.training._order import Layout
 from mindlayers.training._settings import (
     WEIGHTS,
     Settings,
     changes,
-    digest_of_weights,
-    seeds_of,
-    settings_of,
-    settings_of_layout,
 )
-
-if TYPE_CHECKING:
-    from mindlayers.training._fit import Fit
-    from mindlayers.training._trainer import Trainer
 
 PATIENCE = "patience"
 NEW_EPOCH = "new_epoch"
@@ -49,6 +40,15 @@ class Call(NamedTuple):
 SAVED_CALL = tuple[
     tuple[Count, Count, Count], Settings, Settings, str | None, str | None, Count | None
 ]
+
+
+class Asked(NamedTuple):
+    """What a new call of `fit` starts with."""
+
+    position: Position
+    settings: Settings  # of the trainer and its parts
+    data: Settings  # of the rows and the batches
+    new_epoch: bool
 
 
 def summed(calls: Sequence[Call]) -> Settings:
@@ -77,53 +77,49 @@ class CallLog:
         self._has_checkpoint = False  # some call had one, so a restart may have to replay calls
 
     @classmethod
-    def loaded(cls, trainer: Trainer, calls: Sequence[Sequence[object]]) -> CallLog:
-        """The log from a file. A run that has none counts as one call, on unknown data."""
+    def loaded(cls, calls: Sequence[Sequence[object]]) -> CallLog:
+        """The log from a file."""
         log = cls()
         log.is_loaded = log._has_checkpoint = True
         log.calls = [Call(Position(*end), *rest) for end, *rest in calls]  # type: ignore[misc, arg-type]
-        if not log.calls:
-            layout = settings_of_layout(Layout(*trainer._layout)) if trainer._layout else {}
-            log.calls.append(Call(trainer._position, settings_of(trainer) | layout, {}))
         return log
 
-    def changes_for(self, fit: Fit) -> Settings:
+    def changes_for(self, asked: Asked) -> Settings:
         """How a call's settings and data differ from those that the last one ended with."""
         known = summed(self.calls)
-        now = {NEW_EPOCH: known.get(NEW_EPOCH, "False"), **settings_of(fit.trainer), **fit.data}
-        if fit.new_epoch and fit.trainer._batch:
-            now[NEW_EPOCH] = f"True at step {fit.trainer._step}"
+        now = {NEW_EPOCH: known.get(NEW_EPOCH, "False"), **asked.settings, **asked.data}
+        if asked.new_epoch and asked.position.batch:
+            now[NEW_EPOCH] = f"True at step {asked.position.step}"
         return changes(known, now)
 
-    def begin(self, fit: Fit) -> None:
+    def begin(
+        self, asked: Asked, has_checkpoint: bool, may_mend: bool, first_weights: Callable[[], str]
+    ) -> None:
         """Add a call, unless it changes nothing and only completes the one before it.
 
-        So a run that was broken off and continued has the same file as the unbroken run.
+        So a run that was broken off and continued has the same file as the unbroken run. With
+        `may_mend`, other data counts as a correction of the last call's data.
         """
-        trainer, calls = fit.trainer, self.calls
-        self._has_checkpoint |= fit.checkpoint is not None
+        calls = self.calls
+        self._has_checkpoint |= has_checkpoint
         goes_on = bool(calls) and (self.is_loaded or self.has_failed or not self._has_checkpoint)
         self.is_loaded = self.has_failed = False
         if calls and calls[-1].end.step == (calls[-2].end.step if calls[1:] else 0):
             del calls[-1]  # it took no step, so its changes count as this call's
             goes_on = False
-        changed = self.changes_for(fit)
-        if goes_on and trainer._data is None and changed.keys() <= {*fit.data, NEW_EPOCH}:
-            before = changes(summed(calls[:-1]), calls[-1].before | fit.data)  # the data is mended
+        changed = self.changes_for(asked)
+        if goes_on and may_mend and changed.keys() <= {*asked.data, NEW_EPOCH}:
+            before = changes(summed(calls[:-1]), calls[-1].before | asked.data)
             calls[-1] = calls[-1]._replace(before=before)
         elif changed or not goes_on:
-            first_weights = digest_of_weights(trainer, seeds_of(trainer))
-            calls.append(Call(trainer._position, changed, {}, first_weights))
+            calls.append(Call(asked.position, changed, {}, first_weights()))
             self._merge_one()
 
-    def update(self, trainer: Trainer, stopped_by: str | None) -> None:
+    def update(self, end: Position, settings: Settings, stopped_by: str | None) -> None:
         """Record where the last call stands."""
         call = self.calls[-1]
-        self.calls[-1] = call._replace(
-            end=trainer._position,
-            during=changes(summed(self.calls[:-1]) | call.before, settings_of(trainer)),
-            stopped_by=PATIENCE if trainer.stopped_early else stopped_by,
-        )
+        during = changes(summed(self.calls[:-1]) | call.before, settings)
+        self.calls[-1] = call._replace(end=end, during=during, stopped_by=stopped_by)
 
     def _merge_one(self) -> None:
         """Join the call that has just grown old to the entry before it, unless that is the first.

@@ -16,7 +16,8 @@ from mindlayers._tree import leaves, map_leaves
 from mindlayers.serialization.fields import Size
 from mindlayers.training._configured import checked_argument
 from mindlayers.training._digests import digest
-from mindlayers.training._ranks import Ranks, ranks_for
+from mindlayers.training._mpi import ranks_for
+from mindlayers.training._ranks import Ranks
 from mindlayers.training._rows import Piece, detached
 from mindlayers.training._samples import Samples, apply, labelled, unlabelled
 from mindlayers.training._scores import Metrics, Scorer

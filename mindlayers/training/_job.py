@@ -16,9 +16,15 @@ def launched_count() -> int:
     return 1
 
 
+def end_job_on_uncaught_errors() -> None:
+    """Under a launcher, make an uncaught error end the whole job. Elsewhere this does nothing."""
+    if launched_count() > 1:
+        abort_on_uncaught_errors()
+
+
 @cache
 def abort_on_uncaught_errors() -> None:
-    """Otherwise the other ranks wait for the failed one for ever."""
+    """Extend `sys.excepthook`, or the other ranks would wait for a failed one for ever."""
     earlier = sys.excepthook
 
     def hook(kind: type[BaseException], error: BaseException, trace: Any) -> None:
@@ -44,7 +50,3 @@ def abort(error: BaseException) -> None:
     # MPICH's launcher overlooks a rank that exits before joining, unless it dies of a signal.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.raise_signal(signal.SIGTERM)
-
-
-if launched_count() > 1:
-    abort_on_uncaught_errors()

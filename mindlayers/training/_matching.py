@@ -2,16 +2,11 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple
-
-from mindlayers._errors import SettingError, printable
 from mindlayers.training._calls import PATIENCE, Call, checksum, summed
+from mindlayers.training._fit import Fit
 from mindlayers.training._remaining import steps_left
+from mindlayers.training._run import Saved
 from mindlayers.training._settings import WEIGHTS, digest_of_weights, seeds_of
-
-if TYPE_CHECKING:
-    from mindlayers.training._fit import Fit
-    from mindlayers.training._trainer import Trainer
 
 _OTHER_DATA = {
     "rows": "The run has trained on other rows, or on these in another order",
@@ -19,28 +14,14 @@ _OTHER_DATA = {
 }
 
 
-class Saved(NamedTuple):
-    """A checkpoint that is further on than the trainer."""
-
-    path: str
-    run: Trainer
-
-    def mismatch(self, difference: str) -> SettingError:
-        return SettingError(
-            f"cannot resume from {self.path!r}, which differs from this script. "
-            f"{printable(difference)}. To change a run, open it with Trainer.load; to start anew, "
-            "choose another checkpoint"
-        )
-
-
 def logged_call(fit: Fit, saved: Saved) -> tuple[Call, bool]:
     """The entry in which this call ends, and whether the call brings other data than that had."""
-    step, calls = fit.trainer._step, saved.run._log.calls
-    if step > saved.run._step:
-        raise saved.mismatch(f"It is at step {saved.run._step}, and this trainer at {step}")
+    step, calls = fit.state.step, saved.run.state.log.calls
+    if step > saved.run.state.step:
+        raise saved.mismatch(f"It is at step {saved.run.state.step}, and this trainer at {step}")
     number = next((n for n, call in enumerate(calls) if call.end.step > step), len(calls) - 1)
     has_other_data = _check_settings(fit, saved, number)
-    if calls[number].merged is None or saved is not fit.trainer._ahead:
+    if calls[number].merged is None or saved is not fit.state.ahead:
         _check_past(fit, saved, number)
     call = calls[number]
     for later in calls[number + 1 :]:  # one call may stand for several that changed nothing
@@ -68,9 +49,12 @@ def _stops_again(fit: Fit, call: Call) -> bool:
 
 def _check_settings(fit: Fit, saved: Saved, number: int) -> bool:
     """Refuse other settings or data. `new_epoch` lets the last call go on with other data."""
-    calls, own = saved.run._log.calls, fit.trainer._log
+    calls, own = saved.run.state.log.calls, fit.state.log
     call = calls[number]
-    mine, theirs = summed(own.calls) | own.changes_for(fit), summed(calls[:number]) | call.before
+    mine, theirs = (
+        summed(own.calls) | own.changes_for(fit.asked()),
+        summed(calls[:number]) | call.before,
+    )
     unknown = {WEIGHTS, *(call.before if call.merged else ())}  # the checksum tells, after them
     names = [n for n, value in theirs.items() if n not in unknown and mine.get(n) != value]
     if not names:
@@ -85,19 +69,19 @@ def _check_settings(fit: Fit, saved: Saved, number: int) -> bool:
 
 def _check_past(fit: Fit, saved: Saved, number: int) -> None:
     """Refuse a trainer that has come to this call by another way, or with other weights."""
-    trainer, calls, own = fit.trainer, saved.run._log.calls, fit.trainer._log
+    (setup, state), calls, own = fit.run, saved.run.state.log.calls, fit.state.log
     call, start = calls[number], calls[number - 1].end.step if number else 0
-    is_unchecked = saved is not trainer._ahead or calls[number - 1].merged is not None
-    if start < trainer._step:  # it has come part of this call's way by itself
-        if own.changes_for(fit) or not trainer._mark().leads_to(saved.run._mark()):
+    is_unchecked = saved is not state.ahead or calls[number - 1].merged is not None
+    if start < state.step:  # it has come part of this call's way by itself
+        if own.changes_for(fit.asked()) or not fit.run.mark().leads_to(saved.run.mark()):
             raise saved.mismatch(f"Its run has gone another way since step {start}")
     elif is_unchecked and checksum(own.calls) != checksum(calls[:number]):
         raise saved.mismatch(f"Its run had other settings or data before step {start}")
-    elif trainer._ahead is not None:  # so the true weights are not there to compare
-        if WEIGHTS not in call.before and WEIGHTS in own.changes_for(fit):
+    elif state.ahead is not None:  # so the true weights are not there to compare
+        if WEIGHTS not in call.before and WEIGHTS in own.changes_for(fit.asked()):
             raise saved.mismatch(f"The script changes the weights at step {start}, unlike its run")
     elif fit.ranks.rank == 0:  # whose weights all ranks start from
-        weights = digest_of_weights(trainer, seeds_of(trainer))
+        weights = digest_of_weights(setup, seeds_of(setup))
         if call.first_weights not in (None, weights):
             raise saved.mismatch(
                 f"Its run had other weights at step {start}, as these were loaded, trained or "

@@ -21,8 +21,15 @@ from mindlayers._core.tensor import Tensor
 from mindlayers._dtypes import Array
 from mindlayers._errors import DeviceError, InputError, MindLayersError, SettingError
 from mindlayers._host import threads
+from mindlayers.training._configured import checked_argument
 from mindlayers.training._divergence import DivergedError
-from mindlayers.training._job import abort, abort_on_uncaught_errors, launched_count
+from mindlayers.training._job import (
+    abort,
+    abort_on_uncaught_errors,
+    end_job_on_uncaught_errors,
+    launched_count,
+)
+from mindlayers.training._launcher import watching_for_lost_ranks
 from mindlayers.training._ranks import ALONE, Ranks
 
 T = TypeVar("T")
@@ -34,7 +41,8 @@ _ROLL_CALL = -1  # in place of a step, in the first rank's notices
 
 def _library() -> Any:
     try:
-        from mpi4py import MPI
+        with watching_for_lost_ranks():
+            from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
         raise DeviceError(
             f"distributed work needs mpi4py and an MPI library ({str(error).splitlines()[0]}): "
@@ -50,6 +58,7 @@ def _library() -> Any:
 
 @cache
 def world() -> Ranks:
+    end_job_on_uncaught_errors()
     count = _library().COMM_WORLD.size
     if count == 1 and launched_count() > 1:
         raise DeviceError(
@@ -248,3 +257,17 @@ def _buckets(arrays: Sequence[Array]) -> Iterator[list[int]]:
                 size += array.size
         if bucket:
             yield bucket
+
+
+def ranks_for(distributed: bool) -> Ranks:
+    return world() if checked_argument("distributed", distributed, bool) else ALONE
+
+
+def rank() -> int:
+    """This process's number in its MPI job, from 0. Outside a job it is 0.
+
+    Unless a distributed call came before, this joins the job, so every rank must then call it.
+    """
+    if launched_count() == 1 and "mpi4py.MPI" not in sys.modules and "PMIX_RANK" not in os.environ:
+        return 0
+    return ranks_for(distributed=True).rank

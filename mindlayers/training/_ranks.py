@@ -1,15 +1,11 @@
 """The processes that share a run. The base class is a process on its own."""
 
-import os
-import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import TypeVar
 
 from mindlayers._core.tensor import Tensor
 from mindlayers._dtypes import Array
-from mindlayers.training._configured import checked_argument
-from mindlayers.training._job import launched_count
 
 T = TypeVar("T")
 
@@ -51,21 +47,3 @@ class Ranks:
 
 
 ALONE = Ranks()
-
-
-def ranks_for(distributed: bool) -> Ranks:
-    if not checked_argument("distributed", distributed, bool):
-        return ALONE
-    from mindlayers.training._mpi import world
-
-    return world()
-
-
-def rank() -> int:
-    """This process's number in its MPI job, from 0. Outside a job it is 0.
-
-    Unless a distributed call came before, this joins the job, so every rank must then call it.
-    """
-    if launched_count() == 1 and "mpi4py.MPI" not in sys.modules and "PMIX_RANK" not in os.environ:
-        return 0
-    return ranks_for(distributed=True).rank

@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from mindlayers._errors import SettingError
 from mindlayers.training._best import starts_anew
 from mindlayers.training._calls import NEW_EPOCH, Position, summed
 from mindlayers.training._descent import Descent
-
-if TYPE_CHECKING:
-    from mindlayers.training._fit import Fit
+from mindlayers.training._fit import Fit
 
 
 def steps_left(position: Position, fit: Fit) -> int:
@@ -24,10 +20,10 @@ def steps_left(position: Position, fit: Fit) -> int:
 
 def has_steps(fit: Fit) -> bool:
     """Whether the call has anything to do from where its trainer stands."""
-    trainer, left = fit.trainer, steps_left(fit.trainer._position, fit)
+    state, left = fit.state, steps_left(fit.state.position, fit)
     if left == 0:  # the end of the epoch may still be missing
-        return trainer._batch >= fit.layout.batch_count and not fit.new_epoch
-    return left > 0 and (starts_anew(fit) or not trainer.stopped_early)
+        return state.batch >= fit.layout.batch_count and not fit.new_epoch
+    return left > 0 and (starts_anew(fit) or not fit.run.stopped_early)
 
 
 def check_is_repeated(fit: Fit, is_in_file: bool) -> None:
@@ -35,25 +31,25 @@ def check_is_repeated(fit: Fit, is_in_file: bool) -> None:
 
     `is_in_file` says that `resume=True` found a state of this run in the checkpoint.
     """
-    trainer, log = fit.trainer, fit.trainer._log
-    changed = log.changes_for(fit).keys() & summed(log.calls).keys()
+    state, log = fit.state, fit.state.log
+    changed = log.changes_for(fit.asked()).keys() & summed(log.calls).keys()
     changed -= {NEW_EPOCH} if fit.validation else {NEW_EPOCH, "validation"}
-    is_restart = trainer._step and (log.is_loaded or is_in_file)
-    if changed or not is_restart or steps_left(trainer._position, fit) < 0:
+    is_restart = state.step and (log.is_loaded or is_in_file)
+    if changed or not is_restart or steps_left(state.position, fit) < 0:
         raise _nothing_left(fit)
 
 
 def _nothing_left(fit: Fit) -> SettingError:
-    trainer = fit.trainer
-    if steps_left(trainer._position, fit) > 0:
+    setup, state = fit.run
+    if steps_left(state.position, fit) > 0:
         return SettingError(
-            f"fit() would take no step, as the run has stopped early: {trainer._waited} epochs "
+            f"fit() would take no step, as the run has stopped early: {state.waited} epochs "
             f"brought no better score. To go on, set trainer.patience = "
-            f"{trainer._waited + (trainer.patience or 1)}, or None"
+            f"{state.waited + (setup.patience or 1)}, or None"
         )
-    name, asked, done = "epochs", fit.epochs or 0, trainer._epoch
-    if fit.max_steps is not None and fit.max_steps <= trainer._step:
-        name, asked, done = "max_steps", fit.max_steps, trainer._step
+    name, asked, done = "epochs", fit.epochs or 0, state.epoch
+    if fit.max_steps is not None and fit.max_steps <= state.step:
+        name, asked, done = "max_steps", fit.max_steps, state.step
     return SettingError(
         f"fit({name}={asked}) would take no step: {name} counts from the start of the run, which "
         f"has reached {done}. For {asked or 1} more, pass {name}={done + (asked or 1)}"
@@ -62,8 +58,8 @@ def _nothing_left(fit: Fit) -> SettingError:
 
 def check_weights_would_move(fit: Fit) -> None:
     """Refuse steps that only accumulate, or whose rate a finished schedule has brought to zero."""
-    trainer, optimizer = fit.trainer, fit.trainer.optimizer
-    steps, is_loaded = steps_left(trainer._position, fit), trainer._log.is_loaded
+    state, optimizer = fit.state, fit.setup.optimizer
+    steps, is_loaded = steps_left(state.position, fit), state.log.is_loaded
     # `max_steps` asks for a pause at a certain step, and a loaded run may be near its end.
     may_stop_short = fit.max_steps is not None or is_loaded
     needed = optimizer.accumulate - optimizer._held_steps if isinstance(optimizer, Descent) else 1

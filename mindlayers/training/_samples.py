@@ -11,7 +11,7 @@ from mindlayers._core.frames import is_table, table_as_array
 from mindlayers._core.tensor import Tensor, as_array, refuse_masked
 from mindlayers._dtypes import Array
 from mindlayers._errors import InputError
-from mindlayers._module.columns import Place
+from mindlayers._module.module import Place
 from mindlayers.training._tables import Tables
 
 Columns = tuple[Array, ...]

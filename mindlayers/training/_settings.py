@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -16,10 +16,8 @@ from mindlayers._module import drawn, walk
 from mindlayers._tree import join, leaves, map_leaves, named_leaves
 from mindlayers.serialization.checksums import Hasher
 from mindlayers.training._configured import Configured, emptied
-
-if TYPE_CHECKING:
-    from mindlayers.training._order import Layout
-    from mindlayers.training._trainer import Trainer
+from mindlayers.training._order import Layout
+from mindlayers.training._setup import Setup
 
 Settings: TypeAlias = dict[str, str]
 
@@ -28,43 +26,46 @@ WEIGHTS = "weights"  # the name of a digest of their values
 _FROZEN = "the list of frozen weights"
 
 
-def parts_of(trainer: Trainer) -> dict[str, Layer | Parameter]:
+def parts_of(setup: Setup) -> dict[str, Layer | Parameter]:
     """Every layer and parameter of the model, the loss and the metrics, by dotted name."""
     return {
         join(top, path).rstrip("."): part
-        for top, layer in named_leaves({name: getattr(trainer, name) for name in LAYERS})
+        for top, layer in named_leaves({name: getattr(setup, name) for name in LAYERS})
         if isinstance(layer, Layer)
         for path, part in walk.walk(layer)
     }
 
 
-def weights_of(trainer: Trainer) -> dict[str, Parameter]:
-    return {name: p for name, p in parts_of(trainer).items() if isinstance(p, Parameter)}
+def weights_of(setup: Setup) -> dict[str, Parameter]:
+    return {name: p for name, p in parts_of(setup).items() if isinstance(p, Parameter)}
 
 
-def seeds_of(trainer: Trainer) -> dict[Parameter, int | None]:
+def seeds_of(setup: Setup) -> dict[Parameter, int | None]:
     """The seed of each weight that has not changed since it was drawn, if it had a seed."""
     layers = [
-        part for part in leaves([getattr(trainer, n) for n in LAYERS]) if isinstance(part, Layer)
+        part for part in leaves([getattr(setup, n) for n in LAYERS]) if isinstance(part, Layer)
     ]
     return {weight: seed for layer in layers for weight, seed in drawn.seeds_in(layer).items()}
 
 
 @contextmanager
-def following_unseeded(trainer: Trainer, is_saved: bool) -> Iterator[None]:
-    """Around training. Its result is unseeded if a weight was, unless a restart would load it."""
-    before = {weight for weight, seed in seeds_of(trainer).items() if seed is None}
+def following_unseeded(setup: Setup, is_saved: bool) -> Iterator[None]:
+    """Mark the weights that the block trains as unseeded if any weight was so before it.
+
+    Weights that go into a checkpoint need no seed, as a restart loads them.
+    """
+    before = {weight for weight, seed in seeds_of(setup).items() if seed is None}
     yield
     if before or is_saved:
-        trained = {weight for weight in weights_of(trainer).values() if not weight._frozen}
-        for layer in trainer.model, trainer.loss:
+        trained = {weight for weight in weights_of(setup).values() if not weight._frozen}
+        for layer in setup.model, setup.loss:
             drawn.note_unseeded(layer, set() if is_saved else before | trained)
 
 
-def digest_of_weights(trainer: Trainer, seeds: dict[Parameter, int | None] | None = None) -> str:
+def digest_of_weights(setup: Setup, seeds: dict[Parameter, int | None] | None = None) -> str:
     """A digest of the weights' values. For a weight in `seeds`, its seed stands in for them."""
     hasher = Hasher()
-    for weight in weights_of(trainer).values():
+    for weight in weights_of(setup).values():
         if seeds and weight in seeds:
             hasher.update(repr(seeds[weight]).encode())
         else:
@@ -82,9 +83,9 @@ def _fields(owner: Configured, path: str = "") -> Iterator[tuple[str, Configured
                     yield from _fields(leaf, inner)
 
 
-def settings_of(trainer: Trainer) -> Settings:
+def settings_of(setup: Setup) -> Settings:
     """The trainer's and the optimiser's settings, and the state of the weights."""
-    parts, weights = parts_of(trainer), weights_of(trainer)
+    parts, weights = parts_of(setup), weights_of(setup)
     names = {id(weight): name for name, weight in weights.items()}
 
     def plain(leaf: Any) -> Any:
@@ -94,12 +95,12 @@ def settings_of(trainer: Trainer) -> Settings:
 
     values = {
         name: map_leaves(plain, emptied(getattr(owner, field)))
-        for name, owner, field in _fields(trainer)
+        for name, owner, field in _fields(setup)
     }
     types = {n: p.dtype if isinstance(p, Parameter) else p.precision for n, p in parts.items()}
     values["precision"] = {n: t for n, t in types.items() if t not in (None, "float32")}
     values[_FROZEN] = [name for name, weight in weights.items() if weight._frozen]
-    return {**{name: repr(v) for name, v in values.items()}, WEIGHTS: digest_of_weights(trainer)}
+    return {**{name: repr(v) for name, v in values.items()}, WEIGHTS: digest_of_weights(setup)}
 
 
 def settings_of_layout(layout: Layout) -> Settings:
@@ -111,19 +112,19 @@ def changes(earlier: Settings, later: Settings) -> Settings:
     return {name: value for name, value in later.items() if earlier.get(name) != value}
 
 
-def restore(trainer: Trainer, wanted: Settings) -> None:
+def restore(setup: Setup, wanted: Settings) -> None:
     """Assign those settings that are plain values, and the frozen flags. Others stay as they are.
 
     The text may come from any file. It is only parsed, and each setting checks its value.
     """
-    changed = changes(settings_of(trainer), wanted)
+    changed = changes(settings_of(setup), wanted)
     unreadable = ValueError, TypeError, SyntaxError, RecursionError, MemoryError
-    for name, owner, field in list(_fields(trainer)):
+    for name, owner, field in list(_fields(setup)):
         if name in changed:
             with suppress(*unreadable):
                 setattr(owner, field, ast.literal_eval(changed[name]))
     if _FROZEN in changed:
         with suppress(*unreadable):
             frozen = set(ast.literal_eval(changed[_FROZEN]))
-            for name, weight in weights_of(trainer).items():
+            for name, weight in weights_of(setup).items():
                 weight.trainable = name not in frozen

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from contextlib import nullcontext
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,14 +23,12 @@ from mindlayers.training._divergence import is_finite
 from mindlayers.training._optimizer import Outcome, tensors_in
 from mindlayers.training._ranks import Ranks
 from mindlayers.training._rows import Piece, detached
+from mindlayers.training._run import Run
 from mindlayers.training._samples import Columns, Samples, apply
 from mindlayers.training._scaling import computes_in_float16
 from mindlayers.training._scores import MOST_KEPT, Scorer, is_own
 from mindlayers.training._shared_batch import SharedBatch
 from mindlayers.training._slots import working_dtype
-
-if TYPE_CHECKING:
-    from mindlayers.training._trainer import Trainer
 
 _MOST_UNREAD = 50  # steps
 _TRIED_SCALES = (2.0**14, 2.0**7, 1.0)
@@ -72,9 +70,10 @@ class Stepper:
     `settle` reads the losses now and then, and winds the trainer back to the first bad step.
     """
 
-    def __init__(self, trainer: Trainer, scorer: Scorer, samples: Samples, ranks: Ranks) -> None:
-        self._trainer, self._scorer, self._samples, self._ranks = trainer, scorer, samples, ranks
-        self._parameters = tensors_in([trainer.model, trainer.loss])
+    def __init__(self, run: Run, scorer: Scorer, samples: Samples, ranks: Ranks) -> None:
+        self._setup, self._state = setup, _ = run
+        self._scorer, self._samples, self._ranks = scorer, samples, ranks
+        self._parameters = tensors_in([setup.model, setup.loss])
         self._statistics = [
             p
             for p in self._parameters
@@ -82,13 +81,13 @@ class Stepper:
         ]
         self._unread: list[tuple[_Before, _Result, Array | None]] = []
         self._halted: Array | None = None
-        self._is_float16 = computes_in_float16(trainer.model)
+        self._is_float16 = computes_in_float16(setup.model)
 
     def step(self, part: Part) -> None:
-        trainer, optimizer, backend = self._trainer, self._trainer.optimizer, current_backend()
+        state, optimizer, backend = self._state, self._setup.optimizer, current_backend()
         before = _Before(
-            trainer._step,
-            trainer._batch,
+            state.step,
+            state.batch,
             (optimizer._steps, optimizer._updates),
             [statistic._on(backend) for statistic in self._statistics],
         )
@@ -120,7 +119,7 @@ class Stepper:
                 self._restore_statistics(before)
             else:  # the weights have changed, even if an interrupt is on its way out
                 self._unread.append((before, firsts[0], self._halted))
-                trainer._step, trainer._batch = before.step + 1, before.batch + 1
+                state.step, state.batch = before.step + 1, before.batch + 1
         if at_once or len(self._unread) >= _MOST_UNREAD:
             self.settle()
 
@@ -143,15 +142,15 @@ class Stepper:
         self, part: Part, before: _Before, first: bool, scale: float = 1.0
     ) -> tuple[_Result, dict[Tensor, Tensor]]:
         """The result and the gradients of the whole batch."""
-        trainer = self._trainer
+        setup = self._setup
         shared = SharedBatch(self._ranks, part.is_idle) if self._ranks.count > 1 else None
         with shared.pooling_statistics() if shared else nullcontext():
             inputs, given = self._samples.split(part.columns)
             with Tape(training=True) as tape:
-                noise = NoiseStream(trainer.seed, before.step, part.first_row, part.rows)
+                noise = NoiseStream(setup.seed, before.step, part.first_row, part.rows)
                 tape._noise = noise
-                loss, result = self._score(apply(trainer.model, inputs), given, part, shared, noise)
-                scaled = trainer.optimizer.scale(loss if scale == 1 else loss * scale)
+                loss, result = self._score(apply(setup.model, inputs), given, part, shared, noise)
+                scaled = setup.optimizer.scale(loss if scale == 1 else loss * scale)
                 if not first:
                     tape._updates.clear()  # running statistics move once in a step
             gradients = tape.gradients(scaled, self._parameters)
@@ -237,15 +236,15 @@ class Stepper:
             except InputError as error:  # a bad index that was found on the device
                 fault, rows = error, to_host(stacked).tolist()
             flags = to_host(xp.concatenate([halted for _, _, halted in unread])).tolist()
-        trainer = self._trainer
+        setup, state = self._setup, self._state
         for (before, result, _), totals, halted in zip(unread, rows, flags):
             if halted:
                 self._restore_statistics(before)
-                trainer._step, trainer._batch = before.step, before.batch
-                trainer.optimizer._rewind(*before.optimizer)
+                state.step, state.batch = before.step, before.batch
+                setup.optimizer._rewind(*before.optimizer)
                 raise fault or LossNotFinite(totals[0])
-            trainer._totals = [so_far + more for so_far, more in zip(trainer._totals, totals)]
-            trainer._kept += result.kept
+            state.totals = [so_far + more for so_far, more in zip(state.totals, totals)]
+            state.kept += result.kept
         if fault is not None:
             raise fault
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -12,27 +12,26 @@ from mindlayers._core.tensor import own_copy
 from mindlayers._layer.layer import Layer
 from mindlayers._module import drawn, withheld
 from mindlayers._module.compare import array_difference, first_difference
+from mindlayers.training._run import Run
 from mindlayers.training._settings import LAYERS, parts_of, weights_of
-
-if TYPE_CHECKING:
-    from mindlayers.training._trainer import Trainer
+from mindlayers.training._setup import Setup
 
 
-def difference_of_layers(trainer: Trainer, saved: Trainer) -> str | None:
+def difference_of_layers(setup: Setup, saved: Setup) -> str | None:
     """How the saved model, loss or metrics are built in another way than the script's."""
-    mine = parts_of(trainer)
+    mine = parts_of(setup)
     pairs = [(part, mine.get(name)) for name, part in parts_of(saved).items()]
     held = [_changeable(part) for part, _ in pairs]
     for part, counterpart in pairs:  # so that what training changes is left out of the comparison
         if counterpart is not None and _shape(part) == _shape(counterpart):
             _set_changeable(part, _changeable(counterpart))
-    old, new = ({name: getattr(run, name) for name in LAYERS} for run in (saved, trainer))
+    old, new = ({name: getattr(run, name) for name in LAYERS} for run in (saved, setup))
     with withheld.ignored():
         difference = first_difference(old, new)
     for (part, _), values in zip(pairs, held):
         _set_changeable(part, values)
-    for key in saved.model.metadata.keys() & trainer.model.metadata.keys() & {"classes", "columns"}:
-        was, now = (run.model.metadata[key] for run in (saved, trainer))
+    for key in saved.model.metadata.keys() & setup.model.metadata.keys() & {"classes", "columns"}:
+        was, now = (run.model.metadata[key] for run in (saved, setup))
         if np.asarray(was, object).tolist() != np.asarray(now, object).tolist():
             difference = difference or f"metadata[{key!r}]: {was!r:.100} against {now!r:.100}"
     return difference
@@ -65,22 +64,23 @@ def _swapped(value: Any, replacements: dict[int, Any]) -> Any:
     return replacements.get(id(value), value)
 
 
-def lend_weights(trainer: Trainer, saved: Trainer) -> list[Parameter]:
+def lend_weights(setup: Setup, saved: Setup) -> list[Parameter]:
     """Copy the saved weights in, and give those that this has changed.
 
     A script that prunes between two calls then finds the weights that it has pruned before.
     """
     changed = []
-    for own, theirs in zip(weights_of(trainer).values(), weights_of(saved).values()):
+    for own, theirs in zip(weights_of(setup).values(), weights_of(saved).values()):
         if array_difference(own, theirs):
             own._replace(own_copy(theirs._data, own.dtype), own.dtype)
             changed.append(own)
     return changed
 
 
-def take_over(trainer: Trainer, saved: Trainer) -> None:
-    """Give the trainer the saved run's whole state and settings. `saved` is then used up."""
-    mine, theirs = parts_of(trainer), parts_of(saved)
+def take_over(run: Run, saved_run: Run) -> None:
+    """Give the trainer the saved run's whole state and settings. `saved_run` is then used up."""
+    setup, saved = run.setup, saved_run.setup
+    mine, theirs = parts_of(setup), parts_of(saved)
     replacements = {id(part): mine[name] for name, part in theirs.items()}
     record = _swapped(saved.optimizer._record(), replacements)
     optimizer = type(saved.optimizer)._from_record(record)
@@ -88,13 +88,13 @@ def take_over(trainer: Trainer, saved: Trainer) -> None:
         _set_changeable(own := mine[name], _changeable(part))
         if isinstance(own, Layer) and isinstance(part, Layer):
             own.metadata.update(part.metadata)
-    if type(optimizer) is type(trainer.optimizer):
-        trainer.optimizer._become(optimizer)
+    if type(optimizer) is type(setup.optimizer):
+        setup.optimizer._become(optimizer)
     else:
-        trainer.optimizer = optimizer
-    for name in trainer._fields.keys() - {*LAYERS, "optimizer"}:
-        trainer.__dict__[name] = getattr(saved, name)
-    for layer in trainer.model, trainer.loss:
+        setup.optimizer = optimizer
+    for name in setup._fields.keys() - {*LAYERS, "optimizer"}:
+        setup.__dict__[name] = getattr(saved, name)
+    for layer in setup.model, setup.loss:
         drawn.note_unseeded(layer, ())
-    trainer._set_state(saved._state())
-    trainer._lineage.headers |= saved._lineage.headers
+    run.restore_state(saved_run.saved_state())
+    run.state.lineage.headers |= saved_run.state.lineage.headers

@@ -6,24 +6,15 @@ That version did not record of which data a best score is. The next `fit` finds 
 from __future__ import annotations
 
 import copy
-import math
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from mindlayers._core.tensor import Tensor
 from mindlayers._errors import FormatError
 from mindlayers._layer.layer import Layer
-from mindlayers.training._calls import CallLog
 from mindlayers.training._configured import Record
-from mindlayers.training._evaluation import own_tally, scores_of
-from mindlayers.training._ranks import ALONE
-from mindlayers.training._scores import Scorer
 
-if TYPE_CHECKING:
-    from mindlayers.training._fit import Fit
-    from mindlayers.training._trainer import Trainer
-
-_UNKNOWN = "unknown"  # in place of the data's digest, at the end of a basis
+UNKNOWN = "unknown"  # in place of the data's digest, at the end of a basis
 
 
 def upgrade_from_version_1(section: Record, model: Layer) -> None:
@@ -48,43 +39,8 @@ def _basis(record: Any, run: Any) -> str | None:
         monitor, mode = record["settings"]["monitor"], record["settings"]["mode"]
         name = monitor or ("val_loss" if "val_loss" in run["state"]["history"][-1] else "loss")
         by_name = "max" if "accuracy" in name else "min"
-        return f"{name} {by_name if mode == 'auto' else mode} {_UNKNOWN}"
+        return f"{name} {by_name if mode == 'auto' else mode} {UNKNOWN}"
     return None
-
-
-def take_modes(saved: Trainer, script: Trainer) -> None:
-    """Let a resuming script give the `mode` that version 1 guessed from a score's name."""
-    for old, new in zip(saved._followers(), script._followers()):
-        if old.mode == "auto" and (old._basis or "").endswith(_UNKNOWN):
-            old.mode = new.mode
-            saved._log = CallLog.loaded(saved, [])
-
-
-def recognise_data(fit: Fit) -> None:
-    """Let the best scores of version 1 count on, if the call has the data that they are of."""
-    for follower in fit.trainer._followers():
-        if (basis := follower._basis) is not None and basis.endswith(_UNKNOWN):
-            prefix = "val_" if basis.startswith("val_") else ""
-            if prefix in fit.digests and _is_same_data(fit, prefix):
-                follower._basis = f"{basis.removesuffix(_UNKNOWN)}{fit.digests[prefix]}"
-
-
-def _is_same_data(fit: Fit, prefix: str) -> bool:
-    """Whether the weights of some epoch give its validation loss again.
-
-    Where the file has no such weights, the caller's word counts: other data needs `new_epoch`.
-    """
-    trainer, losses = fit.trainer, dict(enumerate(fit.trainer._history, 1))
-    model, epoch = trainer._best_model, trainer.best_epoch
-    if model is None:
-        model, epoch = trainer.model, None if trainer._batch else trainer._epoch
-    if not prefix or fit.validation is None or "val_loss" not in losses.get(epoch or 0, {}):
-        return not fit.new_epoch
-    samples = fit.validation[1]
-    scorer = Scorer(trainer.loss, (), samples.size)
-    tally = own_tally(model, scorer, samples, fit.layout.batch_size, ALONE)
-    found = scores_of(scorer, samples, [tally])["loss"]
-    return math.isclose(found, losses[epoch or 0]["val_loss"], rel_tol=1e-3, abs_tol=1e-7)
 
 
 def _state_of(record: Any) -> Record:

@@ -1,0 +1,277 @@
+"""The loop over the epochs and batches of one call of `Trainer.fit`."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+
+import numpy as np
+
+from mindlayers._backends import current_backend
+from mindlayers._core.parameter import Parameter
+from mindlayers._core.random import NoiseStream
+from mindlayers._dtypes import Array
+from mindlayers._errors import InputError
+from mindlayers._host.threads import limited_blas
+from mindlayers._module.attributes import has_custom_code
+from mindlayers._module.registry import is_built_in
+from mindlayers._module.walk import layers_in
+from mindlayers.layers import BCEWithLogitsLoss, CrossEntropyLoss
+from mindlayers.training import _best
+from mindlayers.training._checkpoints import nowhere
+from mindlayers.training._divergence import DivergedError, diverged, find_cause, weights_not_finite
+from mindlayers.training._evaluation import own_tally, scores_of, undefined_score
+from mindlayers.training._fit import Fit
+from mindlayers.training._hooks import Hook
+from mindlayers.training._optimizer import tensors_in
+from mindlayers.training._progress import describe
+from mindlayers.training._samples import Columns, Samples
+from mindlayers.training._scaling import LossScale
+from mindlayers.training._scores import Scorer
+from mindlayers.training._settings import (
+    digest_of_weights,
+    following_unseeded,
+    seeds_of,
+)
+from mindlayers.training._setup import Setup
+from mindlayers.training._shared_batch import with_pooling_kernels
+from mindlayers.training._signals import STOP_SIGNALS, HeldSignals
+from mindlayers.training._stepper import LossNotFinite, Part, Stepper
+
+_log = logging.getLogger("mindlayers.training")
+
+_LEAST_ROWS = 2  # on a rank, as batch statistics need two
+
+
+def begin(fit: Fit) -> None:
+    """Make this the run's latest call, whether it is trained or replayed."""
+    setup, state = fit.run
+    state.log.begin(
+        fit.asked(),
+        has_checkpoint=fit.checkpoint is not None,
+        may_mend=state.data is None,
+        first_weights=lambda: digest_of_weights(setup, seeds_of(setup)),
+    )
+    _note_kind_of_scores(setup)
+    if fit.new_epoch:
+        state.start_epoch()
+    _best.follow(fit)
+    state.layout, state.data = fit.layout[:], fit.digests[""]
+
+
+def _note_kind_of_scores(setup: Setup) -> None:
+    """Record that the outputs are independent logits, as nothing in the model itself shows it."""
+    metadata, kind = setup.model.metadata, "multilabel-logits"
+    if isinstance(setup.loss, BCEWithLogitsLoss) and metadata.get("scores") in (None, "logits"):
+        metadata["scores"] = kind
+    elif isinstance(setup.loss, CrossEntropyLoss) and any(
+        layer.metadata.get("scores") == kind for layer in layers_in(setup.model)
+    ):
+        metadata["scores"] = "logits"
+
+
+class Loop:
+    """Takes the steps of one call, and validates, reports and saves between them."""
+
+    def __init__(self, fit: Fit) -> None:
+        self._fit, self._ranks, (self._setup, self._state) = fit, fit.ranks, fit.run
+        self._stepper = Stepper(fit.run, fit.scorer, fit.samples, fit.ranks)
+        self._signals = HeldSignals()
+        self._saved_at: tuple[int, int] | None = None  # the checkpoint's step and epoch
+        self._stopped, self._first_step = False, fit.state.step
+
+    def run(self, is_restart: bool) -> None:
+        fit, (setup, state) = self._fit, self._fit.run
+        begin(fit)
+        with self._ranks.in_lockstep():
+            self._ranks.copy_from_first(tensors_in([setup.model, setup.loss]))
+        lost = (fit.checkpoint_every or fit.layout.batch_count) if is_restart else 0
+        state.lineage.repeated = range(state.step + 1, state.step + 1 + lost)
+        try:
+            state.is_fitting = True
+            with following_unseeded(setup, is_saved=fit.checkpoint is not None):
+                self._train()
+        except BaseException as error:
+            state.log.has_failed = True
+            if isinstance(error, InputError | DivergedError):
+                state.data = None  # the user may mend the row that failed, and go on
+            raise
+        finally:
+            state.is_fitting, state.lineage.repeated = False, range(0)
+            fit.run.update_log(state.stopped_by)
+
+    def _train(self) -> None:
+        # A weight may be infinite by design, as a forbidden transition is.
+        self._excused = {
+            name
+            for name, weight in self._not_finite().items()
+            if weight._buffer or not np.isnan(weight._host_view()).any()
+        }
+        kernels = with_pooling_kernels() if self._ranks.count > 1 else nullcontext()
+        with self._signals, self._ranks.in_lockstep(), limited_blas(), kernels:
+            try:
+                with self._explaining(), current_backend().explaining_out_of_memory():
+                    while not self._stopped and (self._epoch_is_full() or not self._finished()):
+                        self._run_epoch()
+                    self._save()
+                    self._agree(0.0)
+            finally:
+                self._fit.progress.close()
+                with suppress(LossNotFinite, InputError):
+                    self._stepper.settle()  # only an error on its way out leaves anything here
+        self._signals.deliver()
+
+    def settle(self) -> None:
+        with self._explaining():
+            self._stepper.settle()
+
+    def _finished(self) -> bool:
+        fit, state = self._fit, self._state
+        return (
+            (fit.epochs is not None and state.epoch >= fit.epochs)
+            or (fit.max_steps is not None and state.step >= fit.max_steps)
+            or fit.run.stopped_early
+        )
+
+    def _epoch_is_full(self) -> bool:
+        return self._state.batch >= self._fit.layout.batch_count
+
+    def _run_epoch(self) -> None:
+        fit, (setup, state) = self._fit, self._fit.run
+        if self._epoch_is_full():  # validation failed at the end of an earlier call
+            self._end_epoch()
+            return
+        batches = fit.layout.batches(setup.seed, state.epoch, state.batch)
+        fit.progress.start(state.epoch + 1, fit.epochs, state.batch, fit.layout.batch_count)
+        if fit.max_steps is not None:
+            batches = batches[: fit.max_steps - state.step]
+        for rows, columns in zip(batches, current_backend().prefetch(map(self._load, batches))):
+            own = self._ranks.share(len(rows), _LEAST_ROWS)
+            count, is_idle = len(columns[0]), not len(rows[own])
+            weight = fit.scorer.weight(fit.samples.split(columns)[1], count)
+            whole = len(rows), self._agree(0.0 if is_idle else weight)
+            if self._stopped:
+                return
+            self._stepper.step(Part(columns, own.start, count, weight, *whole, is_idle))
+            self._after_step()
+
+    def _load(self, rows: Array) -> Columns:
+        own = rows[self._ranks.share(len(rows), _LEAST_ROWS)]
+        return self._fit.samples.take(own if len(own) else rows[:_LEAST_ROWS])
+
+    def _agree(self, weight: float) -> float:
+        """Add up the ranks' weights, and stop if any of them was asked to."""
+        if self._ranks.count == 1:
+            self._stopped = self._state.stop_wanted or bool(self._signals.received)
+            return weight
+        signals = [float(self._signals.received == number) for number in STOP_SIGNALS]
+        weight, stop, *signals = self._ranks.add_numbers(
+            [weight, self._state.stop_wanted, *signals]
+        )
+        for number, count in zip(STOP_SIGNALS, signals):
+            if count:
+                self._signals.received = self._signals.received or number
+        self._stopped = bool(stop) or any(signals)
+        return weight
+
+    def _after_step(self) -> None:
+        fit, (setup, state) = self._fit, self._fit.run
+        fit.progress.advance(lambda: fit.scorer.means(state.totals))
+        if state.step == self._first_step + 1:
+            is_custom = has_custom_code(setup.model) or not is_built_in(type(setup.optimizer))
+            if fit.checkpoint is not None and is_custom:
+                fit.run.write(nowhere())  # refuses state that the step made and no file holds
+        self._tell(lambda hook: hook.on_step())
+        ended = self._epoch_is_full()
+        if ended:
+            self._end_epoch()
+        due = ended if fit.checkpoint_every is None else state.step % fit.checkpoint_every == 0
+        if due and fit.checkpoint is not None:
+            self._save()
+
+    def _end_epoch(self) -> None:
+        fit, (setup, state) = self._fit, self._fit.run
+        self._stepper.settle()
+        self._check_loss_scale()
+        scores = fit.scorer.finish(state.totals, state.kept, fit.samples.names[-1])
+        if fit.validation is not None:
+            scores |= {f"val_{name}": v for name, v in self._validate(*fit.validation).items()}
+        _best.judge(fit, scores, setup.keep_best)
+        state.epoch += 1
+        state.start_epoch()
+        position = {"epoch": state.epoch, "step": state.step}
+        state.history.append({**position, "lr": setup.optimizer.current_lr, **scores})
+        fit.progress.close(scores)
+        if self._ranks.rank == 0:
+            _log.info("epoch %d: %s", state.epoch, describe(scores))
+        self._tell(lambda hook: hook.on_epoch(dict(state.history[-1])))
+
+    def _tell(self, call_hook: Callable[[Hook], None]) -> None:
+        state = self._state
+        for hook in self._fit.hooks:
+            was_wanted = state.stop_wanted
+            call_hook(hook)
+            if state.stop_wanted and not was_wanted:
+                state.stopped_by = hook.mark
+
+    def _check_loss_scale(self) -> None:
+        scale = getattr(self._setup.optimizer, "loss_scale", None)
+        if isinstance(scale, LossScale) and scale._exhausted:
+            finding = "the gradients are not finite at any loss scale, so every update is skipped"
+            raise diverged(self._state.step, finding + self._remedy())
+
+    def _validate(self, scorer: Scorer, samples: Samples) -> dict[str, float]:
+        model, size = self._setup.model, self._fit.layout.batch_size
+        tallies = self._ranks.gather(own_tally(model, scorer, samples, size, self._ranks))
+        scores = scores_of(scorer, samples, tallies)
+        if (fault := undefined_score(model, scorer, samples, size, scores)) is not None:
+            raise diverged(self._state.step, f"val_{fault}{self._remedy()}")
+        return scores
+
+    def _save(self) -> None:
+        """Check the weights, and write the checkpoint if there is to be one."""
+        fit, state = self._fit, self._state
+        self._stepper.settle()
+        if self._saved_at == (state.step, state.epoch):
+            return
+        if bad := [name for name in self._not_finite() if name not in self._excused]:
+            finding = f"the loss was finite, but {bad[0]} is not finite after the update"
+            raise diverged(state.step, finding + self._remedy())
+        if fit.checkpoint is not None:
+            if self._ranks.rank == 0:
+                fit.run.replace_file(fit.checkpoint, durable=True, overwrite=fit.overwrite)
+            self._saved_at = state.step, state.epoch
+
+    def _not_finite(self) -> dict[str, Parameter]:
+        """The weights that are not finite, by what an error calls them."""
+        owners = {"": self._setup.model, "the loss's ": self._setup.loss}
+        return {
+            f"{whose}{name!r}": weight
+            for whose, layer in owners.items()
+            for name, weight in weights_not_finite(layer).items()
+        }
+
+    def _remedy(self) -> str:
+        if self._fit.checkpoint is None or self._saved_at is None:
+            return ""
+        return f". {os.fspath(self._fit.checkpoint)!r} still holds step {self._saved_at[0]}"
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except LossNotFinite as failure:
+            fit, (setup, state) = self._fit, self._fit.run
+            rows = fit.layout.batches(setup.seed, state.epoch, state.batch)[0]
+            own = self._ranks.share(len(rows), _LEAST_ROWS)
+            cause = None
+            if count := len(rows[own]):
+                noise = NoiseStream(setup.seed, state.step, own.start, count)
+                cause = find_cause(setup.model, setup.loss, fit.samples, rows[own], noise)
+            causes = filter(None, self._ranks.gather(cause))
+            finding = next(causes, "it was finite when the batch was run again")
+            raise diverged(
+                state.step + 1, f"the loss is {failure.args[0]}; {finding}{self._remedy()}"
+            ) from None

@@ -1,0 +1,58 @@
+"""Lets the best scores in a checkpoint of version 1 count on, though it says less about them."""
+
+import math
+
+from mindlayers.training._evaluation import own_tally, scores_of
+from mindlayers.training._fit import Fit
+from mindlayers.training._ranks import ALONE
+from mindlayers.training._run import Run
+from mindlayers.training._scores import Scorer
+from mindlayers.training._upgrade import UNKNOWN
+
+
+def take_modes(saved: Run, script: Run) -> None:
+    """Let a resuming script give the `mode` that version 1 guessed from a score's name."""
+    if saved.setup.mode == "auto" and _is_old(saved.state.basis):
+        saved.setup.mode = script.setup.mode
+        saved.load_log([])
+    old, new = saved.plateau, script.plateau
+    if old and new and old.mode == "auto" and _is_old(old._basis):
+        old.mode = new.mode
+        saved.load_log([])
+
+
+def recognise_data(fit: Fit) -> None:
+    """Record that the best scores are of this call's data, if they are."""
+    fit.state.basis = _recognised(fit, fit.state.basis)
+    if (plateau := fit.run.plateau) is not None:
+        plateau._basis = _recognised(fit, plateau._basis)
+
+
+def _is_old(basis: str | None) -> bool:
+    return basis is not None and basis.endswith(UNKNOWN)
+
+
+def _recognised(fit: Fit, basis: str | None) -> str | None:
+    if basis is not None and _is_old(basis):
+        prefix = "val_" if basis.startswith("val_") else ""
+        if prefix in fit.digests and _is_same_data(fit, prefix):
+            return f"{basis.removesuffix(UNKNOWN)}{fit.digests[prefix]}"
+    return basis
+
+
+def _is_same_data(fit: Fit, prefix: str) -> bool:
+    """Whether the weights of some epoch give its validation loss again.
+
+    Where the file has no such weights, the caller's word counts: other data needs `new_epoch`.
+    """
+    (setup, state), losses = fit.run, dict(enumerate(fit.state.history, 1))
+    model, epoch = state.best_model, state.best[2] if state.best else 0
+    if model is None:
+        model, epoch = setup.model, 0 if state.batch else state.epoch
+    if not prefix or fit.validation is None or "val_loss" not in losses.get(epoch, {}):
+        return not fit.new_epoch
+    samples = fit.validation[1]
+    scorer = Scorer(setup.loss, (), samples.size)
+    tally = own_tally(model, scorer, samples, fit.layout.batch_size, ALONE)
+    found = scores_of(scorer, samples, [tally])["loss"]
+    return math.isclose(found, losses[epoch]["val_loss"], rel_tol=1e-3, abs_tol=1e-7)
