@@ -5,9 +5,10 @@ import os
 from collections.abc import Callable
 from typing import IO, Any, TypeAlias, TypeVar
 
-from mindlayers import _persistence
 from mindlayers._errors import FormatError
+from mindlayers._layer.files import load_with_extra
 from mindlayers._layer.layer import Layer
+from mindlayers._persistence.saving import save
 from mindlayers.serialization.fields import Count
 from mindlayers.training._configured import Record, checked_record
 from mindlayers.training._lineage import Lineage
@@ -42,7 +43,7 @@ def write_run(
     `run` holds a trainer's record as "trainer", or the process's random state as "random".
     """
     section = {"version": _VERSION, "optimizer": optimizer._record(), **run}
-    _persistence.save(model, path, extras={SECTION: section}, durable=durable, overwrite=True)
+    save(model, path, extras={SECTION: section}, durable=durable, overwrite=True)
 
 
 def read_run(
@@ -50,7 +51,7 @@ def read_run(
 ) -> T:
     lineage = Lineage()
     lineage.note(path)
-    model, section = _persistence.load_with_extra(path, SECTION, verify=verify)
+    model, section = load_with_extra(path, SECTION, verify=verify)
     try:
         version = section.get("version", _VERSION) if isinstance(section, dict) else _VERSION
         if version == 1:

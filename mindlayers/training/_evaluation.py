@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from mindlayers._backends import current_backend, to_host
 from mindlayers._core.tensor import as_tensor
@@ -112,7 +113,9 @@ def evaluate(
     return scores
 
 
-def predict(model: Layer, x: Any, *, batch_size: int = 256, distributed: bool = False) -> Any:
+def predict(
+    model: Layer, x: Any, *, batch_size: int = 256, distributed: bool = False
+) -> NDArray[Any] | Any:
     """`model.predict` in batches, for any `x` that `Trainer.fit` takes beside a `y`.
 
     With `distributed=True` each MPI rank runs a part of the rows, and every rank gets them all, in

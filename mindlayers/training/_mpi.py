@@ -227,8 +227,8 @@ class _World(Ranks):
         if devices == self._placed_on:
             return
         self._nccl = None
-        if all(device != "cpu" for device in devices):
-            from mindlayers._backends.cuda import nccl
+        nccl = current_backend().interconnect()
+        if all(self.gather(nccl is not None)):
 
             def cards_here() -> set[str]:
                 return set(self._machine.allgather(nccl.card_address(current_device().index or 0)))

@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from mindlayers import layers
-from mindlayers._backends import HOST, current_backend
+from mindlayers._backends import current_backend
 from mindlayers._context import scope
 from mindlayers._core.tensor import Tensor, as_tensor
 from mindlayers._dtypes import FLOATS, HALVES, Array
@@ -223,8 +223,7 @@ def _sums(layer: Layer) -> bool:
 def _number(value: Tensor) -> Array:
     """A float, or on a GPU a float64 that stays there."""
     backend = current_backend()
-    array = value._on(backend)
-    return array.item() if backend is HOST else array.reshape(()).astype(np.float64)
+    return backend.number(value._on(backend))
 
 
 def _kind(metric: str | Layer) -> Layer | int:

@@ -4,6 +4,7 @@ Two things look across rows: batch norm, and a loss or a metric of the user's ow
 """
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -17,20 +18,11 @@ from mindlayers._dtypes import FLOATS, Array
 from mindlayers._errors import InputError
 from mindlayers.compat.kernel import Context, widen
 from mindlayers.compat.reference import channel_norms
-from mindlayers.compat.reference.channel_tiles import Tile, Tiling
 from mindlayers.layers._norms import _RunningNorm
 from mindlayers.training._ranks import Ranks
 from mindlayers.training._rows import Piece
 
 _current: "ContextVar[SharedBatch | None]" = ContextVar("shared_batch", default=None)
-
-
-class _PooledTiling(Tiling):
-    ranks: Ranks
-    gain: float
-
-    def totals(self, sums_of: Callable[[Tile], list[Array]], count: int) -> list[Array]:
-        return self.ranks.add_arrays(super().totals(sums_of, count), [self.gain] * count)
 
 
 class SharedBatch:
@@ -57,30 +49,35 @@ class SharedBatch:
             )
         return int(values)
 
-    def _tiling(self, k: Context, x: Array) -> tuple[Tiling, int]:
-        """A tiling whose sums and count are those of all ranks, and this rank's own count."""
-        tiling = _PooledTiling(k, x, True)
-        tiling.ranks, tiling.gain = self._ranks, self._gain
-        own, tiling.count = tiling.count, self._meet(x.shape[1], tiling.count * self._gain)
-        return tiling, own
+    def _pool(self, x: Array) -> tuple[channel_norms.Pool, int]:
+        """What adds up a norm's sums over all ranks, and how many values a channel has here."""
+        own, gain = len(x) * math.prod(x.shape[2:]), self._gain
+        values = self._meet(x.shape[1], own * gain)
+        return channel_norms.Pool(values, lambda s: self._ranks.add_arrays(s, [gain] * len(s))), own
 
     def batch_norm_training(self, k: Context, *arrays: Any) -> tuple[Array, Array, Array]:
+        if scope.rule_dtype.get() is not None:  # the op's definition is running, and pools nothing
+            raise InputError(
+                "batch norm inside a nested tape cannot share its statistics between ranks: use "
+                "LayerNorm or GroupNorm there, freeze the batch norm, or train in one process"
+            )
         x, weight, bias, eps = map(widen, arrays)
-        tiling, own = self._tiling(k, x)
-        y, mean, variance = channel_norms._normalise(tiling, x, weight, bias, x.shape[1], eps)
-        given, running = variance[0], scope.running.get()
+        pool, own = self._pool(x)
+        y, mean, variance = channel_norms.pooled_batch_norm(k, x, weight, bias, eps, pool)
+        given, running = variance, scope.running.get()
         if running is not None and isinstance(running.layers[-1], _RunningNorm) and own:
             # The layer will correct the variance's bias for its own count of values.
-            given = given * (tiling.count / (tiling.count - 1) * (own - 1) / own)
+            given = given * (pool.values / (pool.values - 1) * (own - 1) / own)
         self._variances[id(given)] = given, variance
-        return y, mean[0], given
+        return y, mean, given
 
     def batch_norm_training_backward(self, k: Context, *arrays: Any) -> tuple[Array, Array, Array]:
         grad, x, weight, mean, given, eps = map(widen, arrays)
-        tiling, own = self._tiling(k, x)
-        rstd = 1 / k.xp.sqrt(self._variances[id(given)][1] + eps)
-        d_x, *sums = channel_norms._normalise_backward(tiling, grad, x, weight, mean[None], rstd)
-        d_weight, d_bias = (total * (own / max(1, tiling.count)) for total in sums)
+        (pool, own), variance = self._pool(x), self._variances[id(given)][1]
+        d_x, *sums = channel_norms.pooled_batch_norm_backward(
+            k, grad, x, weight, mean, variance, eps, pool
+        )
+        d_weight, d_bias = (total * (own / max(1, pool.values)) for total in sums)
         return d_x, d_weight, d_bias  # each rank has a share, as the gradients are summed later
 
     def gather(self, piece: Piece) -> list[Piece]:

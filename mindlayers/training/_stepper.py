@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mindlayers._backends import HOST, current_backend, to_host
+from mindlayers._backends import current_backend, to_host
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.random import NoiseStream
 from mindlayers._core.tape import NoGradient, Tape
@@ -93,7 +93,7 @@ class Stepper:
         )
         searches = not isinstance(optimizer, Descent)  # only a line search uses the loss's value
         # Only the built-in step heeds the device's flag, so any other waits to see a finite loss.
-        at_once = backend is HOST or type(optimizer).step is not Descent.step
+        at_once = not backend.reads_wait or type(optimizer).step is not Descent.step
         firsts: list[_Result] = []
 
         def evaluate() -> Outcome:
