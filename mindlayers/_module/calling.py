@@ -39,7 +39,8 @@ def call(layer: Module, args: Arguments, kwargs: Keywords) -> Any:
         return call_once(layer, args, kwargs)
     infers = scope.tape.get() is None and scope.tracer.get() is None
     if infers and layer._freed_at is None and precision.has_halves(layer):
-        first, again = (partial(run, layer, args, kwargs) for run in (call_once, call_in_float32))
+        first = partial(call_once, layer, args, kwargs)
+        again = partial(call_in_float32, layer, args, kwargs)
         return map_leaves(unborrowed, without_overflow(first, again))
     return map_leaves(unborrowed, call_once(layer, args, kwargs))
 
@@ -53,7 +54,8 @@ def call_in_float32(layer: Module, args: Arguments, kwargs: Keywords) -> Any:
 def call_once(layer: Module, args: Arguments, kwargs: Keywords) -> Any:
     """Run or record a layer once. Unlike `call`, it does not try again after a 16-bit overflow."""
     try:
-        layer._check_alive()
+        if layer._freed_at is not None:
+            layer._check_alive()
         tracer = scope.tracer.get()
         if tracer is None and len(args) == 1 and not kwargs:  # a fast path for one array
             if type(x := args[0]) is np.ndarray and x.dtype.names is None:
@@ -69,10 +71,6 @@ def call_once(layer: Module, args: Arguments, kwargs: Keywords) -> Any:
     except MindLayersError as error:
         error._passed_through(layer)
         raise
-
-
-def _is_one_tensor(args: Arguments, kwargs: Keywords) -> bool:
-    return len(args) == 1 and not kwargs and isinstance(args[0], Tensor)
 
 
 def as_inputs(layer: Module, args: Arguments, kwargs: Keywords) -> tuple[Arguments, Keywords]:
@@ -122,20 +120,15 @@ def _run(
     if layer._host_only:
         host_only().__enter__()
     compute, narrowing = running.compute, running.narrowing
-    starts_narrowing = compute in HALVES and not inherited
+    starts_narrowing = not inherited and compute in HALVES
     spared_before = narrowing.spared
-    narrowing.spared &= not starts_narrowing
-    if compute is not None and not (_is_one_tensor(args, kwargs) and args[0]._dtype == compute):
-
-        def to_compute(leaf: Any) -> Any:
-            if not isinstance(leaf, Tensor) or leaf._dtype not in FLOATS:
-                return leaf
-            if compute in HALVES and leaf._dtype not in HALVES:
-                narrowing.spared = True
-                return cast(leaf, "float32")
-            return cast(leaf, compute)
-
-        args, kwargs = map_leaves(to_compute, args), kwargs and map_leaves(to_compute, kwargs)
+    if starts_narrowing:
+        narrowing.spared = False
+    if compute is not None and (
+        kwargs or len(args) != 1 or not isinstance(args[0], Tensor) or args[0]._dtype != compute
+    ):
+        convert = partial(_in_precision, compute, narrowing)
+        args, kwargs = map_leaves(convert, args), kwargs and map_leaves(convert, kwargs)
     outputs = _forward(layer, args, kwargs)
     if layer._is_custom and running.custom[-1].is_unanswered:
         raise TraceError("its forward asks for values or for a free size, which a trace lacks")
@@ -143,6 +136,16 @@ def _run(
         outputs = map_leaves(partial(_narrowed, compute), outputs) if narrowing.spared else outputs
         narrowing.spared = spared_before
     return outputs
+
+
+def _in_precision(compute: str, narrowing: scope.Narrowing, leaf: Any) -> Any:
+    """Cast a float input to the layer's precision. A 16-bit layer takes wider ones as float32."""
+    if not isinstance(leaf, Tensor) or leaf._dtype not in FLOATS:
+        return leaf
+    if compute in HALVES and leaf._dtype not in HALVES:
+        narrowing.spared = True
+        return cast(leaf, "float32")
+    return cast(leaf, compute)
 
 
 def _narrowed(dtype: Any, leaf: Any) -> Any:
