@@ -73,10 +73,10 @@ def written_with_layers(imported):
 
 def conversion(path, target):
     ml.interop.from_onnx(path).save(target)
-    saved = target.read_bytes()
+    saved = os.urandom(target.stat().st_size)  # a plain write refuses to replace a model
 
     def write_and_sync():
-        with atomic_write(target) as file:
+        with atomic_write(target.with_suffix(".bytes")) as file:
             file.write(saved)
 
     floor = "Writing as many bytes with fsync, and nothing else"

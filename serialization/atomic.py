@@ -4,7 +4,6 @@ import errno
 import os
 import re
 import sys
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -15,8 +14,6 @@ from mindlayers.serialization.replacing import check_holds_no_model
 
 if sys.platform != "win32":
     import fcntl
-
-_SLOW_TO_FREE = 32 << 20
 
 
 class Draft:
@@ -63,9 +60,8 @@ class Draft:
             os.fsync(self.file.fileno())
         if sys.platform == "win32":
             self.file.close()
-        with _freed_in_background(path or self.path):
-            os.replace(self._hidden, path or self.path)
-            self._published = True
+        os.replace(self._hidden, path or self.path)
+        self._published = True
         if self._durable:
             _sync_folder(os.path.dirname(self.path))
 
@@ -93,26 +89,6 @@ def replacing(path: str | os.PathLike[str], durable: bool) -> Iterator[BinaryIO]
     with Draft(path, durable, access_of(path)) as draft:
         yield draft.file
         draft.publish()
-
-
-@contextmanager
-def _freed_in_background(path: str) -> Iterator[None]:
-    """Freeing a large file's blocks can take as long as writing its successor did.
-
-    That work falls to whoever closes the file last, so a thread is given it.
-    """
-    held = None
-    with suppress(OSError):
-        if sys.platform == "linux" and os.path.getsize(path) > _SLOW_TO_FREE:
-            held = os.open(path, os.O_RDONLY)
-    try:
-        yield
-    finally:
-        if held is not None:
-            try:
-                threading.Thread(target=os.close, args=(held,)).start()
-            except RuntimeError:
-                os.close(held)
 
 
 def sweep(path: str, pattern: str) -> None:

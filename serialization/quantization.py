@@ -131,8 +131,10 @@ def _quantize(
         total += float(before @ before)
         vanished += int(np.count_nonzero((after == 0) & (before != 0)))
 
-    on_host = isinstance(array, np.ndarray)
-    payloads = [Payload(record, lambda: (stored.ravel() for _, stored, _ in blocks()), on_host)]
+    from_any_thread = isinstance(array, np.ndarray)
+    payloads = [
+        Payload(record, lambda: (stored.ravel() for _, stored, _ in blocks()), from_any_thread)
+    ]
     if scales is not None:
         payloads.append(Payload.of(TensorRecord(scales_name, "float32", scales.shape), scales))
     return payloads, TensorError(largest, (change / total) ** 0.5 if total else 0.0, vanished)

@@ -52,22 +52,15 @@ def held_by(path: str) -> Held | None:
         keys = [key.decode(errors="replace") for key in _KEY.findall(source.start)]
         if keys and keys[0] in DOCUMENT.fields and (header := _header(source)) is not None:
             return _our_model(header)
-    if kind := foreign.name_keys(keys):
-        return Held(_without_advice(kind), is_model=True)
+    kind: foreign.Kind | None
     if keys:
-        return Held("other JSON data")
-    with open(path, "rb") as file:
-        start = file.read(4096)
-    if start.startswith(b"\x1f\x8b"):
-        return Held("a gzip file")
-    for signatures in foreign.MODELS, foreign.DATA:
-        if kind := foreign.name_bytes(start, signatures):
-            return Held(_without_advice(kind), is_model=signatures is foreign.MODELS)
-    return None
-
-
-def _without_advice(description: str) -> str:
-    return re.split("[;,]", description)[0]
+        kind = foreign.identify_keys(keys) or foreign.Kind("data", "other JSON data")
+    else:
+        with open(path, "rb") as file:
+            kind = foreign.identify(file.read(foreign.SNIFFED_BYTES))
+    if kind is None or kind.holds == "nothing":
+        return None
+    return Held(kind.name, is_model=kind.holds == "model")
 
 
 def _header(source: Source) -> dict[str, Any] | None:
@@ -144,7 +137,7 @@ def check_holds_no_model(path: str, of_any_format: bool = False) -> None:
 
 
 def _is_sidecar(path: str, held: Held) -> bool:
-    if "safetensors" not in held.kind:
+    if held.kind != foreign.SAFETENSORS.name:
         return False
     folder, name = os.path.split(os.path.realpath(path))
     if re.search(SIDECAR_ENDING + r"\Z", name):

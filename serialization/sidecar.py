@@ -8,51 +8,23 @@ import os
 import re
 import threading
 from collections.abc import Sequence
-from contextlib import suppress
-from itertools import pairwise
-from typing import Any, BinaryIO
 
 import orjson
 
 from mindlayers._errors import FormatError, IntegrityError
-from mindlayers.serialization import limits
 from mindlayers.serialization.access import Access, access_of
 from mindlayers.serialization.atomic import Draft
 from mindlayers.serialization.backups import note_sidecar, sidecar_stem
 from mindlayers.serialization.checksums import Hasher
 from mindlayers.serialization.errors import MissingFileError, damaged
 from mindlayers.serialization.field_types import show
-from mindlayers.serialization.foreign import name_bytes
-from mindlayers.serialization.sinks import Part, write_parts
-from mindlayers.serialization.tensors import ON_DISK, Payload, TensorRecord
-
-DTYPE_CODES = {
-    **{name: name[0].upper() + str(8 * dtype.itemsize) for name, dtype in ON_DISK.items()},
-    "bfloat16": "BF16",
-    "bool": "BOOL",
-}
-
-
-def _entry(record: TensorRecord) -> dict[str, Any]:
-    if record.stored == "complex128":  # safetensors has no such type
-        return {"dtype": "F64", "shape": [*record.shape, 2]}
-    return {"dtype": DTYPE_CODES[record.stored], "shape": list(record.shape)}
+from mindlayers.serialization.safetensors_format import read_entries, stored_form, write_tensors
+from mindlayers.serialization.tensors import Payload, TensorRecord
 
 
 def write_sidecar(draft: Draft, payloads: Sequence[Payload]) -> tuple[str, dict[str, str]]:
     """Write and publish the sidecar of `draft.path`. Gives its name and the tensors' checksums."""
-    # Wide types first, so that every tensor is aligned though the format allows no gaps.
-    ordered = sorted(payloads, key=lambda payload: -ON_DISK[payload.record.stored].itemsize)
-    entries = {}
-    offset = 0
-    for record in (payload.record for payload in ordered):
-        end = offset + record.stored_bytes
-        entries[record.name] = {**_entry(record), "data_offsets": [offset, end]}
-        offset = end
-    header = orjson.dumps(entries)
-    header += b" " * (-(len(header) + 8) % 64)
-    draft.file.write(len(header).to_bytes(8, "little") + header)
-    checksums = write_parts(draft.file, [Part(b"", p) for p in ordered], as_base64=False, ours=True)
+    header, checksums = write_tensors(draft.file, payloads, out_of_order=True)
     digest = Hasher(header + orjson.dumps(checksums)).hexdigest()
     name = f"{sidecar_stem(draft.path)}.{digest}.safetensors"
     note_sidecar(draft.path, name, os.fstat(draft.file.fileno()).st_mtime_ns)
@@ -72,27 +44,18 @@ def sidecar_access(path: str, old_sidecar: str | None) -> Access | None:
 class Sidecar:
     """An open sidecar.
 
-    It is read and never mapped: mapped weights would change if a program rewrote the file.
+    It is read and never mapped. Mapped weights would change if a program rewrote the file, and
+    would crash the process if it were cut short.
     """
 
     def __init__(self, model_path: str | None, name: str) -> None:
-        self._name = name
         self._file = open(_locate(model_path, name), "rb")  # noqa: SIM115
         self._turn = threading.Lock()
         try:
-            self._size = os.fstat(self._file.fileno()).st_size
-            header_size = int.from_bytes(self._file.read(8), "little")
-            self._start = 8 + header_size
-            self._entries: Any = None
-            if header_size <= limits.HEADER_BYTES and self._start <= self._size:
-                with suppress(orjson.JSONDecodeError):
-                    self._entries = orjson.loads(self._file.read(header_size))
-            if type(self._entries) is not dict:
-                raise IntegrityError(
-                    f"the sidecar {name!r} is damaged or cut short: expected a safetensors header"
-                    + _what_it_is(self._file)
-                )
-            self._check_layout()
+            self._entries = read_entries(self._file)
+        except FormatError as error:
+            self.close()
+            raise IntegrityError(f"the sidecar {name!r} cannot be used: {error}") from None
         except BaseException:
             self.close()
             raise
@@ -101,7 +64,7 @@ class Sidecar:
         self._file.close()
 
     def read_into(self, piece: memoryview, offset: int) -> int:
-        """Gives the number of bytes read. Several threads may call it at once."""
+        """Fill `piece` and return the number of bytes read. Several threads may call it at once."""
         if hasattr(os, "preadv"):
             return os.preadv(self._file.fileno(), [piece], offset)
         with self._turn:
@@ -109,45 +72,14 @@ class Sidecar:
             return self._file.readinto(piece)
 
     def offset_of(self, record: TensorRecord) -> int:
-        """Where the tensor's bytes begin, once it is known that they are all there."""
-        entry = self._entries.get(record.name)
-        expected = _entry(record)
-        if type(entry) is not dict or any(entry.get(key) != expected[key] for key in expected):
-            raise damaged(record.name, f"expected {expected} in the sidecar, found {show(entry)}")
-        size = record.stored_bytes
-        match entry.get("data_offsets"):
-            case [int(start), int(end)] if start >= 0 and end - start == size:
-                pass
-            case offsets:
-                raise damaged(record.name, f"expected {size} bytes, found offsets {show(offsets)}")
-        if self._start + end > self._size:
-            raise damaged(record.name, "the sidecar is cut short")
-        return self._start + start
-
-    def _check_layout(self) -> None:
-        """The tensors must fill the file. Any that shared bytes could multiply its size."""
-        spans = []
-        for name, entry in self._entries.items():
-            match entry:
-                case {"data_offsets": [int(start), int(end)]} if start < end:
-                    spans.append((start, end, name))
-        spans.sort()
-        for (_, end, other), (start, _, name) in pairwise(spans):
-            if start < end:
-                raise damaged(name, f"in the sidecar it overlaps {other!r}")
-        for _, end, name in spans:
-            if self._start + end > self._size:
-                raise damaged(name, f"the sidecar {self._name!r} is cut short")
-        if extra := self._size - self._start - (spans[-1][1] if spans else 0):
-            raise IntegrityError(
-                f"the sidecar {self._name!r} is damaged: {extra:,} bytes follow its last tensor"
+        """Where the tensor's bytes begin. The sidecar must agree about its type and shape."""
+        entry, (dtype, shape) = self._entries.get(record.name), stored_form(record)
+        if entry is None or entry.dtype != dtype or entry.shape != shape:
+            found = "nothing" if entry is None else f"{show(entry.dtype)} of shape {entry.shape}"
+            raise damaged(
+                record.name, f"expected {dtype!r} of shape {shape} in the sidecar, found {found}"
             )
-
-
-def _what_it_is(file: BinaryIO) -> str:
-    file.seek(0)
-    found = name_bytes(file.read(4096))
-    return f", found {found}" if found and "safetensors" not in found else ""
+        return entry.start
 
 
 def _locate(model_path: str | None, name: str) -> str:

@@ -31,8 +31,8 @@ def write_parts(
         for before, payload in parts
     ]
     total = sum(sizes)
-    on_host = all(part.payload.on_host for part in parts)
-    if ours and on_host and hasattr(os, "pwrite") and worth_threads(len(parts), total):
+    any_thread = all(part.payload.from_any_thread for part in parts)
+    if ours and any_thread and hasattr(os, "pwrite") and worth_threads(len(parts), total):
         file.flush()
         descriptor = file.fileno()
         *offsets, end = accumulate(sizes, initial=file.tell())

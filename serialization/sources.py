@@ -12,12 +12,10 @@ from typing import IO, Any, TypeAlias
 from mindlayers._errors import IntegrityError, SettingError
 from mindlayers.serialization import limits
 from mindlayers.serialization.field_types import show
-from mindlayers.serialization.foreign import name_bytes, not_a_model
+from mindlayers.serialization.foreign import GZIP, SNIFFED_BYTES, identify, not_a_model
 
 File: TypeAlias = str | os.PathLike[str] | IO[bytes]
 Read: TypeAlias = Callable[[int], bytes]
-
-_SNIFFED_BYTES = 4096
 
 
 @dataclass
@@ -114,14 +112,15 @@ def _reader(file: Any) -> Read:
 
 def _unwrap(source: Source) -> Source:
     """Undo gzip and wide encodings, and refuse what cannot be a model."""
-    while len(source.start) < _SNIFFED_BYTES and (more := source.read(_SNIFFED_BYTES)):
+    while len(source.start) < SNIFFED_BYTES and (more := source.read(SNIFFED_BYTES)):
         source.start += more
     if source.start.startswith(b'{"format"'):
         return source
-    if not source.compressed and source.start.startswith(b"\x1f\x8b"):
+    kind = identify(source.start)
+    if kind is GZIP and not source.compressed:
         return _unwrap(Source(_gunzip(_Stream(source)), source.path, compressed=True))
-    if found := name_bytes(source.start):
-        raise not_a_model(found)
+    if kind is not None:
+        raise not_a_model("a file compressed twice with gzip" if kind is GZIP else kind)
     from json import detect_encoding
 
     encoding = detect_encoding(source.start)
@@ -129,10 +128,10 @@ def _unwrap(source: Source) -> Source:
         source.start = source.start[3:]
     elif encoding != "utf-8":
         read = _reader(io.TextIOWrapper(io.BufferedReader(_Stream(source)), encoding, newline=""))
-        source = Source(read, source.path, None, read(_SNIFFED_BYTES), source.compressed)
+        source = Source(read, source.path, None, read(SNIFFED_BYTES), source.compressed)
     if source.start.lstrip()[:1] not in (b"{", b""):
         begins = source.start[:40].decode(errors="replace")
-        raise not_a_model(name_bytes(source.start) or f"no JSON object: it begins {begins!r}")
+        raise not_a_model(identify(source.start) or f"no JSON object: it begins {begins!r}")
     return source
 
 

@@ -90,7 +90,8 @@ class Payload:
 
     record: TensorRecord
     chunks: Callable[[], Iterator[HostArray]]
-    on_host: bool = True  # a device's array must be read in the thread whose stream wrote it
+    # A GPU's array must be read in the thread whose stream wrote it.
+    from_any_thread: bool = True
 
     @classmethod
     def of(cls, record: TensorRecord, array: Array) -> "Payload":

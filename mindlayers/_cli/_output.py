@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from mindlayers._errors import printable
+from mindlayers._table import aligned_lines
 
 
 def say(line: str = "") -> None:
@@ -18,14 +19,8 @@ def say_json(report: Any) -> None:
 
 
 def say_table(rows: Iterable[Sequence[str]], right_aligned: Sequence[int] = ()) -> None:
-    cells = [list(map(printable, row)) for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells)]
-    for row in cells:
-        padded = (
-            cell.rjust(width) if column in right_aligned else cell.ljust(width)
-            for column, (cell, width) in enumerate(zip(row, widths))
-        )
-        say("  ".join(padded).rstrip())
+    for line in aligned_lines([list(map(printable, row)) for row in rows], right_aligned):
+        say(line)
 
 
 def brief(value: Any, most: int = 70) -> str:

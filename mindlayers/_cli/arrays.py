@@ -20,8 +20,9 @@ from mindlayers._cli.spool import Spool, blocks, spooled
 from mindlayers._core.frames import table_as_array
 from mindlayers._core.tensor import as_array
 from mindlayers._errors import FormatError, InputError
+from mindlayers.serialization.foreign import NPY_START, ZIP_STARTS
 
-NUMPY_STARTS = b"\x93NUMPY", b"PK\x03\x04", b"PK\x05\x06"
+NUMPY_STARTS = NPY_START, *ZIP_STARTS
 # NumPy passes on whatever its header's parser, zipfile or zlib raised.
 DAMAGED_NUMPY = (
     *(ValueError, TypeError, EOFError, OverflowError, RuntimeError, SyntaxError),
@@ -62,7 +63,7 @@ def load_numpy(file: io.BufferedReader, start: bytes) -> Any:
     size = source.seek(0, os.SEEK_END)
     source.seek(0)
     with _reading_numpy():
-        if source is file and start.startswith(NUMPY_STARTS[0]):
+        if source is file and start.startswith(NPY_START):
             found = np.load(file.name, "r", allow_pickle=False)
             source.seek(found.offset + found.nbytes)
         else:

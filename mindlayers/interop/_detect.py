@@ -1,4 +1,7 @@
-"""Recognising another framework's file by its content, for `mindlayers convert`."""
+"""Choosing the importer for another framework's file, for `mindlayers convert`.
+
+`serialization.foreign` knows how files begin. Zip archives and JSON also need a look inside.
+"""
 
 import os
 import re
@@ -16,19 +19,18 @@ from mindlayers.interop._mindseye import from_mindseye
 from mindlayers.interop._mindseye.spec import Era
 from mindlayers.interop.nd4j._from_json import find_arrays, parse_document
 from mindlayers.interop.nd4j._read import is_binary_array, read
+from mindlayers.serialization import foreign
 
 Path: TypeAlias = str | os.PathLike[str]
 Format: TypeAlias = Literal["MindsEye", "DL4J", "ND4J", "ONNX"]
 
-# An IR version, then another field of a ModelProto.
-_ONNX = re.compile(rb"\x08[\x01-\x20][\x12\x1a\x22\x28\x32\x3a\x42]")
 _OURS = re.compile(rb'"format"\s*:\s*"mindlayers"')
 
 
 def detect(path: Path, max_bytes: int | None = None) -> Format | None:
     """The format of a file, or None for one of ours and for any that cannot be imported."""
     with open_source(path, max_bytes) as file:
-        head = file.peek(4096)
+        head = file.peek(foreign.SNIFFED_BYTES)
         if is_zip(file):
             archive = Archive(file)
             if "configuration.json" in archive:
@@ -38,11 +40,11 @@ def detect(path: Path, max_bytes: int | None = None) -> Format | None:
             return None if _OURS.search(head) else _detect_json(file)
     if is_binary_array(head):
         return "ND4J"
-    return "ONNX" if _ONNX.match(head) else None
+    return "ONNX" if foreign.identify(head) is foreign.ONNX else None
 
 
 def _detect_json(file: Cursor) -> Format | None:
-    head = file.peek(4096)
+    head = file.peek(foreign.SNIFFED_BYTES)
     try:
         document = parse_document(file)
     except FormatError:

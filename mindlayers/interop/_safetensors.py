@@ -15,11 +15,18 @@ from mindlayers._layer.layer import Layer
 from mindlayers._module import withheld
 from mindlayers._module.walk import layers_in
 from mindlayers._tree import join
-from mindlayers.interop._safetensors_file import Entry, read_array, read_header, write_arrays
 from mindlayers.serialization.atomic import atomic_write
 from mindlayers.serialization.errors import naming_file
 from mindlayers.serialization.quantization import loses_small_values
+from mindlayers.serialization.safetensors_format import (
+    METADATA,
+    Entry,
+    read_array,
+    read_entries,
+    write_tensors,
+)
 from mindlayers.serialization.sources import name_of
+from mindlayers.serialization.tensors import Payload, TensorRecord
 
 __all__ = ["load_safetensors", "save_safetensors"]
 
@@ -112,7 +119,7 @@ def load_safetensors(
         )
     loaded = {}
     with naming_file(name_of(path), "read"), open(path, "rb") as file:
-        entries = read_header(file)
+        entries = read_entries(file)
         report = _compare(names, entries)
         if strict and report:
             raise FormatError(
@@ -163,7 +170,15 @@ def save_safetensors(model: Layer, path: str | os.PathLike[str]) -> None:
     """
     names = _names_by_parameter(model, path)
     withheld.check(model)
-    arrays = {own[0]: (p._readable(), p.dtype) for p, own in names.items()}
+    payloads = [
+        Payload.of(TensorRecord(own[0], p.dtype, p.shape), p._readable())
+        for p, own in names.items()
+    ]
     aliases = {name: own[0] for own in names.values() for name in own[1:]}
     with naming_file(name_of(path), "written"), atomic_write(path) as file:
-        write_arrays(file, arrays, {**aliases, "format": "pt"})
+        for record in (payload.record for payload in payloads):
+            if record.name == METADATA or record.dtype == "complex128":
+                raise FormatError(
+                    f"safetensors cannot hold a {record.dtype} tensor named {record.name!r}"
+                )
+        write_tensors(file, payloads, metadata={**aliases, "format": "pt"})

@@ -7,13 +7,14 @@ from contextlib import contextmanager
 
 from mindlayers._errors import FormatError
 from mindlayers.interop._java.cursor import Cursor
+from mindlayers.serialization.foreign import ZIP_STARTS
 
 _DEFLATE_RATIO = 1032  # the most that deflate can achieve
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, OverflowError)
 
 
 def is_zip(cursor: Cursor) -> bool:
-    return cursor.peek(4) in (b"PK\x03\x04", b"PK\x05\x06")
+    return cursor.peek(4) in ZIP_STARTS
 
 
 class Archive:

@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from mindlayers._errors import FormatError, SettingError, printable
 from mindlayers.serialization.errors import naming_file
-from mindlayers.serialization.foreign import name_bytes
+from mindlayers.serialization.foreign import identify
 from mindlayers.serialization.sources import path_of
 
 Source: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes]
@@ -108,7 +108,7 @@ class Cursor:
 
     def wrong_kind(self, expected: str) -> FormatError:
         head = self.peek(4096)
-        found = name_bytes(head) or f"a file that begins {head[:24]!r}"
+        found = identify(head) or f"a file that begins {head[:24]!r}"
         return FormatError(f"{self.place}: expected {expected}, found {found}")
 
     def finish(self, what: str) -> None:
