@@ -2,8 +2,8 @@
 
 from importlib import resources
 
-from mindlayers import _persistence
 from mindlayers._errors import SettingError
+from mindlayers._layer import files
 from mindlayers._layer.layer import Layer
 
 __all__ = ["load", "names"]
@@ -15,8 +15,8 @@ def names() -> list[str]:
     >>> names()
     ['digits', 'fashion_mnist']
     """
-    files = (entry.name for entry in resources.files(__name__).iterdir())
-    return sorted(name.removesuffix(".json") for name in files if name.endswith(".json"))
+    entries = (entry.name for entry in resources.files(__name__).iterdir())
+    return sorted(name.removesuffix(".json") for name in entries if name.endswith(".json"))
 
 
 def load(name: str) -> Layer:
@@ -28,4 +28,4 @@ def load(name: str) -> Layer:
     if name not in names():
         raise SettingError(f"expected the name of a model ({', '.join(names())}), found {name!r}")
     with resources.as_file(resources.files(__name__) / f"{name}.json") as path:
-        return _persistence.load(path)
+        return files.load(path)

@@ -5,8 +5,11 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-import mindlayers as ml
 from mindlayers import layers, training
+from mindlayers._core.random import seed
+from mindlayers._errors import MindLayersError
+from mindlayers._layer.layer import Layer
+from mindlayers._layer.sequential import Sequential
 
 Split: TypeAlias = tuple[NDArray[Any], NDArray[Any]]
 
@@ -18,7 +21,7 @@ def data() -> tuple[Split, Split]:
     try:
         from sklearn.datasets import load_digits
     except ImportError as error:
-        raise ml.MindLayersError(
+        raise MindLayersError(
             "the digits come with scikit-learn: pip install 'mindlayers[demo]'"
         ) from error
     digits = load_digits()
@@ -27,8 +30,8 @@ def data() -> tuple[Split, Split]:
     return (images[~held_out], labels[~held_out]), (images[held_out], labels[held_out])
 
 
-def network() -> ml.Layer:
-    return ml.Sequential(
+def network() -> Layer:
+    return Sequential(
         [
             layers.GroupNorm(1, 1, affine=False),  # any scale of pixel values then does
             layers.Conv2d(1, 16, 3, padding=1),
@@ -44,8 +47,8 @@ def network() -> ml.Layer:
     )
 
 
-def train(images: NDArray[Any], labels: NDArray[Any], progress: bool = True) -> ml.Layer:
-    ml.seed(0)
+def train(images: NDArray[Any], labels: NDArray[Any], progress: bool = True) -> Layer:
+    seed(0)
     model = network()
     steps = _EPOCHS * -(-len(labels) // _BATCH_SIZE)
     optimizer = training.Adam(lr=5e-3, schedule=training.CosineSchedule(steps))

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-import mindlayers as ml
 from mindlayers import layers
+from mindlayers._layer.layer import Layer
+from mindlayers._layer.sequential import Sequential
 
 # Where Debian's package dataset-fashion-mnist puts the four files.
 DEFAULT_FOLDER = "/usr/share/datasets/fashion-mnist"
@@ -30,8 +31,8 @@ def data(part: str) -> tuple[NDArray[Any], NDArray[Any]]:
     return images / np.float32(255), read("labels-idx1", 8).astype(np.int64)
 
 
-def network() -> ml.Layer:
-    def stage(in_channels: int, out_channels: int) -> list[ml.Layer]:
+def network() -> Layer:
+    def stage(in_channels: int, out_channels: int) -> list[Layer]:
         return [
             layers.Conv2d(in_channels, out_channels, 3, padding=1, use_bias=False),
             layers.MaxPool2d(2),  # first, so that the rest works on a quarter of the values
@@ -39,7 +40,7 @@ def network() -> ml.Layer:
             layers.ReLU(),
         ]
 
-    return ml.Sequential(
+    return Sequential(
         [
             layers.GroupNorm(1, 1, affine=False),  # any scale of pixel values then does
             *stage(1, 24),

@@ -18,9 +18,10 @@ from mindlayers._cli._output import say, say_json
 from mindlayers._cli._paths import check_writable, is_same_file
 from mindlayers._core.tensor import Tensor
 from mindlayers._errors import FormatError, MindLayersError, SettingError
+from mindlayers._layer.files import load
 from mindlayers._layer.layer import Layer
-from mindlayers._persistence import load, save
 from mindlayers._persistence.rewriting import convert
+from mindlayers._persistence.saving import save
 from mindlayers.interop._detect import import_foreign
 from mindlayers.serialization.atomic import atomic_write
 from mindlayers.serialization.differences import differences

@@ -24,7 +24,8 @@ from mindlayers._cli.tables import read_table
 from mindlayers._core.frames import comparable_name
 from mindlayers._errors import FormatError, InputError, SettingError
 from mindlayers._ir.dims import Shape, known
-from mindlayers._module.columns import Place, expected_columns, refuse_other_order
+from mindlayers._module.columns import expected_columns, refuse_other_order
+from mindlayers._module.module import Place
 from mindlayers.serialization.errors import naming_file
 
 _CHUNK = 1 << 16

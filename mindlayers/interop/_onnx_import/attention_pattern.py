@@ -42,7 +42,7 @@ def attention(call: Call) -> Iterator[Call]:
     dropout = call.source(weights, "Dropout")
     rate = dropout.number(1, "ratio", 0.5) if dropout else 0.0
     softmax = call.source(_unguarded(call, dropout.input(0) if dropout else weights), "Softmax")
-    if softmax is None or not call.conversion.sources[id(weights)].is_read_once():
+    if softmax is None or not call.workspace.sources[id(weights)].is_read_once():
         return
     scores = softmax.tensor()
     if len(scores._shape or ()) < 2 or softmax["axis"] not in (-1, scores.ndim - 1):
@@ -57,9 +57,7 @@ def attention(call: Call) -> Iterator[Call]:
             continue  # the mask is larger than the scores
         mask = reduce(ops.add, masks) if masks else None
         key, scale = _untransposed(call, call.as_tensor(keys)), factor * first * second
-        yield call.conversion.made_up(
-            call, FUSED, query, key, value, mask, scale=scale, dropout=rate
-        )
+        yield call.made_up(FUSED, query, key, value, mask, scale=scale, dropout=rate)
 
 
 def _unguarded(call: Call, weights: Any) -> Any:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from numpy.typing import NDArray
 
@@ -12,10 +12,9 @@ from mindlayers import ops
 from mindlayers._core.cast import cast
 from mindlayers._core.tensor import Constant, Tensor
 from mindlayers._layer.layer import Layer
-from mindlayers.interop._onnx_import.model import Known, Node, Unsupported, Value
-
-if TYPE_CHECKING:
-    from mindlayers.interop._onnx_import.conversion import Conversion
+from mindlayers.interop._onnx_import.model import Body, Known, Node, Unsupported, Value
+from mindlayers.interop._onnx_import.parts import Parts
+from mindlayers.interop._onnx_import.schemas import NEWEST_OPSET, schema_of
 
 Converter = Callable[["Call"], Any]
 
@@ -47,13 +46,34 @@ def operator(*names: str, **rules: Any) -> Callable[[Converter], Converter]:
 
 
 @dataclass(eq=False)
+class Workspace:
+    """What all the calls of one model share."""
+
+    readers: dict[str, list[tuple[Any, ...]]]  # for each value's name, how the nodes read it
+    convert_body: Callable[[Body], list[Value]]  # converts a nested graph, and gives its outputs
+    parts: Parts = field(default_factory=Parts)
+    sources: dict[int, Call] = field(default_factory=dict)  # by the id of the first output
+    _seen: dict[int, Any] = field(default_factory=dict)  # kept alive, so that no id is used twice
+
+    def is_new(self, call: Call, result: Any) -> bool:
+        """Whether the call made this tensor, and did not just pass on one that it was given."""
+        self._seen.update((id(value), value) for value in call.inputs)
+        return isinstance(result, Tensor) and id(result) not in self._seen
+
+    def remember(self, call: Call, result: Any) -> None:
+        """Note the call as the source of a new tensor, so that patterns can look back at it."""
+        if self.is_new(call, result):
+            self.sources[id(result)], self._seen[id(result)] = call, result
+
+
+@dataclass(eq=False)
 class Call:
     operator: str
     opset: int
     inputs: list[Any]  # of Values
     attributes: dict[str, Any]
     node: Node  # for a call that a pattern made up, the last node of the pattern
-    conversion: Conversion
+    workspace: Workspace
     folding: bool = False  # whether the results are worked out now, rather than recorded
 
     def __getitem__(self, attribute: str) -> Any:
@@ -69,10 +89,10 @@ class Call:
     def wants(self, output: int) -> bool:
         """Whether anything reads an output."""
         names = self.node.outputs
-        return output < len(names) and bool(self.conversion.readers.get(names[output]))
+        return output < len(names) and bool(self.workspace.readers.get(names[output]))
 
     def is_read_once(self) -> bool:
-        return len(self.conversion.readers.get(self.node.outputs[0], ())) == 1
+        return len(self.workspace.readers.get(self.node.outputs[0], ())) == 1
 
     def tensor(self, position: int = 0) -> Tensor:
         return self.as_tensor(self.input(position))
@@ -88,7 +108,7 @@ class Call:
                 f"expected a tensor, found {'none' if value is None else 'a sequence'}"
             )
         if value.is_weight and trainable and not self.folding:
-            return self.conversion.parts.parameter(value)
+            return self.workspace.parts.parameter(value)
         if value.is_weight and not self.folding:
             return Constant(value.array, value.dtype)  # a copy, as training may change the original
         if "tensor" not in value.forms:
@@ -151,16 +171,22 @@ class Call:
 
     def layer(self, kind: type[Layer], **settings: Any) -> Layer:
         """A layer named after this node. Known values among the settings become its parameters."""
-        parts = self.conversion.parts
+        parts = self.workspace.parts
         settings = {
             name: parts.parameter(value) if isinstance(value, Known) else value
             for name, value in settings.items()
         }
         return parts.layer(kind, self.node.scope, settings)
 
+    def made_up(self, operator: str, *inputs: Value, **attributes: Any) -> Call:
+        """Another call for the same node, in the newest form of its operator."""
+        schema = schema_of(operator, NEWEST_OPSET)
+        attributes = {**(schema.defaults if schema else {}), **attributes}
+        return Call(operator, NEWEST_OPSET, list(inputs), attributes, self.node, self.workspace)
+
     def source(self, value: Value, *operators: str) -> Call | None:
         """The call that gave a value, if it is of one of these operators."""
-        made = self.conversion.sources.get(id(value))
+        made = self.workspace.sources.get(id(value))
         return made if made is not None and made.operator in operators else None
 
 

@@ -4,22 +4,21 @@ from __future__ import annotations
 
 from collections import ChainMap, defaultdict
 from collections.abc import Iterator, MutableMapping
-from dataclasses import replace
 from typing import Any
-
-import numpy as np
 
 from mindlayers._backends import host_only
 from mindlayers._context import scope
 from mindlayers._core.linearize import linearize
 from mindlayers._core.parameter import Parameter
-from mindlayers._core.symbolic import Input, Tracer, is_symbolic
+from mindlayers._core.symbolic import Input, Tracer
 from mindlayers._core.tensor import Tensor
 from mindlayers._dtypes import FLOATS
 from mindlayers._errors import FormatError, MindLayersError, TraceError, printable
-from mindlayers._layer.graph import Graph, parts_of
-from mindlayers.interop._onnx_import import operators, patterns, sizes  # noqa: F401
-from mindlayers.interop._onnx_import.call import OPERATORS, Call
+from mindlayers._layer.graph import Graph
+from mindlayers._module.walk import parts_of
+from mindlayers.interop._onnx_import import operators, patterns  # noqa: F401
+from mindlayers.interop._onnx_import.applying import apply
+from mindlayers.interop._onnx_import.call import OPERATORS, Call, Workspace
 from mindlayers.interop._onnx_import.late_sizes import LateSizes
 from mindlayers.interop._onnx_import.model import (
     FAILED,
@@ -30,8 +29,7 @@ from mindlayers.interop._onnx_import.model import (
     Unsupported,
     Value,
 )
-from mindlayers.interop._onnx_import.parts import Parts
-from mindlayers.interop._onnx_import.schemas import NEWEST_OPSET, OLDEST_OPSET, schema_of
+from mindlayers.interop._onnx_import.schemas import OLDEST_OPSET, schema_of
 from mindlayers.interop._onnx_import.training import Answers, prepare
 
 Names = MutableMapping[str, Any]
@@ -44,12 +42,9 @@ class Conversion:
     def __init__(self, model: Model, answers: Answers) -> None:
         self.model = model
         self._differences = prepare(model, answers)
-        self.parts = Parts()
-        self.readers = _readers(model.body)
-        self.sources: dict[int, Call] = {}  # by the id of its first output
+        self._workspace = Workspace(_readers(model.body), lambda body: self.run(body, {}))
         self.names: Names = {}  # the values that the node being converted can see
         self._late_sizes = LateSizes()
-        self._seen: dict[int, Any] = {}  # kept, so that no id is used twice
         self._problems: dict[tuple[str, str], list[str]] = defaultdict(list)
 
     def graph(self) -> Graph:
@@ -64,9 +59,9 @@ class Conversion:
                     raise FormatError(self._report())
                 self._late_sizes.resolve(outputs)
             result = outputs[0] if len(outputs) == 1 else tuple(outputs)
-            names = self.parts.named(parts_of(linearize(dict(inputs), result).program))
+            names = self._workspace.parts.named(parts_of(linearize(dict(inputs), result).program))
             graph = Graph(inputs, result, names=names, precision=_precision(inputs, names))
-        self.parts.release_unused()
+        self._workspace.parts.release_unused()
         graph.metadata.update(self.model.metadata)
         for cause, shows_in in self._differences.items():
             graph._add_training_difference(cause, shows_in)
@@ -77,7 +72,7 @@ class Conversion:
         outer, self.names = self.names, ChainMap(dict(inputs), self.names)
         try:
             for name, (kind, reason) in body.faults.items():
-                if name in self.readers or kind == "input":
+                if name in self._workspace.readers or kind == "input":
                     self._problems[kind, reason].append(repr(name))
                 self.names[name] = FAILED
             for name, known in body.initializers.items():
@@ -87,46 +82,6 @@ class Conversion:
             return [self.names.get(name) for name in body.outputs]
         finally:
             self.names = outer
-
-    def apply(self, call: Call) -> list[Any]:
-        """The outputs of a call, worked out now as far as they can be."""
-        rule = OPERATORS[call.operator]
-        given = [value for value in call.inputs if value is not None]
-        if all(isinstance(value, Known) for value in given):
-            if any(value.is_free for value in given):
-                if (folded := sizes.fold(call, rule)) is not None:
-                    return folded
-            elif not any(value.is_weight for value in given):
-                return self.fold(call)
-            elif rule.keeps_weight and len(given[0].readers) <= 1:
-                (result,) = self.fold(call)
-                if not given[0].is_weight or not result.is_float:
-                    return [result]
-                return [given[0].like(result.array, result.dtype)]
-        return _as_values(rule.convert(call))
-
-    def fold(self, call: Call) -> list[Any]:
-        with scope.using(scope.tracer, None), np.errstate(all="ignore"):
-            return _as_values(OPERATORS[call.operator].convert(replace(call, folding=True)))
-
-    def made_up(self, beside: Call, operator: str, *inputs: Value, **attributes: Any) -> Call:
-        """A call that the model does not spell out, in the newest form of its operator."""
-        schema = schema_of(operator, NEWEST_OPSET)
-        attributes = {**(schema.defaults if schema else {}), **attributes}
-        return Call(operator, NEWEST_OPSET, list(inputs), attributes, beside.node, self)
-
-    def spelt_out(self, beside: Call, operator: str, *inputs: Value, **attributes: Any) -> Any:
-        """The result of a made-up call, which later calls can look back at."""
-        call = self.made_up(beside, operator, *inputs, **attributes)
-        (result,) = self.apply(call)
-        self._remember(call, result)
-        return result
-
-    def _remember(self, call: Call, result: Any) -> None:
-        """A call is the source only of a tensor that it made, and not of one it handed on."""
-        self._seen.update((id(value), value) for value in call.inputs)
-        if isinstance(result, Tensor) and id(result) not in self._seen:
-            self.sources[id(result)], self._seen[id(result)] = call, result
 
     def _convert(self, node: Node) -> None:
         schema = schema_of(node.operator, self.model.opset)
@@ -141,7 +96,9 @@ class Conversion:
         outputs = [FAILED] * len(node.outputs)
         if not reasons and not any(value is FAILED for value in inputs):
             try:
-                call = Call(node.operator, self.model.opset, inputs, attributes, node, self)
+                call = Call(
+                    node.operator, self.model.opset, inputs, attributes, node, self._workspace
+                )
                 outputs = self._outputs_of(call)
             except TraceError as error:
                 reasons.append(f"it needs a shape that is not known on import ({error})")
@@ -178,26 +135,25 @@ class Conversion:
             yield from rule.objections(attributes) if rule.objections else ()
 
     def _outputs_of(self, call: Call) -> list[Any]:
-        outputs = self.apply(call)
-        self._seen.update((id(value), value) for value in call.inputs)
+        outputs = apply(call)
         if any(call.wants(position) for position in range(len(outputs), len(call.node.outputs))):
             raise Unsupported(f"outputs after the first {len(outputs)} are not supported")
         self._late_sizes.name_unknown_sizes(call, outputs)
-        if isinstance(outputs[0], Tensor) and id(outputs[0]) not in self._seen:
+        if self._workspace.is_new(call, outputs[0]):
             call, outputs[0] = patterns.recognise(call, outputs[0])
-            self._remember(call, outputs[0])
+            self._workspace.remember(call, outputs[0])
         return outputs
 
     def _bind(self, name: str, value: Value) -> None:
         if isinstance(value, Known):
-            value.readers += tuple(self.readers.get(name, ()))
+            value.readers += tuple(self._workspace.readers.get(name, ()))
         if name:
             self.names[name] = value
 
     def _output(self, name: str, value: Value) -> Any:
         if isinstance(value, Known | Tensor):
             node = Node("", (), (), {}, "", "", [])
-            return Call("", 0, [value], {}, node, self).tensor()
+            return Call("", 0, [value], {}, node, self._workspace).tensor()
         if value is not FAILED:
             reason = "nothing gives it" if value is None else "expected a tensor, found a sequence"
             self._problems["output", reason].append(repr(name))
@@ -215,18 +171,6 @@ def _listed(places: list[str]) -> str:
     if len(places) > 1 and places[0].startswith("at node "):
         return "at nodes " + ", ".join(place.removeprefix("at node ") for place in places)
     return ", ".join(places)
-
-
-def _as_values(results: Any) -> list[Any]:
-    def as_value(result: Any) -> Any:
-        if isinstance(result, list):
-            return list(map(as_value, result))
-        if isinstance(result, Tensor) and not is_symbolic(result):
-            is_recorded = isinstance(result, Parameter) and scope.tracer.get() is not None
-            return result if is_recorded else Known(result._data, result.dtype)
-        return result
-
-    return list(map(as_value, results if isinstance(results, tuple) else (results,)))
 
 
 def _readers(body: Body) -> dict[str, list[tuple[Any, ...]]]:

@@ -4,6 +4,7 @@ While a model is converted each is a free axis like any other, so that converter
 shape to work with. At the end, every mention of one is replaced by a measurement of its tensor.
 """
 
+from collections.abc import Callable
 from functools import reduce
 from typing import Any
 
@@ -73,12 +74,17 @@ class LateSizes:
                 self._measured[expression] = ops.shape(tensor)[axis]
             else:
                 symbol, *operands = expression
-                combine = getattr(ops, _OPS[symbol])
-                self._measured[expression] = reduce(combine, map(self._measure, operands))
+                self._measured[expression] = reduce(_OPS[symbol], map(self._measure, operands))
         return self._measured[expression]
 
 
-_OPS = {"+": "add", "*": "multiply", "//": "floor_divide", "max": "maximum", "min": "minimum"}
+_OPS: dict[str, Callable[[Any, Any], Any]] = {
+    "+": ops.add,
+    "*": ops.multiply,
+    "//": ops.floor_divide,
+    "max": ops.maximum,
+    "min": ops.minimum,
+}
 
 
 def _inferred_shapes(call: Call) -> dict[int, list[Any]]:

@@ -14,6 +14,7 @@ import numpy as np
 from mindlayers._core.tensor import Tensor
 from mindlayers._errors import MindLayersError
 from mindlayers._ir.dims import shapes_differ
+from mindlayers.interop._onnx_import.applying import apply
 from mindlayers.interop._onnx_import.attention_pattern import FUSED, attention
 from mindlayers.interop._onnx_import.call import Call
 from mindlayers.interop._onnx_import.matching import (
@@ -38,7 +39,7 @@ def recognise(call: Call, result: Tensor) -> tuple[Call, Tensor]:
         # If a layer does not take these shapes or settings, the arithmetic stays as it is.
         with suppress(MindLayersError):
             for offer in pattern(call):
-                replacement = call.conversion.apply(offer)[0]
+                replacement = apply(offer)[0]
                 # A constant with many axes of size 1 can raise the rank of what it meets.
                 exact = offer.operator != FUSED
                 if replacement.dtype == result.dtype and _alike(replacement, result, exact):
@@ -53,10 +54,6 @@ def _alike(first: Tensor, second: Tensor, exact: bool) -> bool:
     return not shapes_differ(first.shape, second.shape)
 
 
-def _offer(call: Call, operator: str, *inputs: Any, **attributes: Any) -> Call:
-    return call.conversion.made_up(call, operator, *inputs, **attributes)
-
-
 def _linear(call: Call) -> Iterator[Call]:
     """A product with a weight, and then a bias."""
     for position in 0, 1:
@@ -64,7 +61,7 @@ def _linear(call: Call) -> Iterator[Call]:
         if product is None or not product.is_read_once():
             continue
         bias = call.input(1 - position)
-        whole = _offer(product, "Gemm", *product.inputs, bias)
+        whole = product.made_up("Gemm", *product.inputs, bias)
         weight = linear_weight(whole) if isinstance(bias, Known) and scalar(bias) is None else None
         if weight is not None and vector(whole, 2, weight.shape[0]) is not None:
             yield whole
@@ -77,17 +74,17 @@ def _gated_activation(call: Call) -> Iterator[Call]:
         return
     for x, gate in both_ways(terms):
         if factor == 0.5 and (approximation := _gelu_gate(call, x, gate)):
-            yield _offer(call, "Gelu", x, approximate=approximation)
+            yield call.made_up("Gelu", x, approximate=approximation)
         made = call.source(gate, "Sigmoid", "HardSigmoid", "Tanh")
         if factor != 1 or made is None:
             continue
         if made.operator == "Tanh":
             if (inner := call.source(made.input(0), "Softplus")) and inner.input(0) is x:
-                yield _offer(call, "Mish", x)
+                yield call.made_up("Mish", x)
         elif made.input(0) is x and made.operator == "Sigmoid":
-            yield _offer(call, "Swish", x, alpha=1)
+            yield call.made_up("Swish", x, alpha=1)
         elif made.input(0) is x and is_pytorch_hard_sigmoid(made):
-            yield _offer(call, "HardSwish", x)
+            yield call.made_up("HardSwish", x)
 
 
 def _gelu_gate(call: Call, x: Any, gate: Any) -> str | None:
@@ -136,9 +133,9 @@ def _normalization(call: Call) -> Iterator[Call]:
         settings = {"axis": axis, "epsilon": eps}
         whole = _before_centring(call, x, axis)
         if whole is not None and whole is _before_centring(call, terms[0], axis):
-            yield _offer(call, "LayerNormalization", whole, **settings)
+            yield call.made_up("LayerNormalization", whole, **settings)
         elif terms[0] is x:
-            yield _offer(call, "RMSNormalization", x, **settings)
+            yield call.made_up("RMSNormalization", x, **settings)
 
 
 def _before_centring(call: Call, centred: Any, axis: int) -> Any:
@@ -165,7 +162,7 @@ def _softmax(call: Call) -> Iterator[Call]:
     if shift := call.source(x, "Sub"):
         whole, along = one_axis_reduction(call, shift.input(1), "ReduceMax")
         x = whole if whole is shift.input(0) and along == axis else x
-    yield _offer(call, "Softmax" if call.operator == "Div" else "LogSoftmax", x, axis=axis)
+    yield call.made_up("Softmax" if call.operator == "Div" else "LogSoftmax", x, axis=axis)
 
 
 def _group_norm(call: Call) -> Iterator[Call]:
@@ -181,7 +178,7 @@ def _group_norm(call: Call) -> Iterator[Call]:
     sizes = x.shape[1], shape[1]
     divides = all(type(size) is int for size in sizes) and sizes[0] % sizes[1] == 0
     if neutral and divides and shape[0] == x.shape[0]:
-        yield _offer(call, "GroupNormalization", x, num_groups=shape[1], epsilon=norm["epsilon"])
+        yield call.made_up("GroupNormalization", x, num_groups=shape[1], epsilon=norm["epsilon"])
 
 
 def _affine(call: Call) -> Iterator[Call]:
@@ -204,7 +201,7 @@ def _affine(call: Call) -> Iterator[Call]:
         elif weight.shape != shape[norm["axis"] :]:
             continue
         if weight is not None and weight.is_weight:
-            yield _offer(call, norm.operator, *given, weight, **norm.attributes)
+            yield call.made_up(norm.operator, *given, weight, **norm.attributes)
 
 
 _PATTERNS: dict[str, tuple[Callable[[Call], Iterator[Call]], ...]] = {

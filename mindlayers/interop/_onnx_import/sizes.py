@@ -12,12 +12,13 @@ import numpy as np
 from mindlayers._errors import TraceError
 from mindlayers._ir.dims import Dim, Expression, expression_of, larger, smaller
 from mindlayers.interop._onnx_import.call import Call, Operator
+from mindlayers.interop._onnx_import.folding import fold
 from mindlayers.interop._onnx_import.model import DTYPES, Known
 
 _MOST_SIZES = 256
 
 
-def fold(call: Call, rule: Operator) -> list[Any] | None:
+def fold_sizes(call: Call, rule: Operator) -> list[Any] | None:
     """The outputs of a call on sizes, or None if they have to wait until the model runs."""
     given = [value for value in call.inputs if value is not None]
     if any(value.is_float or value.array.size > _MOST_SIZES for value in given):
@@ -54,7 +55,7 @@ def _moved(call: Call) -> list[Any] | None:
         inputs[position] = Known.of(np.arange(value.array.size).reshape(value.shape) + len(items))
         items += value.numbers()
     table = np.array(items, object)
-    results = call.conversion.fold(replace(call, inputs=inputs))
+    results = fold(replace(call, inputs=inputs))
     return [Known.of(np.asarray(table[r.array], object), call.inputs[0].dtype) for r in results]
 
 

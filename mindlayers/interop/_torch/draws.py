@@ -13,10 +13,11 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from mindlayers import ops
-from mindlayers._core.op import OPS
 from mindlayers._core.tensor import Constant, Tensor
 from mindlayers._ir.program import Program, Step
 from mindlayers.interop._torch.functions import FUNCTIONS, Table
+from mindlayers.ops._attention import _attention
+from mindlayers.ops._noise import _dropout, _dropout2d, _gaussian_noise
 
 
 def is_training() -> Tensor:
@@ -80,14 +81,14 @@ def _fixed_dropout(x: Any, *, p: float) -> Any:
 
 def _fixed_attention(query: Any, key: Any, value: Any, *mask: Any, **settings: Any) -> Any:
     value = _fixed_dropout(value.mT, p=settings["dropout_p"]).mT  # dropping a key drops its value
-    return OPS["attention"](query, key, value, *mask, **{**settings, "dropout_p": 0.0})
+    return _attention(query, key, value, *mask, **{**settings, "dropout_p": 0.0})
 
 
 _FIXED: dict[Any, Callable[..., Any]] = {
-    OPS["dropout"]: _fixed_dropout,
-    OPS["dropout2d"]: lambda x, *, p: x * (1 / (1 - p) if p < 1 else 0.0),
-    OPS["gaussian_noise"]: lambda x, *, std: x + pattern(x.shape) * std,
-    OPS["attention"]: _fixed_attention,
+    _dropout: _fixed_dropout,
+    _dropout2d: lambda x, *, p: x * (1 / (1 - p) if p < 1 else 0.0),
+    _gaussian_noise: lambda x, *, std: x + pattern(x.shape) * std,
+    _attention: _fixed_attention,
 }
 
 

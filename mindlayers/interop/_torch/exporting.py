@@ -18,7 +18,6 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from mindlayers._context import scope
 from mindlayers._core.linearize import Trace, linearize
-from mindlayers._core.op import OPS
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.symbolic import Tracer
 from mindlayers._core.tensor import Constant, Tensor
@@ -45,6 +44,7 @@ from mindlayers.interop._torch.recording import (
     kind_of,
     only_tensors,
 )
+from mindlayers.ops._norms import _batch_norm
 
 
 class Exporting:
@@ -221,7 +221,7 @@ class Exporting:
 
     def _with_layer(self, step: Step) -> Step:
         """A call of a standard batch norm's own layer, which also trains, in place of its op."""
-        if step.target is OPS["batch_norm"]:
+        if step.target is _batch_norm:
             for layer in self.parts.layers.values():
                 if getattr(layer, "running_mean", None) is step.args[1]:
                     return Step(layer, step.args[:1], {}, step.results)

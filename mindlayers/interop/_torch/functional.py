@@ -8,19 +8,19 @@ from mindlayers import layers, ops
 from mindlayers._ir.dims import known
 from mindlayers._tree import leaves
 from mindlayers.interop._torch.example import Unsupported
-from mindlayers.interop._torch.functions import Table
+from mindlayers.interop._torch.functions import Table, by_name
 from mindlayers.ops._resizing import SMALL_IMAGE, scaled
 from mindlayers.ops._windows import per_axis
 
 _SAME = (
-    "linear relu relu6 leaky_relu elu selu gelu silu mish softplus hardtanh hardsigmoid hardswish "
-    "prelu layer_norm rms_norm group_norm local_response_norm"
-)
+    ops.linear, ops.relu, ops.relu6, ops.leaky_relu, ops.elu, ops.selu, ops.gelu, ops.silu,
+    ops.mish, ops.softplus, ops.hardtanh, ops.hardsigmoid, ops.hardswish, ops.prelu, ops.layer_norm,
+    ops.rms_norm, ops.group_norm, ops.local_response_norm,
+)  # fmt: skip
 _LOSSES = (
-    "cross_entropy nll_loss binary_cross_entropy binary_cross_entropy_with_logits mse_loss l1_loss "
-    "huber_loss kl_div"
-)
-_SPATIAL = "conv conv_transpose avg_pool"
+    ops.cross_entropy, ops.nll_loss, ops.binary_cross_entropy, ops.binary_cross_entropy_with_logits,
+    ops.mse_loss, ops.l1_loss, ops.huber_loss, ops.kl_div,
+)  # fmt: skip
 
 
 def _dropout(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -195,16 +195,16 @@ def _loss(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 _BY_RANK: Table = {
-    **{name: getattr(ops, name) for name in _SPATIAL.split()},
+    **by_name(ops.conv, ops.conv_transpose, ops.avg_pool),
     "max_pool": _max_pool,
     "adaptive_avg_pool": ops.adaptive_avg_pool,
     "adaptive_max_pool": _adaptive_max_pool,
 }
 
 FUNCTIONAL: Table = {
-    **{name: getattr(ops, name) for name in _SAME.split()},
+    **by_name(*_SAME),
     **{f"{name}{rank}d": function for name, function in _BY_RANK.items() for rank in (1, 2, 3)},
-    **{name: _loss(getattr(ops, name)) for name in _LOSSES.split()},
+    **{name: _loss(function) for name, function in by_name(*_LOSSES).items()},
     "avg_pool2d": _avg_pool2d,
     "dropout": _dropout(ops.dropout),
     "dropout1d": _dropout(lambda x, p: _channel_dropout(x, p, 1)),

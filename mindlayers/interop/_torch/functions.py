@@ -12,7 +12,7 @@ from typing import Any
 
 from mindlayers import ops
 from mindlayers._core import recording
-from mindlayers._core.op import OPS
+from mindlayers._core.cast import _astype
 from mindlayers._core.tensor import Constant, Tensor
 from mindlayers._dtypes import COMPLEXES, FLOATS, HALVES
 from mindlayers._ir.dims import count, known
@@ -22,27 +22,37 @@ from mindlayers.ops._axes import along
 Table = dict[str, Callable[..., Any]]
 Picked = namedtuple("Picked", ["values", "indices"])
 
+# These take the same arguments as PyTorch's functions, and most have the same names.
 _SAME = (
-    "abs sign square reciprocal sqrt exp expm1 log log1p log2 log10 sin cos tan sinh cosh tanh "
-    "floor ceil trunc round erf sigmoid isnan isinf isfinite logical_not logical_and logical_or "
-    "logical_xor maximum minimum matmul remainder fmod floor_divide invert clip getitem flatten "
-    "unflatten broadcast_to where"
-)
-_REDUCTIONS = "sum mean prod argmax argmin any all logsumexp"
-_RENAMED = {
-    "neg": "negative", "mul": "multiply", "pow": "power", "truediv": "divide",
-    "true_divide": "divide", "floordiv": "floor_divide", "mod": "remainder", "mm": "matmul",
-    "bmm": "matmul", "mv": "matmul", "dot": "matmul", "eq": "equal",
-    "ne": "not_equal", "lt": "less",
-    "le": "less_equal", "gt": "greater", "ge": "greater_equal", "and": "bitwise_and",
-    "or": "bitwise_or", "xor": "bitwise_xor", "asin": "arcsin", "acos": "arccos", "atan": "arctan",
-    "atan2": "arctan2", "clone": "copy", "detach": "stop_gradient", "clamp": "clip",
-    "data": "stop_gradient", "T": "transpose", "t": "transpose",
+    ops.abs, ops.sign, ops.square, ops.reciprocal, ops.sqrt, ops.exp, ops.expm1, ops.log, ops.log1p,
+    ops.log2, ops.log10, ops.sin, ops.cos, ops.tan, ops.sinh, ops.cosh, ops.tanh, ops.floor,
+    ops.ceil, ops.trunc, ops.round, ops.erf, ops.sigmoid, ops.isnan, ops.isinf, ops.isfinite,
+    ops.logical_not, ops.logical_and, ops.logical_or, ops.logical_xor, ops.maximum, ops.minimum,
+    ops.matmul, ops.remainder, ops.fmod, ops.floor_divide, ops.invert, ops.clip, ops.getitem,
+    ops.flatten, ops.unflatten, ops.broadcast_to, ops.where,
+)  # fmt: skip
+_REDUCTIONS = (
+    ops.sum, ops.mean, ops.prod, ops.argmax, ops.argmin, ops.any, ops.all, ops.logsumexp,
+)  # fmt: skip
+_RENAMED: Table = {
+    "neg": ops.negative, "mul": ops.multiply, "pow": ops.power, "truediv": ops.divide,
+    "true_divide": ops.divide, "floordiv": ops.floor_divide, "mod": ops.remainder, "mm": ops.matmul,
+    "bmm": ops.matmul, "mv": ops.matmul, "dot": ops.matmul, "eq": ops.equal, "ne": ops.not_equal,
+    "lt": ops.less, "le": ops.less_equal, "gt": ops.greater, "ge": ops.greater_equal,
+    "and": ops.bitwise_and, "or": ops.bitwise_or, "xor": ops.bitwise_xor, "asin": ops.arcsin,
+    "acos": ops.arccos, "atan": ops.arctan, "atan2": ops.arctan2, "clone": ops.copy,
+    "detach": ops.stop_gradient, "clamp": ops.clip, "data": ops.stop_gradient, "T": ops.transpose,
+    "t": ops.transpose,
 }  # fmt: skip
 _CASTS = {
     "float": "float32", "double": "float64", "half": "float16", "bfloat16": "bfloat16",
     "long": "int64", "int": "int32", "bool": "bool",
 }  # fmt: skip
+
+
+def by_name(*functions: Callable[..., Any]) -> Table:
+    """A table of ops that PyTorch knows by the same names."""
+    return {function.__name__: function for function in functions}
 
 
 def _together(items: tuple[Any, ...], *named: Any) -> tuple[Any, ...]:
@@ -59,7 +69,7 @@ def _as(x: Any, dtype: str | None) -> Any:
     if dtype is None or dtype == x.dtype:
         return x
     if dtype in HALVES and x._data is not None:
-        return recording.record(OPS["astype"], [x], {"dtype": dtype}, x.dtype)
+        return recording.record(_astype, [x], {"dtype": dtype}, x.dtype)
     return ops.astype(x, dtype)
 
 
@@ -111,13 +121,17 @@ def _spread(function: Callable[..., Any]) -> Callable[..., Any]:
     return spread
 
 
-def _extreme(name: str) -> Callable[..., Any]:
+def _extreme(
+    overall: Callable[..., Any], pairwise: Callable[..., Any], position: Callable[..., Any]
+) -> Callable[..., Any]:
+    """`torch.max` or `torch.min`, which does one of three things, according to its arguments."""
+
     def extreme(x: Any, dim: Any = None, keepdim: bool = False) -> Any:
         if dim is None:
-            return getattr(ops, name)(x)
+            return overall(x)
         if isinstance(dim, Tensor):
-            return getattr(ops, f"{name}imum")(x, dim)
-        indices = getattr(ops, f"arg{name}")(x, dim, keepdims=True)
+            return pairwise(x, dim)
+        indices = position(x, dim, keepdims=True)
         both = ops.take_along_axis(x, indices, dim), indices
         return Picked(*(part if keepdim else ops.squeeze(part, dim) for part in both))
 
@@ -204,10 +218,10 @@ def assign(x: Any, key: Any, value: Any) -> Any:
 
 
 FUNCTIONS: Table = {
-    **{name: getattr(ops, name) for name in _SAME.split()},
-    **{name: getattr(ops, ours) for name, ours in _RENAMED.items()},
+    **by_name(*_SAME),
+    **_RENAMED,
     **{name: lambda x, dtype=dtype: _as(x, dtype) for name, dtype in _CASTS.items()},
-    **{name: _reduction(getattr(ops, name)) for name in _REDUCTIONS.split()},
+    **{name: _reduction(function) for name, function in by_name(*_REDUCTIONS).items()},
     "amax": _reduction(ops.max),
     "amin": _reduction(ops.min),
     **dict.fromkeys(("contiguous", "cpu", "cuda", "retain_grad"), lambda x: x),
@@ -233,8 +247,8 @@ FUNCTIONS: Table = {
     "masked_fill": lambda x, mask, value: _as(ops.where(mask, value, x), x.dtype),
     "var": _spread(ops.var),
     "std": _spread(ops.std),
-    "max": _extreme("max"),
-    "min": _extreme("min"),
+    "max": _extreme(ops.max, ops.maximum, ops.argmax),
+    "min": _extreme(ops.min, ops.minimum, ops.argmin),
     **dict.fromkeys(("norm", "linalg_vector_norm"), _norm),
     "cumsum": lambda x, dim, *, dtype=None: ops.cumsum(_as(x, dtype), dim),
     "cumprod": lambda x, dim, *, dtype=None: ops.cumprod(_as(x, dtype), dim),

@@ -13,11 +13,11 @@ from mindlayers.interop._onnx_import.operators.shaping import pieces
 
 @operator("If")
 def _if(call: Call) -> Any:
-    run, condition = call.conversion.run, call.input(0)
+    run, condition = call.workspace.convert_body, call.input(0)
     if isinstance(condition, Known):
-        return tuple(run(call["then_branch" if call.number(0) else "else_branch"], {}))
+        return tuple(run(call["then_branch" if call.number(0) else "else_branch"]))
     # The condition is only known at run time, so both branches are computed and one is kept.
-    branches = run(call["then_branch"], {}), run(call["else_branch"], {})
+    branches = run(call["then_branch"]), run(call["else_branch"])
     return tuple(_either(call, *pair) for pair in zip(*branches, strict=True))
 
 

@@ -77,7 +77,7 @@ def _operand(call: Call, position: int, zero: int, axis: int | None) -> Tensor:
     value = call.input(position)
     # As a parameter, a stored matrix stays one byte a value in the file.
     stored = isinstance(value, Known) and not call.folding
-    x = call.conversion.parts.parameter(value) if stored else call.tensor(position)
+    x = call.workspace.parts.parameter(value) if stored else call.tensor(position)
     return _centred(x, _setting(call, zero, axis, x), "float64")
 
 

@@ -1,6 +1,6 @@
 """RNN, GRU and LSTM. ONNX puts time first, and orders the gates in its own way."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -10,12 +10,15 @@ import xxhash
 from mindlayers import layers, ops
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.tensor import Tensor
+from mindlayers.interop._onnx_import.applying import apply_and_remember
 from mindlayers.interop._onnx_import.call import Call, operator
+from mindlayers.interop._onnx_import.folding import fold
 from mindlayers.interop._onnx_import.model import SINGLE_BIAS, Known, Value
 from mindlayers.interop._onnx_import.operators.shaping import transposed
 
 # For each of our gates, its place among ONNX's.
 _GATES = {"RNN": (0,), "GRU": (1, 0, 2), "LSTM": (0, 2, 3, 1)}
+_OPS: dict[str, Callable[..., Any]] = {"RNN": ops.rnn, "GRU": ops.gru, "LSTM": ops.lstm}
 _PEEPHOLES = (0, 2, 1)
 _USUAL = {"RNN": ("tanh",), "GRU": ("sigmoid", "tanh"), "LSTM": ("sigmoid", "tanh", "tanh")}
 _CURVES = {
@@ -68,7 +71,7 @@ def _recurrent(call: Call) -> Any:
     if call["layout"]:
         return y, *map(batch_first, last)
     # Made known as a transpose, so that the one that exporters add next cancels it.
-    return call.conversion.spelt_out(call, "Transpose", y, perm=(1, 2, 0, 3)), *last
+    return apply_and_remember(call.made_up("Transpose", y, perm=(1, 2, 0, 3))), *last
 
 
 def _assembled(call: Call, value: Value) -> Value:
@@ -82,7 +85,7 @@ def _assembled(call: Call, value: Value) -> Value:
     is_read_elsewhere = any(reader[0] not in _ASSEMBLY for p in floats for reader in p.readers)
     if is_read_elsewhere or len({(part.is_weight, part.is_frozen) for part in floats}) != 1:
         return value
-    (result,) = call.conversion.fold(replace(made, inputs=parts))
+    (result,) = fold(replace(made, inputs=parts))
     # A module that is applied twice is put together twice, and has to come out as one layer.
     form = f"assembled {result.shape} {xxhash.xxh3_128_hexdigest(result.array.tobytes())}"
     assembled: Known = given[0].forms.setdefault(form, floats[0].like(result.array, name=""))
@@ -130,7 +133,7 @@ def _parameter(call: Call, name: str, suffix: str, array: Any) -> Parameter:
     known = source.forms.setdefault(name + suffix, source.like(array, name=""))
     if name == "bias_hh" and SINGLE_BIAS in call.node.notes and not call["linear_before_reset"]:
         known.is_weight &= bool(array.any())
-    return call.conversion.parts.parameter(known)
+    return call.workspace.parts.parameter(known)
 
 
 def _by_layer(
@@ -167,7 +170,7 @@ def _by_ops(
 ) -> list[Tensor]:
     stored = [call.optional(position) for position in _WEIGHTS]
     passes = [
-        getattr(ops, call.operator.lower())(
+        _OPS[call.operator](
             x,
             **_weights(call, stored, direction),
             **{name: state[direction] for name, state in first.items()},
