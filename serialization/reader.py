@@ -9,6 +9,7 @@ import numpy as np
 
 from mindlayers._errors import FormatError, IntegrityError, MindLayersError
 from mindlayers.serialization.checksums import Hasher, header_checksum
+from mindlayers.serialization.collector import LONG_HEADER_BYTES, collector_paused
 from mindlayers.serialization.document import (
     CONTENT,
     DOCUMENT,
@@ -290,32 +291,38 @@ def parse_document(text: str | bytes, verify: bool = True) -> Iterator[Document]
 @contextmanager
 def _checked(source: Source, verify: bool, header_only: bool) -> Iterator[Document]:
     scanner = Scanner(source, payload_lengths)
+    with collector_paused(when=len(scanner.text) >= LONG_HEADER_BYTES):
+        json, payloads = _parse(scanner, header_only)
+        del scanner
+        check_format(json)
+        found = header_checksum(json)
+        edited = json.get("checksum", found) != found
+        if not (verify and edited):
+            with closing(Document(source, json, payloads, verify, edited)) as document:
+                yield document
+            return
+        # The caller still gets its turn, since what it finds wrong says more than a checksum can.
+        changed = "the settings have changed since the file was saved"
+        try:
+            with closing(Document(source, json, payloads, verify=False, edited=True)) as document:
+                yield document
+        except MindLayersError as error:
+            raise IntegrityError(f"{error}. Also, {changed}. {AFTER_AN_EDIT}") from None
+        raise IntegrityError(
+            f"{changed}: expected checksum {show(json['checksum'])}, found {found!r}. "
+            f"{AFTER_AN_EDIT}"
+        )
+
+
+def _parse(scanner: Scanner, header_only: bool) -> tuple[Any, dict[str, Any]]:
+    """The document's JSON, and the base64 payloads that were set aside while reading it."""
     json = scanner.header if header_only else None
-    payloads: dict[str, Any] = {}
     # A matching checksum shows that no member of the header comes after the weights.
     if (
         type(json) is not dict
         or json.get("checksum") != header_checksum(json)
         or scanner.looks_cut()
     ):
-        json, payloads = scanner.finish()
-    else:
-        json["weights"] = scanner.peek_at_weights()
-    del scanner
-    check_format(json)
-    found = header_checksum(json)
-    edited = json.get("checksum", found) != found
-    if not (verify and edited):
-        with closing(Document(source, json, payloads, verify, edited)) as document:
-            yield document
-        return
-    # The caller still gets its turn, since what it finds wrong says more than a checksum can.
-    changed = "the settings have changed since the file was saved"
-    try:
-        with closing(Document(source, json, payloads, verify=False, edited=True)) as document:
-            yield document
-    except MindLayersError as error:
-        raise IntegrityError(f"{error}. Also, {changed}. {AFTER_AN_EDIT}") from None
-    raise IntegrityError(
-        f"{changed}: expected checksum {show(json['checksum'])}, found {found!r}. {AFTER_AN_EDIT}"
-    )
+        return scanner.finish()
+    json["weights"] = scanner.peek_at_weights()
+    return json, {}

@@ -17,7 +17,6 @@ from mindlayers._cli.picture_files import files_of
 from mindlayers._cli.pictures import Pictures
 from mindlayers._cli.samples import Inputs
 from mindlayers._persistence.loading import build_model
-from mindlayers.serialization.memory import collector_paused
 from mindlayers.serialization.reader import Document, read_document
 
 EXAMPLE = "mindlayers predict model.json samples.csv -o scores.npy"
@@ -129,7 +128,6 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-@collector_paused()
 def _whole_model(document: Document) -> ml.Layer:
     """Unlike `load`, this also checks the tensors of a checkpoint's run and of examples."""
     if "extras" in document.content or "examples" in document.content:
