@@ -51,6 +51,7 @@ class Parameter(Tensor, Counted):
     @trainable.setter
     def trainable(self, trainable: bool) -> None:
         self._check_alive()
+        scope.run_deferred_ops()
         self._frozen = not trainable
         self._changed()
 

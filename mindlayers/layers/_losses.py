@@ -137,10 +137,11 @@ class _ClassLoss(_Loss):
     def _mean_weight(self, target: _Host) -> float:
         if target.dtype.kind not in "iu":
             return len(target)
-        weight = None if self.weight is None else np.asarray(self.weight, np.float64)
-        if weight is not None:
-            # A label out of range is left for the loss itself to report.
-            target = target[(target >= 0) & (target < len(weight))]
+        if self.weight is None:
+            return float(np.count_nonzero(target != self.ignore_index))
+        weight = np.asarray(self.weight, np.float64)
+        # A label out of range is left for the loss itself to report.
+        target = target[(target >= 0) & (target < len(weight))]
         return float(label_weights(Context(), target, weight, self.ignore_index, "float64").sum())
 
 
