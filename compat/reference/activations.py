@@ -4,13 +4,10 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from mindlayers._dtypes import Array
 from mindlayers.compat.kernel import Context, kernel
 from mindlayers.compat.reference import special
-from mindlayers.compat.tuned.chunks import CHUNK, bound, elementwise, kept
-from mindlayers.compat.tuned.tabulated import Tabulated
+from mindlayers.compat.reference.formulas import elementwise, kept
 
 SELU_ALPHA = 1.6732632423543772848170429916717
 SELU_SCALE = 1.0507009873554804934193349852946
@@ -20,11 +17,11 @@ _GELU_CUBIC = 0.044715 * _GELU_LINEAR
 
 
 def _positive(xp: Any, x: Array) -> Array:
-    return xp.maximum(x, bound(x, 0))
+    return xp.maximum(x, 0)
 
 
 def _negative(xp: Any, x: Array) -> Array:
-    return xp.minimum(x, bound(x, 0))
+    return xp.minimum(x, 0)
 
 
 def _clamp(xp: Any, x: Array, low: float, high: float) -> Array:
@@ -55,13 +52,13 @@ def _elu_backward(xp: Any, grad: Array, x: Array, alpha: float) -> Array:
 
 
 def _gelu(xp: Any, x: Array) -> Array:
-    size, y = xp.minimum(xp.abs(x), bound(x, _NO_TAIL)), _positive(xp, x)
+    size, y = xp.minimum(xp.abs(x), _NO_TAIL), _positive(xp, x)
     y -= special.times_normal_tail(xp, size, size)
     return y
 
 
 def _gelu_backward(xp: Any, grad: Array, x: Array) -> Array:
-    size = xp.minimum(xp.abs(x), bound(x, _NO_TAIL))
+    size = xp.minimum(xp.abs(x), _NO_TAIL)
     slope = xp.exp(x * x * -0.5)
     slope *= size
     slope *= -1 / math.sqrt(2 * math.pi)
@@ -143,68 +140,49 @@ FORMULAS: dict[str, tuple[Callable[..., Array], Callable[..., Array]]] = {
 }
 
 
-_GELU = Tabulated(lambda x: _gelu(np, x))
-_GELU_SLOPE = Tabulated(lambda x: _gelu_backward(np, 1, x))
-
-
-def _is_tabulated(k: Context, x: Array, name: str) -> bool:
-    """Small arrays would not repay the making of the table."""
-    return name == "gelu" and k.on_host and x.dtype == np.float32 and x.size > CHUNK
-
-
 @kernel
 def activate(k: Context, x: Array, name: str, *settings: float) -> Array:
-    if _is_tabulated(k, x, name):
-        return elementwise(k, _GELU, x, takes_out=True)
+    """The activation that `FORMULAS` has under `name`."""
     value = FORMULAS[name][0]
-    return elementwise(k, lambda x: value(k.xp, x, *settings), x)
+    return elementwise(lambda x: value(k.xp, x, *settings), x)
 
 
 @kernel
 def activate_backward(k: Context, grad: Array, x: Array, name: str, *settings: float) -> Array:
-    if _is_tabulated(k, x, name):
-        return elementwise(k, lambda x, grad: _GELU_SLOPE(x) * grad, x, grad)
     gradient = FORMULAS[name][1]
-    return elementwise(k, lambda x, grad: gradient(k.xp, grad, x, *settings), x, grad)
+    return elementwise(lambda x, grad: gradient(k.xp, grad, x, *settings), x, grad)
 
 
 @kernel
 def relu(k: Context, x: Array) -> Array:
-    def formula(x: Array, out: Array | None = None) -> Array:
-        return k.xp.maximum(x, bound(x, 0), out=out)
-
-    return elementwise(k, formula, x, takes_out=True)
+    return k.xp.maximum(x, 0)
 
 
 @kernel
 def relu_backward(k: Context, grad: Array, y: Array) -> Array:
-    """From the output, which the next layer keeps anyway, so that the input can be released."""
-
-    def formula(y: Array, grad: Array, out: Array | None = None) -> Array:
-        return kept(k.xp, grad, y != 0, out)
-
-    return elementwise(k, formula, y, grad, takes_out=True)
+    """It reads the output, which the next layer keeps anyway, so that the input can be released."""
+    return kept(k.xp, grad, y != 0)
 
 
 @kernel
 def sigmoid_backward(k: Context, grad: Array, y: Array) -> Array:
-    return elementwise(k, lambda y, grad: grad * y * (1 - y), y, grad)
+    return grad * y * (1 - y)
 
 
 @kernel
 def prelu(k: Context, x: Array, slope: Array) -> Array:
     """`slope` broadcasts to the shape of `x`."""
-    return elementwise(k, lambda x, slope: _leaky_relu(k.xp, x, slope), x, slope)
+    return _leaky_relu(k.xp, x, slope)
 
 
 @kernel
 def prelu_backward(k: Context, grad: Array, x: Array, slope: Array) -> Array:
-    return elementwise(k, lambda *arrays: _leaky_relu_backward(k.xp, *arrays), grad, x, slope)
+    return _leaky_relu_backward(k.xp, grad, x, slope)
 
 
 @kernel
 def prelu_backward_slope(k: Context, grad: Array, x: Array, shape: tuple[int, ...]) -> Array:
     """`shape` is the slope's, with as many axes as `x`."""
-    terms = elementwise(k, lambda grad, x: grad * _negative(k.xp, x), grad, x)
+    terms = grad * _negative(k.xp, x)
     shared = tuple(axis for axis, size in enumerate(shape) if size == 1)
     return terms.sum(axis=shared, dtype="float64", keepdims=True).astype(x.dtype)

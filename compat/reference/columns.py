@@ -1,5 +1,6 @@
 """Convolution on any device: windows unrolled into columns, around one matrix product."""
 
+import itertools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -8,12 +9,11 @@ from mindlayers._dtypes import Array
 from mindlayers.compat.kernel import Context, exact_kernel, kernel
 from mindlayers.compat.reference.linear import matmul
 from mindlayers.compat.reference.padding import pad
+from mindlayers.compat.reference.pieces import runs
 from mindlayers.compat.reference.windows import Sizes, Window
-from mindlayers.compat.tuned.tiles import cut
 
 # The most elements that are unrolled at once, unless one output row needs more.
-HOST_WORKSPACE = 1 << 19
-DEVICE_WORKSPACE = 1 << 26
+WORKSPACE = 1 << 26
 
 
 @exact_kernel
@@ -45,7 +45,7 @@ def col2im(k: Context, columns: Array, size: Sizes, window: Window) -> Array:
 def forward(k: Context, x: Array, weight: Array, window: Window, groups: int) -> Array:
     size = window.output_size(x.shape[2:])
     filters = _by_group(weight, len(weight), groups)
-    pieces = list(_pieces(k, x.shape, window))
+    pieces = list(_pieces(x.shape, window, WORKSPACE))
     y = None
     for outputs, inputs, part in pieces:
         columns = im2col(k, x[inputs], part)
@@ -60,11 +60,17 @@ def forward(k: Context, x: Array, weight: Array, window: Window, groups: int) ->
 
 
 def input_gradient(
-    k: Context, gradient: Array, weight: Array, size: Sizes, window: Window, groups: int
+    k: Context,
+    gradient: Array,
+    weight: Array,
+    size: Sizes,
+    window: Window,
+    groups: int,
+    workspace: int | None = None,
 ) -> Array:
     shape = (len(gradient), weight.shape[1] * groups, *size)
     filters = _by_group(weight, len(weight), groups).swapaxes(-1, -2)
-    pieces = list(_pieces(k, shape, window))
+    pieces = list(_pieces(shape, window, workspace or WORKSPACE))
     result = None
     for outputs, inputs, part in pieces:
         block = gradient[outputs].swapaxes(0, 1)
@@ -82,7 +88,7 @@ def input_gradient(
 
 def weight_gradient(k: Context, gradient: Array, x: Array, window: Window, groups: int) -> Array:
     total = None
-    for outputs, inputs, part in _pieces(k, x.shape, window):
+    for outputs, inputs, part in _pieces(x.shape, window, WORKSPACE):
         columns = _by_group(im2col(k, x[inputs], part), x.shape[1] * _taps(window), groups)
         block = _by_group(gradient[outputs].swapaxes(0, 1), gradient.shape[1], groups)
         term = matmul(k, block, columns.swapaxes(-1, -2))
@@ -103,12 +109,12 @@ def _by_group(array: Array, rows: int, groups: int) -> Array:
     return array.reshape(rows, -1) if groups == 1 else array.reshape(groups, rows // groups, -1)
 
 
-def _pieces(k: Context, shape: Sizes, window: Window) -> Iterator[tuple[Any, Any, Window]]:
+def _pieces(shape: Sizes, window: Window, workspace: int) -> Iterator[tuple[Any, Any, Window]]:
     """Indices of an output block and of the input block it reads, with their window."""
     height, *rest = window.output_size(shape[2:])
-    workspace = HOST_WORKSPACE if k.on_host else DEVICE_WORKSPACE
     per_row = shape[1] * _taps(window) * math.prod(rest)
-    for samples, rows in cut(shape[0], height, workspace // per_row):
+    bands = runs(height, per_row, workspace)
+    for samples, rows in itertools.product(runs(shape[0], height * per_row, workspace), bands):
         whole = rows == slice(0, height)
         read, part = (slice(0, shape[2]), window) if whole else window.band(rows, shape[2])
         yield (samples, slice(None), rows), (samples, slice(None), read), part

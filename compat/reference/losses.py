@@ -8,15 +8,12 @@ import numpy as np
 from mindlayers._dtypes import Array
 from mindlayers.compat.kernel import Context, exact_kernel, kernel
 from mindlayers.compat.reference import special
-from mindlayers.compat.reference.rows import row_sums
+from mindlayers.compat.reference.formulas import elementwise, kept
 from mindlayers.compat.reference.softmax import log_softmax, softmax
-from mindlayers.compat.tuned.chunks import bound, each, elementwise, kept, row_runs
 
 # PyTorch's bounds, which keep binary cross-entropy finite at probabilities of 0 and 1.
 _LOWEST_LOG = -100
 _LOWEST_VARIANCE = 1e-12
-
-_LONGEST_ODDS = 1e15  # a gradient divided by more might underflow
 
 
 def _huber(xp: Any, x: Array, target: Array, delta: float) -> Array:
@@ -40,8 +37,7 @@ def _binary_by_target(xp: Any, x: Array, target: Array) -> Array:
 
 
 def _logistic(xp: Any, x: Array, target: Array, positive: Array) -> Array:
-    excess, zero = special.softplus_excess(xp, x), bound(x, 0)
-    rise, fall = xp.maximum(x, zero), xp.minimum(x, zero)
+    excess, rise, fall = special.softplus_excess(xp, x), xp.maximum(x, 0), xp.minimum(x, 0)
     return (1 - target) * (excess + rise) + positive * target * (excess - fall)
 
 
@@ -97,7 +93,7 @@ FORMULAS: dict[str, tuple[Callable[..., Array], ...]] = {
 @kernel
 def pointwise_loss(k: Context, name: str, settings: tuple[float, ...], *arrays: Array) -> Array:
     loss = FORMULAS[name][0]
-    return elementwise(k, lambda *parts: loss(k.xp, *parts, *settings), *arrays)
+    return elementwise(lambda *parts: loss(k.xp, *parts, *settings), *arrays)
 
 
 @kernel
@@ -110,7 +106,7 @@ def pointwise_loss_backward(
     def gradient(*parts: Array) -> Array:
         return slope(k.xp, *parts[:-1], *settings) * parts[-1]
 
-    return elementwise(k, gradient, *arrays, grad)
+    return elementwise(gradient, *arrays, grad)
 
 
 @kernel
@@ -144,40 +140,9 @@ def nll_backward(
     return kept(k.xp, pull[:, None], _is_label(k, labels, classes))
 
 
-@kernel
-def against_rivals(
-    k: Context, logits: Array, labels: Array, weight: Array | None, ignore_index: int
-) -> tuple[Array, tuple[Array, ...]] | None:
-    """The host's short route to `cross_entropy` without smoothing, and the odds for its gradient.
-
-    It takes the other classes' odds against the label, so it needs no row's maximum. Where those
-    are too long it gives None.
-    """
-    classes = labels * (labels != ignore_index)
-    totals = np.empty(len(logits), logits.dtype)
-    kept_odds = np.empty_like(logits) if k.taped else None
-
-    def fill(run: slice) -> None:
-        rows = logits[run]
-        own = np.arange(len(rows)), classes[run]
-        odds = np.subtract(rows, rows[own][:, None], None if kept_odds is None else kept_odds[run])
-        np.exp(odds, out=odds)
-        odds[own] -= 1  # which leaves NaN if the label's logit is infinite
-        totals[run] = row_sums(k, odds)
-        odds[own] = -totals[run]
-
-    each(k, fill, row_runs(k, *logits.shape))
-    if not totals.max(initial=0) < _LONGEST_ODDS:
-        return None
-    gains = label_weights(k, labels, weight, ignore_index, logits.dtype)
-    return np.log1p(totals) * gains, (kept_odds, gains / (1 + totals))
-
-
 @exact_kernel
 def class_rows(k: Context, x: Array) -> Array:
     """(batch, classes, ...) as (rows, classes)."""
-    if k.on_host:  # each class stays contiguous, as NumPy is slow along many short rows
-        return x.swapaxes(0, 1).reshape(x.shape[1], -1).T
     return k.xp.moveaxis(x, 1, -1).reshape(-1, x.shape[1])
 
 
@@ -194,10 +159,7 @@ def cross_entropy_with_odds(
 
     A row's gradient is then its row of the matrix, times its entry in the vector.
     """
-    given = logits, labels, weight, ignore_index
-    if k.on_host and not smoothing and (short := against_rivals(k, *given)):
-        return short
-    return cross_entropy(k, *given, smoothing), ()
+    return cross_entropy(k, logits, labels, weight, ignore_index, smoothing), ()
 
 
 @kernel
@@ -214,7 +176,7 @@ def cross_entropy(
     losses = nll(k, logs, labels, weight, ignore_index)
     if not smoothing:
         return losses
-    spread = row_sums(k, logs if weight is None else logs * weight, smoothing / logs.shape[1])
+    spread = ((logs if weight is None else logs * weight) * (smoothing / logs.shape[1])).sum(-1)
     return (1 - smoothing) * losses - kept(k.xp, spread, labels != ignore_index)
 
 

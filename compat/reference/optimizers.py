@@ -11,17 +11,11 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from mindlayers._dtypes import HALVES, Array
-from mindlayers._host.threads import available_threads, split_evenly
-from mindlayers.compat.kernel import Context, exact_kernel, widen
+from mindlayers._dtypes import Array
+from mindlayers.compat.kernel import Context, exact_kernel
 from mindlayers.compat.reference.rounding import convert
-from mindlayers.compat.tuned.chunks import CHUNK, SHARED_CHUNK, each, runs
 
 States: TypeAlias = tuple[Array, ...]
-
-_FLUSH_EVERY = 16  # steps
-_WORTH_THREADS = 1 << 19  # elements
-_COST_OF_A_RUN = 8192  # its calls to NumPy take as long as this many elements
 
 
 class Settings(NamedTuple):
@@ -170,55 +164,8 @@ def apply_updates(
     type. `factor` (float64) multiplies every gradient, and a nonzero `skip` (int64) leaves
     everything as it is. Both have one element, so that a GPU need not read them back.
     """
-    tensors = zip(weights, gradients, states, steps, storage, strict=True)
-    if not k.on_host:
-        for tensor in tensors:
-            _update_unless_skipped(k, rule, settings, *tensor, factor, skip)
-        return
-    if skip is not None and skip.item():
-        return
-    gain = 1.0 if factor is None else factor.item()
-    threads = available_threads() if sum(w.size for w in weights) >= _WORTH_THREADS else 1
-    flattened = []
-    for weight, gradient, state, counter, dtype in tensors:
-        counter += 1
-        flat = [array.reshape(-1) for array in (weight, gradient, *state)]
-        flattened.append((flat, counter.item(), dtype))
-
-    def update(index: int, run: slice) -> None:
-        flat, step, dtype = flattened[index]
-        weight, gradient, *state = [array[run] for array in flat]
-        gradient = gradient if gain == 1 else gradient * gain
-        new, new_state = rule(np, widen(weight), gradient, tuple(state), settings, step)
-        if dtype in HALVES:
-            weight[...] = convert(k, new, dtype)
-        for old, value in zip(state, new_state):
-            if value is not old:
-                old[...] = value
-            if step % _FLUSH_EVERY == 0:
-                # A dead unit's moments decay to subnormals and stay there, which a CPU is slow at.
-                old *= np.abs(old) >= np.finfo(old.dtype).tiny
-
-    def update_all(share: list[tuple[int, slice]]) -> None:
-        for index, run in share:
-            update(index, run)
-
-    each(k, update_all, _shares([weight.size for weight in weights], threads))
-
-
-def _shares(sizes: list[int], threads: int) -> list[list[tuple[int, slice]]]:
-    """For each thread, runs of the tensors by index, with about as many elements for all."""
-    # Threads need long runs, or they spend their time handing over the interpreter.
-    length = 2 * (CHUNK if threads == 1 else SHARED_CHUNK)
-    shares: list[list[tuple[int, slice]]] = [[] for _ in range(threads)]
-    loads = [0] * threads
-    for index, size in sorted(enumerate(sizes), key=lambda item: -item[1]):
-        cuts = threads if size >= threads * 2 * CHUNK else 1
-        for run in split_evenly(size, cuts * -(-size // (cuts * length))):
-            lightest = loads.index(min(loads))
-            shares[lightest].append((index, run))
-            loads[lightest] += run.stop - run.start + _COST_OF_A_RUN
-    return shares
+    for tensor in zip(weights, gradients, states, steps, storage, strict=True):
+        _update_unless_skipped(k, rule, settings, *tensor, factor, skip)
 
 
 def _update_unless_skipped(
@@ -248,14 +195,6 @@ def _update_unless_skipped(
 def squared_norm(k: Context, gradients: Sequence[Array]) -> Array:
     """The sum of all squares as one float64, which is finite if and only if every value is."""
     total = k.xp.zeros(1, np.float64)
-    with np.errstate(all="ignore"):
-        for gradient in gradients:
-            flat = gradient.reshape(-1)
-            if not k.on_host:
-                total += k.xp.square(flat.astype(np.float64)).sum()
-                continue
-            for run in runs(flat.size, 1, CHUNK):
-                piece = flat[run]
-                part = piece @ piece
-                total += part if np.isfinite(part) else np.square(piece, dtype=np.float64).sum()
+    for gradient in gradients:
+        total += k.xp.square(gradient.astype(np.float64)).sum()
     return total

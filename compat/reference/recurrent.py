@@ -6,15 +6,14 @@ views in that layout, which a second layer takes without a copy.
 
 from typing import NamedTuple
 
-import numpy as np
-
 from mindlayers._dtypes import Array
 from mindlayers.compat.kernel import Context, kernel, widen
 from mindlayers.compat.reference.cells import CELLS, Arrays, Recurrence, Weights, outer_sum
+from mindlayers.compat.reference.formulas import kept
 from mindlayers.compat.reference.linear import matmul
-from mindlayers.compat.tuned.chunks import CHUNK, kept, runs
+from mindlayers.compat.reference.pieces import runs
 
-DRIVEN_AT_ONCE = 32 * CHUNK  # gate values, worked out from the inputs of several steps
+DRIVEN_AT_ONCE = 2**20  # gate values, worked out from the inputs of several steps
 
 
 class History(NamedTuple):
@@ -49,20 +48,19 @@ def recur(
     y = xp.empty((steps, batch, state[0].shape[1]), x.dtype)
     bias = cell.early_bias()
     spans = runs(steps, batch * len(weights.input), DRIVEN_AT_ONCE)
-    with np.errstate(all="ignore"):
-        for span in spans[::-1] if how.reverse else spans:
-            driven = matmul(k, history.inputs[span], cell.weights.input.T)
-            if bias is not None:
-                driven += bias
-            for t in _in_order(range(steps)[span], how.reverse):
-                after, memo = cell.step(driven[t - span.start], state)
-                if k.taped:
-                    history.states.append(state)
-                    history.memos.append(memo)
-                if running is not None:
-                    after = tuple(xp.where(running[t], a, b) for a, b in zip(after, state))
-                state = after
-                y[t] = state[0]
+    for span in spans[::-1] if how.reverse else spans:
+        driven = matmul(k, history.inputs[span], cell.weights.input.T)
+        if bias is not None:
+            driven += bias
+        for t in _in_order(range(steps)[span], how.reverse):
+            after, memo = cell.step(driven[t - span.start], state)
+            if k.taped:
+                history.states.append(state)
+                history.memos.append(memo)
+            if running is not None:
+                after = tuple(xp.where(running[t], a, b) for a, b in zip(after, state))
+            state = after
+            y[t] = state[0]
     if how.reverse:
         history.states.reverse()
         history.memos.reverse()

@@ -11,12 +11,6 @@ from mindlayers.compat.reference.linear import sum_over
 def total(k: Context, x: Array, axes: tuple[int, ...]) -> Array:
     """The sum over `axes`, given in order from 0, which stay with size 1."""
     kept = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
-    # Along memory NumPy adds in pairs, which is accurate as it is.
-    pairwise = x.flags.c_contiguous and axes == tuple(range(x.ndim - len(axes), x.ndim))
-    if pairwise or not k.on_host:
-        return x.sum(axes, keepdims=True)
-    if x.dtype == np.complex64:
-        return x.sum(axes, np.complex128, keepdims=True).astype(x.dtype)
     return sum_over(k, x, axes).reshape(kept)
 
 

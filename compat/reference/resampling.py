@@ -12,7 +12,6 @@ import numpy as np
 
 from mindlayers._dtypes import Array
 from mindlayers.compat.kernel import Context, exact_kernel, widen
-from mindlayers.compat.tuned.tiles import channels_last, empty_as, in_blocks, is_channels_last
 
 Coordinates: TypeAlias = Literal[
     "half_pixel",
@@ -57,7 +56,7 @@ class Table(NamedTuple):
 @exact_kernel
 def resample(k: Context, x: Array, samplings: Mapping[int, Sampling], fill: float = 0) -> Array:
     """Resize some axes. Outputs that a crop region puts outside the input are `fill`."""
-    y = _apply_all(k, x, {axis: _table(sampling) for axis, sampling in samplings.items()})
+    y = apply_tables(k, x, {axis: _table(sampling) for axis, sampling in samplings.items()})
     for axis, sampling in samplings.items():
         for part in _outside(sampling):
             y[(*(slice(None),) * axis, part)] = fill
@@ -67,7 +66,7 @@ def resample(k: Context, x: Array, samplings: Mapping[int, Sampling], fill: floa
 @exact_kernel
 def resample_backward(k: Context, gradient: Array, samplings: Mapping[int, Sampling]) -> Array:
     """The transpose of `resample`, as another gather, so that sums have a fixed order."""
-    return _apply_all(
+    return apply_tables(
         k, gradient, {axis: _transposed_table(one) for axis, one in samplings.items()}
     )
 
@@ -92,35 +91,24 @@ def as_ratio(scale: float) -> tuple[float, float]:
     return simple.as_integer_ratio() if float(simple) == scale else (scale, 1)
 
 
-def _apply_all(k: Context, x: Array, tables: Mapping[int, Table]) -> Array:
-    if not tables:
-        return x
+@exact_kernel
+def apply_tables(k: Context, x: Array, tables: Mapping[int, Table]) -> Array:
+    """Resize each axis by its table. With any table, the result is a new array."""
     if any(table.weights is not None for table in tables.values()):
         x = widen(x)
-    shape = tuple(tables[a].sources.shape[1] if a in tables else n for a, n in enumerate(x.shape))
+    shape = resized_shape(x, tables)
     if not x.size or 0 in shape:
         return k.xp.zeros(shape, x.dtype)
-    # Gathering along a later axis costs more, so that is done while the array is small.
-    order = sorted(tables, key=lambda axis: -axis if shape[axis] > x.shape[axis] else axis)
-    spatial = min(tables) >= 2
-
-    def resize(part: Array, out: Array) -> None:
-        turned = spatial and k.on_host and is_channels_last(part)
-        if turned:
-            part, out = channels_last(part), channels_last(out)
-        for axis in order:
-            part = _apply(k, part, axis - turned, tables[axis])
-        out[...] = part
-
-    y = empty_as(k.xp, x, shape)
-    if spatial:
-        in_blocks(k, resize, x, y)
-    else:
-        resize(x, y)
-    return y
+    for axis, table in tables.items():
+        x = apply_table(k, x, axis, table)
+    return x
 
 
-def _apply(k: Context, x: Array, axis: int, table: Table) -> Array:
+def resized_shape(x: Array, tables: Mapping[int, Table]) -> tuple[int, ...]:
+    return tuple(tables[a].sources.shape[1] if a in tables else n for a, n in enumerate(x.shape))
+
+
+def apply_table(k: Context, x: Array, axis: int, table: Table) -> Array:
     sources = resident(k, table.sources)
     if table.weights is None:
         return x.take(sources[0], axis)

@@ -7,7 +7,7 @@ import numpy as np
 from mindlayers._dtypes import IN_MEMORY, Array
 from mindlayers.compat.kernel import Context, exact_kernel
 
-# While this holds a list, the host adds an item to it whenever a value is too large for float16.
+# While this holds a list, NumPy adds an item to it whenever a value is too large for float16.
 overflows: ContextVar[list[bool] | None] = ContextVar("overflows", default=None)
 
 
@@ -28,9 +28,9 @@ def convert(k: Context, x: Array, dtype: str) -> Array:
     if dtype == "bfloat16":
         return round_to_bfloat16(k, x)
     wanted = IN_MEMORY[dtype]
-    if x.dtype == wanted:
+    if x.dtype is wanted or x.dtype == wanted:
         return x
-    if dtype == "float16" and k.on_host and (seen := overflows.get()) is not None:
+    if dtype == "float16" and (seen := overflows.get()) is not None:
         with np.errstate(over="call", call=lambda *_: seen.append(True)):
             return x.astype(wanted)
     return x.astype(wanted)

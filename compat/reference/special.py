@@ -1,4 +1,4 @@
-"""The error function and its relatives, which NumPy lacks, as formulas for `elementwise`."""
+"""The error function and its relatives, which NumPy lacks, as elementwise formulas."""
 
 import math
 from collections.abc import Sequence
@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from mindlayers._dtypes import Array
-from mindlayers.compat.tuned.chunks import bound
 
 # Chebyshev fits, highest power first.
 # erf(x) / x in powers of x**2, for |x| <= 1, to 8e-18.
@@ -132,4 +131,4 @@ def softplus_excess(xp: Any, x: Array) -> Array:
 
 def softplus(xp: Any, x: Array) -> Array:
     """`log(1 + exp(x))`, without overflow."""
-    return xp.maximum(x, bound(x, 0)) + softplus_excess(xp, x)
+    return xp.maximum(x, 0) + softplus_excess(xp, x)

@@ -1,1 +1,1 @@
-"""Faster routes in pure NumPy, which override the reference kernels on the CPU."""
+"""Faster routes in pure NumPy. `overrides` puts them in the place of the reference kernels."""

@@ -1,7 +1,6 @@
-"""Work in pieces that stay in the processor's cache. A GPU takes everything in one piece."""
+"""Work in pieces that stay in the processor's cache."""
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import lru_cache
 from typing import Any, TypeVar
 
 import numpy as np
@@ -9,7 +8,8 @@ import numpy as np
 from mindlayers._dtypes import Array
 from mindlayers._host.allocator import keep_freed_memory
 from mindlayers._host.threads import among_threads, available_threads, run_parallel, split_evenly
-from mindlayers.compat.kernel import Context
+from mindlayers.compat.reference.formulas import elementwise
+from mindlayers.compat.reference.pieces import runs
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -18,54 +18,40 @@ CHUNK = 32768  # elements, for a long formula with several temporaries
 SHARED_CHUNK = 4 * CHUNK  # the same among threads, which lose time at each call to NumPy
 TILE = 12 * CHUNK  # for a few passes, each with a sum or a broadcast to set up
 _WORTH_A_THREAD = 16 * CHUNK
-_WORTH_AN_ARRAY = 1024
 
 
-def runs(count: int, item_size: int, budget: int) -> list[slice]:
-    """Cut `count` items into even runs of about `budget` elements, and at least one item."""
-    pieces = max(1, -(-count // max(1, budget // max(1, item_size))))
-    pieces += pieces % 2 if pieces > 1 else 0  # so that two threads finish together
-    step = max(1, -(-count // pieces))
-    return [slice(start, start + step) for start in range(0, count, step)]
+def row_runs(count: int, width: int) -> list[slice]:
+    """Runs of rows that each fill about one tile."""
+    return runs(count, width, TILE)
 
 
-def row_runs(k: Context, count: int, width: int) -> list[slice]:
-    return runs(count, width, TILE) if k.on_host else [slice(None)]
-
-
-def long_row_runs(k: Context, count: int, width: int) -> list[slice]:
-    """For rows that do not affect one another, and work with many small calls for each run."""
+def long_row_runs(count: int, width: int) -> list[slice]:
+    """Longer runs, for rows that do not affect one another and work that makes many small calls."""
     share = -(-count // available_threads()) * width
-    return runs(count, width, min(max(share, TILE), 2 * TILE)) if k.on_host else [slice(None)]
+    return runs(count, width, min(max(share, TILE), 2 * TILE))
 
 
-def each(k: Context, work: Callable[[T], R], pieces: Sequence[T]) -> list[R]:
-    """`work` on every piece, over the host's cores. Overflow gives no warning.
+def each(work: Callable[[T], R], pieces: Sequence[T]) -> list[R]:
+    """`work` on every piece, over the host's cores.
 
     The results come in the order of the pieces, so that a sum over them is repeatable.
     """
     keep_freed_memory()
-    with np.errstate(all="ignore"):
-        if k.on_host and len(pieces) > 1:
-            return run_parallel(work, pieces)
-        return [work(piece) for piece in pieces]
+    return [work(pieces[0])] if len(pieces) == 1 else run_parallel(work, pieces)
 
 
-def elementwise(
-    k: Context, formula: Callable[..., Array], *arrays: Array, takes_out: bool = False
-) -> Array:
-    """`formula(*arrays)`, where the others broadcast to the first. Overflow gives no warning.
+def in_chunks(formula: Callable[..., Array], *arrays: Array, takes_out: bool = False) -> Array:
+    """`formula(*arrays)`, a chunk at a time, where the others broadcast to the first.
 
     The formula's temporaries are small, so a long one costs little. With `takes_out` it may be
     given `out=` to fill, which spares a copy, and is short enough to take longer pieces.
     """
     first = arrays[0]
+    if first.size <= CHUNK:
+        return elementwise(formula, *arrays)
     length = SHARED_CHUNK if takes_out or among_threads() else CHUNK
-    if not k.on_host or first.size <= (length if first.flags.c_contiguous else CHUNK):
-        with np.errstate(all="ignore"):
-            if first.ndim == 0:
-                return formula(*(a.reshape(1) for a in arrays)).reshape(())
-            return formula(*arrays)
+    if first.size <= length and first.flags.c_contiguous:
+        return formula(*arrays)
     result = np.empty_like(first)
     spans = split_evenly(first.size, min(available_threads(), 1 + first.size // _WORTH_A_THREAD))
     length = SHARED_CHUNK if len(spans) > 1 else length
@@ -79,7 +65,7 @@ def elementwise(
             else:
                 out[...] = formula(*inputs)
 
-    each(k, fill, spans)
+    each(fill, spans)
     return result
 
 
@@ -104,32 +90,3 @@ def _buffers(result: Array, arrays: Sequence[Array], span: slice, length: int) -
     ) as pieces:
         pieces.iterrange = span.start, span.stop  # type: ignore[misc]
         yield from pieces
-
-
-@lru_cache(maxsize=16)
-def _filled(value: float, dtype: np.dtype[Any]) -> Array:
-    return np.full(SHARED_CHUNK, value, dtype)
-
-
-def bound(x: Array, value: float) -> Array:
-    """`value` as an operand of `maximum` or `minimum`, which NumPy vectorises for arrays only."""
-    if (
-        isinstance(x, np.ndarray)
-        and _WORTH_AN_ARRAY <= x.size <= SHARED_CHUNK
-        and x.flags.c_contiguous
-    ):
-        return _filled(value, x.dtype)[: x.size].reshape(x.shape)
-    return value
-
-
-def kept(xp: Any, values: Array, keep: Array, out: Array | None = None) -> Array:
-    """`values` where `keep` is true and zero elsewhere, even in place of infinity or NaN.
-
-    Only the host takes `out`.
-    """
-    if xp is not np:
-        return xp.where(keep, values, values.dtype.type(0))
-    # Multiplying the bits avoids the branch in `where`, which a random mask defeats.
-    bits = f"i{values.itemsize}"
-    target = None if out is None else out.view(bits)
-    return np.multiply(values.view(bits), keep, out=target).view(values.dtype)

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from mindlayers._dtypes import Array
+from mindlayers._host.allocator import keep_freed_memory
 from mindlayers._host.threads import available_threads, run_parallel, split_evenly
 from mindlayers.compat.reference.windows import Sizes, Window
 from mindlayers.compat.tuned import winograd
@@ -55,6 +56,7 @@ class PreparedConvolution:
         clamp: tuple[float, float] | None = None,
     ) -> None:
         """The same into `y`, whose size decides the trailing pads. All three are channels-last."""
+        keep_freed_memory()
         route = _choose(self.weight.shape, self.window, self.groups, y.shape, self.reused)
         packed = self._packed_for(route)
         bias = None

@@ -10,8 +10,8 @@ import numpy as np
 from mindlayers._dtypes import Array
 from mindlayers._host.threads import single_blas
 from mindlayers.compat.reference.cells import Weights
+from mindlayers.compat.reference.pieces import runs
 from mindlayers.compat.reference.recurrent import DRIVEN_AT_ONCE
-from mindlayers.compat.tuned.chunks import runs
 from mindlayers.compat.tuned.products import is_shared, product
 
 

@@ -4,6 +4,7 @@ A value's leading bits pick its line, so each power of two has 512 of them. That
 as smooth as GELU to float32's own rounding, in 5 passes where a polynomial takes 24.
 """
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -43,7 +44,7 @@ class Tabulated:
         y = slopes.take(cells, out=out, mode="wrap")  # the default mode copies `out`
         y *= x
         y += intercepts.take(cells, mode="wrap")
-        if np.isnan(y.max()):
+        if math.isnan(y.max()):
             endless = np.isinf(x)
             y[endless] = self.formula(x[endless].astype(np.float64))
         return y

@@ -9,7 +9,6 @@ import numpy as np
 
 from mindlayers._dtypes import Array
 from mindlayers._host.threads import run_parallel, split_evenly
-from mindlayers.compat.kernel import Context
 
 CACHE = 1 << 18  # elements to work on at once, so that later passes find them in the cache
 _LARGEST_KEPT = 16 << 20  # bytes; a larger piece of scratch is not held between calls
@@ -38,7 +37,7 @@ def cut(batch: int, height: int, rows_per_tile: int, multiple: int = 1) -> list[
     ]
 
 
-def in_blocks(k: Context, work: Callable[..., None], *arrays: Array) -> None:
+def in_blocks(work: Callable[..., None], *arrays: Array) -> None:
     """Call `work` on matching blocks of (batch, channels, ...) arrays, over the cores.
 
     They are cut by sample and, where that is not enough and the layout suits, by channel.
@@ -46,7 +45,7 @@ def in_blocks(k: Context, work: Callable[..., None], *arrays: Array) -> None:
     large = max(arrays, key=lambda array: array.size)
     if not large.size:
         return
-    if not k.on_host or large.size <= CACHE:
+    if large.size <= CACHE:
         return work(*arrays)
     per_sample = 1 if is_channels_last(large) else math.ceil(large[0].size / CACHE)
     blocks = [
@@ -84,12 +83,12 @@ def is_channels_last(x: Array) -> bool:
     return bool(x.ndim > 2 and x.shape[1] > 1 and x.strides[1] == x.itemsize)
 
 
-def empty_as(xp: Any, x: Array, shape: tuple[int, ...], dtype: Any = None) -> Array:
+def empty_as(x: Array, shape: tuple[int, ...], dtype: Any = None) -> Array:
     """An uninitialised array whose channels lie where those of `x` do, so that loops are long."""
     dtype = x.dtype if dtype is None else dtype
-    if xp is np and is_channels_last(x):
+    if is_channels_last(x):
         return channels_first(np.empty((shape[0], *shape[2:], shape[1]), dtype))
-    return xp.empty(shape, dtype)
+    return np.empty(shape, dtype)
 
 
 def strided(x: Array, shape: tuple[int, ...], strides: tuple[int, ...]) -> Array:

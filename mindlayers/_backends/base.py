@@ -20,8 +20,6 @@ from mindlayers.compat.kernel import Context
 Batch: TypeAlias = tuple[Array, ...]
 Locate: TypeAlias = Callable[[MindLayersError], None]
 
-_FEW_INDICES = 48  # Python finds the least and the greatest of this many sooner than NumPy does
-
 
 @dataclass(frozen=True)
 class IndexRange:
@@ -41,12 +39,8 @@ class IndexRange:
         """Raise for the first value of a host array that is out of range."""
         if not values.size:
             return
-        if values.size <= _FEW_INDICES:
-            numbers = values.ravel().tolist()
-            least, greatest = min(numbers), max(numbers)
-        else:
-            least, greatest = np.minimum.reduce(values, None), np.maximum.reduce(values, None)
-        if self.low <= least and greatest < self.high:
+        # On a few values, `argmin` takes a fraction of the time that `min` does.
+        if self.low <= values.item(values.argmin()) and values.item(values.argmax()) < self.high:
             return
         outside = (values < self.low) | (values >= self.high)
         if self.ignored is not None:

@@ -8,10 +8,11 @@ import numpy as np
 from mindlayers._backends.base import Backend, download
 from mindlayers._dtypes import Array
 from mindlayers.compat.kernel import Context
+from mindlayers.compat.tuned.overrides import OVERRIDES
 
 
 class NumpyBackend(Backend):
-    """Runs each kernel's override, or else its reference version.
+    """Runs each kernel's tuned override, or else its reference version.
 
     With no overrides it is the oracle that tests hold other back ends against. Another engine for
     host arrays can subclass it, and lay its own overrides over the tuned ones.
@@ -25,7 +26,7 @@ class NumpyBackend(Backend):
     uses_host_threads = True
     reads_float16 = False
 
-    def __init__(self, overrides: Mapping[str, Callable[..., Any]]) -> None:
+    def __init__(self, overrides: Mapping[str, Callable[..., Any]] = OVERRIDES) -> None:
         self.overrides = overrides
         super().__init__()
 

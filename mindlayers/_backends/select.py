@@ -18,7 +18,7 @@ from mindlayers._context.blocks import Block, Setting
 from mindlayers._dtypes import Array
 from mindlayers._errors import DeviceError, SettingError
 
-HOST: Backend = NumpyBackend({})
+HOST: Backend = NumpyBackend()
 
 _TIME_TO_ENTER = 0.25  # seconds from a call of `use_device` to the start of its block, at most
 

@@ -1,6 +1,7 @@
 """The back end for one card."""
 
 import functools
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -14,12 +15,14 @@ from mindlayers._backends.cuda.overrides import OVERRIDES
 from mindlayers._backends.cuda.overrides.tables import forget_tables
 from mindlayers._backends.cuda.prefetch import prefetch
 from mindlayers._dtypes import Array
-from mindlayers._errors import printable
+from mindlayers._errors import MindLayersWarning, printable
 from mindlayers.compat.kernel import Context
 from mindlayers.compat.reference.linear import matmul
 
 # CuPy stages an upload in pinned memory and keeps that memory; for larger arrays it is too much.
 _LARGEST_STAGED = 1 << 28
+
+_warned: set[Callable[..., Any]] = set()  # the kernels that have made a round trip
 
 
 class CudaBackend(Backend):
@@ -43,7 +46,19 @@ class CudaBackend(Backend):
             blas.multiply, float32_compute=self._float32_compute(precision)
         )
         overrides: dict[str, Callable[..., Any]] = {**OVERRIDES, matmul.__name__: multiply}
-        return Context(cupy, precision, taped, overrides, self.adopt, download)
+        return Context(
+            cupy, precision, taped, overrides, self.reads_float16, self.adopt, self._round_trip
+        )
+
+    def _round_trip(self, kernel: Callable[..., Any], k: Context, *args: Any, **kwargs: Any) -> Any:
+        """Run a kernel on host copies of its arrays, and warn the first time that it happens."""
+        if kernel not in _warned:
+            _warned.add(kernel)
+            message = f"{kernel.__name__} has no GPU route and runs on the host"
+            warnings.warn(message, MindLayersWarning, stacklevel=3)
+        arrays = [download(a) if isinstance(a, cupy.ndarray) else a for a in args]
+        result = kernel(Context(np, k.precision, k.taped), *arrays, **kwargs)
+        return tuple(map(self.adopt, result)) if isinstance(result, tuple) else self.adopt(result)
 
     def _float32_compute(self, precision: str) -> int:
         """How cuBLAS may multiply float32 arrays in a layer of this precision."""

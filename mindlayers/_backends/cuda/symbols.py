@@ -75,6 +75,10 @@ class Symbol:
     def __init__(self, code: "Code", name: str, dtype: np.dtype[Any], weak: bool = False) -> None:
         self.code, self.name, self.dtype, self.weak = code, name, dtype, weak
 
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
     def astype(self, dtype: Any, copy: bool = True) -> "Symbol":
         return self.code.emit(self.name, np.dtype(dtype))
 
@@ -128,7 +132,7 @@ class Code:
 
     def context(self, precision: str) -> Context:
         overrides = {round_to_bfloat16.__name__: self._round_to_bfloat16}
-        return Context(self, precision, overrides=overrides)
+        return Context(self, precision, overrides=overrides, reads_float16=True)
 
     def text(self) -> str:
         return "\n".join(self.lines)

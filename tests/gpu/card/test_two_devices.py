@@ -12,7 +12,7 @@ import pytest
 import mindlayers as ml
 from mindlayers import layers as L
 from mindlayers import ops
-from mindlayers._backends import current_backend, device
+from mindlayers._backends import current_backend, select
 from mindlayers._backends.cuda import blas, probe
 from mindlayers.compat.kernel import host_kernel
 from tests.gpu.cupy_on_cpu import card
@@ -207,7 +207,7 @@ def test_one_threads_bad_index_does_not_fail_another():
 
 def test_a_forked_child_probes_for_itself():
     def child():
-        assert device._choice is None
+        assert select._process.choice is None and select._process.default is None
         assert not probe.started_backends()
 
     assert ml.current_device().name == "cuda"

@@ -8,6 +8,7 @@ import mindlayers as ml
 from mindlayers import layers as L
 from mindlayers import ops
 from mindlayers.compat.reference import attention
+from mindlayers.compat.tuned.overrides import attention as tuned_attention
 from tests.ops.sequence.oracle import (
     assert_close,
     assert_slopes_match_differences,
@@ -25,8 +26,8 @@ attend = ops.scaled_dot_product_attention
 
 
 def use_blocks_of(monkeypatch, scores):
-    monkeypatch.setattr(attention, "HOST_BLOCK", scores)
-    monkeypatch.setattr(attention, "DEVICE_BLOCK", scores)
+    monkeypatch.setattr(tuned_attention, "BLOCK", scores)
+    monkeypatch.setattr(attention, "BLOCK", scores)
     monkeypatch.setattr(attention, "FEWEST_ROWS", 1)
 
 

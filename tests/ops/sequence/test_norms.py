@@ -5,8 +5,7 @@ import torch
 import mindlayers as ml
 from mindlayers import layers as L
 from mindlayers import ops
-from mindlayers.compat.reference import channel_tiles
-from mindlayers.compat.tuned import chunks
+from mindlayers.compat.tuned import channel_tiles, chunks
 from tests.ops.sequence.oracle import (
     assert_close,
     assert_slopes_match_differences,

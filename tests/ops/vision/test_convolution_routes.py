@@ -8,15 +8,15 @@ import pytest
 import torch
 
 from mindlayers import layers as L
+from mindlayers._backends import HOST
 from mindlayers._host import threads
-from mindlayers.compat.kernel import Context
 from mindlayers.compat.reference import columns, convolution
 from mindlayers.compat.reference.windows import Window
 from mindlayers.compat.tuned import host_convolution, routes, winograd
 from mindlayers.compat.tuned.host_convolution import PreparedConvolution
 from mindlayers.compat.tuned.tiles import channels_first, channels_last
 
-K = Context()
+K = HOST.contexts["float32", False]
 SAME = Window((3, 3), (1, 1), (1, 1), ((1, 1), (1, 1)))
 
 
@@ -70,7 +70,7 @@ def test_routes_agree_with_pytorch(kind, seed, monkeypatch):
     if seed % 2:
         for route in (routes.Unrolled, routes.Depthwise, winograd.Winograd):
             monkeypatch.setattr(route, "pixels_per_tile", lambda _: seed * 3)
-        monkeypatch.setattr(columns, "HOST_WORKSPACE", seed * 100)
+        monkeypatch.setattr(columns, "WORKSPACE", seed * 100)
         threads.set_threads(1 + seed % 3)
     if seed % 4 > 1:
         x, gradient = (channels_first(channels_last(a).copy()) for a in (x, gradient))

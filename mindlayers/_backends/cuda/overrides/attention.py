@@ -16,7 +16,7 @@ def attention(
     k: Context, query: Array, key: Array, value: Array, mask: Array | None, how: portable.Attending
 ) -> Array:
     count = math.prod(query.shape[:3]) * key.shape[2]
-    if how.draw is not None or not 0 < count <= portable.DEVICE_BLOCK:
+    if how.draw is not None or not 0 < count <= portable.BLOCK:
         return NotImplemented
     scores = k.overrides[matmul.__name__](k, query, key.swapaxes(2, 3), scale=how.scale)
     if scores is NotImplemented:

@@ -1,9 +1,10 @@
-"""Holds a CUDA kernel against the portable one that it replaces, run on the host in float64."""
+"""Holds a CUDA kernel against the reference one that it replaces, run on the host in float64."""
 
 import cupy
 import numpy as np
 
 from mindlayers._backends import HOST, current_backend
+from mindlayers.compat.kernel import Context
 from mindlayers.compat.reference.rounding import convert
 
 # bfloat16 arrays are float32 inside a kernel. Only float16 is rounded on the way out.
@@ -27,7 +28,7 @@ def on_card(value):
 def on_host(kernel, *arguments):
     wide = [a.astype(np.float64) if _is_floats(a) else a for a in arguments]
     with np.errstate(all="ignore"):
-        return kernel(HOST.contexts["float64", False], *wide)
+        return kernel(Context(precision="float64"), *wide)
 
 
 def run_override(kernel, precision, *arguments):

@@ -84,7 +84,7 @@ def test_convolution_in_bounded_workspace(precision, groups, workspace, monkeypa
         return unrolled[-1]
 
     monkeypatch.setitem(k.overrides, "im2col", recording)
-    monkeypatch.setattr(columns, "DEVICE_WORKSPACE", workspace)
+    monkeypatch.setattr(columns, "WORKSPACE", workspace)
     for kernel, *arguments in [
         (convolution.convolve, x, weight, values(precision, 6), window, groups),
         (convolution.convolve_input_gradient, gradient, weight, (11, 9), window, groups),

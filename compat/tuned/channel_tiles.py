@@ -6,8 +6,9 @@ from collections.abc import Callable
 import numpy as np
 
 from mindlayers._dtypes import Array
-from mindlayers.compat.kernel import Context
-from mindlayers.compat.tuned.chunks import CHUNK, TILE, each, runs
+from mindlayers.compat.reference.channel_norms import Pool
+from mindlayers.compat.reference.pieces import runs
+from mindlayers.compat.tuned.chunks import CHUNK, TILE, each
 from mindlayers.compat.tuned.tiles import channels_first, channels_last, is_channels_last
 
 Tile = tuple[slice, slice, slice]
@@ -21,24 +22,24 @@ class Tiling:
     neighbouring positions get lanes of their own, and a channel has several.
     """
 
-    def __init__(self, k: Context, x: Array, pool_samples: bool) -> None:
-        self.pool: Callable[[list[Array]], list[Array]] = list
-        self.k, self.shape, self.dtype, self.pool_samples = k, x.shape, x.dtype, pool_samples
+    def __init__(self, x: Array, pool_samples: bool, pool: Pool | None = None) -> None:
+        self.shape, self.dtype, self.pool_samples = x.shape, x.dtype, pool_samples
         samples, channels, positions = x.shape[0], x.shape[1], math.prod(x.shape[2:])
-        self.count = positions * samples if pool_samples else positions
+        # How many values each statistic covers, and what adds other processes' sums to ours.
+        self.count, self._add = pool or (positions * samples if pool_samples else positions, list)
         self.channels_last = is_channels_last(x)
-        short = positions == 1 or (k.on_host and pool_samples and 0 < positions < _SHORT_RUN)
+        short = positions == 1 or (pool_samples and 0 < positions < _SHORT_RUN)
         self.lanes_last = self.channels_last or short
         outer = inner = 1
         if self.lanes_last and not self.channels_last:
             inner, positions = positions, 1
         if self.lanes_last and pool_samples:
             samples, positions = 1, samples * positions
-        if self.channels_last and k.on_host and x.size > CHUNK:
+        if self.channels_last and x.size > CHUNK:
             outer = next(n for n in range(1 + _LONG_RUN // channels, 0, -1) if positions % n == 0)
         self.lanes = (outer, channels, inner)
         self.sizes = (samples, outer * channels * inner, positions // outer)
-        self.tiles = self._cut() if k.on_host else [(slice(None),) * 3]
+        self.tiles = self._cut()
 
     def _cut(self) -> list[Tile]:
         """Tiles are runs of memory. Cutting long rows also keeps float32 sums accurate."""
@@ -57,14 +58,14 @@ class Tiling:
 
     def empty(self) -> Array:
         if not self.channels_last:
-            return self.k.xp.empty(self.shape, self.dtype)
+            return np.empty(self.shape, self.dtype)
         samples, channels, *positions = self.shape
-        return channels_first(self.k.xp.empty((samples, *positions, channels), self.dtype))
+        return channels_first(np.empty((samples, *positions, channels), self.dtype))
 
     def per_tile(self, statistic: Array) -> Callable[[Tile], Array]:
         """A function giving the part of `statistic` that broadcasts against a tile."""
         rows = len(statistic)
-        column = self.k.xp.empty((rows, *self.lanes), self.dtype)
+        column = np.empty((rows, *self.lanes), self.dtype)
         column[...] = statistic[:, None, :, None]
         column = column.reshape(rows, self.sizes[1], 1)
         if rows == 1:
@@ -75,15 +76,15 @@ class Tiling:
         with np.errstate():  # this also restores the buffer size
             if self.sizes[2] >= _LONG_RUN and not self.lanes_last:
                 np.setbufsize(_LONG_RUN)  # or NumPy would copy out what is broadcast along a row
-            return each(self.k, work, self.tiles)
+            return each(work, self.tiles)
 
     def totals(self, sums_of: Callable[[Tile], list[Array]], count: int) -> list[Array]:
         """`count` statistics, from each tile's sums over its positions."""
-        totals = [self.k.xp.zeros(self.sizes[:2]) for _ in range(count)]
+        totals = [np.zeros(self.sizes[:2]) for _ in range(count)]
         for tile, found in zip(self.tiles, self.each(sums_of)):
             for total, sums in zip(totals, found):
                 total[tile[:2]] += sums
         by_lane = [total.reshape(len(total), *self.lanes) for total in totals]
         if self.pool_samples:
-            return self.pool([total.sum(axis=(0, 1, 3))[None] for total in by_lane])
+            return self._add([total.sum(axis=(0, 1, 3))[None] for total in by_lane])
         return [total.sum(axis=(1, 3)) for total in by_lane]

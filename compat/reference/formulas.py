@@ -1,0 +1,21 @@
+"""Helpers for elementwise formulas, which are functions of `(xp, *arrays, *settings)`."""
+
+from collections.abc import Callable
+from typing import Any
+
+from mindlayers._dtypes import Array
+
+
+def elementwise(formula: Callable[..., Array], *arrays: Array) -> Array:
+    """`formula(*arrays)`, where the others broadcast to the first.
+
+    Arrays with no axes are given one, or NumPy would make scalars, which take no `out=`.
+    """
+    if arrays[0].ndim:
+        return formula(*arrays)
+    return formula(*(a.reshape(1) for a in arrays)).reshape(())
+
+
+def kept(xp: Any, values: Array, keep: Array) -> Array:
+    """`values` where `keep` is true and zero elsewhere, even in place of infinity or NaN."""
+    return xp.where(keep, values, values.dtype.type(0))

@@ -1,0 +1,6 @@
+"""The table in which a tuned kernel takes the place of a reference one."""
+
+from mindlayers.compat.kernel import Overrides
+
+OVERRIDES = Overrides()
+overrides = OVERRIDES.of
