@@ -24,6 +24,7 @@ from mindlayers._errors import (
     TraceError,
 )
 from mindlayers._host.threads import get_threads, set_threads
+from mindlayers._layer.files import from_json, load
 from mindlayers._layer.graph import Graph
 from mindlayers._layer.layer import Layer
 from mindlayers._layer.sequential import Sequential
@@ -34,7 +35,6 @@ from mindlayers.serialization.fields import Above, Max, Min
 
 if TYPE_CHECKING:
     from mindlayers import interop, models, testing, training
-    from mindlayers._persistence import from_json, load
 
 
 __all__ = [
@@ -86,8 +86,6 @@ if not TYPE_CHECKING:
         """Load the larger parts on first use, so that a program starts quickly."""
         if name in ("interop", "models", "testing", "training"):
             return importlib.import_module(f"mindlayers.{name}")
-        if name in ("from_json", "load"):
-            return getattr(importlib.import_module("mindlayers._persistence"), name)
         raise AttributeError(f"module 'mindlayers' has no attribute {name!r}")
 
     def __dir__() -> list[str]:

@@ -35,19 +35,6 @@ class IndexRange:
             f"expected every {self.what} to be from {self.low} to {self.high - 1}, found {found}"
         )
 
-    def check(self, values: np.ndarray[Any, Any]) -> None:
-        """Raise for the first value of a host array that is out of range."""
-        if not values.size:
-            return
-        # On a few values, `argmin` takes a fraction of the time that `min` does.
-        if self.low <= values.item(values.argmin()) and values.item(values.argmax()) < self.high:
-            return
-        outside = (values < self.low) | (values >= self.high)
-        if self.ignored is not None:
-            outside &= values != self.ignored
-        if outside.any():
-            raise self.error(int(values[outside].flat[0]))
-
 
 class Backend(ABC):
     """A place for arrays, and the kernels that run there.
@@ -121,7 +108,17 @@ class Backend(ABC):
         A GPU raises for its own arrays only at the next read, when the op and the layers have
         returned. So it calls `locate` now, to have them named in the error.
         """
-        allowed.check(to_host(indices))
+        values, low, high = to_host(indices), allowed.low, allowed.high
+        # On a few values, `argmin` takes a fraction of the time that `min` does.
+        if not values.size or (
+            low <= values.item(values.argmin()) and values.item(values.argmax()) < high
+        ):
+            return
+        outside = (values < low) | (values >= high)
+        if allowed.ignored is not None:
+            outside &= values != allowed.ignored
+        if outside.any():
+            raise allowed.error(int(values[outside].flat[0]))
 
     def fault_flag(self) -> Array | None:
         """One integer that is nonzero if a bad index has yet to raise, or None if none can."""

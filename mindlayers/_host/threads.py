@@ -14,7 +14,7 @@ import os
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
-from functools import cache
+from functools import cache, partial
 from queue import SimpleQueue
 from typing import NamedTuple, TypeVar
 
@@ -73,14 +73,40 @@ def run_parallel(work: Callable[[T], R], items: Sequence[T]) -> list[R]:
     if count <= 1:
         with limited_blas():
             return [work(item) for item in items]
+    with single_blas():
+        return _share(work, items, count, _limit_own_blas)
+
+
+def run_in_threads(work: Callable[[T], R], items: Sequence[T], most_threads: int) -> list[R]:
+    """Like `run_parallel`, on at most `most_threads`, for work that multiplies no matrices.
+
+    It sets no limit on BLAS, which spares the search for the libraries on first use.
+    """
+    count = min(available_threads(), len(items), most_threads)
+    return [work(item) for item in items] if count <= 1 else _share(work, items, count, None)
+
+
+def _limit_own_blas() -> None:
+    """Keep a helper's BLAS to one thread for good, in libraries with a limit for each thread."""
+    if not hasattr(_local, "blas_limit"):
+        _local.blas_limit = ThreadLimit(1)
+        _local.blas_limit.__enter__()
+
+
+def _share(
+    work: Callable[[T], R], items: Sequence[T], count: int, prepare: Callable[[], None] | None
+) -> list[R]:
+    """Work through the items on this thread and `count - 1` helpers, which call `prepare` first."""
     results: dict[int, R] = {}
     errors: dict[int, BaseException] = {}
     tickets = itertools.count()
 
-    def take_items() -> None:
+    def take_items(prepare: Callable[[], None] | None = None) -> None:
         index = -1
         try:
             _local.working = True
+            if prepare is not None:
+                prepare()
             while not errors and (index := next(tickets)) < len(items):
                 results[index] = work(items[index])
         except BaseException as error:
@@ -89,14 +115,13 @@ def run_parallel(work: Callable[[T], R], items: Sequence[T]) -> list[R]:
             _local.working = False
 
     turns = [threading.RLock() for _ in range(count - 1)]
-    with single_blas():
-        try:
-            _helpers.offer(take_items, turns)
-            take_items()
-            _wait_for(turns)
-        except BaseException as interrupt:  # no helper may go on writing after Ctrl-C is raised
-            errors[-1] = interrupt
-            _wait_for(turns)
+    try:
+        _helpers.offer(partial(take_items, prepare), turns)
+        take_items()
+        _wait_for(turns)
+    except BaseException as interrupt:  # no helper may go on writing after Ctrl-C is raised
+        errors[-1] = interrupt
+        _wait_for(turns)
     if errors:
         raise errors[min(errors)]
     return [results.pop(index) for index in range(len(items))]
@@ -183,9 +208,8 @@ class _Helpers:
                 self.count += 1
 
     def _serve(self) -> None:
-        with ThreadLimit(1):
-            while True:
-                self.jobs.get().run()
+        while True:
+            self.jobs.get().run()
 
 
 def _start_afresh() -> None:

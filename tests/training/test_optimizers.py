@@ -9,7 +9,7 @@ import torch
 
 import mindlayers as ml
 from mindlayers import training as T
-from mindlayers.compat.reference import optimizers as kernels
+from mindlayers.compat.tuned.overrides import optimizers as kernels
 
 SHAPES = [(), (3,), (4, 5), (0, 2), (70001,)]
 SETTINGS = [

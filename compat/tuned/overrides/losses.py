@@ -71,7 +71,7 @@ def cross_entropy_with_odds(
 
 
 def _odds_in_runs(logits: Array, classes: Array, keep: bool) -> tuple[Array, Array]:
-    """The odds if they are to be kept, and each row's total, whose negative replaces the label's."""
+    """The odds, if they are kept, and each row's total. Its negative replaces the label's odds."""
     totals = np.empty(len(logits), logits.dtype)
     kept_odds = np.empty_like(logits) if keep else None
 

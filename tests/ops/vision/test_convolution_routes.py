@@ -191,7 +191,8 @@ def test_bias_residual_and_clamp_from_many_threads():
 
 
 @pytest.mark.parametrize("shape", [(256, 8, 32, 32), (1, 8, 512, 512), (1, 8, 512 * 512)])
-def test_workspace_is_bounded(shape):
+def test_workspace_is_bounded(shape, monkeypatch):
+    monkeypatch.setattr(columns, "WORKSPACE", 1 << 19)
     rank = len(shape) - 2
     window = Window((5,) * rank, (1,) * rank, (1,) * rank, ((2, 2),) * rank)
     x, weight = np.ones(shape, np.float32), np.ones((8, 8, *window.kernel), np.float32)
