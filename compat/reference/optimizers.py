@@ -180,6 +180,8 @@ def _update_unless_skipped(
     factor: Array | None,
     skip: Array | None,
 ) -> None:
+    weight, gradient = weight.reshape(-1), gradient.reshape(-1)
+    state = tuple(array.reshape(-1) for array in state)
     if factor is not None:
         gradient = gradient * factor.reshape(()).astype(gradient.dtype)
     step = counter + 1
