@@ -244,7 +244,7 @@ os.wait()
 def test_a_fork_waits_until_blas_has_taken_its_limit_and_the_child_is_not_limited():
     script = """
 import os, threading
-from mindlayers.compat import blas
+from mindlayers._host import blas
 calls, setting, forked = [], threading.Event(), threading.Event()
 def set_threads(count):
     setting.set()
