@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from mindlayers import init, layers, ops
 from mindlayers._backends import Device, current_device, trim_memory, use_device
 from mindlayers._context.scope import is_training
+from mindlayers._core.custom_gradient import custom_gradient
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.random import seed
 from mindlayers._core.refcount import track_leaks
@@ -60,6 +61,7 @@ __all__ = [
     "TraceError",
     "child",
     "current_device",
+    "custom_gradient",
     "from_json",
     "get_threads",
     "init",

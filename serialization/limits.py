@@ -12,6 +12,7 @@ JSON_DEPTH = 128
 LAYERS = 200_000
 TENSORS = 1_000_000
 LAYER_DEPTH = 100
+BODY_DEPTH = 8  # branches and loops inside one another
 # Sharing lets a few records stand for exponentially many calls.
 EXPANDED_CALLS = 2_000_000
 AXES = 32

@@ -62,9 +62,10 @@ class Facts:
     # "movement": values are only moved or picked, so they are neither widened nor rounded.
     style: Literal["formula", "elementwise", "kernel", "movement"] = "formula"
     # "noise": outside training it gives its first input back.
+    # "random": it draws new values at every call, in inference too.
     # "update": its result becomes the value of its first input, a parameter, when a training tape
     # ends well.
-    role: Literal["pure", "noise", "update"] = "pure"
+    role: Literal["pure", "noise", "random", "update"] = "pure"
     # Tells whether a call treats each sample on its own, so that a batch can be run in parts.
     # Elementwise ops need not give one. With None, the batch stays whole.
     batch: batching.Rule | None = None
@@ -89,6 +90,8 @@ class Facts:
     is_private: bool = False
     # Whether its kernel is told that a backward pass may follow.
     is_taped: bool = False
+    # Whether its settings hold sub-programs, which it runs by itself.
+    is_control: bool = False
 
     def __post_init__(self) -> None:
         self.name: str = self.function.__name__.lstrip("_")

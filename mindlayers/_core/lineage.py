@@ -7,38 +7,52 @@ tied to a weight. A lineage takes constant time to extend, and keeps no tensor a
 
 import weakref
 from collections.abc import Iterable
+from functools import reduce
+from operator import or_
 from typing import Any, TypeAlias
 
-# A depth, whether a weight is among the sources, and then other lineages and weak references.
+# A depth, flags for what is among the sources, and then other lineages and weak references.
 Lineage: TypeAlias = tuple[Any, ...] | None
 
+_WEIGHTS, _RANDOM = 1, 2
+RANDOM_SOURCE: Lineage = (0, _RANDOM)
 _DEEPEST = 256  # a deeper lineage is flattened, so that a long loop takes no more memory
 
 
 def descent_from(tensors: Iterable[Any]) -> Lineage:
     """The lineage of a value that is computed from these tensors."""
-    parts, depth, from_weights = [], 0, False
+    parts, depth, flags = [], 0, 0
     for tensor in tensors:
         parts.append(weakref.ref(tensor))
         if (earlier := tensor._lineage) is None:
-            from_weights = from_weights or tensor._is_weight()
+            flags |= _WEIGHTS if tensor._is_weight() else 0
         else:
             parts.append(earlier)
             depth = earlier[0] if earlier[0] > depth else depth
-            from_weights = from_weights or earlier[1]
-    lineage = (depth + 1, from_weights, *parts)
+            flags |= earlier[1]
+    lineage = (depth + 1, flags, *parts)
     return lineage if depth < _DEEPEST else flattened([lineage])
 
 
 def flattened(lineages: list[Lineage], without: object = None) -> Lineage:
     """One lineage with the sources of all these, except the one given."""
     sources = (weakref.ref(source) for source in sources_in(lineages) if source is not without)
-    return (0, any(map(has_weights, lineages)), *sources)
+    return (0, reduce(or_, [lineage[1] for lineage in lineages if lineage], 0), *sources)
 
 
 def has_weights(lineage: Lineage) -> bool:
     """Whether a weight went into the value, even one that no longer exists."""
+    return lineage is not None and bool(lineage[1] & _WEIGHTS)
+
+
+def may_change(lineage: Lineage) -> bool:
+    """Whether weights or random numbers went into the value, so that it is no true constant."""
     return lineage is not None and bool(lineage[1])
+
+
+def changing(lineage: Lineage) -> Lineage:
+    """The lineage of a value that was chosen by weights or by chance."""
+    return flattened([lineage, RANDOM_SOURCE])
 
 
 def sources_in(lineages: Iterable[Lineage]) -> list[Any]:

@@ -17,6 +17,7 @@ from mindlayers._backends import current_backend
 from mindlayers._context import scope
 from mindlayers._core import eager, recording
 from mindlayers._core.facts import Facts, Pullback, TapedCall
+from mindlayers._core.lineage import RANDOM_SOURCE
 from mindlayers._core.narrowing import dtype_in_narrow_layer
 from mindlayers._core.op_settings import checked_settings
 from mindlayers._core.operands import as_operand, common_dtype, shape_of, write_out
@@ -125,7 +126,9 @@ class Op(Facts):
         settings, free = self._checked(settings)
         tape, tracer = scope.tape.get(), scope.tracer.get()
         # A graph under construction has no mode yet, so it records noise and updates for later.
-        has_mode = self.role != "pure" and (tracer or not any(map(is_symbolic, operands)))
+        has_mode = self.role in ("noise", "update") and (
+            tracer or not any(map(is_symbolic, operands))
+        )
         if has_mode and not scope.is_training():
             return operands[0] if self.role == "noise" else None
         dtype = self._dtype_for(operands)
@@ -174,6 +177,8 @@ class Op(Facts):
             scope.tape.get()._postpone(self, list(map(unborrowed, operands)), settings, dtype)
             return None
         result = eager.compute(self, operands, settings, dtype)
+        if self.role == "random":  # a graph that uses these values has to draw its own
+            result._lineage, depth = RANDOM_SOURCE, 1
         if scope.running.get() is None:
             map_leaves(unborrowed, result)
             if depth and scope.tape.get() is None:

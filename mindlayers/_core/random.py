@@ -1,9 +1,11 @@
 """The process's random state: a seed and two counters."""
 
+import math
 import os
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from numbers import Integral
 
@@ -37,6 +39,7 @@ class NoiseStream:
 state = State(int.from_bytes(os.urandom(8)))
 _SEED_OF_CHANCE = state.seed
 _lock = threading.Lock()
+_fixed_stream: ContextVar[NoiseStream | None] = ContextVar("fixed_stream", default=None)
 
 
 def chosen_seed() -> int | None:
@@ -78,12 +81,33 @@ def _next_stream() -> NoiseStream:
         return NoiseStream(state.seed, state.step - 1)
 
 
-def next_noise_draw(count: int) -> Draw:
-    """The draw for `count` random values that are laid out batch first."""
+def using_noise(stream: NoiseStream) -> AbstractContextManager[None]:
+    """A block whose draws come from `stream`, unless a tape has its own. This makes them repeat."""
+    return scope.using(_fixed_stream, stream)
+
+
+def _current_stream() -> NoiseStream:
+    """All draws under one tape share a stream. Any other draw starts a new one."""
     tape = (innermost := scope.tape.get()) and innermost._chain()[0]
-    stream = tape._noise if tape is not None and tape._noise is not None else _next_stream()
+    stream: NoiseStream = (tape and tape._noise) or _fixed_stream.get() or _next_stream()
     if tape is not None:
         tape._noise = stream
     stream.drawn += 1
+    return stream
+
+
+def _draw(stream: NoiseStream, count: int) -> Draw:
     start = count // max(stream.rows, 1) * stream.first_row
     return Draw(stream.seed, NOISE, stream.step, stream.drawn - 1, start)
+
+
+def next_noise_draw(count: int) -> Draw:
+    """The draw for `count` random values that are laid out batch first."""
+    return _draw(_current_stream(), count)
+
+
+def next_draw_for(shape: tuple[int, ...]) -> Draw:
+    """The draw for an array of any shape. All ranks share one whose first axis is not the batch."""
+    stream = _current_stream()
+    is_batched = bool(shape) and shape[0] % max(stream.rows, 1) == 0
+    return _draw(stream, math.prod(shape) if is_batched else 0)

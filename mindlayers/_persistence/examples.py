@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mindlayers._core.random import NoiseStream, using_noise
 from mindlayers._core.tensor import Tensor
 from mindlayers._errors import MindLayersError
 from mindlayers._module import calling
@@ -54,9 +55,15 @@ def stored_examples(section: Any) -> Examples:
         raise located("examples", error) from None
 
 
+def outputs_for(model: Module, examples: Examples) -> Any:
+    """What the model predicts for the examples. Any random ops draw the same values each time."""
+    with using_noise(NoiseStream(seed=0, step=0)):
+        return model.predict(*examples.inputs, **examples.named_inputs)
+
+
 def replay(model: Module, examples: Examples) -> Replay:
     """Run the examples on the current device, and compare with their stored outputs."""
-    outputs = model.predict(*examples.inputs, **examples.named_inputs)
+    outputs = outputs_for(model, examples)
     expected, found = dict(named_leaves(examples.outputs)), dict(named_leaves(outputs))
     if list(expected) != list(found):
         return Replay(np.inf, f"expected the outputs {list(expected)}, found {list(found)}")

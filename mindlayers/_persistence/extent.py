@@ -2,9 +2,8 @@
 
 from collections.abc import Sequence
 
-from mindlayers._ir.program import Program
+from mindlayers._core.body import calls_in
 from mindlayers._module.module import Module
-from mindlayers._tree import leaves
 from mindlayers.serialization import limits
 
 
@@ -14,9 +13,15 @@ class Extent:
     def __init__(self) -> None:
         self._depths: dict[int, int] = {}
         self._calls: dict[int, int] = {}
+        self._bodies: dict[int, int] = {}  # how deep its branches and loops nest
 
     def add(self, layer: Module) -> None:
-        groups: list[Sequence[object]] = [layer._children(), *map(_targets, layer._held_programs())]
+        made = [list(calls_in(program)) for program in layer._held_programs()]
+        groups: list[Sequence[object]] = [layer._children(), *([c[0] for c in m] for m in made)]
+        nested = [(child, 0) for child in layer._children()] + [c for m in made for c in m]
+        bodies = max((around + self._bodies.get(id(part), 0) for part, around in nested), default=0)
+        limits.check_limit(bodies, limits.BODY_DEPTH, "branches and loops inside one another")
+        self._bodies[id(layer)] = bodies
         depth = calls = 1
         for parts in groups:
             if parts:
@@ -25,10 +30,3 @@ class Extent:
         limits.check_limit(depth, limits.LAYER_DEPTH, "levels of layers within layers")
         limits.check_limit(calls, limits.EXPANDED_CALLS, "calls once shared layers are expanded")
         self._depths[id(layer)], self._calls[id(layer)] = depth, calls
-
-
-def _targets(program: Program) -> list[object]:
-    """What the steps call. A branch or a loop holds the layers of its bodies as arguments."""
-    arguments = leaves([(step.args, step.kwargs) for step in program.steps])
-    held = (leaf for leaf in arguments if isinstance(leaf, Module))
-    return [*(step.target for step in program.steps), *held]

@@ -1,15 +1,18 @@
 """A graph's program as JSON. Reading checks that it could run, and runs nothing."""
 
 import inspect
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
+from mindlayers._core.body import Body, ControlOp
 from mindlayers._core.op import OPS, Op
 from mindlayers._core.tensor import Tensor
 from mindlayers._dtypes import IN_MEMORY
 from mindlayers._errors import FormatError, MindLayersError
 from mindlayers._ir.dims import Dim, evaluate
 from mindlayers._ir.program import Program, ProgramInput, Step, Value
+from mindlayers._module.module import Module
 from mindlayers._persistence.settings import LAYER
 from mindlayers._tree import leaves, map_leaves
 from mindlayers.serialization import limits
@@ -39,37 +42,57 @@ LAYER_STEP = RecordType(
     {"layer": LAYER, "args": _LIST, "kwargs": _OBJECT, "results": _ANY},
     required=("layer", "args", "results"),
 )
+# A body is given its layers as inputs, and calls them by number.
+INNER_LAYER_STEP = RecordType({**LAYER_STEP.fields, "layer": _ANY}, LAYER_STEP.required)
+BODY_RECORD = RecordType(
+    {"inputs": field_type(Count), "steps": _LIST, "outputs": _LIST},
+    required=("inputs", "steps", "outputs"),
+)
 _OPERANDS = (Value, Tensor, Dim, int, float, complex)
+
+
+def _step_to_json(step: Step, refer: Refer) -> dict[str, Any]:
+    def plain(value: Any) -> Any:
+        return encode(value, ANYTHING, refer)
+
+    if isinstance(step.target, Op):
+        call: dict[str, Any] = {"op": step.target.name, "args": plain(list(step.args))}
+        if step.kwargs:
+            call["settings"] = _settings_to_json(step.target, step.kwargs, refer)
+    else:
+        call = {"layer": plain(step.target), "args": plain(list(step.args))}
+        if step.kwargs:
+            call["kwargs"] = plain(step.kwargs)
+    return {**call, "results": plain(step.results)}
+
+
+def _body_to_json(body: Body, refer: Refer) -> dict[str, Any]:
+    return {
+        "inputs": len(body.program.inputs),
+        "steps": [_step_to_json(step, refer) for step in body.program.steps],
+        "outputs": encode(list(body.program.outputs), ANYTHING, refer),
+    }
 
 
 def program_to_json(program: Program, refer: Refer) -> dict[str, Any]:
     def plain(value: Any) -> Any:
         return encode(value, ANYTHING, refer)
 
-    def step_to_json(step: Step) -> dict[str, Any]:
-        if isinstance(step.target, Op):
-            call: dict[str, Any] = {"op": step.target.name, "args": plain(list(step.args))}
-            if step.kwargs:
-                call["settings"] = _settings_to_json(step.target, step.kwargs, refer)
-        else:
-            call = {"layer": plain(step.target), "args": plain(list(step.args))}
-            if step.kwargs:
-                call["kwargs"] = plain(step.kwargs)
-        return {**call, "results": plain(step.results)}
-
     return {
         "inputs": [
             {"name": name, "shape": None if shape is None else plain(list(shape)), "dtype": dtype}
             for name, shape, dtype in program.inputs
         ],
-        "steps": list(map(step_to_json, program.steps)),
+        "steps": [_step_to_json(step, refer) for step in program.steps],
         "outputs": plain(program.outputs),
     }
 
 
 def _settings_to_json(op: Op, settings: dict[str, Any], refer: Refer) -> dict[str, Any]:
     return {
-        name: encode(value, ANYTHING if _is_free(value) else op.setting_types[name], refer)
+        name: _body_to_json(value, refer)
+        if isinstance(value, Body)
+        else encode(value, ANYTHING if _is_free(value) else op.setting_types[name], refer)
         for name, value in settings.items()
     }
 
@@ -102,18 +125,31 @@ def _checked_size(expression: Any) -> Any:
 def program_from_json(json: Any, resolvers: Resolvers) -> Program:
     record = PROGRAM_RECORD.load(json)
     resolvers = {**resolvers, "$value": parse_value}
-    inputs, steps = [], []
-    place = "inputs"
+    inputs = []
     try:
         for declared in decode(record["inputs"], resolvers):
             inputs.append(ProgramInput(**INPUT_RECORD.load(declared)))
         if len({declared.name for declared in inputs}) < len(inputs):
             raise FormatError("expected distinct names, found one used twice")
-        usable = [True] * len(inputs)  # for each value so far
+    except MindLayersError as error:
+        raise located("inputs", error) from None
+    steps, outputs = _steps_and_outputs(
+        record, len(inputs), partial(decode, resolvers=resolvers), 0
+    )
+    return Program(tuple(inputs), steps, outputs)
+
+
+def _steps_and_outputs(
+    record: dict[str, Any], inputs: int, decoded: Callable[[Any], Any], depth: int
+) -> tuple[tuple[Step, ...], Any]:
+    """Read the steps of a program, or of a body inside `depth` others."""
+    steps, place = [], ""
+    usable = [True] * inputs  # for each value so far
+    try:
         for position, step_json in enumerate(record["steps"]):
             place = f"steps[{position}]"
-            step = _step(decode(step_json, resolvers))
-            _check_usable((step.args, step.kwargs), usable)
+            step = _step(decoded(step_json), depth)
+            _check_usable((step.target, step.args, step.kwargs), usable, depth)
             is_update = isinstance(step.target, Op) and step.target.role == "update"
             for result in leaves(step.results):
                 if type(result) is Value:
@@ -124,11 +160,21 @@ def program_from_json(json: Any, resolvers: Resolvers) -> Program:
                     usable.append(not is_update)
             steps.append(step)
         place = "outputs"
-        outputs = decode(record["outputs"], resolvers)
-        _check_usable(outputs, usable)
+        outputs = decoded(record["outputs"])
+        _check_usable(outputs, usable, depth)
     except MindLayersError as error:
         raise located(place, error) from None
-    return Program(tuple(inputs), tuple(steps), outputs)
+    return tuple(steps), outputs
+
+
+def _body(json: Any, depth: int) -> Body:
+    limits.check_limit(depth, limits.BODY_DEPTH, "branches and loops inside one another")
+    record = BODY_RECORD.load(json)
+    limits.check_limit(record["inputs"], limits.TENSORS, "inputs")
+    steps, outputs = _steps_and_outputs(record, record["inputs"], lambda part: part, depth)
+    if not all(type(output) is Value or output is None for output in outputs):
+        raise FormatError(f"outputs: expected values, found {show(outputs)}")
+    return Body(record["inputs"], steps, outputs)
 
 
 def parse_value(json: Any) -> Value:
@@ -138,7 +184,9 @@ def parse_value(json: Any) -> Value:
     return Value(index)
 
 
-def _check_usable(used: Any, usable: list[bool]) -> None:
+def _check_usable(used: Any, usable: list[bool], depth: int) -> None:
+    if depth and any(isinstance(leaf, Tensor | Module | Dim) for leaf in leaves(used)):
+        raise FormatError("expected a body to get its tensors, layers and sizes as inputs")
     for index in (leaf.index for leaf in leaves(used) if type(leaf) is Value):
         if index >= len(usable):
             raise FormatError(f"expected one of the {len(usable)} earlier values, found {index}")
@@ -146,9 +194,11 @@ def _check_usable(used: Any, usable: list[bool]) -> None:
             raise FormatError(f"expected a tensor, found {index}, the result of an update")
 
 
-def _step(json: Any) -> Step:
+def _step(json: Any, depth: int) -> Step:
     if type(json) is dict and "layer" in json:
-        call = LAYER_STEP.load(json)
+        call = (INNER_LAYER_STEP if depth else LAYER_STEP).load(json)
+        if depth and type(call["layer"]) is not Value:
+            raise FormatError(f"layer: expected a value, found {show(call['layer'])}")
         kwargs = call.get("kwargs", {})
         if not all(type(key) is str for key in kwargs):
             raise FormatError(f"kwargs: expected names as keys, found {show(list(kwargs))}")
@@ -161,11 +211,25 @@ def _step(json: Any) -> Step:
         )
     try:
         _check_operands(op, call["args"])
-        settings = _op_settings(op, call.get("settings", {}))
+        settings = _op_settings(op, _with_bodies(op, call.get("settings", {}), depth + 1))
+        if isinstance(op, ControlOp):
+            op.check_step(len(call["args"]), len(list(leaves(call["results"]))), settings)
         _check_results(call["results"])
     except MindLayersError as error:
         raise located(op.name, error) from None
     return Step(op, tuple(call["args"]), settings, call["results"])
+
+
+def _with_bodies(op: Op, given: dict[Any, Any], depth: int) -> dict[Any, Any]:
+    """The settings, with those that are sub-programs read."""
+    settings = dict(given)
+    for name, kind in op.setting_types.items():
+        if Body in kind.accepts and name in given:
+            try:
+                settings[name] = _body(given[name], depth)
+            except MindLayersError as error:
+                raise located(name, error) from None
+    return settings
 
 
 @cache
@@ -182,7 +246,11 @@ def _check_operands(op: Op, operands: list[Any]) -> None:
         raise FormatError(f"expected {bound} inputs, found {len(operands)}")
     for position, operand in enumerate(operands):
         left_out = operand is None and position in op.optional_inputs
-        if not (left_out or isinstance(operand, _OPERANDS)):
+        if not (
+            left_out
+            or isinstance(operand, _OPERANDS)
+            or (op.is_control and isinstance(operand, Module))
+        ):
             raise FormatError(f"expected tensors or numbers as inputs, found {show(operand)}")
 
 

@@ -11,7 +11,7 @@ from mindlayers._backends import host_only
 from mindlayers._errors import FormatError, SettingError
 from mindlayers._module.module import Module
 from mindlayers._persistence.decoder import MissingTypesError, reachable
-from mindlayers._persistence.examples import stored_examples
+from mindlayers._persistence.examples import outputs_for, stored_examples
 from mindlayers._persistence.loading import build_model
 from mindlayers._persistence.traced_settings import carry_over_traced_settings
 from mindlayers._tree import named_leaves
@@ -109,7 +109,7 @@ def _with_new_outputs(document: Document, payloads: list[Payload]) -> list[Paylo
     for parameter, values in zip(built["parameters"], weights.values()):
         parameter._replace(values, parameter.dtype)
     old = dict(named_leaves(examples.outputs))
-    new = dict(named_leaves(model.predict(*examples.inputs, **examples.named_inputs)))
+    new = dict(named_leaves(outputs_for(model, examples)))
     if list(old) != list(new):
         raise FormatError(f"examples: expected the outputs {list(old)}, found {list(new)}")
     by_identity = {id(array): name for name, array in zip(names, built["outputs"])}

@@ -11,7 +11,7 @@ from mindlayers._dtypes import FLOATS, Array
 from mindlayers._errors import FormatError
 from mindlayers._module.module import Module
 from mindlayers._persistence.encoder import Encoder
-from mindlayers._persistence.examples import Examples, given_examples
+from mindlayers._persistence.examples import Examples, given_examples, outputs_for
 from mindlayers._persistence.portable import trace_custom_layers
 from mindlayers._persistence.traced_settings import record_traced_settings
 from mindlayers.serialization.checksums import Hasher
@@ -51,7 +51,7 @@ def save(
     if given is not None and isinstance(model, Module):
         # Examples test the file, so their outputs must come from the weights as they are saved.
         reloaded = _with_weights(model, encoder, as_loaded(payloads)) if report else model
-        outputs = reloaded.predict(*given.inputs, **given.named_inputs)
+        outputs = outputs_for(reloaded, given)
         parts = {"inputs": [*given.inputs], "named_inputs": given.named_inputs, "outputs": outputs}
         content["examples"] = {k: encoder.section(f"examples.{k}", v) for k, v in parts.items()}
     if extras:

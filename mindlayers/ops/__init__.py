@@ -8,6 +8,7 @@ from mindlayers.ops._arithmetic import *
 from mindlayers.ops._attention import *
 from mindlayers.ops._class_losses import *
 from mindlayers.ops._complex import *
+from mindlayers.ops._control import *
 from mindlayers.ops._convolution import *
 from mindlayers.ops._creation import *
 from mindlayers.ops._einsum import *
@@ -22,6 +23,7 @@ from mindlayers.ops._norms import *
 from mindlayers.ops._padding import *
 from mindlayers.ops._pooling import *
 from mindlayers.ops._products import *
+from mindlayers.ops._random import *
 from mindlayers.ops._recurrent import *
 from mindlayers.ops._reductions import *
 from mindlayers.ops._resizing import *

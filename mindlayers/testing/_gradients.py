@@ -1,11 +1,14 @@
 """Gradients against finite differences, in float64."""
 
 import copy
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from mindlayers._context import scope
+from mindlayers._core.custom_gradient import Custom, inspector
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.tensor import Tensor
 from mindlayers._dtypes import FLOATS
@@ -18,6 +21,42 @@ _NUDGE = 1e-3
 
 
 def check_gradients(layer: Layer, inputs: Inputs) -> None:
+    """Custom gradients are checked too, except those that cannot be meant as derivatives."""
+    checked: set[str] = set()
+    try:
+        with scope.using(inspector, partial(_as_derivative, checked)):
+            _check_both_modes(layer, inputs)
+    except AssertionError as error:
+        if not checked:
+            raise
+        raise AssertionError(
+            f"{error}. Check the custom gradient of {', '.join(sorted(checked))}; if it is not "
+            "meant to be the derivative, pass gradients=False"
+        ) from None
+
+
+def _as_derivative(checked: set[str], custom: Custom, inputs: list[Tensor]) -> Custom:
+    """Give a function that passes its input on, or is flat, its true derivative for the check.
+
+    Its own gradient is then a choice, as in gradient reversal or a straight-through estimator.
+    """
+    with scope.using(inspector, None), scope.using(scope.tape, None):
+        moved = [Tensor(x * (1 + _STEP) + _STEP) if x.dtype in FLOATS else x for x in inputs]
+        here, beside = ([y.numpy() for y in custom.call(*xs)[0]] for xs in (inputs, moved))
+    derivative: Any = None
+    if all(map(np.array_equal, here, beside)):
+        derivative = lambda *g: [None] * len(inputs)  # noqa: E731
+    elif len(here) == 1 and all(
+        np.array_equal(y[0], x[0].numpy()) for y, x in ((here, inputs), (beside, moved))
+    ):
+        derivative = lambda g: [g, *[None] * (len(inputs) - 1)]  # noqa: E731
+    else:
+        checked.add(custom.name)
+        return custom
+    return custom._replace(call=lambda *xs: (custom.call(*xs)[0], derivative))
+
+
+def _check_both_modes(layer: Layer, inputs: Inputs) -> None:
     for training in False, True:
         twin, wide = copy.deepcopy(layer), inputs.astype("float64")
         twin.set_precision("float64")

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mindlayers import ops
-from mindlayers._core.random import NoiseStream
+from mindlayers._core.random import NoiseStream, using_noise
 from mindlayers._core.tape import Tape
 from mindlayers._core.tensor import Tensor
 from mindlayers._dtypes import FLOATS
@@ -55,10 +55,12 @@ class Inputs:
         return {f"input {name}": leaf for name, leaf in named if isinstance(leaf, Tensor)}
 
     def call(self, layer: Layer) -> Any:
-        return layer(*self.args, **self.kwargs)
+        with using_noise(NoiseStream(seed=0, step=0)):
+            return layer(*self.args, **self.kwargs)
 
     def predict(self, layer: Layer) -> Arrays:
-        return read(layer.predict(*self.args, **self.kwargs))
+        with using_noise(NoiseStream(seed=0, step=0)):
+            return read(layer.predict(*self.args, **self.kwargs))
 
 
 def outputs_of(result: Any) -> dict[str, Any]:

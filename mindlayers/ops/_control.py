@@ -1,0 +1,434 @@
+"""Branches and loops that depend on tensors, and that a graph or a file can hold.
+
+On real tensors each is the plain Python branch or loop, so gradients of any order pass through it.
+On symbolic tensors its functions are traced once, and become the bodies of one step.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any, TypeVar
+
+import numpy as np
+
+from mindlayers._context import scope
+from mindlayers._core.body import (
+    Body,
+    Traced,
+    control_op,
+    distinct,
+    is_recording,
+    trace_function,
+)
+from mindlayers._core.lineage import changing, may_change
+from mindlayers._core.parameter import Parameter
+from mindlayers._core.symbolic import is_symbolic, placeholder_for, spec_of
+from mindlayers._core.tensor import Constant, Tensor, TensorLike, as_tensor
+from mindlayers._dtypes import FLOATS, promote
+from mindlayers._errors import InputError, SettingError, TraceError
+from mindlayers._ir.dims import Dim, count, differ, shapes_differ
+from mindlayers._ir.program import Spec
+from mindlayers._tree import leaves, map_leaves
+from mindlayers.ops._creation import full, zeros
+from mindlayers.ops._joining import split, stack
+from mindlayers.ops._shaping import reshape
+from mindlayers.ops._transforms import _astype
+from mindlayers.serialization.fields import Count, Max, Min, field_type
+
+__all__ = ["cond", "scan", "while_loop"]
+
+T = TypeVar("T")
+Steps = Annotated[int, Min(0), Max(2**31 - 1)]
+Run = Callable[..., list[Any]]
+# Takes the carry and one item of each sequence, and gives the new carry and the step's outputs.
+FlatStep = Callable[[list[Tensor], list[Tensor]], tuple[list[Tensor], list[Tensor]]]
+
+_STEPS = field_type(Steps)
+
+
+def _tensor(leaf: Any) -> Tensor:
+    """A number or an array takes its precision from the tensors that it meets."""
+    if isinstance(leaf, Dim):
+        return full((), leaf, "int64")
+    return as_tensor(np.asarray(leaf) if isinstance(leaf, float) else leaf, Constant)
+
+
+def _flat(tree: Any) -> list[Tensor]:
+    return [_tensor(leaf) for leaf in leaves(tree) if leaf is not None]
+
+
+def _like(tree: Any, tensors: Sequence[Any]) -> Any:
+    each = iter(tensors)
+    return map_leaves(lambda leaf: None if leaf is None else next(each), tree)
+
+
+def _outline(tree: Any) -> Any:
+    """The containers alone, with "tensor" for each value. A list counts as a tuple."""
+    if isinstance(tree, dict):
+        return {key: _outline(item) for key, item in tree.items()}
+    if isinstance(tree, tuple | list):
+        return tuple(map(_outline, tree))
+    return None if tree is None else "tensor"
+
+
+def _in_order_of(model: Any, tree: Any, what: str) -> list[Tensor]:
+    """The tensors of `tree`, which must have the containers of `model`, in the order of those."""
+    if _outline(tree) != _outline(model):
+        raise InputError(f"expected {what} to be like {_outline(model)}, found {_outline(tree)}")
+    if isinstance(model, dict):
+        return [x for key in model for x in _in_order_of(model[key], tree[key], what)]
+    if isinstance(model, tuple | list):
+        return [x for pair in zip(model, tree) for x in _in_order_of(*pair, what)]
+    return _flat(tree)
+
+
+def _truth(value: Any, what: str) -> Tensor:
+    truth = _tensor(value)
+    if truth._shape is not None and differ(count(truth.shape), 1):
+        raise InputError(f"expected {what} to be one value, found shape {truth.shape}")
+    return truth
+
+
+def _is_open(truth: Tensor) -> bool:
+    """Whether a trace has to leave this choice for the time when it runs."""
+    return is_symbolic(truth) or (scope.tracer.get() is not None and isinstance(truth, Parameter))
+
+
+def _may_change(truth: Tensor) -> bool:
+    """Whether a value came from weights or random numbers, so that a graph cannot fix it."""
+    return isinstance(truth, Parameter) or truth._origin is not None or may_change(truth._lineage)
+
+
+def _chosen_by(may_differ: bool, results: list[Tensor]) -> list[Tensor]:
+    """Mark results that another call might choose differently, so that no graph fixes them."""
+    if not may_differ or scope.running.get() is not None or scope.tape.get() is not None:
+        return results
+    marked = [Tensor(y) for y in results]
+    for y in marked:
+        y._lineage = changing(y._lineage)
+    return marked
+
+
+def _refuse_under_tape(name: str) -> None:
+    if scope.tracer.get() is not None and scope.tape.get() is not None:
+        raise TraceError(f"the gradient of {name} follows the values, which a trace lacks")
+
+
+def _functions(name: str, **given: Any) -> None:
+    for what, function in given.items():
+        if not callable(function):
+            raise SettingError(f"{name}: expected a function as {what}, found {function!r:.60}")
+
+
+@control_op(
+    lambda operands, results, **_: dict.fromkeys(("if_true", "if_false"), (operands - 1, results))
+)
+def _cond(
+    run: Run, predicate: Any, *outside: Any, if_true: Body, if_false: Body, dtypes: tuple[str, ...]
+) -> list[Tensor]:
+    return cond(predicate, lambda: run(if_true, *outside), lambda: run(if_false, *outside))
+
+
+def cond(
+    predicate: TensorLike, if_true: Callable[..., T], if_false: Callable[..., T], *operands: Any
+) -> T:
+    """`if_true(*operands)` if the one value of `predicate` is not zero, or else `if_false`.
+
+    Only the chosen branch runs. Both give tensors in the same containers, and may call layers and
+    use any tensor around them.
+
+    >>> x = Tensor([1.0, -3.0])
+    >>> cond(x.sum() > 0, lambda x: x, lambda x: -x, x).tolist()
+    [-1.0, 3.0]
+    """
+    _functions("cond", if_true=if_true, if_false=if_false)
+    truth = _truth(predicate, "the predicate")
+    given = map_leaves(lambda x: _tensor(x) if isinstance(x, np.ndarray) else x, operands)
+    if not _is_open(truth):
+        result = (if_true if truth.item() else if_false)(*given)
+        may_differ = _may_change(truth) and scope.tracer.get() is None
+        if not (may_differ and is_recording(result)):
+            chosen: T = _like(result, _chosen_by(may_differ, _flat(result)))
+            return chosen
+    _refuse_under_tape("cond")
+    first = trace_function(lambda: if_true(*given), [], _flat)
+
+    def like_first(result: Any) -> list[Tensor]:
+        return _in_order_of(first.result, result, "the result of if_false")
+
+    second = trace_function(lambda: if_false(*given), [], like_first)
+    specs = list(map(_either, first.outputs, second.outputs))
+    outside = distinct(first.outside, second.outside)
+    bodies = {"if_true": first.body(outside), "if_false": second.body(outside)}
+    recorded: T = _like(first.result, _cond.record([truth, *outside], specs, **bodies))
+    return recorded
+
+
+def _either(first: Tensor, second: Tensor) -> Spec:
+    if first.dtype != second.dtype and not (_is_weak(first) or _is_weak(second)):
+        raise TraceError(
+            f"cond: expected both branches to give one type, found {first.dtype} and "
+            f"{second.dtype}: convert one with ops.astype"
+        )
+    dtype = _joined_type(first, second) if _is_weak(first) else _joined_type(second, first)
+    return Spec(first._shape if first._shape == second._shape else None, dtype)
+
+
+def _is_weak(x: Tensor) -> bool:
+    return type(x) is Constant
+
+
+def _joined_type(old: Tensor, new: Tensor) -> str:
+    is_free = _is_weak(old) and new.dtype in FLOATS and not _is_weak(new)
+    return new.dtype if is_free else promote(old.dtype, new.dtype)
+
+
+def _as_type(x: Tensor, dtype: str) -> Tensor:
+    return x if x.dtype == dtype else _astype(x, dtype=dtype)
+
+
+def _next_carry(old: list[Tensor], new: list[Tensor]) -> list[Tensor]:
+    """The carry after a step. It keeps its shapes, and its types can only widen."""
+    if len(old) != len(new):
+        raise InputError(f"expected a carry of {len(old)} tensors, found {len(new)}")
+    for before, after in zip(old, new):
+        shapes = before._shape, after._shape
+        if shapes[0] is not None and shapes[1] is not None and shapes_differ(*shapes):
+            raise InputError(
+                f"expected each step to keep the carry's shape {shapes[0]}, found {shapes[1]}: "
+                "start from a tensor of the final shape, such as ops.zeros(shape)"
+            )
+    return [_as_type(after, _joined_type(before, after)) for before, after in zip(old, new)]
+
+
+def _trace_step(
+    step: FlatStep, carry: list[Tensor], items: list[Tensor]
+) -> tuple[list[Tensor], Traced]:
+    """Trace one step of a loop. The first carry is converted to the types that the steps give."""
+
+    def traced(start: list[Tensor]) -> Traced:
+        def once(*_: Tensor) -> list[Tensor]:
+            new, outputs = step(start, items)
+            return [*_next_carry(start, new), *outputs]
+
+        return trace_function(once, [x for x in (*start, *items) if is_symbolic(x)])
+
+    while True:
+        is_settled = not any(_is_weak(x) and x.dtype in FLOATS for x in carry)
+        start = [x if _is_weak(x) and x.dtype in FLOATS else placeholder_for(x) for x in carry]
+        found = traced(start)
+        if is_settled and all(old.dtype == new.dtype for old, new in zip(carry, found.outputs)):
+            return carry, found
+        carry = [_astype(old, dtype=new.dtype) for old, new in zip(carry, found.outputs)]
+
+
+def _scan_counts(operands: int, results: int, *, carries: int, sequences: int, **_: Any) -> Any:
+    fits = carries <= results and carries + sequences <= operands
+    return {"step": (operands if fits else -1, results)}
+
+
+@control_op(_scan_counts)
+def _scan(
+    run: Run,
+    *operands: Any,
+    step: Body,
+    carries: Count,
+    sequences: Count,
+    length: Steps | None,
+    reverse: bool,
+    dtypes: tuple[str, ...],
+) -> list[Tensor]:
+    own, outside = operands[: carries + sequences], operands[carries + sequences :]
+
+    def one_step(carry: list[Tensor], items: list[Tensor]) -> Any:
+        found = run(step, *carry, *items, *outside)
+        return found[:carries], found[carries:]
+
+    if run is Body.compute and 0 in (length, *(len(x) for x in own[carries:])):
+        raise TraceError("a scan of no steps needs a trace for the shapes of its outputs")
+    carry, outputs = scan(one_step, [*own[:carries]], [*own[carries:]], length, reverse)
+    return [*carry, *outputs]
+
+
+def scan(
+    step: Callable[[Any, Any], tuple[Any, Any]],
+    carry: Any,
+    xs: Any = None,
+    length: int | None = None,
+    reverse: bool = False,
+) -> tuple[Any, Any]:
+    """Run `carry, y = step(carry, x)` along the first axis of `xs`: the last carry, and all `y`s.
+
+    `carry`, `xs` and `y` are tensors, None, or tuples, lists and dicts of them. The carry keeps
+    its shapes. Without `xs`, give the `length`. `reverse` starts at the end, and still gives the
+    `y`s in the order of `xs`.
+
+    >>> total, so_far = scan(lambda c, x: (c + x, c + x), 0, np.array([1, 2, 3]))
+    >>> total.item(), so_far.tolist()
+    (6, [1, 3, 6])
+    """
+    _functions("scan", step=step)
+    first, sequences, last_outputs = _flat(carry), _flat(xs), []
+    steps = _number_of_steps(sequences, length)
+
+    def flat_step(now: list[Tensor], items: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        result = step(_like(carry, now), _like(xs, items))
+        if not isinstance(result, tuple | list) or len(result) != 2:
+            raise InputError("scan: expected the step to give a pair, (carry, y); y may be None")
+        if not last_outputs:
+            last_outputs.append(map_leaves(lambda y: None if y is None else 0, result[1]))
+        outputs = _in_order_of(last_outputs[0], result[1], "every step's y")
+        return _in_order_of(carry, result[0], "the carry"), outputs
+
+    # Under a tape a trace has the steps one by one, so that their gradients are traced too.
+    unrolls = scope.tracer.get() is not None and scope.tape.get() is not None
+    if type(steps) is int and (unrolls or not is_recording(first, sequences)):
+        final, stacked = _scan_now(flat_step, first, sequences, steps, reverse)
+    else:
+        _refuse_under_tape("scan")
+        final, stacked = _record_scan(flat_step, first, sequences, steps, length, reverse)
+    return _like(carry, final), _like(last_outputs[0], stacked)
+
+
+def _number_of_steps(sequences: list[Tensor], length: Any) -> Any:
+    """The number of steps, which may be free. It is None if the shapes are not known."""
+    if length is not None and not isinstance(length, Dim):
+        length = _checked_steps("scan: length", length)
+    if any(x._shape == () for x in sequences) or (not sequences and length is None):
+        raise InputError("scan: expected xs with an axis to go along, or else a length")
+    lengths = [x._shape[0] for x in sequences if x._shape] + [length] * (length is not None)
+    if any(differ(a, b) for a in lengths for b in lengths):
+        raise InputError(f"scan: expected sequences of one length, found {lengths}")
+    return next((n for n in lengths if type(n) is int), lengths[0] if lengths else None)
+
+
+def _checked_steps(what: str, steps: Any) -> int:
+    try:
+        checked: int = _STEPS.coerce(steps)
+    except SettingError as error:
+        raise SettingError(f"{what}: {error}") from None
+    return checked
+
+
+def _item_like(x: Tensor) -> Tensor:
+    return Tensor._symbolic(x._shape and x._shape[1:], x.dtype)
+
+
+def _scan_now(
+    step: FlatStep, carry: list[Tensor], sequences: list[Tensor], steps: int, reverse: bool
+) -> tuple[list[Tensor], list[Tensor]]:
+    if not steps:
+        with scope.using(scope.tape, None):
+            found = _trace_step(step, carry, list(map(_item_like, sequences)))[1].outputs
+        carry = [_as_type(old, new.dtype) for old, new in zip(carry, found)]
+        return carry, [zeros((0, *y.shape), y.dtype) for y in found[len(carry) :]]
+    # One split has one gradient, where a slice for each step would make an array for each.
+    pieces = [split(x, tuple(range(1, steps))) for x in sequences]
+    outputs = []
+    for t in reversed(range(steps)) if reverse else range(steps):
+        items = [reshape(part[t], part[t].shape[1:]) for part in pieces]
+        new, ys = step(carry, [_as_weak_as(x, item) for x, item in zip(sequences, items)])
+        carry = _next_carry(carry, new)
+        outputs.append(ys)
+    return carry, [stack(ys[::-1] if reverse else ys) for ys in zip(*outputs)]
+
+
+def _as_weak_as(whole: Tensor, item: Tensor) -> Tensor:
+    is_bare = _is_weak(whole) and item._data is not None
+    return Constant._wrap(item._data, item.dtype) if is_bare else item
+
+
+def _record_scan(
+    step: FlatStep,
+    carry: list[Tensor],
+    sequences: list[Tensor],
+    steps: Any,
+    length: Any,
+    reverse: bool,
+) -> tuple[list[Tensor], list[Tensor]]:
+    carry, traced = _trace_step(step, carry, list(map(_item_like, sequences)))
+    specs = list(map(spec_of, traced.outputs))
+    for place, spec in enumerate(specs[len(carry) :], len(carry)):
+        is_known = steps is not None and spec.shape is not None
+        specs[place] = Spec((steps, *(spec.shape or ())) if is_known else None, spec.dtype)
+    found = _scan.record(
+        [*carry, *sequences, *traced.outside],
+        specs,
+        step=traced.body(traced.outside),
+        carries=len(carry),
+        sequences=len(sequences),
+        length=length,
+        reverse=bool(reverse),
+    )
+    return found[: len(carry)], found[len(carry) :]
+
+
+def _while_counts(operands: int, results: int, *, carries: int, **_: Any) -> Any:
+    fits = results == carries <= operands
+    return {"condition": (operands, 1), "body": (operands if fits else -1, carries)}
+
+
+@control_op(_while_counts)
+def _while_loop(
+    run: Run,
+    *operands: Any,
+    condition: Body,
+    body: Body,
+    carries: Count,
+    max_steps: Steps,
+    dtypes: tuple[str, ...],
+) -> list[Tensor]:
+    outside = operands[carries:]
+    return while_loop(
+        lambda carry: run(condition, *carry, *outside)[0],
+        lambda carry: run(body, *carry, *outside),
+        list(operands[:carries]),
+        max_steps=max_steps,
+    )
+
+
+def while_loop(
+    condition: Callable[[Any], TensorLike],
+    body: Callable[[Any], Any],
+    carry: Any,
+    max_steps: int | None = None,
+) -> Any:
+    """Repeat `carry = body(carry)` while `condition(carry)` holds, at most `max_steps` times.
+
+    `carry` is a tensor, or tuples, lists and dicts of them, and keeps its shapes. A loop in a
+    graph or a file needs `max_steps`.
+
+    >>> while_loop(lambda n: n < 100, lambda n: n * 3, 1, max_steps=10).item()
+    243
+    """
+    _functions("while_loop", condition=condition, body=body)
+    bound = None if max_steps is None else _checked_steps("while_loop: max_steps", max_steps)
+
+    def goes_on(now: list[Tensor]) -> Tensor:
+        return _truth(condition(_like(carry, now)), "the condition")
+
+    def step(now: list[Tensor], items: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        return _in_order_of(carry, body(_like(carry, now)), "the carry"), []
+
+    now = first = _flat(carry)
+    taken, may_differ = 0, False
+    while not is_recording(now) and (taken == bound or not is_symbolic(truth := goes_on(now))):
+        may_differ = may_differ or (taken != bound and _may_change(truth))
+        if taken == bound or not truth.item():
+            return _like(carry, _chosen_by(may_differ, now))
+        now, taken = _next_carry(now, step(now, [])[0]), taken + 1
+    _refuse_under_tape("while_loop")
+    if bound is None:
+        raise TraceError(
+            "while_loop: expected max_steps, as a loop in a graph or file needs a bound"
+        )
+    first, stepped = _trace_step(step, first, [])
+    asked = trace_function(lambda *now: goes_on(list(now)), list(map(placeholder_for, first)))
+    outside = distinct(asked.outside, stepped.outside)
+    found = _while_loop.record(
+        [*first, *outside],
+        list(map(spec_of, stepped.outputs)),
+        condition=asked.body(outside),
+        body=stepped.body(outside),
+        carries=len(first),
+        max_steps=bound,
+    )
+    return _like(carry, found)
