@@ -11,15 +11,15 @@ def switch():
     return ml.Graph(x, ops.cond(x.sum() > 0, up, down, x))
 
 
-def recurrence():
-    x, drive = ml.Input(("batch", "steps", 3)), L.Linear(3, 2, name="drive")
+def recurrence(steps="steps"):
+    x, drive = ml.Input(("batch", steps, 3)), L.Linear(3, 2, name="drive")
     feedback = ml.Parameter(floats(2, 2) / 2)
 
     def step(state, inputs):
         state = ops.tanh(drive(inputs) + state @ feedback)
         return state, state
 
-    last, states = ops.scan(step, ops.zeros((x.shape[0], 2)), x.swapaxes(0, 1))
+    last, states = ops.scan(step, ops.zeros_like(x.sum(1)[:, :2]), x.swapaxes(0, 1))
     return ml.Graph(x, (last, states.swapaxes(0, 1)), names={"feedback": feedback})
 
 
@@ -38,7 +38,7 @@ def log1p_exp(x):
 WHOLE_BATCH = {"batch_independent": False}
 CASES = [
     Case("ops.cond", switch, (floats(2, 3, low=-1),), WHOLE_BATCH),
-    Case("ops.scan", recurrence, (floats(2, 4, 3),)),
+    Case("ops.scan", lambda: recurrence(4), (floats(2, 4, 3),)),
     Case("ops.while_loop", halving, (floats(2, 3, low=-5, high=6),), WHOLE_BATCH),
     op_case("custom_gradient", log1p_exp, floats(2, 3)),
     op_case("random_normal", lambda x: ops.random_normal(x.shape, x, abs(x)), floats(2, 3)),

@@ -128,3 +128,12 @@ def test_review_in_git():
     printed = python(EXAMPLES / "review_in_git.py")
     assert "lr: 0.01 -> 0.001" in printed and "body.weight: frozen: false -> true" in printed
     assert re.findall(r"^(\w+\.weight) +(\d+) of", printed, re.M) == [("head.weight", "16")]
+
+
+def test_the_gan_learns_its_ring():
+    first, last = map(float, re.findall(r": ([\d.]+)", python(EXAMPLES / "wgan.py")))
+    assert first > 1 and last < 0.4
+
+
+def test_the_physics_informed_network_finds_the_sine():
+    assert float(python(EXAMPLES / "physics_informed.py").split()[-1]) < 0.05

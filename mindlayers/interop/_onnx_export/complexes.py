@@ -11,11 +11,19 @@ from mindlayers._core.op import Op
 from mindlayers._dtypes import COMPLEXES
 from mindlayers._ir.dims import Shape
 from mindlayers.interop._onnx_export.elementwise import arctan2
-from mindlayers.interop._onnx_export.wires import Rules, Unexportable, Wire, concatenate
+from mindlayers.interop._onnx_export.wires import (
+    Rules,
+    Unexportable,
+    Wire,
+    concatenate,
+    ops_named,
+    rules_for,
+)
 from mindlayers.ops._elementwise import real_part_type
 
 # Like the ops that only move values, these act on each part by itself.
-_LINEAR = {"add", "subtract", "negative", "sum", "mean", "cumsum", "astype"}
+_LINEAR = ops_named("add subtract negative sum mean cumsum astype")
+_PRODUCTS, _FILLS = ops_named("multiply matmul"), ops_named("full full_like")
 
 
 @dataclass
@@ -86,38 +94,42 @@ def _fourier(x: Wire | Pair, *, n: Any, axis: int, inverse: int) -> Pair:
 
 
 # For real operands.
-RULES: Rules = {
-    "real": lambda x: x,
-    "imag": _zeros_like,
-    "conj": lambda x: x,
-    "angle": lambda x: arctan2(x.like(0), x),
-    "fft": partial(_fourier, inverse=0),
-    "ifft": partial(_fourier, inverse=1),
-}
-_FOR_PAIRS: Rules = {
-    "real": lambda z: z.real,
-    "imag": lambda z: z.imag,
-    "conj": lambda z: Pair(z.real, -z.imag),
-    "angle": lambda z: arctan2(z.imag, z.real),
-    "abs": lambda z: _power(z).op("Sqrt"),
-    "square": lambda z: _product(Wire.__mul__, z, z),
-    "divide": _divide,
-    "exp": _exp,
-    "shape": lambda z: z.real.op("Shape", dtype="int64"),
-    "fft": RULES["fft"],
-    "ifft": RULES["ifft"],
-}
+RULES: Rules = rules_for(
+    {
+        "real": lambda x: x,
+        "imag": _zeros_like,
+        "conj": lambda x: x,
+        "angle": lambda x: arctan2(x.like(0), x),
+        "fft": partial(_fourier, inverse=0),
+        "ifft": partial(_fourier, inverse=1),
+    }
+)
+_FOR_PAIRS: Rules = rules_for(
+    {
+        "real": lambda z: z.real,
+        "imag": lambda z: z.imag,
+        "conj": lambda z: Pair(z.real, -z.imag),
+        "angle": lambda z: arctan2(z.imag, z.real),
+        "abs": lambda z: _power(z).op("Sqrt"),
+        "square": lambda z: _product(Wire.__mul__, z, z),
+        "divide": _divide,
+        "exp": _exp,
+        "shape": lambda z: z.real.op("Shape", dtype="int64"),
+        "fft": partial(_fourier, inverse=0),
+        "ifft": partial(_fourier, inverse=1),
+    }
+)
 
 
 def apply(op: Op, rule: Callable[..., Any], operands: list[Any], settings: dict[str, Any]) -> Any:
     """Export an op that has a complex operand, given its rule for real ones."""
-    if op.name in _FOR_PAIRS:
-        return _FOR_PAIRS[op.name](*operands, **settings)
-    if op.name in ("multiply", "matmul"):
+    if op in _FOR_PAIRS:
+        return _FOR_PAIRS[op](*operands, **settings)
+    if op in _PRODUCTS:
         return _product(rule, *operands)
-    by_parts = op.name in _LINEAR or (op.style == "movement" and op.result != "int64")
+    by_parts = op in _LINEAR or (op.style == "movement" and op.result != "int64")
     inexact = [x for place, x in enumerate(operands) if place in op.exact and isinstance(x, Pair)]
-    if not by_parts or inexact or op.name in ("full", "full_like"):
+    if not by_parts or inexact or op in _FILLS:
         raise Unexportable("it is not exported for complex values")
     real = rule(*(x.real if isinstance(x, Pair) else x for x in operands), **settings)
     settings = {**settings, "value": 0} if op.name == "pad" else settings

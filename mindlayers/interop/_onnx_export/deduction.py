@@ -1,20 +1,18 @@
 """Telling the inputs of a model from its layers alone."""
 
 import inspect
-from collections.abc import Callable, Mapping
 from typing import Any
 
 from mindlayers import layers as L
-from mindlayers._core.linearize import Trace
-from mindlayers._core.op import Op
 from mindlayers._core.symbolic import Input
 from mindlayers._errors import SettingError, TraceError
 from mindlayers._ir.dims import Dim
-from mindlayers._ir.program import Value
+from mindlayers._ir.program import Program, Value
 from mindlayers._layer.layer import Layer
 from mindlayers._module import precision
 from mindlayers._tree import leaves
 from mindlayers.interop._onnx_export.signature import BATCH, Signature, free_shape, numbered
+from mindlayers.interop._onnx_export.wires import Rules, rules_for
 
 # These take several ranks, and a model that starts with one most likely reads images.
 _FOR_IMAGES = (
@@ -28,25 +26,27 @@ ADVICE = (
 
 # For each op with weights: from its operands' shapes and its settings to the sizes that its first
 # operand must have, by axis.
-_FIXES: dict[str, Callable[..., Mapping[int, Any]]] = {
-    "linear": lambda x, weight, *_: {-1: weight[1]},
-    "matmul": lambda x, other: {-1: other[-2:][0]},
-    "conv": lambda x, weight, *_, groups, **__: {1: weight[1] * groups},
-    "conv_transpose": lambda x, weight, *_, **__: {1: weight[0]},
-    **dict.fromkeys(
-        ("batch_norm", "batch_norm_training", "group_norm", "instance_norm"),
-        lambda x, weight, *_, **__: {1: weight[0]} if weight else {},
-    ),
-    **dict.fromkeys(
-        ("layer_norm", "rms_norm"),
-        lambda *_, normalized_shape, **__: dict(
-            enumerate(normalized_shape, -len(normalized_shape))
+_FIXES: Rules = rules_for(
+    {
+        "linear": lambda x, weight, *_: {-1: weight[1]},
+        "matmul": lambda x, other: {-1: other[-2:][0]},
+        "conv": lambda x, weight, *_, groups, **__: {1: weight[1] * groups},
+        "conv_transpose": lambda x, weight, *_, **__: {1: weight[0]},
+        **dict.fromkeys(
+            ("batch_norm", "batch_norm_training", "group_norm", "instance_norm"),
+            lambda x, weight, *_, **__: {1: weight[0]} if weight else {},
         ),
-    ),
-    **dict.fromkeys(
-        ("rnn", "gru", "lstm"), lambda x, lengths, hidden, weight, *_, **__: {-1: weight[1]}
-    ),
-}
+        **dict.fromkeys(
+            ("layer_norm", "rms_norm"),
+            lambda *_, normalized_shape, **__: dict(
+                enumerate(normalized_shape, -len(normalized_shape))
+            ),
+        ),
+        **dict.fromkeys(
+            ("rnn", "gru", "lstm"), lambda x, lengths, hidden, weight, *_, **__: {-1: weight[1]}
+        ),
+    }
+)
 
 
 def deduce(model: Layer, first: Layer, declared: tuple[Input, ...]) -> Signature:
@@ -83,14 +83,13 @@ def deduce(model: Layer, first: Layer, declared: tuple[Input, ...]) -> Signature
     )
 
 
-def _reads_images(traced: Trace) -> bool:
+def _reads_images(traced: Program) -> bool:
     """Whether the first layer that cares about the axes is one for images."""
-    for step, node in zip(traced.program.steps, traced.nodes):
-        if any(isinstance(layer, _FOR_IMAGES) for layer in node.layers):
+    for step in traced.steps:
+        if any(isinstance(layer, _FOR_IMAGES) for layer in step.layers):
             return True
-        assert isinstance(step.target, Op)
-        spec = traced.specs[next(leaves(step.results)).index]
-        if step.target.name in _FIXES or spec.shape != traced.specs[0].shape:
+        spec = step.writes[0].spec
+        if step.target in _FIXES or spec.shape != traced.inputs[0].shape:
             break
     return False
 
@@ -100,18 +99,15 @@ def _inputs_needed(layer: Layer) -> int:
     return max(1, sum(p.default is p.empty and p.kind < p.VAR_POSITIONAL for p in parameters))
 
 
-def _fixed_sizes(traced: Trace) -> dict[str, int]:
+def _fixed_sizes(traced: Program) -> dict[str, int]:
     def shape_of(leaf: Any) -> Any:
-        return (
-            traced.specs[leaf.index].shape if type(leaf) is Value else getattr(leaf, "_shape", None)
-        )
+        return leaf.spec.shape if type(leaf) is Value else getattr(leaf, "_shape", None)
 
     fixed: dict[str, int] = {}
-    for step in traced.program.steps:
-        assert isinstance(step.target, Op)
-        if step.target.name in _FIXES and shape_of(next(leaves(step.results))) is not None:
+    for step in traced.steps:
+        if step.target in _FIXES and shape_of(next(leaves(step.results))) is not None:
             shapes = list(map(shape_of, step.args))
-            for axis, size in _FIXES[step.target.name](*shapes, **step.kwargs).items():
+            for axis, size in _FIXES[step.target](*shapes, **step.kwargs).items():
                 free = shapes[0][axis]
                 if isinstance(free, Dim) and isinstance(free.expression, str) and type(size) is int:
                     fixed.setdefault(free.expression, size)

@@ -4,7 +4,7 @@ from typing import Any
 
 from mindlayers._ir.dims import count, known, larger, smaller
 from mindlayers._ir.shapes import broadcast
-from mindlayers.interop._onnx_export.wires import ENDLESS, Rules, Wire, concatenate
+from mindlayers.interop._onnx_export.wires import ENDLESS, Rules, Wire, concatenate, rules_for
 from mindlayers.interop._onnx_metadata import PADDING, to_notes
 from mindlayers.ops._axes import replaced
 from mindlayers.ops._indexing import _spelt_out
@@ -103,16 +103,18 @@ def _scatter(x: Wire, values: Wire, *indices: Wire, reduction: str) -> Wire:
     return table.op("ScatterElements", places, rows, axis=0, reduction=how).reshape(x.shape)
 
 
-RULES: Rules = {
-    "slice": _slice,
-    "index": _index,
-    "take": lambda x, indices, axis: x.op("Gather", indices.to("int64"), axis=axis),
-    "embedding": _embedding,
-    "gather": lambda x, indices, axis: x.op("GatherElements", indices.to("int64"), axis=axis),
-    "take_along_axis": _take_along_axis,
-    "argwhere": _argwhere,
-    "masked": _masked,
-    "argsort": _argsort,
-    "scatter": _scatter,
-    "scatter_along_axis": _scatter_along_axis,
-}
+RULES: Rules = rules_for(
+    {
+        "slice": _slice,
+        "index": _index,
+        "take": lambda x, indices, axis: x.op("Gather", indices.to("int64"), axis=axis),
+        "embedding": _embedding,
+        "gather": lambda x, indices, axis: x.op("GatherElements", indices.to("int64"), axis=axis),
+        "take_along_axis": _take_along_axis,
+        "argwhere": _argwhere,
+        "masked": _masked,
+        "argsort": _argsort,
+        "scatter": _scatter,
+        "scatter_along_axis": _scatter_along_axis,
+    }
+)

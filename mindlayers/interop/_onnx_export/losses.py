@@ -6,7 +6,7 @@ from typing import Any
 
 from mindlayers._ir.dims import Shape, count, larger
 from mindlayers.interop._onnx_export.elementwise import log1p
-from mindlayers.interop._onnx_export.wires import Rules, Wire
+from mindlayers.interop._onnx_export.wires import Rules, Wire, rules_for
 from mindlayers.ops._axes import replaced
 
 _LOWEST_LOG = -100
@@ -99,14 +99,16 @@ def _soft(
     return _reduced(losses, replaced(x.shape, axis), reduction)
 
 
-RULES: Rules = {
-    "mse_loss": _pointwise(lambda x, target: (x - target) * (x - target)),
-    "l1_loss": _pointwise(lambda x, target: abs(x - target)),
-    "huber_loss": _pointwise(_huber),
-    "binary_cross_entropy": _pointwise(_binary),
-    "binary_cross_entropy_with_logits": _pointwise(_logistic),
-    "kl_div": _pointwise(_kl),
-    "nll_loss": _labelled,
-    "cross_entropy": lambda x, *others, **settings: _labelled(_logs(x), *others, **settings),
-    "soft_cross_entropy": _soft,
-}
+RULES: Rules = rules_for(
+    {
+        "mse_loss": _pointwise(lambda x, target: (x - target) * (x - target)),
+        "l1_loss": _pointwise(lambda x, target: abs(x - target)),
+        "huber_loss": _pointwise(_huber),
+        "binary_cross_entropy": _pointwise(_binary),
+        "binary_cross_entropy_with_logits": _pointwise(_logistic),
+        "kl_div": _pointwise(_kl),
+        "nll_loss": _labelled,
+        "cross_entropy": lambda x, *others, **settings: _labelled(_logs(x), *others, **settings),
+        "soft_cross_entropy": _soft,
+    }
+)

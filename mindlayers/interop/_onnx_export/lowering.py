@@ -1,9 +1,12 @@
 """From a traced program to ONNX nodes: types, shapes and names around each op's rule."""
 
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from mindlayers._core.body import Body
 from mindlayers._core.op import Op
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.tensor import Tensor
@@ -16,6 +19,7 @@ from mindlayers._module.walk import walk
 from mindlayers._tree import leaves, map_leaves, named_leaves
 from mindlayers.interop._onnx_export import (
     complexes,
+    control,
     elementwise,
     indexing,
     losses,
@@ -29,21 +33,32 @@ from mindlayers.interop._onnx_export import (
 from mindlayers.interop._onnx_export.complexes import Pair
 from mindlayers.interop._onnx_export.signature import Signature
 from mindlayers.interop._onnx_export.training import how_it_trains
-from mindlayers.interop._onnx_export.wires import MADE_UP, Builder, Rules, Unexportable, Wire
+from mindlayers.interop._onnx_export.wires import (
+    MADE_UP,
+    Builder,
+    Rules,
+    Unexportable,
+    Wire,
+    ops_named,
+)
+from mindlayers.ops._creation import _arange
+from mindlayers.ops._norms import _batch_norm
+from mindlayers.ops._resizing import _resize
 
 _FAMILIES = (
-    complexes, elementwise, indexing, losses, networks, recurrent, reductions, resizing, shaping,
-    windows,
+    complexes, control, elementwise, indexing, losses, networks, recurrent, reductions, resizing,
+    shaping, windows,
 )  # fmt: skip
-RULES: Rules = {name: rule for family in _FAMILIES for name, rule in family.RULES.items()}
+RULES: Rules = {op: rule for family in _FAMILIES for op, rule in family.RULES.items()}
 
 # These stay in float16, as do ops that only move values. The rest compute in float32 and round.
-_SAFE_IN_FLOAT16 = {
-    *("conv", "conv_transpose", "linear", "matmul", "layer_norm", "softmax", "astype"),
-    *("add", "subtract", "multiply", "relu", "gelu", "silu", "sigmoid", "tanh"),
-}
+_SAFE_IN_FLOAT16 = ops_named(
+    "conv conv_transpose linear matmul layer_norm softmax astype "
+    "add subtract multiply relu gelu silu sigmoid tanh"
+)
 # Settings that may be floats which the graph computes.
-_COMPUTED = {("arange", "start"), ("arange", "stop"), ("arange", "step"), ("resize", "scale")}
+_COMPUTED = {_arange: ("start", "stop", "step"), _resize: ("scale",)}
+_TENSORS = Value, Tensor, Wire, Pair
 _MOST_LISTED = 5
 _NO_COMPLEX = "ONNX Runtime has no complex tensors, so pass the real and imaginary parts apart"
 
@@ -63,14 +78,13 @@ class _Lowering:
         self.faults: dict[str, dict[str, None]] = {}  # for each reason, the places
 
     def graph(self, input_names: list[str]) -> Builder:
-        for index, (name, spec) in enumerate(zip(input_names, self.traced.specs)):
-            self._input(index, name, spec)
-        for step, node in zip(self.traced.program.steps, self.traced.nodes):
-            assert isinstance(step.target, Op) and node.dtype is not None
-            layer = next((x for x in reversed(node.layers) if id(x) in self.paths), self.model)
+        for name, value in zip(input_names, self.traced.values):
+            self._input(value.index, name, value.spec)
+        for step in self.traced.steps:
+            layer = next((x for x in reversed(step.layers) if id(x) in self.paths), self.model)
             self.builder.scope = path = self.paths[id(layer)]
             try:
-                self._step(step.target, step, node.dtype)
+                self._step(step)
             except (Unexportable, TraceError) as error:
                 place = layer._describe() + (f" at {path!r}" if path else "")
                 self._refuse(f"{step.target.name}: {error}", place)
@@ -96,7 +110,7 @@ class _Lowering:
     def _carry_on(self, step: Step) -> None:
         """Stand in for the results of a refused step, so that later faults are found too."""
         for result in leaves(step.results):
-            self._stand_in(result.index, self.traced.specs[result.index])
+            self._stand_in(result.index, result.spec)
 
     def _stand_in(self, index: int, spec: Spec) -> None:
         if spec.shape is not None:
@@ -117,7 +131,7 @@ class _Lowering:
             self.values[index] = wire.to(spec.dtype)
 
     def _named_outputs(self) -> list[tuple[str, Any]]:
-        outputs = self.traced.program.outputs
+        outputs = self.traced.outputs
         found = [(path, leaf) for path, leaf in named_leaves(outputs) if leaf is not None]
         if not found:
             raise FormatError("cannot be exported: expected an output, found none")
@@ -145,6 +159,8 @@ class _Lowering:
     def _wire(self, leaf: Any) -> Wire | Pair:
         if isinstance(leaf, Value):
             return self.values[leaf.index]
+        if isinstance(leaf, Wire | Pair):
+            return leaf
         if isinstance(leaf, Dim):
             return self.builder.scalar(leaf)
         if not isinstance(leaf, Tensor):
@@ -169,37 +185,65 @@ class _Lowering:
         wire.name = name
         return wire
 
-    def _step(self, op: Op, step: Step, dtype: str) -> None:
-        if op.name not in RULES:
+    def _step(self, step: Step) -> None:
+        if step.target not in RULES:
             raise Unexportable("ONNX has no counterpart")
-        if not all(map(self._exists, leaves((step.args, step.kwargs)))):
-            return  # it follows from a step that is already refused
-        all_tensors = all(leaf is None or isinstance(leaf, Value | Tensor) for leaf in step.args)
-        stays = op.style == "movement" or (op.name in _SAFE_IN_FLOAT16 and all_tensors)
+        if all(map(self._exists, step.reads)):  # or else it follows from a step that is refused
+            shapes = [value.spec.shape for value in step.writes]
+            wires = self._call(step, step.args, step.kwargs, shapes)
+            self.values.update((value.index, wire) for value, wire in zip(step.writes, wires))
+
+    def _body(self, body: Body, inputs: Sequence[Any]) -> list[Wire]:
+        """Write a body's nodes. Its shapes are inferred again, with the sizes of this graph."""
+
+        def call(step: Step, op: Op, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+            if op not in RULES:
+                raise Unexportable(f"ONNX has no counterpart of {op.name}")
+            return self._call(step, args, kwargs, [None] * len(step.writes))
+
+        return list(map(self._real_wire, body.run(inputs, call)))
+
+    def _real_wire(self, leaf: Any) -> Wire:
+        wire = self._wire(leaf)
+        if isinstance(wire, Pair):
+            raise Unexportable(_NO_COMPLEX)
+        return wire.to(_outside(wire.dtype))
+
+    def _call(self, step: Step, args: Any, kwargs: dict[str, Any], shapes: list[Any]) -> list[Any]:
+        """The results of one op, in their declared types and with their shapes."""
+        op, dtype = step.target, step.dtype
+        assert dtype is not None
+        all_tensors = all(leaf is None or isinstance(leaf, _TENSORS) for leaf in args)
+        stays = op.style == "movement" or (op in _SAFE_IN_FLOAT16 and all_tensors)
         working = "float32" if dtype in HALVES and not (stays and dtype == "float16") else dtype
-        operands = [self._operand(op, *item, dtype, working) for item in enumerate(step.args)]
         settings = {
-            name: map_leaves(lambda leaf, name=name: self._setting(op, name, leaf), value)  # type: ignore[misc]
-            for name, value in step.kwargs.items()
+            name: map_leaves(partial(self._setting, op, name), value)
+            for name, value in kwargs.items()
         }
-        if any(isinstance(operand, Pair) for operand in operands):
-            made = complexes.apply(op, RULES[op.name], operands, settings)
-        elif op.name == "batch_norm":
-            momentum = self.momenta.get(id(step.args[1]))
-            made = RULES[op.name](*operands, **settings, momentum=momentum)
+        if op.is_control:
+            operands = [x if isinstance(x, Dim) else self._real_wire(x) for x in args]
+            settings["dtypes"] = list(map(_outside, settings["dtypes"]))
+        else:
+            operands = [self._operand(op, *item, dtype, working) for item in enumerate(args)]
+        if op.is_control:
+            made = RULES[op](self.builder, self._body, *operands, **settings)
+        elif any(isinstance(operand, Pair) for operand in operands):
+            made = complexes.apply(op, RULES[op], operands, settings)
+        elif op is _batch_norm:
+            made = RULES[op](*operands, **settings, momentum=self.momenta.get(id(args[1])))
         else:
             # An op with no operands gets a number instead, through which to reach the graph.
-            made = RULES[op.name](*(operands or [self.builder.scalar(0, working)]), **settings)
-        results = [result.index for result in leaves(step.results)]
-        shapes = [self.traced.specs[index].shape for index in results]
-        if None in shapes:
+            made = RULES[op](*(operands or [self.builder.scalar(0, working)]), **settings)
+        if None in shapes and not op.is_control:
             shapes = _late_shapes(op, operands, settings) or shapes
         wires = made if isinstance(made, tuple | list) else [made]
-        for index, wire, shape in zip(results, wires, shapes, strict=True):
-            wire = complexes.cast(wire.shaped(shape), self.traced.specs[index].dtype)
-            if wire.sizes is None:
-                raise Unexportable("the number of axes of its result depends on the input")
-            self.values[index] = wire
+        results = [
+            complexes.cast(wire.shaped(shape), value.spec.dtype)
+            for value, wire, shape in zip(step.writes, wires, shapes, strict=True)
+        ]
+        if any(wire.sizes is None for wire in results):
+            raise Unexportable("the number of axes of its result depends on the input")
+        return results
 
     def _operand(self, op: Op, position: int, leaf: Any, dtype: str, working: str) -> Any:
         if leaf is None:
@@ -207,17 +251,17 @@ class _Lowering:
         wire = self._wire(leaf)
         if position in op.exact:
             return complexes.cast(wire, _outside(wire.dtype))
-        if isinstance(leaf, Value | Tensor) or op.style != "elementwise":
+        if isinstance(leaf, _TENSORS) or op.style != "elementwise":
             wire = complexes.cast(wire, dtype)
         return complexes.cast(wire, working)
 
     def _setting(self, op: Op, name: str, leaf: Any) -> Any:
         """Integers that the graph computes become free sizes, which every rule can take."""
-        if not isinstance(leaf, Value | Tensor):
+        if not isinstance(leaf, _TENSORS):
             return leaf
         wire = self._wire(leaf)
         whole = wire.dtype in INTEGERS
-        if isinstance(wire, Pair) or not (whole or (op.name, name) in _COMPUTED):
+        if isinstance(wire, Pair) or not (whole or name in _COMPUTED.get(op, ())):
             raise Unexportable(f"expected a fixed {name}, found one that the model computes")
         flat = wire.to("int64" if whole else "float64").reshape([-1])
 

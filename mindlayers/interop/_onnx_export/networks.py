@@ -10,7 +10,7 @@ import numpy as np
 
 from mindlayers._ir.dims import Shape, count, known, larger
 from mindlayers.interop._onnx_export.shaping import pad_node
-from mindlayers.interop._onnx_export.wires import Rules, Wire
+from mindlayers.interop._onnx_export.wires import Rules, Wire, rules_for
 from mindlayers.interop._onnx_metadata import FIXED, to_notes
 from mindlayers.ops._einsum import parse
 
@@ -150,17 +150,19 @@ def _attention(
     return _weights(scores, mask, (query.shape[-2], key.shape[-2]), is_causal) @ value
 
 
-RULES: Rules = {
-    "linear": _linear,
-    "matmul": operator.matmul,
-    "einsum": _einsum,
-    "batch_norm": _batch_norm,
-    "batch_norm_training": _batch_norm_training,
-    "instance_norm": _instance_norm,
-    "group_norm": _group_norm,
-    "layer_norm": _layer_norm,
-    "rms_norm": _rms_norm,
-    "local_response_norm": _local_response_norm,
-    "attention": _attention,
-    "masked_softmax": lambda x, mask, is_causal: _weights(x, mask, x.shape[-2:], is_causal),
-}
+RULES: Rules = rules_for(
+    {
+        "linear": _linear,
+        "matmul": operator.matmul,
+        "einsum": _einsum,
+        "batch_norm": _batch_norm,
+        "batch_norm_training": _batch_norm_training,
+        "instance_norm": _instance_norm,
+        "group_norm": _group_norm,
+        "layer_norm": _layer_norm,
+        "rms_norm": _rms_norm,
+        "local_response_norm": _local_response_norm,
+        "attention": _attention,
+        "masked_softmax": lambda x, mask, is_causal: _weights(x, mask, x.shape[-2:], is_causal),
+    }
+)

@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Any
 
-from mindlayers.interop._onnx_export.wires import Rules, Unexportable, Wire, concatenate
+from mindlayers.interop._onnx_export.wires import Rules, Unexportable, Wire, concatenate, rules_for
 
 _GATES = {"RNN": (0,), "GRU": (1, 0, 2), "LSTM": (0, 3, 1, 2)}
 _PEEPHOLES = (0, 2, 1)
@@ -98,4 +98,4 @@ def _recur(
     return [y, *states]
 
 
-RULES: Rules = {kind.lower(): partial(_recur, kind) for kind in _GATES}
+RULES: Rules = rules_for({kind.lower(): partial(_recur, kind) for kind in _GATES})

@@ -9,7 +9,7 @@ from onnx import helper
 from mindlayers._dtypes import FLOATS
 from mindlayers._ir.dims import count, known
 from mindlayers.interop._onnx_export.shaping import pad_node
-from mindlayers.interop._onnx_export.wires import Rules, Wire, element_type
+from mindlayers.interop._onnx_export.wires import Rules, Wire, element_type, rules_for
 from mindlayers.ops._axes import checked_axes
 from mindlayers.ops._reductions import reduced_shape, total_type
 
@@ -94,23 +94,24 @@ def _scanned_product(x: Wire, axis: int) -> Wire:
     return ones.several("Scan", [x.dtype] * 2, x, body=body, num_scan_inputs=1, **axes)[1]
 
 
-_REDUCTIONS: Rules = {
-    "sum": _plain("Sum", total_type),
-    "prod": _plain("Prod", total_type),
-    "mean": _plain("Mean"),
-    "max": _plain("Max"),
-    "min": _plain("Min"),
-    "any": _truth("Max"),
-    "all": _truth("Min"),
-    "argmax": _position("ArgMax"),
-    "argmin": _position("ArgMin"),
-    "logsumexp": _logsumexp,
-    "var": _var,
-    "std": lambda x, axes, **settings: _var(x, axes, **settings).op("Sqrt"),
-    "norm": _norm,
-}
+_REDUCTIONS: Rules = rules_for(
+    {
+        "sum": _plain("Sum", total_type),
+        "prod": _plain("Prod", total_type),
+        "mean": _plain("Mean"),
+        "max": _plain("Max"),
+        "min": _plain("Min"),
+        "any": _truth("Max"),
+        "all": _truth("Min"),
+        "argmax": _position("ArgMax"),
+        "argmin": _position("ArgMin"),
+        "logsumexp": _logsumexp,
+        "var": _var,
+        "std": lambda x, axes, **settings: _var(x, axes, **settings).op("Sqrt"),
+        "norm": _norm,
+    }
+)
 RULES: Rules = {
-    **{name: _over_axes(rule) for name, rule in _REDUCTIONS.items()},
-    "cumsum": _cumsum,
-    "cumprod": _cumprod,
+    **{op: _over_axes(rule) for op, rule in _REDUCTIONS.items()},
+    **rules_for({"cumsum": _cumsum, "cumprod": _cumprod}),
 }

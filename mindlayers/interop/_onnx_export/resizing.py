@@ -11,7 +11,7 @@ from mindlayers._dtypes import FLOATS
 from mindlayers._ir.dims import known
 from mindlayers._tree import leaves
 from mindlayers.compat.reference.resampling import as_ratio
-from mindlayers.interop._onnx_export.wires import Rules, Wire
+from mindlayers.interop._onnx_export.wires import Rules, Wire, rules_for
 from mindlayers.ops._resizing import SMALL_IMAGE
 from mindlayers.ops._windows import per_axis
 
@@ -157,4 +157,4 @@ def _sampled(
     return (gathered(places) * weights.to(x.dtype).trailed(after)).reduce("Sum", [axis + 1], False)
 
 
-RULES: Rules = {"resize": _resize}
+RULES: Rules = rules_for({"resize": _resize})

@@ -6,7 +6,14 @@ from typing import Any
 from mindlayers._core.op import OPS
 from mindlayers._ir.dims import count, known, larger
 from mindlayers.compat.reference.windows import Pads
-from mindlayers.interop._onnx_export.wires import ENDLESS, Rules, Unexportable, Wire, concatenate
+from mindlayers.interop._onnx_export.wires import (
+    ENDLESS,
+    Rules,
+    Unexportable,
+    Wire,
+    concatenate,
+    rules_for,
+)
 from mindlayers.ops._axes import as_tuple, checked_axes, replaced
 from mindlayers.ops._joining import _edges, _paired
 
@@ -123,26 +130,28 @@ def _source(places: Wire, size: Any, mode: str) -> Any:
     return phase.at_most(phase.like(period - (mode != "reflect")) - phase)
 
 
-RULES: Rules = {
-    "reshape": lambda x, shape: x.reshape(as_tuple(shape)),
-    "flatten": _flatten,
-    "unflatten": lambda x, axis, sizes: x.reshape(replaced(x.shape, axis, *as_tuple(sizes))),
-    "squeeze": _squeeze,
-    "expand_dims": lambda x, axis: x.unsqueeze(*as_tuple(axis)),
-    "transpose": _transpose,
-    "broadcast_to": lambda x, shape: x.expand(as_tuple(shape)),
-    "flip": _flip,
-    "full": lambda value, shape, dtype: value.expand(as_tuple(shape)),
-    "full_like": lambda x, value, dtype: value.expand(x.shape),
-    "arange": _arange,
-    "shape": lambda x: x.op("Shape", dtype="int64"),
-    "tril": lambda x, diagonal: x.op("Trilu", x.graph.scalar(diagonal), upper=0),
-    "triu": lambda x, diagonal: x.op("Trilu", x.graph.scalar(diagonal), upper=1),
-    "concatenate": lambda *arrays, axis: concatenate(arrays, axis),
-    "stack": lambda *arrays, axis: concatenate([x.unsqueeze(axis) for x in arrays], axis),
-    "split": _split,
-    "tile": _tile,
-    "repeat": _repeat,
-    "roll": _roll,
-    "pad": _pad,
-}
+RULES: Rules = rules_for(
+    {
+        "reshape": lambda x, shape: x.reshape(as_tuple(shape)),
+        "flatten": _flatten,
+        "unflatten": lambda x, axis, sizes: x.reshape(replaced(x.shape, axis, *as_tuple(sizes))),
+        "squeeze": _squeeze,
+        "expand_dims": lambda x, axis: x.unsqueeze(*as_tuple(axis)),
+        "transpose": _transpose,
+        "broadcast_to": lambda x, shape: x.expand(as_tuple(shape)),
+        "flip": _flip,
+        "full": lambda value, shape, dtype: value.expand(as_tuple(shape)),
+        "full_like": lambda x, value, dtype: value.expand(x.shape),
+        "arange": _arange,
+        "shape": lambda x: x.op("Shape", dtype="int64"),
+        "tril": lambda x, diagonal: x.op("Trilu", x.graph.scalar(diagonal), upper=0),
+        "triu": lambda x, diagonal: x.op("Trilu", x.graph.scalar(diagonal), upper=1),
+        "concatenate": lambda *arrays, axis: concatenate(arrays, axis),
+        "stack": lambda *arrays, axis: concatenate([x.unsqueeze(axis) for x in arrays], axis),
+        "split": _split,
+        "tile": _tile,
+        "repeat": _repeat,
+        "roll": _roll,
+        "pad": _pad,
+    }
+)

@@ -2,11 +2,11 @@
 
 from typing import Any, NamedTuple
 
-from mindlayers._core.linearize import Trace
 from mindlayers._core.symbolic import Input
 from mindlayers._core.tensor import Tensor
 from mindlayers._dtypes import INTEGERS
 from mindlayers._ir.dims import Shape
+from mindlayers._ir.program import Program
 from mindlayers._layer.layer import Layer
 from mindlayers._module.tracing import trace
 from mindlayers._tree import leaves, map_leaves
@@ -44,8 +44,8 @@ class Signature(NamedTuple):
     def tensors(self) -> list[Tensor]:
         return [leaf for leaf in leaves((self.args, self.kwargs)) if isinstance(leaf, Tensor)]
 
-    def trace(self, model: Layer) -> Trace:
-        return trace(model, self.args, self.kwargs)
+    def trace(self, model: Layer) -> Program:
+        return trace(model, self.args, self.kwargs).program
 
     def with_shapes(self, shapes: list[Shape]) -> "Signature":
         each = iter(shapes)
@@ -62,6 +62,6 @@ class Signature(NamedTuple):
         """The ops that the model runs for this call, or None if it refuses."""
         model._check_alive()
         try:
-            return [step.target for step in self.trace(model).program.steps]
+            return [step.target for step in self.trace(model).steps]
         except Exception:  # a user's forward may object to a shape in any way
             return None

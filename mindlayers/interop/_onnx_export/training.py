@@ -1,21 +1,25 @@
 """How a model trains. An ONNX file holds only inference, so this is noted for `from_onnx`."""
 
 from collections import Counter
+from typing import Any
 
-from mindlayers._core.linearize import Trace
-from mindlayers._core.op import Op
+from mindlayers._context import scope
+from mindlayers._core.body import calls_in
+from mindlayers._core.custom_gradient import inspector
+from mindlayers._ir.program import Program
 from mindlayers._layer.graph import Graph
 from mindlayers._layer.layer import Layer
 from mindlayers._module.tracing import trace
 from mindlayers._module.walk import walk
 from mindlayers.interop._onnx_export.signature import Signature
+from mindlayers.ops._norms import _batch_norm, _batch_norm_training, _moving_average
+from mindlayers.ops._padding import _hold_margin
 
 _MOST_LISTED = 3
-_OWN_GRADIENTS = ("hold_margin",)  # the file has the formula, whose gradient is another
 
 
 def how_it_trains(
-    model: Layer, signature: Signature, inference: Trace
+    model: Layer, signature: Signature, inference: Program
 ) -> tuple[dict[int, float], dict[str, str]]:
     """The momentum of each running statistic by id, and what the file leaves out of training."""
     paths = {id(part): path for path, part in walk(model)}
@@ -26,16 +30,22 @@ def how_it_trains(
         for cause, shows_in in (part.training_differences or {}).items()
     }
     exported = _calls(inference, paths)
-    for name in {name for _, name in exported if name in _OWN_GRADIENTS}:
-        differences[f"the ONNX file lacks the gradient of {name}"] = "gradients"
+    # The file has the formulas of these, whose gradients are other than the model's.
+    own_gradients = {op.name for op, _ in calls_in(inference) if op is _hold_margin}
     try:
-        training = trace(model, signature.args, signature.kwargs, training=True)
+        with scope.using(inspector, lambda custom, _: own_gradients.add(custom.name) or custom):  # type: ignore[func-returns-value]
+            signature.trace(model)
+            differences |= {
+                f"the ONNX file lacks the gradient of {name}": "gradients"
+                for name in sorted(own_gradients)
+            }
+        training = trace(model, signature.args, signature.kwargs, training=True).program
     except Exception:  # a user's forward may do anything in training
         return {}, {**differences, "the ONNX file lacks its code for training": "training"}
     momenta = {
         id(step.args[0]): step.kwargs["momentum"]
-        for step in training.program.steps
-        if isinstance(step.target, Op) and step.target.name == "moving_average"
+        for step in training.steps
+        if step.target is _moving_average
         if step.kwargs["momentum"] is not None
     }
     trained = _calls(training, paths)
@@ -49,14 +59,17 @@ def how_it_trains(
     return momenta, differences
 
 
-def _calls(traced: Trace, paths: dict[int, str]) -> Counter[tuple[str, str]]:
+def _calls(traced: Program, paths: dict[int, str]) -> Counter[tuple[str, Any]]:
     """How often each layer calls each op, apart from what the file can say of either mode."""
-    calls: Counter[tuple[str, str]] = Counter()
-    for step, node in zip(traced.program.steps, traced.nodes):
-        assert isinstance(step.target, Op)
-        name, settings = step.target.name.removesuffix("_training"), step.kwargs
-        if name == "moving_average" or (step.target.role == "noise" and not any(settings.values())):
+    calls: Counter[tuple[str, Any]] = Counter()
+    for step in traced.steps:
+        op, settings = (
+            _batch_norm if step.target is _batch_norm_training else step.target,
+            step.kwargs,
+        )
+        if op is _moving_average or (op.role == "noise" and not any(settings.values())):
             continue
-        path = next((paths[id(layer)] for layer in reversed(node.layers) if id(layer) in paths), "")
-        calls[path, name + " with dropout" * bool(settings.get("dropout_p"))] += 1
+        path = next((paths[id(layer)] for layer in reversed(step.layers) if id(layer) in paths), "")
+        inside = [called for called, _ in calls_in(traced.with_steps([step]))][1:]
+        calls[path, (op, bool(settings.get("dropout_p")), *inside)] += 1
     return calls

@@ -10,7 +10,7 @@ from mindlayers._ir.dims import Shape, count, known
 from mindlayers._tree import leaves
 from mindlayers.compat.reference.windows import Pads, Window
 from mindlayers.interop._onnx_export.shaping import pad_node
-from mindlayers.interop._onnx_export.wires import Rules, Wire
+from mindlayers.interop._onnx_export.wires import Rules, Wire, rules_for
 from mindlayers.ops._adaptive_pooling import _adaptive_shape
 from mindlayers.ops._convolution import conv_window, transposed_window
 from mindlayers.ops._pooling import pool_window
@@ -174,15 +174,19 @@ def _adaptive_max_pool_indices(x: Wire, *, output_size: Any) -> Wire:
     return positions
 
 
-RULES: Rules = {
-    "conv": _conv,
-    "conv_transpose": _conv_transpose,
-    "max_pool": lambda x, **settings: _max_pool_node(x, settings, 1)[0],
-    "max_pool_indices": _max_pool_indices,
-    "avg_pool": _avg_pool,
-    "adaptive_avg_pool": lambda x, output_size: _adaptive_pool(
-        x, output_size, "Mean", "AveragePool"
-    ),
-    "adaptive_max_pool": lambda x, output_size: _adaptive_pool(x, output_size, "Max", "MaxPool"),
-    "adaptive_max_pool_indices": _adaptive_max_pool_indices,
-}
+RULES: Rules = rules_for(
+    {
+        "conv": _conv,
+        "conv_transpose": _conv_transpose,
+        "max_pool": lambda x, **settings: _max_pool_node(x, settings, 1)[0],
+        "max_pool_indices": _max_pool_indices,
+        "avg_pool": _avg_pool,
+        "adaptive_avg_pool": lambda x, output_size: _adaptive_pool(
+            x, output_size, "Mean", "AveragePool"
+        ),
+        "adaptive_max_pool": lambda x, output_size: _adaptive_pool(
+            x, output_size, "Max", "MaxPool"
+        ),
+        "adaptive_max_pool_indices": _adaptive_max_pool_indices,
+    }
+)

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import TensorProto, helper
 
+from mindlayers._core.op import OPS, Op
 from mindlayers._dtypes import IN_MEMORY, dtype_of
 from mindlayers._errors import FormatError, TraceError
 from mindlayers._ir.dims import Dim, Expression, Shape, expression_of, known
@@ -20,11 +21,21 @@ from mindlayers.compat.reference.rounding import convert
 from mindlayers.interop._onnx_export.kernels import DATA_INPUTS, stand_in
 
 # From an op's operands as wires, and its settings, to its result or a tuple of them.
-Rules: TypeAlias = dict[str, Callable[..., Any]]
+Rules: TypeAlias = dict[Op, Callable[..., Any]]
 
 ENDLESS = 2**63 - 1
 MADE_UP = "#"  # starts the names of sizes that are only known when the graph runs
 _SMALL = 64  # constants up to this many values are shared by content
+
+
+def ops_named(names: str) -> frozenset[Op]:
+    """The ops with these names, which are separated by spaces."""
+    return frozenset(OPS[name] for name in names.split())
+
+
+def rules_for(rules: dict[str, Callable[..., Any]]) -> Rules:
+    """Register each rule against the op that it is named after."""
+    return {OPS[name]: rule for name, rule in rules.items()}
 
 
 class Unexportable(FormatError):
@@ -190,6 +201,31 @@ class Node(NamedTuple):
     attributes: dict[str, Any]
     scope: str  # the dotted name of the layer that it comes from
 
+    @property
+    def reads(self) -> list[Wire | None]:
+        """Its inputs, and all that the nodes of its subgraphs read."""
+        subgraphs = [value for value in self.attributes.values() if isinstance(value, Subgraph)]
+        return [*self.inputs, *(x for g in subgraphs for node in g.nodes for x in node.reads)]
+
+
+class Subgraph(NamedTuple):
+    """A branch or a loop's body. Its nodes may read any wire of the graphs around it."""
+
+    inputs: list[Wire]
+    nodes: list[Node]
+    outputs: list[Wire]
+
+
+def needed(nodes: list[Node], outputs: list[Wire]) -> list[Node]:
+    """The nodes on which the outputs depend."""
+    wanted: set[Wire | None] = set(outputs)
+    kept = []
+    for node in reversed(nodes):
+        if wanted.intersection(node.outputs):
+            wanted.update(node.reads)
+            kept.append(node)
+    return kept[::-1]
+
 
 class Builder:
     """Equal nodes are made once, and those that no output needs are left out of the file."""
@@ -230,9 +266,33 @@ class Builder:
             raise TraceError(f"ONNX's {name} cannot take a setting that depends on a free size")
         key = name, *inputs, len(dtypes), repr(attributes)
         if key not in self._made:
-            self._made[key] = [Wire(self, dtype) for dtype in dtypes]
-            self.nodes.append(Node(name, inputs, self._made[key], attributes, self.scope))
+            self._made[key] = self.new_node(name, inputs, dtypes, attributes)
         return list(self._made[key])
+
+    def new_node(
+        self,
+        name: str,
+        inputs: list[Wire | None],
+        dtypes: Sequence[str],
+        attributes: dict[str, Any],
+    ) -> list[Wire]:
+        """A node that is never merged with an equal one, as a random draw must not be."""
+        outputs = [Wire(self, dtype) for dtype in dtypes]
+        self.nodes.append(Node(name, inputs, outputs, attributes, self.scope))
+        return list(outputs)
+
+    def subgraph(self, inputs: list[Wire], build: Callable[[], list[Wire]]) -> Subgraph:
+        """The nodes that `build` makes, which nothing outside the subgraph will use."""
+        around = self.nodes, self._made
+        self.nodes, self._made = [], dict(self._made)
+        try:
+            # ONNX wants each output to come from a node of the subgraph's own.
+            outputs = [
+                self.new_node("Identity", [y], [y.dtype], {})[0].shaped(y.shape) for y in build()
+            ]
+            return Subgraph(inputs, needed(self.nodes, outputs), outputs)
+        finally:
+            self.nodes, self._made = around
 
     def constant(self, values: Any, dtype: str | None = None) -> Wire:
         with np.errstate(all="ignore"):

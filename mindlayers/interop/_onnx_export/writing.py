@@ -11,14 +11,22 @@ from typing import Any, BinaryIO
 
 from onnx import GraphProto, ModelProto, TensorProto, helper
 
-from mindlayers import __version__
 from mindlayers._core.symbolic import UNNAMED_AXIS
 from mindlayers._dtypes import FLOATS, stored_size
 from mindlayers._errors import FormatError
 from mindlayers._ir.dims import Dim, count
 from mindlayers._layer.layer import Layer
 from mindlayers._module.columns import expected_columns
-from mindlayers.interop._onnx_export.wires import MADE_UP, Builder, Node, Wire, element_type
+from mindlayers._version import __version__
+from mindlayers.interop._onnx_export.wires import (
+    MADE_UP,
+    Builder,
+    Node,
+    Subgraph,
+    Wire,
+    element_type,
+    needed,
+)
 from mindlayers.interop._onnx_metadata import ROLE, to_notes, to_properties
 from mindlayers.interop._protobuf import field_start
 from mindlayers.serialization.atomic import atomic_write
@@ -74,8 +82,8 @@ def _graph(builder: Builder, title: str) -> tuple[GraphProto, list[tuple[TensorP
             nodes.append(Node("Identity", [source], [wire], {}, ""))
         names[wire] = namer.unique(name)
         outputs.append(wire)
-    nodes = _needed(nodes, outputs)
-    read = dict.fromkeys(wire for node in nodes for wire in node.inputs)
+    nodes = needed(nodes, outputs)
+    read = dict.fromkeys(wire for node in nodes for wire in node.reads)
     tensors = []
     for stored in read:
         if stored is not None and stored.array is not None:
@@ -86,32 +94,32 @@ def _graph(builder: Builder, title: str) -> tuple[GraphProto, list[tuple[TensorP
                 tensor.doc_string = to_notes({ROLE: stored.role})
             tensors.append((tensor, stored))
     graph = GraphProto(name=_Names().unique(title), doc_string=to_notes(builder.differences))
-    for node in nodes:
+    return _fill(graph, Subgraph(builder.inputs, nodes, outputs), names, namer), tensors
+
+
+def _fill(graph: GraphProto, parts: Subgraph, names: dict[Wire, str], namer: _Names) -> GraphProto:
+    """Write the nodes, inputs and outputs of the main graph or of a subgraph."""
+    names.update((wire, namer.unique("carried")) for wire in parts.inputs if wire not in names)
+    for node in parts.nodes:
         label = namer.unique("/".join(["", *filter(None, (node.scope, node.operator))]))
         for place, wire in enumerate(node.outputs):
             names[wire] = names.get(wire) or namer.unique(f"{label}_output_{place}")
         sources = [names[wire] if wire else "" for wire in node.inputs]
         results = [names[wire] for wire in node.outputs]
-        graph.node.append(
-            helper.make_node(node.operator, sources, results, label, **node.attributes)
-        )
-    for listed, wires in (graph.input, builder.inputs), (graph.output, outputs):
+        attributes = {
+            key: _fill(GraphProto(name=key), value, names, namer)
+            if isinstance(value, Subgraph)
+            else value
+            for key, value in node.attributes.items()
+        }
+        graph.node.append(helper.make_node(node.operator, sources, results, label, **attributes))
+    for listed, wires in (graph.input, parts.inputs), (graph.output, parts.outputs):
         for wire in wires:
             sizes = list(map(_declared_size, wire.shape))
             listed.append(
                 helper.make_tensor_value_info(names[wire], element_type(wire.dtype), sizes)
             )
-    return graph, tensors
-
-
-def _needed(nodes: list[Node], outputs: list[Wire]) -> list[Node]:
-    wanted: set[Wire | None] = set(outputs)
-    kept = []
-    for node in reversed(nodes):
-        if wanted.intersection(node.outputs):
-            wanted.update(node.inputs)
-            kept.append(node)
-    return kept[::-1]
+    return graph
 
 
 def _declared_size(size: Any) -> int | str | None:

@@ -12,7 +12,8 @@ from mindlayers.interop._onnx_export.lowering import RULES
 from tests.cases import all_cases
 from tests.interop.onnx_export.running import Exported, assert_same
 
-every_case = pytest.mark.parametrize("case", all_cases(), ids=lambda case: case.name)
+CASES = [case for case in all_cases() if "random" not in case.name]  # see test_control.py
+every_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 NEEDS_FIXED_SIZES = {"ImgTileSubnet"}
 # Every op goes the same way in bfloat16, as float32 that is then rounded.
 IN_BFLOAT16 = {"BatchNorm2d", "Conv2d", "Embedding", "LSTM", "TransformerDecoderLayer"}
@@ -24,14 +25,16 @@ def resized(x, shape):
 
 
 def test_every_op_of_inference_has_a_rule():
-    builtin = {n: op for n, op in OPS.items() if is_built_in(op.function)}
-    assert set(RULES) == {name for name, op in builtin.items() if op.role == "pure"}
+    built_in = {op for op in OPS.values() if is_built_in(op.function)}
+    inlined = {OPS["custom_gradient"]}
+    assert set(RULES) == {op for op in built_in if op.role in ("pure", "random")} - inlined
 
 
 @every_case
 def test_from_example_arrays_and_back(case, tmp_path):
     exported = Exported(case.build(), tmp_path, case.inputs).agrees(*case.inputs)
-    assert_same(ml.interop.from_onnx(exported.path)(*case.inputs), exported.model(*case.inputs))
+    if "Loop" not in exported.operators:  # which from_onnx refuses
+        assert_same(ml.interop.from_onnx(exported.path)(*case.inputs), exported.model(*case.inputs))
     if case.options.get("batch_independent", True):
         assert {shape[0] for shape in exported.inputs.values()} == {"batch"}
     for batch in 1, 5:
@@ -66,7 +69,7 @@ def test_with_every_size_free(case, tmp_path):
     ("case", "precision"),
     [
         pytest.param(case, precision, id=f"{case.name}-{precision}")
-        for case in all_cases()
+        for case in CASES
         for precision in ("float64", "float16", *["bfloat16"] * (case.name in IN_BFLOAT16))
     ],
 )

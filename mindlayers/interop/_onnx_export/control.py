@@ -1,0 +1,141 @@
+"""Rules for branches, loops and random numbers."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from mindlayers._core.body import Body
+from mindlayers._ir.dims import Shape
+from mindlayers.interop._onnx_export.wires import (
+    MADE_UP,
+    Builder,
+    Rules,
+    Subgraph,
+    Unexportable,
+    Wire,
+    rules_for,
+)
+from mindlayers.ops._axes import as_tuple
+
+# Writes the nodes of a body for its inputs, and gives its outputs.
+Lower = Callable[[Body, Sequence[Any]], list[Wire]]
+
+
+def _portable_shape(*shapes: Shape) -> Shape:
+    """The sizes on which the shapes agree. A size that a subgraph made up means nothing outside."""
+    if len({len(shape) for shape in shapes}) > 1:
+        raise Unexportable("its branches give different numbers of axes")
+    return tuple(
+        sizes[0] if len(set(map(str, sizes))) == 1 and MADE_UP not in str(sizes[0]) else None
+        for sizes in zip(*shapes)
+    )
+
+
+def _as_truth(wire: Wire) -> Wire:
+    return wire.to("bool").reshape(()).shaped(())
+
+
+def _cond(
+    graph: Builder,
+    lower: Lower,
+    predicate: Any,
+    *outside: Any,
+    if_true: Body,
+    if_false: Body,
+    dtypes: Any,
+) -> list[Wire]:
+    def branch(body: Body) -> Subgraph:
+        return graph.subgraph([], lambda: [y.to(t) for y, t in zip(lower(body, outside), dtypes)])
+
+    first, second = branch(if_true), branch(if_false)
+    attributes = {"then_branch": first, "else_branch": second}
+    made = graph.new_node("If", [_as_truth(graph.scalar(predicate, "bool"))], dtypes, attributes)
+    pairs = zip(made, first.outputs, second.outputs)
+    return [y.shaped(_portable_shape(a.shape, b.shape)) for y, a, b in pairs]
+
+
+def _loop(
+    graph: Builder,
+    steps: Wire,
+    starts: Wire,
+    carry: Sequence[Wire],
+    step: Callable[[Wire, list[Wire]], list[Wire]],
+) -> tuple[list[Wire], list[Wire]]:
+    """A Loop node's results, and one step's outputs. `step` gives first whether to go on."""
+    number, goes_on = Wire(graph, "int64", ()), Wire(graph, "bool", ())
+    now = [Wire(graph, x.dtype, x.shape) for x in carry]
+    body = graph.subgraph([number, goes_on, *now], lambda: step(number, now))
+    dtypes = [y.dtype for y in body.outputs[1:]]
+    made = graph.new_node("Loop", [steps, starts, *carry], dtypes, {"body": body})
+    for last, first in zip(made, carry):
+        last.shaped(first.shape)
+    return made, body.outputs[1:]
+
+
+def _scan(
+    graph: Builder,
+    lower: Lower,
+    *operands: Any,
+    step: Body,
+    carries: int,
+    sequences: int,
+    length: Any,
+    reverse: bool,
+    dtypes: Any,
+) -> list[Wire]:
+    xs, outside = operands[carries : carries + sequences], operands[carries + sequences :]
+    count = xs[0].shape[0] if xs else length
+    steps, always = graph.scalar(count), graph.constant(True)
+
+    def one_step(number: Wire, now: list[Wire]) -> list[Wire]:
+        place = steps - 1 - number if reverse else number
+        items = [x.op("Gather", place, axis=0).shaped(x.shape[1:]) for x in xs]
+        return [always, *lower(step, [*now, *items, *outside])]
+
+    made, outputs = _loop(graph, steps, always, operands[:carries], one_step)
+    for place, y in enumerate(outputs[carries:], carries):
+        shape = (count, *_portable_shape(y.shape))
+        # After no steps a runtime cannot know the free sizes of what the steps would have given.
+        stacked = made[place] if None in shape else made[place].reshape(shape)
+        stacked = stacked.op("Slice", [-1], [-(2**63)], [0], [-1]) if reverse else stacked
+        made[place] = stacked.shaped(shape)
+    return made
+
+
+def _while_loop(
+    graph: Builder,
+    lower: Lower,
+    *operands: Any,
+    condition: Body,
+    body: Body,
+    carries: int,
+    max_steps: int,
+    dtypes: Any,
+) -> list[Wire]:
+    first, outside = operands[:carries], operands[carries:]
+
+    def goes_on(carry: Sequence[Wire]) -> Wire:
+        return _as_truth(lower(condition, [*carry, *outside])[0])
+
+    def one_step(number: Wire, now: list[Wire]) -> list[Wire]:
+        new = lower(body, [*now, *outside])
+        return [goes_on(new), *new]
+
+    return _loop(graph, graph.scalar(max_steps), goes_on(first), first, one_step)[0]
+
+
+def _draw(operator: str, zero: Wire, shape: Any, dtype: str | None) -> Wire:
+    like = zero.to("float64" if dtype == "float64" else zero.dtype).expand(as_tuple(shape))
+    return zero.graph.new_node(operator, [like], [like.dtype], {})[0]
+
+
+# The rule of a control op also takes the graph, and a function that lowers a body.
+RULES: Rules = rules_for(
+    {
+        "cond": _cond,
+        "scan": _scan,
+        "while_loop": _while_loop,
+        "random_normal": partial(_draw, "RandomNormalLike"),
+        "random_uniform": partial(_draw, "RandomUniformLike"),
+    }
+)
