@@ -75,7 +75,7 @@ def custom_gradient(function: Callable[P, tuple[Any, Callable[..., Any]]]) -> Ca
         def call(*tensors: Tensor) -> tuple[list[Tensor], Gradient]:
             each = iter(tensors)
             given = map_leaves(lambda x: next(each) if isinstance(x, Tensor) else x, args)
-            result, gradient = _pair(name, function(*given, **kwargs))  # type: ignore[call-arg]
+            result, gradient = _pair(name, function(*given, **kwargs))
             outlines.append(map_leaves(lambda _: None, result))
             results = [_as_result(y, tensors) for y in leaves(result)]
             places = [isinstance(x, Tensor) for x in leaves(given)]

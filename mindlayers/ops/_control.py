@@ -18,6 +18,7 @@ from mindlayers._core.body import (
     is_recording,
     trace_function,
 )
+from mindlayers._core.cast import _astype
 from mindlayers._core.lineage import changing, may_change
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.symbolic import is_symbolic, placeholder_for, spec_of
@@ -30,7 +31,6 @@ from mindlayers._tree import leaves, map_leaves
 from mindlayers.ops._creation import full, zeros
 from mindlayers.ops._joining import split, stack
 from mindlayers.ops._shaping import reshape
-from mindlayers.ops._transforms import _astype
 from mindlayers.serialization.fields import Count, Max, Min, field_type
 
 __all__ = ["cond", "scan", "while_loop"]
@@ -46,7 +46,7 @@ _STEPS = field_type(Steps)
 
 def _tensor(leaf: Any) -> Tensor:
     """A number or an array takes its precision from the tensors that it meets."""
-    if isinstance(leaf, Dim):
+    if is_symbolic(leaf) and not isinstance(leaf, Tensor):  # a free size
         return full((), leaf, "int64")
     return as_tensor(np.asarray(leaf) if isinstance(leaf, float) else leaf, Constant)
 
@@ -190,11 +190,10 @@ def _next_carry(old: list[Tensor], new: list[Tensor]) -> list[Tensor]:
     if len(old) != len(new):
         raise InputError(f"expected a carry of {len(old)} tensors, found {len(new)}")
     for before, after in zip(old, new):
-        shapes = before._shape, after._shape
-        if shapes[0] is not None and shapes[1] is not None and shapes_differ(*shapes):
+        if None not in (before._shape, after._shape) and shapes_differ(before.shape, after.shape):
             raise InputError(
-                f"expected each step to keep the carry's shape {shapes[0]}, found {shapes[1]}: "
-                "start from a tensor of the final shape, such as ops.zeros(shape)"
+                f"expected each step to keep the carry's shape {before.shape}, found "
+                f"{after.shape}: start from a tensor of the final shape, such as ops.zeros(shape)"
             )
     return [_as_type(after, _joined_type(before, after)) for before, after in zip(old, new)]
 
@@ -266,16 +265,17 @@ def scan(
     (6, [1, 3, 6])
     """
     _functions("scan", step=step)
-    first, sequences, last_outputs = _flat(carry), _flat(xs), []
+    first, sequences = _flat(carry), _flat(xs)
+    outlines: list[Any] = []  # the containers of the first step's `y`
     steps = _number_of_steps(sequences, length)
 
     def flat_step(now: list[Tensor], items: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         result = step(_like(carry, now), _like(xs, items))
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise InputError("scan: expected the step to give a pair, (carry, y); y may be None")
-        if not last_outputs:
-            last_outputs.append(map_leaves(lambda y: None if y is None else 0, result[1]))
-        outputs = _in_order_of(last_outputs[0], result[1], "every step's y")
+        if not outlines:
+            outlines.append(map_leaves(lambda y: None if y is None else 0, result[1]))
+        outputs = _in_order_of(outlines[0], result[1], "every step's y")
         return _in_order_of(carry, result[0], "the carry"), outputs
 
     # Under a tape a trace has the steps one by one, so that their gradients are traced too.
@@ -285,7 +285,7 @@ def scan(
     else:
         _refuse_under_tape("scan")
         final, stacked = _record_scan(flat_step, first, sequences, steps, length, reverse)
-    return _like(carry, final), _like(last_outputs[0], stacked)
+    return _like(carry, final), _like(outlines[0], stacked)
 
 
 def _number_of_steps(sequences: list[Tensor], length: Any) -> Any:
@@ -377,12 +377,13 @@ def _while_loop(
     dtypes: tuple[str, ...],
 ) -> list[Tensor]:
     outside = operands[carries:]
-    return while_loop(
+    last: list[Tensor] = while_loop(
         lambda carry: run(condition, *carry, *outside)[0],
         lambda carry: run(body, *carry, *outside),
         list(operands[:carries]),
         max_steps=max_steps,
     )
+    return last
 
 
 def while_loop(
