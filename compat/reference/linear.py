@@ -26,6 +26,12 @@ def sum_over(k: Context, x: Array, axes: tuple[int, ...]) -> Array:
     return k.xp.asarray(x.sum(axes, k.xp.promote_types(x.dtype, "float64")), x.dtype)
 
 
+@kernel
+def scaled_row_sums(k: Context, x: Array, factor: float) -> Array:
+    """Sums along the last axis, times `factor`. It is applied first, so a mean cannot overflow."""
+    return (x * factor).sum(-1)
+
+
 def sum_to_shape(k: Context, x: Array, shape: tuple[int, ...]) -> Array:
     """Undo broadcasting, by summing over the axes that `shape` lacks or has at size 1."""
     extra = x.ndim - len(shape)

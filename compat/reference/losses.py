@@ -9,6 +9,7 @@ from mindlayers._dtypes import Array
 from mindlayers.compat.kernel import Context, exact_kernel, kernel
 from mindlayers.compat.reference import special
 from mindlayers.compat.reference.formulas import elementwise, kept
+from mindlayers.compat.reference.linear import scaled_row_sums
 from mindlayers.compat.reference.softmax import log_softmax, softmax
 
 # PyTorch's bounds, which keep binary cross-entropy finite at probabilities of 0 and 1.
@@ -176,7 +177,9 @@ def cross_entropy(
     losses = nll(k, logs, labels, weight, ignore_index)
     if not smoothing:
         return losses
-    spread = ((logs if weight is None else logs * weight) * (smoothing / logs.shape[1])).sum(-1)
+    spread = scaled_row_sums(
+        k, logs if weight is None else logs * weight, smoothing / logs.shape[1]
+    )
     return (1 - smoothing) * losses - kept(k.xp, spread, labels != ignore_index)
 
 

@@ -1,9 +1,9 @@
 """Optimiser updates. Unlike other kernels, `apply_updates` changes its arrays in place.
 
 A rule is plain elementwise arithmetic from `(xp, weight, gradient, states, settings, step)` to
-`(weight, states)`. NumPy runs it on pieces that stay in the cache, where its augmented assignments
-work in place; a GPU runs it once on symbols and compiles the result. So a rule branches only on
-settings that are flags or None, and never assigns into `gradient`.
+`(weight, states)`. The CPU runs it on pieces that stay in the cache, where its augmented
+assignments work in place; a GPU runs it once on symbols and compiles the result. So a rule branches
+only on settings that are flags or None, and never assigns into `gradient`.
 """
 
 from collections.abc import Callable, Sequence

@@ -53,6 +53,11 @@ def masked_softmax(k: Context, scores: Array, mask: Array | None, first_row: int
     `mask` is added to the scores, or is boolean and true where a score counts. Unless
     `first_row` is None, row `i` sees only the columns up to `first_row + i`.
     """
+    return shifted_softmax(k, scores, mask, first_row)
+
+
+def shifted_softmax(k: Context, scores: Array, mask: Array | None, first_row: int | None) -> Array:
+    """`masked_softmax` for scores of any size: each row's maximum is subtracted first."""
     xp = k.xp
     if not scores.size:
         return xp.empty_like(scores)

@@ -26,7 +26,7 @@ class Tiling:
         self.shape, self.dtype, self.pool_samples = x.shape, x.dtype, pool_samples
         samples, channels, positions = x.shape[0], x.shape[1], math.prod(x.shape[2:])
         # How many values each statistic covers, and what adds other processes' sums to ours.
-        self.count, self._add = pool or (positions * samples if pool_samples else positions, list)
+        self.count, self._add = pool or Pool(positions * (samples if pool_samples else 1), list)
         self.channels_last = is_channels_last(x)
         short = positions == 1 or (pool_samples and 0 < positions < _SHORT_RUN)
         self.lanes_last = self.channels_last or short

@@ -7,12 +7,15 @@ import numpy as np
 from mindlayers._dtypes import Array
 from mindlayers.compat.tuned.products import WAKES_BLAS, product
 
+_LARGEST_COPIED = 1 << 16  # elements
+
 
 class PreparedDense:
     """`weight` and `bias` have the dtype of the inputs to come, and must not change afterwards."""
 
     def __init__(self, weight: Array, bias: Array | None) -> None:
-        self.transposed = weight.T
+        # BLAS multiplies small matrices up to twice as fast when neither is a transposed view.
+        self.transposed = weight.T.copy() if weight.size <= _LARGEST_COPIED else weight.T
         self.bias = None if bias is None else bias.reshape(1, -1)
         # NumPy's `maximum` is several times quicker against a row than against a number.
         self.zeros = np.zeros((1, len(weight)), weight.dtype)
@@ -22,7 +25,7 @@ class PreparedDense:
     ) -> Array:
         """`clip(x @ weight.T + bias + residual, *clamp)` in a new array."""
         rows = x if x.ndim == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-        small = len(rows) * self.transposed.size < WAKES_BLAS
+        small = len(rows) * self.transposed.size < WAKES_BLAS and rows.shape[1] > 1
         y = rows.dot(self.transposed) if small else product(rows, self.transposed)
         if self.bias is not None:
             y += self.bias

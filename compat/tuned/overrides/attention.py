@@ -9,7 +9,7 @@ from mindlayers._dtypes import Array
 from mindlayers.compat.kernel import Context
 from mindlayers.compat.reference import attention as reference
 from mindlayers.compat.reference.attention import Attending, Block, Gradients, after_dropout, blocks
-from mindlayers.compat.reference.softmax import hide, masked_softmax
+from mindlayers.compat.reference.softmax import hide, shifted_softmax
 from mindlayers.compat.tuned.chunks import CHUNK, each
 from mindlayers.compat.tuned.overrides.registry import overrides
 from mindlayers.compat.tuned.overrides.softmax import are_safe
@@ -30,7 +30,7 @@ def _weights(
     totals = row_sums(np.exp(scores, scores))
     if are_safe(totals):
         return scores, totals[..., None]
-    return masked_softmax(k, product(scaled, columns), mask, first_row), 1
+    return shifted_softmax(k, product(scaled, columns), mask, first_row), 1
 
 
 @overrides(reference.attention)

@@ -11,7 +11,7 @@ from mindlayers.compat.kernel import Context, widen
 from mindlayers.compat.reference import contraction, linear, reductions
 from mindlayers.compat.tuned.overrides.registry import overrides
 from mindlayers.compat.tuned.products import WAKES_BLAS, product, products
-from mindlayers.compat.tuned.rows import repeated
+from mindlayers.compat.tuned.rows import repeated, row_sums
 
 _BLOCK_ROWS = 1024  # a float32 sum of this many rows is still accurate
 
@@ -48,6 +48,11 @@ def sum_over(k: Context, x: Array, axes: tuple[int, ...]) -> Array:
     if x.ndim == 2 and len(axes) == 1 and x.size < WAKES_BLAS:
         return ones.dot(x)
     return product(ones[None], x.reshape(rows, -1)).reshape(x.shape[len(axes) :])
+
+
+@overrides(linear.scaled_row_sums)
+def scaled_row_sums(k: Context, x: Array, factor: float) -> Array:
+    return row_sums(x, factor)
 
 
 @overrides(reductions.total)

@@ -100,3 +100,17 @@ def log_softmax_backward(k: Context, grad: Array, y: Array, axis: int) -> Array:
         out += grad
 
     return _along(axis, fill, y, grad)
+
+
+@overrides(reference.masked_softmax)
+def masked_softmax(k: Context, scores: Array, mask: Array | None, first_row: int | None) -> Array:
+    """It declines unless the scores are moderate, so that no row needs its maximum."""
+    if not scores.size:
+        return NotImplemented
+    weights = scores.copy()
+    reference.hide(k, weights, mask, first_row)
+    totals = row_sums(np.exp(weights, weights))
+    if not are_safe(totals):
+        return NotImplemented
+    weights /= totals[..., None]
+    return weights

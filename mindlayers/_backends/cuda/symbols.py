@@ -1,6 +1,6 @@
 """Turns elementwise array code into CUDA C, by running it on symbols.
 
-Types follow NumPy's own rules, so the C computes what the portable code does. Code that does
+Types follow NumPy's own rules, so the C computes what the reference code does. Code that does
 anything but elementwise arithmetic raises while it is traced, and is then run as it is.
 """
 

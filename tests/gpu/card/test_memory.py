@@ -129,7 +129,7 @@ def fit(optimizer):
     [
         ("exp", lambda: ml.ops.exp(ml.Tensor([1.0]))),
         ("cumsum", lambda: ml.Graph(x := ml.Input((3,)), ml.ops.cumsum(x, 0)).predict([1, 2, 3])),
-        ("ones", lambda: step(attending(), ml.training.SGD(), *batch_for(attending))),
+        ("full", lambda: step(attending(), ml.training.SGD(), *batch_for(attending))),
         ("sqrt", lambda: ml.training.SGD(clip_norm=1).step({ml.Parameter([1.0]): [1.0]})),
         ("concatenate", lambda: ml.training.LBFGS().minimize((x := ml.Tensor(1.0)).sum, x)),
         ("zeros", lambda: L.Embedding(4, 2)(ml.Tensor([1, 2]) + 1)),

@@ -6,17 +6,17 @@ from mindlayers._backends.cuda.launch import accumulator, packed
 from mindlayers._backends.cuda.overrides.registry import overrides
 from mindlayers._dtypes import Array
 from mindlayers.compat.kernel import Context
-from mindlayers.compat.reference import attention as portable
+from mindlayers.compat.reference import attention as reference
 from mindlayers.compat.reference.linear import matmul
 from mindlayers.compat.reference.softmax import masked_softmax
 
 
-@overrides(portable.attention)
+@overrides(reference.attention)
 def attention(
-    k: Context, query: Array, key: Array, value: Array, mask: Array | None, how: portable.Attending
+    k: Context, query: Array, key: Array, value: Array, mask: Array | None, how: reference.Attending
 ) -> Array:
     count = math.prod(query.shape[:3]) * key.shape[2]
-    if how.draw is not None or not 0 < count <= portable.BLOCK:
+    if how.draw is not None or not 0 < count <= reference.BLOCK:
         return NotImplemented
     scores = k.overrides[matmul.__name__](k, query, key.swapaxes(2, 3), scale=how.scale)
     if scores is NotImplemented:

@@ -1,4 +1,4 @@
-"""Portable kernels that are elementwise throughout, and so become one generated kernel each."""
+"""Reference kernels that are elementwise throughout, and so become one generated kernel each."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,9 +11,9 @@ from mindlayers.compat.kernel import Context
 from mindlayers.compat.reference import activations, dropout, losses, rounding
 
 
-def _generated(portable: Callable[..., Any]) -> Fused:
+def _generated(reference: Callable[..., Any]) -> Fused:
     def narrowed(k: Context, *operands: Any) -> Any:
-        result = portable(k, *operands)
+        result = reference(k, *operands)
         # Rounding here saves the op a second pass over the result.
         first = next(operand for operand in operands if isinstance(operand, k.xp.ndarray))
         return result.astype(np.float16) if first.dtype == k.precision == "float16" else result
@@ -21,8 +21,8 @@ def _generated(portable: Callable[..., Any]) -> Fused:
     return Fused(narrowed)
 
 
-_portable: Callable[..., Any]
-for _portable in (
+_reference: Callable[..., Any]
+for _reference in (
     activations.activate,
     activations.activate_backward,
     activations.relu,
@@ -31,12 +31,12 @@ for _portable in (
     activations.prelu_backward,
     dropout.scale_kept,
 ):
-    overrides(_portable)(_generated(_portable))
+    overrides(_reference)(_generated(_reference))
 
 # These keep float32, because a sum follows.
-for _portable in (
+for _reference in (
     losses.pointwise_loss,
     losses.pointwise_loss_backward,
     rounding.round_to_bfloat16,
 ):
-    overrides(_portable)(Fused(_portable))
+    overrides(_reference)(Fused(_reference))

@@ -9,7 +9,7 @@ from mindlayers._backends.cuda.launch import Grid, as_struct, each_element, laun
 from mindlayers._backends.cuda.overrides.registry import overrides
 from mindlayers._dtypes import Array
 from mindlayers.compat.kernel import Context
-from mindlayers.compat.reference import dropout as portable
+from mindlayers.compat.reference import dropout as reference
 from mindlayers.compat.reference import random
 from mindlayers.compat.reference.random import WORDS_PER_BLOCK, Draw
 
@@ -31,10 +31,10 @@ def keep_mask(k: Context, draw: Draw, count: int, rate: float) -> Array:
     return keep
 
 
-@overrides(portable.dropout)
+@overrides(reference.dropout)
 def dropout(k: Context, x: Array, draw: Draw, rate: float) -> tuple[Array, Array]:
     y, keep = cupy.empty(x.shape, x.dtype), cupy.empty(x.shape, bool)
-    scale = float(portable.survivor_scale(rate))
+    scale = float(reference.survivor_scale(rate))
     arguments = packed(x), y, keep, _struct(draw), x.size, _threshold(rate), scale
     launch("random.cu:dropout", _grid(x.size), *arguments, T=x.dtype)
     return y, keep

@@ -10,27 +10,27 @@ from mindlayers._backends.cuda.overrides.registry import overrides
 from mindlayers._dtypes import Array
 from mindlayers.compat.kernel import Context
 from mindlayers.compat.reference import losses
-from mindlayers.compat.reference import softmax as portable
+from mindlayers.compat.reference import softmax as reference
 
 _BOOL = np.dtype(bool)
 
 
-@overrides(portable.softmax)
+@overrides(reference.softmax)
 def softmax(k: Context, x: Array, axis: int) -> Array:
     return _along("softmax", axis, False, x)
 
 
-@overrides(portable.log_softmax)
+@overrides(reference.log_softmax)
 def log_softmax(k: Context, x: Array, axis: int) -> Array:
     return _along("softmax", axis, True, x)
 
 
-@overrides(portable.softmax_backward)
+@overrides(reference.softmax_backward)
 def softmax_backward(k: Context, grad: Array, y: Array, axis: int) -> Array:
     return _along("softmax_backward", axis, False, grad, y)
 
 
-@overrides(portable.log_softmax_backward)
+@overrides(reference.log_softmax_backward)
 def log_softmax_backward(k: Context, grad: Array, y: Array, axis: int) -> Array:
     return _along("softmax_backward", axis, True, grad, y)
 
@@ -47,7 +47,7 @@ def _along(name: str, axis: int, logarithm: bool, *arrays: Array) -> Array:
     return result.swapaxes(axis, -1)
 
 
-@overrides(portable.masked_softmax)
+@overrides(reference.masked_softmax)
 def masked_softmax(k: Context, scores: Array, mask: Array | None, first_row: int | None) -> Array:
     if scores.ndim != 4 or not scores.size:
         return NotImplemented
