@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from mindlayers._dtypes import Array
+from mindlayers.compat.kernel import Context, exact_kernel
 
 
 def elementwise(formula: Callable[..., Array], *arrays: Array) -> Array:
@@ -19,3 +20,9 @@ def elementwise(formula: Callable[..., Array], *arrays: Array) -> Array:
 def kept(xp: Any, values: Array, keep: Array) -> Array:
     """`values` where `keep` is true and zero elsewhere, even in place of infinity or NaN."""
     return xp.where(keep, values, values.dtype.type(0))
+
+
+@exact_kernel
+def zero_unless(k: Context, values: Array, keep: Array) -> Array:
+    """`kept` as a kernel, for whole arrays outside a formula."""
+    return kept(k.xp, values, keep)

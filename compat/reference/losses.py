@@ -8,7 +8,7 @@ import numpy as np
 from mindlayers._dtypes import Array
 from mindlayers.compat.kernel import Context, exact_kernel, kernel
 from mindlayers.compat.reference import special
-from mindlayers.compat.reference.formulas import elementwise, kept
+from mindlayers.compat.reference.formulas import elementwise, kept, zero_unless
 from mindlayers.compat.reference.linear import scaled_row_sums
 from mindlayers.compat.reference.softmax import log_softmax, softmax
 
@@ -138,7 +138,7 @@ def nll_backward(
     k: Context, grad: Array, labels: Array, weight: Array | None, ignore_index: int, classes: int
 ) -> Array:
     pull = -grad * label_weights(k, labels, weight, ignore_index, grad.dtype)
-    return kept(k.xp, pull[:, None], _is_label(k, labels, classes))
+    return zero_unless(k, pull[:, None], _is_label(k, labels, classes))
 
 
 @exact_kernel

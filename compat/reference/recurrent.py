@@ -9,7 +9,7 @@ from typing import NamedTuple
 from mindlayers._dtypes import Array
 from mindlayers.compat.kernel import Context, kernel, widen
 from mindlayers.compat.reference.cells import CELLS, Arrays, Recurrence, Weights, outer_sum
-from mindlayers.compat.reference.formulas import kept
+from mindlayers.compat.reference.formulas import zero_unless
 from mindlayers.compat.reference.linear import matmul
 from mindlayers.compat.reference.pieces import runs
 
@@ -43,7 +43,7 @@ def recur(
     inputs, running = x.swapaxes(0, 1), None
     if lengths is not None:
         running = (xp.arange(steps)[:, None] < lengths)[..., None]
-        inputs = kept(xp, inputs, running)  # padding may hold anything
+        inputs = zero_unless(k, inputs, running)  # padding may hold anything
     history = History(xp.ascontiguousarray(inputs), running, [], [])
     y = xp.empty((steps, batch, state[0].shape[1]), x.dtype)
     bias = cell.early_bias()
@@ -64,7 +64,7 @@ def recur(
     if how.reverse:
         history.states.reverse()
         history.memos.reverse()
-    return (y if running is None else kept(xp, y, running)).swapaxes(0, 1), state, history
+    return (y if running is None else zero_unless(k, y, running)).swapaxes(0, 1), state, history
 
 
 @kernel
@@ -85,13 +85,13 @@ def recur_backward(
     d_state = tuple(map(widen, d_state))
     d_driven = xp.empty((steps, batch, len(weights.input)), inputs.dtype)
     if running is not None:
-        grad = kept(xp, grad, running.swapaxes(0, 1))
+        grad = zero_unless(k, grad, running.swapaxes(0, 1))
     for t in _in_order(range(steps), not how.reverse):
         d_state = (d_state[0] + grad[:, t], *d_state[1:])
         if running is None:
             d_state = cell.step_back(d_state, states[t], memos[t], d_driven[t])
         else:
-            felt = tuple(kept(xp, d, running[t]) for d in d_state)
+            felt = tuple(zero_unless(k, d, running[t]) for d in d_state)
             d_before = cell.step_back(felt, states[t], memos[t], d_driven[t])
             d_state = tuple(xp.where(running[t], a, b) for a, b in zip(d_before, d_state))
     d_x = matmul(k, d_driven, cell.weights.input).swapaxes(0, 1) if input_learns else None

@@ -1,4 +1,4 @@
-"""Dropout that walks memory in order, a chunk at a time."""
+"""Masking and dropout, which walk memory in order, a chunk at a time."""
 
 from typing import Any
 
@@ -7,10 +7,16 @@ import numpy as np
 from mindlayers._dtypes import Array
 from mindlayers.compat.kernel import Context
 from mindlayers.compat.reference import dropout as reference
+from mindlayers.compat.reference import formulas
 from mindlayers.compat.reference.random import Draw, keep_mask
 from mindlayers.compat.tuned.chunks import in_chunks
 from mindlayers.compat.tuned.overrides.registry import overrides
 from mindlayers.compat.tuned.quick import masked
+
+
+@overrides(formulas.zero_unless)
+def zero_unless(k: Context, values: Array, keep: Array) -> Array:
+    return masked(values, keep)
 
 
 @overrides(reference.scale_kept)
