@@ -3,6 +3,9 @@
 Checksums are on and fsync is off, as the peers have neither. Every load touches every page.
 Loads are timed as they mostly happen, once in a new process, and again in a loop, where a peer's
 allocator hands back memory that has been touched already.
+
+`np.fromfile` shows what the memory alone costs. Like a load, it fills new huge pages, and those
+take over ten times as long in a virtual machine that has handed its idle memory back to its host.
 """
 
 import argparse
@@ -120,11 +123,13 @@ def sidecar(folder, model):
         "verified": partial(load_and_touch, ours, True),
         "verify=False": partial(load_and_touch, ours, False),
         "safetensors": partial(load_safetensors_and_touch, theirs),
+        "np.fromfile": partial(np.fromfile, theirs, np.uint8),
     }
     afresh, looped = race_afresh(loads, 11), race(loads, 11)
     for name, target in ("verified", 0.5), ("verify=False", 0.25):
         yield row(f"Load 100 MB, sidecar, {name}", afresh, name, "safetensors", target)
         yield row(f"Load 100 MB, sidecar, {name}, in a loop", looped, name, "safetensors", None)
+    yield row("Load 100 MB, sidecar, verified", afresh, "verified", "np.fromfile", None)
 
 
 def fsync(folder, model):
