@@ -46,7 +46,8 @@ def dense_model(layers, width):
 
 
 def arrays_of(model):
-    return {name: parameter.numpy() for name, parameter in model.named_parameters().items()}
+    """The weights themselves. `numpy()` would copy them, which takes longer than loading them."""
+    return {name: parameter._readable() for name, parameter in model.named_parameters().items()}
 
 
 def state_dict(model):

@@ -3,11 +3,12 @@
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from mindlayers._host.threads import run_parallel
+from mindlayers._host.threads import run_in_threads
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
 
+_MOST_THREADS = 4  # memory and the page cache are the limit by then
 _LEAST_TOTAL_BYTES = 8 << 20
 _LEAST_MEAN_BYTES = 64 << 10  # on smaller jobs, threads only contend for the GIL
 
@@ -20,4 +21,4 @@ def run_all(work: Callable[[Job], Result], jobs: Sequence[Job], total_bytes: int
     """`[work(job) for job in jobs]`, in several threads if there are enough bytes to share."""
     if not worth_threads(len(jobs), total_bytes):
         return [work(job) for job in jobs]
-    return run_parallel(work, jobs)
+    return run_in_threads(work, jobs, _MOST_THREADS)
