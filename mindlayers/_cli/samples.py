@@ -25,7 +25,7 @@ from mindlayers._core.frames import comparable_name
 from mindlayers._errors import FormatError, InputError, SettingError
 from mindlayers._ir.dims import Shape, known
 from mindlayers._module.columns import expected_columns, refuse_other_order
-from mindlayers._module.module import Place
+from mindlayers._module.module import Module, Place
 from mindlayers.serialization.errors import naming_file
 
 _CHUNK = 1 << 16
@@ -221,9 +221,9 @@ def _preprocessing(model: Layer, shape: Shape | None, sample: Shape | None) -> P
     return Preprocessing.from_metadata([*described, {}][0], shown, shown if sample else {})
 
 
-def _metadata_on_pictures(layer: Layer, place: Place) -> list[dict[str, Any]]:
+def _metadata_on_pictures(layer: Module, place: Place) -> list[dict[str, Any]]:
     """The metadata that says how to prepare this input: the layer's, or that of those it feeds."""
-    if "preprocessing" in layer.metadata:
+    if isinstance(layer, Layer) and "preprocessing" in layer.metadata:
         return [layer.metadata]
     return [found for fed in layer._layers_fed(place) for found in _metadata_on_pictures(*fed)]
 

@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from mindlayers._core.parameter import Parameter
 from mindlayers._layer.layer import Layer
+from mindlayers._module.module import Module
 from mindlayers.interop._onnx_import.model import Known
 from mindlayers.interop._onnx_import.origins import is_made_up
 
@@ -59,9 +60,9 @@ class Parts:
         assert isinstance(made, Layer)
         return made
 
-    def named(self, used: Iterable[Layer | Parameter]) -> dict[str, Layer | Parameter]:
+    def named(self, used: Iterable[Module | Parameter]) -> dict[str, Layer | Parameter]:
         """A name for each part. The weights' full names are distinct too."""
-        parts = list({id(part): part for part in used}.values())
+        parts = list({id(part): cast("Layer | Parameter", part) for part in used}.values())
         inside = {id(p) for part in parts if isinstance(part, Layer) for p in part.parameters()}
         parts = [part for part in parts if id(part) not in inside]
         names: dict[int, str] = {}

@@ -126,7 +126,7 @@ class Assembly:
         ):
             return None
         numbered = list(parts) == [str(place) for place in range(len(parts))]
-        return Sequential(targets if numbered else parts)  # type: ignore[arg-type]
+        return Sequential(targets if numbered else parts)
 
 
 def _called(recording: Recording) -> list[Any]:
