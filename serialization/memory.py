@@ -1,11 +1,10 @@
 """Memory for loaded tensors: quick to fill, and returned tensor by tensor."""
 
-import gc
 import mmap
 import sys
 import weakref
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 
 import numpy as np
 
@@ -50,16 +49,3 @@ def _give_back(region: mmap.mmap, start: int, length: int) -> None:
 
 def _round_up(size: int, unit: int) -> int:
     return -(-size // unit) * unit
-
-
-@contextmanager
-def collector_paused() -> Iterator[None]:
-    """Records hold no cycles, yet each collection would visit them all: half the time at scale."""
-    was_enabled = gc.isenabled()
-    try:
-        if was_enabled:  # or another thread's pause could end just before, and this one never
-            gc.disable()
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

@@ -12,6 +12,7 @@ from mindlayers._module.attributes import attributes_restored
 from mindlayers._module.module import Module
 from mindlayers._module.tracing import trace_once
 from mindlayers._module.walk import walk
+from mindlayers._table import aligned_lines
 from mindlayers._tree import leaves
 
 _HEADINGS = "Layer", "Type", "Output", "Parameters", "Precision"
@@ -59,15 +60,7 @@ def summarize(model: Module, inputs: tuple[Any, ...], named: dict[str, Any]) -> 
             rows.append(_row(path or layer.name or "(model)", layer, shapes.get(id(layer), [])))
     if not shapes:
         rows = [row[:2] + row[3:] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*rows)]
-    counts = len(widths) - 2
-    lines = [
-        "  ".join(
-            cell.rjust(width) if column == counts else cell.ljust(width)
-            for column, (cell, width) in enumerate(zip(row, widths))
-        ).rstrip()
-        for row in rows
-    ]
+    lines = aligned_lines(rows, right_aligned=[len(rows[0]) - 2])
     rule = "-" * max(map(len, lines))
     totals = _totals(model)
     summary = Summary("\n".join([lines[0], rule, *lines[1:], rule, totals]))

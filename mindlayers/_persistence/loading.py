@@ -6,18 +6,15 @@ from mindlayers._core.tensor import Tensor
 from mindlayers._errors import FormatError
 from mindlayers._module.module import Module
 from mindlayers._persistence.decoder import build
-from mindlayers.serialization.memory import collector_paused
 from mindlayers.serialization.reader import Document, parse_document, read_document
 from mindlayers.serialization.sources import File
 
 
-@collector_paused()
 def load(path: File, verify: bool = True) -> Module:
     """Read the model in a file. The public `load` gives it the type `Layer`."""
     return read_document(path, verify, lambda document: _layer(build_model(document)["model"]))
 
 
-@collector_paused()
 def from_json(text: str | bytes, verify: bool = True) -> Module | Tensor:
     """Read the layer or tensor that `to_json` wrote."""
     with parse_document(text, verify) as document:
@@ -25,7 +22,6 @@ def from_json(text: str | bytes, verify: bool = True) -> Module | Tensor:
     return found
 
 
-@collector_paused()
 def load_with_extra(path: File, name: str, verify: bool = True) -> tuple[Module, Any]:
     """The model, and the section that `save(extras={name: ...})` stored with it."""
 

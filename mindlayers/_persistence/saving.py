@@ -15,8 +15,8 @@ from mindlayers._persistence.examples import Examples, given_examples, outputs_f
 from mindlayers._persistence.portable import trace_custom_layers
 from mindlayers._persistence.traced_settings import record_traced_settings
 from mindlayers.serialization.checksums import Hasher
+from mindlayers.serialization.collector import MANY_PARAMETERS, collector_paused
 from mindlayers.serialization.errors import naming_file
-from mindlayers.serialization.memory import collector_paused
 from mindlayers.serialization.quantization import QuantizationReport, as_loaded, quantize_all
 from mindlayers.serialization.reader import open_document
 from mindlayers.serialization.replacing import occupied
@@ -25,7 +25,6 @@ from mindlayers.serialization.tensors import HostArray, Payload, host_chunks
 from mindlayers.serialization.writer import document_text, write_document
 
 
-@collector_paused()
 def save(
     model: Module | Tensor,
     path: File,
@@ -39,39 +38,51 @@ def save(
     extras: Mapping[str, Any] | None = None,
 ) -> QuantizationReport | None:
     """Do the work of `Layer.save`. `load` skips the `extras`, and `load_with_extra` reads one."""
-    has_examples = examples is not None and isinstance(model, Module)
-    given = given_examples(model, examples) if has_examples else None  # type: ignore[arg-type]
-    encoder = _encoder(model, portable, given)
-    content = {"model": encoder.model(model)}
-    report = None
-    payloads: list[Payload] = []
-    if quantize is not None:
-        payloads, report = quantize_all(encoder.tensors, quantize, encoder.tensor_names)
-    prepared = len(encoder.tensors) if report else 0
-    if given is not None and isinstance(model, Module):
-        # Examples test the file, so their outputs must come from the weights as they are saved.
-        reloaded = _with_weights(model, encoder, as_loaded(payloads)) if report else model
-        outputs = outputs_for(reloaded, given)
-        parts = {"inputs": [*given.inputs], "named_inputs": given.named_inputs, "outputs": outputs}
-        content["examples"] = {k: encoder.section(f"examples.{k}", v) for k, v in parts.items()}
-    if extras:
-        content["extras"] = {name: encoder.section(name, value) for name, value in extras.items()}
-    content["layers"] = encoder.layers()
-    payloads += [Payload.of(record, array) for record, array in encoder.tensors[prepared:]]
-    record_traced_settings(content["layers"], payloads)
-    if report and not overwrite:
-        _check_exact_weights_survive(path, encoder, report)
-    write_document(path, content, payloads, weights, durable, overwrite=overwrite)
-    return report
+    with collector_paused(when=_has_many_parameters(model)):
+        given = None
+        if examples is not None and isinstance(model, Module):
+            given = given_examples(model, examples)
+        encoder = _encoder(model, portable, given)
+        content = {"model": encoder.model(model)}
+        report = None
+        payloads: list[Payload] = []
+        if quantize is not None:
+            payloads, report = quantize_all(encoder.tensors, quantize, encoder.tensor_names)
+        prepared = len(encoder.tensors) if report else 0
+        if given is not None and isinstance(model, Module):
+            # Examples test the file, so their outputs come from the weights as they are saved.
+            reloaded = _with_weights(model, encoder, as_loaded(payloads)) if report else model
+            outputs = outputs_for(reloaded, given)
+            parts = {
+                "inputs": [*given.inputs],
+                "named_inputs": given.named_inputs,
+                "outputs": outputs,
+            }
+            content["examples"] = {k: encoder.section(f"examples.{k}", v) for k, v in parts.items()}
+        if extras:
+            content["extras"] = {
+                name: encoder.section(name, value) for name, value in extras.items()
+            }
+        content["layers"] = encoder.layers()
+        payloads += [Payload.of(record, array) for record, array in encoder.tensors[prepared:]]
+        record_traced_settings(content["layers"], payloads)
+        if report and not overwrite:
+            _check_exact_weights_survive(path, encoder, report)
+        write_document(path, content, payloads, weights, durable, overwrite=overwrite)
+        return report
 
 
-@collector_paused()
 def to_json(model: Module | Tensor, *, weights: str = "base64", portable: bool = False) -> str:
-    encoder = _encoder(model, portable, None)
-    content = {"model": encoder.model(model), "layers": encoder.layers()}
-    payloads = [Payload.of(*tensor) for tensor in encoder.tensors]
-    record_traced_settings(content["layers"], payloads)
-    return document_text(content, payloads, weights)
+    with collector_paused(when=_has_many_parameters(model)):
+        encoder = _encoder(model, portable, None)
+        content = {"model": encoder.model(model), "layers": encoder.layers()}
+        payloads = [Payload.of(*tensor) for tensor in encoder.tensors]
+        record_traced_settings(content["layers"], payloads)
+        return document_text(content, payloads, weights)
+
+
+def _has_many_parameters(model: Module | Tensor) -> bool:
+    return isinstance(model, Module) and len(model.parameters()) >= MANY_PARAMETERS
 
 
 def _check_exact_weights_survive(file: File, encoder: Encoder, report: QuantizationReport) -> None:
