@@ -1,26 +1,69 @@
 """The step of every optimiser that needs one gradient: check, accumulate, unscale, clip, update."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import KW_ONLY
-from typing import Any, ClassVar
+from operator import attrgetter
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from mindlayers._backends import Backend, current_backend, to_host
+from mindlayers._compile.step import GradientArrays
+from mindlayers._core.op import op
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.tape import NoGradient
 from mindlayers._core.tensor import Tensor, as_tensor
 from mindlayers._dtypes import COMPLEXES, FLOATS, Array
 from mindlayers._errors import InputError, SettingError
+from mindlayers.compat.kernel import Context
 from mindlayers.compat.reference.optimizers import Rule, Settings, apply_updates, squared_norm
 from mindlayers.serialization.fields import Count, Size
 from mindlayers.training._configured import Positive, Rate
 from mindlayers.training._optimizer import Gradients, Optimizer, Outcome
 from mindlayers.training._scaling import LossScale
 from mindlayers.training._signals import uninterrupted
-from mindlayers.training._slots import working_dtype, writable
+from mindlayers.training._slots import Buffers, working_dtype
 
-Pairs = list[tuple[Tensor, Array]]
+_GROUPED = "lr", "l1", "l2", "weight_decay"  # the settings that a group may change
+_grouped_settings = attrgetter(*_GROUPED)
+
+
+class Update(NamedTuple):
+    """All that `update_weights` takes beside the gradients. It is made anew for each update."""
+
+    rule: Rule
+    buffers: Buffers
+    launches: dict[Settings, list[int] | None]  # the positions that share settings; None for all
+    gain: float  # multiplies every gradient
+    clip_norm: float | None
+    loss_scale: LossScale | None
+    halted: Array | None  # if this is nonzero, nothing changes
+
+
+@op(shape=lambda *_: [], result=lambda _: [], role="update", is_private=True)
+def update_weights(k: Context, update: Update, *gradients: Array) -> None:
+    """Unscale and clip the gradients, and apply the rule to the weights and moments in place."""
+    rule, buffers, launches, gain, clip_norm, loss_scale, skip = update
+    factor = None if gain == 1 else k.xp.full(1, gain, np.float64)
+    if loss_scale is not None or clip_norm is not None:
+        squares = squared_norm(k, gradients)
+        factor = gain if loss_scale is None else loss_scale._inverse(current_backend()) * gain
+        if clip_norm is not None:
+            factor = k.xp.minimum(clip_norm / (k.xp.sqrt(squares) * factor + 1e-6), 1.0) * factor
+        if loss_scale is not None:
+            overflowed = ~k.xp.isfinite(squares)
+            loss_scale._adjust(overflowed, skip)
+            skip = overflowed.astype(np.int64) if skip is None else skip | overflowed
+    # Marking the weights first holds even if an interrupt stops the update halfway. Marking them
+    # afterwards outdates a plan that another thread has made meanwhile.
+    for tensor in buffers.tensors:
+        tensor._overwritten()
+    columns: Any = buffers.weights, gradients, buffers.states, buffers.counters, buffers.storage
+    for settings, positions in launches.items():
+        chosen = columns if positions is None else [[c[p] for p in positions] for c in columns]
+        apply_updates(k, rule, settings, *chosen, factor, skip)  # type: ignore[call-arg]
+    for tensor in buffers.tensors:
+        tensor._overwritten()
 
 
 class Descent(Optimizer):
@@ -43,7 +86,7 @@ class Descent(Optimizer):
         super()._start()
         self._held_steps, self._held_weight = 0, 0.0
         self._scaled = False
-        self._outcome: Outcome | None = None  # of the evaluation that `_minimize` is stepping by
+        self._outcomes: list[Outcome] = []  # the evaluation that `_minimize` is stepping by, if any
 
     def _moments(self) -> dict[str, float]:
         """The names and first values of the arrays that the rule keeps, in the rule's order."""
@@ -52,12 +95,11 @@ class Descent(Optimizer):
     def _rule_settings(self) -> dict[str, Any]:
         raise NotImplementedError
 
-    def scale(self, loss: Tensor) -> Tensor:
+    def _take_scale(self) -> Tensor | None:
         if self.loss_scale is None:
-            return loss
+            return None
         self._scaled = True
-        scaled: Tensor = loss * self.loss_scale._scale
-        return scaled
+        return self.loss_scale._scale
 
     def step(self, gradients: Gradients) -> None:
         """Update each tensor in the mapping that `Tape.gradients` gave.
@@ -65,9 +107,7 @@ class Descent(Optimizer):
         Frozen parameters are passed over. If anything in the mapping is wrong, nothing changes.
         Ctrl-C takes effect once the step is whole.
         """
-        outcome = self._outcome
-        weight, halted = (1.0, None) if outcome is None else (outcome.weight, outcome.halted)
-        uninterrupted(lambda: self._step(gradients, weight, halted))
+        uninterrupted(lambda: self._step(gradients))
 
     def _supervise(self, step: Callable[[Gradients], Any], gradients: Gradients) -> Any:
         """A subclass's step gets the true gradients. It never sees ones that have overflowed."""
@@ -77,11 +117,10 @@ class Descent(Optimizer):
         backend = current_backend()
         scale = self.loss_scale._scale._on(backend)
         with np.errstate(all="ignore"):
-            pairs = [
-                (t, backend.xp.asarray(g / scale)) for t, g in _checked_pairs(gradients, backend)
-            ]
-        squares = squared_norm(backend.contexts["float32", False], [g for _, g in pairs])
-        true = {tensor: Tensor._wrap(gradient) for tensor, gradient in pairs}
+            tensors, arrays = _gradient_arrays(gradients, backend)
+            arrays = [backend.xp.asarray(array / scale) for array in arrays]
+            squares = squared_norm(backend.contexts["float32", False], arrays)
+        true = dict(zip(tensors, map(Tensor._wrap, arrays)))
         if not np.isfinite(to_host(squares)).all():
             return Descent.step(self, true)  # which skips the update and lowers the scale
         return super()._supervise(step, true)
@@ -94,32 +133,34 @@ class Descent(Optimizer):
             )
 
     def _minimize(self, evaluate: Callable[[], Outcome]) -> Tensor:
-        self._outcome = outcome = evaluate()
+        outcome = evaluate()
         try:
+            self._outcomes.append(outcome)
             self.step(outcome.gradients)  # which a subclass may have overridden
         finally:
-            self._outcome = None
+            self._outcomes.clear()
         return outcome.loss
 
-    def _step(self, gradients: Gradients, weight: float, halted: Array | None) -> None:
+    @np.errstate(all="ignore")
+    def _step(self, gradients: Gradients) -> None:
         self._refuse_open_tape()
         self._refuse_unscaled_loss()
+        weight, halted, buffers = self._outcomes[-1][2:] if self._outcomes else (1.0, None, None)
         backend = current_backend()
         fault = backend.fault_flag()
         if fault is not None:
             halted = fault if halted is None else halted | fault
         try:
-            with np.errstate(all="ignore"):
-                pairs = _checked_pairs(gradients, backend)
-                if not self._supervising:
-                    self._begin_step(gradients)
-                elif self.loss_scale is not None:  # `_supervise` took the scale out
-                    scale = self.loss_scale._scale._on(backend)
-                    pairs = [(t, backend.xp.asarray(g * scale)) for t, g in pairs]
-                if self.accumulate == 1 and not self._held_steps:
-                    self._update(pairs, 1.0, halted, backend)
-                else:
-                    self._accumulate(pairs, weight, halted, backend)
+            tensors, arrays = _gradient_arrays(gradients, backend)
+            if not self._supervising:
+                self._begin_step(gradients)
+            elif self.loss_scale is not None:  # `_supervise` took the scale out
+                scale = self.loss_scale._scale._on(backend)
+                arrays = [backend.xp.asarray(array * scale) for array in arrays]
+            if self.accumulate == 1 and not self._held_steps:
+                self._update(tensors, arrays, 1.0, halted, buffers, backend)
+            else:
+                self._accumulate(zip(tensors, arrays), weight, halted, buffers, backend)
         except Exception as error:
             backend.raise_if_out_of_memory(error)
             raise
@@ -127,7 +168,12 @@ class Descent(Optimizer):
         self._scaled = False
 
     def _accumulate(
-        self, pairs: Pairs, weight: float, halted: Array | None, backend: Backend
+        self,
+        pairs: Iterable[tuple[Tensor, Array]],
+        weight: float,
+        halted: Array | None,
+        buffers: Buffers | None,
+        backend: Backend,
     ) -> None:
         # New sums replace the old only when all exist, so running out of memory loses nothing.
         sums = {}
@@ -149,8 +195,9 @@ class Descent(Optimizer):
             self._held_steps, self._held_weight = self._held_steps + 1, total
             return
         # In the table's order, so that the norm is summed alike after a resume.
-        ordered = [sums[t._key] for t in self._slots.tensors() if t._key in sums and _trainable(t)]
-        self._update(ordered, 1 / total if total else 1.0, halted, backend)
+        tensors = [t for t in self._slots.tensors() if t._key in sums and _trainable(t)]
+        arrays = [sums[tensor._key][1] for tensor in tensors]
+        self._update(tensors, arrays, 1 / total if total else 1.0, halted, buffers, backend)
         self._drop_held()
 
     def _drop_held(self) -> None:
@@ -162,54 +209,38 @@ class Descent(Optimizer):
         super()._rewind(steps, updates)
         self._drop_held()
 
-    def _update(self, pairs: Pairs, gain: float, halted: Array | None, backend: Backend) -> None:
-        k, xp = backend.contexts["float32", False], backend.xp
-        launches = self._launches(pairs, backend)
-        factor, skip = None if gain == 1 else xp.full(1, gain, np.float64), halted
-        if self.loss_scale is not None or self.clip_norm is not None:
-            squares = squared_norm(k, [gradient for _, gradient in pairs])
-            scaling = gain if self.loss_scale is None else self.loss_scale._inverse(backend) * gain
-            factor = scaling
-            if self.clip_norm is not None:
-                norm = xp.sqrt(squares) * scaling
-                factor = xp.minimum(self.clip_norm / (norm + 1e-6), 1.0) * scaling
-            if self.loss_scale is not None:
-                overflowed = ~xp.isfinite(squares)
-                skip = overflowed.astype(np.int64) if halted is None else halted | overflowed
-                self.loss_scale._adjust(overflowed, halted)
-        # Marking the weights first holds even if an interrupt stops the update halfway. Marking
-        # them afterwards outdates a plan that another thread has made meanwhile.
-        for tensor, _ in pairs:
-            tensor._overwritten()
-        for settings, rows in launches.items():
-            weights, gradients, states, steps, storage = map(list, zip(*rows))
-            rule = type(self)._rule
-            apply_updates(
-                k, rule, settings, weights, gradients, states, steps, storage, factor, skip
-            )
-        for tensor, _ in pairs:
-            tensor._overwritten()
+    def _update(
+        self,
+        tensors: list[Tensor],
+        gradients: list[Array],
+        gain: float,
+        halted: Array | None,
+        buffers: Buffers | None,
+        backend: Backend,
+    ) -> None:
+        launches, buffers = self._launches(tensors), buffers or Buffers()
+        buffers.fill(self._slots, tensors, self._moments(), backend)  # all memory is taken here
+        rule = type(self)._rule
+        update = Update(rule, buffers, launches, gain, self.clip_norm, self.loss_scale, halted)
+        update_weights.function(backend.contexts["float32", False], update, *gradients)
         self._updates += 1
 
-    def _launches(self, pairs: Pairs, backend: Backend) -> dict[Settings, list[tuple[Any, ...]]]:
-        """The kernel's arguments for each tensor, by settings. All memory is taken here."""
-        factor, moments = self._factor(), self._moments()
+    def _launches(self, tensors: list[Tensor]) -> dict[Settings, list[int] | None]:
+        """The settings as they stand now, each with the positions of the tensors that have them."""
+        factor = self._factor()
         shared = {"clip_value": self.clip_value, "maximize": self.maximize, **self._rule_settings()}
-        launches: dict[Settings, list[tuple[Any, ...]]] = {}
-        settings, first_moment = None, next(iter(moments), None)
-        for tensor, gradient in pairs:
-            if settings is None or self.groups:
-                terms: dict[str, Any] = {
-                    name: self._setting(name, tensor) or None
-                    for name in ("l1", "l2", "weight_decay")
-                }
-                settings = Settings(self._setting("lr", tensor) * factor, **terms, **shared)
-            slots = self._slots.of(tensor)
-            if first_moment and first_moment not in slots:
-                slots.pop("step", None)  # momentum that is turned on later has its own first step
-            states = tuple(slots.like(name, tensor, backend, v) for name, v in moments.items())
-            row = writable(tensor, backend), gradient, states, slots.counter(backend), tensor._dtype
-            launches.setdefault(settings, []).append(row)
+
+        def settings(lr: float, l1: float, l2: float, decay: float) -> Settings:
+            return Settings(
+                lr * factor, l1=l1 or None, l2=l2 or None, weight_decay=decay or None, **shared
+            )
+
+        if not self.groups:
+            return {settings(*_grouped_settings(self)): None} if tensors else {}
+        launches: dict[Settings, Any] = {}
+        for position, tensor in enumerate(tensors):
+            own = settings(*(self._setting(name, tensor) for name in _GROUPED))
+            launches.setdefault(own, []).append(position)
         return launches
 
 
@@ -217,14 +248,22 @@ def _trainable(tensor: Tensor) -> bool:
     return not isinstance(tensor, Parameter) or tensor.trainable
 
 
-def _checked_pairs(gradients: Gradients, backend: Backend) -> Pairs:
-    """Each trainable tensor that has a gradient, with it, C-ordered and in the working type."""
+def _gradient_arrays(gradients: Gradients, backend: Backend) -> tuple[list[Tensor], list[Array]]:
+    """The trainable tensors that have a gradient, and those, C-ordered and in the working type."""
+    if type(gradients) is GradientArrays:
+        tensors, arrays = gradients.reached, gradients.arrays
+    else:
+        tensors, arrays = _from_mapping(gradients, backend)
+    return tensors, [a.astype(working_dtype(t), "C", copy=False) for t, a in zip(tensors, arrays)]
+
+
+def _from_mapping(gradients: Gradients, backend: Backend) -> tuple[list[Tensor], list[Array]]:
     if not isinstance(gradients, Mapping):
         raise InputError(
             "expected the mapping from parameters to gradients that tape.gradients gives, "
             f"found {type(gradients).__name__}"
         )
-    pairs = []
+    tensors, arrays = [], []
     for number, (tensor, given) in enumerate(gradients.items()):
         if not isinstance(tensor, Tensor) or tensor._dtype not in FLOATS:
             found = f"{tensor.dtype} values" if isinstance(tensor, Tensor) else f"{tensor!r:.60}"
@@ -242,6 +281,6 @@ def _checked_pairs(gradients: Gradients, backend: Backend) -> Pairs:
                 f"found {gradient.dtype} of shape {gradient.shape}"
             )
         if _trainable(tensor) and type(gradient) is not NoGradient:
-            array = backend.adopt(gradient._readable())
-            pairs.append((tensor, array.astype(working_dtype(tensor), order="C", copy=False)))
-    return pairs
+            tensors.append(tensor)
+            arrays.append(backend.adopt(gradient._readable()))
+    return tensors, arrays

@@ -24,7 +24,7 @@ from mindlayers.training._configured import Configured, Rate, Record, checked_ar
 from mindlayers.training._lineage import Lineage, Mark
 from mindlayers.training._own_steps import supervised
 from mindlayers.training._schedules import Schedule
-from mindlayers.training._slots import SlotTable
+from mindlayers.training._slots import Buffers, SlotTable
 
 Sources: TypeAlias = Layer | Tensor | Iterable[Layer | Tensor] | Mapping[Any, Tensor]
 Gradients: TypeAlias = Mapping[Tensor, TensorLike]
@@ -41,6 +41,7 @@ class Outcome(NamedTuple):
     gradients: Gradients
     weight: float = 1.0
     halted: Array | None = None
+    buffers: Buffers | None = None  # kept from step to step by a caller that repeats them
 
 
 def _listed(sources: Any) -> list[Any]:
@@ -169,7 +170,12 @@ class Optimizer(Configured):
 
     def scale(self, loss: Tensor) -> Tensor:
         """The value to differentiate: `loss` times the loss scale, if there is one."""
-        return loss
+        factor = self._take_scale()
+        return loss if factor is None else loss * factor
+
+    def _take_scale(self) -> Tensor | None:
+        """The loss scale, if there is one. The caller has to multiply the loss by it."""
+        return None
 
     def step(self, gradients: Gradients) -> None:
         """Update each tensor in the mapping that `Tape.gradients` gave."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from mindlayers._compile.step_cache import StepCache
 from mindlayers._core.tensor import Tensor
 from mindlayers._errors import SettingError, printable
 from mindlayers._layer.layer import Layer
@@ -59,6 +60,7 @@ class RunState:
 
     # The rest is never saved.
     lineage: Lineage = field(default_factory=Lineage)
+    programs: StepCache = field(default_factory=StepCache)
     ahead: Saved | None = None  # the file whose calls the script is repeating
     is_fitting: bool = False
     stop_wanted: bool = False

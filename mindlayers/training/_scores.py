@@ -159,12 +159,18 @@ class Scorer:
     def zeros(self) -> Array:
         return current_backend().xp.zeros(2 * len(self.names), np.float64)
 
-    def score(self, outputs: Any, targets: Any, given: Any, rows: int, weight: float) -> Any:
-        """The loss of a batch, which a tape may be recording, and its totals.
+    def score(self, outputs: Any, targets: Any, given: Any, rows: int, weight: float) -> Array:
+        """The totals of a batch.
 
         `targets` are the tensors of the arrays in `given`, so that each is uploaded once.
         """
-        loss, totals = self.loss_of(outputs, targets), self.zeros()
+        return self.totals(self.loss_of(outputs, targets), outputs, targets, given, rows, weight)
+
+    def totals(
+        self, loss: Tensor, outputs: Any, targets: Any, given: Any, rows: int, weight: float
+    ) -> Array:
+        """`score`, for a batch whose loss is known. Only metrics read the outputs."""
+        totals = self.zeros()
         totals[0], totals[1] = _number(loss) * (1 if self.sums else weight), weight
         if len(self._kinds) > 1:
             with scope.using(scope.tape, None), np.errstate(all="ignore"):
@@ -178,7 +184,7 @@ class Scorer:
                         value = _number(self._scalar(kind, outputs, targets))
                         found = value * (1 if _sums(kind) else share), share
                     totals[2 * place], totals[2 * place + 1] = found
-        return loss, totals
+        return totals
 
     def means(self, totals: Sequence[float]) -> dict[str, float]:
         """The scores that have a value so far."""

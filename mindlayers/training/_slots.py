@@ -55,6 +55,7 @@ class SlotTable:
         self._tensors: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         # Loaded tensors outside any layer: nothing else holds them until the user asks for them.
         self._unowned: list[Tensor] = []
+        self.lookups = 0  # how often `Buffers` has looked slots up, which may replace their arrays
 
     def of(self, tensor: Tensor) -> Slots:
         attachments = _attachments(tensor)
@@ -88,6 +89,48 @@ class SlotTable:
                 if name != "of":
                     _check_slot(f"tensors.{number}.{name!r:.40}", name == "step", value, tensor)
                     slots[name] = own_copy(value._data, value.dtype)
+
+
+class Buffers:
+    """The arrays that an update changes in place. They are looked up again only after a change."""
+
+    def __init__(self) -> None:
+        self.tensors: list[Tensor] = []
+        self.weights: list[Array] = []
+        self.states: list[tuple[Array, ...]] = []
+        self.counters: list[Array] = []
+        self.storage: list[str] = []
+        self._found_for: object = None
+
+    def fill(
+        self, table: SlotTable, tensors: list[Tensor], moments: dict[str, float], backend: Backend
+    ) -> None:
+        """Hold the arrays of these tensors, and make the moments that they lack."""
+        if self._found_for == (table, table.lookups, moments, backend) and self._holds(tensors):
+            return
+        table.lookups += 1
+        self.tensors, self._found_for = tensors, None
+        self.weights, self.states, self.counters = [], [], []
+        first_moment = next(iter(moments), None)
+        for tensor in tensors:
+            slots = table.of(tensor)
+            if first_moment and first_moment not in slots:
+                slots.pop("step", None)  # momentum that is turned on later has its own first step
+            self.states.append(
+                tuple([slots.like(n, tensor, backend, v) for n, v in moments.items()])
+            )
+            self.weights.append(writable(tensor, backend))
+            self.counters.append(slots.counter(backend))
+        self.storage = [tensor._dtype for tensor in tensors]
+        self._found_for = table, table.lookups, moments, backend
+
+    def _holds(self, tensors: list[Tensor]) -> bool:
+        if len(tensors) != len(self.tensors):
+            return False
+        for tensor, held, array in zip(tensors, self.tensors, self.weights):
+            if tensor is not held or tensor._data is not array or tensor._lent:
+                return False
+        return True
 
 
 def _check_slot(place: str, is_counter: bool, value: Tensor, tensor: Tensor) -> None:

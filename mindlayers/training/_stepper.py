@@ -3,24 +3,26 @@
 from __future__ import annotations
 
 import math
-from contextlib import nullcontext
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from mindlayers._backends import current_backend, to_host
-from mindlayers._core.parameter import Parameter
+from mindlayers._compile.step import GradientArrays
+from mindlayers._compile.step_cache import Pass, run_eagerly
 from mindlayers._core.random import NoiseStream
-from mindlayers._core.tape import NoGradient, Tape
+from mindlayers._core.tape import NoGradient
 from mindlayers._core.tensor import Tensor, as_tensor
 from mindlayers._dtypes import FLOATS, Array
 from mindlayers._errors import InputError
+from mindlayers._module.attributes import has_custom_code
 from mindlayers._tree import map_leaves
 from mindlayers.compat.reference.rounding import convert
 from mindlayers.ops import astype
-from mindlayers.training._descent import Descent
+from mindlayers.training._descent import Descent, update_weights
 from mindlayers.training._divergence import is_finite
-from mindlayers.training._optimizer import Outcome, tensors_in
+from mindlayers.training._optimizer import Optimizer, Outcome
 from mindlayers.training._ranks import Ranks
 from mindlayers.training._rows import Piece, detached
 from mindlayers.training._run import Run
@@ -28,7 +30,7 @@ from mindlayers.training._samples import Columns, Samples, apply
 from mindlayers.training._scaling import computes_in_float16
 from mindlayers.training._scores import MOST_KEPT, Scorer, is_own
 from mindlayers.training._shared_batch import SharedBatch
-from mindlayers.training._slots import working_dtype
+from mindlayers.training._slots import Buffers, working_dtype
 
 _MOST_UNREAD = 50  # steps
 _TRIED_SCALES = (2.0**14, 2.0**7, 1.0)
@@ -73,15 +75,16 @@ class Stepper:
     def __init__(self, run: Run, scorer: Scorer, samples: Samples, ranks: Ranks) -> None:
         self._setup, self._state = setup, _ = run
         self._scorer, self._samples, self._ranks = scorer, samples, ranks
-        self._parameters = tensors_in([setup.model, setup.loss])
-        self._statistics = [
-            p
-            for p in self._parameters
-            if isinstance(p, Parameter) and p._buffer and p.dtype in FLOATS
-        ]
+        self._parameters = list(dict.fromkeys(setup.model.parameters() + setup.loss.parameters()))
+        self._statistics = [p for p in self._parameters if p._buffer and p.dtype in FLOATS]
         self._unread: list[tuple[_Before, _Result, Array | None]] = []
         self._halted: Array | None = None
         self._is_float16 = computes_in_float16(setup.model)
+        self._has_custom_code = has_custom_code(setup.model) or has_custom_code(setup.loss)
+        self._has_metrics = len(scorer.names) > 1
+        self._form = ranks.count > 1, *samples.names  # a program also depends on these
+        self._buffers = Buffers()
+        self._state.programs.make_room()
 
     def step(self, part: Part) -> None:
         state, optimizer, backend = self._state, self._setup.optimizer, current_backend()
@@ -93,7 +96,8 @@ class Stepper:
         )
         searches = not isinstance(optimizer, Descent)  # only a line search uses the loss's value
         # Only the built-in step heeds the device's flag, so any other waits to see a finite loss.
-        at_once = not backend.reads_wait or type(optimizer).step is not Descent.step
+        has_own_step = type(optimizer).step is not Descent.step
+        at_once = has_own_step or not backend.reads_wait
         firsts: list[_Result] = []
 
         def evaluate() -> Outcome:
@@ -110,7 +114,11 @@ class Stepper:
                     raise LossNotFinite(loss)
             weight = 1.0 if self._scorer.sums else part.whole_weight
             value = totals[:1] / weight if searches and weight else totals[:1]
-            return Outcome(Tensor._wrap(value, "float64"), gradients, weight, self._halted)
+            if has_own_step and type(gradients) is GradientArrays:
+                gradients = gradients.copied()
+            return Outcome(
+                Tensor._wrap(value, "float64"), gradients, weight, self._halted, self._buffers
+            )
 
         try:
             optimizer._minimize(evaluate)
@@ -125,7 +133,7 @@ class Stepper:
 
     def _scaled(
         self, part: Part, before: _Before, first: bool
-    ) -> tuple[_Result, dict[Tensor, Tensor]]:
+    ) -> tuple[_Result, Mapping[Tensor, Tensor]]:
         """`_evaluate` at the largest scale that does not overflow float16.
 
         This keeps small gradients from vanishing for an optimiser that has no `loss_scale`.
@@ -140,58 +148,106 @@ class Stepper:
 
     def _evaluate(
         self, part: Part, before: _Before, first: bool, scale: float = 1.0
-    ) -> tuple[_Result, dict[Tensor, Tensor]]:
-        """The result and the gradients of the whole batch."""
-        setup = self._setup
-        shared = SharedBatch(self._ranks, part.is_idle) if self._ranks.count > 1 else None
-        with shared.pooling_statistics() if shared else nullcontext():
-            inputs, given = self._samples.split(part.columns)
-            with Tape(training=True) as tape:
-                noise = NoiseStream(setup.seed, before.step, part.first_row, part.rows)
-                tape._noise = noise
-                loss, result = self._score(apply(setup.model, inputs), given, part, shared, noise)
-                scaled = setup.optimizer.scale(loss if scale == 1 else loss * scale)
-                if not first:
-                    tape._updates.clear()  # running statistics move once in a step
-            gradients = tape.gradients(scaled, self._parameters)
-        if shared is None:
-            return result, gradients
+    ) -> tuple[_Result, Mapping[Tensor, Tensor]]:
+        """The result and the gradients of the whole batch. Only the first call moves statistics."""
+        noise = NoiseStream(self._setup.seed, before.step, part.first_row, part.rows)
+        if self._ranks.count == 1:
+            return self._own_rows(part, noise, first, () if scale == 1 else (scale,))
+        shared = SharedBatch(self._ranks, part.is_idle)
+        with shared.pooling_statistics():
+            if self._loss_needs_all_rows(part):
+                result, gradients = self._all_rows(part, noise, first, scale, shared)
+            else:
+                result, gradients = self._own_rows(part, noise, first, (self._share(part), scale))
         totals, gradients = self._combine(result.totals, gradients, part, before, first)
         return result._replace(totals=totals), gradients
 
-    def _score(
-        self, outputs: Any, given: Any, part: Part, shared: SharedBatch | None, noise: NoiseStream
-    ) -> tuple[Tensor, _Result]:
-        """This rank's share of the batch's loss and of its totals. The shares add up."""
+    def _own_rows(
+        self, part: Part, noise: NoiseStream, first: bool, factors: tuple[float, ...]
+    ) -> tuple[_Result, Mapping[Tensor, Tensor]]:
+        """Score this rank's rows, and differentiate their loss times the `factors`.
+
+        This is the pass that is captured, if it can be.
+        """
+        setup, scorer, split = self._setup, self._scorer, self._samples.split
+        optimizer, has_metrics = setup.optimizer, self._has_metrics
+        has_own_scale = type(optimizer).scale is not Optimizer.scale
+        loss_scale = None if has_own_scale else optimizer._take_scale()
+        columns = list(map(as_tensor, part.columns))
+        count = len(columns)
+
+        def objective(*tensors: Tensor) -> tuple[Tensor, Any]:
+            inputs, targets = split(tensors[:count])
+            outputs = apply(setup.model, inputs)
+            value = loss = scorer.loss_of(outputs, targets)
+            for factor in (*factors, *tensors[count:]):
+                value = value * factor
+            value = optimizer.scale(value) if has_own_scale else value
+            return value, (loss, outputs if has_metrics else None)
+
+        inputs = columns if loss_scale is None else [*columns, loss_scale]
+        update = update_weights if type(optimizer).step is Descent.step else None
+        programs = self._state.programs
+        run = (
+            programs.run_custom if self._has_custom_code or has_own_scale else programs.run_built_in
+        )
+        wanted = Pass(objective, inputs, self._parameters, noise, first, update)
+        (loss, outputs), gradients = run(wanted, (self._form, factors))
+        targets, given = (
+            (split(columns)[1], split(part.columns)[1]) if has_metrics else (None, None)
+        )
+        totals = scorer.totals(loss, outputs, targets, given, part.rows, part.weight)
+        if not scorer.at_once or scorer.form is None:
+            return _Result(totals, []), gradients
+        return _Result(
+            totals, [detached(scorer.form.piece(outputs, targets, part.rows))]
+        ), gradients
+
+    def _share(self, part: Part) -> float:
+        """What this rank's loss counts for in that of the whole batch."""
+        if part.is_idle:
+            return 0.0
+        return 1.0 if self._scorer.sums else part.weight / (part.whole_weight or 1)
+
+    def _loss_needs_all_rows(self, part: Part) -> bool:
+        """Whether a user's loss or metric is to be given the rows of all ranks."""
         scorer, form = self._scorer, self._scorer.form
         assert form is not None
-        targets, rows, weight = map_leaves(as_tensor, given), part.rows, part.weight
-        share = 1.0 if scorer.sums else weight / (part.whole_weight or 1)
         fits = form.has_rows and form.values_per_row * part.whole_rows <= MOST_KEPT
-        gathers = shared is not None and fits and (is_own(scorer.loss) or bool(scorer.at_once))
-        pieces = [form.piece(outputs, targets, rows)] if gathers or scorer.at_once else []
-        totals_share = 1.0
-        if shared is not None and gathers:
-            pieces = shared.gather(pieces[0])
+        return fits and (is_own(scorer.loss) or bool(scorer.at_once))
+
+    def _all_rows(
+        self, part: Part, noise: NoiseStream, first: bool, scale: float, shared: SharedBatch
+    ) -> tuple[_Result, Mapping[Tensor, Tensor]]:
+        """Gather the ranks' outputs, and give this rank's share of their totals and gradients."""
+        setup, scorer, form = self._setup, self._scorer, self._scorer.form
+        assert form is not None
+
+        def objective() -> tuple[Tensor, _Result]:
+            inputs, given = self._samples.split(part.columns)
+            outputs, targets = apply(setup.model, inputs), map_leaves(as_tensor, given)
+            rows, weight, share, totals_share = part.rows, part.weight, self._share(part), 1.0
+            pieces = shared.gather(form.piece(outputs, targets, rows))
             if not part.is_idle and (whole := form.whole(pieces)) is not None:
                 (outputs, targets), rows, weight = whole, part.whole_rows, part.whole_weight
                 given = map_leaves(Tensor._host_view, targets)
                 share = totals_share = 1 / len(pieces)
                 noise.first_row, noise.rows = 0, rows
-        loss, totals = scorer.score(outputs, targets, given, rows, weight)
-        kept = list(map(detached, pieces)) if scorer.at_once else []
-        if shared is None:
-            return loss, _Result(totals, kept)
-        return loss * (0.0 if part.is_idle else share), _Result(totals * totals_share, kept)
+            loss = scorer.loss_of(outputs, targets)
+            totals = scorer.totals(loss, outputs, targets, given, rows, weight) * totals_share
+            kept = list(map(detached, pieces)) if scorer.at_once else []
+            return setup.optimizer.scale(loss * share * scale), _Result(totals, kept)
+
+        return run_eagerly(Pass(objective, (), self._parameters, noise, first, None))
 
     def _combine(
         self,
         totals: Array,
-        gradients: dict[Tensor, Tensor],
+        gradients: Mapping[Tensor, Tensor],
         part: Part,
         before: _Before,
         first: bool,
-    ) -> tuple[Array, dict[Tensor, Tensor]]:
+    ) -> tuple[Array, Mapping[Tensor, Tensor]]:
         """Add up the ranks' totals and gradients, and average their running statistics."""
         backend, gain = current_backend(), float(not part.is_idle)
         arrays = [g._on(backend).astype(working_dtype(p), copy=False) for p, g in gradients.items()]

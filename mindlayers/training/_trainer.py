@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, final
 
+from mindlayers._compile.step_cache import StepCache
 from mindlayers._core.refcount import Counted
 from mindlayers._errors import FormatError, SettingError
 from mindlayers._layer.layer import Layer
@@ -103,6 +104,7 @@ class Trainer(Setup, Counted, type="Trainer"):
             del earlier._owners[id(self)]
             model._add_owner(self)
             self.__dict__["model"] = model
+            self._run_state.programs = StepCache()
             self._run_state.basis = ""  # its scores cannot be compared with the earlier ones
             if (plateau := self._run.plateau) is not None:
                 plateau._basis = ""
@@ -113,7 +115,7 @@ class Trainer(Setup, Counted, type="Trainer"):
 
     def _drop_arrays(self) -> None:
         state = self._run_state
-        state.best_model, state.kept, state.ahead = None, [], None
+        state.best_model, state.kept, state.ahead, state.programs = None, [], None, StepCache()
 
     def __repr__(self) -> str:
         parts = f"{self.model._describe()}, {self.loss._describe()}, {self.optimizer!r}"
