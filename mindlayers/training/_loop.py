@@ -78,6 +78,7 @@ class Loop:
     def __init__(self, fit: Fit) -> None:
         self._fit, self._ranks, (self._setup, self._state) = fit, fit.ranks, fit.run
         self._stepper = Stepper(fit.run, fit.scorer, fit.samples, fit.ranks)
+        self._batch_count = fit.layout.batch_count
         self._signals = HeldSignals()
         self._saved_at: tuple[int, int] | None = None  # the checkpoint's step and epoch
         self._stopped, self._first_step = False, fit.state.step
@@ -136,7 +137,7 @@ class Loop:
         )
 
     def _epoch_is_full(self) -> bool:
-        return self._state.batch >= self._fit.layout.batch_count
+        return self._state.batch >= self._batch_count
 
     def _run_epoch(self) -> None:
         fit, (setup, state) = self._fit, self._fit.run
@@ -147,19 +148,21 @@ class Loop:
         fit.progress.start(state.epoch + 1, fit.epochs, state.batch, fit.layout.batch_count)
         if fit.max_steps is not None:
             batches = batches[: fit.max_steps - state.step]
-        for rows, columns in zip(batches, current_backend().prefetch(map(self._load, batches))):
-            own = self._ranks.share(len(rows), _LEAST_ROWS)
-            count, is_idle = len(columns[0]), not len(rows[own])
+        shares = {size: self._ranks.share(size, _LEAST_ROWS) for size in map(len, batches)}
+        loaded = (self._load(rows, shares[len(rows)]) for rows in batches)
+        for size, columns in zip(map(len, batches), current_backend().prefetch(loaded)):
+            own, count = shares[size], len(columns[0])
+            is_idle = own.start >= own.stop
             weight = fit.scorer.weight(fit.samples.split(columns)[1], count)
-            whole = len(rows), self._agree(0.0 if is_idle else weight)
+            whole_weight = self._agree(0.0 if is_idle else weight)
             if self._stopped:
                 return
-            self._stepper.step(Part(columns, own.start, count, weight, *whole, is_idle))
+            self._stepper.step(Part(columns, own.start, count, weight, size, whole_weight, is_idle))
             self._after_step()
 
-    def _load(self, rows: Array) -> Columns:
-        own = rows[self._ranks.share(len(rows), _LEAST_ROWS)]
-        return self._fit.samples.take(own if len(own) else rows[:_LEAST_ROWS])
+    def _load(self, rows: Array, own: slice) -> Columns:
+        """This rank's rows of a batch, or spare ones if it has none."""
+        return self._fit.samples.take(rows[own] if own.start < own.stop else rows[:_LEAST_ROWS])
 
     def _agree(self, weight: float) -> float:
         """Add up the ranks' weights, and stop if any of them was asked to."""
@@ -183,8 +186,9 @@ class Loop:
             is_custom = has_custom_code(setup.model) or not is_built_in(type(setup.optimizer))
             if fit.checkpoint is not None and is_custom:
                 fit.run.write(nowhere())  # refuses state that the step made and no file holds
-        self._tell(lambda hook: hook.on_step())
-        ended = self._epoch_is_full()
+        if fit.hooks:
+            self._tell(lambda hook: hook.on_step())
+        ended = state.batch >= self._batch_count
         if ended:
             self._end_epoch()
         due = ended if fit.checkpoint_every is None else state.step % fit.checkpoint_every == 0

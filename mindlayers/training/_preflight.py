@@ -1,8 +1,9 @@
 """Checks that refuse a run before its first step."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -80,9 +81,14 @@ def check_data(
 
 
 def _check_labels(scorer: Scorer, samples: Samples, outputs: Any, columns: list[Array]) -> None:
+    @cache
+    def loss_with(place: int, filling: Any) -> float:
+        trial = [np.zeros_like(column) for column in columns]
+        trial[place] = np.full_like(columns[place], filling)
+        return float(scorer.loss_of(outputs, samples.split(trial)[1]))
+
     for place, value, row in _suspects(samples, columns[samples.input_count :]):
-        fault = _fault(scorer, samples, outputs, columns, place, value)
-        if fault is not None:
+        if (fault := _fault(partial(loss_with, place), value)) is not None:
             raise InputError(f"{samples.names[place]}, row {row}: {fault}")
 
 
@@ -109,16 +115,8 @@ def _on_trial(rows: int) -> Iterator[None]:
         raise InputError(f"{error} (in a trial on the first {rows} of the rows)") from None
 
 
-def _fault(
-    scorer: Scorer, samples: Samples, outputs: Any, columns: list[Array], place: int, value: Any
-) -> str | None:
+def _fault(loss_with: Callable[[Any], float], value: Any) -> str | None:
     """Why the loss refuses `value` in one column of targets, if it is the value that is wrong."""
-
-    def loss_with(filling: Any) -> float:
-        trial = [np.zeros_like(column) for column in columns]
-        trial[place] = np.full_like(columns[place], filling)
-        return float(scorer.loss_of(outputs, samples.split(trial)[1]))
-
     try:
         neutral = loss_with(0)
     except InputError:

@@ -63,6 +63,7 @@ class Samples:
 
     def _describe(self, inputs: Form, targets: Form, prefix: str, tables: Tables) -> None:
         self._inputs, self._targets, self._tables = inputs, targets, tables
+        self._is_pair = inputs.keys is None and targets.keys is None
         self.names = inputs.names(f"{prefix}x")
         self.input_count = len(self.names)
         self.names += targets.names(f"{prefix}y")
@@ -98,6 +99,8 @@ class Samples:
     def split(self, columns: Sequence[Any]) -> tuple[Any, Any]:
         """Inputs and targets in the forms in which they were given."""
         count = self.input_count
+        if self._is_pair:
+            return columns[0], columns[1]
         return self._inputs.build(columns[:count]), self._targets.build(columns[count:])
 
     def in_order(self, start: int, stop: int, batch_size: int) -> Iterator[Array]:
@@ -135,12 +138,16 @@ class _Parallel(Samples):
         return self._take(rows, self.input_count)
 
     def _take(self, rows: Array, first: int) -> Columns:
-        return tuple(
-            as_array(column[rows])
-            if isinstance(column, np.ndarray)
-            else _stacked([self._read(column[r], n, r) for r in rows.tolist()], rows, self.names[n])
-            for n, column in enumerate(self._columns[first:], first)
-        )
+        batch = []
+        for place, column in enumerate(self._columns[first:], first):
+            if not isinstance(column, np.ndarray):
+                read = [self._read(column[row], place, row) for row in rows.tolist()]
+                batch.append(_stacked(read, rows, self.names[place]))
+            elif (flags := column.flags).c_contiguous and flags.aligned:
+                batch.append(as_array(column.take(rows, 0)))  # faster, but it would copy any other
+            else:
+                batch.append(as_array(column[rows]))
+        return tuple(batch)
 
 
 class _Pairs(Samples):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, TypeAlias
 
@@ -64,8 +64,12 @@ def following_unseeded(setup: Setup, is_saved: bool) -> Iterator[None]:
 
 def digest_of_weights(setup: Setup, seeds: dict[Parameter, int | None] | None = None) -> str:
     """A digest of the weights' values. For a weight in `seeds`, its seed stands in for them."""
+    return _digest(weights_of(setup).values(), seeds)
+
+
+def _digest(weights: Iterable[Parameter], seeds: dict[Parameter, int | None] | None = None) -> str:
     hasher = Hasher()
-    for weight in weights_of(setup).values():
+    for weight in weights:
         if seeds and weight in seeds:
             hasher.update(repr(seeds[weight]).encode())
         else:
@@ -85,7 +89,8 @@ def _fields(owner: Configured, path: str = "") -> Iterator[tuple[str, Configured
 
 def settings_of(setup: Setup) -> Settings:
     """The trainer's and the optimiser's settings, and the state of the weights."""
-    parts, weights = parts_of(setup), weights_of(setup)
+    parts = parts_of(setup)
+    weights = {name: part for name, part in parts.items() if isinstance(part, Parameter)}
     names = {id(weight): name for name, weight in weights.items()}
 
     def plain(leaf: Any) -> Any:
@@ -100,7 +105,7 @@ def settings_of(setup: Setup) -> Settings:
     types = {n: p.dtype if isinstance(p, Parameter) else p.precision for n, p in parts.items()}
     values["precision"] = {n: t for n, t in types.items() if t not in (None, "float32")}
     values[_FROZEN] = [name for name, weight in weights.items() if weight._frozen]
-    return {**{name: repr(v) for name, v in values.items()}, WEIGHTS: digest_of_weights(setup)}
+    return {**{name: repr(v) for name, v in values.items()}, WEIGHTS: _digest(weights.values())}
 
 
 def settings_of_layout(layout: Layout) -> Settings:

@@ -1,5 +1,6 @@
 """Holding back Ctrl-C and SIGTERM until a step has ended."""
 
+import _signal  # type: ignore[import-not-found]
 import signal
 import threading
 from collections.abc import Callable
@@ -50,7 +51,9 @@ class HeldSignals:
 
 def uninterrupted(work: Callable[[], None]) -> None:
     """Run `work` to its end before a Ctrl-C takes effect. A second Ctrl-C acts at once."""
-    earlier = signal.getsignal(signal.SIGINT)
+    # `signal` wraps these functions to look each handler up in an enum, which takes far longer
+    # than they do, and this runs at every step.
+    earlier = _signal.getsignal(_signal.SIGINT)
     if not callable(earlier) or threading.current_thread() is not threading.main_thread():
         return work()
     holding, held = True, False
@@ -62,10 +65,10 @@ def uninterrupted(work: Callable[[], None]) -> None:
             earlier(number, frame)
 
     try:
-        signal.signal(signal.SIGINT, hold)
+        _signal.signal(_signal.SIGINT, hold)
         work()
     finally:
         holding = False
-        signal.signal(signal.SIGINT, earlier)
+        _signal.signal(_signal.SIGINT, earlier)
         if held:
-            earlier(signal.SIGINT, None)
+            earlier(_signal.SIGINT, None)

@@ -14,7 +14,8 @@ from mindlayers._core.frames import (
 )
 from mindlayers._errors import SettingError
 from mindlayers._layer.layer import Layer
-from mindlayers._module.columns import Place, expected_columns, input_name, read_table
+from mindlayers._module.columns import expected_columns, input_name, read_table
+from mindlayers._module.module import Place
 
 
 class Tables:
