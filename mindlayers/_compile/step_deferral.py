@@ -162,7 +162,7 @@ class DeferringTape(Tape):
             self.is_deferring = False
             running = scope.running.get()
             try:
-                return self._context.run(self._compute, running.layers if running else ())
+                return self._context.copy().run(self._compute, running.layers if running else ())
             except BaseException as error:
                 self._failure = error
                 raise

@@ -11,7 +11,7 @@ import numpy as np
 
 from mindlayers._backends import current_backend
 from mindlayers._core.parameter import Parameter
-from mindlayers._core.random import NoiseStream
+from mindlayers._core.random import NoiseStream, using_noise
 from mindlayers._dtypes import Array
 from mindlayers._errors import InputError
 from mindlayers._host.threads import limited_blas
@@ -43,6 +43,7 @@ from mindlayers.training._stepper import LossNotFinite, Part, Stepper
 _log = logging.getLogger("mindlayers.training")
 
 _LEAST_ROWS = 2  # on a rank, as batch statistics need two
+_MOST_DRAWS = 1 << 32  # of noise in one step or one validation, which so never share a draw
 
 
 def begin(fit: Fit) -> None:
@@ -199,9 +200,10 @@ class Loop:
         fit, (setup, state) = self._fit, self._fit.run
         self._stepper.settle()
         self._check_loss_scale()
-        scores = fit.scorer.finish(state.totals, state.kept, fit.samples.names[-1])
-        if fit.validation is not None:
-            scores |= {f"val_{name}": v for name, v in self._validate(*fit.validation).items()}
+        with using_noise(self._scoring_noise(0)):
+            scores = fit.scorer.finish(state.totals, state.kept, fit.samples.names[-1])
+            if fit.validation is not None:
+                scores |= {f"val_{name}": v for name, v in self._validate(*fit.validation).items()}
         _best.judge(fit, scores, setup.keep_best)
         state.epoch += 1
         state.start_epoch()
@@ -211,6 +213,10 @@ class Loop:
         if self._ranks.rank == 0:
             _log.info("epoch %d: %s", state.epoch, describe(scores))
         self._tell(lambda hook: hook.on_epoch(dict(state.history[-1])))
+
+    def _scoring_noise(self, number: int) -> NoiseStream:
+        """A stream for random ops at the end of this epoch. A resumed run has the same one."""
+        return NoiseStream(self._setup.seed, self._state.step, drawn=(1 + number) * _MOST_DRAWS)
 
     def _tell(self, call_hook: Callable[[Hook], None]) -> None:
         state = self._state
@@ -228,7 +234,8 @@ class Loop:
 
     def _validate(self, scorer: Scorer, samples: Samples) -> dict[str, float]:
         model, size = self._setup.model, self._fit.layout.batch_size
-        tallies = self._ranks.gather(own_tally(model, scorer, samples, size, self._ranks))
+        with using_noise(self._scoring_noise(1 + self._ranks.rank)):
+            tallies = self._ranks.gather(own_tally(model, scorer, samples, size, self._ranks))
         scores = scores_of(scorer, samples, tallies)
         if (fault := undefined_score(model, scorer, samples, size, scores)) is not None:
             raise diverged(self._state.step, f"val_{fault}{self._remedy()}")

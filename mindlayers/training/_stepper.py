@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ import numpy as np
 from mindlayers._backends import current_backend, to_host
 from mindlayers._compile.step import GradientArrays
 from mindlayers._compile.step_cache import Pass, run_eagerly
-from mindlayers._core.random import NoiseStream
+from mindlayers._core.random import NoiseStream, using_noise
 from mindlayers._core.tape import NoGradient
 from mindlayers._core.tensor import Tensor, as_tensor
 from mindlayers._dtypes import FLOATS, Array
@@ -34,6 +35,7 @@ from mindlayers.training._slots import Buffers, working_dtype
 
 _MOST_UNREAD = 50  # steps
 _TRIED_SCALES = (2.0**14, 2.0**7, 1.0)
+_NO_BLOCK = nullcontext()
 
 
 class LossNotFinite(Exception):
@@ -82,6 +84,7 @@ class Stepper:
         self._is_float16 = computes_in_float16(setup.model)
         self._has_custom_code = has_custom_code(setup.model) or has_custom_code(setup.loss)
         self._has_metrics = len(scorer.names) > 1
+        self._draws_untaped = self._has_custom_code or isinstance(setup.metrics, Mapping)
         self._form = ranks.count > 1, *samples.names  # a program also depends on these
         self._buffers = Buffers()
         self._state.programs.make_room()
@@ -152,9 +155,11 @@ class Stepper:
         """The result and the gradients of the whole batch. Only the first call moves statistics."""
         noise = NoiseStream(self._setup.seed, before.step, part.first_row, part.rows)
         if self._ranks.count == 1:
-            return self._own_rows(part, noise, first, () if scale == 1 else (scale,))
+            # A metric, or a `predict` inside a user's forward, draws its noise outside the tape.
+            with using_noise(noise) if self._draws_untaped else _NO_BLOCK:
+                return self._own_rows(part, noise, first, () if scale == 1 else (scale,))
         shared = SharedBatch(self._ranks, part.is_idle)
-        with shared.pooling_statistics():
+        with using_noise(noise), shared.pooling_statistics():
             if self._loss_needs_all_rows(part):
                 result, gradients = self._all_rows(part, noise, first, scale, shared)
             else:
