@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from operator import itemgetter
 from typing import Any, NoReturn
 
 from mindlayers._core.facts import Pullback, TapedCall
@@ -54,11 +55,7 @@ class _Backward:
         places |= {"y": results, "residual": results + 1}
         self.reads = [places[name] for name in signature.args[2:]]
         self.reads_from = head + len(forward.input_names) if signature.varargs else None
-        self.keywords, self.takes_all = signature.kwonlyargs, signature.varkw is not None
-
-        def function(k: Context, /, *arrays: Any, **settings: Any) -> list[Array]:
-            return self.run(k, arrays, **settings)
-
+        function = self.as_op_function(signature)
         function.__name__ = f"{forward.name}_backward"
         self.op = Op(
             function,
@@ -72,23 +69,39 @@ class _Backward:
         self.op.gradient(self.transposed if linear_in else lambda *_, **__: self.refuse)
         forward.gradient_rule = self.bind
 
-    def run(
-        self, k: Context, arrays: Sequence[Any], /, needs: Any, inputs: Any, **settings: Any
-    ) -> list[Array]:
-        given = [arrays[place] for place in self.reads]
-        if self.reads_from is not None:
-            given += arrays[self.reads_from :]
-        named = settings if self.takes_all else {}
-        for name in self.keywords:
-            if name == "shapes":
-                named[name] = [spec and spec[0] for spec in inputs]
-            else:
-                named[name] = needs if name == "needs" else settings[name]
-        g = arrays[0] if self.results == 1 else arrays[: self.results]
-        found = self.kernel(k, g, *given, **named)
-        if not isinstance(found, list | tuple):
-            found = [found] * len(needs)
-        return [_fitted(k, d, *spec) for d, spec, need in zip(found, inputs, needs) if need]
+    def as_op_function(self, signature: inspect.FullArgSpec) -> Callable[..., list[Array]]:
+        """The kernel, with the op's arguments. Small models call this often, so it is kept lean."""
+        kernel, reads_from, keywords = self.kernel, self.reads_from, signature.kwonlyargs
+        g = 0 if self.results == 1 else slice(self.results)
+        pick = itemgetter(g, *self.reads) if self.reads else lambda arrays: (arrays[g],)
+        takes_all, takes_needs, takes_shapes = (
+            signature.varkw,
+            "needs" in keywords,
+            "shapes" in keywords,
+        )
+        own_settings = [name for name in keywords if name not in ("needs", "shapes")]
+
+        def function(k: Context, /, *arrays: Any, needs: Any, inputs: Any, **settings: Any) -> Any:
+            if settings and not takes_all:
+                settings = {name: settings[name] for name in own_settings}
+            if takes_needs:
+                settings["needs"] = needs
+            if takes_shapes:
+                settings["shapes"] = [spec and spec[0] for spec in inputs]
+            given = pick(arrays) if reads_from is None else pick(arrays) + arrays[reads_from:]
+            found = kernel(k, *given, **settings)
+            if not isinstance(found, (list, tuple)):
+                found = [found] * len(needs)
+            gradients = []
+            for gradient, spec, need in zip(found, inputs, needs):
+                if need and gradient is None:
+                    gradients.append(k.xp.zeros(spec[0], IN_MEMORY[spec[1]]))
+                elif need:
+                    fits = gradient.shape == spec[0]
+                    gradients.append(gradient if fits else sum_to_shape(k, gradient, spec[0]))
+            return gradients
+
+        return function
 
     def bind(self, call: TapedCall) -> Pullback:
         settings, dtype = call.settings, call.dtype
@@ -154,9 +167,3 @@ class _Backward:
 
     def refuse(self, *_: Any) -> NoReturn:
         raise InputError(f"{self.forward.name} has no second derivative")
-
-
-def _fitted(k: Context, gradient: Array | None, shape: Any, dtype: str) -> Array:
-    if gradient is None:
-        return k.xp.zeros(shape, IN_MEMORY[dtype])
-    return gradient if gradient.shape == shape else sum_to_shape(k, gradient, shape)

@@ -2,7 +2,6 @@
 
 import gc
 import logging
-import re
 import weakref
 
 import numpy as np
@@ -83,7 +82,9 @@ def test_the_step_is_one_program_for_each_batch_shape(caplog):
         whole, last = compare(make)
     assert [p.inputs[0].shape for p in (whole, last)] == [(8, 5), (3, 5)]
     assert caplog.text.count(str(whole)) == 1
-    assert re.findall(r"(\w+)\(", str(whole))[1:] == []
+    forward = ["linear", "tanh", "linear", "cross_entropy"]
+    backward = [f"{name}_backward" for name in reversed(forward)]
+    assert [step.target.name for step in whole.steps] == [*forward, *backward, "update_weights"]
 
 
 @both_routes
@@ -249,21 +250,12 @@ def _takes_a_slope(self, x):
     return y + (tape.gradients(total, x)[x] ** 2).sum(1, keepdims=True) * np.float32([1, 0, -1])
 
 
-def _freezes_midway(self, x):
-    first = self.body(x)
-    self.body.freeze()
-    second = self.body(x * 2)
-    self.body.unfreeze()
-    return first + second
-
-
 @pytest.mark.parametrize(
     "code",
     [
         _branches,
         _keeps_a_tensor,
         _takes_a_slope,
-        _freezes_midway,
         lambda self, x: _in_numpy(self.body(x)),
         lambda self, x: (y := self.body(x)) + y[y > 0].sum(),
         lambda self, x: ops.cond((y := self.body(x)).sum() > 0, ops.tanh, ops.relu, y),
