@@ -1,10 +1,11 @@
 """What the trainer costs, whether its memory is flat, and what a second rank gains.
 
-python -m benchmarks.training [overhead] [memory] [ranks]
+python -m benchmarks.training [small] [overhead] [memory] [ranks]
 """
 
 import argparse
 import gc
+import itertools
 import os
 import shutil
 import statistics
@@ -13,6 +14,8 @@ import sys
 import time
 import tracemalloc
 from collections.abc import Iterator
+from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -35,6 +38,46 @@ def dense() -> ml.Layer:
     ml.seed(0)
     hidden = [L.Linear(784, 512), L.ReLU(), L.Linear(512, 512), L.ReLU()]
     return ml.Sequential([*hidden, L.Linear(512, 10)])
+
+
+def small() -> Rows:
+    """Whole calls of `fit`, checks included, against PyTorch's plain loop, on one thread."""
+    import torch
+
+    torch.set_num_threads(1)
+    threads = ml.get_threads()
+    ml.set_threads(1)
+    for optimizer, loss in itertools.product(("Adam", "SGD"), ("CrossEntropyLoss", "MSELoss")):
+        yield _small_row(torch, optimizer, loss)
+    ml.set_threads(threads)
+
+
+def _small_row(torch: Any, optimizer: str, loss: str) -> list[str]:
+    steps, batch, nn = 100, 32, torch.nn
+    x, y = random_data(steps * batch, 64)
+    y = np.eye(10, dtype=np.float32)[y] if loss == "MSELoss" else y
+    hidden = [nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU()]
+    module, criterion = nn.Sequential(*hidden, nn.Linear(64, 10)), getattr(nn, loss)()
+    theirs = getattr(torch.optim, optimizer)(module.parameters(), lr=1e-3)
+    batches = list(zip(torch.tensor(x).split(batch), torch.tensor(y).split(batch)))
+    model = ml.Sequential(
+        [L.Linear(64, 64), L.ReLU(), L.Linear(64, 64), L.ReLU(), L.Linear(64, 10)]
+    )
+    trainer = training.Trainer(model, getattr(L, loss)(), getattr(training, optimizer)(lr=1e-3))
+
+    def pytorch() -> None:
+        for inputs, targets in batches:
+            theirs.zero_grad()
+            criterion(module(inputs), targets).backward()
+            theirs.step()
+
+    fit = partial(trainer.fit, x, y, batch_size=batch, progress=False)
+    times = race({"trainer": fit, "pytorch": pytorch}, rounds=25)
+    return [
+        f"Trainer over PyTorch's loop, 64-64-64-10, batch 32, {optimizer}, {loss}",
+        f"{duration(times.median('trainer') / steps)} a step",
+        against(times.ratio("trainer", "pytorch"), 0.8),
+    ]
 
 
 def overhead() -> Rows:
@@ -129,7 +172,7 @@ def ranks() -> Rows:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (overhead, memory, ranks)}
+    parts = {part.__name__: part for part in (small, overhead, memory, ranks)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; all by default")
     chosen = parser.parse_args().parts or parts

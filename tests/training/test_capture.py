@@ -76,13 +76,14 @@ both_routes = pytest.mark.parametrize("make", [runs.network, wrapped()], ids=["b
 
 def test_the_step_is_one_program_for_each_batch_shape(caplog):
     def make():
-        return runs.network(statistics=False, dropout=False)
+        ml.seed(0)
+        return ml.Sequential([L.Linear(5, 8), L.ReLU(), L.Linear(8, 3)])
 
     with caplog.at_level(logging.DEBUG, "mindlayers.training"):
         whole, last = compare(make)
     assert [p.inputs[0].shape for p in (whole, last)] == [(8, 5), (3, 5)]
     assert caplog.text.count(str(whole)) == 1
-    forward = ["linear", "tanh", "linear", "cross_entropy"]
+    forward = ["linear", "relu", "linear", "cross_entropy"]
     backward = [f"{name}_backward" for name in reversed(forward)]
     assert [step.target.name for step in whole.steps] == [*forward, *backward, "update_weights"]
 
