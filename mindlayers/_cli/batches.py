@@ -10,10 +10,14 @@ import mindlayers as ml
 from mindlayers._cli.results import Outputs
 from mindlayers._cli.samples import Inputs, entry_of
 from mindlayers._cli.spool import Spool
-from mindlayers._compile.batching import split_axes, with_batch
+from mindlayers._compile.batching import batch_axes
 from mindlayers._core.linearize import Trace
+from mindlayers._ir.dims import Dim, evaluate
+from mindlayers._ir.program import Program
 from mindlayers._module.tracing import trace
 from mindlayers._tree import map_leaves, named_leaves
+
+_BATCH = Dim("batch")
 
 
 class Batches:
@@ -29,13 +33,28 @@ class Batches:
         size = fixed or size
         if count > size and all(x.shape[:1] == (count,) for x in arrays):
             sizes = {size} if fixed else {size, count, count % size or size}
-            self._axes = split_axes(self._trace, *sizes)
+            self._axes = self._output_axes(sizes)
             if count % size == 0 if fixed else self._axes is not None:
                 self._size = size
 
     def _trace(self, rows: Any) -> Trace:
-        placeholders = map_leaves(lambda x: ml.Input(x.shape, x.dtype), self._inputs)
-        return trace(self._model, *with_batch(placeholders, rows))
+        def placeholder(x: Any) -> ml.Input:
+            has_rows = x.shape[:1] == (self._count,)
+            return ml.Input((rows, *x.shape[1:]) if has_rows else x.shape, x.dtype)
+
+        return trace(self._model, *map_leaves(placeholder, self._inputs))
+
+    def _output_axes(self, sizes: set[int]) -> list[int] | None:
+        """The batch axis of each output, or None unless batches of these sizes do the same work."""
+        try:
+            free = self._trace(_BATCH).program
+            # The model might have asked whether the batch has a certain size.
+            if any(_outline(free, n) != _outline(self._trace(n).program, n) for n in sizes):
+                return None
+        except Exception:  # whatever a forward raises for a batch of another size
+            return None
+        axes = batch_axes(free, _BATCH)
+        return None if axes is None else axes.outputs
 
     def trace(self) -> Trace | None:
         """The ops of one call, or None if the model cannot be traced."""
@@ -105,6 +124,16 @@ class Batches:
                 )
             axes.append(fitting[0] if fitting else 0)
         return axes
+
+
+def _outline(program: Program, rows: int) -> list[Any]:
+    """The program's calls and shapes for a batch of this many rows."""
+
+    def settle(leaf: Any) -> Any:
+        return evaluate(leaf.expression, {str(_BATCH): rows}) if type(leaf) is Dim else leaf
+
+    calls = [(s.target, repr(map_leaves(settle, (s.args, s.kwargs)))) for s in program.steps]
+    return [calls, [map_leaves(settle, value.spec.shape) for value in program.values]]
 
 
 def _agree(first: Any, later: Any) -> bool:

@@ -1,113 +1,189 @@
-"""A model's plans, kept for as long as its weights, precisions and device stay the same."""
+"""A model's plans, kept for as long as its precisions and its device stay the same."""
 
 from __future__ import annotations
 
 import logging
+import math
 import os
 import threading
 import weakref
-from collections.abc import Callable, Hashable
-from typing import Any
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
-from mindlayers._backends import HOST, Backend
-from mindlayers._compile.batching import split_axes, with_batch
+from mindlayers._backends import Backend
+from mindlayers._compile.admission import Extent, Scope, compile_admission
 from mindlayers._compile.plan import Plan
-from mindlayers._compile.schedule import InParts, Whole, count_parts
+from mindlayers._compile.sizes import FREEDOMS, Layout, guarded_sizes
 from mindlayers._context import scope
-from mindlayers._core.linearize import Trace
+from mindlayers._core.parameter import Parameter
 from mindlayers._core.tensor import Tensor
-from mindlayers._host.threads import split_evenly
-from mindlayers._layer.layer import Layer
+from mindlayers._errors import TraceError
+from mindlayers._ir.dims import Dim
+from mindlayers._ir.guards import Guards
+from mindlayers._ir.program import Program
 from mindlayers._module import precision
 from mindlayers._module.attributes import has_custom_code
+from mindlayers._module.module import Module
 from mindlayers._module.walk import layers_in
 from mindlayers._tree import leaves
 
-Schedule = Whole | InParts
-TraceFor = Callable[[Any], Trace]  # traces the model for some arguments
+Sizes: TypeAlias = Sequence[Any]
+TraceAt: TypeAlias = Callable[[Sizes], Program]  # traces a call with these sizes, which may be free
 
 _MOST_PLANS = 32
+# A model that needs this many plans has sizes that keep changing, and compiling for each would cost
+# more than it saves. From then on a small call gets a plan only if it keeps coming.
+_MANY_PLANS = 8
+_CALLS_WORTH_A_PLAN = 4
+_CALLS_WORTH_AN_EVICTION = 32
+_MOST_COUNTED_CALLS = 512
+_SMALL_CALL = 32 << 20  # bytes of activations
+
+
+class _Entry(NamedTuple):
+    signature: Hashable
+    sizes: Sizes  # of the call that was traced
+    admit: Callable[..., Extent | None]
+    plan: Plan | None
 
 
 class Plans:
-    """It holds no reference to the model, so that dropping the model frees both at once."""
+    """It holds no reference to the model, so that dropping the model frees both at once.
 
-    def __init__(self, model: Layer, backend: Backend) -> None:
+    A *signature* stands for all that a trace depends on apart from sizes, such as ranks and dtypes.
+    """
+
+    def __init__(self, model: Module, backend: Backend) -> None:
         self.backend = backend
         self.checked_at = scope.Changes.values
         self.has_custom_code, self.has_halves = has_custom_code(model), precision.has_halves(model)
         layers = layers_in(model)
-        self.precisions = [(weakref.ref(layer), layer.precision) for layer in layers]
-        self.partly_on_host = backend is not HOST and any(layer._host_only for layer in layers)
-        self.versions: dict[int, tuple[weakref.ref[Tensor], int]] = {}  # by key
+        self._precisions = [(weakref.ref(layer), layer.precision) for layer in layers]
+        self._spans_devices = not backend.shares_host_memory and any(x._host_only for x in layers)
+        self._versions: dict[int, tuple[weakref.ref[Tensor], int, str]] = {}  # by the tensor's key
         self._watch(model.parameters())
         # Tracing works out at once whatever follows from a small constant alone.
         self._watch([getattr(layer, name) for layer in layers for name in layer._fields])
-        self.by_signature: dict[Hashable, Schedule | None] = {}
-        self.shared: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
+        self._entries: list[_Entry] = []  # oldest first
+        self._by_signature: dict[Hashable, list[_Entry]] = {}
+        self._calls_without_plan: Counter[int] = Counter()  # by a hash of signature and sizes
+        self._bytes_per_element = 0.0  # the most activations that an input's element has led to
         self._locks: dict[int, threading.RLock] = {}
 
     @property
-    def lock(self) -> threading.RLock:
+    def plans(self) -> list[Plan | None]:
+        """Oldest first. None stands for calls that cannot be traced."""
+        return [entry.plan for entry in self._entries]
+
+    @property
+    def _lock(self) -> threading.RLock:
         """One for each process: a forked child lacks the thread that may hold its parent's."""
-        return self._locks.setdefault(os.getpid(), threading.RLock())
+        return self._locks.get(pid := os.getpid()) or self._locks.setdefault(pid, threading.RLock())
 
     def _watch(self, values: Any) -> None:
-        for leaf in leaves(values):
-            if isinstance(leaf, Tensor) and leaf._data is not None:
-                self.versions.setdefault(leaf._key, (weakref.ref(leaf), leaf._version))
+        for x in leaves(values):
+            if isinstance(x, Tensor) and x._data is not None and x._key not in self._versions:
+                self._versions[x._key] = weakref.ref(x), x._version, x._dtype
 
-    def still_fit(self) -> bool:
+    def follow_changes(self) -> bool:
+        """Bring the plans up to date with the weights. False means that they have to be remade."""
         now = scope.Changes.values
-        with self.lock:
-            for reference, version in self.versions.values():
-                if (tensor := reference()) is not None and tensor._version != version:
-                    return False
-            for layer_reference, chosen in self.precisions:
+        with self._lock:
+            for layer_reference, chosen in self._precisions:
                 if (layer := layer_reference()) is not None and layer.precision != chosen:
                     return False
-        self.checked_at = now
+            changed = {}
+            for key, (reference, version, dtype) in self._versions.items():
+                if (tensor := reference()) is not None and tensor._version != version:
+                    if not isinstance(tensor, Parameter) or tensor._dtype != dtype:
+                        return False
+                    changed[key] = reference, tensor._version, dtype
+            try:
+                for plan in filter(None, self.plans if changed else ()):
+                    plan.follow_weights()
+            except Exception:  # making the plans again shows whether the fault is real
+                return False
+            self._versions.update(changed)
+            self.checked_at = now
         return True
 
+    def find(self, signature: Hashable, sizes: Sizes) -> tuple[Plan | None, Extent] | None:
+        """The plan that holds for a call and the call's extent, or None if none is known yet."""
+        for _, _, admit, plan in self._by_signature.get(signature, ()):
+            if (extent := admit(*sizes)) is not None:
+                return plan, extent
+        return None
+
     def add(
-        self, signature: Hashable, trace_for: TraceFor, arguments: Any, threads: int
-    ) -> Schedule | None:
-        """Find or make the schedule for these arguments; None if they have to run op by op."""
-        with self.lock:
-            if signature not in self.by_signature:
-                try:
-                    schedule: Schedule | None = self._schedule(trace_for, arguments, threads)
-                except Exception as error:  # if the fault is real, the plain route raises it
-                    self.backend.raise_if_out_of_memory(error)
-                    logging.getLogger("mindlayers").debug("predict runs without a plan: %s", error)
-                    schedule = None
-                if len(self.by_signature) >= _MOST_PLANS:
-                    del self.by_signature[next(iter(self.by_signature))]
-                    self.versions = {k: v for k, v in self.versions.items() if v[0]() is not None}
-                self.by_signature[signature] = schedule
-            return self.by_signature[signature]
+        self, signature: Hashable, sizes: Sizes, layout: Layout, trace_at: TraceAt
+    ) -> tuple[Plan | None, Extent]:
+        """Make the plan for a call. It is None if the call has to run op by op."""
+        elements = max(1, sum(map(math.prod, layout.shapes(sizes))))
+        with self._lock:
+            if found := self.find(signature, sizes):  # another thread has made it meanwhile
+                return found
+            if self._spans_devices or not self._is_worth_a_plan(signature, sizes, elements):
+                return None, (0, 0, 0)
+            entry = self._compile(signature, sizes, layout, trace_at)
+            self._keep(entry)
+            extent = entry.admit(*sizes)
+            assert extent is not None, "a trace holds for its own example"
+            self._bytes_per_element = max(self._bytes_per_element, extent[2] / elements)
+            return entry.plan, extent
 
-    def _schedule(self, trace_for: TraceFor, arguments: Any, threads: int) -> Schedule | None:
-        if self.partly_on_host:
-            return None
-        whole = trace_for(arguments)
-        # A user's forward may use weights that the model does not own.
-        self._watch(([(node.args, node.kwargs) for node in whole.nodes], whole.program.outputs))
-        shapes = [declared.shape or () for declared in whole.program.inputs]
-        batch = shapes[0][0] if shapes and shapes[0] else 1
-        parts = count_parts(whole, batch, self.backend, threads)
-        sizes = sorted({part.stop - part.start for part in split_evenly(batch, parts)})
-        traces = {batch: whole}
+    def _is_worth_a_plan(self, signature: Hashable, sizes: Sizes, elements: int) -> bool:
+        if len(self._entries) < _MANY_PLANS or elements * self._bytes_per_element > _SMALL_CALL:
+            return True
+        calls, key = self._calls_without_plan, hash((signature, *sizes))
+        if len(calls) >= _MOST_COUNTED_CALLS:
+            calls.clear()
+        calls[key] += 1
+        is_full = len(self._entries) >= _MOST_PLANS
+        if calls[key] < (_CALLS_WORTH_AN_EVICTION if is_full else _CALLS_WORTH_A_PLAN):
+            return False
+        del calls[key]
+        return True
 
-        def trace_at(rows: Any) -> Trace:
-            if rows not in traces:
-                traces[rows] = trace_for(with_batch(arguments, rows))
-            return traces[rows]
+    def _keep(self, entry: _Entry) -> None:
+        entries = [*self._entries, entry][-_MOST_PLANS:]
+        by_signature: dict[Hashable, list[_Entry]] = {}
+        for kept in reversed(entries):  # a later trace has learnt more about which sizes vary
+            by_signature.setdefault(kept.signature, []).append(kept)
+        self._entries, self._by_signature = entries, by_signature
+        if len(entries) == _MOST_PLANS:
+            self._versions = {k: v for k, v in self._versions.items() if v[0]() is not None}
 
-        axes = split_axes(trace_at, batch, *sizes) if parts > 1 else None
-        if axes is None:
-            return Whole(Plan(whole, self.backend, self.shared))
-        plans = {rows: Plan(traces[rows], self.backend, self.shared) for rows in sizes}
-        outputs = [whole.specs[value.index] for value in leaves(whole.program.outputs)]
-        batched = [shape[:1] == (batch,) for shape in shapes]
-        return InParts(plans, batch, parts, batched, list(zip(outputs, axes)), self.backend is HOST)
+    def _compile(
+        self, signature: Hashable, sizes: Sizes, layout: Layout, trace_at: TraceAt
+    ) -> _Entry:
+        """Trace with as many free sizes as the model allows."""
+        calls = [*(entry.sizes for entry in self._by_signature.get(signature, ())), sizes]
+        failed: list[Scope] = []
+        needs_values = False
+        for freedom in FREEDOMS:
+            guards = Guards()
+            guarded = guarded_sizes(guards, layout, calls, freedom)
+            try:
+                traced = trace_at(guarded)
+                # A user's forward may use weights that the model does not own.
+                self._watch([traced.outputs, *((step.args, step.kwargs) for step in traced.steps)])
+                plan = Plan(traced, _scope_of(guards, guarded), layout, self.backend)
+                return _Entry(signature, sizes, plan.admit, plan)
+            except Exception as error:  # if the fault is real, the plain route raises it
+                self.backend.raise_if_out_of_memory(error)
+                message = "predict found no plan with %s of the sizes free: %s"
+                logging.getLogger("mindlayers").debug(message, freedom, error)
+                failed.append(_scope_of(guards, guarded))
+                needs_values = isinstance(error, TraceError)
+            finally:
+                guards.forget_sizes()
+        # A model that reads values does so at other sizes too. Any other fault may be this call's.
+        return _Entry(
+            signature, sizes, compile_admission(failed[0 if needs_values else -1], None), None
+        )
+
+
+def _scope_of(guards: Guards, guarded: Sizes) -> Scope:
+    sizes = [guards.settled(size) if type(size) is Dim else size for size in guarded]
+    return Scope(sizes, guards.conditions())

@@ -1,154 +1,159 @@
 """The GPU's passes: each run of elementwise ops becomes one kernel, with the bias before it."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from mindlayers._compile.draft import Call, Draft, is_constant
-from mindlayers._compile.lowering import constant_operand
-from mindlayers._core.op import OPS
+from mindlayers._backends import current_backend
+from mindlayers._compile.derived import derive
+from mindlayers._compile.known_ops import ADD, ASTYPE, CONV, LINEAR
+from mindlayers._compile.matching import calls, is_constant, is_pure, is_settled, spec_of_operand
+from mindlayers._core.op import op
 from mindlayers._core.tensor import Tensor
 from mindlayers._dtypes import COMPLEXES, HALVES, Array
-from mindlayers._ir.program import Value
+from mindlayers._ir.dims import known
+from mindlayers._ir.program import Program, ProgramInput, Step, Value, value_maker, values_in
 from mindlayers._tree import leaves
 from mindlayers.compat.kernel import Context, widen
-from mindlayers.compat.reference.rounding import convert
 
-_MOST_CALLS = 24  # keeps a kernel's parameters and its compile time small
-
-
-def upload_inputs_once(draft: Draft) -> None:
-    """Every call uploads what it finds on the host, so give an input's readers one shared copy.
-
-    A call that takes an input as indices keeps the host's, which it can check at once.
-    """
-    uploads: dict[Value, Call] = {}
-    calls = []
-    for call in draft.calls:
-        for position, arg in enumerate(call.args):
-            checked = call.op.indices is not None and position in call.op.exact
-            if not isinstance(arg, Value) or arg.index >= draft.inputs or checked:
-                continue
-            if arg not in uploads:
-                spec, adopt = draft.spec(arg), draft.backend.adopt
-                uploads[arg] = Call(
-                    OPS["astype"], [arg], {}, spec.dtype, [draft.new_value(spec)], adopt
-                )
-                calls.append(uploads[arg])
-            call.args[position] = uploads[arg].results[0]
-        calls.append(call)
-    draft.calls = calls
+_MOST_LINKS = 24  # keeps a kernel's parameters and its compile time small
 
 
-def split_biases(draft: Draft) -> None:
-    """Leave a product's bias and its rounding to a call of their own, which can start a chain."""
-    calls = []
-    for call in draft.calls:
-        calls.append(call)
-        if not call.is_plain("conv", "linear") or not is_constant(call.args[2]):
+def split_biases(program: Program) -> Program:
+    """Leave a product's bias and its rounding to a step of their own, which can start a chain."""
+    new_value, steps = value_maker(program), []
+    for step in program.steps:
+        steps.append(step)
+        if not calls(step, CONV, LINEAR) or not is_constant(bias := step.args[2]):
             continue
-        specs = [draft.spec(value) for value in (*call.reads(), *call.results)]
-        wide = "float32" if call.dtype in HALVES else call.dtype
-        if any(spec.shape is None for spec in specs) or (
-            call.args[2] is None and wide == call.dtype
-        ):
+        wide = "float32" if step.dtype in HALVES else step.dtype
+        if bias is None and wide == step.dtype:
             continue
-        product = draft.new_value(replace(specs[-1], dtype=wide))
-        if call.args[2] is None:
-            calls.append(Call(OPS["astype"], [product], {"dtype": call.dtype}, wide, call.results))
+        product = new_value(replace(step.results.spec, dtype=wide))
+        steps[-1] = step._replace(args=(*step.args[:2], None), results=product)
+        if bias is None:
+            last = Step(ASTYPE, (product,), {"dtype": step.dtype}, step.results)
         else:
-            bias = _bias_column(draft, call)
-            calls.append(Call(OPS["add"], [product, bias], {}, wide, call.results))
-        call.args[2], call.results = None, [product]
-    draft.calls = calls
+            trailing = len(spec_of_operand(step.args[1]).shape or ()) - 2
+            column = derive(_bias_column, bias, trailing, step.dtype)
+            last = Step(ADD, (product, column), {}, step.results)
+        steps.append(last._replace(dtype=wide, callers=step.callers))
+    return program.with_steps(steps)
 
 
-def _bias_column(draft: Draft, call: Call) -> Tensor:
+def _bias_column(bias: Any, trailing: int, dtype: str) -> Tensor:
     """The bias, rounded as its product would take it, and shaped to broadcast."""
-    trailing = (1,) * (len(draft.spec(call.args[1]).shape or ()) - 2)
-    bias = constant_operand(draft, call, 2).reshape(-1, *trailing)
-    return draft.once(lambda: Tensor._wrap(bias), "bias", trailing, call.dtype, call.args[2])
+    backend = current_backend()
+    array = LINEAR.prepare(backend, backend.contexts[dtype, False], 2, bias)
+    return Tensor._wrap(array.reshape(-1, *(1,) * trailing), dtype)
 
 
-def fuse_chains(draft: Draft) -> None:
-    """A call joins the chain that holds all the readers of its result."""
-    chains: dict[Call, list[Call]] = {}  # by the last call, each from the last to the first
-    # For each value, the last calls of the chains that read it. None stands for any other use.
-    readers: defaultdict[Value, set[Call | None]] = defaultdict(set)
-    for output in leaves(draft.outputs):
-        if isinstance(output, Value):
-            readers[output].add(None)
-    for call in reversed(draft.calls):
-        last = None
-        if _is_link(draft, call):
-            last = _joinable(draft, call, readers[call.results[0]], chains) or call
-            chains.setdefault(last, []).append(call)
-        for value in call.reads():
-            readers[value].add(last)
-    inner = {call for chain in chains.values() for call in chain[1:]}
-    draft.calls = [
-        _fused(draft, chains[call][::-1]) if call in chains else call
-        for call in draft.calls
-        if call not in inner
-    ]
+class Chain:
+    """A program of elementwise steps, and the one kernel that computes it."""
+
+    def __init__(self, program: Program) -> None:
+        self.program, self.kernel = program, current_backend().fuse(_formula(program))
 
 
-def _is_link(draft: Draft, call: Call) -> bool:
-    elementwise = call.op.style == "elementwise" or call.op.name == "astype"
-    if not call.is_plain() or not elementwise or call.op.indices or len(call.results) != 1:
+# Every input keeps its type, as the chain holds its own casts.
+@op(
+    shape=lambda *_, **__: None, domain="any", style="movement", exact=range(2**31), is_private=True
+)
+def fused_chain(k: Context, *arrays: Array, chain: Chain) -> Array:
+    return chain.kernel(k, *arrays)
+
+
+def fuse_chains(program: Program) -> Program:
+    """A step joins the chain that holds all the readers of its result. Casts must be steps."""
+    # Each chain from its last step to its first, by the number of the value that it gives.
+    chains: dict[int, list[Step]] = {}
+    # For each value, the chains that read it. None stands for any other use.
+    readers: defaultdict[Value, set[int | None]] = defaultdict(set)
+    for output in values_in(program.outputs):
+        readers[output].add(None)
+    for step in reversed(program.steps):
+        end = None
+        if _is_link(step):
+            end = _chain_to_join(step, readers[step.results], chains)
+            chains.setdefault(end, []).append(step)
+        for value in step.reads:
+            readers[value].add(end)
+    inner = {id(step) for chain in chains.values() for step in chain[1:]}
+    fused = {id(chain[0]): _fused(chain[::-1]) for chain in chains.values()}
+    return program.with_steps(fused.get(id(s), s) for s in program.steps if id(s) not in inner)
+
+
+def _is_link(step: Step) -> bool:
+    is_elementwise = step.target.style == "elementwise" or step.target is ASTYPE
+    if not is_elementwise or step.target.indices or type(step.results) is not Value:
         return False
-    specs = [draft.spec(value) for value in (*call.reads(), *call.results)]
-    return all(spec.shape is not None and spec.dtype not in COMPLEXES for spec in specs)
+    dtypes = [value.spec.dtype for value in (*step.reads, step.results)]
+    is_real = not any(dtype in COMPLEXES for dtype in dtypes)
+    return (
+        is_real and is_pure(step) and is_settled(step) and known(*step.args, *leaves(step.kwargs))
+    )
 
 
-def _joinable(
-    draft: Draft, call: Call, readers: set[Call | None], chains: dict[Call, list[Call]]
-) -> Call | None:
-    last = next(iter(readers)) if len(readers) == 1 else None
-    if last is None or len(chains[last]) >= _MOST_CALLS:
-        return None
-    # A smaller result would be computed again for each element that it is broadcast to.
-    return last if draft.spec(call.results[0]).shape == draft.spec(last.results[0]).shape else None
+def _chain_to_join(step: Step, readers: set[int | None], chains: dict[int, list[Step]]) -> int:
+    """The chain that the step belongs to, which may be a new one."""
+    own: int = step.results.index
+    end = next(iter(readers)) if len(readers) == 1 else None
+    if end is None or sum(link.target is not ASTYPE for link in chains[end]) >= _MOST_LINKS:
+        return own
+    # A smaller result is computed again for each element that it is broadcast to. Only a cast is
+    # cheap enough for that.
+    fits = step.target is ASTYPE or step.results.spec.shape == chains[end][0].results.spec.shape
+    return end if fits else own
 
 
-def _fused(draft: Draft, chain: list[Call]) -> Call:
-    last = chain[-1]
-    made = {call.results[0] for call in chain}
-    inputs = list(dict.fromkeys(v for call in chain for v in call.reads() if v not in made))
-    dtypes = {value: draft.spec(value).dtype for value in (*inputs, *made)}
-    constants: list[Array] = []
+def _fused(links: list[Step]) -> Step:
+    """One step for these links. The values and constants that they read become its operands."""
+    made = {link.results.index for link in links}
 
-    def operand(call: Call, position: int) -> Any:
-        """A Value, or a number. A constant array becomes one more input of the kernel."""
-        given = call.args[position]
-        if isinstance(given, Tensor):
-            constants.append(constant_operand(draft, call, position))
-            return Value(-len(constants))
-        return given if isinstance(given, Value) else constant_operand(draft, call, position)
+    def key_of(operand: Value | Tensor) -> int:
+        return operand.index if isinstance(operand, Value) else -1 - operand._key
 
-    steps = [(call, [operand(call, p) for p in range(len(call.args))]) for call in chain]
-    names = [*inputs, *(Value(-1 - index) for index in range(len(constants)))]
+    arrays = [x for link in links for x in link.args if isinstance(x, Value | Tensor)]
+    outside = {key_of(x): x for x in arrays if key_of(x) not in made}
+    inside = {
+        key_of(x): Value(number, spec_of_operand(x))
+        for number, x in enumerate([*outside.values(), *(link.results for link in links)])
+    }
+
+    def local(operand: Any) -> Any:
+        return inside[key_of(operand)] if isinstance(operand, Value | Tensor) else operand
+
+    specs = map(spec_of_operand, outside.values())
+    inputs = tuple(ProgramInput(str(n), spec.shape, spec.dtype) for n, spec in enumerate(specs))
+    steps = tuple(
+        s._replace(args=tuple(map(local, s.args)), results=local(s.results)) for s in links
+    )
+    chain = Chain(Program(inputs, steps, steps[-1].results))
+    args = tuple(outside.values())
+    return links[-1]._replace(target=fused_chain, args=args, kwargs={"chain": chain})
+
+
+def _formula(program: Program) -> Callable[..., Array]:
+    """The program as elementwise code. It rounds at every step, so that fusing changes no result."""
+    backend = current_backend()
+
+    def prepared(step: Step) -> list[Any]:
+        k = backend.contexts[step.dtype, False]
+        return [
+            x if type(x) is Value else step.target.prepare(backend, k, position, x)
+            for position, x in enumerate(step.args)
+        ]
+
+    links = [(step, prepared(step)) for step in program.steps]
 
     def formula(outer: Context, *operands: Array) -> Array:
-        """Converts and rounds at every step, so that fusing changes no result."""
-        values = dict(zip(names, operands))
-        for call, args in steps:
-            k, op, given = replace(outer, precision=call.dtype), call.op, []
-            for position, arg in enumerate(args):
-                if isinstance(arg, Value):
-                    converts = (
-                        dtypes.get(arg, call.dtype) != call.dtype and position not in op.exact
-                    )
-                    arg = convert(k, values[arg], call.dtype) if converts else values[arg]
-                given.append(widen(arg) if op.widens else arg)
-            result = op.run(k, *given, **call.settings)
-            values[call.results[0]] = op.finish(k, result, dtypes[call.results[0]])
-        return values[last.results[0]]
+        values = list(operands)
+        for (target, _, settings, result, dtype, _), args in links:
+            k = replace(outer, precision=dtype)
+            given = [values[x.index] if type(x) is Value else x for x in args]
+            found = target.run(k, *(map(widen, given) if target.widens else given), **settings)
+            values.append(target.finish(k, found, result.spec.dtype))
+        return values[-1]
 
-    kernel, adopt = draft.backend.fuse(formula), draft.backend.adopt
-    context = draft.backend.contexts[last.dtype, False]
-
-    def run(*arrays: Array) -> Array:
-        return kernel(context, *map(adopt, arrays), *constants)
-
-    return Call(last.op, inputs, {}, last.dtype, last.results, run)
+    return formula

@@ -1,50 +1,74 @@
-"""The pass that works out, once, all that depends on weights alone."""
+"""The passes that work out, once, all that depends on weights alone."""
 
-from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
-from mindlayers._compile.draft import Call, Draft
-from mindlayers._core import eager
-from mindlayers._core.symbolic import spec_of
+from mindlayers._compile.derived import derive
+from mindlayers._compile.executable import run_checked
+from mindlayers._compile.matching import is_constant, is_pure, is_settled
+from mindlayers._core.op import Op
 from mindlayers._core.tensor import Tensor
-from mindlayers._ir.program import Value
+from mindlayers._ir.program import Program, Step, Value
 from mindlayers._tree import leaves, map_leaves
+from mindlayers.compat.kernel import widen
 
 
-@dataclass
-class _Folded:
-    results: list[Tensor]
-
-
-def fold_constants(draft: Draft) -> None:
-    folded: dict[Value, Tensor] = {}
+def fold_constants(program: Program) -> Program:
+    """Replace each step that reads no input and no free size by its results."""
+    folded: dict[int, Tensor] = {}
 
     def substitute(leaf: Any) -> Any:
-        return folded.get(leaf, leaf) if isinstance(leaf, Value) else leaf
+        return folded.get(leaf.index, leaf) if type(leaf) is Value else leaf
 
-    remaining = []
-    for call in draft.calls:
-        call.args = [substitute(operand) for operand in call.args]
-        call.settings = map_leaves(substitute, call.settings)
-        if call.reads():
-            remaining.append(call)
-            continue
-        recipe = call.op, call.dtype, *call.args, *leaves(call.settings), _outline(call.settings)
-        for value, result in zip(call.results, draft.once(partial(_fold, call), *recipe).results):
-            folded[value], draft.specs[value.index] = result, spec_of(result)
-    draft.calls, draft.outputs = remaining, map_leaves(substitute, draft.outputs)
-
-
-def _fold(call: Call) -> _Folded:
-    return _Folded(run_checked(call, call.args, call.settings))
+    steps = []
+    for step in program.steps:
+        if folded:
+            args, settings = tuple(map(substitute, step.args)), map_leaves(substitute, step.kwargs)
+            step = step._replace(args=args, kwargs=settings)
+        if is_constant(*step.args) and is_constant(*leaves(step.kwargs)) and is_pure(step):
+            folded.update(zip([value.index for value in step.writes], _results_of(step)))
+        else:
+            steps.append(step)
+    return Program(program.inputs, tuple(steps), map_leaves(substitute, program.outputs))
 
 
-def _outline(settings: dict[str, Any]) -> Any:
-    return map_leaves(lambda _: None, settings)
+def _results_of(step: Step) -> list[Tensor]:
+    found = derive(_run_op, step.target, step.args, step.kwargs, step.dtype)
+    count = len(step.writes)
+    return [found] if count == 1 else [derive(_item, found, place) for place in range(count)]
 
 
-def run_checked(call: Call, operands: list[Any], settings: dict[str, Any]) -> list[Tensor]:
-    """Run an op on tensors with all its checks, in the type that the trace found for it."""
-    checked, _ = call.op._checked(settings)
-    return list(leaves(eager.compute(call.op, operands, checked, call.dtype)))
+def _run_op(op: Op, operands: tuple[Any, ...], settings: dict[str, Any], dtype: str) -> Any:
+    results = run_checked(op, operands, settings, dtype)
+    return results[0] if len(results) == 1 else results
+
+
+def _shown_as_op(op: Op, operands: tuple[Any, ...], settings: dict[str, Any], dtype: str) -> Any:
+    return op.name, (*operands, *settings.values())
+
+
+_run_op.shown = _shown_as_op  # type: ignore[attr-defined]
+
+
+def _item(results: Tensor, place: int) -> Tensor:
+    item: Tensor = results._data[place]
+    return item
+
+
+def widen_weights(program: Program) -> Program:
+    """Widen float16 constants once, for kernels that would do so at every call."""
+
+    def rewritten(step: Step) -> Step:
+        if step.dtype != "float16" or step.target.style != "kernel" or not is_settled(step):
+            return step
+        return step._replace(args=tuple(map(widened, step.args)))
+
+    def widened(operand: Any) -> Any:
+        is_half = isinstance(operand, Tensor) and operand._dtype == "float16"
+        return derive(_widened, operand) if is_half else operand
+
+    return program.with_steps(map(rewritten, program.steps))
+
+
+def _widened(constant: Tensor) -> Tensor:
+    """The result still counts as float16, so that no cast narrows it again."""
+    return Tensor._wrap(widen(constant._readable()), "float16")

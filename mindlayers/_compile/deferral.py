@@ -1,9 +1,9 @@
 """Runs a user's `forward` for `predict`: once for each call, with its ops collected for a plan.
 
 `forward` may read anything, so it runs at every call. Its ops give deferred tensors, which have a
-shape and a type but no values yet. If the collected ops are those of an earlier call, that call's
-plan computes them. As soon as anything needs a deferred tensor's values, the ops so far are
-computed one by one, and the rest of `forward` runs as a plain call.
+shape and a type but no values yet. If the collected ops are those of an earlier call, apart from
+their sizes, that call's plan computes them. As soon as anything needs a deferred tensor's values,
+the ops so far are computed one by one, and the rest of `forward` runs as a plain call.
 """
 
 from __future__ import annotations
@@ -11,18 +11,18 @@ from __future__ import annotations
 import contextvars
 import threading
 import weakref
-from collections.abc import Hashable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 from mindlayers._backends import current_backend
+from mindlayers._compile.collected import CollectedOp
 from mindlayers._context import scope
-from mindlayers._core import eager, recording
-from mindlayers._core.linearize import Trace, linearize
+from mindlayers._core import eager
 from mindlayers._core.op import Op
 from mindlayers._core.operands import shape_of
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.sharing import unborrowed
-from mindlayers._core.symbolic import LARGE_CONSTANT, Tracer, is_symbolic, placeholder_for
+from mindlayers._core.symbolic import LARGE_CONSTANT, is_symbolic
 from mindlayers._core.tensor import Constant, Tensor
 from mindlayers._errors import MindLayersError
 from mindlayers._ir.dims import Dim
@@ -50,20 +50,11 @@ class Deferred(Tensor):
             return getattr(self, name)
 
 
-class _Step(NamedTuple):
-    op: Op
-    operands: list[Any]  # Values, weights, large constants, numbers and None
-    settings: dict[str, Any]
-    dtype: str
-    results: range
-    layers: tuple[Any, ...]
-
-
 class Deferral:
     """The ops of one call. Values number their results and all other tensors that they read."""
 
     def __init__(self, inputs: Sequence[Tensor]) -> None:
-        self.steps: list[_Step] = []
+        self.steps: list[CollectedOp] = []
         self.inputs: dict[int, Tensor] = {}  # the tensors that have values, by their number
         self.caught_up = False
         self._backend, self._context = current_backend(), contextvars.copy_context()
@@ -78,26 +69,30 @@ class Deferral:
         """Add an op and give its deferred results, or give None if it has to be computed now."""
         if self.caught_up or current_backend() is not self._backend:
             return None
-        if any(is_symbolic(v) or self._is_too_large_to_copy(v) for v in operands):
+        # Control flow brings new sub-programs at each call, so no plan could be used again.
+        if getattr(op, "is_control", False) or any(map(self._cannot_wait, operands)):
             return None
         if op.from_shapes is not None:
             return op.from_shapes(*map(shape_of, operands))
         shapes = op.shape(*map(shape_of, operands), **settings)
         if shapes is None:
             return None
-        op.index_ranges(operands, settings)
+        if op.indices is not None:
+            op.index_ranges(operands, settings)
         dtypes = op.result_dtypes(dtype, settings)
         held = list(map(self._held, operands))
         first = len(self.inputs) + len(self._results)
-        several = not isinstance(dtypes, str)
-        specs: Any = zip(shapes, dtypes) if several else [(shapes, dtypes)]
-        results = tuple(self._deferred(shape, name) for shape, name in specs)
+        if isinstance(dtypes, str):
+            results: Any = self._deferred(shapes, dtypes)
+            count = 1
+        else:
+            results, count = tuple(map(self._deferred, shapes, dtypes)), len(dtypes)
         running = scope.running.get()
         layers = running.layers if running else ()
         self.steps.append(
-            _Step(op, held, settings, dtype, range(first, first + len(results)), layers)
+            CollectedOp(op, held, settings, dtype, range(first, first + count), layers)
         )
-        return results if several else results[0]
+        return results
 
     def value_of(self, leaf: Any) -> Any:
         """The number of one of this call's deferred tensors. Anything else passes through."""
@@ -108,33 +103,6 @@ class Deferral:
     def has_escaped(self) -> bool:
         """Whether anything still holds a deferred tensor, which therefore needs its values."""
         return any(reference() is not None for reference in self._results.values())
-
-    def signature(self, outputs: Sequence[Value]) -> Hashable:
-        """A key that is equal for two calls only if one plan can compute both."""
-
-        def outline(operand: Any) -> Any:
-            return ("tensor", operand._key) if isinstance(operand, Tensor) else operand
-
-        inputs = [(number, x._shape, x._dtype) for number, x in self.inputs.items()]
-        steps = [(s.op.name, [*map(outline, s.operands)], s.settings, s.dtype) for s in self.steps]
-        return repr((inputs, steps, outputs))
-
-    def trace(self, inputs: Sequence[Tensor], outputs: Sequence[Value]) -> Trace:
-        """The ops as a trace for inputs like these, which may have another number of rows.
-
-        A shape that starts with this call's number of rows starts with the new number.
-        """
-        values = {number: placeholder_for(x) for number, x in zip(self.inputs, inputs)}
-        named = {str(number): x for number, x in values.items()}
-        rows = self.inputs[0].shape[:1] if 0 in values else ()
-        for op, operands, settings, dtype, results, _ in self.steps:
-            shape = settings.get("shape") if op.takes_shape else None
-            if isinstance(shape, tuple) and rows and shape[:1] == rows:
-                settings = {**settings, "shape": (values[0].shape[0], *shape[1:])}
-            given = [values[v.index] if type(v) is Value else v for v in operands]
-            with scope.using(scope.tracer, Tracer(False, True)):
-                values.update(zip(results, leaves(recording.record(op, given, settings, dtype))))
-        return linearize(named, [values[value.index] for value in outputs])
 
     def catch_up(self, outputs: Sequence[Value] = ()) -> list[Tensor]:
         """Compute the ops one by one, fill in every deferred tensor, and give the `outputs`."""
@@ -174,9 +142,11 @@ class Deferral:
                     values.pop(operand.index, None)
         return [values[value.index] for value in outputs]
 
-    def _is_too_large_to_copy(self, operand: Any) -> bool:
-        borrowed = isinstance(operand, Tensor) and operand._borrowed
-        return borrowed and operand._key not in self._numbers and operand.size > _MOST_COPIED
+    def _cannot_wait(self, operand: Any) -> bool:
+        """Whether an operand is symbolic, or an array that may change and is too large to copy."""
+        if isinstance(operand, Tensor) and operand._borrowed:
+            return operand._key not in self._numbers and operand.size > _MOST_COPIED
+        return is_symbolic(operand)
 
     def _held(self, operand: Any) -> Any:
         """An operand as a step keeps it. Weights and a graph's large constants join the plan."""

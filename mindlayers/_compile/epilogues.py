@@ -1,15 +1,20 @@
-"""The host's pass: convolutions and dense layers take in their residual and their activation."""
+"""A NumPy pass: convolutions and dense layers take in their residual and their activation."""
 
+import copy
 import math
-from collections.abc import Callable
 from typing import Any
 
-from mindlayers._compile.draft import Call, Draft, is_constant
+from mindlayers._backends import current_backend
+from mindlayers._compile.derived import derive
+from mindlayers._compile.known_ops import ADD, CONV, HARDTANH, LINEAR, RELU
+from mindlayers._compile.matching import calls, is_constant, prepared_op, sole_readers
 from mindlayers._core.tensor import Tensor
-from mindlayers._dtypes import HALVES, Array
-from mindlayers._ir.program import Value
-from mindlayers.compat.kernel import widen
-from mindlayers.compat.reference.rounding import convert
+from mindlayers._dtypes import Array
+from mindlayers._ir.dims import known
+from mindlayers._ir.program import Program, Step, Value
+from mindlayers._tree import leaves
+from mindlayers.compat.kernel import Context, widen
+from mindlayers.compat.reference.windows import Window
 from mindlayers.compat.tuned.host_convolution import PreparedConvolution
 from mindlayers.compat.tuned.host_dense import PreparedDense
 from mindlayers.ops._convolution import conv_window
@@ -17,70 +22,86 @@ from mindlayers.ops._convolution import conv_window
 Clamp = tuple[float, float] | None
 
 
-def fuse_epilogues(draft: Draft) -> None:
-    readers = draft.sole_readers()
-    replaced: dict[Call, Call | None] = {}
-    for call in draft.calls:
-        if not _can_prepare(draft, call):
+@prepared_op
+def fused_linear(k: Context, x: Array, weights: Any, residual: Array, *, clamp: Clamp) -> Array:
+    return weights(x, residual, clamp)
+
+
+@prepared_op
+def fused_conv(
+    k: Context, x: Array, weights: Any, residual: Array, *, clamp: Clamp, pads: Any
+) -> Array:
+    if pads != weights.window.pads:  # "same" padding follows the input's size
+        weights = copy.copy(weights)
+        weights.window = weights.window._replace(pads=pads)
+    return weights(x, residual, clamp)
+
+
+def fuse_epilogues(program: Program) -> Program:
+    """Turn each product with constant weights, and the sum and clamp after it, into one step."""
+    readers = sole_readers(program)
+    replaced: dict[int, Step | None] = {}  # by the step's id
+    for step in program.steps:
+        if not _can_prepare(step):
             continue
-        members, args, clamp = [call], call.args[:1], None
-        reader = readers.get(call.results[0])
-        if reader and reader not in replaced and (residual := _residual(draft, call, reader)):
+        members, residual, clamp = [step], None, None
+        reader = readers.get(step.results)
+        if reader and id(reader) not in replaced and (residual := _residual(step, reader)):
             members.append(reader)
-            args.append(residual)
-            reader = readers.get(reader.results[0])
-        if reader and reader.dtype == call.dtype and (clamp := _clamp(reader)):
+            reader = readers.get(reader.results)
+        if reader and reader.dtype == step.dtype and (clamp := _clamp(reader)):
             members.append(reader)
         # It runs where its last member did, since the residual may be made after the product.
-        replaced.update(dict.fromkeys(members))
-        run = _runner(draft, call, clamp)
-        replaced[members[-1]] = Call(call.op, args, {}, call.dtype, members[-1].results, run)
-    kept = (replaced.get(call, call) for call in draft.calls)
-    draft.calls = [call for call in kept if call is not None]
+        replaced.update(dict.fromkeys(map(id, members)))
+        fused = _fused(step, residual, clamp)
+        replaced[id(members[-1])] = fused._replace(results=members[-1].results)
+    kept = (replaced.get(id(step), step) for step in program.steps)
+    return program.with_steps(step for step in kept if step is not None)
 
 
-def _can_prepare(draft: Draft, call: Call) -> bool:
-    if not call.is_plain("conv", "linear") or not is_constant(*call.args[1:]):
+def _can_prepare(step: Step) -> bool:
+    if not calls(step, CONV, LINEAR) or not is_constant(*step.args[1:], *leaves(step.kwargs)):
         return False
-    x, y = draft.spec(call.args[0]), draft.spec(call.results[0])
-    return x.dtype == call.dtype and x.shape is not None and y.shape is not None
+    return type(x := step.args[0]) is Value and x.spec.dtype == step.dtype
 
 
-def _residual(draft: Draft, call: Call, reader: Call) -> Value | None:
-    if not reader.is_plain("add") or reader.dtype != call.dtype:
+def _residual(step: Step, reader: Step) -> Value | None:
+    if not calls(reader, ADD) or reader.dtype != step.dtype:
         return None
-    others = [value for value in reader.reads() if value != call.results[0]]
-    return others[0] if others and draft.spec(others[0]) == draft.spec(call.results[0]) else None
+    others = [value for value in reader.reads if value != step.results]
+    return others[0] if others and others[0].spec == step.results.spec else None
 
 
-def _clamp(call: Call) -> Clamp:
-    if call.is_plain("hardtanh"):
-        return call.settings["min_val"], call.settings["max_val"]
-    return (0.0, math.inf) if call.is_plain("relu") else None
+def _clamp(step: Step) -> Clamp:
+    if calls(step, HARDTANH) and is_constant(*step.kwargs.values()):
+        return step.kwargs["min_val"], step.kwargs["max_val"]
+    return (0.0, math.inf) if calls(step, RELU) else None
 
 
-def _runner(draft: Draft, call: Call, clamp: Clamp) -> Callable[..., Array]:
-    k = draft.backend.contexts[call.dtype, False]
-    x, weight, bias = call.args
+def _fused(step: Step, residual: Value | None, clamp: Clamp) -> Step:
+    x, weight, bias = step.args
+    if step.target is LINEAR:
+        args = x, derive(_packed_linear, weight, bias, step.dtype), residual
+        return step._replace(target=fused_linear, args=args, kwargs={"clamp": clamp})
+    settings = dict(step.kwargs)
+    groups = settings.pop("groups")
+    window = conv_window(x.spec.shape, weight.shape, **settings)
+    fixed = window if known(*leaves(window.pads)) else window._replace(pads=())
+    args = x, derive(_packed_conv, weight, bias, step.dtype, fixed, groups), residual
+    return step._replace(target=fused_conv, args=args, kwargs={"clamp": clamp, "pads": window.pads})
 
-    def array(constant: Tensor | None) -> Array:
-        return widen(call.op.prepare(draft.backend, k, 1, constant))
 
-    prepared: Any
-    if call.op.name == "linear":
-        prepared = draft.once(
-            lambda: PreparedDense(array(weight), array(bias)), "dense", call.dtype, weight, bias
-        )
-    else:
-        settings = dict(call.settings)
-        groups = settings.pop("groups")
-        window = conv_window(draft.spec(x).shape or (), weight.shape, **settings)
-        prepared = draft.once(
-            lambda: PreparedConvolution(array(weight), array(bias), window, groups),
-            *("conv", call.dtype, weight, bias, window, groups),
-        )
-    if call.dtype in HALVES:
-        return lambda x, residual=None: convert(
-            k, prepared(widen(x), widen(residual), clamp), k.precision
-        )
-    return lambda x, residual=None: prepared(x, residual, clamp)
+def _packed_linear(weight: Tensor, bias: Tensor | None, dtype: str) -> PreparedDense:
+    return PreparedDense(_array(weight, dtype), _array(bias, dtype))
+
+
+def _packed_conv(
+    weight: Tensor, bias: Tensor | None, dtype: str, window: Window, groups: int
+) -> PreparedConvolution:
+    return PreparedConvolution(_array(weight, dtype), _array(bias, dtype), window, groups)
+
+
+def _array(constant: Tensor | None, dtype: str) -> Array:
+    """A weight or a bias, rounded to `dtype` and held in at least float32."""
+    backend = current_backend()
+    return widen(LINEAR.prepare(backend, backend.contexts[dtype, False], 1, constant))

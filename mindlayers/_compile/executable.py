@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from mindlayers._backends import Backend
+from mindlayers._backends import Backend, IndexRange
 from mindlayers._compile.casts import insert_casts
 from mindlayers._compile.matching import is_settled, spec_of_operand
 from mindlayers._compile.source import Source, as_function
@@ -31,11 +31,13 @@ class Executable:
     def __init__(self, program: Program, backend: Backend, writer: "_Writer") -> None:
         self.program, self.backend = program, backend
         self._code, self._objects = writer.compile(writer.parameters), writer.objects
-        self._constants = writer.constants
+        self._constants, self._constant_indices = writer.constants, writer.constant_indices
         self.read_constants()
 
     def read_constants(self) -> None:
         """Take the present arrays of the constant tensors."""
+        for indices, allowed in self._constant_indices:
+            self.backend.check_indices(indices._readable(), allowed)
         arrays = {name: x._on(self.backend) for name, x in self._constants.items()}
         # This takes the inputs one by one, and leaves NumPy's warnings to its caller.
         self.run: Callable[..., list[Array]] = as_function(self._code, self._objects | arrays)
@@ -86,6 +88,7 @@ class _Writer(Source):
         super().__init__()
         self.backend, self.fixed_weights, self.inputs = backend, fixed_weights, len(program.inputs)
         self.constants: dict[str, Tensor] = {}
+        self.constant_indices: list[tuple[Tensor, IndexRange]] = []
         self._finishers: dict[tuple[bool, str], Callable[[Array], Array]] = {}
         self.axes = {name: f"n{place}" for place, name in enumerate(numbers)}
         self.parameters = [*(f"v{index}" for index in range(self.inputs)), *self.axes.values()]
@@ -99,7 +102,7 @@ class _Writer(Source):
         """Code for the array of a value or a tensor."""
         if isinstance(operand, Value):
             return f"v{operand.index}"
-        if isinstance(operand, Parameter) and not self.fixed_weights:
+        if not self._is_constant(operand):
             return f"{self.refer(operand)}._on({self.refer(self.backend)})"
         self.constants[name := f"{self.refer(operand)}_array"] = operand
         return name
@@ -158,22 +161,28 @@ class _Writer(Source):
         return self.call(self._finishers[key], code)
 
     def _write_index_checks(self, step: Step) -> None:
+        rule = step.target.indices
         shapes = [None if x is None else spec_of_operand(x).shape for x in step.args]
-        ranges = step.target.indices(*shapes, **step.kwargs)
-        if known(*leaves((shapes, step.kwargs))):
-            allowed = self.refer(ranges)
-        else:
-            rule = step.target.indices
-            allowed = self.once(
-                self.call(rule, f"*{self.tree(shapes)}", f"**{self._settings(step)}")
-            )
-        for position in ranges:
-            check = self.backend.check_indices
-            indices = self._indices(step.args[position])
-            self.lines.append(self.call(check, indices, f"{allowed}[{int(position)}]"))
+        is_fixed = known(*leaves((shapes, step.kwargs)))
+        for position, allowed in rule(*shapes, **step.kwargs).items():
+            indices = step.args[position]
+            if is_fixed and self._is_constant(indices):
+                self.constant_indices.append((indices, allowed))
+                continue
+            if is_fixed:
+                code = self.refer(allowed)
+            else:
+                ranges = self.call(rule, f"*{self.tree(shapes)}", f"**{self._settings(step)}")
+                code = f"{self.once(ranges)}[{int(position)}]"
+            self.lines.append(self.call(self.backend.check_indices, self._indices(indices), code))
+
+    def _is_constant(self, operand: Any) -> bool:
+        return isinstance(operand, Tensor) and (
+            self.fixed_weights or not isinstance(operand, Parameter)
+        )
 
     def _indices(self, operand: Any) -> str:
-        """Code for an array of indices, on the host if possible, where a check needs no waiting."""
+        """Code for an array of indices. An input stays on the host, where a check need not wait."""
         if type(operand) is Dim:
             return self.call(np.asarray, self.size(operand.expression))
         if isinstance(operand, (Value, Tensor)):

@@ -1,6 +1,7 @@
 """What passes ask about a program's steps and their operands."""
 
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 from mindlayers._core.op import Op
@@ -36,9 +37,23 @@ def calls(step: Step, *ops: Op) -> bool:
     return step.target in ops and is_settled(step)
 
 
+def is_pure(step: Step) -> bool:
+    """Whether the step may be computed ahead of time or in parts: it draws and runs nothing else."""
+    return step.target.role == "pure" and not getattr(step.target, "is_control", False)
+
+
 def sole_readers(program: Program) -> dict[Value, Step]:
     """The step that reads each value, for the values that nothing else needs."""
     reads = [(value, step) for step in program.steps for value in step.reads]
     counts = Counter(value.index for value, _ in reads)
     counts.update(value.index for value in values_in(program.outputs))
     return {value: step for value, step in reads if counts[value.index] == 1}
+
+
+def prepared_op(kernel: Callable[..., Any], results: int = 1) -> Op:
+    """Declare a private op that a pass puts in the place of settled steps.
+
+    Its results take their specs from those steps, so it needs no shape rule.
+    """
+    result = None if results == 1 else lambda dtype, /, **_: [dtype] * results
+    return Op(kernel, shape=lambda *_, **__: None, result=result, domain="any", is_private=True)

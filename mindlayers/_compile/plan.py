@@ -1,85 +1,149 @@
-"""A model compiled for one set of input shapes."""
+"""A model compiled for all the sizes that one trace holds for, and how it runs a batch."""
 
-import math
-from collections.abc import Callable, Hashable, MutableMapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
-from mindlayers._backends import HOST, Backend
-from mindlayers._compile.affine import fold_affine
-from mindlayers._compile.chains import fuse_chains, split_biases, upload_inputs_once
+from mindlayers._backends import Backend, to_host
+from mindlayers._compile.admission import Extent, Scope, compile_admission
+from mindlayers._compile.batching import BatchAxes, batch_axes
 from mindlayers._compile.constants import fold_constants
-from mindlayers._compile.draft import Draft
-from mindlayers._compile.epilogues import fuse_epilogues
-from mindlayers._compile.lowering import lower
-from mindlayers._compile.recurrences import prepare_lstms
-from mindlayers._core.linearize import Trace
+from mindlayers._compile.derived import derived_in
+from mindlayers._compile.engines import Load, engine_of
+from mindlayers._compile.executable import compile_program
+from mindlayers._compile.sizes import Layout
+from mindlayers._core.parameter import Parameter
 from mindlayers._core.tensor import Tensor
-from mindlayers._dtypes import Array
-from mindlayers._ir.program import Value
-from mindlayers._tree import leaves, map_leaves
+from mindlayers._dtypes import IN_MEMORY, Array
+from mindlayers._host.threads import limited_blas, run_parallel, split_evenly
+from mindlayers._ir.dims import Dim, evaluate, expression_of
+from mindlayers._ir.program import Program, Value, values_in
+from mindlayers._tree import leaves
 
-_TINY = 512  # elements in the largest value
-_HOST_PASSES = fold_constants, fold_affine, fuse_epilogues, prepare_lstms
-_GPU_PASSES = fold_constants, fold_affine, upload_inputs_once, split_biases, fuse_chains
-
-
-class _Instruction(NamedTuple):
-    run: Callable[..., Any]
-    reads: list[int]
-    writes: list[int]
-    dead: list[int]
+# BLAS starts no threads if no value has more elements, so it need not be told how many it may use.
+_TINY = 512
 
 
 class Plan:
-    """It holds no state between calls, so any number of threads may run it at once."""
+    """It keeps nothing between calls, so any number of threads may run it at once."""
 
-    def __init__(
-        self, trace: Trace, backend: Backend, shared: MutableMapping[Hashable, Any]
-    ) -> None:
-        draft = Draft.of(trace, backend, shared)
-        with np.errstate(all="ignore"):
-            for rewrite in _HOST_PASSES if backend is HOST else _GPU_PASSES:
-                rewrite(draft)
-            runs = [lower(draft, call) for call in draft.calls]
-        self._kept = draft.kept
-        # BLAS starts no threads for such products, so it need not be told how many it may use.
-        self.tiny = all(s.shape is not None and math.prod(s.shape) <= _TINY for s in draft.specs)
-        self._blank: list[Any] = [None] * (len(draft.specs) - draft.inputs)
-        self.structure = map_leaves(lambda leaf: self._as_value(leaf, draft.inputs), draft.outputs)
-        self._outputs = [leaf.index for leaf in leaves(self.structure) if isinstance(leaf, Value)]
-        needed = set(self._outputs)
-        self._instructions = []
-        for call, run in zip(reversed(draft.calls), reversed(runs)):
-            reads, writes = (
-                [value.index for value in part] for part in (call.reads(), call.results)
-            )
-            dead = [index for index in {*reads, *writes} if index not in needed]
-            needed.update(reads)
-            self._instructions.append(_Instruction(run, reads, writes, dead))
-        self._instructions.reverse()
-        # A prepared product always gives a new array; any other result might be a view.
-        fresh = {call.results[0].index for call in draft.calls if call.run is not None}
-        self.fresh = [i in fresh and self._outputs.count(i) == 1 for i in self._outputs]
+    @np.errstate(all="ignore")
+    def __init__(self, traced: Program, scope: Scope, layout: Layout, backend: Backend) -> None:
+        self.scope, self._backend, self._engine = scope, backend, engine_of(backend)
+        self._unfused = program = fold_constants(traced)
+        # Gives the extent of a call from its sizes, or None if this plan does not hold for them.
+        self.admit = compile_admission(scope, program)
+        for rewrite in self._engine.passes:
+            program = rewrite(program)
+        numbers = {name: place for name, place in scope.positions.items() if place >= layout.axes}
+        self._number_places = list(numbers.values())
+        self._executable = compile_program(program, backend, fixed_weights=True, numbers=[*numbers])
+        self.program = self._executable.program
+        self._derived = derived_in([program.outputs, *((s.args, s.kwargs) for s in program.steps)])
+        weights = {id(x): x for s in traced.steps for x in s.args if isinstance(x, Parameter)}
+        self._weight_bytes = 4 * sum(weight.size for weight in weights.values())
+        new = [s.results for s in program.steps if s.target in self._engine.allocating_ops]
+        returned = values_in(program.outputs)
+        self._is_new = [
+            type(y) is Value and y in new and returned.count(y) == 1
+            for y in leaves(program.outputs)
+            if isinstance(y, Value | Tensor)
+        ]
 
-    def _as_value(self, leaf: Any, inputs: int) -> Any:
-        if not isinstance(leaf, Tensor):
-            return leaf
-        self._blank.append(leaf._readable())
-        return Value(inputs + len(self._blank) - 1)
+    @np.errstate(all="ignore")
+    def follow_weights(self) -> None:
+        """Take in the new values of weights that have kept their shapes and types."""
+        for constant in self._derived:
+            constant.refresh()
+        self._executable.read_constants()
 
-    def __call__(self, inputs: Sequence[Array]) -> list[Array]:
-        """The output arrays, in the order of `structure`'s leaves."""
-        values = [*inputs, *self._blank]
-        for run, reads, writes, dead in self._instructions:
-            if len(writes) > 1:
-                for index, result in zip(writes, run(*[values[i] for i in reads])):
-                    values[index] = result
-            elif len(reads) == 1:
-                values[writes[0]] = run(values[reads[0]])
+    @np.errstate(all="ignore")
+    def __call__(
+        self, inputs: Sequence[Array], sizes: Sequence[Any], extent: Extent
+    ) -> list[Array]:
+        """A new host array for each value or tensor among the program's outputs."""
+        numbers = [sizes[place] for place in self._number_places] if self._number_places else ()
+        try:
+            if extent[0] <= _TINY:
+                outputs = self._executable.run(*inputs, *numbers)
+            elif len(parts := self.parts(sizes, extent)) > 1:
+                return self._run_in_parts(inputs, numbers, sizes, parts)
             else:
-                values[writes[0]] = run(*[values[i] for i in reads])
-            for index in dead:
-                values[index] = None
-        return [values[index] for index in self._outputs]
+                with limited_blas():
+                    outputs = self._executable.run(*inputs, *numbers)
+            return list(map(_owned, outputs, self._is_new))
+        except Exception as error:
+            self._backend.raise_if_out_of_memory(error)
+            raise
+
+    @cached_property
+    def _batch_axes(self) -> BatchAxes | None:
+        """The batch is the first axis of the first input that has one."""
+        batch = self.scope.sizes[0] if any(x.shape for x in self.program.inputs) else None
+        return batch_axes(self._unfused, batch) if type(batch) is Dim else None
+
+    def parts(self, sizes: Sequence[Any], extent: Extent) -> list[slice]:
+        """The rows of each part of a batch, which bound the memory and share the cores.
+
+        The list is empty if the batch stays whole.
+        """
+        batch = sizes[0] if sizes else 1
+        count = self._engine.count_parts(Load(extent[1], extent[2], self._weight_bytes), batch)
+        if count <= 1 or self._batch_axes is None:
+            return []
+        for tried in count, min(count, batch // 2):  # a trace may not hold for a single row
+            parts = split_evenly(batch, tried)
+            lengths = {part.stop - part.start for part in parts}
+            if all(self.admit(*self._with_batch(sizes, rows)) is not None for rows in lengths):
+                return parts
+        return []
+
+    def _with_batch(self, sizes: Sequence[Any], rows: int) -> list[Any]:
+        batch = str(self.scope.sizes[0])
+        return [rows if str(free) == batch else n for free, n in zip(self.scope.sizes, sizes)]
+
+    def _run_in_parts(
+        self,
+        inputs: Sequence[Array],
+        numbers: Sequence[Any],
+        sizes: Sequence[Any],
+        parts: list[slice],
+    ) -> list[Array]:
+        axes, batch = self._batch_axes, sizes[0]
+        assert axes is not None
+        named = {name: sizes[place] for name, place in self.scope.positions.items()}
+        joined = [
+            np.empty(
+                [evaluate(expression_of(n), named) for n in spec.shape or ()], IN_MEMORY[spec.dtype]
+            )
+            for spec in (value.spec for value in values_in(self.program.outputs))
+        ]
+
+        def rows_of(array: Array, axis: int | None, part: slice) -> Array:
+            if axis is None:
+                return array
+            each = array.shape[axis] // batch
+            return array[(*(slice(None),) * axis, slice(part.start * each, part.stop * each))]
+
+        def run(part: slice) -> None:
+            given = [rows_of(x, axis, part) for x, axis in zip(inputs, axes.inputs)]
+            results = self._executable.run(*given, *numbers)
+            for whole, axis, result in zip(joined, axes.outputs, results):
+                rows_of(whole, axis, part)[...] = to_host(result)
+
+        if self._backend.uses_host_threads:
+            run_parallel(run, parts)
+        else:
+            for part in parts:
+                run(part)
+        return joined
+
+
+def _owned(array: Array, is_new: bool) -> Array:
+    """A C-ordered host array that shares memory with nothing."""
+    if is_new and array.flags.c_contiguous:
+        return array
+    host = to_host(array)
+    return host.copy() if host is array else np.asarray(host, order="C")

@@ -1,41 +1,45 @@
 """`predict`: find or make the plan for these inputs, and run it."""
 
 import contextvars
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from mindlayers._backends import HOST, current_backend, host_only
-from mindlayers._compile.cache import Plans, Schedule
+from mindlayers._backends import current_backend, host_only
+from mindlayers._compile.cache import Plans, Sizes, TraceAt
+from mindlayers._compile.collected import outline_of, tracer_of_collected
 from mindlayers._compile.deferral import Deferral
+from mindlayers._compile.sizes import Layout
 from mindlayers._context import scope
 from mindlayers._core.narrowing import without_overflow
 from mindlayers._core.symbolic import is_symbolic
-from mindlayers._core.tensor import Tensor
+from mindlayers._core.tensor import Tensor, as_tensor
 from mindlayers._dtypes import IN_MEMORY, Array
-from mindlayers._errors import MindLayersError
-from mindlayers._host.threads import available_threads, limited_blas
-from mindlayers._ir.program import Value
-from mindlayers._layer.layer import Layer
+from mindlayers._errors import MindLayersError, TraceError
+from mindlayers._host.threads import limited_blas
+from mindlayers._ir.dims import known
+from mindlayers._ir.program import Program, Value, values_in
 from mindlayers._module import calling
+from mindlayers._module.module import Module
 from mindlayers._module.tracing import trace_once
 from mindlayers._tree import leaves, map_leaves
 
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
+_Call = tuple[Hashable, Sizes, Sequence[Array]]  # a signature, the sizes and the input arrays
 
 _PLAIN = (type(None), bool, int, float, str)
 _NATIVE = frozenset(IN_MEMORY.values())
 
 
-def predict(layer: Layer, args: Arguments, kwargs: Keywords) -> Any:
+def predict(layer: Module, args: Arguments, kwargs: Keywords) -> Any:
     if scope.tape.get() is not None or scope.running.get() is not None:
         _note_in_surroundings(layer, args, kwargs)
         return contextvars.copy_context().run(_predict_apart, layer, args, kwargs)
-    if layer._host_only and current_backend() is not HOST:
+    if layer._host_only and not current_backend().shares_host_memory:
         with host_only():
             return predict(layer, args, kwargs)
     if layer._freed_at is not None or scope.tracer.get() is not None:
@@ -48,7 +52,7 @@ def predict(layer: Layer, args: Arguments, kwargs: Keywords) -> Any:
     return without_overflow(partial(run, layer, plans, args, kwargs), again)
 
 
-def _note_in_surroundings(layer: Layer, args: Arguments, kwargs: Keywords) -> None:
+def _note_in_surroundings(layer: Module, args: Arguments, kwargs: Keywords) -> None:
     """Tell the tape and the running layers, if any, that `predict` uses this layer's weights."""
     if (tape := scope.tape.get()) is not None:
         for open_tape in tape._chain():
@@ -61,34 +65,44 @@ def _note_in_surroundings(layer: Layer, args: Arguments, kwargs: Keywords) -> No
             parameter._note_use()
 
 
-def _predict_apart(layer: Layer, args: Arguments, kwargs: Keywords) -> Any:
+def _predict_apart(layer: Module, args: Arguments, kwargs: Keywords) -> Any:
     for variable in scope.tape, scope.running, scope.deferral:
         variable.set(None)
     return predict(layer, args, kwargs)
 
 
-def _plans_of(layer: Layer) -> Plans:
+def _plans_of(layer: Module) -> Plans:
     backend = current_backend()
     plans: Plans | None = layer._cache.get("plans")
     if (
         plans is None
         or plans.backend is not backend
-        or (plans.checked_at != scope.Changes.values and not plans.still_fit())
+        or (plans.checked_at != scope.Changes.values and not plans.follow_changes())
     ):
         plans = layer._cache["plans"] = Plans(layer, backend)
     return plans
 
 
-def _by_plan(layer: Layer, plans: Plans, args: Arguments, kwargs: Keywords) -> Any:
+def _by_plan(layer: Module, plans: Plans, args: Arguments, kwargs: Keywords) -> Any:
     """Run a model of built-in layers, whose ops follow from the shapes of its inputs."""
     try:
-        schedule, inputs = _schedule_for(layer, plans, args, kwargs)
-        if schedule is not None:
-            outputs = _run(schedule, inputs)
-            if type(schedule.structure) is Value:
-                return outputs[0]
-            found = iter(outputs)
-            return map_leaves(lambda o: next(found) if type(o) is Value else o, schedule.structure)
+        call: _Call | None
+        if (
+            len(args) == 1
+            and not kwargs
+            and type(x := args[0]) is np.ndarray
+            and x.dtype in _NATIVE
+        ):
+            call = (x.ndim, x.dtype), x.shape, args  # the usual call, kept short
+        else:
+            call = _described(*calling.as_inputs(layer, args, kwargs))
+        if call is not None:
+            signature, sizes, inputs = call
+            plan, extent = plans.find(signature, sizes) or plans.add(
+                signature, sizes, *_tracer_of(layer, args, kwargs)
+            )
+            if plan is not None:
+                return _in_structure(plan.program.outputs, plan(inputs, sizes, extent))
     except MemoryError:
         raise
     except MindLayersError:
@@ -96,87 +110,102 @@ def _by_plan(layer: Layer, plans: Plans, args: Arguments, kwargs: Keywords) -> A
     return _op_by_op(layer, args, kwargs)
 
 
-def _schedule_for(
-    layer: Layer, plans: Plans, args: Arguments, kwargs: Keywords
-) -> tuple[Schedule | None, list[Array]]:
-    threads = available_threads()
-    signature: Hashable
-    if len(args) == 1 and not kwargs and type(x := args[0]) is np.ndarray and x.dtype in _NATIVE:
-        signature, inputs = (threads, x.shape, x.dtype), [x]  # the usual call, kept short
-    else:
-        args, kwargs = calling.as_inputs(layer, args, kwargs)
-        given = list(leaves((args, kwargs)))
-        if not all(isinstance(v, (Tensor, *_PLAIN)) and not is_symbolic(v) for v in given):
-            return None, []
-        outline = map_leaves(
-            lambda v: (v.shape, v.dtype) if isinstance(v, Tensor) else v, (args, kwargs)
-        )
-        signature = threads, repr(outline)
-        inputs = _arrays_of([v for v in given if isinstance(v, Tensor)], plans)
-    try:
-        return plans.by_signature[signature], inputs
-    except KeyError:
-        arguments = calling.as_inputs(layer, args, kwargs)
-        schedule = plans.add(
-            signature, lambda given: trace_once(layer, *given, for_plan=True), arguments, threads
-        )
-        return schedule, inputs
+def _described(args: Arguments, kwargs: Keywords) -> _Call | None:
+    """None if an argument is of a kind that no signature can stand for."""
+    given = list(leaves((args, kwargs)))
+    if not all(isinstance(v, (Tensor, *_PLAIN)) and not is_symbolic(v) for v in given):
+        return None
+    outline = map_leaves(
+        lambda v: {v.ndim: v._dtype} if isinstance(v, Tensor) else v, (args, kwargs)
+    )
+    tensors = [v for v in given if isinstance(v, Tensor)]
+    return repr(outline), [n for x in tensors for n in x.shape], [x._readable() for x in tensors]
 
 
-def _deferring(layer: Layer, plans: Plans, args: Arguments, kwargs: Keywords) -> Any:
+def _tracer_of(layer: Module, args: Arguments, kwargs: Keywords) -> tuple[Layout, TraceAt]:
+    arguments = calling.as_inputs(layer, args, kwargs)
+    layout = Layout([x.ndim for x in leaves(arguments) if isinstance(x, Tensor)])
+
+    def trace_at(sizes: Sizes) -> Program:
+        shapes = iter(layout.shapes(sizes))
+        resized = map_leaves(
+            lambda x: Tensor._symbolic(next(shapes), x._dtype) if isinstance(x, Tensor) else x,
+            arguments,
+        )
+        program = trace_once(layer, *resized, for_plan=True).program
+        if not known(*leaves(program.outputs)):
+            raise TraceError("an output is a size, which a plan has to know")
+        return program
+
+    return layout, trace_at
+
+
+def _in_structure(structure: Any, arrays: list[Array]) -> Any:
+    """A program's outputs, with these arrays for its values and tensors."""
+    if type(structure) is Value:
+        return arrays[0]
+    found = iter(arrays)
+    return map_leaves(lambda y: next(found) if isinstance(y, Value | Tensor) else y, structure)
+
+
+def _deferring(layer: Module, plans: Plans, args: Arguments, kwargs: Keywords) -> Any:
     """Run a model that has a user's `forward` in it, and compute its ops by a plan if possible."""
-    try:
-        args, kwargs = calling.as_inputs(layer, args, kwargs)
-    except MindLayersError as error:
-        error._passed_through(layer)
-        raise
-    given = [v for v in leaves((args, kwargs)) if isinstance(v, Tensor) and not is_symbolic(v)]
+    if len(args) == 1 and not kwargs and type(x := args[0]) is np.ndarray and x.dtype in _NATIVE:
+        given = [as_tensor(x)]  # the usual call, kept short
+        args = tuple(given)
+    else:
+        try:
+            args, kwargs = calling.as_inputs(layer, args, kwargs)
+        except MindLayersError as error:
+            error._passed_through(layer)
+            raise
+        given = [v for v in leaves((args, kwargs)) if isinstance(v, Tensor) and not is_symbolic(v)]
     deferral = Deferral(given)
     with limited_blas():
         try:
-            with scope.using(scope.deferral, deferral):
-                structure = map_leaves(deferral.value_of, calling.call_once(layer, args, kwargs))
+            structure = contextvars.copy_context().run(_collect, deferral, layer, args, kwargs)
         except Exception:
             with suppress(MindLayersError):
                 deferral.catch_up()  # `forward` may have stored a deferred tensor
             raise
-        wanted = [leaf for leaf in leaves(structure) if type(leaf) is Value]
+        wanted = values_in(structure)
         arrays = _collected_by_plan(layer, deferral, wanted)
-        found = iter([y.numpy() for y in deferral.catch_up(wanted)] if arrays is None else arrays)
-    return map_leaves(lambda o: next(found) if type(o) is Value else _as_array(o), structure)
+        if arrays is None:
+            arrays = [y.numpy() for y in deferral.catch_up(wanted)]
+    if type(structure) is Value:
+        return arrays[0]
+    found = iter(arrays)
+    return map_leaves(lambda y: next(found) if type(y) is Value else _as_array(y), structure)
 
 
-def _collected_by_plan(layer: Layer, deferral: Deferral, wanted: list[Value]) -> list[Array] | None:
+def _collect(deferral: Deferral, layer: Module, args: Arguments, kwargs: Keywords) -> Any:
+    """Run `forward`, and give its outputs with a value for each deferred tensor."""
+    scope.deferral.set(deferral)
+    return map_leaves(deferral.value_of, calling.call_once(layer, args, kwargs))
+
+
+def _collected_by_plan(
+    layer: Module, deferral: Deferral, wanted: list[Value]
+) -> list[Array] | None:
     """The wanted values, or None if the collected ops have to be computed one by one."""
     if deferral.caught_up or deferral.has_escaped():
         return None
-    plans, threads = _plans_of(layer), available_threads()  # `forward` may have changed a weight
-    inputs = list(deferral.inputs.values())
-    signature = threads, deferral.signature(wanted)
-    schedule = plans.add(signature, partial(deferral.trace, outputs=wanted), inputs, threads)
+    plans = _plans_of(layer)  # `forward` may have changed a weight
+    signature, sizes = outline_of(deferral.inputs, deferral.steps, wanted)
+    plan, extent = plans.find(signature, sizes) or plans.add(
+        signature, sizes, *tracer_of_collected(deferral.inputs, deferral.steps, wanted)
+    )
+    if plan is None:
+        return None
     try:
-        return None if schedule is None else _run(schedule, _arrays_of(inputs, plans))
+        return plan([x._readable() for x in deferral.inputs.values()], sizes, extent)
     except MemoryError:
         raise
     except MindLayersError:
         return None  # it is raised again op by op, with the layer's name
 
 
-def _arrays_of(inputs: list[Tensor], plans: Plans) -> list[Array]:
-    arrays = [x._readable() for x in inputs]
-    return list(map(HOST.adopt, arrays)) if plans.backend is HOST else arrays
-
-
-@np.errstate(all="ignore")
-def _run(schedule: Schedule, inputs: list[Array]) -> list[Array]:
-    try:
-        return schedule(inputs)
-    except Exception as error:
-        current_backend().raise_if_out_of_memory(error)
-        raise
-
-
-def _op_by_op(layer: Layer, args: Arguments, kwargs: Keywords) -> Any:
+def _op_by_op(layer: Module, args: Arguments, kwargs: Keywords) -> Any:
     with limited_blas():
         return map_leaves(_as_array, calling.call_once(layer, args, kwargs))
 

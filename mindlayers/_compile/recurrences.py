@@ -1,56 +1,59 @@
-"""The host's pass that lays out a standard LSTM's weights once, for its short route."""
+"""A NumPy pass that lays out a standard LSTM's weights once, for its short route."""
 
 from functools import partial
+from typing import Any
 
-from mindlayers._compile.draft import Call, Draft, is_constant
-from mindlayers._compile.lowering import constant_operand
+from mindlayers._backends import current_backend
+from mindlayers._compile.derived import derive
+from mindlayers._compile.known_ops import LSTM
+from mindlayers._compile.matching import calls, is_constant, prepared_op
+from mindlayers._core.tensor import Tensor
 from mindlayers._dtypes import Array
-from mindlayers._ir.program import Value
+from mindlayers._ir.program import Program, Step
+from mindlayers.compat.kernel import Context
 from mindlayers.compat.reference.cells import Weights
 from mindlayers.compat.tuned.host_lstm import PreparedLstm
 
-# Positions among the op's inputs.
-_X, _LENGTHS, _HIDDEN, _PEEPHOLES, _PROJECTION, _CELL = 0, 1, 2, 7, 8, 9
-_WEIGHTS = slice(3, 7)
+_WEIGHTS = "weight_ih", "weight_hh", "bias_ih", "bias_hh"
 
 
-def prepare_lstms(draft: Draft) -> None:
-    for call in draft.calls:
-        if _is_standard(draft, call):
-            _prepare(draft, call)
+@partial(prepared_op, results=3)
+def prepared_lstm(
+    k: Context, x: Array, hidden: Array, cell: Array, weights: Any, *, reverse: bool
+) -> Any:
+    return weights(x, hidden, cell, reverse)
 
 
-def _is_standard(draft: Draft, call: Call) -> bool:
+def prepare_lstms(program: Program) -> Program:
+    return program.with_steps(_prepared(s) if _is_standard(s) else s for s in program.steps)
+
+
+def _operands(step: Step, *names: str) -> list[Any]:
+    return [step.args[LSTM.input_names.index(name)] for name in names]
+
+
+def _is_standard(step: Step) -> bool:
     return (
-        call.is_plain("lstm")
-        and call.dtype in ("float32", "float64")
-        and call.settings["nonlinearity"] == "tanh"
-        and call.settings["gate_nonlinearity"] == "sigmoid"
-        and all(call.args[i] is None for i in (_LENGTHS, _PEEPHOLES, _PROJECTION))
-        and is_constant(*call.args[_WEIGHTS])
-        and all(draft.spec(value).dtype == call.dtype for value in call.reads())
-        and all(draft.spec(value).shape is not None for value in call.results)
+        calls(step, LSTM)
+        and step.dtype in ("float32", "float64")
+        and step.kwargs["nonlinearity"] == "tanh"
+        and step.kwargs["gate_nonlinearity"] == "sigmoid"
+        and all(x is None for x in _operands(step, "lengths", "peepholes", "weight_hr"))
+        and is_constant(*_operands(step, *_WEIGHTS))
     )
 
 
-def _prepare(draft: Draft, call: Call) -> None:
-    prepared = draft.once(partial(_lay_out, draft, call), "lstm", call.dtype, *call.args[_WEIGHTS])
-    constants = [
-        None if isinstance(call.args[i], Value) else constant_operand(draft, call, i)
-        for i in (_X, _HIDDEN, _CELL)
-    ]
-    call.args = [call.args[i] for i in (_X, _HIDDEN, _CELL)]
-    arrives, reverse = [isinstance(a, Value) for a in call.args], call.settings["reverse"]
-
-    def run(*arrays: Array) -> tuple[Array, Array, Array]:
-        given = iter(arrays)
-        x, hidden, cell = (next(given) if new else old for new, old in zip(arrives, constants))
-        return prepared(x, hidden, cell, reverse)
-
-    call.run = run
+def _prepared(step: Step) -> Step:
+    weights = derive(_packed_lstm, *_operands(step, *_WEIGHTS), step.dtype)
+    args = *_operands(step, "x", "hidden", "cell"), weights
+    return step._replace(
+        target=prepared_lstm, args=args, kwargs={"reverse": step.kwargs["reverse"]}
+    )
 
 
-def _lay_out(draft: Draft, call: Call) -> PreparedLstm:
-    k = draft.backend.contexts[call.dtype, False]
-    weights = enumerate(call.args[_WEIGHTS], _WEIGHTS.start)
-    return PreparedLstm(Weights(*(call.op.prepare(draft.backend, k, *item) for item in weights)))
+def _packed_lstm(
+    weight_ih: Tensor, weight_hh: Tensor, bias_ih: Tensor | None, bias_hh: Tensor | None, dtype: str
+) -> PreparedLstm:
+    backend, place = current_backend(), LSTM.input_names.index("weight_ih")
+    array = partial(LSTM.prepare, backend, backend.contexts[dtype, False], place)
+    return PreparedLstm(Weights(*map(array, (weight_ih, weight_hh, bias_ih, bias_hh))))

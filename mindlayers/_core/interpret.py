@@ -7,7 +7,7 @@ from typing import Any
 
 from mindlayers._core.tensor import Tensor
 from mindlayers._errors import InputError
-from mindlayers._ir.dims import Dim, evaluate
+from mindlayers._ir.dims import Dim, differ, evaluate
 from mindlayers._ir.program import Program, Step, Value
 from mindlayers._tree import leaves, map_leaves
 
@@ -24,7 +24,7 @@ def bind_axes(program: Program, inputs: Sequence[Tensor]) -> dict[str, Any]:
             if isinstance(wanted, Dim) and isinstance(wanted.expression, str):
                 name, wanted = wanted, sizes.setdefault(wanted.expression, found)
                 note = note if wanted == found else f" with {name} = {wanted}"
-            if type(wanted) is int and type(found) is int and wanted != found:
+            if differ(wanted, found):
                 fits = False
         if not fits:
             raise InputError(

@@ -95,4 +95,6 @@ def _axis_names(expressions: Sequence[Any]) -> Iterator[str]:
 
 
 def _renamed(leaf: Any, axes: dict[str, Dim]) -> Any:
-    return evaluate(leaf.expression, axes) if isinstance(leaf, Dim) else leaf
+    if type(leaf) is not Dim:
+        return leaf
+    return evaluate(leaf.expression, axes) if leaf.guards is None else leaf.guards.settled(leaf)

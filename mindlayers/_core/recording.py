@@ -6,23 +6,30 @@ from typing import Any, cast
 from mindlayers._context import scope
 from mindlayers._core.facts import Facts
 from mindlayers._core.lineage import has_weights
+from mindlayers._core.op_settings import checked_settings
 from mindlayers._core.operands import shape_of
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.symbolic import LARGE_CONSTANT, Node, Tracer, held, spec_of
 from mindlayers._core.tensor import Tensor
+from mindlayers._dtypes import HALVES
 from mindlayers._errors import TraceError
-from mindlayers._ir.dims import Dim
+from mindlayers._ir.dims import Dim, example_of, is_guarded
 from mindlayers._ir.program import Spec
 from mindlayers._tree import leaves, map_leaves
 
 # The most ops that are tracked from a parameter, as in `weight.T`. A graph that uses such a value
 # repeats those ops, and so trains the weight. The limit keeps a long loop from holding its history.
 _DEEPEST_REMEMBERED = 8
+_LARGEST_HALF = 65504
 
 
 def record(op: Facts, operands: Sequence[Any], settings: dict[str, Any], dtype: str) -> Any:
     """Give symbolic results that remember this call."""
     shapes: Any = None
+    settings = _with_guarded_sizes_checked(op, settings)
+    sizes = (v for v in operands if is_guarded(v) and type(v.example) is int)
+    if dtype in HALVES and any(abs(size) > _LARGEST_HALF for size in sizes):
+        raise TraceError("a size this large needs a wider type than its op has chosen")
     if not any(isinstance(leaf, Tensor) for leaf in leaves(settings)) and not any(
         isinstance(operand, Tensor) and operand._shape is None for operand in operands
     ):
@@ -43,6 +50,26 @@ def record(op: Facts, operands: Sequence[Any], settings: dict[str, Any], dtype: 
     if tracer is not None and op.role != "pure" and (tracer.inline or op.role == "update"):
         tracer.updates.append(node)
     return None if op.role == "update" else node.outputs()
+
+
+def _with_guarded_sizes_checked(op: Facts, settings: dict[str, Any]) -> dict[str, Any]:
+    """Validate settings that hold guarded sizes, for every call that meets the guards.
+
+    A setting's bounds lie at -1, 0 or 1, so a size only has to stay on its side of those.
+    """
+    sizes = [leaf for leaf in leaves(settings) if is_guarded(leaf)]
+    if not sizes or not op.setting_types:
+        return settings
+    for size in sizes:
+        if size < 1 and size >= -1:
+            size.guards.fix(size)
+    example = map_leaves(example_of, settings)
+    checked, is_free = checked_settings(op.setting_types, op.defaults, example)
+    if is_free or checked == example:
+        return settings
+    for size in sizes:  # the checks have changed the settings' form
+        size.guards.fix(size)
+    return checked
 
 
 def remember(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import reduce
 from numbers import Real
 from typing import Any, NoReturn, TypeAlias
@@ -24,24 +24,39 @@ _MOST_TERMS = 64
 _LONGEST_TEXT = 4096
 
 
+def _by_value(function: Callable[[Any, Any], Any], swapped: bool = False) -> Callable[..., Any]:
+    """An operator of `Dim` that needs to know the size."""
+    if swapped:
+        return lambda size, other: size._needing_value(function, other, size)
+    return lambda size, other: size._needing_value(function, size, other)
+
+
 class Dim(Referenced):
     """A free axis, or an expression of free axes. It equals its own text: `dim == "batch"`.
 
     It is held as a polynomial, so that `(batch * 12) // batch` is plain 12.
+
+    A *guarded* size also has the value that it takes in one example call. It answers every question
+    as that value would, and its `guards` record the answer; see `guards.py`.
     """
 
-    __slots__ = ("_terms", "_text", "expression")
+    __slots__ = ("_terms", "_text", "example", "expression", "guards")
 
     def __init__(self, name: str) -> None:
         self._terms: _Terms = {(name,): 1}
         self._text = name
         self.expression: Expression = name
+        self.guards: Any = None
+        self.example: Any = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return evaluate, (self.expression,)
 
     def __add__(self, other: Any) -> Any:
-        return _combine(_add, self, other)
+        return _combine(operator.add, self, other)
 
     def __mul__(self, other: Any) -> Any:
-        return _combine(_multiply, self, other)
+        return _combine(operator.mul, self, other)
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -50,16 +65,16 @@ class Dim(Referenced):
         return self * -1
 
     def __sub__(self, other: Any) -> Any:
-        return _combine(_subtract, self, other)
+        return _combine(operator.sub, self, other)
 
     def __rsub__(self, other: Any) -> Any:
-        return _combine(_subtract, other, self)
+        return _combine(operator.sub, other, self)
 
     def __floordiv__(self, other: Any) -> Any:
-        return _combine(_divide, self, other)
+        return _combine(operator.floordiv, self, other)
 
     def __rfloordiv__(self, other: Any) -> Any:
-        return _combine(_divide, other, self)
+        return _combine(operator.floordiv, other, self)
 
     def __mod__(self, other: Any) -> Any:
         return self - self // other * other
@@ -68,6 +83,8 @@ class Dim(Referenced):
         return other - other // self * self
 
     def __eq__(self, other: object) -> Any:
+        if self.guards is not None and not _is_unguarded(other):
+            return self.guards.ask(operator.eq, self, other)
         if isinstance(other, Dim | Real) and _asked_by_users_code():
             undecided = isinstance(self - other if isinstance(other, Dim) else self, Dim)
             if undecided:
@@ -75,6 +92,8 @@ class Dim(Referenced):
         return self._text == str(other) if isinstance(other, Dim | str) else NotImplemented
 
     def __hash__(self) -> int:
+        if self.guards is not None:
+            return hash(int(self))
         if _asked_by_users_code():  # as in `size in {1, 2}`
             self._refuse()
         return hash(self._text)
@@ -85,10 +104,31 @@ class Dim(Referenced):
     def __repr__(self) -> str:
         return repr(self._text)
 
-    def _unknown(self, *others: Any) -> Any:
-        if any(hasattr(other, "_shape") for other in others):
+    def __bool__(self) -> bool:
+        return self._refuse() if self.guards is None else self != 0
+
+    def __index__(self) -> int:
+        value: int = self._refuse() if self.guards is None else self.guards.fix(self)
+        return value
+
+    __int__ = __index__
+
+    def __float__(self) -> float:
+        return float(int(self))
+
+    def __abs__(self) -> Any:
+        return self if self >= 0 else -self
+
+    def sqrt(self) -> float:
+        return math.sqrt(self)
+
+    def _needing_value(self, function: Callable[[Any, Any], Any], first: Any, second: Any) -> Any:
+        """Apply a function whose result no expression of sizes can stand for."""
+        if hasattr(first, "_shape") or hasattr(second, "_shape"):
             return NotImplemented  # the tensor's own operator takes over
-        self._refuse()
+        if self.guards is None or _is_unguarded(first) or _is_unguarded(second):
+            self._refuse()
+        return self.guards.ask(function, first, second)
 
     def _refuse(self) -> NoReturn:
         if _asked_by_users_code():
@@ -102,9 +142,23 @@ class Dim(Referenced):
             self._refuse()
         return Dim
 
-    __bool__ = __index__ = __int__ = __float__ = sqrt = _refuse
-    __lt__ = __le__ = __gt__ = __ge__ = _unknown
-    __truediv__ = __rtruediv__ = __pow__ = __rpow__ = _unknown
+    __lt__, __le__ = _by_value(operator.lt), _by_value(operator.le)
+    __gt__, __ge__ = _by_value(operator.gt), _by_value(operator.ge)
+    __truediv__, __rtruediv__ = _by_value(operator.truediv), _by_value(operator.truediv, True)
+    __pow__, __rpow__ = _by_value(operator.pow), _by_value(operator.pow, True)
+
+
+def _is_unguarded(value: Any) -> bool:
+    return type(value) is Dim and value.guards is None
+
+
+def is_guarded(value: Any) -> bool:
+    return type(value) is Dim and value.guards is not None
+
+
+def example_of(value: Any) -> Any:
+    """A guarded size's value in the example call. Anything else passes through."""
+    return value.example if is_guarded(value) else value
 
 
 def _asked_by_users_code() -> bool:
@@ -128,11 +182,18 @@ def _terms_of(size: Any) -> _Terms:
     return {(): int(size)} if size else {}
 
 
-def _combine(function: Callable[[_Terms, _Terms], _Terms], first: Any, second: Any) -> Any:
-    for operand, other in (first, second), (second, first):
-        if not hasattr(operand, "__index__") or hasattr(operand, "_shape"):
-            return other._unknown(operand)
-    return _from_terms(function(_terms_of(first), _terms_of(second)))
+def _combine(function: Callable[[Any, Any], Any], first: Any, second: Any) -> Any:
+    size, other = (first, second) if type(first) is Dim else (second, first)
+    if not hasattr(other, "__index__") or hasattr(other, "_shape"):
+        return size._needing_value(function, first, second)
+    if size.guards is not None and not _is_unguarded(other):
+        return size.guards.combine(function, first, second)
+    return unguarded_result(function, first, second)
+
+
+def unguarded_result(function: Callable[[Any, Any], Any], first: Any, second: Any) -> Any:
+    """The sum, difference, product or floor quotient of two sizes, as a new expression."""
+    return _from_terms(_ON_TERMS[function](_terms_of(first), _terms_of(second)))
 
 
 def _from_terms(terms: _Terms) -> Any:
@@ -142,7 +203,7 @@ def _from_terms(terms: _Terms) -> Any:
     products = [_node("*", f if c == 1 and f else (c, *f)) for f, c in ordered]
     dim = Dim.__new__(Dim)
     dim._terms, dim.expression = dict(ordered), _node("+", tuple(products))
-    dim._text = _spell(dim.expression)
+    dim._text, dim.guards, dim.example = _spell(dim.expression), None, None
     if len(ordered) > _MOST_TERMS or len(dim._text) > _LONGEST_TEXT:
         raise TraceError("an expression of free sizes grew too long to follow")
     return dim
@@ -199,6 +260,14 @@ def _divide(top: _Terms, bottom: _Terms) -> _Terms:
     return _add(whole, _atom("//", rest, bottom)) if rest else whole
 
 
+_ON_TERMS: dict[Any, Callable[[_Terms, _Terms], _Terms]] = {
+    operator.add: _add,
+    operator.sub: _subtract,
+    operator.mul: _multiply,
+    operator.floordiv: _divide,
+}
+
+
 def _exact_quotient(top: _Terms, bottom: _Terms) -> _Terms | None:
     """The single term that gives `top` when multiplied by `bottom`, if there is one."""
     divisor, by = next(iter(bottom.items()))
@@ -223,6 +292,10 @@ def _atom(symbol: str, *operands: _Terms) -> _Terms:
 
 
 def _extreme(symbol: str, first: Any, second: Any) -> Any:
+    if known(first, second):
+        if type(first) is not Dim:  # in a tie a guarded size wins, as it holds for more calls
+            first, second = second, first
+        return first if (first >= second if symbol == "max" else first <= second) else second
     gap = first - second
     if not isinstance(gap, Dim):
         return first if (gap >= 0) == (symbol == "max") else second
@@ -272,7 +345,11 @@ def evaluate(expression: Expression, sizes: Mapping[str, Any] | None = None) -> 
 
 
 def known(*sizes: Any) -> bool:
-    return not any(isinstance(size, Dim) for size in sizes)
+    """Whether these sizes can be compared with numbers. A guarded size can."""
+    for size in sizes:  # noqa: SIM110 (every op calls this, and a loop is quicker)
+        if type(size) is Dim and size.guards is None:
+            return False
+    return True
 
 
 def differ(first: Any, second: Any) -> bool:
@@ -286,3 +363,12 @@ def shapes_differ(first: Shape, second: Shape) -> bool:
 
 def count(shape: Shape) -> Any:
     return math.prod(shape)
+
+
+def axis_names(expressions: Iterable[Expression]) -> Iterator[str]:
+    """The free axes that these expressions use, in order and with repeats."""
+    for expression in expressions:
+        if isinstance(expression, str):
+            yield expression
+        elif isinstance(expression, tuple):
+            yield from axis_names(expression[1:])

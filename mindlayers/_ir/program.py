@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from mindlayers._ir.dims import Shape
+from mindlayers._ir.printer import Printer
 from mindlayers._tree import leaves
 
 
@@ -94,6 +95,13 @@ class Program(NamedTuple):
         """The inputs, and then the results of each step."""
         inputs = [Value(i, Spec(x.shape, x.dtype)) for i, x in enumerate(self.inputs)]
         return inputs + [value for step in self.steps for value in step.writes]
+
+    def as_text(self, names: Mapping[str, Any] | None = None) -> str:
+        """The program as text. `names` names weights; by default the traced model does."""
+        return Printer(Value, names).program(self)
+
+    def __str__(self) -> str:
+        return self.as_text()
 
     def with_steps(self, steps: Iterable[Step]) -> Program:
         return Program(self.inputs, tuple(steps), self.outputs)

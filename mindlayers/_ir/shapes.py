@@ -26,7 +26,9 @@ def broadcast(*shapes: Shape | None, **settings: Any) -> Shape:
 
 
 def _broadcast_size(first: Any, second: Any) -> Any:
-    if first == second or second == 1:
+    if type(first) is int and first == 1:  # so that a guarded size is not asked whether it is 1
+        return second
+    if (type(second) is int and second == 1) or first == second or second == 1:
         return first
     if first == 1:
         return second

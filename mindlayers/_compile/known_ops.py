@@ -1,0 +1,14 @@
+"""The ops that passes look for."""
+
+import mindlayers.ops  # noqa: F401 (importing it declares the ops)
+from mindlayers._core.op import OPS
+
+ADD = OPS["add"]
+ASTYPE = OPS["astype"]
+BATCH_NORM = OPS["batch_norm"]
+CONV = OPS["conv"]
+HARDTANH = OPS["hardtanh"]
+LINEAR = OPS["linear"]
+LSTM = OPS["lstm"]
+MULTIPLY = OPS["multiply"]
+RELU = OPS["relu"]
