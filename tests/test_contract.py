@@ -35,7 +35,7 @@ def test_every_op_has_a_case():
             reached.update(s.target.name for s in model.program.steps if isinstance(s.target, Op))
         for training in False, True:
             try:
-                steps = trace(case.build(), case.inputs, training=training).program.steps
+                steps = trace(case.build(), case.inputs, training=training).steps
             except ml.TraceError:
                 continue
             reached.update(step.target.name for step in steps)

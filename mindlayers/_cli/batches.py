@@ -11,7 +11,6 @@ from mindlayers._cli.results import Outputs
 from mindlayers._cli.samples import Inputs, entry_of
 from mindlayers._cli.spool import Spool
 from mindlayers._compile.batching import batch_axes
-from mindlayers._core.linearize import Trace
 from mindlayers._ir.dims import Dim, evaluate
 from mindlayers._ir.program import Program
 from mindlayers._module.tracing import trace
@@ -37,7 +36,7 @@ class Batches:
             if count % size == 0 if fixed else self._axes is not None:
                 self._size = size
 
-    def _trace(self, rows: Any) -> Trace:
+    def _trace(self, rows: Any) -> Program:
         def placeholder(x: Any) -> ml.Input:
             has_rows = x.shape[:1] == (self._count,)
             return ml.Input((rows, *x.shape[1:]) if has_rows else x.shape, x.dtype)
@@ -47,16 +46,16 @@ class Batches:
     def _output_axes(self, sizes: set[int]) -> list[int] | None:
         """The batch axis of each output, or None unless batches of these sizes do the same work."""
         try:
-            free = self._trace(_BATCH).program
+            free = self._trace(_BATCH)
             # The model might have asked whether the batch has a certain size.
-            if any(_outline(free, n) != _outline(self._trace(n).program, n) for n in sizes):
+            if any(_outline(free, n) != _outline(self._trace(n), n) for n in sizes):
                 return None
         except Exception:  # whatever a forward raises for a batch of another size
             return None
         axes = batch_axes(free, _BATCH)
         return None if axes is None else axes.outputs
 
-    def trace(self) -> Trace | None:
+    def trace(self) -> Program | None:
         """The ops of one call, or None if the model cannot be traced."""
         try:
             return self._trace(self._size or self._count)

@@ -11,11 +11,10 @@ from numpy.typing import NDArray
 
 from mindlayers._cli._output import say, say_table
 from mindlayers._cli.spool import blocks
-from mindlayers._core.linearize import Trace
 from mindlayers._core.op import Op
 from mindlayers._core.tensor import Tensor
 from mindlayers._errors import InputError, SettingError
-from mindlayers._ir.program import Step, Value
+from mindlayers._ir.program import Program, Step, Value
 from mindlayers._layer.layer import Layer
 from mindlayers._module.walk import layers_in
 from mindlayers._tree import leaves
@@ -43,7 +42,7 @@ _AVERAGES = {"mean", "avg_pool", "adaptive_avg_pool"}
 _Kind = str | float | None
 
 
-def kind_of_scores(traced: Trace, model: Layer) -> str | None:
+def kind_of_scores(traced: Program, model: Layer) -> str | None:
     """What the ops that lead to the model's one output make it, or None if they do not show it.
 
     A part of the model may record the kind of its own scores. That goes for what its weights make.
@@ -53,9 +52,9 @@ def kind_of_scores(traced: Trace, model: Layer) -> str | None:
         if (scores := part.metadata.get("scores")) in KINDS:
             own = 1.0 if scores == "probabilities" else scores
             recorded.update((id(weight), own) for weight in part.parameters())
-    kinds: dict[int, _Kind] = dict.fromkeys(range(len(traced.program.inputs)), "logits")
+    kinds: dict[int, _Kind] = dict.fromkeys(range(len(traced.inputs)), "logits")
     shares: list[Value] = []  # the results of softmax
-    for step in traced.program.steps:
+    for step in traced.steps:
         assert isinstance(step.target, Op)
         operands = [v for v in leaves(step.args) if type(v) is Value]
         kind = _kind_after(step.target.name, step, [kinds[v.index] for v in operands])
@@ -69,7 +68,7 @@ def kind_of_scores(traced: Trace, model: Layer) -> str | None:
         if step.target.name == "softmax":
             shares.append(step.results)
         kinds.update((v.index, kind) for v in leaves(step.results) if type(v) is Value)
-    outputs = [kinds[v.index] for v in leaves(traced.program.outputs) if type(v) is Value]
+    outputs = [kinds[v.index] for v in leaves(traced.outputs) if type(v) is Value]
     kind = outputs[0] if outputs else None
     if isinstance(kind, float):
         return "probabilities" if math.isclose(kind, 1, rel_tol=1e-5) else None

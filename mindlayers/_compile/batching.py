@@ -4,10 +4,10 @@ Each value may hold the free batch size along one axis, and each op must be know
 axis alone. Anything in doubt means that the batch stays whole.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from mindlayers._compile.matching import is_pure, spec_of_operand
-from mindlayers._ir.dims import Dim, Shape, axis_names, known
+from mindlayers._ir.dims import Dim, Shape, follows, known
 from mindlayers._ir.program import Program, Step, Value
 from mindlayers._tree import leaves
 
@@ -36,19 +36,15 @@ def batch_axes(program: Program, batch: Dim) -> BatchAxes | None:
     return BatchAxes(inputs, [axis for axis in outputs if axis is not None])
 
 
-def _follows(size: Any, batch: Dim) -> bool:
-    return type(size) is Dim and batch.expression in axis_names([size.expression])
-
-
 def _axis(shape: Shape | None, batch: Dim) -> int | None:
     """The axis whose size is a multiple of the batch size, if there is one."""
-    axes = [axis for axis, size in enumerate(shape or ()) if _follows(size, batch)]
+    axes = [axis for axis, size in enumerate(shape or ()) if follows(size, str(batch))]
     if shape is None or len(axes) > 1:
         raise _Mixes
     if not axes:
         return None
     each = shape[axes[0]] // batch
-    if _follows(each, batch) or (known(each) and each <= 0):
+    if follows(each, str(batch)) or (known(each) and each <= 0):
         raise _Mixes
     return axes[0]
 
@@ -56,7 +52,7 @@ def _axis(shape: Shape | None, batch: Dim) -> int | None:
 def _check_step(step: Step, batch: Dim, axes: dict[int, int | None]) -> None:
     op = step.target
     sizes = (*step.args, *(() if op.takes_shape else leaves(step.kwargs)))
-    if not is_pure(step) or any(_follows(size, batch) for size in sizes):
+    if not is_pure(step) or any(follows(size, str(batch)) for size in sizes):
         raise _Mixes
     operands, results = (
         [(spec_of_operand(x).shape, axes[x.index] if type(x) is Value else None) for x in part]

@@ -135,7 +135,7 @@ def _fused(links: list[Step]) -> Step:
 
 
 def _formula(program: Program) -> Callable[..., Array]:
-    """The program as elementwise code. It rounds at every step, so that fusing changes no result."""
+    """The program as elementwise code. It rounds at every step, so fusing changes no result."""
     backend = current_backend()
 
     def prepared(step: Step) -> list[Any]:

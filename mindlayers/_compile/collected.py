@@ -130,4 +130,4 @@ def _trace(
             settings = {name: _refilled(value, numbers) for name, value in step.settings.items()}
             results = recording.record(step.op, operands, settings, step.dtype)
             values.update(zip(step.results, leaves(results)))
-    return linearize(named, [values[value.index] for value in outputs], tracer.updates).program
+    return linearize(named, [values[value.index] for value in outputs], tracer.updates)

@@ -69,8 +69,7 @@ class Deferral:
         """Add an op and give its deferred results, or give None if it has to be computed now."""
         if self.caught_up or current_backend() is not self._backend:
             return None
-        # Control flow brings new sub-programs at each call, so no plan could be used again.
-        if getattr(op, "is_control", False) or any(map(self._cannot_wait, operands)):
+        if any(map(self._cannot_wait, operands)):
             return None
         if op.from_shapes is not None:
             return op.from_shapes(*map(shape_of, operands))

@@ -15,7 +15,7 @@ class Unusable(Exception):
 
 
 class Derived(Tensor):
-    """The result of `make(*args)`. One that is no tensor, such as a packed weight, is a residual."""
+    """The result of `make(*args)`. A packed weight, or any other object, is a residual."""
 
     __slots__ = ("_args", "_make", "_sources", "_stamp")
 

@@ -114,7 +114,7 @@ class _Writer(Source):
         if not is_settled(step):
             arguments = (self.tree(part, self._tensor) for part in (step.args, step.kwargs))
             call = self.call(partial(_checked_arrays, op, step.dtype), *arguments)
-            self.lines.append(f"{targets}= {call}")
+            self.lines.append(f"[{targets}] = {call}")
             return
         k = self.backend.contexts[step.dtype, op.is_taped]
         if op.indices is not None:
@@ -122,7 +122,8 @@ class _Writer(Source):
         operands = [self._operand(op, k, *item) for item in enumerate(step.args)]
         if step.kwargs:
             operands.append(f"**{self._settings(step)}")
-        call = self.call(op.function, self.refer(k), *operands) + "[0]" * op.has_residual
+        kernel = op.run if op.has_residual or op.is_control else op.function
+        call = self.call(kernel, self.refer(k), *operands)
         if isinstance(op.result_dtypes(step.dtype, step.kwargs), str):
             self.lines.append(f"v{results[0].index} = {self._finished(op, k, results[0], call)}")
             return

@@ -38,8 +38,8 @@ def calls(step: Step, *ops: Op) -> bool:
 
 
 def is_pure(step: Step) -> bool:
-    """Whether the step may be computed ahead of time or in parts: it draws and runs nothing else."""
-    return step.target.role == "pure" and not getattr(step.target, "is_control", False)
+    """Whether the step may be computed ahead or in parts, unlike random draws and loops."""
+    return step.target.role == "pure" and not step.target.is_control
 
 
 def sole_readers(program: Program) -> dict[Value, Step]:

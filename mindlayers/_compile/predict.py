@@ -132,7 +132,7 @@ def _tracer_of(layer: Module, args: Arguments, kwargs: Keywords) -> tuple[Layout
             lambda x: Tensor._symbolic(next(shapes), x._dtype) if isinstance(x, Tensor) else x,
             arguments,
         )
-        program = trace_once(layer, *resized, for_plan=True).program
+        program = trace_once(layer, *resized, for_plan=True)
         if not known(*leaves(program.outputs)):
             raise TraceError("an output is a size, which a plan has to know")
         return program

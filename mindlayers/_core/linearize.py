@@ -2,26 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 from mindlayers._core.symbolic import UNNAMED_AXIS, Node, is_symbolic
 from mindlayers._core.tensor import Constant, Tensor
 from mindlayers._errors import SettingError
-from mindlayers._ir.dims import Dim, evaluate, expression_of
+from mindlayers._ir.dims import Dim, axis_names, evaluate, expression_of
 from mindlayers._ir.program import Callers, Program, ProgramInput, Spec, Step, Value
 from mindlayers._tree import leaves, map_leaves
 
 
-class Trace(NamedTuple):
-    """A program, with what was learnt while making it."""
-
-    program: Program
-    specs: list[Spec]  # for each value
-    nodes: list[Node]  # for each step
-
-
-def linearize(inputs: dict[str, Tensor], outputs: Any, updates: Sequence[Node] = ()) -> Trace:
+def linearize(inputs: dict[str, Tensor], outputs: Any, updates: Sequence[Node] = ()) -> Program:
     """The calls that lead from symbolic `inputs` to `outputs`, in the order they were made."""
     axes = _free_axes(inputs)
     specs = [
@@ -43,9 +35,8 @@ def linearize(inputs: dict[str, Tensor], outputs: Any, updates: Sequence[Node] =
             constants[id(leaf)] = Constant(leaf)
         return constants.get(id(leaf), leaf)
 
-    nodes = _reachable(outputs, updates, set(values))
     steps = []
-    for node in nodes:
+    for node in _reachable(outputs, updates, set(values)):
         args, kwargs = map_leaves(refer, (node.args, node.kwargs))
         first = len(specs)
 
@@ -60,7 +51,7 @@ def linearize(inputs: dict[str, Tensor], outputs: Any, updates: Sequence[Node] =
         results = map_leaves(number, node.results)
         steps.append(Step(node.target, args, kwargs, results, node.dtype, Callers.of(node.layers)))
     declared = tuple(ProgramInput(name, s.shape, s.dtype) for name, s in zip(inputs, specs))
-    return Trace(Program(declared, tuple(steps), map_leaves(refer, outputs)), specs, nodes)
+    return Program(declared, tuple(steps), map_leaves(refer, outputs))
 
 
 def _reachable(outputs: Any, updates: Sequence[Node], inputs: set[int]) -> list[Node]:
@@ -80,18 +71,10 @@ def _free_axes(inputs: dict[str, Tensor]) -> dict[str, Dim]:
     """The free axes, with the unnamed ones numbered in order so that equal graphs are equal."""
     axes: dict[str, Dim] = {}
     for tensor in inputs.values():
-        for name in _axis_names([expression_of(size) for size in tensor._shape or ()]):
+        for name in axis_names([expression_of(size) for size in tensor._shape or ()]):
             unnamed = name.startswith(UNNAMED_AXIS)
             axes.setdefault(name, Dim(f"{UNNAMED_AXIS}{len(axes)}" if unnamed else name))
     return axes
-
-
-def _axis_names(expressions: Sequence[Any]) -> Iterator[str]:
-    for expression in expressions:
-        if isinstance(expression, str):
-            yield expression
-        elif isinstance(expression, tuple):
-            yield from _axis_names(expression[1:])
 
 
 def _renamed(leaf: Any, axes: dict[str, Dim]) -> Any:

@@ -372,3 +372,8 @@ def axis_names(expressions: Iterable[Expression]) -> Iterator[str]:
             yield expression
         elif isinstance(expression, tuple):
             yield from axis_names(expression[1:])
+
+
+def follows(size: Any, axis: str) -> bool:
+    """Whether a size depends on the free axis of this name."""
+    return type(size) is Dim and axis in axis_names([size.expression])

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from numbers import Integral, Real
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from mindlayers._ir.dims import Dim, evaluate, example_of, unguarded_result
+from mindlayers._ir.dims import Dim, evaluate, example_of, follows, unguarded_result
 
 Relation: TypeAlias = Literal["==", "!=", ">="]
 
@@ -39,8 +39,11 @@ class Guards:
         self._conditions: dict[tuple[str, Relation], Dim] = {}
         self._results: dict[tuple[Any, ...], Any] = {}
         self._settled: dict[str, Any] = {}
+        self._first_example = 0
 
     def new_size(self, name: str, example: Any) -> Dim:
+        if not self._order:
+            self._first_example = example
         self._order[name], self._meanings[name] = len(self._order), Dim(name)
         return self._guarded(Dim(name), example)
 
@@ -55,13 +58,36 @@ class Guards:
             return function(first, second)
         key = function, str(first), str(second)
         if key not in self._results:
-            if function is operator.floordiv and not second:  # the test is itself a condition
-                raise ZeroDivisionError("a size was divided by zero")
-            result = unguarded_result(function, first, second)
-            if type(result) is Dim:
-                self._guarded(result, function(example_of(first), example_of(second)))
-            self._results[key] = result
+            is_quotient = function is operator.floordiv
+            found = (
+                self._quotient(first, second) if is_quotient else self._new(function, first, second)
+            )
+            self._results[key] = found
         return self._results[key]
+
+    def _new(self, function: Callable[[Any, Any], Any], first: Any, second: Any) -> Any:
+        result = unguarded_result(function, first, second)
+        if type(result) is Dim:
+            self._guarded(result, function(example_of(first), example_of(second)))
+        return result
+
+    def _quotient(self, top: Any, bottom: Any) -> Any:
+        """`top // bottom`, as a multiple of the first free size if the example allows that.
+
+        That size is usually the batch, which `x.reshape(-1, 400)` thereby keeps in plain sight.
+        """
+        if not bottom:  # this test is itself a condition
+            raise ZeroDivisionError("a size was divided by zero")
+        quotient = self._new(operator.floordiv, top, bottom)
+        name = next(iter(self._order))
+        batch = self._guarded(Dim(name), self._first_example)
+        if not batch.example or not follows(top, name) or follows(bottom, name):
+            return quotient
+        each = self._new(operator.floordiv, top, batch)
+        if follows(each, name) or example_of(each) % example_of(bottom):
+            return quotient
+        self._require(each % bottom, "==")
+        return batch * (each // bottom)
 
     def _simplest(self, size: Any) -> Any:
         if type(size) is not Dim:

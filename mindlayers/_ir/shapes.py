@@ -3,7 +3,7 @@
 from typing import Any
 
 from mindlayers._errors import InputError
-from mindlayers._ir.dims import Shape, known, larger
+from mindlayers._ir.dims import Dim, Shape, known, larger
 
 
 def same_shape(shape: Shape, *others: Shape | None, **settings: Any) -> Shape:
@@ -11,11 +11,12 @@ def same_shape(shape: Shape, *others: Shape | None, **settings: Any) -> Shape:
 
 
 def broadcast(*shapes: Shape | None, **settings: Any) -> Shape:
+    """Free sizes are compared one by one, as each comparison narrows what a trace holds for."""
     result: Shape = ()
     for shape in shapes:
         if not result:
             result = shape or ()
-        elif shape and shape != result:
+        elif shape and (Dim in map(type, shape + result) or shape != result):
             rank = max(len(result), len(shape))
             pairs = zip((1,) * (rank - len(result)) + result, (1,) * (rank - len(shape)) + shape)
             result = tuple(_broadcast_size(a, b) for a, b in pairs)

@@ -64,7 +64,7 @@ class Graph(Layer, type="Graph"):
                 raise SettingError(f"expected tensors as the outputs, found {outputs!r:.80}")
             if names is not None and not isinstance(names, Mapping):
                 raise SettingError(f"expected a dict as names, found {names!r:.60}")
-            program = linearize(_named_inputs(inputs), outputs).program
+            program = linearize(_named_inputs(inputs), outputs)
             _refuse_lost_weights(program)
             parts = name_parts(program, names or {})
         except MindLayersError as error:

@@ -4,10 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 from mindlayers._context import scope
-from mindlayers._core.linearize import Trace, linearize
+from mindlayers._core.linearize import linearize
 from mindlayers._core.symbolic import Tracer, held, placeholder_for
 from mindlayers._core.tensor import Tensor
 from mindlayers._errors import MindLayersError, SettingError, TraceError
+from mindlayers._ir.program import Program
 from mindlayers._module import calling, withheld
 from mindlayers._module.attributes import attributes_restored, has_custom_code
 from mindlayers._module.compare import first_difference
@@ -22,7 +23,7 @@ def trace(
     *,
     training: bool = False,
     inline: bool = True,
-) -> Trace:
+) -> Program:
     """Trace a layer for a file, as `trace_once` does, and check that every call would do the same.
 
     A user's `forward` runs twice, which shows up random numbers from NumPy and state that it keeps.
@@ -32,15 +33,15 @@ def trace(
         traced = trace_once(layer, args, kwargs, training=training, inline=inline)
         if not has_custom_code(layer):
             return traced
-        if any(getattr(step.target, "is_private", False) for step in traced.program.steps):
+        if any(getattr(step.target, "is_private", False) for step in traced.steps):
             error = TraceError("its forward takes gradients, which a file cannot hold as ops")
             error._passed_through(layer)
             raise error
         try:
-            again = trace_once(layer, args, kwargs, training=training, inline=inline).program
+            again = trace_once(layer, args, kwargs, training=training, inline=inline)
         except SettingError:  # it used a tensor of the first trace
             again = None
-    if first_difference(traced.program, again) is not None:
+    if first_difference(traced, again) is not None:
         error = TraceError(
             "its forward does something else at each call, so no fixed trace can stand for it: "
             "let it depend only on its inputs and fields"
@@ -59,7 +60,7 @@ def trace_once(
     inline: bool = True,
     observer: Callable[[tuple[Any, ...], Any], None] | None = None,
     for_plan: bool = False,
-) -> Trace:
+) -> Program:
     """Run `layer` on placeholders shaped like the given tensors, real or symbolic.
 
     With `inline` every step is an op; without it, child layers stay whole. The program's inputs are

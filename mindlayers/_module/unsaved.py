@@ -120,7 +120,7 @@ def _program(layer: Module, args: Any, kwargs: Any, training: bool) -> Any:
     states = random.getstate(), np.random.get_state()
     try:
         with attributes_restored(layer):
-            return trace_once(layer, args, kwargs, training=training).program
+            return trace_once(layer, args, kwargs, training=training)
     finally:
         random.setstate(states[0])
         np.random.set_state(states[1])

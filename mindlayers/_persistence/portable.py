@@ -4,8 +4,7 @@ from contextlib import suppress
 from typing import Any
 
 from mindlayers._context import scope
-from mindlayers._core.linearize import Trace
-from mindlayers._core.symbolic import Input
+from mindlayers._core.symbolic import Input, placeholder_for
 from mindlayers._core.tensor import Tensor
 from mindlayers._dtypes import FLOATS
 from mindlayers._errors import FormatError, MindLayersError
@@ -75,14 +74,18 @@ class _Tracer:
         self._visited[key] = layer
         traces = [self._trace(layer, args, kwargs, chosen, mode) for mode in (False, True)]
         if not is_built_in(type(layer)):
-            self._keep(layer, flat_arguments(args, kwargs), *(found.program for found in traces))
-        for node in (node for found in traces for node in found.nodes):
-            if isinstance(node.target, Module):
-                self.visit(node.target, node.args, node.kwargs, chosen)
+            self._keep(layer, flat_arguments(args, kwargs), *traces)
+        for step in (step for found in traces for step in found.steps):
+            if isinstance(step.target, Module):
+                args, kwargs = map_leaves(
+                    lambda x: placeholder_for(x.spec) if type(x) is Value else x,
+                    (step.args, step.kwargs),
+                )
+                self.visit(step.target, args, kwargs, chosen)
 
     def _trace(
         self, layer: Module, args: Any, kwargs: Any, chosen: str | None, training: bool
-    ) -> Trace:
+    ) -> Program:
         try:
             with scope.using(scope.running, scope.Running(chosen, chosen, (), scope.Narrowing())):
                 return trace(layer, args, kwargs, training=training, inline=False)

@@ -36,7 +36,7 @@ def _scores_shape(scores: Shape, mask: Shape | None, **_: Any) -> Shape:
         raise InputError(f"expected scores of shape (..., queries, keys), found {scores}")
     if mask is not None and (
         len(mask) > len(scores)
-        or any(size != 1 and differ(size, full) for size, full in zip(mask[::-1], scores[::-1]))
+        or any(differ(size, full) and size != 1 for size, full in zip(mask[::-1], scores[::-1]))
     ):
         raise InputError(f"expected a mask that broadcasts to shape {scores}, found {mask}")
     return scores

@@ -92,7 +92,7 @@ def slice_length(size: Any, start: Any, stop: Any, step: Any) -> Any:
             return last if bound > 0 else first
         if known(bound) and bound == first == 0:
             return 0
-        if _never_negative(expression_of(bound)):
+        if bound >= 0 if known(bound) else _never_negative(expression_of(bound)):
             return smaller(bound, last)
         if known(bound):
             return larger(bound + size, first)

@@ -219,7 +219,7 @@ def moveaxis(
 def broadcast_to_shape(x: Shape, *, shape: Any) -> Shape:
     sizes = as_tuple(shape)
     pairs = zip(reversed(x), reversed(sizes))
-    if len(x) > len(sizes) or any(known(a, b) and a not in (1, b) for a, b in pairs):
+    if len(x) > len(sizes) or any(known(a, b) and a not in (b, 1) for a, b in pairs):
         raise InputError(f"expected a shape that broadcasts to {sizes}, found {x}")
     return possible(sizes)
 

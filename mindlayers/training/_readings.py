@@ -8,12 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mindlayers._core.linearize import Trace
 from mindlayers._core.op import OPS, Op
 from mindlayers._core.tensor import Tensor
 from mindlayers._dtypes import FLOATS, HALVES, Array
 from mindlayers._errors import SettingError
-from mindlayers._ir.program import Step, Value
+from mindlayers._ir.program import Program, Step, Value
 from mindlayers._layer.layer import Layer
 from mindlayers._module.tracing import trace
 from mindlayers._tree import leaves
@@ -34,7 +33,7 @@ class Use(NamedTuple):
     is_last: bool  # whether its result is the whole loss
 
 
-def traced(layer: Layer, *args: Any, training: bool = False, **kwargs: Any) -> Trace | None:
+def traced(layer: Layer, *args: Any, training: bool = False, **kwargs: Any) -> Program | None:
     """The layer's ops, or None if its `forward` needs real values."""
     try:
         return trace(layer, args, kwargs, training=training)
@@ -55,7 +54,7 @@ def final_activations(model: Layer, inputs: Any, outputs: Any, training: bool) -
         named = inputs if isinstance(inputs, dict) else {}
         args = () if named else inputs if isinstance(inputs, tuple) else (inputs,)
         if (found := traced(model, *args, training=training, **named)) is not None:
-            ends = (o for o in leaves(found.program.outputs) if isinstance(o, Value | Tensor))
+            ends = (o for o in leaves(found.outputs) if isinstance(o, Value | Tensor))
             steps = _steps_by_result(found)
             makers = [_sources(steps, end) for end in ends]
     return [
@@ -82,16 +81,16 @@ def uses_of_outputs(layer: Layer, outputs: Any, targets: Any) -> list[Use]:
         return []
     steps, count = _steps_by_result(found), len(tensors_among(outputs))
     return [
-        Use(source, step.target.name, step.kwargs, step.results == found.program.outputs)
-        for step in found.program.steps
+        Use(source, step.target.name, step.kwargs, step.results == found.outputs)
+        for step in found.steps
         if isinstance(step.target, Op) and step.args
         for source in _sources(steps, step.args[0])
         if isinstance(source, int) and source < count
     ]
 
 
-def _steps_by_result(found: Trace) -> dict[Value, Step]:
-    return {value: step for step in found.program.steps for value in leaves(step.results)}
+def _steps_by_result(found: Program) -> dict[Value, Step]:
+    return {value: step for step in found.steps for value in leaves(step.results)}
 
 
 def _sources(steps: dict[Value, Step], value: Any) -> set[Any]:

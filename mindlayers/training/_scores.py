@@ -122,7 +122,7 @@ class Scorer:
         blanks = [Tensor._symbolic((self._size, *t.shape[1:]), t.dtype) for t in piece]
         outputs, targets = form.filled(blanks)
         found = _readings.traced(layer, outputs, self._fitted(layer, outputs, targets))
-        sizes = [math.prod(spec.shape or ()) for spec in found.specs] if found else []
+        sizes = [math.prod(value.spec.shape or ()) for value in found.values] if found else []
         return too_large if max(sizes, default=0) > _MOST_COMPUTED else None
 
     def _not_at_once(self, place: int, obstacle: str) -> SettingError:

@@ -63,7 +63,7 @@ def _row_axes(layer: Layer, outputs: Any, targets: Any) -> float:
     """The most axes over the rows that any of the layer's arrays has. Infinite if it fails."""
     if (found := traced(layer, outputs, targets)) is None:
         return math.inf
-    return max((spec.shape or ()).count(_TRIAL_ROWS) for spec in found.specs)
+    return max((value.spec.shape or ()).count(_TRIAL_ROWS) for value in found.values)
 
 
 def _works_reshaped(layer: Layer, outputs: Any, targets: Any) -> bool:

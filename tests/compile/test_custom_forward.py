@@ -13,8 +13,8 @@ from threadpoolctl import threadpool_info
 import mindlayers as ml
 from mindlayers import layers as L
 from mindlayers import ops
-from mindlayers._compile import schedule
 from tests.cases import floats
+from tests.compile.plans import plans_of
 
 X = floats(4, 2)
 
@@ -126,14 +126,11 @@ def test_a_weight_changed_through_a_view_is_seen():
     np.testing.assert_allclose(model.predict(X), model(X), atol=1e-5)
 
 
-def test_calls_that_do_the_same_share_a_plan_and_run_in_parts(monkeypatch):
-    monkeypatch.setattr(schedule, "_HOST_PART_BYTES", (8, 8))
-    monkeypatch.setattr(schedule, "_GPU_PART_BYTES", 8)
+def test_calls_that_do_the_same_share_a_plan_and_run_in_parts(small_parts):
     model = custom(lambda self, x: self.dense(x.reshape(len(x), -1)) + np.random.normal(size=2))
     for _ in range(3):
         model.predict(X)
-    (only,) = model._cache["plans"].by_signature.values()
-    assert isinstance(only, schedule.InParts)
+    assert len(plans_of(model)) == 1 and len(small_parts) == 3
 
 
 @pytest.mark.parametrize("read", [lambda y: y, lambda y: y.numpy()])

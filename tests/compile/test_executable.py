@@ -21,7 +21,7 @@ def compiled(function, *inputs):
     with scope.using(scope.tracer, tracer):
         outputs = function(*inputs)
     named = {str(place): x for place, x in enumerate(inputs)}
-    return compile_program(linearize(named, outputs, tracer.updates).program, current_backend())
+    return compile_program(linearize(named, outputs, tracer.updates), current_backend())
 
 
 @pytest.mark.parametrize("precision", ["float32", "float16", "bfloat16", "float64"])

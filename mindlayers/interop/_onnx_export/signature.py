@@ -45,7 +45,7 @@ class Signature(NamedTuple):
         return [leaf for leaf in leaves((self.args, self.kwargs)) if isinstance(leaf, Tensor)]
 
     def trace(self, model: Layer) -> Program:
-        return trace(model, self.args, self.kwargs).program
+        return trace(model, self.args, self.kwargs)
 
     def with_shapes(self, shapes: list[Shape]) -> "Signature":
         each = iter(shapes)

@@ -39,7 +39,7 @@ def how_it_trains(
                 f"the ONNX file lacks the gradient of {name}": "gradients"
                 for name in sorted(own_gradients)
             }
-        training = trace(model, signature.args, signature.kwargs, training=True).program
+        training = trace(model, signature.args, signature.kwargs, training=True)
     except Exception:  # a user's forward may do anything in training
         return {}, {**differences, "the ONNX file lacks its code for training": "training"}
     momenta = {

@@ -59,7 +59,7 @@ class Conversion:
                     raise FormatError(self._report())
                 self._late_sizes.resolve(outputs)
             result = outputs[0] if len(outputs) == 1 else tuple(outputs)
-            names = self._workspace.parts.named(parts_of(linearize(dict(inputs), result).program))
+            names = self._workspace.parts.named(parts_of(linearize(dict(inputs), result)))
             graph = Graph(inputs, result, names=names, precision=_precision(inputs, names))
         self._workspace.parts.release_unused()
         graph.metadata.update(self.model.metadata)

@@ -12,9 +12,9 @@ from onnx import checker, helper, numpy_helper, shape_inference
 
 from mindlayers import ops
 from mindlayers._core import symbolic
-from mindlayers._core.linearize import _axis_names, _reachable
+from mindlayers._core.linearize import _reachable
 from mindlayers._core.tensor import Tensor
-from mindlayers._ir.dims import Dim, Expression, evaluate
+from mindlayers._ir.dims import Dim, Expression, axis_names, evaluate
 from mindlayers._ir.program import Spec
 from mindlayers._tree import map_leaves
 from mindlayers.interop._onnx_import.call import Call
@@ -54,7 +54,7 @@ class LateSizes:
             node.serial = next(symbolic._serials)  # after the measurements that it now reads
 
     def _is_late(self, size: Any) -> bool:
-        names = _axis_names([size.expression]) if isinstance(size, Dim) else ()
+        names = axis_names([size.expression]) if isinstance(size, Dim) else ()
         return any(name in self._axes for name in names)
 
     def _forgotten(self, spec: Any) -> Any:

@@ -56,11 +56,11 @@ class Assembly:
 
     def _build(self, module: Any, inference: Recording, training: Recording) -> Layer:
         traces = inference.trace, training.trace
-        if len({repr(trace.program.inputs) for trace in traces}) > 1:
+        if len({repr(trace.inputs) for trace in traces}) > 1:
             raise CannotStandAlone(module, "it is given other inputs in training")
-        if len({outline(trace, trace.program.outputs) for trace in traces}) > 1:
+        if len({outline(trace.outputs) for trace in traces}) > 1:
             raise ModuleFault(module, "it gives other outputs in training")
-        inputs: Any = {x.name: Input(x.shape, x.dtype) for x in inference.trace.program.inputs}
+        inputs: Any = {x.name: Input(x.shape, x.dtype) for x in inference.trace.inputs}
         given, names = list(inputs.values()), self.parts.names(module, self.built)
         always, in_training = self._conditions(module, inference, training)
         checks = []
@@ -71,7 +71,7 @@ class Assembly:
             given = [tied_to(x, always) for x in given]
         merger = Merger(given, lambda t: self.built[id(t)] if isinstance(t, nn.Module) else t)
         outputs = merger.merge(*traces)
-        program = linearize(inputs, outputs, [*checks, *merger.nodes]).program
+        program = linearize(inputs, outputs, [*checks, *merger.nodes])
         parts = name_parts(program, names)
         differences = self._differences(module, inference, training)
         must_declare = self.verdicts.fixes_axes and module is self.parts.root
@@ -130,7 +130,7 @@ class Assembly:
 
 
 def _called(recording: Recording) -> list[Any]:
-    return [s.target for s in recording.trace.program.steps if isinstance(s.target, nn.Module)]
+    return [s.target for s in recording.trace.steps if isinstance(s.target, nn.Module)]
 
 
 def _needed(conditions: Iterable[Condition], settled: set[str]) -> list[Condition]:

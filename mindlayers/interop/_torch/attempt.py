@@ -186,16 +186,14 @@ class Attempt:
         if updates or conditions:
             self._effective.add(id(graph))
         trace = linearize(inputs, outputs, updates)
-        if not self.training and any(map(is_random, trace.program.steps)):
+        if not self.training and any(map(is_random, trace.steps)):
             raise Unsupported("it is random in inference")
         free = {str(size) for x in inputs.values() for size in x._shape or ()}
         if not all(free >= set(condition.local_axes()) for condition in conditions):
             raise CannotStandAlone(module)
         modules = {id(self.built[key]): r.module for key, r in self.recordings.items()}
-        steps = [
-            s._replace(target=modules.get(id(s.target), s.target)) for s in trace.program.steps
-        ]
-        trace = trace._replace(program=trace.program._replace(steps=tuple(steps)))
+        steps = [s._replace(target=modules.get(id(s.target), s.target)) for s in trace.steps]
+        trace = trace.with_steps(steps)
         self.recordings[id(module)] = Recording(module, trace, conditions, lost)
         return graph
 

@@ -101,7 +101,7 @@ class Checker:
             return Result([y.numpy() for y in leaves(model(*inputs))], {}, {})
         call: Callable[..., Any] = model
         if training:
-            program = with_fixed_draws(trace(model, tuple(inputs), training=True).program)
+            program = with_fixed_draws(trace(model, tuple(inputs), training=True))
             call = lambda *given: interpret.run(program, given, last_uses(program))  # noqa: E731
         before = {key: parameter._data for key, parameter in self.parameters.items()}
         try:

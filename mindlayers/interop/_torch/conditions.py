@@ -6,10 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from mindlayers import ops
-from mindlayers._core.linearize import _axis_names
 from mindlayers._core.symbolic import Input
 from mindlayers._core.tensor import Tensor
-from mindlayers._ir.dims import Dim, evaluate, expression_of, larger, smaller
+from mindlayers._ir.dims import Dim, axis_names, evaluate, expression_of, larger, smaller
 from mindlayers._layer.graph import Graph
 from mindlayers.interop._torch.draws import is_training
 
@@ -51,7 +50,7 @@ class Condition(NamedTuple):
         return Condition(f"{self.text} or {other.text}", size, size)
 
     def local_axes(self) -> set[str]:
-        return set(_axis_names([expression_of(self.local_breach)]))
+        return set(axis_names([expression_of(self.local_breach)]))
 
     def holds(self, sizes: Mapping[str, int]) -> bool:
         return bool(evaluate(expression_of(self.breach), sizes) == 0)

@@ -17,13 +17,13 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointFunction
 
 from mindlayers._context import scope
-from mindlayers._core.linearize import Trace, linearize
+from mindlayers._core.linearize import linearize
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.symbolic import Tracer
 from mindlayers._core.tensor import Constant, Tensor
 from mindlayers._errors import MindLayersError
 from mindlayers._ir.dims import Dim, larger, smaller
-from mindlayers._ir.program import Step
+from mindlayers._ir.program import Program, Step
 from mindlayers._layer.layer import Layer
 from mindlayers._tree import leaves, map_leaves
 from mindlayers.interop._onnx_import import from_onnx
@@ -193,7 +193,7 @@ class Exporting:
                 if fixed >= set(free):
                     return []
 
-    def _imported(self, proto: Any) -> Trace:
+    def _imported(self, proto: Any) -> Program:
         inputs: Any = self.concessions.inputs(self.original.example)
         state = [self.parts.parameters[id(x)] for x in self.state.values()]
         graph = from_onnx(proto, tied=False, dropout="training").freeze()
@@ -205,19 +205,18 @@ class Exporting:
             )
         if not all(isinstance(leaf, Tensor) for leaf in leaves(outputs)):
             outputs = only_tensors(outputs)
-        trace = linearize(inputs, outputs)
+        program = linearize(inputs, outputs)
         own = set(map(id, state))
 
         def constant(leaf: Any) -> Any:
             """Whatever the importer took for a weight is none, as all weights were inputs."""
             return Constant(leaf) if isinstance(leaf, Parameter) and id(leaf) not in own else leaf
 
-        program = trace.program
         steps = tuple(
             self._with_layer(s._replace(args=map_leaves(constant, s.args))) for s in program.steps
         )
         outputs = map_leaves(constant, program.outputs)
-        return trace._replace(program=program._replace(steps=steps, outputs=outputs))
+        return program._replace(steps=steps, outputs=outputs)
 
     def _with_layer(self, step: Step) -> Step:
         """A call of a standard batch norm's own layer, which also trains, in place of its op."""

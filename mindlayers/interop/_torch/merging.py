@@ -10,23 +10,22 @@ from functools import cache
 from typing import Any
 
 from mindlayers import layers, ops
-from mindlayers._core.linearize import Trace
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.symbolic import Node
 from mindlayers._core.tensor import Tensor
-from mindlayers._ir.program import Step, Value
+from mindlayers._ir.program import Program, Step, Value
 from mindlayers._tree import leaves, map_leaves
 from mindlayers.interop._torch.draws import is_training
 
 _NOISE = layers.Dropout, layers.Dropout2d
 
 
-def outline(trace: Trace, value: Any) -> str:
+def outline(value: Any) -> str:
     """A text that is the same for values that could take each other's place."""
 
     def describe(leaf: Any) -> Any:
         if isinstance(leaf, Value):
-            return trace.specs[leaf.index]
+            return leaf.spec
         if isinstance(leaf, Parameter):
             return id(leaf)
         if isinstance(leaf, Tensor):
@@ -43,10 +42,10 @@ class Merger:
         self._in_inference: dict[int, Tensor] = {}  # by id: what noise gives when it is off
         self._is_training = cache(is_training)
 
-    def merge(self, inference: Trace, training: Trace) -> Any:
+    def merge(self, inference: Program, training: Program) -> Any:
         """Make the calls on the symbolic inputs, and give the outputs."""
         modes = _Mode(inference, self.inputs), _Mode(training, self.inputs)
-        keys = [[_key(mode.trace, step) for step in mode.steps] for mode in modes]
+        keys = [[_key(step) for step in mode.steps] for mode in modes]
         matcher = SequenceMatcher(None, keys[0], keys[1], autojunk=False)
         for tag, start, end, other_start, other_end in matcher.get_opcodes():
             steps = modes[0].steps[start:end], modes[1].steps[other_start:other_end]
@@ -57,15 +56,13 @@ class Merger:
             for mode, own in zip(modes, steps):
                 for step in own:
                     self._call([(mode, step)])
-        return self._chosen(*(mode.resolve(mode.trace.program.outputs) for mode in modes))
+        return self._chosen(*(mode.resolve(mode.trace.outputs) for mode in modes))
 
     def _call(self, calls: list[tuple["_Mode", Step]]) -> None:
         given = [mode.resolve((step.args, step.kwargs)) for mode, step in calls]
         args, kwargs = self._chosen(given[0], given[-1])
         mode, step = calls[-1]
-        specs = map_leaves(
-            lambda r: mode.trace.specs[r.index] if type(r) is Value else r, step.results
-        )
+        specs = map_leaves(lambda r: r.spec if type(r) is Value else r, step.results)
         self.nodes.append(node := Node(self.target_of(step.target), args, kwargs, specs))
         results = node.outputs()
         for mode, step in calls:
@@ -93,15 +90,15 @@ class Merger:
 
 
 class _Mode:
-    def __init__(self, trace: Trace, inputs: list[Tensor]) -> None:
-        self.trace, self.steps = trace, trace.program.steps
+    def __init__(self, trace: Program, inputs: list[Tensor]) -> None:
+        self.trace, self.steps = trace, trace.steps
         self.values = dict(enumerate(inputs))
 
     def resolve(self, value: Any) -> Any:
         return map_leaves(lambda x: self.values[x.index] if type(x) is Value else x, value)
 
 
-def _key(trace: Trace, step: Step) -> tuple[int, str]:
+def _key(step: Step) -> tuple[int, str]:
     # Attention applies its dropout only in training anyway.
     settings = {name: value for name, value in step.kwargs.items() if name != "dropout_p"}
-    return id(step.target), outline(trace, (step.args, settings, step.results))
+    return id(step.target), outline((step.args, settings, step.results))

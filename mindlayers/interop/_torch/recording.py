@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from mindlayers._core.linearize import Trace
 from mindlayers._core.symbolic import Input
+from mindlayers._ir.program import Program
 from mindlayers.interop._torch.conditions import Condition
 from mindlayers.interop._torch.example import Example, dtype_name
 
@@ -15,7 +15,7 @@ class Recording(NamedTuple):
     """One module's steps in one mode. A call of another recorded module has that as its target."""
 
     module: Any
-    trace: Trace
+    trace: Program
     conditions: list[Condition]
     lost_gradients: list[str]  # why its gradients differ from PyTorch's
 

@@ -8,8 +8,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from mindlayers._core.linearize import _axis_names
-from mindlayers._ir.dims import Dim, evaluate, expression_of, known
+from mindlayers._ir.dims import Dim, axis_names, evaluate, expression_of, known
 from mindlayers._tree import leaves
 from mindlayers.interop._torch.conditions import Condition, breach, opposite
 
@@ -35,7 +34,7 @@ class Sizes:
         return evaluate(expression_of(size), self.origins)
 
     def axes(self, *sizes: Any) -> set[str]:
-        return set(_axis_names([expression_of(self.rooted(size)) for size in sizes]))
+        return set(axis_names([expression_of(self.rooted(size)) for size in sizes]))
 
     def example(self, size: Any) -> int:
         value: int = evaluate(expression_of(self.rooted(size)), self.typical)

@@ -1,0 +1,19 @@
+import pytest
+
+from mindlayers._compile import engines, plan
+
+
+@pytest.fixture
+def small_parts(monkeypatch):
+    """Split even tiny batches. The list gets the parts of each call that is split."""
+    monkeypatch.setattr(engines.NumpyEngine, "part_bytes", (1, 1))
+    monkeypatch.setattr(engines.CudaEngine, "part_bytes", 1)
+    monkeypatch.setattr(plan, "_TINY", 0)
+    calls, run = [], plan.Plan._run_in_parts
+
+    def noted(self, *arguments):
+        calls.append(arguments[-1])
+        return run(self, *arguments)
+
+    monkeypatch.setattr(plan.Plan, "_run_in_parts", noted)
+    return calls
