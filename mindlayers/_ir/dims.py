@@ -357,6 +357,11 @@ def differ(first: Any, second: Any) -> bool:
     return first != second and known(first, second)
 
 
+def broadcasts_to(size: Any, full: Any) -> bool:
+    """Whether a size may be 1 or `full`. A guarded size is asked no more than is needed."""
+    return (type(size) is int and size == 1) or not differ(size, full) or size == 1
+
+
 def shapes_differ(first: Shape, second: Shape) -> bool:
     return len(first) != len(second) or any(map(differ, first, second))
 

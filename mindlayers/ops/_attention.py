@@ -12,7 +12,7 @@ from mindlayers._core.tensor import Tensor, TensorLike, as_tensor
 from mindlayers._dtypes import FLOATS, Array
 from mindlayers._errors import InputError
 from mindlayers._ir import batching
-from mindlayers._ir.dims import Shape, differ, shapes_differ
+from mindlayers._ir.dims import Shape, broadcasts_to, shapes_differ
 from mindlayers.compat.kernel import Context
 from mindlayers.compat.reference import attention as kernels
 from mindlayers.compat.reference import softmax
@@ -35,8 +35,7 @@ def _scores_shape(scores: Shape, mask: Shape | None, **_: Any) -> Shape:
     if len(scores) < 2:
         raise InputError(f"expected scores of shape (..., queries, keys), found {scores}")
     if mask is not None and (
-        len(mask) > len(scores)
-        or any(differ(size, full) and size != 1 for size, full in zip(mask[::-1], scores[::-1]))
+        len(mask) > len(scores) or not all(map(broadcasts_to, mask[::-1], scores[::-1]))
     ):
         raise InputError(f"expected a mask that broadcasts to shape {scores}, found {mask}")
     return scores

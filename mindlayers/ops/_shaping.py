@@ -10,7 +10,7 @@ from mindlayers._core.tensor import Tensor, TensorLike, as_tensor
 from mindlayers._dtypes import Array
 from mindlayers._errors import InputError, SettingError
 from mindlayers._ir import batching
-from mindlayers._ir.dims import Shape, count, differ, known
+from mindlayers._ir.dims import Shape, broadcasts_to, count, differ
 from mindlayers._ir.shapes import checked_axis
 from mindlayers.compat.kernel import Context
 from mindlayers.ops._axes import Axes, Integers, as_tuple, checked_axes, possible, replaced
@@ -218,8 +218,7 @@ def moveaxis(
 
 def broadcast_to_shape(x: Shape, *, shape: Any) -> Shape:
     sizes = as_tuple(shape)
-    pairs = zip(reversed(x), reversed(sizes))
-    if len(x) > len(sizes) or any(known(a, b) and a not in (b, 1) for a, b in pairs):
+    if len(x) > len(sizes) or not all(map(broadcasts_to, reversed(x), reversed(sizes))):
         raise InputError(f"expected a shape that broadcasts to {sizes}, found {x}")
     return possible(sizes)
 

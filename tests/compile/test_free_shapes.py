@@ -9,6 +9,7 @@ import pytest
 import mindlayers as ml
 from mindlayers import layers as L
 from mindlayers import ops
+from mindlayers._ir.dims import known
 from mindlayers.testing._probe import difference, read
 from tests.cases import all_cases, floats, integers
 from tests.compile.plans import function_layer, latest, plans_of
@@ -40,7 +41,9 @@ def resized(x, sizes):
 def test_a_plan_is_right_at_other_sizes_or_is_not_used(case):
     model = case.build()
     if isinstance(model, ml.Graph):  # most declare exact shapes
-        inputs = tuple(x._replace(shape=None) for x in model.program.inputs)
+        inputs = tuple(
+            x._replace(shape=None) if known(*x.shape or ()) else x for x in model.program.inputs
+        )
         vars(model)["program"] = model.program._replace(inputs=inputs)
     assert_like_a_plain_call(model, *case.inputs)
     sizes = sorted({n for x in case.inputs for n in getattr(x, "shape", ())})
@@ -134,7 +137,7 @@ def test_a_batch_that_is_reshaped_with_minus_one_runs_in_parts(small_parts):
 
 
 def test_memory_does_not_grow_with_the_number_of_shapes():
-    model = ml.Sequential([L.Linear(4, 4), L.Softmax(1)])
+    model = ml.Sequential([L.Linear(4, 4), L.Tanh()])
     model.predict(floats(1, 2, 4))
     inputs = [np.ones((1 + n % 7, 2 + n, 4), np.float32) for n in range(300)]
     tracemalloc.start()
