@@ -139,6 +139,7 @@ def _formula(program: Program) -> Callable[..., Array]:
     backend = current_backend()
 
     def prepared(step: Step) -> list[Any]:
+        assert step.dtype is not None
         k = backend.contexts[step.dtype, False]
         return [
             x if type(x) is Value else step.target.prepare(backend, k, position, x)
@@ -150,6 +151,7 @@ def _formula(program: Program) -> Callable[..., Array]:
     def formula(outer: Context, *operands: Array) -> Array:
         values = list(operands)
         for (target, _, settings, result, dtype, _), args in links:
+            assert dtype is not None
             k = replace(outer, precision=dtype)
             given = [values[x.index] if type(x) is Value else x for x in args]
             found = target.run(k, *(map(widen, given) if target.widens else given), **settings)

@@ -171,7 +171,7 @@ class Deferral:
         tensor = Deferred._symbolic(shape, dtype)
         del tensor._data, tensor._lineage
         number = len(self.inputs) + len(self._results)
-        tensor._origin = (self, number)  # type: ignore[assignment]
+        tensor._origin = (self, number)
         self._results[number] = weakref.ref(tensor)
         return tensor
 

@@ -20,7 +20,7 @@ _INDENT = "  "
 class Printer:
     """Values are numbered in the order in which they are made, whatever gaps a pass has left."""
 
-    def __init__(self, value_type: type, names: Mapping[str, Any] | None, margin: str = "") -> None:
+    def __init__(self, value_type: Any, names: Mapping[str, Any] | None, margin: str = "") -> None:
         self._value_type, self._given, self._margin = value_type, names, margin
         self._names: dict[int, str] = {}  # of weights, by their id
         self._numbers: dict[int, int] = {}
