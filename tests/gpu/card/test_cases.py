@@ -23,8 +23,8 @@ from tests.cases import all_cases
 CASES = all_cases()
 TOLERANCES = {"float64": 1e-11, "float32": 5e-5, "float16": 1e-2, "bfloat16": 6e-2}
 
-# The shapes of their results depend on values, which the host has to read.
-READ_VALUES = {"ops.argwhere", "ops.masked"}
+# Their results' shapes, or the steps that they run, depend on values that the host has to read.
+READ_VALUES = {"ops.argwhere", "ops.masked", "ops.cond", "ops.while_loop"}
 # They pass sizes as tensors, which op-by-op execution reads. A plan has them as constants.
 READ_SIZES = {"ops.arange", "ops.ones"}
 # C's division, shifts and integer powers differ from NumPy's, so these keep CuPy's own kernels.

@@ -261,3 +261,17 @@ forked.set()
 os.wait()
 """
     assert output_of(script) == "[1, 8]"
+
+
+def test_work_without_products_shares_the_pool_and_never_looks_for_blas():
+    script = """
+import sys, threading
+set_threads(4)
+pair = threading.Barrier(2, timeout=60)
+def work(item):
+    pair.wait()
+    return item, threading.get_ident()
+items, workers = zip(*run_in_threads(work, range(6), most_threads=2))
+print(items, len(set(workers)), "threadpoolctl" in sys.modules)
+"""
+    assert output_of(script) == "(0, 1, 2, 3, 4, 5) 2 False"
