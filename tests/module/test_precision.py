@@ -67,3 +67,10 @@ def test_numbers_and_bare_arrays_never_widen_a_tensor():
     x = ml.Tensor(floats(2), "float16")
     assert {y.dtype for y in (x * np.sqrt(2), x + np.ones(2), np.ones(2) * x, 2 / x)} == {"float16"}
     assert (x + ml.Tensor(floats(2), "bfloat16")).dtype == "float32"
+
+
+def test_widening_a_graph_widens_the_casts_inside_its_branches():
+    x = ml.Input((1,))
+    graph = ml.Graph(x, ml.ops.cond(x > 0, lambda x: x.astype("float32"), lambda x: (-x).astype("float32"), x))
+    graph.set_precision("float64")
+    assert graph.predict(np.array([1 + 1e-12])).tolist() == [1 + 1e-12]

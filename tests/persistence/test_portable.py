@@ -130,3 +130,27 @@ def test_a_layer_that_reads_values_is_refused():
 def test_without_portable_every_missing_type_is_listed(monkeypatch):
     with pytest.raises(ml.FormatError, match=r"'portable\.Block', 'portable\.Swish'"):
         without_classes(monkeypatch, graph().to_json())
+
+
+class Looping(ml.Layer, type="portable.Looping"):
+    in_loop: ml.Layer = ml.child(lambda _: ml.Sequential([L.Linear(4, 4), Swish(0.5)]))
+    in_branch: ml.Layer = ml.child(lambda _: Swish(3.0))
+
+    def forward(self, x):
+        def step(h, _):
+            return ops.cond(h.sum() > 0, self.in_branch, ops.tanh, self.in_loop(h) - h), None
+
+        return ops.scan(step, x, length=3)[0]
+
+
+def looping_graph():
+    x, swish = ml.Input(("batch", 4)), Swish(0.5)
+    return ml.Graph(x, ops.while_loop(lambda h: h.sum() < 50, lambda h: swish(h) + 1, x, 5))
+
+
+@pytest.mark.parametrize("make", [Looping, looping_graph])
+def test_a_custom_layer_that_is_called_only_in_a_branch_or_loop_is_made_portable(monkeypatch, make):
+    model = make()
+    loaded = without_classes(monkeypatch, model.to_json(portable=True))
+    for x in X, -X, X[:1] + 3:
+        np.testing.assert_allclose(loaded.predict(x), model.predict(x), rtol=1e-5)
