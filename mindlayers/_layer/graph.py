@@ -8,8 +8,9 @@ from typing import Any, Literal, Self
 
 from mindlayers._context import scope
 from mindlayers._core import interpret
+from mindlayers._core.body import Body
 from mindlayers._core.cast import cast
-from mindlayers._core.lineage import has_weights
+from mindlayers._core.lineage import may_change
 from mindlayers._core.linearize import linearize
 from mindlayers._core.op import Op
 from mindlayers._core.parameter import Parameter
@@ -65,7 +66,7 @@ class Graph(Layer, type="Graph"):
             if names is not None and not isinstance(names, Mapping):
                 raise SettingError(f"expected a dict as names, found {names!r:.60}")
             program = linearize(_named_inputs(inputs), outputs)
-            _refuse_lost_weights(program)
+            _refuse_false_constants(program)
             parts = name_parts(program, names or {})
         except MindLayersError as error:
             error._layer = "Graph"
@@ -89,10 +90,15 @@ class Graph(Layer, type="Graph"):
 
     def _widen_casts(self, narrow: Collection[str], wide: str) -> None:
         def widened(step: Step) -> Step:
-            dtype = step.kwargs.get("dtype") if isinstance(step.target, Op) else None
-            if not isinstance(dtype, str) or dtype not in narrow:
+            if not isinstance(step.target, Op):
                 return step
-            return step._replace(kwargs={**step.kwargs, "dtype": promote(dtype, wide)})
+            kwargs = {
+                name: value.mapped(widened) if isinstance(value, Body) else value
+                for name, value in step.kwargs.items()
+            }
+            if isinstance(dtype := kwargs.get("dtype"), str) and dtype in narrow:
+                kwargs["dtype"] = promote(dtype, wide)
+            return step._replace(kwargs=kwargs)
 
         steps = tuple(map(widened, self.program.steps))
         self.__dict__["program"] = self.program._replace(steps=steps)
@@ -184,15 +190,16 @@ def _named_inputs(inputs: Any) -> dict[str, Tensor]:
     return dict(pairs)
 
 
-def _refuse_lost_weights(program: Program) -> None:
-    """Refuse a constant that was computed from weights, which the graph would not train or save."""
+def _refuse_false_constants(program: Program) -> None:
+    """Refuse a tensor computed from weights or random numbers, which the graph would hold fixed."""
     for leaf in leaves((program.steps, program.outputs)):
-        if isinstance(leaf, Tensor) and has_weights(leaf._lineage):
+        if isinstance(leaf, Tensor) and may_change(leaf._lineage):
             raise SettingError(
-                f"a tensor of shape {leaf.shape} was computed from weights before it joined the "
-                "graph, for example by a layer called on real values, so those weights would not "
-                "be trained or saved. Use the weight itself, as in table.weight[:n], or compute "
-                "the tensor in a layer's forward. For a constant, call .numpy()"
+                f"a tensor of shape {leaf.shape} was computed from weights or random numbers "
+                "before it joined the graph, for example by a layer called on real values. Those "
+                "weights would not be trained or saved, and those numbers would never be drawn "
+                "again. Use a weight itself, as in table.weight[:n], or compute the tensor in a "
+                "layer's forward. For a constant, call .numpy()"
             )
 
 

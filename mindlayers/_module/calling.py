@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from contextvars import copy_context
+from contextvars import ContextVar, copy_context
 from functools import partial
 from typing import Any
 
@@ -30,6 +30,9 @@ from mindlayers._tree import leaves, map_leaves
 
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
+
+# While this holds a list, every layer call that is recorded as a step is added to it.
+recorded_calls: ContextVar[list[Node] | None] = ContextVar("recorded_calls", default=None)
 
 
 def call(layer: Module, args: Arguments, kwargs: Keywords) -> Any:
@@ -199,4 +202,7 @@ def _record(layer: Module, args: Arguments, kwargs: Keywords) -> Any:
         # `forward` needs real values or sizes, so assume that it gives one tensor of unknown shape.
         given = [leaf._dtype for leaf in leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         results = Spec(None, layer.precision or precision.implied(layer) or [*given, "float32"][0])
-    return Node(layer, map_leaves(constant, args), map_leaves(constant, kwargs), results).outputs()
+    node = Node(layer, map_leaves(constant, args), map_leaves(constant, kwargs), results)
+    if (calls := recorded_calls.get()) is not None:
+        calls.append(node)
+    return node.outputs()

@@ -4,13 +4,14 @@ from contextlib import suppress
 from typing import Any
 
 from mindlayers._context import scope
-from mindlayers._core.symbolic import Input, placeholder_for
+from mindlayers._core.symbolic import Input, Node
 from mindlayers._core.tensor import Tensor
 from mindlayers._dtypes import FLOATS
 from mindlayers._errors import FormatError, MindLayersError
 from mindlayers._ir.dims import Dim
 from mindlayers._ir.program import Program, Value
 from mindlayers._module import precision
+from mindlayers._module.calling import recorded_calls
 from mindlayers._module.module import Module
 from mindlayers._module.registry import is_built_in
 from mindlayers._module.stand_in import TracedCall, flat_arguments
@@ -72,16 +73,16 @@ class _Tracer:
         if key in self._visited:
             return
         self._visited[key] = layer
-        traces = [self._trace(layer, args, kwargs, chosen, mode) for mode in (False, True)]
+        calls: list[Node] = []
+        with scope.using(recorded_calls, calls):
+            traces = [self._trace(layer, args, kwargs, chosen, mode) for mode in (False, True)]
         if not is_built_in(type(layer)):
             self._keep(layer, flat_arguments(args, kwargs), *traces)
-        for step in (step for found in traces for step in found.steps):
-            if isinstance(step.target, Module):
-                args, kwargs = map_leaves(
-                    lambda x: placeholder_for(x.spec) if type(x) is Value else x,
-                    (step.args, step.kwargs),
-                )
-                self.visit(step.target, args, kwargs, chosen)
+        # The calls include those inside branches and loops, and some whose results go unused.
+        used = {id(part) for program in traces for part in parts_of(program)}
+        for call in calls:
+            if isinstance(call.target, Module) and id(call.target) in used:
+                self.visit(call.target, call.args, call.kwargs, chosen)
 
     def _trace(
         self, layer: Module, args: Any, kwargs: Any, chosen: str | None, training: bool

@@ -71,6 +71,8 @@ def test_numbers_and_bare_arrays_never_widen_a_tensor():
 
 def test_widening_a_graph_widens_the_casts_inside_its_branches():
     x = ml.Input((1,))
-    graph = ml.Graph(x, ml.ops.cond(x > 0, lambda x: x.astype("float32"), lambda x: (-x).astype("float32"), x))
+    graph = ml.Graph(
+        x, ml.ops.cond(x > 0, lambda x: x.astype("float32"), lambda x: (-x).astype("float32"), x)
+    )
     graph.set_precision("float64")
     assert graph.predict(np.array([1 + 1e-12])).tolist() == [1 + 1e-12]
