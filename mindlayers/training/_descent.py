@@ -86,7 +86,7 @@ class Descent(Optimizer):
         super()._start()
         self._held_steps, self._held_weight = 0, 0.0
         self._scaled = False
-        self._outcomes: list[Outcome] = []  # the evaluation that `_minimize` is stepping by, if any
+        self._outcome: Outcome | None = None  # of the evaluation that `_minimize` is stepping by
 
     def _moments(self) -> dict[str, float]:
         """The names and first values of the arrays that the rule keeps, in the rule's order."""
@@ -107,7 +107,9 @@ class Descent(Optimizer):
         Frozen parameters are passed over. If anything in the mapping is wrong, nothing changes.
         Ctrl-C takes effect once the step is whole.
         """
-        uninterrupted(lambda: self._step(gradients))
+        outcome = self._outcome
+        weight, halted = (1.0, None) if outcome is None else (outcome.weight, outcome.halted)
+        uninterrupted(self._step, gradients, weight, halted, Buffers())
 
     def _supervise(self, step: Callable[[Gradients], Any], gradients: Gradients) -> Any:
         """A subclass's step gets the true gradients. It never sees ones that have overflowed."""
@@ -133,19 +135,20 @@ class Descent(Optimizer):
             )
 
     def _minimize(self, evaluate: Callable[[], Outcome]) -> Tensor:
-        outcome = evaluate()
+        self._outcome = outcome = evaluate()
         try:
-            self._outcomes.append(outcome)
             self.step(outcome.gradients)  # which a subclass may have overridden
         finally:
-            self._outcomes.clear()
+            self._outcome = None
         return outcome.loss
 
     @np.errstate(all="ignore")
-    def _step(self, gradients: Gradients) -> None:
+    def _step(
+        self, gradients: Gradients, weight: float, halted: Array | None, buffers: Buffers
+    ) -> None:
+        """Take a step. `Outcome` explains `weight` and `halted`; `buffers` may be used again."""
         self._refuse_open_tape()
         self._refuse_unscaled_loss()
-        weight, halted, buffers = self._outcomes[-1][2:] if self._outcomes else (1.0, None, None)
         backend = current_backend()
         fault = backend.fault_flag()
         if fault is not None:
@@ -165,14 +168,15 @@ class Descent(Optimizer):
             backend.raise_if_out_of_memory(error)
             raise
         self._steps += 1
-        self._scaled = False
+        if self._scaled:
+            self._scaled = False
 
     def _accumulate(
         self,
         pairs: Iterable[tuple[Tensor, Array]],
         weight: float,
         halted: Array | None,
-        buffers: Buffers | None,
+        buffers: Buffers,
         backend: Backend,
     ) -> None:
         # New sums replace the old only when all exist, so running out of memory loses nothing.
@@ -215,10 +219,10 @@ class Descent(Optimizer):
         gradients: list[Array],
         gain: float,
         halted: Array | None,
-        buffers: Buffers | None,
+        buffers: Buffers,
         backend: Backend,
     ) -> None:
-        launches, buffers = self._launches(tensors), buffers or Buffers()
+        launches = self._launches(tensors)
         buffers.fill(self._slots, tensors, self._moments(), backend)  # all memory is taken here
         rule = type(self)._rule
         update = Update(rule, buffers, launches, gain, self.clip_norm, self.loss_scale, halted)

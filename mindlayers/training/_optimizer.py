@@ -24,7 +24,7 @@ from mindlayers.training._configured import Configured, Rate, Record, checked_ar
 from mindlayers.training._lineage import Lineage, Mark
 from mindlayers.training._own_steps import supervised
 from mindlayers.training._schedules import Schedule
-from mindlayers.training._slots import Buffers, SlotTable
+from mindlayers.training._slots import SlotTable
 
 Sources: TypeAlias = Layer | Tensor | Iterable[Layer | Tensor] | Mapping[Any, Tensor]
 Gradients: TypeAlias = Mapping[Tensor, TensorLike]
@@ -41,7 +41,6 @@ class Outcome(NamedTuple):
     gradients: Gradients
     weight: float = 1.0
     halted: Array | None = None
-    buffers: Buffers | None = None  # kept from step to step by a caller that repeats them
 
 
 def _listed(sources: Any) -> list[Any]:

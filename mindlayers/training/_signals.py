@@ -49,13 +49,13 @@ class HeldSignals:
             raise SystemExit(128 + self.received)
 
 
-def uninterrupted(work: Callable[[], None]) -> None:
+def uninterrupted(work: Callable[..., None], *arguments: Any) -> None:
     """Run `work` to its end before a Ctrl-C takes effect. A second Ctrl-C acts at once."""
     # `signal` wraps these functions to look each handler up in an enum, which takes far longer
     # than they do, and this runs at every step.
     earlier = _signal.getsignal(_signal.SIGINT)
     if not callable(earlier) or threading.current_thread() is not threading.main_thread():
-        return work()
+        return work(*arguments)
     holding, held = True, False
 
     def hold(number: int, frame: Any) -> None:
@@ -66,7 +66,7 @@ def uninterrupted(work: Callable[[], None]) -> None:
 
     try:
         _signal.signal(_signal.SIGINT, hold)
-        work()
+        work(*arguments)
     finally:
         holding = False
         _signal.signal(_signal.SIGINT, earlier)

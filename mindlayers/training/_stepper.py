@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from contextlib import nullcontext
+from functools import partial
+from operator import add
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,11 +32,11 @@ from mindlayers.training._samples import Columns, Samples, apply
 from mindlayers.training._scaling import computes_in_float16
 from mindlayers.training._scores import MOST_KEPT, Scorer, is_own
 from mindlayers.training._shared_batch import SharedBatch
+from mindlayers.training._signals import uninterrupted
 from mindlayers.training._slots import Buffers, working_dtype
 
 _MOST_UNREAD = 50  # steps
 _TRIED_SCALES = (2.0**14, 2.0**7, 1.0)
-_NO_BLOCK = nullcontext()
 
 
 class LossNotFinite(Exception):
@@ -64,7 +65,8 @@ class _Before(NamedTuple):
 
     step: int
     batch: int
-    optimizer: tuple[int, int]
+    optimizer_steps: int
+    optimizer_updates: int
     statistics: list[Array]  # an update replaces these arrays, so holding them is enough
 
 
@@ -84,55 +86,56 @@ class Stepper:
         self._is_float16 = computes_in_float16(setup.model)
         self._has_custom_code = has_custom_code(setup.model) or has_custom_code(setup.loss)
         self._has_metrics = len(scorer.names) > 1
+        # A metric, or a `predict` inside a user's forward, may draw noise outside the tape.
         self._draws_untaped = self._has_custom_code or isinstance(setup.metrics, Mapping)
         self._form = ranks.count > 1, *samples.names  # a program also depends on these
         self._buffers = Buffers()
         self._state.programs.make_room()
 
     def step(self, part: Part) -> None:
+        """Train on one batch. If that fails, the run stays as it was."""
         state, optimizer, backend = self._state, self._setup.optimizer, current_backend()
-        before = _Before(
-            state.step,
-            state.batch,
-            (optimizer._steps, optimizer._updates),
-            [statistic._on(backend) for statistic in self._statistics],
-        )
-        searches = not isinstance(optimizer, Descent)  # only a line search uses the loss's value
+        statistics = [statistic._on(backend) for statistic in self._statistics]
+        before = _Before(state.step, state.batch, optimizer._steps, optimizer._updates, statistics)
+        weight = 1.0 if self._scorer.sums else part.whole_weight
         # Only the built-in step heeds the device's flag, so any other waits to see a finite loss.
-        has_own_step = type(optimizer).step is not Descent.step
-        at_once = has_own_step or not backend.reads_wait
-        firsts: list[_Result] = []
-
-        def evaluate() -> Outcome:
-            scales = searches and self._is_float16
-            result, gradients = (self._scaled if scales else self._evaluate)(
-                part, before, not firsts
-            )
-            totals = result.totals
-            if not firsts:
-                firsts.append(result)
-                if not at_once:
-                    self._halt_unless_finite(totals)
-                elif not math.isfinite(loss := to_host(totals)[0]):
-                    raise LossNotFinite(loss)
-            weight = 1.0 if self._scorer.sums else part.whole_weight
-            value = totals[:1] / weight if searches and weight else totals[:1]
-            if has_own_step and type(gradients) is GradientArrays:
-                gradients = gradients.copied()
-            return Outcome(
-                Tensor._wrap(value, "float64"), gradients, weight, self._halted, self._buffers
-            )
-
+        is_built_in = type(optimizer).step is Descent.step
+        reads_later = is_built_in and backend.reads_wait
+        results: list[_Result] = []
         try:
-            optimizer._minimize(evaluate)
+            if is_built_in:
+                assert isinstance(optimizer, Descent)
+                result, gradients = self._evaluate(part, before, True)
+                results.append(result)
+                (self._halt_unless_finite if reads_later else _refuse_unless_finite)(result.totals)
+                uninterrupted(optimizer._step, gradients, weight, self._halted, self._buffers)
+            else:
+                optimizer._minimize(partial(self._outcome, part, before, weight, results))
         finally:
-            if optimizer._steps == before.optimizer[0]:
+            if optimizer._steps == before.optimizer_steps:
                 self._restore_statistics(before)
             else:  # the weights have changed, even if an interrupt is on its way out
-                self._unread.append((before, firsts[0], self._halted))
                 state.step, state.batch = before.step + 1, before.batch + 1
-        if at_once or len(self._unread) >= _MOST_UNREAD:
+                self._unread.append((before, results[0], self._halted))
+        if not reads_later or len(self._unread) >= _MOST_UNREAD:
             self.settle()
+
+    def _outcome(
+        self, part: Part, before: _Before, weight: float, results: list[_Result]
+    ) -> Outcome:
+        """Evaluate the batch for an optimiser that steps in its own way, and may ask again.
+
+        The first evaluation's result, which is the step's, goes into `results`.
+        """
+        searches = not isinstance(self._setup.optimizer, Descent)
+        evaluate = self._scaled if searches and self._is_float16 else self._evaluate
+        result, gradients = evaluate(part, before, not results)
+        if not results:
+            results.append(result)
+            _refuse_unless_finite(result.totals)
+        loss = Tensor._wrap(result.totals[:1] / (weight or 1), "float64")
+        own = gradients.copied() if type(gradients) is GradientArrays else gradients
+        return Outcome(loss, own, weight, self._halted)
 
     def _scaled(
         self, part: Part, before: _Before, first: bool
@@ -155,9 +158,11 @@ class Stepper:
         """The result and the gradients of the whole batch. Only the first call moves statistics."""
         noise = NoiseStream(self._setup.seed, before.step, part.first_row, part.rows)
         if self._ranks.count == 1:
-            # A metric, or a `predict` inside a user's forward, draws its noise outside the tape.
-            with using_noise(noise) if self._draws_untaped else _NO_BLOCK:
-                return self._own_rows(part, noise, first, () if scale == 1 else (scale,))
+            factors = () if scale == 1 else (scale,)
+            if not self._draws_untaped:
+                return self._own_rows(part, noise, first, factors)
+            with using_noise(noise):
+                return self._own_rows(part, noise, first, factors)
         shared = SharedBatch(self._ranks, part.is_idle)
         with using_noise(noise), shared.pooling_statistics():
             if self._loss_needs_all_rows(part):
@@ -188,7 +193,7 @@ class Stepper:
             for factor in (*factors, *tensors[count:]):
                 value = value * factor
             value = optimizer.scale(value) if has_own_scale else value
-            return value, (loss, outputs if has_metrics else None)
+            return value, ((loss, outputs) if has_metrics else loss)
 
         inputs = columns if loss_scale is None else [*columns, loss_scale]
         update = update_weights if type(optimizer).step is Descent.step else None
@@ -197,10 +202,11 @@ class Stepper:
             programs.run_custom if self._has_custom_code or has_own_scale else programs.run_built_in
         )
         wanted = Pass(objective, inputs, self._parameters, noise, first, update)
-        (loss, outputs), gradients = run(wanted, (self._form, factors))
-        targets, given = (
-            (split(columns)[1], split(part.columns)[1]) if has_metrics else (None, None)
-        )
+        reported, gradients = run(wanted, (self._form, factors))
+        if not has_metrics:
+            totals = scorer.totals(reported, None, None, None, part.rows, part.weight)
+            return _Result(totals, []), gradients
+        (loss, outputs), targets, given = reported, split(columns)[1], split(part.columns)[1]
         totals = scorer.totals(loss, outputs, targets, given, part.rows, part.weight)
         if not scorer.at_once or scorer.form is None:
             return _Result(totals, []), gradients
@@ -284,31 +290,38 @@ class Stepper:
     def settle(self) -> None:
         """Add the totals of the steps so far to the epoch's, and raise if one of them failed."""
         unread, self._unread = self._unread, []
-        if not unread:
+        if self._halted is None or not unread:
+            for _, result, _ in unread:
+                self._count(to_host(result.totals).tolist(), result.kept)
             return
         fault = None
-        if self._halted is None:
-            rows, flags = [to_host(r.totals).tolist() for _, r, _ in unread], [0] * len(unread)
-        else:
-            xp, self._halted = current_backend().xp, None
-            stacked = xp.stack([result.totals for _, result, _ in unread])
-            try:
-                rows = to_host(stacked).tolist()
-            except InputError as error:  # a bad index that was found on the device
-                fault, rows = error, to_host(stacked).tolist()
-            flags = to_host(xp.concatenate([halted for _, _, halted in unread])).tolist()
+        xp, self._halted = current_backend().xp, None
+        stacked = xp.stack([result.totals for _, result, _ in unread])
+        try:
+            rows = to_host(stacked).tolist()
+        except InputError as error:  # a bad index that was found on the device
+            fault, rows = error, to_host(stacked).tolist()
+        flags = to_host(xp.concatenate([halted for _, _, halted in unread])).tolist()
         setup, state = self._setup, self._state
         for (before, result, _), totals, halted in zip(unread, rows, flags):
             if halted:
                 self._restore_statistics(before)
                 state.step, state.batch = before.step, before.batch
-                setup.optimizer._rewind(*before.optimizer)
+                setup.optimizer._rewind(before.optimizer_steps, before.optimizer_updates)
                 raise fault or LossNotFinite(totals[0])
-            state.totals = [so_far + more for so_far, more in zip(state.totals, totals)]
-            state.kept += result.kept
+            self._count(totals, result.kept)
         if fault is not None:
             raise fault
+
+    def _count(self, totals: list[float], kept: list[Piece]) -> None:
+        self._state.totals = list(map(add, self._state.totals, totals))
+        self._state.kept += kept
 
     def _restore_statistics(self, before: _Before) -> None:
         for statistic, array in zip(self._statistics, before.statistics):
             statistic._replace(array, statistic.dtype)
+
+
+def _refuse_unless_finite(totals: Array) -> None:
+    if not math.isfinite(loss := to_host(totals).item(0)):
+        raise LossNotFinite(loss)
