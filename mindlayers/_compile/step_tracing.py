@@ -109,7 +109,7 @@ def trace_step(
     reached = {w: g for w, g in gradients.items() if type(g) is not NoGradient}
     outputs = reported, list(reached.values()), tape.results
     _share_constants(outputs)
-    program = linearize(named, outputs, tracer.updates).program
+    program = linearize(named, outputs, tracer.updates)
     if any(value.spec.shape is None for value in program.values):
         raise TraceError("a shape depends on values")
     steps, outputs = program.steps, program.outputs[:2]
