@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from mindlayers._backends import Backend
 from mindlayers._compile.admission import Extent, Scope, compile_admission
+from mindlayers._compile.backoff import Backoff
 from mindlayers._compile.plan import Plan
 from mindlayers._compile.sizes import FREEDOMS, Layout, guarded_sizes
 from mindlayers._context import scope
@@ -58,6 +59,7 @@ class Plans:
         self.backend = backend
         self.checked_at = scope.Changes.values
         self.has_custom_code, self.has_halves = has_custom_code(model), precision.has_halves(model)
+        self.backoff = Backoff()
         layers = layers_in(model)
         self._precisions = [(weakref.ref(layer), layer.precision) for layer in layers]
         self._spans_devices = not backend.shares_host_memory and any(x._host_only for x in layers)

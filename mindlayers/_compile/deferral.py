@@ -9,6 +9,7 @@ the ops so far are computed one by one, and the rest of `forward` runs as a plai
 from __future__ import annotations
 
 import contextvars
+import math
 import threading
 import weakref
 from collections.abc import Sequence
@@ -25,11 +26,12 @@ from mindlayers._core.sharing import unborrowed
 from mindlayers._core.symbolic import LARGE_CONSTANT, is_symbolic
 from mindlayers._core.tensor import Constant, Tensor
 from mindlayers._errors import MindLayersError
-from mindlayers._ir.dims import Dim
+from mindlayers._ir.dims import Dim, Shape
 from mindlayers._ir.program import Value
 from mindlayers._tree import leaves
 
 _MOST_COPIED = 1 << 16  # elements of an outside array; a larger one is used at once instead
+_FEW_OPS, _FEW_ELEMENTS = 8, 4096
 
 
 class Deferred(Tensor):
@@ -60,6 +62,7 @@ class Deferral:
         self._backend, self._context = current_backend(), contextvars.copy_context()
         self._numbers: dict[int, int] = {}  # of the inputs, by their key
         self._results: dict[int, weakref.ref[Tensor]] = {}
+        self._shapes: list[Shape] = []  # of the results
         self._lock = threading.RLock()
         self._failure: BaseException | None = None
         for tensor in inputs:
@@ -98,6 +101,13 @@ class Deferral:
         if type(leaf) is Deferred and leaf._origin[0] is self:  # type: ignore[index]
             return Value(leaf._origin[1])  # type: ignore[index]
         return leaf
+
+    def is_trifling(self) -> bool:
+        """Whether the ops are so few and small that finding their plan would save no time."""
+        if len(self.steps) > _FEW_OPS or any(math.prod(s) > _FEW_ELEMENTS for s in self._shapes):
+            return False
+        read = [*self.inputs.values(), *(x for step in self.steps for x in step.operands)]
+        return all(x.size <= _FEW_ELEMENTS for x in read if isinstance(x, Tensor))
 
     def has_escaped(self) -> bool:
         """Whether anything still holds a deferred tensor, which therefore needs its values."""
@@ -168,11 +178,14 @@ class Deferral:
             self.inputs[number] = tensor
 
     def _deferred(self, shape: Any, dtype: str) -> Tensor:
-        tensor = Deferred._symbolic(shape, dtype)
+        tensor = Deferred.__new__(Deferred)
+        tensor._fill(None, dtype)
+        tensor._shape = shape
         del tensor._data, tensor._lineage
         number = len(self.inputs) + len(self._results)
         tensor._origin = (self, number)
         self._results[number] = weakref.ref(tensor)
+        self._shapes.append(shape)
         return tensor
 
 

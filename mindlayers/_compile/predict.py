@@ -151,7 +151,7 @@ def _in_structure(structure: Any, arrays: list[Array]) -> Any:
 def _deferring(layer: Module, plans: Plans, args: Arguments, kwargs: Keywords) -> Any:
     """Run a model that has a user's `forward` in it, and compute its ops by a plan if possible."""
     if len(args) == 1 and not kwargs and type(x := args[0]) is np.ndarray and x.dtype in _NATIVE:
-        given = [as_tensor(x)]  # the usual call, kept short
+        given, elements = [as_tensor(x)], x.size  # the usual call, kept short
         args = tuple(given)
     else:
         try:
@@ -160,6 +160,9 @@ def _deferring(layer: Module, plans: Plans, args: Arguments, kwargs: Keywords) -
             error._passed_through(layer)
             raise
         given = [v for v in leaves((args, kwargs)) if isinstance(v, Tensor) and not is_symbolic(v)]
+        elements = sum([x.size for x in given])
+    if plans.backoff.skips(elements):
+        return _op_by_op(layer, args, kwargs)
     deferral = Deferral(given)
     with limited_blas():
         try:
@@ -170,6 +173,7 @@ def _deferring(layer: Module, plans: Plans, args: Arguments, kwargs: Keywords) -
             raise
         wanted = values_in(structure)
         arrays = _collected_by_plan(layer, deferral, wanted)
+        plans.backoff.note(elements, had_plan=arrays is not None)
         if arrays is None:
             arrays = [y.numpy() for y in deferral.catch_up(wanted)]
     if type(structure) is Value:
@@ -188,7 +192,7 @@ def _collected_by_plan(
     layer: Module, deferral: Deferral, wanted: list[Value]
 ) -> list[Array] | None:
     """The wanted values, or None if the collected ops have to be computed one by one."""
-    if deferral.caught_up or deferral.has_escaped():
+    if deferral.caught_up or deferral.is_trifling() or deferral.has_escaped():
         return None
     plans = _plans_of(layer)  # `forward` may have changed a weight
     signature, sizes = outline_of(deferral.inputs, deferral.steps, wanted)
@@ -207,7 +211,8 @@ def _collected_by_plan(
 
 def _op_by_op(layer: Module, args: Arguments, kwargs: Keywords) -> Any:
     with limited_blas():
-        return map_leaves(_as_array, calling.call_once(layer, args, kwargs))
+        outputs = calling.call_once(layer, args, kwargs)
+    return outputs.numpy() if type(outputs) is Tensor else map_leaves(_as_array, outputs)
 
 
 def _as_array(leaf: Any) -> Any:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from mindlayers._core.symbolic import UNNAMED_AXIS, Node, is_symbolic
+from mindlayers._core.symbolic import UNNAMED_AXIS, Node, is_symbolic, spec_of
 from mindlayers._core.tensor import Constant, Tensor
 from mindlayers._errors import SettingError
 from mindlayers._ir.dims import Dim, axis_names, evaluate, expression_of
@@ -16,9 +16,7 @@ from mindlayers._tree import leaves, map_leaves
 def linearize(inputs: dict[str, Tensor], outputs: Any, updates: Sequence[Node] = ()) -> Program:
     """The calls that lead from symbolic `inputs` to `outputs`, in the order they were made."""
     axes = _free_axes(inputs)
-    specs = [
-        Spec(map_leaves(lambda s: _renamed(s, axes), t._shape), t._dtype) for t in inputs.values()
-    ]
+    specs = [_renamed_spec(spec_of(t), axes) for t in inputs.values()]
     values: dict[Any, Value] = {id(x): Value(i, specs[i]) for i, x in enumerate(inputs.values())}
     if len(values) < len(inputs):
         raise SettingError("expected distinct inputs, found one tensor given twice")
@@ -43,7 +41,7 @@ def linearize(inputs: dict[str, Tensor], outputs: Any, updates: Sequence[Node] =
         def number(result: Any, node: Node = node, first: int = first) -> Any:
             if not isinstance(result, Spec):
                 return _renamed(result, axes)
-            spec = Spec(map_leaves(lambda s: _renamed(s, axes), result.shape), result.dtype)
+            spec = _renamed_spec(result, axes)
             values[node, len(specs) - first] = value = Value(len(specs), spec)
             specs.append(spec)
             return value
@@ -75,6 +73,10 @@ def _free_axes(inputs: dict[str, Tensor]) -> dict[str, Dim]:
             unnamed = name.startswith(UNNAMED_AXIS)
             axes.setdefault(name, Dim(f"{UNNAMED_AXIS}{len(axes)}" if unnamed else name))
     return axes
+
+
+def _renamed_spec(spec: Spec, axes: dict[str, Dim]) -> Spec:
+    return Spec(spec.shape and tuple([_renamed(size, axes) for size in spec.shape]), spec.dtype)
 
 
 def _renamed(leaf: Any, axes: dict[str, Dim]) -> Any:

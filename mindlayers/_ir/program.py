@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 from mindlayers._ir.dims import Shape
 from mindlayers._ir.printer import Printer
-from mindlayers._tree import leaves
 
 
 @dataclass(frozen=True)
@@ -22,6 +21,7 @@ class Spec:
 
 
 UNKNOWN = Spec(None, "")
+_CONTAINERS = (tuple, list, dict)
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,7 +72,7 @@ class Step(NamedTuple):
     @property
     def reads(self) -> list[Value]:
         """The values among the arguments and the settings, with repeats."""
-        return values_in((self.args, self.kwargs))
+        return values_in(self.args) + values_in(self.kwargs)
 
     @property
     def writes(self) -> list[Value]:
@@ -111,7 +111,14 @@ def values_in(tree: Any) -> list[Value]:
     """The leaves that are values."""
     if type(tree) is Value:
         return [tree]
-    return [leaf for leaf in leaves(tree) if type(leaf) is Value]
+    found = []
+    if isinstance(tree, _CONTAINERS):  # every pass calls this for each step, so it avoids `leaves`
+        for item in tree.values() if isinstance(tree, dict) else tree:
+            if type(item) is Value:
+                found.append(item)
+            elif isinstance(item, _CONTAINERS):
+                found += values_in(item)
+    return found
 
 
 def value_maker(program: Program) -> Callable[[Spec], Value]:

@@ -1,6 +1,12 @@
 import pytest
 
-from mindlayers._compile import engines, plan
+from mindlayers._compile import deferral, engines, plan
+
+
+@pytest.fixture(autouse=True)
+def plans_for_trifles(monkeypatch):
+    """Compile a user's forward however little it does, as the models of these tests are tiny."""
+    monkeypatch.setattr(deferral, "_FEW_OPS", -1)
 
 
 @pytest.fixture

@@ -13,6 +13,7 @@ from threadpoolctl import threadpool_info
 import mindlayers as ml
 from mindlayers import layers as L
 from mindlayers import ops
+from mindlayers._compile import deferral
 from tests.cases import floats
 from tests.compile.plans import plans_of
 
@@ -91,8 +92,11 @@ FORWARDS = [
 ]
 
 
+@pytest.mark.parametrize("few_ops", [-1, 8])
 @pytest.mark.parametrize("forward", FORWARDS)
-def test_repeated_calls_agree(forward):
+def test_repeated_calls_agree(forward, few_ops, monkeypatch):
+    monkeypatch.setattr(deferral, "_FEW_OPS", few_ops)
+
     def in_graph(layer):
         return ml.Sequential([L.Tanh(), layer])
 
@@ -100,6 +104,28 @@ def test_repeated_calls_agree(forward):
     expected = [model(X).numpy() for _ in range(3)]
     model = in_graph(custom(forward))
     np.testing.assert_allclose([model.predict(X) for _ in range(3)], expected, atol=1e-5)
+
+
+def test_a_trifling_call_is_not_compiled_but_a_large_one_is(monkeypatch):
+    monkeypatch.undo()
+    model = custom(lambda self, x: self.dense(x) * 2)
+    for _ in range(4):
+        np.testing.assert_array_equal(model.predict(X), model(X))
+    assert not plans_of(model)
+    model.predict(floats(5000, 2))
+    assert len(plans_of(model)) == 1
+
+
+def test_a_forward_that_stops_reading_values_gets_a_plan_again():
+    def forward(self, x):
+        self._state += 1
+        y = self.dense(x)
+        return y * float(y.sum()) if self._state < 4 else y
+
+    model = custom(forward)
+    for _ in range(40):
+        model.predict(X)
+    assert len(plans_of(model)) == 1
 
 
 def test_changes_outside_the_layer_are_seen():
