@@ -1,4 +1,9 @@
-"""`predict`: plans built from a trace, and the plain route for models that have none."""
+"""Compiles traced programs, for `predict` and for the training step.
+
+`predict` traces a model with free sizes (`cache.py`), rewrites the program with the passes of the
+device's engine (`engines.py`), compiles it into one function (`executable.py`), and runs that on
+the whole batch or on its parts (`plan.py`).
+"""
 
 from mindlayers._compile.predict import predict
 

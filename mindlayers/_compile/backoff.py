@@ -13,6 +13,7 @@ class Backoff:
     def __init__(self) -> None:
         self._failures = self._calls_left = 0
         self._most_elements = 0  # in the inputs of a call that had no plan
+        self.is_trifling = False  # whether all such calls were too small to start BLAS threads
 
     def skips(self, elements: int) -> bool:
         """Whether a call with inputs of this size should be a plain one. A larger one never is."""
@@ -21,10 +22,11 @@ class Backoff:
         self._calls_left -= 1
         return True
 
-    def note(self, elements: int, had_plan: bool) -> None:
+    def note(self, elements: int, had_plan: bool, is_trifling: bool) -> None:
         if had_plan:
             self._failures = self._calls_left = self._most_elements = 0
             return
+        self.is_trifling = is_trifling and (self.is_trifling or not self._failures)
         self._failures += 1
         self._most_elements = max(self._most_elements, elements)
         if self._failures >= _FAILURES_BEFORE_A_PAUSE:

@@ -1,4 +1,4 @@
-"""`predict`: find or make the plan for these inputs, and run it."""
+"""Runs `predict`: finds or makes the plan for a call, or else makes a plain call."""
 
 import contextvars
 from collections.abc import Hashable, Sequence
@@ -162,7 +162,7 @@ def _deferring(layer: Module, plans: Plans, args: Arguments, kwargs: Keywords) -
         given = [v for v in leaves((args, kwargs)) if isinstance(v, Tensor) and not is_symbolic(v)]
         elements = sum([x.size for x in given])
     if plans.backoff.skips(elements):
-        return _op_by_op(layer, args, kwargs)
+        return (_plain_call if plans.backoff.is_trifling else _op_by_op)(layer, args, kwargs)
     deferral = Deferral(given)
     with limited_blas():
         try:
@@ -172,8 +172,9 @@ def _deferring(layer: Module, plans: Plans, args: Arguments, kwargs: Keywords) -
                 deferral.catch_up()  # `forward` may have stored a deferred tensor
             raise
         wanted = values_in(structure)
-        arrays = _collected_by_plan(layer, deferral, wanted)
-        plans.backoff.note(elements, had_plan=arrays is not None)
+        is_trifling = not deferral.caught_up and deferral.is_trifling()
+        arrays = None if is_trifling else _collected_by_plan(layer, deferral, wanted)
+        plans.backoff.note(elements, arrays is not None, is_trifling)
         if arrays is None:
             arrays = [y.numpy() for y in deferral.catch_up(wanted)]
     if type(structure) is Value:
@@ -192,7 +193,7 @@ def _collected_by_plan(
     layer: Module, deferral: Deferral, wanted: list[Value]
 ) -> list[Array] | None:
     """The wanted values, or None if the collected ops have to be computed one by one."""
-    if deferral.caught_up or deferral.is_trifling() or deferral.has_escaped():
+    if deferral.caught_up or deferral.has_escaped():
         return None
     plans = _plans_of(layer)  # `forward` may have changed a weight
     signature, sizes = outline_of(deferral.inputs, deferral.steps, wanted)
@@ -211,7 +212,11 @@ def _collected_by_plan(
 
 def _op_by_op(layer: Module, args: Arguments, kwargs: Keywords) -> Any:
     with limited_blas():
-        outputs = calling.call_once(layer, args, kwargs)
+        return _plain_call(layer, args, kwargs)
+
+
+def _plain_call(layer: Module, args: Arguments, kwargs: Keywords) -> Any:
+    outputs = calling.call_once(layer, args, kwargs)
     return outputs.numpy() if type(outputs) is Tensor else map_leaves(_as_array, outputs)
 
 

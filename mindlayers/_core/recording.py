@@ -5,7 +5,7 @@ from typing import Any, cast
 
 from mindlayers._context import scope
 from mindlayers._core.facts import Facts
-from mindlayers._core.lineage import has_weights
+from mindlayers._core.lineage import may_change
 from mindlayers._core.op_settings import checked_settings
 from mindlayers._core.operands import shape_of
 from mindlayers._core.parameter import Parameter
@@ -116,7 +116,7 @@ def ancestry(operands: Sequence[Any], tracer: Tracer | None) -> tuple[bool, int]
                 remembered = remembered or (tracer.for_plan and operand.size >= LARGE_CONSTANT)
             elif operand._origin is not None:
                 remembered = max(remembered, operand._origin[0].depth + 1)
-            elif has_weights(operand._lineage):
+            elif may_change(operand._lineage):
                 untracked = True
         elif isinstance(operand, Dim):
             symbolic = True

@@ -37,10 +37,18 @@ class Printer:
         return f"\n{self._margin}{_INDENT}".join([f"program({inputs}):", *lines])
 
     def _step(self, step: Any) -> str:
-        call = self._call(_name_of(step.target), step.args, step.kwargs)
+        call = self._call(self._target(step.target), step.args, step.kwargs)
         results = ", ".join(map(self._declared, step.writes))
         is_evident = step.dtype is None or (step.writes and step.writes[0].spec.dtype == step.dtype)
         return f"{results} = " * bool(results) + call + ("" if is_evident else f" in {step.dtype}")
+
+    def _target(self, target: Any) -> str:
+        """An op's name, a layer's class and name, or the value by which a body gets its layer."""
+        if hasattr(target, "_describe"):
+            return str(target._describe())
+        if hasattr(target, "function"):
+            return str(target.function.__name__).lstrip("_")
+        return self._item(target)
 
     def _call(self, name: str, args: Any, settings: Mapping[str, Any]) -> str:
         named = (f"{key}={self._item(value)}" for key, value in settings.items())
@@ -73,15 +81,6 @@ class Printer:
             inner = Printer(self._value_type, self._given, self._margin + _INDENT)
             return f"{{{inner.program(item.program)}\n{self._margin}{_INDENT}}}"
         return repr(item)
-
-
-def _name_of(target: Any) -> str:
-    """An op's name, or a layer's class and name."""
-    if hasattr(target, "_describe"):
-        return str(target._describe())
-    return (
-        str(target.function.__name__).lstrip("_") if hasattr(target, "function") else repr(target)
-    )
 
 
 def _type_text(shape: Any, dtype: str) -> str:

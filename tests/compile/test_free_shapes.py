@@ -121,7 +121,7 @@ def test_same_padding_follows_the_size():
     assert len(plans_of(model)) == 1
 
 
-def test_only_the_axis_whose_value_is_read_is_fixed():
+def test_only_the_axis_that_a_weight_decides_is_fixed():
     x = ml.Input(("batch", "length", "features"))
     model = ml.Graph(x, L.Linear(4, 2)(x))
     model.predict(floats(2, 3, 4))
@@ -154,6 +154,6 @@ def test_calls_that_keep_changing_are_not_all_compiled():
     for length in range(1, 30):
         assert_like_a_plain_call(model, floats(length, 2))
     assert len(plans_of(model)) == 8
-    for _ in range(4):
-        model.predict(floats(31, 2))
+    for _ in range(160):
+        model.predict(floats(3, 1, 2))
     assert len(plans_of(model)) == 9

@@ -97,6 +97,15 @@ def test_casts_become_steps_and_those_of_weights_are_folded():
     )
 
 
+def test_a_loop_shows_its_body():
+    def total(weights):
+        return ops.scan(lambda carry, w: (carry + w, None), ops.zeros(3), weights)[0]
+
+    text = str(rewritten(ml.Graph(X, total(X)), fold_constants)).splitlines()
+    assert "= scan(" in text[1] and text[1].endswith("step={program(%0, %1):")
+    assert text[2:4] == ["    %2: float32[3] = add(%0, %1)", "    return (%2,)"]
+
+
 def test_weights_that_stop_being_finite_are_no_longer_folded():
     model, x = ml.Sequential([L.Linear(3, 3), L.BatchNorm1d(3)]), floats(2, 3)
     model.predict(x)
