@@ -6,14 +6,12 @@ that is not finite, or add up the gradients of several ranks.
 """
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import copy_context
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeAlias
 
-import numpy as np
-
-from mindlayers._backends import Backend, IndexRange
+from mindlayers._backends import Backend, IndexRange, to_host
 from mindlayers._compile.executable import compile_program
 from mindlayers._compile.matching import spec_of_operand
 from mindlayers._compile.step_tracing import StepTrace
@@ -24,12 +22,14 @@ from mindlayers._core.op import Op, op
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.random import NoiseStream
 from mindlayers._core.tape import NoGradient, Tape
-from mindlayers._core.tensor import Tensor
+from mindlayers._core.tensor import Tensor, as_tensor
 from mindlayers._dtypes import RESIDUAL, Array
 from mindlayers._errors import MindLayersError
 from mindlayers._ir.program import Program, Spec, Step, Value, value_maker, values_in
 from mindlayers._tree import map_leaves
 from mindlayers.compat.kernel import Context
+
+_Stage: TypeAlias = Callable[[Sequence[Tensor]], list[Array]]
 
 
 class GradientArrays(Mapping[Tensor, Tensor]):
@@ -95,62 +95,27 @@ def _enter(k: Context, *indices: Array, place: _Place) -> None:
     scope.running.set(place.running)
     current = scope.tape.get()
     current.place = place
-    if indices:
-        for values, allowed in zip(indices, place.ranges):
-            current.backend.check_indices(values, allowed, place.name_in)
+    for values, allowed in zip(indices, place.ranges):
+        current.backend.check_indices(values, allowed, place.name_in)
 
 
 class CapturedStep:
-    """A compiled step for one set of input shapes. One thread at a time may run it."""
+    """A compiled step for one set of input shapes. One thread at a time may run it.
 
-    def __init__(self, trace: StepTrace, backend: Backend) -> None:
+    Telling each kernel which layers it is in takes time. So a step that fails is run again with
+    them, to name them in the error. With `runs_once` it always has them, and is never repeated.
+    """
+
+    def __init__(self, trace: StepTrace, backend: Backend, runs_once: bool) -> None:
         self.program, self._trace, self._backend = trace.program, trace, backend
-        self._pass = _Pass(backend)
-        self._input_checks: list[tuple[int, IndexRange, _Place]] = []
+        self._pass, self._runs_once = _Pass(backend), runs_once
         # The optimiser runs its own update, which is the one that gives no result.
         self._updates = [s for s in self.program.steps if s.target.role == "update" and s.writes]
-        self._reported, gradients = self.program.outputs
+        self._reported = self.program.outputs[0]
         wanted = values_in((self._reported, [step.args for step in self._updates]))
         self._wanted = list(dict.fromkeys(wanted))
-        steps = self._placed([s for s in self.program.steps if s.target.role != "update"])
-        inputs = tuple(given for given in self.program.inputs if given.dtype != RESIDUAL)
-        first_stage = Program(inputs, tuple(steps), [*self._wanted, *gradients])
-        self._executable = compile_program(first_stage, backend)
-
-    def _placed(self, steps: list[Step]) -> Iterator[Step]:
-        """The steps, with an `_enter` before each that was traced in a layer or follows one."""
-        new_value, was_inside = value_maker(self.program), False
-        for step in steps:
-            place = _Place(step)
-            step, computed = self._without_index_checks(step, place)
-            if was_inside or place.running or computed:
-                nothing = new_value(Spec((), RESIDUAL))
-                yield Step(_enter, tuple(computed), {"place": place}, nothing, "float32")
-            was_inside = place.running is not None
-            yield step
-
-    def _without_index_checks(self, step: Step, place: _Place) -> tuple[Step, list[Value]]:
-        """Take over a step's checks, and give the values that `_enter` has to check.
-
-        Inputs are checked before they leave the host, where that needs no waiting.
-        """
-        target: Op = step.target
-        if target.indices is None:
-            return step, []
-        shapes = [None if x is None else spec_of_operand(x).shape for x in step.args]
-        computed = []
-        for position, allowed in target.indices(*shapes, **step.kwargs).items():
-            indices = step.args[position]
-            if type(indices) is Value and indices.index < len(self.program.inputs):
-                self._input_checks.append((indices.index, allowed, place))
-            elif isinstance(indices, Value | Parameter):
-                computed.append(indices)
-                place.ranges.append(allowed)
-            else:  # a constant, which stays as it is
-                values = indices._host_view() if isinstance(indices, Tensor) else indices
-                allowed.check(np.asarray(values))
-        unchecked = dataclasses.replace(target, indices=None, is_private=True)
-        return step._replace(target=unchecked), computed
+        self._steps = [step for step in self.program.steps if step.target.role != "update"]
+        self._run = self._with_layers() if runs_once else self._compiled(self._steps)
 
     def is_current(self) -> bool:
         """Whether the program's constants still follow from the tensors that they were made of."""
@@ -161,13 +126,19 @@ class CapturedStep:
         self, inputs: Sequence[Tensor], noise: NoiseStream, moves_statistics: bool
     ) -> tuple[Any, GradientArrays]:
         """Give what the objective reports, and the gradients. Running statistics move too."""
-        self._pass._noise, self._pass.place = noise, None
+        self._pass._noise, drawn = noise, noise.drawn
         try:
-            arrays = copy_context().run(self._first_stage, inputs)
-        except MindLayersError as error:
-            if self._pass.place is not None:
-                self._pass.place.name_in(error)
-            raise
+            arrays = copy_context().run(self._run, inputs)
+        except MindLayersError:
+            if self._runs_once:
+                raise
+            arrays = None
+        if arrays is None:
+            noise.drawn = drawn
+            arrays = copy_context().run(self._with_layers(), inputs)
+        gradients = GradientArrays(self._trace, arrays[len(self._wanted) :])
+        if type(self._reported) is Value and not self._updates:  # the usual case, kept short
+            return Tensor._wrap(arrays[0], self._reported.spec.dtype), gradients
         found = {v.index: Tensor._wrap(a, v.spec.dtype) for v, a in zip(self._wanted, arrays)}
 
         def resolved(leaf: Any) -> Any:
@@ -175,14 +146,68 @@ class CapturedStep:
 
         for step in self._updates if moves_statistics else ():
             step.target.update(list(map(resolved, step.args)), step.kwargs, step.dtype)
-        gradients = GradientArrays(self._trace, arrays[len(found) :])
         return map_leaves(resolved, self._reported), gradients
 
-    def _first_stage(self, inputs: Sequence[Tensor]) -> list[Array]:
-        backend, current = self._backend, self._pass
-        scope.tape.set(current)
-        for index, allowed, place in self._input_checks:
-            current.place = place
-            backend.check_indices(inputs[index]._data, allowed, place.name_in)
-        current.place = None
-        return self._executable([x._on(backend) for x in inputs])
+    def _compiled(self, steps: Sequence[Step]) -> _Stage:
+        """These steps as the first stage. It sets context variables, so give it its own context."""
+        inputs = tuple(given for given in self.program.inputs if given.dtype != RESIDUAL)
+        program = Program(inputs, tuple(steps), [*self._wanted, *self.program.outputs[1]])
+        executable, current = compile_program(program, self._backend), self._pass
+
+        def run(tensors: Sequence[Tensor]) -> list[Array]:
+            scope.tape.set(current)
+            return executable([x._on(current.backend) for x in tensors])
+
+        return run
+
+    def _with_layers(self) -> _Stage:
+        """The first stage, in which each kernel finds its layers in force, and errors name them.
+
+        Indices among the inputs are checked first, on the host, where that needs no waiting.
+        """
+        new_value, current = value_maker(self.program), self._pass
+        steps: list[Step] = []
+        input_checks: list[tuple[int, IndexRange, _Place]] = []
+        for step in self._steps:
+            place, computed = _Place(step), []
+            for indices, allowed in _index_checks(step):
+                if type(indices) is Value and indices.index < len(self.program.inputs):
+                    input_checks.append((indices.index, allowed, place))
+                elif isinstance(indices, Value | Parameter):
+                    computed.append(indices)
+                    place.ranges.append(allowed)
+                else:
+                    allowed.check(to_host(as_tensor(indices)._data))
+            nothing = new_value(Spec((), RESIDUAL))
+            steps.append(Step(_enter, tuple(computed), {"place": place}, nothing, "float32"))
+            steps.append(step._replace(target=_unchecked(step.target)))
+        run_steps = self._compiled(steps)
+
+        def run(tensors: Sequence[Tensor]) -> list[Array]:
+            try:
+                for index, allowed, place in input_checks:
+                    current.place = place
+                    current.backend.check_indices(tensors[index]._data, allowed, place.name_in)
+                current.place = None
+                return run_steps(tensors)
+            except MindLayersError as error:
+                if current.place is not None:
+                    current.place.name_in(error)
+                raise
+
+        return run
+
+
+def _index_checks(step: Step) -> list[tuple[Any, IndexRange]]:
+    """Each operand of the step that holds indices, with the range allowed for them."""
+    if step.target.indices is None:
+        return []
+    shapes = [None if x is None else spec_of_operand(x).shape for x in step.args]
+    ranges = step.target.indices(*shapes, **step.kwargs)
+    return [(step.args[position], allowed) for position, allowed in ranges.items()]
+
+
+def _unchecked(target: Op) -> Op:
+    if target.indices is None:
+        return target
+    return dataclasses.replace(target, indices=None, is_private=True)

@@ -39,6 +39,7 @@ class Pass(NamedTuple):
     noise: NoiseStream
     moves_statistics: bool
     update: Op | None  # the optimiser's op, if it has one
+    is_shared: bool = False  # whether other ranks make it too, so that their kernels meet
 
 
 def run_eagerly(wanted: Pass) -> Evaluation:
@@ -121,16 +122,16 @@ class StepCache:
         backend = current_backend()
         if (now := (backend, scope.Changes.precisions)) != self._made_for:
             self._steps, self._made_for = {}, now
-        key = key, wanted.update, *[weight._frozen for weight in wanted.weights]
+        key = key, wanted.update, wanted.is_shared, *[weight._frozen for weight in wanted.weights]
         step = self._steps.get(key)
         if step is not None and step.is_current():
             return step
         if step is None and (key in self._steps or not self._is_worth_compiling(hash((key, now)))):
             return None
         try:
-            step = CapturedStep(
-                trace_step(objective, inputs, wanted.weights, wanted.update), backend
-            )
+            trace = trace_step(objective, inputs, wanted.weights, wanted.update)
+            # A GPU reports a bad index only later, and no rank can repeat a pass on its own.
+            step = CapturedStep(trace, backend, runs_once=backend.reads_wait or wanted.is_shared)
         except Exception as error:  # if the fault is real, the eager step raises it
             _log.debug("the training step runs op by op: %s", error)
             step = None

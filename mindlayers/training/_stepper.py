@@ -88,7 +88,7 @@ class Stepper:
         self._has_metrics = len(scorer.names) > 1
         # A metric, or a `predict` inside a user's forward, may draw noise outside the tape.
         self._draws_untaped = self._has_custom_code or isinstance(setup.metrics, Mapping)
-        self._form = ranks.count > 1, *samples.names  # a program also depends on these
+        self._form = self._has_metrics, *samples.names  # a program also depends on these
         self._buffers = Buffers()
         self._state.programs.make_room()
 
@@ -201,7 +201,9 @@ class Stepper:
         run = (
             programs.run_custom if self._has_custom_code or has_own_scale else programs.run_built_in
         )
-        wanted = Pass(objective, inputs, self._parameters, noise, first, update)
+        wanted = Pass(
+            objective, inputs, self._parameters, noise, first, update, self._ranks.count > 1
+        )
         reported, gradients = run(wanted, (self._form, factors))
         if not has_metrics:
             totals = scorer.totals(reported, None, None, None, part.rows, part.weight)

@@ -96,6 +96,7 @@ def everything():
     for name in RUNS:
         trainer = fitted(name, distributed=True)
         found[name] = runs.weights(trainer.model), trainer.history
+        found["programs", name] = len(trainer._run_state.programs.captured)
     found["predicted"] = [
         T.predict(runs.network(), x[:rows], batch_size=5, distributed=True) for rows in (1, 43)
     ]
@@ -215,6 +216,26 @@ def fails_before_mpi_starts():
     if "1" in (os.environ.get("PMI_RANK"), os.environ.get("OMPI_COMM_WORLD_RANK")):
         _fail()
     runs.trainer().fit(*runs.data(), distributed=True)
+
+
+def fails_once_it_has_a_trainer():
+    trainer = runs.trainer()
+    if "1" in (os.environ.get("PMI_RANK"), os.environ.get("OMPI_COMM_WORLD_RANK")):
+        _fail()
+    trainer.fit(*runs.data(), distributed=True)
+
+
+def nests_a_batch_norm():
+    class Sloped(ml.Layer):
+        body: ml.Layer
+
+        def forward(self, x):
+            with ml.Tape() as tape:
+                y = self.body(tape.watch(x))
+                total = (y * y).sum()
+            return y + tape.gradients(total, x)[x][:, :3]
+
+    runs.trainer(model=Sloped(runs.network())).fit(*runs.data(), distributed=True)
 
 
 def exits_between_fits():

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import re
 import weakref
 
 import numpy as np
@@ -83,9 +84,13 @@ def test_the_step_is_one_program_for_each_batch_shape(caplog):
         whole, last = compare(make)
     assert [p.inputs[0].shape for p in (whole, last)] == [(8, 5), (3, 5)]
     assert caplog.text.count(str(whole)) == 1
-    forward = ["linear", "relu", "linear", "cross_entropy"]
-    backward = [f"{name}_backward" for name in reversed(forward)]
-    assert [step.target.name for step in whole.steps] == [*forward, *backward, "update_weights"]
+    assert re.findall(r"(\w+)\(%", str(whole).replace("<float32[]>", "%")) == [
+        "program",
+        *("linear", "relu", "linear", "cross_entropy_saving"),
+        *("cross_entropy_backward", "linear_backward", "relu_backward", "linear_backward"),
+        "update_weights",
+    ]
+    assert "linear(%0, 0.weight, 0.bias)" in str(whole)
 
 
 @both_routes

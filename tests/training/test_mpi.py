@@ -33,6 +33,10 @@ def test_many_ranks_equal_one(job, name):
         assert found[name][1] == history
 
 
+def test_every_rank_captures_its_step(job):
+    assert all(found["programs", name] for found in job[1] for name in ("dropout", "batch norm"))
+
+
 def test_prediction_and_evaluation_are_gathered_in_order(job):
     for found in job[1]:
         for rows, predicted in zip((1, 43), found["predicted"]):
@@ -92,6 +96,8 @@ def test_bad_input_is_raised_on_every_rank(job):
         ("fails_in_a_step", "rank 1 ends the job: OSError: the disk went away"),
         ("fails_before_fit", "rank 1 ends the job: OSError: the disk went away"),
         ("fails_before_mpi_starts", "OSError: the disk went away"),
+        ("fails_once_it_has_a_trainer", "OSError: the disk went away"),
+        ("nests_a_batch_norm", "batch norm inside a nested tape"),
         ("exits_between_fits", "but rank 1 has exited"),
         ("exits_once_it_knows_its_rank", "but rank 1 has exited"),
         ("saves_without_the_first", "rank 0, which writes, did not"),
@@ -139,3 +145,14 @@ def test_distributed_without_mpiexec_is_one_rank_and_without_mpi4py_says_so(tmp_
         tmp_path,
     )
     assert "mindlayers[mpi]" in done.stdout and done.stdout.endswith("True 0\n"), done.stderr
+
+
+def test_only_a_trainer_and_not_an_import_extends_the_exception_hook(tmp_path, monkeypatch):
+    monkeypatch.setenv("PMI_SIZE", "2")
+    done = runs.in_new_process(
+        "print(sys.excepthook is sys.__excepthook__)\n"
+        "trainer()\n"
+        "print(sys.excepthook is sys.__excepthook__)",
+        tmp_path,
+    )
+    assert done.stdout.split() == ["True", "False"], done.stderr

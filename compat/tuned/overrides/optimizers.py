@@ -65,14 +65,17 @@ def apply_updates(
     ):
         step = counter.item() + 1
         counter.fill(step)
+        is_small = weight.size <= _WORTH_JOINING
+        # A rule with no state makes too few calls to repay the copies.
+        if is_small and not state and weight.ndim and gain == 1 and dtype not in HALVES:
+            rule(np, weight, gradient, (), settings, step)
+            continue
         flat = [array.ravel() for array in (weight, gradient, *state)]
-        if weight.size > _WORTH_JOINING:
-            large.append((flat, step, dtype))
-        elif state:
+        if is_small:
             joined += weight.size
             alike.setdefault((step, dtype, len(state), joined // CHUNK), []).append(flat)
-        else:  # a rule with no state makes too few calls to repay the copies
-            update(flat, step, dtype)
+        else:
+            large.append((flat, step, dtype))
     for (step, dtype, _, _), tensors in alike.items():
         if len(tensors) == 1:
             update(tensors[0], step, dtype)

@@ -2,6 +2,7 @@
 
 import io
 import pickle
+from contextlib import ExitStack
 
 import numpy as np
 import pytest
@@ -59,6 +60,34 @@ def test_steps_upload_only_their_batches_and_read_nothing(emulated):
     seen = counts[5] - counts[2]
     assert (seen["downloads"], seen["syncs"]) == (0, 0)
     assert seen["uploaded_bytes"] == 3 * (X[:4].nbytes + Y[:4].nbytes)
+
+
+def test_a_captured_step_equals_the_eager_one_across_a_change_of_device(monkeypatch):
+    class Moves(T.Callback):
+        def on_step(self, trainer):
+            if trainer.step == 3:
+                blocks.enter_context(ml.use_device("cpu"))
+            elif trainer.step == 6:
+                blocks.close()
+
+    def run():
+        trainer = runs.trainer()
+        trainer.fit(X, Y, batch_size=4, max_steps=9, callbacks=[Moves()])
+        return runs.weights(trainer.model).tolist(), len(trainer._run_state.programs.captured)
+
+    with ExitStack() as blocks:
+        weights, programs = run()
+        monkeypatch.setattr("mindlayers._compile.step_cache._MOST_PROGRAMS", 0)
+        assert programs == 1 and run() == (weights, 0)
+
+
+def test_a_bad_target_that_a_captured_step_finds_late_names_the_loss():
+    targets = np.eye(3, dtype="float32")[Y]
+    targets[13] = 2
+    trainer = runs.trainer(loss=L.BCEWithLogitsLoss(), metrics=())
+    with pytest.raises(ml.InputError, match="BCEWithLogitsLoss"):
+        trainer.fit(X, targets, batch_size=4, max_steps=6, shuffle=False, check_labels=False)
+    assert trainer.step == 3 and trainer._run_state.programs.captured
 
 
 def test_an_overflow_skips_the_update_and_halves_the_scale():
