@@ -177,7 +177,7 @@ class CapturedStep:
                     computed.append(indices)
                     place.ranges.append(allowed)
                 else:
-                    allowed.check(to_host(as_tensor(indices)._data))
+                    self._backend.check_indices(to_host(as_tensor(indices)._data), allowed)
             nothing = new_value(Spec((), RESIDUAL))
             steps.append(Step(_enter, tuple(computed), {"place": place}, nothing, "float32"))
             steps.append(step._replace(target=_unchecked(step.target)))

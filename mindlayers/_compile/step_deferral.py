@@ -54,7 +54,7 @@ class DeferringTape(Tape):
         self.inputs: list[Tensor] = []  # every tensor with values that an op reads, but no weight
         self._input_numbers: dict[int, Number] = {}  # by key
         self._calls: list[_Call] = []
-        self._outline: list[Hashable] = []  # all that a program takes from the calls
+        self._outline: list[Any] = []  # all that a program takes from the calls
         self._results: list[weakref.ref[Tensor]] = []
         self._backend, self._context = current_backend(), copy_context()
         self._lock = threading.RLock()

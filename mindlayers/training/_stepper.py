@@ -71,9 +71,10 @@ class _Before(NamedTuple):
 
 
 class Stepper:
-    """On a GPU, a loss that is not finite sets a flag there, which stops every later update.
+    """Takes the steps of a run, and adds their scores to its state.
 
-    `settle` reads the losses now and then, and winds the trainer back to the first bad step.
+    On a GPU, a loss that is not finite sets a flag there, which stops every later update. `settle`
+    reads the losses now and then, and rolls the run back to just before the first bad step.
     """
 
     def __init__(self, run: Run, scorer: Scorer, samples: Samples, ranks: Ranks) -> None:
@@ -83,6 +84,7 @@ class Stepper:
         self._statistics = [p for p in self._parameters if p._buffer and p.dtype in FLOATS]
         self._unread: list[tuple[_Before, _Result, Array | None]] = []
         self._halted: Array | None = None
+        self._backend = current_backend()  # where the unread results are
         self._is_float16 = computes_in_float16(setup.model)
         self._has_custom_code = has_custom_code(setup.model) or has_custom_code(setup.loss)
         self._has_metrics = len(scorer.names) > 1
@@ -95,6 +97,9 @@ class Stepper:
     def step(self, part: Part) -> None:
         """Train on one batch. If that fails, the run stays as it was."""
         state, optimizer, backend = self._state, self._setup.optimizer, current_backend()
+        if backend is not self._backend:  # a callback has chosen another device
+            self.settle()
+            self._backend = current_backend()
         statistics = [statistic._on(backend) for statistic in self._statistics]
         before = _Before(state.step, state.batch, optimizer._steps, optimizer._updates, statistics)
         weight = 1.0 if self._scorer.sums else part.whole_weight
@@ -190,7 +195,8 @@ class Stepper:
             inputs, targets = split(tensors[:count])
             outputs = apply(setup.model, inputs)
             value = loss = scorer.loss_of(outputs, targets)
-            for factor in (*factors, *tensors[count:]):
+            multipliers: tuple[Tensor | float, ...] = (*factors, *tensors[count:])
+            for factor in multipliers:
                 value = value * factor
             value = optimizer.scale(value) if has_own_scale else value
             return value, ((loss, outputs) if has_metrics else loss)
@@ -297,7 +303,8 @@ class Stepper:
                 self._count(to_host(result.totals).tolist(), result.kept)
             return
         fault = None
-        xp, self._halted = current_backend().xp, None
+        self._backend.select()
+        xp, self._halted = self._backend.xp, None
         stacked = xp.stack([result.totals for _, result, _ in unread])
         try:
             rows = to_host(stacked).tolist()
