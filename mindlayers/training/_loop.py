@@ -20,6 +20,7 @@ from mindlayers._module.registry import is_built_in
 from mindlayers._module.walk import layers_in
 from mindlayers.layers import BCEWithLogitsLoss, CrossEntropyLoss
 from mindlayers.training import _best
+from mindlayers.training._batch_gradients import Part
 from mindlayers.training._checkpoints import nowhere
 from mindlayers.training._divergence import DivergedError, diverged, find_cause, weights_not_finite
 from mindlayers.training._evaluation import own_tally, scores_of, undefined_score
@@ -38,7 +39,7 @@ from mindlayers.training._settings import (
 from mindlayers.training._setup import Setup
 from mindlayers.training._shared_batch import with_pooling_kernels
 from mindlayers.training._signals import STOP_SIGNALS, HeldSignals
-from mindlayers.training._stepper import LossNotFinite, Part, Stepper
+from mindlayers.training._stepper import LossNotFinite, Stepper
 
 _log = logging.getLogger("mindlayers.training")
 
