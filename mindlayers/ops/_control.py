@@ -5,7 +5,7 @@ On symbolic tensors its functions are traced once, and become the bodies of one 
 """
 
 from collections.abc import Callable, Sequence
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, TypeVar, overload
 
 import numpy as np
 
@@ -386,12 +386,26 @@ def _while_loop(
     return last
 
 
+@overload
+def while_loop(
+    condition: Callable[[Tensor], TensorLike],
+    body: Callable[[Tensor], TensorLike],
+    carry: Tensor | float,
+    max_steps: int | None = None,
+) -> Tensor: ...
+@overload
+def while_loop(
+    condition: Callable[[Any], TensorLike],
+    body: Callable[[Any], T],
+    carry: Any,
+    max_steps: int | None = None,
+) -> T: ...
 def while_loop(
     condition: Callable[[Any], TensorLike],
     body: Callable[[Any], Any],
     carry: Any,
     max_steps: int | None = None,
-) -> Any:
+) -> Tensor | Any:
     """Repeat `carry = body(carry)` while `condition(carry)` holds, at most `max_steps` times.
 
     `carry` is a tensor, or tuples, lists and dicts of them, and keeps its shapes. A loop in a

@@ -143,7 +143,12 @@ def arange(
     return _arange(start=start, stop=stop, step=step, dtype=_name(dtype) or default)
 
 
-@moved(lambda x: (len(x),), result="int64", exact=(0,), from_shapes=lambda x: Tensor(x, "int64"))
+@moved(
+    lambda x: (len(x),),
+    result="int64",
+    exact=(0,),
+    from_shapes=lambda x: Tensor([*map(int, x)], "int64"),
+)
 def _shape(k: Context, x: Array) -> Array:
     return k.xp.asarray(x.shape, "int64")
 

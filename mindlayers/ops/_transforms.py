@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 
@@ -126,7 +126,11 @@ def _stop_gradient(k: Context, x: Array) -> Array:
     return x
 
 
-def stop_gradient(x: TensorLike) -> Any:
+@overload
+def stop_gradient(x: tuple[Tensor, ...]) -> tuple[Tensor, ...]: ...  # type: ignore[overload-overlap]
+@overload
+def stop_gradient(x: TensorLike) -> Tensor: ...
+def stop_gradient(x: Any) -> Tensor | tuple[Tensor, ...]:
     """The same values, which a tape treats as constants. A tuple of tensors gives a tuple."""
     if isinstance(x, tuple) and any(isinstance(part, Tensor) for part in x):
         return tuple(map(stop_gradient, x))

@@ -292,12 +292,12 @@ def test_freeing_part_of_a_loaded_model_returns_its_memory(tmp_path, weights):
     holding(*arrays).save(tmp_path / "model.json", weights, durable=False)
     with ml.use_device("cpu"):
         model = ml.load(tmp_path / "model.json")
-    kept = [parameter.numpy()[1:] for parameter in model.parameters()[::4]]
+    kept = [parameter[1:] for parameter in model.parameters()[::4]]  # views of the weights
     before = resident_mib()
     model.free_ref()
     assert before - resident_mib() > 20
     for index, view in enumerate(kept):
-        assert (view == 4 * index).all()
+        assert (view.numpy() == 4 * index).all()
 
 
 def test_a_load_leaves_nothing_for_the_cycle_collector():
