@@ -7,15 +7,13 @@ import numpy as np
 from mindlayers._dtypes import Array
 from mindlayers.compat.tuned.products import WAKES_BLAS, product
 
-_LARGEST_COPIED = 1 << 16  # elements
-
 
 class PreparedDense:
     """`weight` and `bias` have the dtype of the inputs to come, and must not change afterwards."""
 
     def __init__(self, weight: Array, bias: Array | None) -> None:
-        # BLAS multiplies small matrices up to twice as fast when neither is a transposed view.
-        self.transposed = weight.T.copy() if weight.size <= _LARGEST_COPIED else weight.T
+        # A transposed copy would be quicker for small weights, but round unlike a plain call.
+        self.transposed = weight.T
         self.bias = None if bias is None else bias.reshape(1, -1)
         # NumPy's `maximum` is several times quicker against a row than against a number.
         self.zeros = np.zeros((1, len(weight)), weight.dtype)

@@ -15,13 +15,15 @@ from mindlayers._compile.casts import insert_casts
 from mindlayers._compile.matching import is_settled, spec_of_operand
 from mindlayers._compile.source import Source, as_function
 from mindlayers._core import eager
+from mindlayers._core.body import Body
 from mindlayers._core.op import Op
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.tensor import Tensor
 from mindlayers._dtypes import IN_MEMORY, RESIDUAL, Array
+from mindlayers._errors import TraceError
 from mindlayers._ir.dims import Dim, known
-from mindlayers._ir.program import Program, Step, Value, last_uses
-from mindlayers._tree import leaves
+from mindlayers._ir.program import Program, Spec, Step, Value, last_uses
+from mindlayers._tree import leaves, map_leaves
 from mindlayers.compat.kernel import Context, widen
 
 
@@ -108,23 +110,25 @@ class _Writer(Source):
         return name
 
     def write_step(self, step: Step) -> None:
-        op, results = step.target, step.writes
-        assert isinstance(op, Op) and step.dtype is not None, "expected an inline trace"
+        op, results, dtype = step.target, step.writes, step.dtype
+        assert isinstance(op, Op) and dtype is not None, "expected an inline trace"
         targets = "".join(f"v{value.index}, " for value in results)
-        if not is_settled(step):
+        if op.is_control:
+            step = step._replace(kwargs=map_leaves(self._compiled, step.kwargs))
+        elif not is_settled(step):
             arguments = (self.tree(part, self._tensor) for part in (step.args, step.kwargs))
-            call = self.call(partial(_checked_arrays, op, step.dtype), *arguments)
+            call = self.call(partial(_checked_arrays, op, dtype), *arguments)
             self.lines.append(f"[{targets}] = {call}")
             return
-        k = self.backend.contexts[step.dtype, op.is_taped]
+        k = self.backend.contexts[dtype, op.is_taped]
         if op.indices is not None:
             self._write_index_checks(step)
         operands = [self._operand(op, k, *item) for item in enumerate(step.args)]
         if step.kwargs:
             operands.append(f"**{self._settings(step)}")
-        kernel = op.run if op.has_residual or op.is_control else op.function
+        kernel = op.run if op.has_residual else op.function
         call = self.call(kernel, self.refer(k), *operands)
-        if isinstance(op.result_dtypes(step.dtype, step.kwargs), str):
+        if isinstance(op.result_dtypes(dtype, step.kwargs), str):
             self.lines.append(f"v{results[0].index} = {self._finished(op, k, results[0], call)}")
             return
         self.lines.append(f"[{targets}] = {call}")
@@ -132,6 +136,17 @@ class _Writer(Source):
             if value.spec.dtype != RESIDUAL:
                 name = f"v{value.index}"
                 self.lines.append(f"{name} = {self._finished(op, k, value, name)}")
+
+    def _compiled(self, setting: Any) -> Any:
+        """A body as a function from arrays to arrays. Any other setting stays as it is."""
+        if type(setting) is Value:
+            raise TraceError("the length of a compiled loop cannot depend on values")
+        if not isinstance(setting, Body):
+            return setting
+        inner = setting.program
+        inputs = tuple(declared._replace(shape=None) for declared in inner.inputs)
+        program = Program(inputs, tuple(map(_checking_indices, inner.steps)), inner.outputs)
+        return compile_program(program, self.backend).run
 
     def _tensor(self, leaf: Any) -> str:
         if type(leaf) is Value:
@@ -189,6 +204,14 @@ class _Writer(Source):
         if isinstance(operand, (Value, Tensor)):
             return self.array(operand)
         return self.refer(np.asarray(operand))
+
+
+def _checking_indices(step: Step) -> Step:
+    """Have a body's step check its indices against real shapes, as a body knows no free size."""
+    if step.target.indices is None:
+        return step
+    unknown = map_leaves(lambda y: Value(y.index, Spec(None, y.spec.dtype)), step.results)
+    return step._replace(results=unknown)
 
 
 def _checked_arrays(op: Op, dtype: str, operands: Any, settings: dict[str, Any]) -> list[Array]:

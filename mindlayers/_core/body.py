@@ -8,15 +8,13 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from mindlayers._context import scope
-from mindlayers._core import eager
 from mindlayers._core.op import Op
 from mindlayers._core.refcount import Counted
-from mindlayers._core.symbolic import Node, held, is_symbolic
+from mindlayers._core.symbolic import Node, held, is_symbolic, spec_of
 from mindlayers._core.tensor import Tensor
-from mindlayers._dtypes import Array
 from mindlayers._errors import InputError, TraceError
 from mindlayers._ir.dims import Dim
-from mindlayers._ir.program import Program, ProgramInput, Spec, Step, Value, last_uses
+from mindlayers._ir.program import UNKNOWN, Program, ProgramInput, Spec, Step, Value, last_uses
 from mindlayers._tree import leaves, map_leaves
 from mindlayers.serialization.fields import Referenced
 from mindlayers.serialization.limits import BODY_DEPTH
@@ -31,8 +29,10 @@ class Body(Referenced):
     looking inside it, and a step of a body calls a layer by the number of an input.
     """
 
-    def __init__(self, inputs: int, steps: Sequence[Step], outputs: Sequence[Any]) -> None:
-        declared = tuple(ProgramInput(str(number), None, "") for number in range(inputs))
+    def __init__(
+        self, inputs: Sequence[Spec], steps: Sequence[Step], outputs: Sequence[Any]
+    ) -> None:
+        declared = tuple(ProgramInput(str(i), x.shape, x.dtype) for i, x in enumerate(inputs))
         self.program = Program(declared, tuple(steps), tuple(outputs))
 
     @cached_property
@@ -56,14 +56,11 @@ class Body(Referenced):
         """Make each call as user code would, so that a tape or a trace sees it."""
         return self.run(inputs, _call)
 
-    def compute(self, *inputs: Any) -> list[Any]:
-        """Compute each op in the type that its trace found, as a compiled model does."""
-        return self.run(inputs, _compute)
-
     def mapped(self, change: Callable[[Step], Step]) -> Body:
         """The body with each of its own steps changed."""
         program = self.program
-        return Body(len(program.inputs), list(map(change, program.steps)), program.outputs)
+        inputs = [Spec(x.shape, x.dtype) for x in program.inputs]
+        return Body(inputs, list(map(change, program.steps)), program.outputs)
 
     @cached_property
     def _dying(self) -> list[list[int]]:
@@ -121,11 +118,6 @@ def _call(step: Step, target: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return target(*args, **kwargs)
 
 
-def _compute(step: Step, op: Op, args: Any, settings: dict[str, Any]) -> Any:
-    assert step.dtype is not None
-    return eager.compute(op, args, op._checked(settings)[0], step.dtype)
-
-
 class Traced(NamedTuple):
     """What a function did when it was given placeholders."""
 
@@ -138,7 +130,8 @@ class Traced(NamedTuple):
     def body(self, outside: Sequence[Any]) -> Body:
         """As a body that takes the parameters and then `outside`, which holds at least its own."""
         inputs = [*self.parameters, *outside]
-        values: dict[Any, Value] = {_identity(v): Value(i) for i, v in enumerate(inputs)}
+        given = list(map(_spec_as_input, inputs))
+        values = {_identity(v): Value(i, given[i]) for i, v in enumerate(inputs)}
 
         def refer(leaf: Any) -> Any:
             return values[_identity(leaf)] if _is_passed_in(leaf) else leaf
@@ -151,7 +144,13 @@ class Traced(NamedTuple):
             values.update(((node, place), value) for place, value in enumerate(made))
             steps.append(Step(target, args, kwargs, _numbered(node.results, made), node.dtype))
             count += len(made)
-        return Body(len(inputs), steps, list(map(refer, self.outputs)))
+        return Body(given, steps, list(map(refer, self.outputs)))
+
+
+def _spec_as_input(leaf: Any) -> Spec:
+    if isinstance(leaf, Dim):
+        return Spec((), "int64")
+    return spec_of(leaf) if isinstance(leaf, Tensor) else UNKNOWN
 
 
 def _numbered(results: Any, values: list[Value]) -> Any:
@@ -222,9 +221,10 @@ Counts = tuple[int, int]  # of a body's inputs and outputs
 class ControlOp(Op):
     """An op whose settings hold bodies.
 
-    Its function `(run, *operands, **settings)` gives a list of tensors, and runs a body as
-    `run(body, *inputs)`. It is written with the same public function that users call. So on real
-    tensors it is plain Python, which any tape follows, and on symbolic ones it records itself.
+    Its kernel gets each body compiled, as a function from arrays to a list of arrays. Any other
+    call runs its `definition`, which hands the bodies to the same public function that users call.
+    So on real tensors it is plain Python, which any tape follows, and on symbolic ones it records
+    itself again.
     """
 
     def __init__(
@@ -258,12 +258,8 @@ class ControlOp(Op):
                 raise InputError(f"{name}: its numbers of inputs and outputs do not fit the step")
 
     def apply(self, inputs: Sequence[Any], settings: dict[str, Any], out: Any = None) -> Any:
-        settings = self._checked(settings)[0]
-        return tuple(self.function(Body.__call__, *inputs, **settings))
-
-    def run(self, k: Any, /, *arrays: Array, **settings: Any) -> list[Array]:
-        found = self.function(Body.compute, *map(Tensor._wrap, arrays), **settings)
-        return [y._data for y in found]
+        assert self.in_other_ops is not None
+        return tuple(self.in_other_ops(*inputs, **self._checked(settings)[0]))
 
     def record(self, operands: Sequence[Any], specs: Sequence[Spec], **settings: Any) -> Any:
         """Give symbolic results that remember this call."""

@@ -262,17 +262,24 @@ def _counts(operands: int, results: int, *, forward: Body, arguments: int, **_: 
 
 @control_op(_counts)
 def _custom_gradient(
-    run: Callable[..., list[Any]],
-    *operands: Any,
+    k: Context,
+    *operands: Array,
     name: str,
     forward: Body,
     backward: Body,
     arguments: Count,
     dtypes: tuple[str, ...],
+) -> list[Array]:
+    return forward(*operands)[: len(dtypes)]
+
+
+@_custom_gradient.definition
+def _(
+    *operands: Any, name: str, forward: Body, backward: Body, arguments: int, dtypes: Any
 ) -> list[Tensor]:
     def call(*inputs: Tensor) -> tuple[list[Tensor], Gradient]:
-        found = run(forward, *inputs, *operands[arguments:])
+        found = forward(*inputs, *operands[arguments:])
         results, saved = found[: len(dtypes)], found[len(dtypes) :]
-        return list(map(as_tensor, results)), lambda *g: run(backward, *g, *saved)
+        return list(map(as_tensor, results)), lambda *g: backward(*g, *saved)
 
     return _apply(Custom(printable(name), call), list(map(as_tensor, operands[:arguments])))

@@ -11,7 +11,7 @@ from mindlayers._core.tensor import Tensor
 from mindlayers._dtypes import IN_MEMORY
 from mindlayers._errors import FormatError, MindLayersError
 from mindlayers._ir.dims import Dim, evaluate
-from mindlayers._ir.program import Program, ProgramInput, Step, Value
+from mindlayers._ir.program import UNKNOWN, Program, ProgramInput, Step, Value
 from mindlayers._module.module import Module
 from mindlayers._persistence.settings import LAYER
 from mindlayers._tree import leaves, map_leaves
@@ -174,7 +174,7 @@ def _body(json: Any, depth: int) -> Body:
     steps, outputs = _steps_and_outputs(record, record["inputs"], lambda part: part, depth)
     if not all(type(output) is Value or output is None for output in outputs):
         raise FormatError(f"outputs: expected values, found {show(outputs)}")
-    return Body(record["inputs"], steps, outputs)
+    return Body([UNKNOWN] * record["inputs"], steps, outputs)
 
 
 def parse_value(json: Any) -> Value:

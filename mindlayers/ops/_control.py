@@ -9,6 +9,7 @@ from typing import Annotated, Any, TypeVar, overload
 
 import numpy as np
 
+from mindlayers._backends import to_host
 from mindlayers._context import scope
 from mindlayers._core.body import (
     Body,
@@ -23,11 +24,12 @@ from mindlayers._core.lineage import changing, may_change
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.symbolic import is_symbolic, placeholder_for, spec_of
 from mindlayers._core.tensor import Constant, Tensor, TensorLike, as_tensor
-from mindlayers._dtypes import FLOATS, promote
+from mindlayers._dtypes import FLOATS, Array, promote
 from mindlayers._errors import InputError, SettingError, TraceError
 from mindlayers._ir.dims import Dim, count, differ, shapes_differ
 from mindlayers._ir.program import Spec
 from mindlayers._tree import leaves, map_leaves
+from mindlayers.compat.kernel import Context
 from mindlayers.ops._creation import full, zeros
 from mindlayers.ops._joining import split, stack
 from mindlayers.ops._shaping import reshape
@@ -37,7 +39,6 @@ __all__ = ["cond", "scan", "while_loop"]
 
 T = TypeVar("T")
 Steps = Annotated[int, Min(0), Max(2**31 - 1)]
-Run = Callable[..., list[Any]]
 # Takes the carry and one item of each sequence, and gives the new carry and the step's outputs.
 FlatStep = Callable[[list[Tensor], list[Tensor]], tuple[list[Tensor], list[Tensor]]]
 
@@ -107,6 +108,19 @@ def _chosen_by(may_differ: bool, results: list[Tensor]) -> list[Tensor]:
     return marked
 
 
+def _holds(truth: Array) -> bool:
+    if truth.size != 1:
+        raise InputError(f"expected a condition to be one value, found shape {truth.shape}")
+    return bool(to_host(truth).item())
+
+
+def _kept_shapes(old: Sequence[Array], new: Sequence[Array]) -> Sequence[Array]:
+    """A kernel's new carry. A trace cannot check its shapes if they depend on values."""
+    if [x.shape for x in old] != [x.shape for x in new]:
+        raise InputError("expected each step to keep the carry's shape")
+    return new
+
+
 def _refuse_under_tape(name: str) -> None:
     if scope.tracer.get() is not None and scope.tape.get() is not None:
         raise TraceError(f"the gradient of {name} follows the values, which a trace lacks")
@@ -122,9 +136,19 @@ def _functions(name: str, **given: Any) -> None:
     lambda operands, results, **_: dict.fromkeys(("if_true", "if_false"), (operands - 1, results))
 )
 def _cond(
-    run: Run, predicate: Any, *outside: Any, if_true: Body, if_false: Body, dtypes: tuple[str, ...]
-) -> list[Tensor]:
-    return cond(predicate, lambda: run(if_true, *outside), lambda: run(if_false, *outside))
+    k: Context,
+    predicate: Array,
+    *outside: Array,
+    if_true: Body,
+    if_false: Body,
+    dtypes: tuple[str, ...],
+) -> list[Array]:
+    return (if_true if _holds(predicate) else if_false)(*outside)
+
+
+@_cond.definition
+def _(predicate: Any, *outside: Any, if_true: Body, if_false: Body, dtypes: Any) -> list[Tensor]:
+    return cond(predicate, if_true, if_false, *outside)
 
 
 def cond(
@@ -226,24 +250,42 @@ def _scan_counts(operands: int, results: int, *, carries: int, sequences: int, *
 
 @control_op(_scan_counts)
 def _scan(
-    run: Run,
-    *operands: Any,
+    k: Context,
+    *operands: Array,
     step: Body,
     carries: Count,
     sequences: Count,
     length: Steps | None,
     reverse: bool,
     dtypes: tuple[str, ...],
+) -> list[Array]:
+    carry, xs = operands[:carries], operands[carries : carries + sequences]
+    lengths = {x.shape[0] if x.ndim else 0 for x in xs} | (
+        {length} if length is not None else set()
+    )
+    if len(lengths) != 1 or 0 in lengths:
+        raise TraceError("only a plain call can explain this scan, or find its empty outputs")
+    order = range(lengths.pop())
+    rows: list[Any] = [None] * len(order)
+    for t in order[::-1] if reverse else order:
+        found = step(*carry, *[x[t, ...] for x in xs], *operands[carries + sequences :])
+        carry, rows[t] = tuple(_kept_shapes(carry, found[:carries])), found[carries:]
+    for row in rows:
+        _kept_shapes(rows[0], row)
+    return [*carry, *(k.xp.stack(column) for column in zip(*rows))]
+
+
+@_scan.definition
+def _(
+    *operands: Any, step: Body, carries: int, sequences: int, dtypes: Any, **how: Any
 ) -> list[Tensor]:
     own, outside = operands[: carries + sequences], operands[carries + sequences :]
 
     def one_step(carry: list[Tensor], items: list[Tensor]) -> Any:
-        found = run(step, *carry, *items, *outside)
+        found = step(*carry, *items, *outside)
         return found[:carries], found[carries:]
 
-    if run is Body.compute and 0 in (length, *(len(x) for x in own[carries:])):
-        raise TraceError("a scan of no steps needs a trace for the shapes of its outputs")
-    carry, outputs = scan(one_step, [*own[:carries]], [*own[carries:]], length, reverse)
+    carry, outputs = scan(one_step, [*own[:carries]], [*own[carries:]], **how)
     return [*carry, *outputs]
 
 
@@ -368,18 +410,30 @@ def _while_counts(operands: int, results: int, *, carries: int, **_: Any) -> Any
 
 @control_op(_while_counts)
 def _while_loop(
-    run: Run,
-    *operands: Any,
+    k: Context,
+    *operands: Array,
     condition: Body,
     body: Body,
     carries: Count,
     max_steps: Steps,
     dtypes: tuple[str, ...],
+) -> Sequence[Array]:
+    carry: Sequence[Array] = operands[:carries]
+    for _ in range(max_steps):
+        if not _holds(condition(*carry, *operands[carries:])[0]):
+            break
+        carry = _kept_shapes(carry, body(*carry, *operands[carries:]))
+    return carry
+
+
+@_while_loop.definition
+def _(
+    *operands: Any, condition: Body, body: Body, carries: int, max_steps: int, dtypes: Any
 ) -> list[Tensor]:
     outside = operands[carries:]
     last: list[Tensor] = while_loop(
-        lambda carry: run(condition, *carry, *outside)[0],
-        lambda carry: run(body, *carry, *outside),
+        lambda carry: condition(*carry, *outside)[0],
+        lambda carry: body(*carry, *outside),
         list(operands[:carries]),
         max_steps=max_steps,
     )

@@ -127,7 +127,7 @@ def _stop_gradient(k: Context, x: Array) -> Array:
 
 
 @overload
-def stop_gradient(x: tuple[Tensor, ...]) -> tuple[Tensor, ...]: ...  # type: ignore[overload-overlap]
+def stop_gradient(x: tuple[Tensor, ...]) -> tuple[Tensor, ...]: ...
 @overload
 def stop_gradient(x: TensorLike) -> Tensor: ...
 def stop_gradient(x: Any) -> Tensor | tuple[Tensor, ...]:

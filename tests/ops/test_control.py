@@ -80,6 +80,24 @@ def test_a_scan_equals_pytorchs_loop_to_the_second_derivative(batch, steps):
         assert_allclose(a.numpy(), b, atol=1e-4)
 
 
+def test_predict_compiles_a_loop_once_for_all_sizes():
+    model = recurrence()
+    for shape in (2, 5, 3), (4, 9, 3), (3, 2, 3):
+        model.predict(floats(*shape))
+    (plan,) = model._cache["plans"].plans
+    assert "scan(" in str(plan.program)
+
+
+def test_a_bad_index_inside_a_compiled_loop_is_refused():
+    table = L.Embedding(4, 2)
+    model = graph_of(
+        lambda ids: ops.scan(lambda c, i: (c, table(i)), None, ids)[1], ("n",), dtype="int64"
+    )
+    assert_gives(model, [np.array([3, 0])], table.weight.numpy()[[3, 0]])
+    with pytest.raises(ml.InputError, match="found 4"):
+        model.predict(np.array([3, 4]))
+
+
 def test_a_scan_of_no_steps_gives_empty_outputs():
     assert_gives(
         recurrence(), [np.zeros((2, 0, 3), "float32")], [np.zeros((2, 2)), np.zeros((2, 0, 2))]
