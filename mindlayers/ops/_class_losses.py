@@ -101,9 +101,11 @@ def _total(
     if reduction == "none":
         return losses.reshape(labels.shape), divisor
     if reduction == "mean":
-        divisor = kernels.label_weights(
-            k, labels.reshape(-1), weight, ignore_index, "float64"
-        ).sum()
+        flat = labels.reshape(-1)
+        if weight is None:
+            divisor = k.xp.count_nonzero(flat != ignore_index)
+        else:
+            divisor = kernels.label_weights(k, flat, weight, ignore_index, "float64").sum()
         divisor = divisor + (divisor == 0)
     return losses.sum(dtype="float64") / divisor, divisor
 
@@ -115,6 +117,8 @@ def _for_each_row(k: Context, g: Array, labels: Array, divisor: Any) -> Array:
 
 
 def _from_rows(k: Context, rows: Array, labels: Array) -> Array:
+    if labels.ndim == 1:
+        return rows
     by_class = rows.reshape(*labels.shape, rows.shape[1])
     return by_class if labels.ndim < 2 else k.xp.moveaxis(by_class, -1, 1)
 

@@ -51,9 +51,16 @@ class Layout(NamedTuple):
         if self.shuffle:
             # Raw bits and a stable sort, as NumPy's own shuffles may change between releases.
             words = random_words(Context(), Draw(seed, SHUFFLING, epoch, 0), 2 * self.size)
-            order = np.argsort(words.view("<u8"), kind="stable")
+            order = _sorting_order(words.view("<u8"))
         size = self.batch_size
         return [order[n * size : (n + 1) * size] for n in range(first, self.batch_count)]
+
+
+def _sorting_order(keys: Array) -> Array:
+    """The order of a stable sort. Where no two keys are equal, a faster sort gives the same."""
+    order = np.argsort(keys)
+    ranked = keys[order]
+    return np.argsort(keys, kind="stable") if (ranked[1:] == ranked[:-1]).any() else order
 
 
 def batches(
