@@ -26,6 +26,7 @@ from mindlayers._ir.program import Program
 from mindlayers._module import precision
 from mindlayers._module.attributes import has_custom_code
 from mindlayers._module.module import Module
+from mindlayers._module.raw_routes import has_raw_input
 from mindlayers._module.walk import layers_in
 from mindlayers._tree import leaves
 
@@ -59,6 +60,7 @@ class Plans:
         self.backend = backend
         self.checked_at = scope.Changes.values
         self.has_custom_code, self.has_halves = has_custom_code(model), precision.has_halves(model)
+        self.has_raw_input = has_raw_input(model)
         self.backoff = Backoff()
         layers = layers_in(model)
         self._precisions = [(weakref.ref(layer), layer.precision) for layer in layers]

@@ -45,11 +45,21 @@ def predict(layer: Module, args: Arguments, kwargs: Keywords) -> Any:
     if layer._freed_at is not None or scope.tracer.get() is not None:
         return _op_by_op(layer, args, kwargs)
     plans = _plans_of(layer)
+    if plans.has_raw_input:
+        args, kwargs = _as_inputs(layer, args, kwargs)
     run = _deferring if plans.has_custom_code else _by_plan
     if not plans.has_halves:
         return run(layer, plans, args, kwargs)
     again = partial(calling.call_in_float32, layer, args, kwargs)
     return without_overflow(partial(run, layer, plans, args, kwargs), again)
+
+
+def _as_inputs(layer: Module, args: Arguments, kwargs: Keywords) -> tuple[Arguments, Keywords]:
+    try:
+        return calling.as_inputs(layer, args, kwargs)
+    except MindLayersError as error:
+        error._passed_through(layer)
+        raise
 
 
 def _note_in_surroundings(layer: Module, args: Arguments, kwargs: Keywords) -> None:
@@ -95,7 +105,8 @@ def _by_plan(layer: Module, plans: Plans, args: Arguments, kwargs: Keywords) -> 
         ):
             call = (x.ndim, x.dtype), x.shape, args  # the usual call, kept short
         else:
-            call = _described(*calling.as_inputs(layer, args, kwargs))
+            args, kwargs = calling.as_inputs(layer, args, kwargs)
+            call = _described(args, kwargs)
         if call is not None:
             signature, sizes, inputs = call
             plan, extent = plans.find(signature, sizes) or plans.add(
@@ -154,11 +165,7 @@ def _deferring(layer: Module, plans: Plans, args: Arguments, kwargs: Keywords) -
         given, elements = [as_tensor(x)], x.size  # the usual call, kept short
         args = tuple(given)
     else:
-        try:
-            args, kwargs = calling.as_inputs(layer, args, kwargs)
-        except MindLayersError as error:
-            error._passed_through(layer)
-            raise
+        args, kwargs = _as_inputs(layer, args, kwargs)
         given = [v for v in leaves((args, kwargs)) if isinstance(v, Tensor) and not is_symbolic(v)]
         elements = sum([x.size for x in given])
     if plans.backoff.skips(elements):

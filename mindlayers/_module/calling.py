@@ -22,10 +22,17 @@ from mindlayers._errors import InputError, MindLayersError, TraceError
 from mindlayers._ir.program import Spec
 from mindlayers._module import precision, withheld
 from mindlayers._module.attributes import attributes_restored
-from mindlayers._module.call_checks import check_call
+from mindlayers._module.call_checks import check_call, outputs_by_name
 from mindlayers._module.columns import with_tables_read
 from mindlayers._module.module import Module
 from mindlayers._module.ownership import CustomCall
+from mindlayers._module.raw_input import is_numeric
+from mindlayers._module.raw_routes import (
+    encoded_tensor,
+    has_raw_input,
+    reaches_users_code,
+    with_raw_inputs,
+)
 from mindlayers._tree import leaves, map_leaves
 
 Arguments = tuple[Any, ...]
@@ -61,7 +68,8 @@ def call_once(layer: Module, args: Arguments, kwargs: Keywords) -> Any:
             layer._check_alive()
         tracer = scope.tracer.get()
         if tracer is None and len(args) == 1 and not kwargs:  # a fast path for one array
-            if type(x := args[0]) is np.ndarray and x.dtype.names is None:
+            x = args[0]
+            if type(x) is np.ndarray and x.dtype.kind in "biufc" and not has_raw_input(layer):
                 return enter(layer, (as_tensor(x),), kwargs)
             if isinstance(x, Tensor) and (x._is_deferred or x._data is not None):
                 return enter(layer, args, kwargs)
@@ -77,11 +85,26 @@ def call_once(layer: Module, args: Arguments, kwargs: Keywords) -> Any:
 
 
 def as_inputs(layer: Module, args: Arguments, kwargs: Keywords) -> tuple[Arguments, Keywords]:
-    """Turn arrays, tables and lists of numbers into tensors. Flags, numbers and None stay."""
+    """Turn arrays, tables, lists of numbers and raw input into tensors. Flags and None stay."""
+    if has_raw_input(layer):
+        args, kwargs = with_raw_inputs(layer, args, kwargs, encoded_tensor)
+        if any(reaches_users_code(layer, place) for place in (*range(len(args)), *kwargs)):
+            return tuple(map(_unless_raw, args)), {k: _unless_raw(v) for k, v in kwargs.items()}
+    is_one_dict = len(args) == 1 and not kwargs and type(args[0]) is dict
+    if is_one_dict and scope.running.get() and (named := outputs_by_name(layer, args[0])):
+        args, kwargs = (), named
     args, kwargs = with_tables_read(layer, args, kwargs)
     if args and isinstance(args[0], int | float | np.number):
         args = (np.asarray(args[0]), *args[1:])
     return tuple(map(_as_input, args)), {key: _as_input(value) for key, value in kwargs.items()}
+
+
+def _unless_raw(value: Any) -> Any:
+    """Convert only plain numbers, since a user's `forward` may want anything else as it is."""
+    first = value
+    while isinstance(first, list) and first:
+        first = first[0]
+    return _as_input(value) if is_numeric(first) or isinstance(first, int | float) else value
 
 
 def _as_input(value: Any) -> Any:

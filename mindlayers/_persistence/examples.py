@@ -9,7 +9,8 @@ from mindlayers._core.random import NoiseStream, using_noise
 from mindlayers._core.tensor import Tensor
 from mindlayers._errors import MindLayersError
 from mindlayers._module import calling
-from mindlayers._module.module import Module
+from mindlayers._module.module import Module, Place
+from mindlayers._module.raw_routes import has_raw_input, is_one_raw_input, reader_for
 from mindlayers._module.walk import layers_in
 from mindlayers._tree import leaves, map_leaves, named_leaves
 from mindlayers.serialization.errors import located
@@ -41,11 +42,24 @@ class Replay(NamedTuple):
 
 def given_examples(model: Module, given: Any) -> Examples:
     """Read `save`'s `examples`: a tuple of inputs, a dict of them by name, or a single input."""
-    if isinstance(given, Mapping):
-        inputs = calling.as_inputs(model, (), dict(given))
-    else:
-        inputs = calling.as_inputs(model, given if isinstance(given, tuple) else (given,), {})
-    return Examples(*map_leaves(lambda x: x.numpy() if isinstance(x, Tensor) else x, inputs))
+    args, kwargs = (given,), {}
+    if isinstance(given, Mapping | tuple) and not is_one_raw_input(model, given):
+        args, kwargs = (given, {}) if isinstance(given, tuple) else ((), dict(given))
+    inputs = calling.as_inputs(model, args, kwargs)
+    arrays = Examples(*map_leaves(lambda x: x.numpy() if isinstance(x, Tensor) else x, inputs))
+    if not has_raw_input(model):
+        return arrays
+
+    def kept(place: Place, raw: Any, array: Any) -> Any:
+        """Raw input is stored raw where it can be, so that a replay tests its encoding too."""
+        reader = reader_for(model, place, raw)
+        plain = None if reader is None else reader._as_json(raw)
+        return array if plain is None else plain
+
+    return Examples(
+        tuple(map(kept, range(len(args)), args, arrays.inputs)),
+        {name: kept(name, kwargs[name], array) for name, array in arrays.named_inputs.items()},
+    )
 
 
 def stored_examples(section: Any) -> Examples:

@@ -13,6 +13,7 @@ from mindlayers._ir.program import Program, Value
 from mindlayers._module import precision
 from mindlayers._module.calling import recorded_calls
 from mindlayers._module.module import Module
+from mindlayers._module.raw_routes import raw_readers, with_raw_inputs
 from mindlayers._module.registry import is_built_in
 from mindlayers._module.stand_in import TracedCall, flat_arguments
 from mindlayers._module.tracing import trace
@@ -25,7 +26,11 @@ def trace_custom_layers(
 ) -> dict[int, list[TracedCall]]:
     """The calls of each custom layer in the model, by its `id`."""
     tracer = _Tracer(model)
-    args, kwargs = map_leaves(_free_batch, examples) if examples else ((Input(None),), {})
+    args: tuple[Any, ...] = tuple(r.input() for r in raw_readers(model).values()) or (Input(None),)
+    kwargs: dict[str, Any] = {}
+    if examples:
+        symbolic = with_raw_inputs(model, *examples, lambda reader, _: reader.input())
+        args, kwargs = map_leaves(_free_batch, symbolic)
     try:
         tracer.visit(model, args, kwargs, None)
     except _Untraceable as error:
@@ -43,7 +48,7 @@ class _Untraceable(FormatError):
 
 def _free_batch(leaf: Any) -> Any:
     shape = getattr(leaf, "shape", None)
-    if shape is None:
+    if shape is None or isinstance(leaf, Input):
         return leaf
     return Input(("batch", *shape[1:]) if shape else (), leaf.dtype)
 
