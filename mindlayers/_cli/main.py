@@ -12,7 +12,9 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
+from mindlayers._cli import user_code
 from mindlayers._errors import MindLayersError, printable
+from mindlayers._persistence.decoder import MissingTypesError
 from mindlayers._version import __version__
 
 COMMANDS = {
@@ -26,6 +28,7 @@ COMMANDS = {
     "predict": "run a model on arrays, tables or images",
     "schema": "print the JSON Schema of model files",
 }
+_BUILD_A_MODEL = "inspect", "verify", "diff", "seal", "convert", "predict"
 BAD_INPUT = 2
 INTERRUPTED = 130
 BROKEN_PIPE = 141
@@ -49,6 +52,8 @@ def _parser(chosen: str | None) -> argparse.ArgumentParser:
             command.epilog = f"example:\n  {module.EXAMPLE}"
             command.set_defaults(run=module.run)
             module.add_arguments(command)
+            if name in _BUILD_A_MODEL:
+                user_code.add_import_option(command)
     return parser
 
 
@@ -70,6 +75,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
+            user_code.import_modules(getattr(arguments, "modules", ()))
             status: int = arguments.run(arguments)
         sys.stdout.flush()
         return status
@@ -80,6 +86,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except OSError as error:
         named = error.filename is not None and not isinstance(error, MindLayersError)
         _say("error", f"{error.filename}: {error.strerror}" if named else error)
+    except MissingTypesError as error:
+        _say("error", f"{error}. Here, {user_code.ADVICE}")
     except (MindLayersError, MemoryError) as error:
         _say("error", str(error) or "out of memory")
     except KeyboardInterrupt:

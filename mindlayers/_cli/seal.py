@@ -3,6 +3,7 @@
 import argparse
 
 from mindlayers._cli._output import say
+from mindlayers._cli.user_code import ADVICE
 from mindlayers._persistence.rewriting import seal
 
 EXAMPLE = "mindlayers seal model.json"
@@ -19,6 +20,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     checked = seal(arguments.file, arguments.accept_weights)
-    caveat = "" if checked else ", without checking its layers: some are custom"
+    caveat = "" if checked else f", without checking its layers: some are custom; {ADVICE}"
     say(f"Sealed {arguments.file}{caveat}")
     return 0

@@ -3,11 +3,11 @@
 import argparse
 import math
 import os
-from contextlib import suppress
 from typing import Any
 
 from mindlayers._backends import current_device
 from mindlayers._cli._output import say, say_json
+from mindlayers._cli.user_code import ADVICE
 from mindlayers._errors import FormatError, InputError, SettingError, TraceError
 from mindlayers._layer.layer import Layer
 from mindlayers._persistence.decoder import MissingTypesError, build
@@ -35,6 +35,9 @@ def run(arguments: argparse.Namespace) -> int:
     try:
         with open_document(arguments.file) as document:
             _check(document, report)
+    except MissingTypesError as error:
+        problem = f"{error}. The model was not built or run: {ADVICE}"
+        report.update(ok=False, problem=problem)
     except FormatError as error:
         # A missing sidecar is damage, and has no errno.
         unreadable = isinstance(error, FileError) and error.errno is not None
@@ -62,14 +65,12 @@ def _check(document: Document, report: dict[str, Any]) -> None:
         if document.sealed
         else "it has no checksums, so damage would not show; `mindlayers seal` adds them"
     )
-    try:
-        built = build_model(document, examples=document.content.get("examples"))
-    except MissingTypesError as error:
-        report["notes"].append(f"the model was not built or run: {error}")
-        return
-    with suppress(MissingTypesError):  # a run may have a loss of the user's own
-        if "extras" in document.content:
+    built = build_model(document, examples=document.content.get("examples"))
+    if "extras" in document.content:
+        try:
             build(document, {"extras": document.content["extras"]})
+        except MissingTypesError as error:  # a run may have a loss of the user's own
+            report["notes"].append(f"its training state was not built: {error}. Here, {ADVICE}")
     if built["examples"] is None or not isinstance(built["model"], Layer) or document.edited:
         report["notes"].append("it has no examples to replay")
         return

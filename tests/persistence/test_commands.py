@@ -301,7 +301,7 @@ def test_seal_refuses_a_misspelt_type_and_owns_up_to_a_custom_one(run, tmp_path)
     assert "misspelt" in run("seal model.json", 2)
     edit(path, "Linaer", "acme.Linear")
     assert "without checking its layers" in run("seal model.json")
-    assert "was not built or run" in run("verify model.json")
+    assert "was not built or run" in run("verify model.json", 1)
 
 
 @pytest.mark.parametrize(

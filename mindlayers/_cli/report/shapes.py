@@ -7,6 +7,7 @@ from typing import Any
 
 from mindlayers._backends import host_only
 from mindlayers._cli.report.nodes import Place
+from mindlayers._cli.user_code import ADVICE
 from mindlayers._core.symbolic import Input, spec_of
 from mindlayers._core.tensor import Tensor
 from mindlayers._errors import FormatError, MindLayersError, SettingError, TraceError
@@ -41,7 +42,9 @@ def trace_shapes(document: Document, layers: list[str], given: Sequence[GivenSha
         try:
             built = build(document, sections)
         except MissingTypesError:
-            return Shapes(note="Shapes are left out, since the file has layers of unknown classes.")
+            return Shapes(
+                note=f"Shapes are left out, since the file has layers of unknown classes; {ADVICE}."
+            )
         except FormatError as error:
             return Shapes(note=f"Shapes are left out, since the model does not load: {error}")
         shapes = Shapes()
