@@ -13,9 +13,9 @@ from mindlayers._cli._paths import check_output, is_same_file
 from mindlayers._cli.batches import Batches
 from mindlayers._cli.choice import TableOptions
 from mindlayers._cli.classes import KINDS, Ranking, kind_of_scores
-from mindlayers._cli.picture_files import files_of
 from mindlayers._cli.pictures import Pictures
 from mindlayers._cli.samples import Inputs
+from mindlayers._module.picture_files import files_of
 from mindlayers._persistence.loading import build_model
 from mindlayers.serialization.reader import Document, read_document
 

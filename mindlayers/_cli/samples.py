@@ -17,15 +17,15 @@ import numpy as np
 from mindlayers import Graph, Layer, Sequential
 from mindlayers._cli import arrays
 from mindlayers._cli.choice import TableOptions, Wanted
-from mindlayers._cli.picture_files import is_picture
-from mindlayers._cli.pictures import Pictures, Preprocessing
+from mindlayers._cli.pictures import Pictures
 from mindlayers._cli.spool import blocks, spooled
 from mindlayers._cli.tables import read_table
 from mindlayers._core.frames import comparable_name
 from mindlayers._errors import FormatError, InputError, SettingError
 from mindlayers._ir.dims import Shape, known
 from mindlayers._module.columns import expected_columns, refuse_other_order
-from mindlayers._module.module import Module, Place
+from mindlayers._module.module import Place
+from mindlayers._module.picture_files import is_picture
 from mindlayers.serialization.errors import naming_file
 
 _CHUNK = 1 << 16
@@ -73,8 +73,7 @@ class Inputs:
     def read(self, paths: Sequence[str]) -> None:
         """Read the files in order. Several files for a model of one input are joined."""
         if all(map(is_picture, paths)):
-            steps = _preprocessing(self._model, self._shape(0), self._sample)
-            self.args.append(Pictures(paths, steps))
+            self.args.append(Pictures(paths, self._model, self._sample))
         else:
             for path in paths:
                 with naming_file(path, "read"), open(path, "rb") as file:
@@ -200,32 +199,6 @@ def _joined(parts: list[Any], paths: Sequence[str], lone_rows: bool) -> Any:
                 f"{x.shape} here and of {parts[0].shape} in {paths[0]}"
             )
     return spooled(np.asarray(block) for x in parts for block in blocks(x))
-
-
-def _preprocessing(model: Layer, shape: Shape | None, sample: Shape | None) -> Preprocessing:
-    """What `--shape` says, else the metadata, else what the model's first layer shows."""
-    if sample and (len(sample) != 3 or sample[0] not in (1, 3)):
-        found = ",".join(map(str, sample))
-        raise SettingError(f"--shape: expected 1,HEIGHT,WIDTH or 3,HEIGHT,WIDTH, found {found}")
-    if shape is None or len(shape) != 4:
-        channels, size = getattr(entry_of(model), "in_channels", 3), None
-    else:
-        channels, size = shape[1], shape[2:] if known(*shape[2:]) else None
-    shown = {"channels": 1 if channels == 1 else 3, "size": size}
-    described = _metadata_on_pictures(model, 0)
-    if any(other["preprocessing"] != described[0]["preprocessing"] for other in described):
-        raise SettingError(
-            "the model's parts prepare pictures in different ways; say which is right in the "
-            'whole model\'s metadata["preprocessing"]'
-        )
-    return Preprocessing.from_metadata([*described, {}][0], shown, shown if sample else {})
-
-
-def _metadata_on_pictures(layer: Module, place: Place) -> list[dict[str, Any]]:
-    """The metadata that says how to prepare this input: the layer's, or that of those it feeds."""
-    if isinstance(layer, Layer) and "preprocessing" in layer.metadata:
-        return [layer.metadata]
-    return [found for fed in layer._layers_fed(place) for found in _metadata_on_pictures(*fed)]
 
 
 def _width(shape: Shape | None) -> int | None:

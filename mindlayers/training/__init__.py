@@ -8,6 +8,7 @@ from mindlayers.training._optimizer import Group, Optimizer
 from mindlayers.training._optimizers import SGD, Adagrad, Adam, AdamW, RMSprop
 from mindlayers.training._order import batches
 from mindlayers.training._own_loops import load, save
+from mindlayers.training._picture_folder import ImageFolder
 from mindlayers.training._scaling import LossScale
 from mindlayers.training._schedules import (
     CosineSchedule,
@@ -28,6 +29,7 @@ __all__ = [
     "CosineSchedule",
     "DivergedError",
     "Group",
+    "ImageFolder",
     "LossScale",
     "Optimizer",
     "PlateauSchedule",

@@ -1,4 +1,4 @@
-"""Finds the pictures among the files that a command is given."""
+"""Finds the pictures among files and in folders."""
 
 import os
 import re
@@ -21,6 +21,7 @@ _STARTS = re.compile(
 
 
 def is_picture(path: str) -> bool:
+    """Whether a file is named like a picture, or starts like one."""
     if _SUFFIXES.fullmatch(Path(path).suffix):
         return True
     if not os.path.isfile(path):  # a pipe can be read only once

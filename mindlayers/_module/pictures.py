@@ -1,0 +1,201 @@
+"""Turns paths and Pillow images into the arrays that a model takes.
+
+A model says how in `metadata["preprocessing"]`. Python and the command line both come here.
+"""
+
+import os
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, get_type_hints
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mindlayers._errors import FormatError, InputError, MindLayersWarning, SettingError
+from mindlayers._ir.dims import known
+from mindlayers._ir.program import Value
+from mindlayers._module.module import Module, Place
+from mindlayers._module.picture_files import is_picture
+from mindlayers._module.picture_pixels import decoded
+from mindlayers._module.stand_in import StandIn
+from mindlayers._module.walk import layers_in
+from mindlayers.serialization.fields import Above, Max, Min, field_type
+
+Side = Annotated[int, Min(1), Max(16384)]
+
+_KEY = "preprocessing"
+_PLACE = "the metadata's preprocessing"
+
+
+class Augmenting:
+    """Marks a layer that varies pictures in training. It takes them as the next layer does."""
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """The steps from a picture to a model's input."""
+
+    size: tuple[Side, Side] | None = None  # height and width
+    channels: Literal[1, 3] = 3
+    resize: Side | None = None  # the shorter side, before the centre is cut to `size`
+    interpolation: Literal["nearest", "bilinear", "bicubic", "lanczos"] = "bilinear"
+    mean: tuple[float, ...] = (0.0,)
+    std: tuple[Annotated[float, Above(0)], ...] = (1.0,)
+
+    def read(self, source: Any, row: int = 0) -> NDArray[np.float32]:
+        """One picture as (channels, height, width), upright, with transparency as white."""
+        if not _is_path(source) and not _is_image(source):
+            raise InputError(
+                f"row {row}: expected the path of a picture or a Pillow image, found {source!r:.60}"
+            )
+        picture = decoded(source, "L" if self.channels == 1 else "RGB", _name(source, row))
+        levels = np.asarray(self._fit(picture), np.float32).clip(0, 255)
+        pixels = np.broadcast_to(np.atleast_3d(levels / 255), (*levels.shape[:2], self.channels))
+        return np.asarray((pixels - self.mean) / self.std, np.float32).transpose(2, 0, 1)
+
+    def read_batch(self, sources: Any) -> NDArray[np.float32]:
+        """Pictures as (batch, channels, height, width). A lone picture is a batch of one."""
+        listed = [sources] if _is_path(sources) or _is_image(sources) else list(sources)
+        pictures = [self.read(source, row) for row, source in enumerate(listed)]
+        for row, picture in enumerate(pictures):
+            if picture.shape != pictures[0].shape:
+                raise FormatError(
+                    f"{_name(listed[row], row)}: expected the size of {_name(listed[0], 0)}, "
+                    f"{pictures[0].shape[1:]}, found {picture.shape[1:]}; to resize pictures, "
+                    'set model.metadata["preprocessing"] = {"size": [height, width]}'
+                )
+        return np.stack(pictures)
+
+    def _fit(self, picture: Any) -> Any:
+        from PIL.Image import Resampling
+
+        if self.size is None and self.resize is None:
+            return picture
+        width, height = picture.size
+        scale = self.resize / min(width, height) if self.resize else 0.0
+        if self.size is not None:
+            scale = max(scale, self.size[0] / height, self.size[1] / width)
+        rows, columns = self.size or (round(height * scale), round(width * scale))
+        # Only the part that is kept is resampled, so a long, thin picture costs no more.
+        left, top = max(width - columns / scale, 0) / 2, max(height - rows / scale, 0) / 2
+        box = left, top, width - left, height - top
+        return picture.resize((columns, rows), Resampling[self.interpolation.upper()], box)
+
+
+def are_pictures(value: Any) -> bool:
+    """Whether a value is a picture's path or a Pillow image, or a list or column of them."""
+    is_column = isinstance(value, list | tuple) or len(getattr(value, "shape", ())) == 1
+    if is_column and not hasattr(value, "_origin"):  # a tensor holds only numbers
+        value = next(iter(value), None)
+    if isinstance(value, str):
+        return is_picture(value)
+    return isinstance(value, os.PathLike) or _is_image(value)
+
+
+def _is_path(value: Any) -> bool:
+    return isinstance(value, str | os.PathLike)
+
+
+def _is_image(value: Any) -> bool:
+    pillow = sys.modules.get("PIL.Image")  # without it, nobody can have made an image
+    return pillow is not None and isinstance(value, pillow.Image)
+
+
+def _name(source: Any, row: int) -> str:
+    return str(os.fspath(source)) if _is_path(source) else f"the picture in row {row}"
+
+
+def preparation_for(
+    layer: Module, place: Place = 0, overrides: dict[str, Any] | None = None
+) -> Preprocessing:
+    """How to prepare pictures for this input of a model.
+
+    `overrides` come first, then the metadata, then the shape that the model shows it takes.
+    """
+    given = _described(layer, place)
+    hints = get_type_hints(Preprocessing, include_extras=True)
+    if not isinstance(given, dict) or given.keys() - hints.keys():
+        raise SettingError(f"{_PLACE}: expected keys among {list(hints)}, found {given!r:.200}")
+    values = _shown(layer, place) | given | (overrides or {})
+    for name, value in values.items():
+        try:
+            values[name] = field_type(hints[name]).coerce(value)
+        except SettingError as error:
+            raise SettingError(f"{_PLACE}: {name}: {error}") from None
+    steps = Preprocessing(**values)
+    if {len(steps.mean), len(steps.std)} - {1, steps.channels}:
+        raise SettingError(f"{_PLACE}: expected a mean and a std for {steps.channels} channels")
+    return steps
+
+
+def _described(layer: Module, place: Place) -> Any:
+    """The metadata's entry for this input, or an empty one."""
+    found = list(_descriptions(layer, place))
+    if any(other != found[0] for other in found):
+        raise SettingError(
+            "the model's parts prepare pictures in different ways; say which is right in the "
+            'whole model\'s metadata["preprocessing"]'
+        )
+    if found:
+        return found[0]
+    if inner := next((part for part in layers_in(layer) if _KEY in part._metadata), None):
+        warnings.warn(
+            f"{inner._describe()} inside the model says how to prepare pictures, but it does not "
+            "get this input unchanged, so that is ignored. Say how to prepare them in the whole "
+            'model\'s metadata["preprocessing"]',
+            MindLayersWarning,
+            2,
+        )
+    return {}
+
+
+def _descriptions(layer: Module, place: Place) -> Iterator[Any]:
+    """The layer's own entry, or else those of the layers that get this input."""
+    if _KEY in layer._metadata:
+        yield layer._metadata[_KEY]
+        return
+    readers = _readers(layer, place)
+    if not readers and (layer._is_custom or isinstance(layer, StandIn)):
+        readers = [(part, 0) for part in layer._children()]  # a user's code may call any of them
+    for reader in readers:
+        yield from _descriptions(*reader)
+
+
+def _shown(layer: Module, place: Place) -> dict[str, Any]:
+    """The channels and the size that a graph's input or the first convolution asks for."""
+    for position, declared in enumerate(layer._declared_inputs() or ()):
+        if place in (position, declared.name) and len(shape := declared._shape or ()) == 4:
+            size = shape[2:] if known(*shape[2:]) else None
+            return {"channels": 1 if known(shape[1]) and shape[1] == 1 else 3, "size": size}
+    if readers := _readers(layer, place):
+        return _shown(*readers[0])
+    return {"channels": 1 if getattr(layer, "in_channels", 3) == 1 else 3}
+
+
+def _readers(layer: Module, place: Place) -> Sequence[tuple[Module, Place]]:
+    """The children that get this input, either unchanged or through augmentation alone."""
+    fed = layer._layers_fed(place)
+    if not any(_only_augments(part) for part, _ in fed):
+        return fed
+    if not layer._held_programs():  # a chain
+        return [(part, 0) for part in layer._children() if not _only_augments(part)][:1]
+    names = layer._positional_inputs()
+    pictures = [Value(names.index(place) if isinstance(place, str) else place)]
+    readers: list[tuple[Module, Place]] = []
+    for step in layer._held_programs()[0].steps:
+        for where, argument in (*enumerate(step.args), *step.kwargs.items()):
+            if isinstance(step.target, Module) and type(argument) is Value and argument in pictures:
+                if _only_augments(step.target):
+                    pictures.append(step.results)
+                else:
+                    readers.append((step.target, where))
+    return readers
+
+
+def _only_augments(layer: Module) -> bool:
+    if _KEY in layer._metadata or layer._is_custom or layer._held_programs():
+        return False
+    children = layer._children()
+    return all(map(_only_augments, children)) if children else isinstance(layer, Augmenting)

@@ -1,0 +1,115 @@
+"""A layer that changes the colours of pictures at random."""
+
+import math
+from dataclasses import KW_ONLY
+from typing import Annotated
+
+from mindlayers import ops
+from mindlayers._core.tensor import Tensor
+from mindlayers._dtypes import FLOATS
+from mindlayers._errors import InputError, SettingError
+from mindlayers._ir.dims import differ, known
+from mindlayers.layers._augment import Augmentation, draw
+from mindlayers.serialization.fields import Above, Max, Min
+
+__all__ = ["ColorJitter"]
+
+Factor = Annotated[float, Min(0)]
+Turn = Annotated[float, Min(-0.5), Max(0.5)]
+
+# The value of each setting that changes nothing.
+_NEUTRAL = {"brightness": 1.0, "contrast": 1.0, "saturation": 1.0, "hue": 0.0}
+
+
+class ColorJitter(Augmentation, type="ColorJitter"):
+    """In training, change each picture's brightness, contrast, saturation and hue, in that order.
+
+    As in torchvision, the first three are multiplied by a factor from `1 - value` to `1 + value`,
+    and the hue moves by up to `hue` of a full turn either way. A pair gives the range itself.
+
+    Pictures are grey or RGB, from 0 to 1, and stay in that range. If they have been normalised,
+    give the `mean` and `std` that were used: the layer undoes that, and then does it again.
+    """
+
+    brightness: Factor | tuple[Factor, Factor] = 0.0
+    contrast: Factor | tuple[Factor, Factor] = 0.0
+    saturation: Factor | tuple[Factor, Factor] = 0.0
+    hue: Turn | tuple[Turn, Turn] = 0.0
+    _: KW_ONLY
+    mean: tuple[float, ...] = (0.0,)
+    std: tuple[Annotated[float, Above(0)], ...] = (1.0,)
+
+    def validate(self) -> None:
+        for name, (low, high) in self._ranges().items():
+            if not (low <= high and math.isfinite(high)):
+                found = getattr(self, name)
+                raise SettingError(
+                    f"{name}: expected a number from 0 or (lowest, highest), found {found}"
+                )
+        if {len(self.mean), len(self.std)} - {1, 3}:
+            raise SettingError("expected a mean and a std of one value or of three")
+
+    def _ranges(self) -> dict[str, tuple[float, float]]:
+        """The range to draw from, for each setting that changes something."""
+        ranges = {}
+        for name, neutral in _NEUTRAL.items():
+            value = getattr(self, name)
+            if not isinstance(value, tuple):
+                value = -value if name == "hue" else max(1 - value, 0.0), neutral + value
+            if value != (neutral, neutral):
+                ranges[name] = value
+        return ranges
+
+    def _varied(self, x: Tensor) -> Tensor:
+        is_grey = known(x.shape[1]) and x.shape[1] == 1
+        if x.dtype not in FLOATS or (not is_grey and differ(x.shape[1], 3)):
+            raise InputError(
+                f"expected grey or RGB pictures of floats from 0 to 1, found {x.dtype} {x.shape}"
+            )
+        if is_grey and max(len(self.mean), len(self.std)) > 1:
+            raise InputError(f"expected three channels, as mean and std have, found {x.shape}")
+        is_normalised = (self.mean, self.std) != ((0.0,), (1.0,))
+        y = x * _per_channel(self.std, x) + _per_channel(self.mean, x) if is_normalised else x
+        # A picture that already lies outside 0 to 1 keeps its own range, as clipping would ruin it.
+        darkest = ops.minimum(ops.min(y, (1, 2, 3), keepdims=True), 0.0)
+        lightest = ops.maximum(ops.max(y, (1, 2, 3), keepdims=True), 1.0)
+        for name, limits in self._ranges().items():
+            amount = draw(x, *limits)
+            if name == "brightness":
+                y = y * amount
+            elif name == "contrast":
+                level = ops.mean(y if is_grey else _grey(y), (1, 2, 3), keepdims=True)
+                y = level + (y - level) * amount
+            elif not is_grey and name == "saturation":
+                grey = _grey(y)
+                y = grey + (y - grey) * amount
+            elif not is_grey:
+                y = _hue_moved(y, amount)
+            y = ops.where(y < darkest, darkest, ops.where(y > lightest, lightest, y))
+        if is_normalised:
+            y = (y - _per_channel(self.mean, x)) / _per_channel(self.std, x)
+        return ops.astype(y, x.dtype)
+
+
+def _per_channel(values: tuple[float, ...], like: Tensor) -> Tensor:
+    dtype = "float64" if like.dtype == "float64" else "float32"
+    return Tensor([[[value]] for value in values], dtype)
+
+
+def _grey(x: Tensor) -> Tensor:
+    return ops.sum(x * _per_channel((0.299, 0.587, 0.114), x), 1, keepdims=True)
+
+
+def _hue_moved(x: Tensor, turns: Tensor) -> Tensor:
+    """Move the hue of the HSV model, and keep its saturation and value."""
+    red, green, blue = x[:, :1], x[:, 1:2], x[:, 2:]
+    value = ops.maximum(ops.maximum(red, green), blue)
+    chroma = value - ops.minimum(ops.minimum(red, green), blue)
+    rise = ops.where(
+        ops.equal(value, red),
+        green - blue,
+        ops.where(ops.equal(value, green), blue - red + 2 * chroma, red - green + 4 * chroma),
+    )
+    sixths = rise / ops.where(chroma > 0, chroma, 1.0) + 6 * turns
+    places = ops.remainder(sixths + _per_channel((5.0, 3.0, 1.0), x), 6.0)
+    return value - chroma * ops.clip(ops.minimum(places, 4 - places), 0.0, 1.0)
