@@ -19,7 +19,7 @@ from mindlayers._core.cast import plain_cast, unchanged
 from mindlayers._core.lineage import descent_from
 from mindlayers._core.op import op
 from mindlayers._core.sharing import unborrowed
-from mindlayers._core.symbolic import placeholder_for, spec_of
+from mindlayers._core.symbolic import Tracer, placeholder_for, spec_of
 from mindlayers._core.tensor import Tensor, as_tensor
 from mindlayers._dtypes import FLOATS, Array
 from mindlayers._errors import InputError, SettingError, TraceError, printable
@@ -165,21 +165,19 @@ def _apply(custom: Custom, inputs: list[Tensor]) -> list[Tensor]:
 
 def _refuse_other_weights(name: str, used: Sequence[Any]) -> None:
     tape = scope.tape.get()
-    if tape is not None and any(tape._follows(x) for v in used for x in _with_weights(v)):
+    if tape is not None and any(map(tape._follows, used)):
         raise InputError(
             f"{name} uses a weight or a watched tensor for which its gradient function gives no "
             "gradient: pass it by position, or through ops.stop_gradient"
         )
 
 
-def _with_weights(value: Any) -> list[Any]:
-    return value.parameters() if hasattr(value, "parameters") else [value]
-
-
 def _uses_only_ops(custom: Custom, inputs: list[Tensor]) -> bool:
+    """Try the function on placeholders, which computes nothing and draws no random numbers."""
     running = scope.running.get()
     try:
         with (
+            scope.using(scope.tracer, Tracer(scope.is_training(), inline=True)),
             scope.using(scope.tape, None),
             scope.using(scope.running, running and running._replace(custom=())),
         ):

@@ -72,7 +72,9 @@ class Tape(Block):
         self._memory_kept: set[int] = set()  # the keys of the tensors that own that memory
         self._overwritten: str | None = None  # describes one of those that has since changed
         self._predicted: dict[int, Any] = {}  # the layers whose `predict` ran in the block
-        self._ended_at: int | None = None  # a tensor key
+        # Tensor keys, which tell whether a value was computed before, in or after the block.
+        self._started_at: int | None = None
+        self._ended_at: int | None = None
         self._updates: list[Callable[[], None]] = []
         # By key, the values that running graphs and ended graphs have given to buffers.
         self._staged: dict[int, Tensor] = {}
@@ -94,6 +96,7 @@ class Tape(Block):
         self._witnesses = tuple(tape for tape in outer if earlier is None or tape in earlier)
         key = id(self)
         scope.open_tapes[key] = weakref.ref(self, partial(scope.open_tapes.pop, key))
+        self._started_at = next_key() if self._started_at is None else self._started_at
         self._ended_at = None
         scope.tape.set(self)
         return self
@@ -287,7 +290,7 @@ class Tape(Block):
             raise TraceError("a tape needs values, so its gradients cannot be saved in a graph")
         if not self._has(scalar):
             remedy = "compute the value inside its with block"
-            if not self._records:
+            if not self._records and (self._started_at is None or scalar._key < self._started_at):
                 raise InputError(f"this tape recorded nothing: {remedy}")
             if self._ended_at is not None and scalar._key > self._ended_at:
                 raise InputError(f"this tape had ended when the value was computed: {remedy}")

@@ -4,6 +4,7 @@ On real tensors each is the plain Python branch or loop, so gradients of any ord
 On symbolic tensors its functions are traced once, and become the bodies of one step.
 """
 
+import copy
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any, TypeVar, overload
 
@@ -102,7 +103,7 @@ def _chosen_by(may_differ: bool, results: list[Tensor]) -> list[Tensor]:
     """Mark results that another call might choose differently, so that no graph fixes them."""
     if not may_differ or scope.running.get() is not None or scope.tape.get() is not None:
         return results
-    marked = [Tensor(y) for y in results]
+    marked = list(map(copy.copy, results))
     for y in marked:
         y._lineage = changing(y._lineage)
     return marked
@@ -182,7 +183,8 @@ def cond(
     specs = list(map(_either, first.outputs, second.outputs))
     outside = distinct(first.outside, second.outside)
     bodies = {"if_true": first.body(outside), "if_false": second.body(outside)}
-    recorded: T = _like(first.result, _cond.record([truth, *outside], specs, **bodies))
+    found = _cond.record([truth, *outside], specs, **bodies)
+    recorded: T = _like(first.result, list(map(_as_weak_as, found, first.outputs, second.outputs)))
     return recorded
 
 
@@ -197,7 +199,15 @@ def _either(first: Tensor, second: Tensor) -> Spec:
 
 
 def _is_weak(x: Tensor) -> bool:
+    """Whether it stands for a number or a bare array, which has no precision of its own."""
     return type(x) is Constant
+
+
+def _as_weak_as(new: Tensor, *sources: Tensor) -> Tensor:
+    """Let a new tensor take its precision from others, if all that it is made of does."""
+    if all(map(_is_weak, sources)):
+        new.__class__ = Constant
+    return new
 
 
 def _joined_type(old: Tensor, new: Tensor) -> str:
@@ -351,7 +361,7 @@ def _checked_steps(what: str, steps: Any) -> int:
 
 
 def _item_like(x: Tensor) -> Tensor:
-    return Tensor._symbolic(x._shape and x._shape[1:], x.dtype)
+    return _as_weak_as(Tensor._symbolic(x._shape and x._shape[1:], x.dtype), x)
 
 
 def _scan_now(
@@ -367,15 +377,10 @@ def _scan_now(
     outputs = []
     for t in reversed(range(steps)) if reverse else range(steps):
         items = [reshape(part[t], part[t].shape[1:]) for part in pieces]
-        new, ys = step(carry, [_as_weak_as(x, item) for x, item in zip(sequences, items)])
+        new, ys = step(carry, list(map(_as_weak_as, items, sequences)))
         carry = _next_carry(carry, new)
         outputs.append(ys)
-    return carry, [stack(ys[::-1] if reverse else ys) for ys in zip(*outputs)]
-
-
-def _as_weak_as(whole: Tensor, item: Tensor) -> Tensor:
-    is_bare = _is_weak(whole) and item._data is not None
-    return Constant._wrap(item._data, item.dtype) if is_bare else item
+    return carry, [_as_weak_as(stack(ys[::-1] if reverse else ys), *ys) for ys in zip(*outputs)]
 
 
 def _record_scan(
@@ -400,6 +405,7 @@ def _record_scan(
         length=length,
         reverse=bool(reverse),
     )
+    found = list(map(_as_weak_as, found, traced.outputs))
     return found[: len(carry)], found[len(carry) :]
 
 
@@ -500,4 +506,4 @@ def while_loop(
         carries=len(first),
         max_steps=bound,
     )
-    return _like(carry, found)
+    return _like(carry, list(map(_as_weak_as, found, stepped.outputs)))

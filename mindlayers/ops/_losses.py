@@ -190,14 +190,6 @@ class _Probabilities(IndexRange):
         )
 
 
-def _bounded_log(x: Any) -> Tensor:
-    """`log(x)` down to -100, with a slope of at most 1e12. PyTorch has the same bounds."""
-    value = clip(log(stop_gradient(x)), -100)
-    floored = log(x + stop_gradient(clip(1e-12 - x, 0)))
-    bounded: Tensor = value + (floored - stop_gradient(floored))
-    return bounded
-
-
 @_loss
 def _binary_cross_entropy(
     k: Context, x: Array, target: Array, weight: Array | None, *, reduction: Reduction
@@ -218,8 +210,17 @@ def _binary_cross_entropy_backward(
 
 @_binary_cross_entropy.definition
 def _(x: Any, target: Any, weight: Any, *, reduction: str) -> Tensor:
-    _binary_cross_entropy(*stop_gradient((x, target)), None, reduction="sum")  # checks the range
-    losses = -target * _bounded_log(x) - (1 - target) * _bounded_log(1 - x)
+    fixed, goal = stop_gradient(x), stop_gradient(target)
+    _binary_cross_entropy(fixed, goal, None, reduction="sum")  # this checks the ranges
+    # Very near 0 and 1, the slope is PyTorch's bounded one, `(x - target) / 1e-12`.
+    edge = fixed * (1 - fixed) < 1e-12
+    inner = where(edge, fixed, x)
+    yes, no = (
+        where(edge, clip(log(stop_gradient(p)), -100), log(where(edge, 1, p)))
+        for p in (inner, 1 - inner)
+    )
+    steep = (x - fixed) * ((x + fixed) / 2 - target) * 1e12
+    losses = where(edge, steep, 0) - target * yes - (1 - target) * no
     return reduced(losses if weight is None else losses * weight, reduction)
 
 

@@ -6,7 +6,8 @@ from mindlayers._core.op import op
 from mindlayers._core.random import next_draw_for
 from mindlayers._core.tensor import Tensor, TensorLike
 from mindlayers._dtypes import Array, Precision, precision_name
-from mindlayers._ir.dims import count
+from mindlayers._errors import InputError
+from mindlayers._ir.dims import count, shapes_differ
 from mindlayers.compat.kernel import Context
 from mindlayers.compat.reference.random import normal, random_words
 from mindlayers.ops._axes import Integers, as_tuple, possible
@@ -31,6 +32,16 @@ def _is(value: Any, number: float) -> bool:
     return isinstance(value, int | float) and value == number
 
 
+def _unrepeated(drawn: Tensor, result: Tensor) -> Tensor:
+    """Refuse a result in which broadcasting has used a draw more than once."""
+    if None not in (drawn._shape, result._shape) and shapes_differ(drawn.shape, result.shape):
+        raise InputError(
+            f"expected a shape with a draw for each of the {result.shape} results, "
+            f"found {drawn.shape}"
+        )
+    return result
+
+
 @_random
 def _random_normal(
     k: Context, *, shape: Count | tuple[Count, ...], dtype: Precision | None
@@ -48,8 +59,8 @@ def random_normal(
     running layer. `ml.seed` makes them repeatable.
     """
     values = _random_normal(shape=shape, dtype=_name(dtype))
-    values = values if _is(std, 1) else values * std
-    return values if _is(mean, 0) else values + mean
+    scaled = values if _is(std, 1) else values * std
+    return _unrepeated(values, scaled if _is(mean, 0) else scaled + mean)
 
 
 @_random
@@ -65,6 +76,11 @@ def _random_uniform(
 def random_uniform(
     shape: Integers, low: TensorLike = 0.0, high: TensorLike = 1.0, dtype: object = None
 ) -> Tensor:
-    """New values spread evenly from `low` up to `high`, at every call. See `random_normal`."""
+    """New values spread evenly between `low` and `high`, at every call. See `random_normal`.
+
+    With the default bounds, every value is below 1.
+    """
     values = _random_uniform(shape=shape, dtype=_name(dtype))
-    return values if _is(low, 0) and _is(high, 1) else values * high + (1 - values) * low
+    if _is(low, 0) and _is(high, 1):
+        return values
+    return _unrepeated(values, values * high + (1 - values) * low)

@@ -83,6 +83,20 @@ def test_a_second_derivative_follows_the_gradient_function_or_is_refused():
         curvature(bessel)
 
 
+def test_nested_tapes_leave_the_draws_of_a_function_as_they_are():
+    noisy = ml.custom_gradient(lambda x: (x, lambda g, n=ops.random_normal(x.shape): g * n))  # noqa: B008
+    ml.seed(1)
+    plain = slope(noisy).numpy()
+    ml.seed(1)
+    with ml.Tape():
+        assert_allclose(slope(noisy).numpy(), plain)
+
+
+def test_a_gradient_function_may_open_a_tape_to_recompute():
+    recomputed = ml.custom_gradient(lambda x: (x**3, lambda g: g * slope(lambda v: v**3, x)))
+    assert_allclose(curvature(recomputed).numpy(), 6 * X, rtol=1e-6)
+
+
 @pytest.mark.parametrize("measure", [slope, curvature])
 def test_a_weight_that_would_lose_its_gradient_is_refused(measure):
     dense = L.Linear(3, 3)

@@ -189,6 +189,15 @@ def test_derivatives_equal_pytorchs(name, order):
         np.testing.assert_allclose(a.numpy(), b.detach().numpy(), rtol=1e-6, atol=1e-8)
 
 
+def test_nesting_leaves_the_slope_of_binary_cross_entropy_at_its_ends():
+    arrays = np.array([0.0, 1, 0, 1, 0.5]), np.array([0.0, 1, 1, 0, 1])
+    plain = ours_to_order(1, ops.binary_cross_entropy, list(map(ml.Tensor, arrays)))[1]
+    with ml.Tape():
+        nested = ours_to_order(1, ops.binary_cross_entropy, list(map(ml.Tensor, arrays)))[1]
+    for a, b in zip(nested, plain):
+        np.testing.assert_allclose(a.numpy(), b.numpy(), rtol=1e-9)
+
+
 def test_the_fifth_derivative_of_a_sine():
     x = ml.Tensor(0.3, "float64")
 

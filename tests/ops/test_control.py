@@ -159,6 +159,28 @@ def test_loops_and_branches_nest_and_reach_the_tensors_around_them():
     assert_gives(model, [np.array([1, 6, 27]), np.array(1)], np.array([0, 8, 111]))
 
 
+@pytest.mark.parametrize("precision", [None, "float64", "float16"])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x * ops.cond(x.sum() > 0, lambda: 1.0, lambda: 0.1),
+        lambda x: ops.scan(lambda c, row: (c, 1.5), None, x)[1] + x,
+        lambda x: ops.scan(lambda c, row: (c * row, None), x, np.ones((2, 3)))[0],
+    ],
+)
+def test_numbers_and_bare_arrays_take_the_precision_that_they_meet(function, precision):
+    model, x = graph_of(function, (3,)), floats(3)
+    model.set_precision(precision)
+    assert model.predict(x).dtype == model(x).numpy().dtype == (precision or "float32")
+
+
+def test_a_branch_with_no_weights_gives_them_zero_gradients():
+    dense = L.Linear(3, 3)
+    with ml.Tape() as tape:
+        loss = ops.cond(False, dense, abs, floats(2, 3)).sum()
+    assert not tape.gradients(loss, dense)[dense.weight].numpy().any()
+
+
 def test_a_choice_by_a_weight_is_not_fixed_when_the_graph_is_built():
     gate, x = ml.Parameter(1.0, "float32"), ml.Input((2,))
     model = ml.Graph(x, ops.cond(gate > 0, lambda: x + 1, lambda: x - 1))

@@ -48,6 +48,11 @@ def test_a_draw_of_a_fixed_shape_is_not_frozen_into_a_graph():
         ml.Graph(x, x + L.ReLU()(ops.random_normal((3,))))
 
 
+def test_one_draw_is_not_spread_over_several_rows():
+    with pytest.raises(ml.InputError, match=r"each of the \(2, 3\) results"):
+        ops.random_normal((3,), floats(2, 3))
+
+
 def test_draws_serve_as_starting_weights():
     start = ops.random_normal((2, 3))
     assert_array_equal(L.Linear(3, 2, weight=start).weight.numpy(), start.numpy())
