@@ -80,7 +80,7 @@ class Deferral:
         if shapes is None:
             return None
         if op.indices is not None:
-            op.index_ranges(operands, settings)
+            eager.check_indices(op, operands, settings, self._backend)  # `forward` may catch it
         dtypes = op.result_dtypes(dtype, settings)
         held = list(map(self._held, operands))
         first = len(self.inputs) + len(self._results)

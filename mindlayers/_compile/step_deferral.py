@@ -17,6 +17,7 @@ from mindlayers._backends import current_backend, pinned_backend
 from mindlayers._compile.deferral import Deferred
 from mindlayers._compile.step_tracing import can_capture
 from mindlayers._context import scope
+from mindlayers._core import eager
 from mindlayers._core.lineage import has_weights
 from mindlayers._core.op import Op
 from mindlayers._core.operands import shape_of
@@ -100,7 +101,8 @@ class DeferringTape(Tape):
     def _defer(
         self, op: Op, operands: list[Any], settings: dict[str, Any], dtype: str, shapes: Any
     ) -> Any:
-        op.index_ranges(operands, settings)
+        if op.indices is not None:
+            eager.check_indices(op, operands, settings, self._backend)  # `forward` may catch it
         held, running = list(map(self.number_of, operands)), scope.running.get()
         self._calls.append(_Call(op, held, settings, dtype, running))
         self._outline += op, dtype, repr(settings), running and running.compute

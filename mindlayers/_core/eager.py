@@ -42,10 +42,8 @@ def compute(op: Facts, operands: Sequence[Any], settings: dict[str, Any], dtype:
     """Check the operands, run the kernel, and note where the results came from."""
     shapes = op.shape(*map(shape_of, operands), **settings)
     backend = current_backend()
-    for position, allowed in op.index_ranges(operands, settings).items():
-        indices = operands[position]
-        values = indices._data if isinstance(indices, Tensor) else np.asarray(indices)
-        backend.check_indices(values, allowed, partial(locate, op, scope.running.get()))
+    if op.indices is not None:
+        check_indices(op, operands, settings, backend)
     try:
         with np.errstate(all="ignore"):  # a GPU is silent too
             result = run_kernel(op, operands, settings, dtype, backend)
@@ -65,6 +63,17 @@ def compute(op: Facts, operands: Sequence[Any], settings: dict[str, Any], dtype:
         for tensor in results:
             tensor._lineage = lineage if tensor._dtype in INEXACT else None
     return result
+
+
+def check_indices(
+    op: Facts, operands: Sequence[Any], settings: dict[str, Any], backend: Backend
+) -> None:
+    """Check the range of the op's indices, apart from any that have yet to be computed."""
+    for position, allowed in op.index_ranges(operands, settings).items():
+        indices = operands[position]
+        if not (isinstance(indices, Tensor) and indices._is_deferred):
+            values = indices._data if isinstance(indices, Tensor) else np.asarray(indices)
+            backend.check_indices(values, allowed, partial(locate, op, scope.running.get()))
 
 
 def run_kernel(

@@ -55,6 +55,7 @@ def checked_seed(value: object) -> int:
 
 def seed(n: int) -> None:
     """Make initial weights and dropout masks repeatable, and the same on both devices."""
+    scope.run_deferred_ops()  # draws that were asked for earlier belong to the old seed
     with _lock:
         state.seed, state.weights_drawn, state.step = checked_seed(n), 0, 0
 
@@ -88,6 +89,7 @@ def using_noise(stream: NoiseStream) -> AbstractContextManager[None]:
 
 def _current_stream() -> NoiseStream:
     """All draws under one tape share a stream. Any other draw starts a new one."""
+    scope.run_deferred_ops()  # they may hold earlier draws
     tape = (innermost := scope.tape.get()) and innermost._chain()[0]
     stream: NoiseStream = (tape and tape._noise) or _fixed_stream.get() or _next_stream()
     if tape is not None:

@@ -251,3 +251,30 @@ def test_ctrl_c_at_any_moment_leaves_nothing_behind():
         signal.signal(signal.SIGALRM, handler)
         ml.set_threads(None)
     assert [library["num_threads"] for library in threadpool_info()] == threads
+
+
+def test_a_forward_can_catch_a_bad_index():
+    class Forgiving(ml.Layer):
+        places: ml.Layer = ml.child(lambda _: L.Embedding(4, 3))
+
+        def forward(self, x):
+            try:
+                return x + self.places(np.arange(len(x)))
+            except ml.InputError:
+                return x
+
+    x = np.ones((5, 3), "float32")
+    np.testing.assert_array_equal(Forgiving().predict(x), x)
+
+
+def test_a_seed_inside_forward_acts_on_the_draws_after_it():
+    class Seeding(ml.Layer):
+        def forward(self, x):
+            draws = []
+            for seed in 0, 0, 1:
+                ml.seed(seed)
+                draws.append(ml.ops.random_normal(x.shape))
+            return ml.ops.stack(draws)
+
+    model, x = Seeding(), np.ones(2)
+    np.testing.assert_array_equal(model.predict(x), model(x).numpy())
