@@ -16,7 +16,7 @@ from mindlayers._dtypes import FLOATS, Array
 from mindlayers._module.attributes import has_custom_code
 from mindlayers._tree import map_leaves
 from mindlayers.compat.reference.rounding import convert
-from mindlayers.ops import astype
+from mindlayers.ops import astype, concatenate
 from mindlayers.training._descent import Descent, update_weights
 from mindlayers.training._divergence import is_finite
 from mindlayers.training._optimizer import Optimizer
@@ -24,9 +24,10 @@ from mindlayers.training._ranks import Ranks
 from mindlayers.training._rows import Piece, detached
 from mindlayers.training._run import Run
 from mindlayers.training._samples import Columns, Samples, apply
-from mindlayers.training._scores import MOST_KEPT, Scorer, is_own
+from mindlayers.training._scores import MOST_KEPT, Scorer
 from mindlayers.training._shared_batch import SharedBatch
 from mindlayers.training._slots import working_dtype
+from mindlayers.training._weighting import is_own
 
 _TRIED_SCALES = (2.0**14, 2.0**7, 1.0)
 
@@ -113,6 +114,7 @@ class BatchEvaluator:
         This is the pass that is captured, if it can be.
         """
         setup, scorer, split = self._setup, self._scorer, self._samples.split
+        weights_in = self._samples.weights_in
         optimizer, has_metrics = setup.optimizer, self._has_metrics
         has_own_scale = type(optimizer).scale is not Optimizer.scale
         loss_scale = None if has_own_scale else optimizer._take_scale()
@@ -122,7 +124,7 @@ class BatchEvaluator:
         def objective(*tensors: Tensor) -> tuple[Tensor, Any]:
             inputs, targets = split(tensors[:count])
             outputs = apply(setup.model, inputs)
-            value = loss = scorer.loss_of(outputs, targets)
+            value = loss = scorer.loss_of(outputs, targets, weights_in(tensors[:count]))
             multipliers: tuple[Tensor | float, ...] = (*factors, *tensors[count:])
             for factor in multipliers:
                 value = value * factor
@@ -173,12 +175,15 @@ class BatchEvaluator:
             outputs, targets = apply(setup.model, inputs), map_leaves(as_tensor, given)
             rows, weight, share, totals_share = part.rows, part.weight, self._share(part), 1.0
             pieces = shared.gather(form.piece(outputs, targets, rows))
+            weights = self._samples.weights_in(part.columns)
+            all_weights = [] if weights is None else shared.gather([as_tensor(weights)])
             if not part.is_idle and (whole := form.whole(pieces)) is not None:
                 (outputs, targets), rows, weight = whole, part.whole_rows, part.whole_weight
                 given = map_leaves(Tensor._host_view, targets)
+                weights = concatenate([w for (w,) in all_weights]) if all_weights else None
                 share = totals_share = 1 / len(pieces)
                 noise.first_row, noise.rows = 0, rows
-            loss = scorer.loss_of(outputs, targets)
+            loss = scorer.loss_of(outputs, targets, weights)
             totals = scorer.totals(loss, outputs, targets, given, rows, weight) * totals_share
             kept = list(map(detached, pieces)) if scorer.at_once else []
             return setup.optimizer.scale(loss * share * scale), Result(totals, kept)

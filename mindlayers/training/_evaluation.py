@@ -39,7 +39,8 @@ def tally(model: Layer, scorer: Scorer, samples: Samples, batches: Iterable[Arra
         if scorer.form is None:
             scorer.study(model, inputs, outputs, given, rows)
         with np.errstate(all="ignore"):
-            totals += scorer.score(outputs, targets, given, rows, scorer.weight(given, rows))
+            weight, weights = scorer.weight(given, rows), samples.weights_in(columns)
+            totals += scorer.score(outputs, targets, given, rows, weight, weights)
         if scorer.at_once and scorer.form is not None:
             kept.append(detached(scorer.form.piece(outputs, targets, rows)))
     return list(to_host(totals).tolist()), kept

@@ -71,7 +71,8 @@ def check_data(
                 _check_labels(scorer, samples, outputs, columns)
             with _on_trial(len(rows)):
                 scorer.study(model, inputs, outputs, targets, len(rows))
-                scorer.score(outputs, map_leaves(as_tensor, targets), targets, len(rows), 1.0)
+                tensors, weights = map_leaves(as_tensor, targets), samples.weights_in(columns)
+                scorer.score(outputs, tensors, targets, len(rows), 1.0, weights)
         is_idle = training and not any(map(tape._follows, leaves(outputs)))
         if is_idle and not tape._follows(scorer.loss_of(outputs, targets)):
             raise SettingError(

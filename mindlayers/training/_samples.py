@@ -103,6 +103,10 @@ class Samples:
             return columns[0], columns[1]
         return self._inputs.build(columns[:count]), self._targets.build(columns[count:])
 
+    def weights_in(self, columns: Sequence[Any]) -> Any:
+        """The weights of a batch's rows, or None if they have none."""
+        return None
+
     def in_order(self, start: int, stop: int, batch_size: int) -> Iterator[Array]:
         for first in range(start, stop, batch_size):
             yield np.arange(first, min(first + batch_size, stop))

@@ -16,27 +16,22 @@ from mindlayers import layers
 from mindlayers._backends import current_backend
 from mindlayers._context import scope
 from mindlayers._core.tensor import Tensor, as_tensor
-from mindlayers._dtypes import FLOATS, HALVES, Array
+from mindlayers._dtypes import FLOATS, Array
 from mindlayers._errors import InputError, SettingError
 from mindlayers._layer.layer import Layer
-from mindlayers._module.registry import is_built_in
 from mindlayers._tree import map_leaves
 from mindlayers.layers._losses import _Loss
 from mindlayers.training import _readings
 from mindlayers.training._accuracy import Accuracy
 from mindlayers.training._rows import Piece, RowForm, merge
 from mindlayers.training._targets import TargetShapes
+from mindlayers.training._weighting import called, has_rows, is_own, one_number, sums
 
 Metrics: TypeAlias = Sequence[str] | Mapping[str, str | Layer]
 
 _RESERVED = ("epoch", "step", "lr", "loss")
 MOST_KEPT = 1 << 26  # values of outputs and targets that are held at once
 _MOST_COMPUTED = 1 << 28  # values in one array, when a user's layer is given the whole set
-
-
-def is_own(layer: Layer) -> bool:
-    """Whether a layer is the user's, and so not known to be a mean over rows."""
-    return not (isinstance(layer, _Loss) and is_built_in(type(layer)))
 
 
 class Scorer:
@@ -47,7 +42,7 @@ class Scorer:
 
     def __init__(self, loss: Layer, metrics: Metrics, size: int = 1, training: bool = False):
         self.loss, self._size, self._training = loss, size, training
-        self.sums = _sums(loss)
+        self.sums = sums(loss)
         named = metrics if isinstance(metrics, Mapping) else {name: name for name in metrics}
         for name in named:
             if name in _RESERVED or name.startswith("val_"):
@@ -80,12 +75,13 @@ class Scorer:
                     kind, self.loss, is_own(self.loss), trial, uses[0], activations[0]
                 )
                 continue
-            self._scalar(kind, outputs, targets)
+            value = called(kind, outputs, self._fitted(kind, outputs, targets))
             uses.append(
                 _readings.uses_of_outputs(kind, outputs, self._fitted(kind, outputs, targets))
             )
             _readings.check_uses(kind, uses[-1], outputs, activations)
-            if not is_own(kind) or (self._training and not place):
+            is_by_row = has_rows(value, (outputs, targets)) and (rows > 1 or not place)
+            if not is_own(kind) or is_by_row or (self._training and not place):
                 continue
             if (obstacle := self._obstacle(kind, form, piece)) is None:
                 self.at_once.append(place)
@@ -137,34 +133,29 @@ class Scorer:
 
     def _weight(self, layer: Layer, targets: Any, rows: int) -> float:
         """What a batch counts for in a mean: its rows, or the weights of the labels that count."""
-        if not isinstance(layer, _Loss) or _sums(layer) or not hasattr(targets, "dtype"):
+        if not isinstance(layer, _Loss) or sums(layer) or not hasattr(targets, "dtype"):
             return rows
         are_labels = targets.dtype == bool and not self._one_hot
         return float(layer._mean_weight(targets.astype(np.int64) if are_labels else targets))
 
-    def loss_of(self, outputs: Any, targets: Any) -> Tensor:
-        return self._scalar(self.loss, outputs, targets)
+    def loss_of(self, outputs: Any, targets: Any, weights: Any = None) -> Tensor:
+        return self._scalar(self.loss, outputs, targets, weights)
 
-    def _scalar(self, layer: Layer, outputs: Any, targets: Any) -> Tensor:
-        if layer._is_custom:  # its epsilons and limits may be too fine for 16 bits
-            outputs = map_leaves(_at_least_float32, outputs)
-        value = layer(outputs, self._fitted(layer, outputs, targets))
-        if not isinstance(value, Tensor) or value.size != 1 or value.dtype not in FLOATS:
-            found = type(value).__name__
-            if isinstance(value, Tensor):
-                found = f"{value.dtype} of shape {value.shape}"
-            raise InputError(f"expected {layer._describe()} to give one float, found {found}")
-        return value
+    def _scalar(self, layer: Layer, outputs: Any, targets: Any, weights: Any = None) -> Tensor:
+        return one_number(layer, outputs, self._fitted(layer, outputs, targets), weights)
 
     def zeros(self) -> Array:
         return current_backend().xp.zeros(2 * len(self.names), np.float64)
 
-    def score(self, outputs: Any, targets: Any, given: Any, rows: int, weight: float) -> Array:
-        """The totals of a batch.
+    def score(
+        self, outputs: Any, targets: Any, given: Any, rows: int, weight: float, weights: Any = None
+    ) -> Array:
+        """The totals of a batch. Its rows' `weights` count in the loss alone.
 
         `targets` are the tensors of the arrays in `given`, so that each is uploaded once.
         """
-        return self.totals(self.loss_of(outputs, targets), outputs, targets, given, rows, weight)
+        loss = self.loss_of(outputs, targets, weights)
+        return self.totals(loss, outputs, targets, given, rows, weight)
 
     def totals(
         self, loss: Tensor, outputs: Any, targets: Any, given: Any, rows: int, weight: float
@@ -182,7 +173,7 @@ class Scorer:
                     else:
                         share = self._weight(kind, given, rows)
                         value = _number(self._scalar(kind, outputs, targets))
-                        found = value * (1 if _sums(kind) else share), share
+                        found = value * (1 if sums(kind) else share), share
                     totals[2 * place], totals[2 * place + 1] = found
         return totals
 
@@ -203,7 +194,7 @@ class Scorer:
                     raise self._not_at_once(place, "the batches' outputs differ in shape")
                 continue
             rows = sum(len(piece[-1]) for piece in kept)
-            is_sum = _sums(layer) if place else self.sums
+            is_sum = sums(layer) if place else self.sums
             total = float(self._scalar(layer, *whole)) * (1 if is_sum else rows)
             earlier = totals[2 * place : 2 * place + 2] if place else (0, 0)  # from version 1
             totals[2 * place : 2 * place + 2] = earlier[0] + total, earlier[1] + rows
@@ -220,10 +211,6 @@ class Scorer:
             return "loss"
         built_in = (name for name in self.names[1:] if self.rises(name) is not None)
         return next((name for name in built_in if math.isnan(scores.get(name, 0))), None)
-
-
-def _sums(layer: Layer) -> bool:
-    return getattr(layer, "reduction", None) == "sum"
 
 
 def _number(value: Tensor) -> Array:
@@ -252,7 +239,3 @@ def built_in_metric_rises(name: str) -> bool | None:
     with suppress(SettingError):
         return isinstance(_kind(name), int)
     return None
-
-
-def _at_least_float32(output: Any) -> Any:
-    return output.astype("float32") if getattr(output, "dtype", None) in HALVES else output

@@ -1,0 +1,51 @@
+"""Weights count in a loss and its gradient as they do in Keras."""
+
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional as F
+
+import mindlayers as ml
+from mindlayers import layers as L
+from mindlayers.training._weighting import one_number
+
+RANDOM = np.random.default_rng(0)
+Z, P, W = RANDOM.normal(size=(6, 3)), RANDOM.dirichlet([1, 1, 1], 6), RANDOM.random(6) * 3
+LABELS, BY_CLASS = np.array([0, 2, -100, 1, 2, 0]), (1.0, 3.0, 0.5)
+
+
+class Squares(ml.Layer):
+    def forward(self, z, y):
+        return ((z - y) ** 2).sum(axis=1)
+
+
+def smoothed(z, y, reduction):
+    weight = torch.tensor(BY_CLASS, dtype=z.dtype)
+    return F.cross_entropy(z, y, weight, reduction=reduction, label_smoothing=0.1)
+
+
+@pytest.mark.parametrize(
+    ("loss", "reference", "z", "y", "divisor"),
+    [
+        (L.MSELoss(), F.mse_loss, Z, P, 18),
+        (L.L1Loss("sum"), F.l1_loss, Z, P, 1),
+        (L.HuberLoss(), F.huber_loss, Z, P, 18),
+        (L.BCELoss(), F.binary_cross_entropy, P[::-1].copy(), P, 18),
+        (L.BCEWithLogitsLoss(), F.binary_cross_entropy_with_logits, Z, P, 18),
+        (L.KLDivLoss("batchmean"), F.kl_div, Z, P, 6),
+        (L.NLLLoss(), F.nll_loss, Z, LABELS, 5),
+        (L.CrossEntropyLoss(), F.cross_entropy, Z, P, 6),
+        (L.CrossEntropyLoss(BY_CLASS, label_smoothing=0.1), smoothed, Z, LABELS, 6),
+        (Squares(), F.mse_loss, Z, P, 6),
+    ],
+)
+def test_a_weighted_loss_and_its_gradient(loss, reference, z, y, divisor):
+    theirs = torch.tensor(z, requires_grad=True)
+    losses = reference(theirs, torch.tensor(y), reduction="none").reshape(6, -1).sum(1)
+    (expected := (losses * torch.tensor(W)).sum() / divisor).backward()
+    with ml.Tape() as tape:
+        value = one_number(loss, ours := tape.watch(ml.Tensor(z)), y, W)
+    assert value.item() == pytest.approx(expected.item())
+    np.testing.assert_allclose(tape.gradients(value, ours)[ours].numpy(), theirs.grad, atol=1e-9)
+    plain = one_number(loss, ours, y).item()
+    assert one_number(loss, ours, y, np.ones(6)).item() == pytest.approx(plain)
