@@ -12,9 +12,11 @@ from mindlayers._cli._output import say
 from mindlayers._cli._paths import check_output, is_same_file
 from mindlayers._cli.batches import Batches
 from mindlayers._cli.choice import TableOptions
-from mindlayers._cli.classes import KINDS, Ranking, kind_of_scores
+from mindlayers._cli.classes import Ranking
 from mindlayers._cli.pictures import Pictures
 from mindlayers._cli.samples import Inputs
+from mindlayers._layer.labels import classes_of
+from mindlayers._layer.scores import KINDS, kind_of_scores
 from mindlayers._module.picture_files import files_of
 from mindlayers._persistence.loading import build_model
 from mindlayers.serialization.reader import Document, read_document
@@ -111,8 +113,8 @@ def run(arguments: argparse.Namespace) -> int:
         raise ml.SettingError(f"--top needs one output of shape (samples, classes), found {shapes}")
     if arguments.top or (prints and pictures and classes > 1):
         [scores] = outputs.values()
-        kind = arguments.scores or _kind_of_scores(model, batches)
-        ranking = Ranking(scores, kind, model.metadata.get("classes"), pictures)
+        kind = arguments.scores or kind_of_scores(model, batches.trace)
+        ranking = Ranking(scores, kind, classes_of(model), pictures)
     if arguments.output is not None:
         results.write(outputs, arguments.output)
     if ranking is not None:
@@ -202,10 +204,3 @@ def _count_classes(outputs: results.Outputs, inputs: Inputs) -> int:
     if others or scores.dtype.kind != "f" or (isinstance(first, Pictures) and not has_rows):
         return 0
     return int(scores.shape[1]) if scores.ndim == 2 else int(scores.ndim == 1 and has_rows)
-
-
-def _kind_of_scores(model: ml.Layer, batches: Batches) -> str | None:
-    if (recorded := model.metadata.get("scores")) in KINDS:
-        return str(recorded)
-    traced = batches.trace()
-    return None if traced is None else kind_of_scores(traced, model)

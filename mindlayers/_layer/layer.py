@@ -94,6 +94,17 @@ class Layer(Declared):
         withheld.check(self)
         return predict(self, arrays, named)
 
+    def classify(self, /, *arrays: Any, **named: Any) -> NDArray[Any]:
+        """The name of the likeliest class of each sample. It takes what `predict` takes.
+
+        The names are `metadata["classes"]`, of this model or of the one inside it that gives its
+        scores. With two classes, one logit or probability is that of the second. A model that
+        scores each position gives a name for each, and one that gives a dict is read at "logits".
+        """
+        from mindlayers._layer.classifying import classify
+
+        return classify(self, arrays, named)
+
     def _values(self) -> dict[str, Any]:
         withheld.check(self)  # every file, copy and comparison starts here
         return super()._values()
