@@ -11,6 +11,7 @@ from mindlayers._core.parameter import Parameter
 from mindlayers._dtypes import Precision
 from mindlayers._errors import SettingError
 from mindlayers._layer.layer import Layer, Part
+from mindlayers._layer.padding import may_be_padded, run_chain
 from mindlayers._module.module import Outputs, Place
 
 # The metadata that says how to prepare inputs. A slice that starts at the first layer keeps it.
@@ -21,6 +22,9 @@ class Sequential(Layer, type="Sequential"):
     """Each layer takes the output of the one before; the first takes all the inputs.
 
     Children are known by their key in a dict, or else by their `name` or position.
+
+    A list of sequences of different lengths is padded, and the mask goes along to each layer that
+    needs it, as does a `Tokenizer`'s. A layer that would mix the padding in is refused.
 
     >>> from mindlayers import layers as L
     >>> model = Sequential([L.Linear(4, 3), L.Linear(3, 2, name="head")])
@@ -46,10 +50,15 @@ class Sequential(Layer, type="Sequential"):
         chain = list(self._members.values())
         if not chain:
             return inputs[0] if len(inputs) == 1 else inputs
+        if self._chain() and may_be_padded(self, inputs, named):
+            return run_chain(self, inputs, named)
         x = chain[0](*inputs, **named)
         for layer in chain[1:]:
             x = layer(x)
         return x
+
+    def _chain(self) -> list[Layer]:
+        return list(self._members.values()) if type(self).forward is Sequential.forward else []
 
     def _positional_inputs(self) -> list[str]:
         return self[0]._positional_inputs() if self._members else []

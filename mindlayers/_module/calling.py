@@ -26,6 +26,7 @@ from mindlayers._module.call_checks import check_call, outputs_by_name
 from mindlayers._module.columns import with_tables_read
 from mindlayers._module.module import Module
 from mindlayers._module.ownership import CustomCall
+from mindlayers._module.ragged import with_sequences_padded
 from mindlayers._module.raw_input import is_numeric
 from mindlayers._module.raw_routes import (
     encoded_tensor,
@@ -93,7 +94,7 @@ def as_inputs(layer: Module, args: Arguments, kwargs: Keywords) -> tuple[Argumen
     is_one_dict = len(args) == 1 and not kwargs and type(args[0]) is dict
     if is_one_dict and scope.running.get() and (named := outputs_by_name(layer, args[0])):
         args, kwargs = (), named
-    args, kwargs = with_tables_read(layer, args, kwargs)
+    args, kwargs = with_sequences_padded(layer, *with_tables_read(layer, args, kwargs))
     if args and isinstance(args[0], int | float | np.number):
         args = (np.asarray(args[0]), *args[1:])
     return tuple(map(_as_input, args)), {key: _as_input(value) for key, value in kwargs.items()}

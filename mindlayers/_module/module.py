@@ -91,6 +91,10 @@ class Module(Referenced, Counted):
         """The children that are known to get this input unchanged, and where each takes it."""
         return []
 
+    def _chain(self) -> Sequence[Module]:
+        """The children that run one after another, if that is all that the layer does."""
+        return ()
+
     def _held_programs(self) -> list[Program]:
         """The programs that `forward` runs, in a layer that holds its computation as data."""
         return [self.__dict__[name] for name in self._program_fields]

@@ -20,6 +20,7 @@ from mindlayers.layers._padding import *
 from mindlayers.layers._pooling import *
 from mindlayers.layers._recurrent import *
 from mindlayers.layers._resizing import *
+from mindlayers.layers._sequences import *
 from mindlayers.layers._shaping import *
 from mindlayers.layers._shared_convolution import *
 from mindlayers.layers._transformer import *

@@ -36,8 +36,8 @@ def test_the_input_at_fault_is_named():
 @pytest.mark.parametrize(
     "make",
     [
-        lambda: ml.Sequential([L.GRU(4, 4), L.Linear(4, 2)]),
-        lambda: ml.Sequential([L.LSTM(4, 4), L.ReLU()]),
+        lambda: ml.Sequential([L.GRU(4, 4), L.Flatten()]),
+        lambda: ml.Sequential([L.MultiheadAttention(4, 2), L.ReLU()]),
         lambda: L.Residual(L.GRU(4, 4)),
         lambda: L.Residual(L.Identity(), L.GRU(4, 4)),
     ],
