@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Literal, Self
 
+from mindlayers import ops
 from mindlayers._context import scope
 from mindlayers._core import interpret
 from mindlayers._core.body import Body
@@ -240,6 +241,9 @@ def _in_order(names: list[str], inputs: tuple[Any, ...], named: dict[str, Any]) 
     if len(inputs) == 1 and not named and isinstance(inputs[0], tuple | list | dict):
         # In a Sequential, the previous layer's outputs arrive as one tuple, list or dict.
         inputs, named = ((), inputs[0]) if isinstance(inputs[0], dict) else (tuple(inputs[0]), {})
+        if "token_type_ids" in names and named.keys() == {"input_ids", "attention_mask"}:
+            # These are a tokenizer's single texts, whose tokens all have the first type.
+            named = {**named, "token_type_ids": ops.zeros_like(named["input_ids"])}
     if len(inputs) > len(names) or named.keys() != set(names[len(inputs) :]):
         found = f"{len(inputs)} by position" + (f" and {list(named)} by name" if named else "")
         raise InputError(f"expected the inputs {names}, found {found}")

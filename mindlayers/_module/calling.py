@@ -30,6 +30,7 @@ from mindlayers._module.ragged import with_sequences_padded
 from mindlayers._module.raw_input import is_numeric
 from mindlayers._module.raw_routes import (
     encoded_tensor,
+    has_pictures,
     has_raw_input,
     reaches_users_code,
     with_raw_inputs,
@@ -87,7 +88,7 @@ def call_once(layer: Module, args: Arguments, kwargs: Keywords) -> Any:
 
 def as_inputs(layer: Module, args: Arguments, kwargs: Keywords) -> tuple[Arguments, Keywords]:
     """Turn arrays, tables, lists of numbers and raw input into tensors. Flags and None stay."""
-    if has_raw_input(layer):
+    if has_raw_input(layer) or has_pictures(args, kwargs):
         args, kwargs = with_raw_inputs(layer, args, kwargs, encoded_tensor)
         if any(reaches_users_code(layer, place) for place in (*range(len(args)), *kwargs)):
             return tuple(map(_unless_raw, args)), {k: _unless_raw(v) for k, v in kwargs.items()}

@@ -19,8 +19,10 @@ from mindlayers._ir.program import Value
 from mindlayers._module.module import Module, Place
 from mindlayers._module.picture_files import is_picture
 from mindlayers._module.picture_pixels import decoded
+from mindlayers._module.raw_input import RawInput, is_numeric
 from mindlayers._module.stand_in import StandIn
 from mindlayers._module.walk import layers_in
+from mindlayers.serialization.errors import naming_file
 from mindlayers.serialization.fields import Above, Max, Min, field_type
 
 Side = Annotated[int, Min(1), Max(16384)]
@@ -31,6 +33,9 @@ _PLACE = "the metadata's preprocessing"
 
 class Augmenting:
     """Marks a layer that varies pictures in training. It takes them as the next layer does."""
+
+    def _check_preparation(self, steps: "Preprocessing") -> None:
+        """Raise `SettingError` if the layer would misread pictures that are prepared so."""
 
 
 @dataclass(frozen=True)
@@ -46,10 +51,6 @@ class Preprocessing:
 
     def read(self, source: Any, row: int = 0) -> NDArray[np.float32]:
         """One picture as (channels, height, width), upright, with transparency as white."""
-        if not _is_path(source) and not _is_image(source):
-            raise InputError(
-                f"row {row}: expected the path of a picture or a Pillow image, found {source!r:.60}"
-            )
         picture = decoded(source, "L" if self.channels == 1 else "RGB", _name(source, row))
         levels = np.asarray(self._fit(picture), np.float32).clip(0, 255)
         pixels = np.broadcast_to(np.atleast_3d(levels / 255), (*levels.shape[:2], self.channels))
@@ -57,7 +58,7 @@ class Preprocessing:
 
     def read_batch(self, sources: Any) -> NDArray[np.float32]:
         """Pictures as (batch, channels, height, width). A lone picture is a batch of one."""
-        listed = [sources] if _is_path(sources) or _is_image(sources) else list(sources)
+        listed = _listed(sources)
         pictures = [self.read(source, row) for row, source in enumerate(listed)]
         for row, picture in enumerate(pictures):
             if picture.shape != pictures[0].shape:
@@ -84,14 +85,62 @@ class Preprocessing:
         return picture.resize((columns, rows), Resampling[self.interpolation.upper()], box)
 
 
-def are_pictures(value: Any) -> bool:
-    """Whether a value is a picture's path or a Pillow image, or a list or column of them."""
+class PictureReader(RawInput):
+    """Encodes the pictures for one input of a model. It is no layer of that model."""
+
+    _raw_kind = "picture"
+
+    def __init__(self, model: Module, place: Place) -> None:
+        self._model, self._steps = model, preparation_for(model, place)
+
+    def _describe(self) -> str:
+        return self._model._describe()
+
+    def _encode(self, raw: Any) -> NDArray[np.float32]:
+        return self._steps.read_batch(raw)
+
+    def _encoded_form(self) -> tuple[Sequence[int | str | None], str]:
+        return ("batch", self._steps.channels, *(self._steps.size or (None, None))), "float32"
+
+    def _samples(self, raw: Any) -> list[Any]:
+        """The pictures, unread. What can be checked without reading them is, before training."""
+        for part in layers_in(self._model):
+            if isinstance(part, Augmenting):
+                part._check_preparation(self._steps)
+        sources = _listed(raw)
+        for path in filter(_is_path, sources):
+            with naming_file(os.fspath(path), "read"):
+                os.stat(path)
+        return sources
+
+
+def are_pictures(value: Any, on_disk: bool = False) -> bool:
+    """Whether a value is a picture's path or a Pillow image, or a list or column of them.
+
+    With `on_disk`, a string that is merely named like a picture does not count.
+    """
+    if is_numeric(value):
+        return False
     is_column = isinstance(value, list | tuple) or len(getattr(value, "shape", ())) == 1
-    if is_column and not hasattr(value, "_origin"):  # a tensor holds only numbers
-        value = next(iter(value), None)
-    if isinstance(value, str):
-        return is_picture(value)
-    return isinstance(value, os.PathLike) or _is_image(value)
+    first = next((item for item in value if not _is_missing(item)), None) if is_column else value
+    if isinstance(first, str):
+        return is_picture(first) and (not on_disk or os.path.isfile(first))
+    return isinstance(first, os.PathLike) or _is_image(first)
+
+
+def _is_missing(item: Any) -> bool:
+    return item is None or (isinstance(item, float) and item != item)
+
+
+def _listed(sources: Any) -> list[Any]:
+    """One picture, or any list or column of them, as a list. Anything else is refused by row."""
+    listed = [sources] if _is_path(sources) or _is_image(sources) else list(sources)
+    for row, source in enumerate(listed):
+        if not _is_path(source) and not _is_image(source):
+            raise InputError(
+                f"row {row}: expected the path of a picture or a Pillow image, found {source!r:.60}"
+            )
+    return listed
 
 
 def _is_path(value: Any) -> bool:
@@ -140,7 +189,9 @@ def _described(layer: Module, place: Place) -> Any:
         )
     if found:
         return found[0]
-    if inner := next((part for part in layers_in(layer) if _KEY in part._metadata), None):
+    inner = next((part for part in layers_in(layer) if _KEY in part._metadata), None)
+    places = range(len(layer._positional_inputs()))
+    if inner is not None and not any(list(_descriptions(layer, other)) for other in places):
         warnings.warn(
             f"{inner._describe()} inside the model says how to prepare pictures, but it does not "
             "get this input unchanged, so that is ignored. Say how to prepare them in the whole "

@@ -16,6 +16,7 @@ from mindlayers._errors import InputError, TraceError
 from mindlayers._module.attributes import attributes_restored
 from mindlayers._module.columns import input_name
 from mindlayers._module.module import Module, Place
+from mindlayers._module.pictures import PictureReader, are_pictures
 from mindlayers._module.raw_input import RawInput, encode, is_numeric
 from mindlayers._module.walk import layers_in
 
@@ -59,7 +60,18 @@ def reader_for(model: Module, place: Place, value: Any) -> RawInput | None:
     if isinstance(value, Tensor):
         return None
     reader = raw_reader(model, place)
+    # Any model takes pictures. Where a user's code may want texts, only real files count.
+    if reader is None and are_pictures(value, on_disk=reaches_users_code(model, place)):
+        return PictureReader(model, place)
     return None if reader is None or reader._is_encoded(value) else reader
+
+
+def has_pictures(args: Arguments, kwargs: Keywords) -> bool:
+    """Whether any input of a call is pictures. Inputs may come in one tuple or dict."""
+    given = [*args, *kwargs.values()]
+    if len(given) == 1 and type(bundle := given[0]) in (tuple, dict):
+        given = list(bundle.values() if isinstance(bundle, dict) else bundle)
+    return any(map(are_pictures, given))
 
 
 def raw_readers(model: Module) -> dict[str, RawInput]:
@@ -76,6 +88,8 @@ def is_one_raw_input(model: Module, value: Any) -> bool:
 
     Otherwise it holds several inputs, by name or in order.
     """
+    if are_pictures(value) and len(model._positional_inputs()) <= 1:
+        return True
     if not has_raw_input(model):
         return False
     names, reader = model._positional_inputs(), raw_reader(model)

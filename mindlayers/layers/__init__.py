@@ -23,6 +23,7 @@ from mindlayers.layers._resizing import *
 from mindlayers.layers._sequences import *
 from mindlayers.layers._shaping import *
 from mindlayers.layers._shared_convolution import *
+from mindlayers.layers._tokenizer import *
 from mindlayers.layers._transformer import *
 
 # Type checkers read the families' lists, and would take a computed one for empty.

@@ -9,6 +9,7 @@ from mindlayers._core.tensor import Tensor
 from mindlayers._dtypes import FLOATS
 from mindlayers._errors import InputError, SettingError
 from mindlayers._ir.dims import differ, known
+from mindlayers._module.pictures import Preprocessing
 from mindlayers.layers._augment import Augmentation, draw
 from mindlayers.serialization.fields import Above, Max, Min
 
@@ -49,6 +50,13 @@ class ColorJitter(Augmentation, type="ColorJitter"):
         if {len(self.mean), len(self.std)} - {1, 3}:
             raise SettingError("expected a mean and a std of one value or of three")
 
+    def _check_preparation(self, steps: Preprocessing) -> None:
+        if _is_plain(self.mean, self.std) and not _is_plain(steps.mean, steps.std):
+            raise SettingError(
+                f"{self._describe()} takes colours from 0 to 1, but the model's preprocessing "
+                f"normalises them: give it mean={steps.mean}, std={steps.std}"
+            )
+
     def _ranges(self) -> dict[str, tuple[float, float]]:
         """The range to draw from, for each setting that changes something."""
         ranges = {}
@@ -68,7 +76,7 @@ class ColorJitter(Augmentation, type="ColorJitter"):
             )
         if is_grey and max(len(self.mean), len(self.std)) > 1:
             raise InputError(f"expected three channels, as mean and std have, found {x.shape}")
-        is_normalised = (self.mean, self.std) != ((0.0,), (1.0,))
+        is_normalised = not _is_plain(self.mean, self.std)
         y = x * _per_channel(self.std, x) + _per_channel(self.mean, x) if is_normalised else x
         # A picture that already lies outside 0 to 1 keeps its own range, as clipping would ruin it.
         darkest = ops.minimum(ops.min(y, (1, 2, 3), keepdims=True), 0.0)
@@ -89,6 +97,10 @@ class ColorJitter(Augmentation, type="ColorJitter"):
         if is_normalised:
             y = (y - _per_channel(self.mean, x)) / _per_channel(self.std, x)
         return ops.astype(y, x.dtype)
+
+
+def _is_plain(mean: tuple[float, ...], std: tuple[float, ...]) -> bool:
+    return {*mean} == {0} and {*std} == {1}
 
 
 def _per_channel(values: tuple[float, ...], like: Tensor) -> Tensor:

@@ -1,0 +1,124 @@
+"""Paths and Pillow images as the inputs of a model."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+from PIL import Image
+
+import mindlayers as ml
+from mindlayers import layers as L
+from mindlayers._cli.main import main
+
+PATHS = ["a.jpg", "b.png", "c.tif"]
+STEPS = {"size": [4, 6], "mean": [0.5, 0.4, 0.3], "std": [0.25], "interpolation": "bicubic"}
+
+
+class Wrapper(ml.Layer, type="tests.PictureWrapper"):
+    inner: ml.Layer
+
+    def forward(self, x):
+        return self.inner(x) * 1
+
+
+@pytest.fixture(autouse=True)
+def _pictures(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    pixels = np.random.default_rng(0).integers(0, 256, (12, 8, 4), np.uint8)
+    turned = Image.Exif()
+    turned[274] = 6
+    Image.fromarray(pixels[..., :3]).save("a.jpg", exif=turned)
+    Image.fromarray(pixels).save("b.png")
+    Image.fromarray(pixels[:9, :, 0].astype(np.uint16) * 200).save("c.tif")
+
+
+def described():
+    model = ml.Sequential([L.Identity()])
+    model.metadata["preprocessing"] = STEPS
+    return model
+
+
+def test_the_steps_equal_pillows():
+    upright = Image.open("a.jpg").rotate(-90, expand=True)
+    levels = np.asarray(upright.resize((6, 4), Image.Resampling.BICUBIC)) / 255
+    expected = ((levels - STEPS["mean"]) / 0.25).transpose(2, 0, 1)
+    np.testing.assert_allclose(described().predict("a.jpg"), expected[None], atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        list,
+        tuple,
+        np.array,
+        pd.Series,
+        pl.Series,
+        lambda paths: [*map(Path, paths)],
+        lambda paths: [*map(Image.open, paths)],
+    ],
+)
+def test_python_equals_the_command_line(form):
+    described().save("model.json")
+    assert main(["predict", "model.json", *PATHS, "-o", "out.npy"]) == 0
+    np.testing.assert_array_equal(ml.load("model.json").predict(form(PATHS)), np.load("out.npy"))
+    np.testing.assert_array_equal(described()(form(PATHS)).numpy(), np.load("out.npy"))
+
+
+def in_a_graph(*layers):
+    x = y = ml.Input(("batch", 3, "height", "width"))
+    for layer in layers:
+        y = layer(y)
+    return ml.Graph(x, y)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda inner: ml.Sequential([inner, L.Identity()]),
+        lambda inner: ml.Sequential([L.RandomHorizontalFlip(), L.ColorJitter(0.1), inner]),
+        lambda inner: ml.Sequential([ml.Sequential([L.RandomRotation(5)]), inner]),
+        in_a_graph,
+        lambda inner: in_a_graph(L.RandomVerticalFlip(), inner),
+        Wrapper,
+        lambda inner: ml.Sequential([Wrapper(inner)]),
+    ],
+)
+def test_the_preparation_follows_a_wrapped_model(wrap):
+    wrap(described()).save("model.json", examples=PATHS, portable=True)
+    np.testing.assert_array_equal(ml.load("model.json").predict(PATHS), described().predict(PATHS))
+
+
+def test_a_preparation_that_the_input_does_not_reach_is_not_ignored_in_silence():
+    with pytest.warns(ml.MindLayersWarning, match="does not get this input unchanged"):
+        assert ml.Sequential([L.ReLU(), described()]).predict("b.png").shape == (1, 3, 12, 8)
+
+
+def test_each_input_gets_its_own_preparation():
+    small, large = ml.Input(("batch", 1, 2, 2), name="small"), ml.Input(None, name="large")
+    model = ml.Graph((small, large), (small * 1, described()(large)))
+    for found in model.predict(PATHS, PATHS), model.predict({"large": PATHS, "small": PATHS}):
+        assert [y.shape for y in found] == [(3, 1, 2, 2), (3, 3, 4, 6)]
+
+
+def test_without_metadata_the_first_convolution_tells_the_channels():
+    model = ml.Sequential([L.RandomHorizontalFlip(), L.Conv2d(1, 2, 1)])
+    assert model.predict(Image.new("RGB", (5, 4))).shape == (1, 2, 4, 5)
+    with pytest.raises(ml.FormatError, match=r"b\.png: expected the size of a\.jpg.*preprocessing"):
+        model.predict(PATHS)
+
+
+def test_what_is_no_picture_is_named():
+    Path("cut.png").write_bytes(Path("b.png").read_bytes()[:100])
+    with Image.open("b.png") as closed:
+        pass
+    for given, message in [
+        (["a.jpg", "gone.jpg"], "gone.jpg: cannot be read"),
+        (["cut.png"], "cut.png"),
+        ([None, "a.jpg"], "row 0: expected the path"),
+        (["a.jpg", closed], "row 1"),
+    ]:
+        with pytest.raises(ml.MindLayersError, match=message):
+            described().predict(given)
