@@ -14,21 +14,21 @@ from mindlayers._errors import InputError
 _TABLE_LIBRARIES = ("pandas", "polars", "pyarrow")
 
 
-def _library(value: object) -> str | None:
+def table_library(value: object) -> str | None:
     """The table library that defines the value's class or one of its bases."""
     modules = (base.__module__.partition(".")[0] for base in type(value).__mro__)
     return next((module for module in modules if module in _TABLE_LIBRARIES), None)
 
 
-def _labels(value: Any) -> list[Any] | None:
+def table_labels(value: Any) -> list[Any] | None:
     if isinstance(value, np.ndarray | np.void):
         return value.dtype.names and list(value.dtype.names)  # type: ignore[return-value]
     if isinstance(value, list):
         return _row_labels(value[0]) if value else None
-    if _library(value) is None or not hasattr(value, "shape"):
+    if table_library(value) is None or not hasattr(value, "shape"):
         return None
     if len(value.shape) == 2:
-        return list(value.column_names if _library(value) == "pyarrow" else value.columns)
+        return list(value.column_names if table_library(value) == "pyarrow" else value.columns)
     return None
 
 
@@ -40,12 +40,12 @@ def _row_labels(row: Any) -> list[Any] | None:
 
 def is_table(value: object) -> bool:
     """Whether the value is a table of columns, or a list of the labelled rows of one."""
-    return _labels(value) is not None
+    return table_labels(value) is not None
 
 
 def column_names(value: Any) -> list[str] | None:
     """The names of a table's columns. pandas' default labels 0, 1, 2... are not names."""
-    labels = _labels(value)
+    labels = table_labels(value)
     if labels is None or labels == list(range(len(labels))):
         return None
     return [str(label) for label in labels]
@@ -53,7 +53,7 @@ def column_names(value: Any) -> list[str] | None:
 
 def is_labelled_row(value: Any) -> bool:
     """Whether the value is a pandas Series that is labelled with text, as `frame.iloc[0]` is."""
-    is_series = _library(value) == "pandas" and hasattr(value, "to_frame") and value.ndim == 1
+    is_series = table_library(value) == "pandas" and hasattr(value, "to_frame") and value.ndim == 1
     return is_series and getattr(value, "index", value).inferred_type == "string"
 
 
@@ -86,7 +86,7 @@ def find_columns(wanted: Sequence[str], found: Sequence[str]) -> list[int]:
 
 def table_as_array(table: Any, wanted: Sequence[str] | None = None) -> NDArray[Any]:
     """The table's numbers, with one row per sample. `wanted` picks and orders columns by name."""
-    labels = _labels(table)
+    labels = table_labels(table)
     assert labels is not None
     if isinstance(table, list):
         order = wanted or column_names(table) or []
@@ -110,7 +110,7 @@ def _cells(row: Any, wanted: Sequence[str]) -> list[Any]:
 
 
 def _column(table: Any, labels: list[Any], position: int) -> Any:
-    match _library(table):
+    match table_library(table):
         case "pandas":
             return table.iloc[:, position]
         case "pyarrow":
