@@ -83,13 +83,14 @@ def _predict_apart(layer: Module, args: Arguments, kwargs: Keywords) -> Any:
 
 def _plans_of(layer: Module) -> Plans:
     backend = current_backend()
-    plans: Plans | None = layer._cache.get("plans")
+    key = "plans with dropout" if scope.keeps_dropout.get() else "plans"
+    plans: Plans | None = layer._cache.get(key)
     if (
         plans is None
         or plans.backend is not backend
         or (plans.checked_at != scope.Changes.values and not plans.follow_changes())
     ):
-        plans = layer._cache["plans"] = Plans(layer, backend)
+        plans = layer._cache[key] = Plans(layer, backend)
     return plans
 
 

@@ -35,6 +35,8 @@ rule_dtype: ContextVar[str | None] = ContextVar("rule_dtype", default=None)
 running: ContextVar[Running | None] = ContextVar("running", default=None)
 # Set while `predict` runs a user's `forward`, whose ops it collects before it computes any.
 deferral: ContextVar[Any] = ContextVar("deferral", default=None)
+# Set inside `training.keep_dropout()`, where dropout acts although nothing trains.
+keeps_dropout: ContextVar[bool] = ContextVar("keeps_dropout", default=False)
 
 # The tapes of all threads that have recorded something and not yet given their gradients.
 open_tapes: dict[int, weakref.ref[Any]] = {}

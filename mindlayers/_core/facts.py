@@ -66,6 +66,8 @@ class Facts:
     # "update": its result becomes the value of its first input, a parameter, when a training tape
     # ends well.
     role: Literal["pure", "noise", "random", "update"] = "pure"
+    # For an op that has dropout, the setting that gives its rate. `keep_dropout` switches it on.
+    dropout_rate: str | None = None
     # Tells whether a call treats each sample on its own, so that a batch can be run in parts.
     # Elementwise ops need not give one. With None, the batch stays whole.
     batch: batching.Rule | None = None

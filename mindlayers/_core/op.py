@@ -126,11 +126,16 @@ class Op(Facts):
         settings, free = self._checked(settings)
         tape, tracer = scope.tape.get(), scope.tracer.get()
         # A graph under construction has no mode yet, so it records noise and updates for later.
-        has_mode = self.role in ("noise", "update") and (
+        has_mode = (self.role in ("noise", "update") or self.dropout_rate) and (
             tracer or not any(map(is_symbolic, operands))
         )
         if has_mode and not scope.is_training():
-            return operands[0] if self.role == "noise" else None
+            if not self._keeps_dropout(settings):
+                if self.role != "pure":
+                    return operands[0] if self.role == "noise" else None
+            elif self.in_other_ops is not None and self.role == "pure":
+                self.shape(*map(shape_of, operands), **settings)  # so bad input gets its own error
+                return self.in_other_ops(*operands, **settings)  # plans must see that it draws
         dtype = self._dtype_for(operands)
         if tape is not None:
             return tape._apply(self, operands, settings, dtype, free)
@@ -139,6 +144,14 @@ class Op(Facts):
             if deferred is not None:
                 return deferred
         return self.evaluate(operands, settings, dtype, free)
+
+    def _keeps_dropout(self, settings: dict[str, Any]) -> bool:
+        """Whether this call drops values outside training.
+
+        A rate of 1 never does, as imported models use it to find out whether they are training.
+        """
+        rate = settings[self.dropout_rate] if self.dropout_rate and scope.keeps_dropout.get() else 0
+        return rate not in (0, 1)
 
     def _call_in_rule(self, operands: list[Any], settings: dict[str, Any], dtype: str) -> Any:
         """Make a call for a gradient rule or a definition, in which all floats have one type."""

@@ -9,7 +9,7 @@ from mindlayers._core.tensor import Tensor
 from mindlayers._dtypes import FLOATS
 from mindlayers._errors import InputError, SettingError, printable
 from mindlayers._ir.dims import Dim, evaluate
-from mindlayers._ir.program import Value, last_uses
+from mindlayers._ir.program import Program, Value, last_uses
 from mindlayers._layer.layer import Layer
 from mindlayers._module.compare import first_difference
 from mindlayers._module.fields import Field
@@ -57,7 +57,7 @@ class PortableLayer(StandIn, Layer):
         for number, call in enumerate(self.calls):
             tensors = _match(call, given)
             if tensors is not None:
-                training = scope.is_training()
+                training = scope.is_training() or self._needs_kept_dropout(call)
                 program = call.training if training else call.inference
                 key = f"dying {number} {training}"
                 if key not in self._cache:
@@ -69,6 +69,28 @@ class PortableLayer(StandIn, Layer):
             f"expected inputs like those that it was saved with, of shapes {traced}, "
             f"found {found}; define its class to call it in other ways"
         )
+
+    def _needs_kept_dropout(self, call: TracedCall) -> bool:
+        """Whether `keep_dropout` is in force, and needs ops that only the training trace has."""
+        if not scope.keeps_dropout.get():
+            return False
+        if _rates_of_dropout(call.training) == _rates_of_dropout(call.inference):
+            return False
+        in_training, at_rest = (
+            [step.target for step in program.steps if getattr(step.target, "role", "") != "noise"]
+            for program in (call.training, call.inference)
+        )
+        if in_training != at_rest:
+            raise SettingError(
+                f"{self._describe()} runs the trace that its file holds, in which dropout cannot "
+                "be told from the rest of training: define or import its class, and load it again"
+            )
+        return True
+
+
+def _rates_of_dropout(program: Program) -> list[Any]:
+    names = [(step, getattr(step.target, "dropout_rate", None)) for step in program.steps]
+    return [step.kwargs.get(name) for step, name in names if name]
 
 
 def _match(call: TracedCall, given: dict[str, Any]) -> list[Tensor] | None:

@@ -29,7 +29,7 @@ def trace(
     A user's `forward` runs twice, which shows up random numbers from NumPy and state that it keeps.
     """
     withheld.check(layer)
-    with attributes_restored(layer):
+    with attributes_restored(layer), scope.using(scope.keeps_dropout, False):
         traced = trace_once(layer, args, kwargs, training=training, inline=inline)
         if not has_custom_code(layer):
             return traced

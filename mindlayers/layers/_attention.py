@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from mindlayers import init, ops
-from mindlayers._context.scope import is_training
+from mindlayers._context.scope import is_training, keeps_dropout
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.tensor import Tensor
 from mindlayers._errors import InputError, SettingError
@@ -126,7 +126,7 @@ class MultiheadAttention(Layer, type="MultiheadAttention"):
             mixed = weights @ v
             weights = ops.mean(weights, axis=1) if average_attn_weights else weights
         else:
-            rate = self.dropout if is_training() else 0.0
+            rate = self.dropout if is_training() or keeps_dropout.get() else 0.0
             mixed = ops.scaled_dot_product_attention(q, k, v, mask, rate, is_causal)
         joined = ops.reshape(ops.transpose(mixed, (0, 2, 1, 3)), (batch, length, self.embed_dim))
         return self.out_proj(joined), weights

@@ -77,6 +77,7 @@ def _aligned_mask(k: Context, mask: Array, scores: Shape) -> Array:
     style="kernel",
     has_residual=True,
     batch=batching.outside_the_product,
+    dropout_rate="dropout_p",
 )
 def _attention(
     k: Context,
@@ -129,7 +130,8 @@ def _(
 ) -> Tensor:
     scores = matmul(query * _scale_for(query, scale), key.mT)
     weights = _masked_softmax(scores, mask, is_causal=is_causal)
-    return matmul(dropout(weights, dropout_p) if scope.is_training() else weights, value)
+    drops = scope.is_training() or scope.keeps_dropout.get()
+    return matmul(dropout(weights, dropout_p) if drops else weights, value)
 
 
 def scaled_dot_product_attention(

@@ -22,7 +22,7 @@ __all__ = ["dropout", "dropout2d", "gaussian_noise"]
 Deviation = Annotated[float, Min(0)]
 
 
-_masking = partial(op, style="kernel", role="noise", has_residual=True)
+_masking = partial(op, style="kernel", role="noise", dropout_rate="p", has_residual=True)
 
 
 @_masking(shape=same_shape)

@@ -1,6 +1,8 @@
 """Optimisers, schedules, the trainer, and checkpoints that resume bit for bit."""
 
+from mindlayers.training._averaging import WeightAverage
 from mindlayers.training._divergence import DivergedError
+from mindlayers.training._dropout import keep_dropout
 from mindlayers.training._evaluation import predict
 from mindlayers.training._lbfgs import LBFGS
 from mindlayers.training._mpi import rank
@@ -38,7 +40,9 @@ __all__ = [
     "StepSchedule",
     "Trainer",
     "WarmupSchedule",
+    "WeightAverage",
     "batches",
+    "keep_dropout",
     "load",
     "predict",
     "rank",

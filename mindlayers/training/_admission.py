@@ -18,6 +18,7 @@ from mindlayers.training._configured import checked_argument
 from mindlayers.training._descent import Descent
 from mindlayers.training._evaluation import find_undefined
 from mindlayers.training._fit import Fit
+from mindlayers.training._functions import functions_in
 from mindlayers.training._hooks import check_hooks
 from mindlayers.training._optimizer import tensors_in
 from mindlayers.training._order import Layout
@@ -134,7 +135,7 @@ def _check_monitors(fit: Fit) -> None:
 def _check_all_weights_are_owned(setup: Setup) -> None:
     """Refuse a model whose `forward` uses a trainable weight that the trainer would not update."""
     trained = {tensor._key for tensor in tensors_in([setup.model, setup.loss])}
-    for layer in layers_in(setup.model):
+    for layer in [*layers_in(setup.model), *functions_in(setup.loss)]:
         outside = ownership.unowned_weights(layer) if layer._is_custom else []
         if any(p is not None and p.trainable and p._key not in trained for p in outside):
             raise SettingError(
@@ -191,6 +192,7 @@ def fingerprint(fit: Fit) -> dict[str, object]:
         "step": (state.step, setup.optimizer.steps),
         "epochs and max_steps": (fit.epochs, fit.max_steps),
         "optimiser": repr(setup.optimizer),
+        "average": repr(setup.average),
         "scores": (fit.scorer.names, setup.monitor, setup.mode, setup.patience),
         "parameters": [(p.shape, p.dtype, getattr(p, "trainable", True)) for p in parameters],
         "checkpoint_every": (fit.checkpoint is None, fit.checkpoint_every),

@@ -103,6 +103,8 @@ class BatchEvaluator:
                 result, gradients = self._all_rows(part, noise, first, scale, shared)
             else:
                 result, gradients = self._own_rows(part, noise, first, (self._share(part), scale))
+                for piece in result.kept:
+                    result = result._replace(kept=list(map(detached, shared.gather(piece))))
         totals, gradients = self._combine(result.totals, gradients, part, before, first)
         return result._replace(totals=totals), gradients
 
@@ -146,7 +148,7 @@ class BatchEvaluator:
             return Result(totals, []), gradients
         (loss, outputs), targets, given = reported, split(columns)[1], split(part.columns)[1]
         totals = scorer.totals(loss, outputs, targets, given, part.rows, part.weight)
-        if not scorer.at_once or scorer.form is None:
+        if not scorer.keeps_rows or scorer.form is None:
             return Result(totals, []), gradients
         return Result(totals, [detached(scorer.form.piece(outputs, targets, part.rows))]), gradients
 
@@ -185,7 +187,7 @@ class BatchEvaluator:
                 noise.first_row, noise.rows = 0, rows
             loss = scorer.loss_of(outputs, targets, weights)
             totals = scorer.totals(loss, outputs, targets, given, rows, weight) * totals_share
-            kept = list(map(detached, pieces)) if scorer.at_once else []
+            kept = list(map(detached, pieces)) if scorer.keeps_rows else []
             return setup.optimizer.scale(loss * share * scale), Result(totals, kept)
 
         return run_eagerly(Pass(objective, (), self._parameters, noise, first, None))

@@ -40,9 +40,12 @@ def write_run(
 ) -> None:
     """Write a checkpoint, whatever the file holds now.
 
-    `run` holds a trainer's record as "trainer", or the process's random state as "random".
+    `run` holds a trainer's record as "trainer", or the process's random state as "random". A loop
+    that has several models or optimisers adds them as "several".
     """
-    section = {"version": _VERSION, "optimizer": optimizer._record(), **run}
+    # Weights are named where they are first met, so further models come before any optimiser.
+    several = {"several": run["several"]} if "several" in run else {}
+    section = {"version": _VERSION, **several, "optimizer": optimizer._record(), **run}
     save(model, path, extras={SECTION: section}, durable=durable, overwrite=True)
 
 
@@ -62,7 +65,10 @@ def read_run(
                 "a newer mindlayers may read it"
             )
         kind = "trainer" if isinstance(section, dict) and "trainer" in section else "random"
-        section = checked_record(section, {"version": Count, "optimizer": Any, kind: Any}, SECTION)
+        keys: Record = {"version": Count, "optimizer": Any, kind: Any}
+        if kind == "random" and isinstance(section, dict) and "several" in section:
+            keys["several"] = Any
+        section = checked_record(section, keys, SECTION)
         optimizer = Optimizer._from_record(section["optimizer"], f"{SECTION}.optimizer")
         return finish(model, optimizer, section, lineage)
     except FormatError as error:

@@ -15,6 +15,7 @@ from mindlayers._module import walk
 from mindlayers._tree import leaves
 from mindlayers.training._preflight import rehearsal
 from mindlayers.training._samples import Samples, apply
+from mindlayers.training._scores import Scorer
 
 
 class DivergedError(MindLayersError, FloatingPointError):
@@ -48,7 +49,7 @@ def find_cause(
     inputs, targets = samples.split(samples.take(rows))
     failed: list[tuple[str, Layer]] = []
     with rehearsal([model, loss], noise), _noting_failures(model, failed):
-        value = loss(apply(model, inputs), targets)
+        value = Scorer(loss, ()).loss_of(apply(model, inputs), targets)
     if is_finite(value):
         return None
     if failed:

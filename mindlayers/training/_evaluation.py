@@ -17,11 +17,12 @@ from mindlayers._tree import leaves, map_leaves
 from mindlayers.serialization.fields import Size
 from mindlayers.training._configured import checked_argument
 from mindlayers.training._digests import digest
+from mindlayers.training._metrics import Metrics
 from mindlayers.training._mpi import ranks_for
 from mindlayers.training._ranks import Ranks
 from mindlayers.training._rows import Piece, detached
 from mindlayers.training._samples import Samples, apply, labelled, unlabelled
-from mindlayers.training._scores import Metrics, Scorer
+from mindlayers.training._scores import Scorer
 from mindlayers.training._tables import Tables
 
 T = TypeVar("T")
@@ -37,11 +38,11 @@ def tally(model: Layer, scorer: Scorer, samples: Samples, batches: Iterable[Arra
         (inputs, given), rows = samples.split(columns), len(columns[0])
         outputs, targets = apply(model, inputs), map_leaves(as_tensor, given)
         if scorer.form is None:
-            scorer.study(model, inputs, outputs, given, rows)
+            scorer.study(model, inputs, outputs, given, rows, samples.weights_in(columns))
         with np.errstate(all="ignore"):
             weight, weights = scorer.weight(given, rows), samples.weights_in(columns)
             totals += scorer.score(outputs, targets, given, rows, weight, weights)
-        if scorer.at_once and scorer.form is not None:
+        if scorer.keeps_rows and scorer.form is not None:
             kept.append(detached(scorer.form.piece(outputs, targets, rows)))
     return list(to_host(totals).tolist()), kept
 

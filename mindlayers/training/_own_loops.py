@@ -1,57 +1,110 @@
 """Checkpoints for a training loop that the user writes."""
 
+from collections.abc import Mapping, Sequence
 from functools import partial
+from typing import Any, TypeAlias
 
 from mindlayers._core import random
+from mindlayers._errors import FormatError, SettingError
 from mindlayers._layer.layer import Layer
+from mindlayers._tree import leaves, map_leaves
+from mindlayers.serialization.fields import Count
+from mindlayers.training._averaging import WeightAverage
 from mindlayers.training._checkpoints import SECTION, File, read_run, write_run
-from mindlayers.training._configured import Record, checked_argument, checked_record
+from mindlayers.training._configured import Configured, Record, checked_argument, checked_record
 from mindlayers.training._lineage import Lineage, Mark
 from mindlayers.training._optimizer import Optimizer
 from mindlayers.training._setup import Seed
 from mindlayers.training._trainer import Trainer
 
+_Follower: TypeAlias = Optimizer | WeightAverage
+
 _RANDOM = {"seed": Seed, "weights_drawn": Seed, "step": Seed}
+# "places" is the container of the optimisers, with 0 for the first and numbers from 1 for "others".
+_SEVERAL = {"models": Any, "places": Any, "others": list[Any]}
 
 
 def save(
     path: File,
-    model: Layer,
-    optimizer: Optimizer,
+    model: Layer | Sequence[Layer] | Mapping[str, Layer],
+    optimizer: Optimizer | Sequence[_Follower] | Mapping[str, _Follower],
     *,
     durable: bool = True,
     overwrite: bool = False,
 ) -> None:
     """Write the checkpoint of a loop of your own, atomically: model, optimiser and random state.
 
+    Several models go in a list, a tuple or a dict, and `mindlayers.load` reads the first. So do
+    several optimisers, among which may be a `WeightAverage`.
+
     A file that holds anything but an earlier state of this run is refused, unless `overwrite` is
     true. `durable=False` skips fsync.
     """
-    checked_argument("model", model, Layer)
-    checked_argument("optimizer", optimizer, Optimizer)
-    state = {name: getattr(random.state, name) for name in _RANDOM}
-    write = partial(write_run, model=model, optimizer=optimizer, run={"random": state})
+    models = _checked("model", model, Layer)
+    followers = _checked("optimizer", optimizer, _Follower)
+    first = next((one for one in leaves(followers) if isinstance(one, Optimizer)), None)
+    if first is None:
+        raise SettingError("optimizer: expected at least one optimiser, found only averages")
+    run: Record = {"random": {name: getattr(random.state, name) for name in _RANDOM}}
+    if not isinstance(model, Layer) or optimizer is not first:
+        distinct = list(dict.fromkeys([first, *leaves(followers)]))
+        places, others = map_leaves(distinct.index, followers), distinct[1:]
+        run["several"] = {
+            "models": models,
+            "places": places,
+            "others": [o._record() for o in others],
+        }
+    write = partial(write_run, model=next(leaves(models)), optimizer=first, run=run)
     if not checked_argument("overwrite", overwrite, bool):
-        now, hint = Mark(optimizer._origin, optimizer.steps, None), "continue it with training.load"
-        optimizer._lineage.check(path, now, partial(write, durable=False), hint)
+        now, hint = Mark(first._origin, first.steps, None), "continue it with training.load"
+        first._lineage.check(path, now, partial(write, durable=False), hint)
     write(path, durable=durable)
-    optimizer._lineage.note(path)
+    first._lineage.note(path)
 
 
-def load(path: File, verify: bool = True) -> tuple[Layer, Optimizer]:
-    """The model and the optimiser of a checkpoint. The process's random state is restored too."""
+def _checked(name: str, given: Any, kind: Any) -> Any:
+    """One object of this kind, or a list, tuple or dict of at least one."""
+    given = dict(given) if isinstance(given, Mapping) else given
+    if not [checked_argument(name, one, kind) for one in leaves(given)]:
+        raise SettingError(f"{name}: expected at least one, found none")
+    return given
+
+
+def load(path: File, verify: bool = True) -> tuple[Layer | Any, Optimizer | Any]:
+    """The model and the optimiser of a checkpoint. The process's random state is restored too.
+
+    Several of either come in the container in which `save` was given them.
+    """
 
     def finish(
         model: Layer, optimizer: Optimizer, section: Record, lineage: Lineage
-    ) -> tuple[Layer, Optimizer]:
+    ) -> tuple[Any, Any]:
         if "trainer" in section:  # `save` may not replace this file, as it would drop the history
             trainer = Trainer._from_section(model, optimizer, section, lineage)
             state = {"seed": trainer.seed, "weights_drawn": 0, "step": trainer.step}
         else:
             state = checked_record(section["random"], _RANDOM, f"{SECTION}.random")
             optimizer._lineage.headers = lineage.headers
+        found = _several(section["several"], optimizer) if "several" in section else None
         with random._lock:
             vars(random.state).update(state)
-        return model, optimizer
+        return found or (model, optimizer)
 
     return read_run(path, verify, finish)
+
+
+def _several(record: Any, first: Optimizer) -> tuple[Any, Any]:
+    """The models and the optimisers of a record, which may come from any file."""
+    place = f"{SECTION}.several"
+    found = checked_record(record, _SEVERAL, place)
+    followers: list[Configured] = [first]
+    for number, other in enumerate(found["others"]):
+        followers.append(Configured._from_record(other, f"{place}.others.{number}"))
+    try:
+        numbers = _checked("places", found["places"], Count)
+        if max(leaves(numbers)) >= len(followers):
+            raise SettingError(f"places: expected numbers below {len(followers)}")
+        optimizers = _checked("others", map_leaves(followers.__getitem__, numbers), _Follower)
+        return _checked("models", found["models"], Layer), optimizers
+    except SettingError as error:
+        raise FormatError(f"{place}.{error}") from None

@@ -70,8 +70,8 @@ def check_data(
             if scan_labels:
                 _check_labels(scorer, samples, outputs, columns)
             with _on_trial(len(rows)):
-                scorer.study(model, inputs, outputs, targets, len(rows))
                 tensors, weights = map_leaves(as_tensor, targets), samples.weights_in(columns)
+                scorer.study(model, inputs, outputs, targets, len(rows), weights)
                 scorer.score(outputs, tensors, targets, len(rows), 1.0, weights)
         is_idle = training and not any(map(tape._follows, leaves(outputs)))
         if is_idle and not tape._follows(scorer.loss_of(outputs, targets)):

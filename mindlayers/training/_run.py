@@ -13,6 +13,7 @@ from mindlayers.serialization.fields import Count, Size
 from mindlayers.training._calls import PATIENCE, SAVED_CALL, Call, CallLog, Position
 from mindlayers.training._checkpoints import File, write_run
 from mindlayers.training._configured import Record
+from mindlayers.training._given_scores import saved_scores
 from mindlayers.training._lineage import Lineage, Mark
 from mindlayers.training._order import Layout
 from mindlayers.training._rows import Piece, merge
@@ -129,9 +130,12 @@ class Run(NamedTuple):
 
     def write(self, path: File, *, durable: bool = False) -> None:
         """Write a checkpoint, whatever the file holds now."""
-        setup, apart = self.setup, ("model", "optimizer")
+        setup, apart = self.setup, ("model", "optimizer", "average")
         settings = {name: getattr(setup, name) for name in setup._fields if name not in apart}
-        record = {"type": "Trainer", "settings": settings, "parts": {}, "state": self.saved_state()}
+        settings |= saved_scores(setup.loss, setup.metrics)
+        parts = {} if setup.average is None else {"average": setup.average._record()}
+        state = self.saved_state()
+        record = {"type": "Trainer", "settings": settings, "parts": parts, "state": state}
         write_run(path, setup.model, setup.optimizer, {"trainer": record}, durable=durable)
 
     def check_may_replace(self, path: File, hint: str) -> None:

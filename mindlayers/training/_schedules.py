@@ -7,8 +7,8 @@ from typing import Any, Literal
 from mindlayers._errors import SettingError
 from mindlayers.serialization.fields import Count, Size
 from mindlayers.training._configured import Configured, Fraction, Rate, checked_argument
+from mindlayers.training._metrics import built_in_metric_rises
 from mindlayers.training._monitoring import improves, rising
-from mindlayers.training._scores import built_in_metric_rises
 
 
 class Schedule(Configured):

@@ -1,18 +1,18 @@
 """The loss and the metrics of a data set, put together from its batches.
 
-Built-in ones are means, so the totals of batches add up. A user's layer may be anything, such as
-an AUC or a root of a mean, so it is given the outputs of all the batches at once.
+Some are means, so the totals of batches add up. Others, such as an AUC or a root of a mean, are
+given the outputs of all the batches at once, and so is whatever a user has written.
 """
 
 import math
-import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any, TypeAlias
+from functools import partial
+from typing import Any
 
 import numpy as np
 
-from mindlayers import layers
+from mindlayers import ops
 from mindlayers._backends import current_backend
 from mindlayers._context import scope
 from mindlayers._core.tensor import Tensor, as_tensor
@@ -23,11 +23,21 @@ from mindlayers._tree import map_leaves
 from mindlayers.layers._losses import _Loss
 from mindlayers.training import _readings
 from mindlayers.training._accuracy import Accuracy
+from mindlayers.training._classes import Classes, Evidence
+from mindlayers.training._functions import Function
+from mindlayers.training._metrics import Metric, Metrics, WholeSet
+from mindlayers.training._named_outputs import (
+    Term,
+    check_targets,
+    chosen,
+    target_for,
+    terms_of,
+    usual_output,
+)
+from mindlayers.training._readings import tensors_among
 from mindlayers.training._rows import Piece, RowForm, merge
 from mindlayers.training._targets import TargetShapes
 from mindlayers.training._weighting import called, has_rows, is_own, one_number, sums
-
-Metrics: TypeAlias = Sequence[str] | Mapping[str, str | Layer]
 
 _RESERVED = ("epoch", "step", "lr", "loss")
 MOST_KEPT = 1 << 26  # values of outputs and targets that are held at once
@@ -42,53 +52,137 @@ class Scorer:
 
     def __init__(self, loss: Layer, metrics: Metrics, size: int = 1, training: bool = False):
         self.loss, self._size, self._training = loss, size, training
-        self.sums = sums(loss)
+        self._terms = terms_of(loss)
+        self.sums = all(sums(term.layer) for term in self._terms)
         named = metrics if isinstance(metrics, Mapping) else {name: name for name in metrics}
         for name in named:
             if name in _RESERVED or name.startswith("val_"):
                 raise SettingError(f"metrics: the history uses the name {name!r} itself")
         self.names = ["loss", *named]
-        self._kinds: list[Layer | int] = [loss, *map(_kind, named.values())]
+        # These are all by the score's place in `names`.
+        self._metrics = dict(enumerate(map(Metric.of, named.values()), 1))
         self._accuracies: dict[int, Accuracy] = {}
-        self.at_once: list[int] = []  # the places of the scores that are given the whole set
+        self._whole_sets: dict[int, WholeSet] = {}
+        self._layers: dict[int, Term] = {}
+        self.at_once: list[int] = []  # the layers that are given the whole set
         self.form: RowForm | None = None
         self._one_hot = False
         self._fitted = TargetShapes().fitted
 
-    def rises(self, name: str) -> bool | None:
-        """Whether more of a metric is better. None for a user's layer."""
-        kind = self._kinds[self.names.index(name)]
-        return True if isinstance(kind, int) else None if is_own(kind) else False
+    @property
+    def keeps_rows(self) -> bool:
+        """Whether `finish` needs the outputs and the targets of every batch."""
+        return bool(self.at_once or self._whole_sets)
 
-    def study(self, model: Layer, inputs: Any, outputs: Any, given: Any, rows: int) -> None:
+    def rises(self, name: str) -> bool | None:
+        """Whether more of a metric is better. None for a user's own."""
+        return self._metrics[self.names.index(name)].rises
+
+    def study(
+        self, model: Layer, inputs: Any, outputs: Any, given: Any, rows: int, weights: Any = None
+    ) -> None:
         """Learn from one batch what the outputs mean, and refuse what cannot be scored rightly."""
         targets = map_leaves(as_tensor, given)
-        self.form = form = RowForm(outputs, targets, rows)
-        self._one_hot = getattr(outputs, "shape", 0) == getattr(targets, "shape", 1)
-        activations = _readings.final_activations(model, inputs, outputs, self._training)
-        piece = form.piece(outputs, targets, rows)
-        uses: list[list[_readings.Use]] = []
-        for place, kind in enumerate(self._kinds):
+        check_targets(self.loss, targets)
+        form = RowForm(outputs, targets, rows)
+        found = _readings.final_activations(model, inputs, outputs, self._training)
+        activations = dict(zip(map(id, tensors_among(outputs)), found))
+        piece, self.at_once = form.piece(outputs, targets, rows), []
+        are_by_row = [self._study_layer(t, outputs, targets, activations) for t in self._terms]
+        first, target = self._terms[0].given(outputs, targets)
+        self._one_hot = getattr(first, "shape", 0) == getattr(target, "shape", 1)
+        is_mean = not is_own(self.loss) or all(are_by_row) or weights is not None
+        if not (is_mean or self._training or self._obstacle(self._terms, form, piece)):
+            self.at_once.append(0)
+        for place, (kind, output) in self._metrics.items():
+            name = self.names[place]
+            output = output or self._output_for(name, kind, outputs, targets)
+            self._metrics[place] = Metric(kind, output)
+            if isinstance(kind, Layer):
+                self._layers[place] = term = Term(kind, output)
+                is_by_row = self._study_layer(term, outputs, targets, activations) and rows > 1
+                if not is_own(kind) or is_by_row:
+                    continue
+                if (obstacle := self._obstacle([term], form, piece)) is None:
+                    self.at_once.append(place)
+                elif getattr(kind, "reduction", None) not in ("mean", "sum"):
+                    raise self._not_at_once(place, obstacle)
+                continue
+            evidence = partial(self._evidence, name, output, outputs, targets, activations)
             if isinstance(kind, int):
-                trial = outputs, self._fitted(self.loss, outputs, targets)
-                self._accuracies[place] = Accuracy(
-                    kind, self.loss, is_own(self.loss), trial, uses[0], activations[0]
+                self._accuracies[place] = Accuracy(kind, Classes(name, evidence(), kind > 1))
+            elif form.values_per_row * self._size > MOST_KEPT:
+                raise SettingError(
+                    f"metrics: {name!r} has to be given all rows at once, but {self._size:,} rows "
+                    "would take too much memory. Leave it out, and evaluate it on fewer rows"
                 )
-                continue
-            value = called(kind, outputs, self._fitted(kind, outputs, targets))
-            uses.append(
-                _readings.uses_of_outputs(kind, outputs, self._fitted(kind, outputs, targets))
-            )
-            _readings.check_uses(kind, uses[-1], outputs, activations)
-            is_by_row = has_rows(value, (outputs, targets)) and (rows > 1 or not place)
-            if not is_own(kind) or is_by_row or (self._training and not place):
-                continue
-            if (obstacle := self._obstacle(kind, form, piece)) is None:
-                self.at_once.append(place)
-            elif place and getattr(kind, "reduction", None) not in ("mean", "sum"):
-                raise self._not_at_once(place, obstacle)
+            else:
+                trial = self._read_by(place, outputs, targets)
+                self._whole_sets[place] = WholeSet(name, kind, trial, evidence)
         if is_own(self.loss) and form.has_rows and not self.sums:
-            self.sums = self._grows_with_the_rows(form, piece, len(activations))
+            self.sums = self._grows_with_the_rows(form, piece, len(found))
+        self.form = form
+
+    def _study_layer(
+        self, term: Term, outputs: Any, targets: Any, activations: dict[int, str | None]
+    ) -> bool:
+        """Refuse a layer that misreads the outputs, and say whether it gives a value per row."""
+        outputs, targets = self._given_to(term, outputs, targets)
+        value = called(term.layer, outputs, targets)
+        uses = _readings.uses_of_outputs(term.layer, outputs, targets)
+        made_by = [activations[id(tensor)] for tensor in tensors_among(outputs)]
+        _readings.check_uses(term.layer, uses, outputs, made_by)
+        return has_rows(value, (outputs, targets))
+
+    def _output_for(self, name: str, kind: Any, outputs: Any, targets: Any) -> str | None:
+        """The output of a dict that a metric reads: the one in its name, or the usual one."""
+        if not isinstance(outputs, dict):
+            return None
+        if named := [output for output in (name, name.rpartition(".")[0]) if output in outputs]:
+            return named[0]
+        if isinstance(kind, Layer) and is_own(kind):
+            return None
+        if isinstance(kind, Function) and isinstance(targets, dict) and len(targets) > 1:
+            return None
+        is_only_loss = len(self._terms) == 1
+        return (self._terms[0].output or usual_output(outputs, targets)) if is_only_loss else None
+
+    def _read_by(self, place: int, outputs: Any, targets: Any) -> tuple[Any, Any]:
+        """The outputs and the targets of a metric that is no layer."""
+        kind, output = self._metrics[place]
+        if output is None and isinstance(kind, Function):
+            return outputs, targets
+        return chosen(outputs, targets, output)
+
+    def _evidence(
+        self,
+        name: str,
+        output: str | None,
+        outputs: Any,
+        targets: Any,
+        activations: dict[int, str | None],
+    ) -> Evidence:
+        """What the loss and the model show about the scores that the metric `name` reads."""
+        scores, labels = chosen(outputs, targets, output)
+        if not isinstance(scores, Tensor) or not isinstance(labels, Tensor):
+            raise InputError(
+                f"{name}: expected one output and one target; use a function of your own as the "
+                "metric"
+            )
+        for term in self._terms:
+            read, wanted = self._given_to(term, outputs, targets)
+            if places := [n for n, tensor in enumerate(tensors_among(read)) if tensor is scores]:
+                uses = _readings.uses_of_outputs(term.layer, read, wanted)
+                labels = target_for(wanted, output)
+                return Evidence(
+                    term.layer,
+                    partial(_loss_with, term.layer, (read, wanted), (scores, labels)),
+                    scores,
+                    labels,
+                    [use for use in uses if use.output in places],
+                    activations[id(scores)],
+                )
+        raise SettingError(f"{name}: no loss reads {output!r}, so its meaning is unknown")
 
     def _grows_with_the_rows(self, form: RowForm, piece: Piece, output_count: int) -> bool:
         """Whether the loss is a sum, which a user's layer need not declare.
@@ -108,17 +202,16 @@ class Scorer:
             return once != 0 and bool(np.allclose(more, [2 * once, 3 * once], 1e-3, 0))
         return False
 
-    def _obstacle(self, layer: Layer, form: RowForm, piece: Piece) -> str | None:
-        """Why a layer cannot be given the whole set."""
+    def _obstacle(self, terms: list[Term], form: RowForm, piece: Piece) -> str | None:
+        """Why some layers cannot be given the whole set."""
         if not form.has_rows:
             return "an output does not have a row for each input"
         too_large = f"{self._size:,} rows would take too much memory"
         if form.values_per_row * self._size > MOST_KEPT:
             return too_large
-        blanks = [Tensor._symbolic((self._size, *t.shape[1:]), t.dtype) for t in piece]
-        outputs, targets = form.filled(blanks)
-        found = _readings.traced(layer, outputs, self._fitted(layer, outputs, targets))
-        sizes = [math.prod(value.spec.shape or ()) for value in found.values] if found else []
+        blanks = form.filled([Tensor._symbolic((self._size, *t.shape[1:]), t.dtype) for t in piece])
+        traces = [_readings.traced(t.layer, *self._given_to(t, *blanks)) for t in terms]
+        sizes = [math.prod(v.spec.shape or ()) for found in traces if found for v in found.values]
         return too_large if max(sizes, default=0) > _MOST_COMPUTED else None
 
     def _not_at_once(self, place: int, obstacle: str) -> SettingError:
@@ -129,20 +222,37 @@ class Scorer:
         )
 
     def weight(self, targets: Any, rows: int) -> float:
-        return rows if self.sums else self._weight(self.loss, targets, rows)
+        if self.sums or len(self._terms) > 1:
+            return rows
+        return self._weight(self._terms[0], targets, rows)
 
-    def _weight(self, layer: Layer, targets: Any, rows: int) -> float:
+    def _weight(self, term: Term, targets: Any, rows: int) -> float:
         """What a batch counts for in a mean: its rows, or the weights of the labels that count."""
+        layer = term.layer
+        if isinstance(targets, dict) and (term.output or not is_own(layer)):
+            targets = target_for(targets, term.output)
         if not isinstance(layer, _Loss) or sums(layer) or not hasattr(targets, "dtype"):
             return rows
         are_labels = targets.dtype == bool and not self._one_hot
         return float(layer._mean_weight(targets.astype(np.int64) if are_labels else targets))
 
     def loss_of(self, outputs: Any, targets: Any, weights: Any = None) -> Tensor:
-        return self._scalar(self.loss, outputs, targets, weights)
+        """The loss as one number. `weights` has a number for each row, or for each label."""
+        total = None
+        for term in self._terms:
+            value = one_number(term.layer, *self._given_to(term, outputs, targets), weights)
+            value = value if term.factor == 1 else value * term.factor
+            total = value if total is None else total + value
+        assert total is not None
+        return total
 
-    def _scalar(self, layer: Layer, outputs: Any, targets: Any, weights: Any = None) -> Tensor:
-        return one_number(layer, outputs, self._fitted(layer, outputs, targets), weights)
+    def _given_to(self, term: Term, outputs: Any, targets: Any) -> tuple[Any, Any]:
+        outputs, targets = term.given(outputs, targets)
+        return outputs, self._fitted(term.layer, outputs, targets)
+
+    def _metric_of(self, place: int, outputs: Any, targets: Any) -> Tensor:
+        term = self._layers[place]
+        return one_number(term.layer, *self._given_to(term, outputs, targets))
 
     def zeros(self) -> Array:
         return current_backend().xp.zeros(2 * len(self.names), np.float64)
@@ -163,18 +273,18 @@ class Scorer:
         """`score`, for a batch whose loss is known. Only metrics read the outputs."""
         totals = self.zeros()
         totals[0], totals[1] = _number(loss) * (1 if self.sums else weight), weight
-        if len(self._kinds) > 1:
+        if self._metrics:
             with scope.using(scope.tape, None), np.errstate(all="ignore"):
-                for place, kind in enumerate(self._kinds[1:], 1):
-                    if isinstance(kind, int):
-                        found = self._accuracies[place](outputs, targets, given)
-                    elif place in self.at_once:
-                        continue
-                    else:
-                        share = self._weight(kind, given, rows)
-                        value = _number(self._scalar(kind, outputs, targets))
-                        found = value * (1 if sums(kind) else share), share
+                for place, accuracy in self._accuracies.items():
+                    labels = target_for(given, self._metrics[place].output)
+                    found = accuracy(*self._read_by(place, outputs, targets), labels)
                     totals[2 * place], totals[2 * place + 1] = found
+                for place, term in self._layers.items():
+                    if place not in self.at_once:
+                        share = self._weight(term, given, rows)
+                        value = _number(self._metric_of(place, outputs, targets))
+                        total = value * (1 if sums(term.layer) else share)
+                        totals[2 * place], totals[2 * place + 1] = total, share
         return totals
 
     def means(self, totals: Sequence[float]) -> dict[str, float]:
@@ -185,19 +295,13 @@ class Scorer:
     def finish(self, totals: Sequence[float], kept: list[Piece], of: str) -> dict[str, float]:
         """Every score of the set called `of`, from the totals and the kept rows of its batches."""
         totals = list(totals)
-        whole = self.form.whole(kept) if self.form is not None and kept else None
-        for place in self.at_once if kept else ():
-            layer = self._kinds[place]
-            assert isinstance(layer, Layer)
-            if whole is None:
-                if place:
-                    raise self._not_at_once(place, "the batches' outputs differ in shape")
-                continue
-            rows = sum(len(piece[-1]) for piece in kept)
-            is_sum = sums(layer) if place else self.sums
-            total = float(self._scalar(layer, *whole)) * (1 if is_sum else rows)
-            earlier = totals[2 * place : 2 * place + 2] if place else (0, 0)  # from version 1
-            totals[2 * place : 2 * place + 2] = earlier[0] + total, earlier[1] + rows
+        if self.form is not None and kept:
+            if self.at_once:
+                self._add_layers(totals, self.form.whole(kept), sum(len(p[-1]) for p in kept))
+            batches = list(map(self.form.filled, kept)) if self._whole_sets else []
+            for place, metric in self._whole_sets.items():
+                value = metric([self._read_by(place, *batch) for batch in batches])
+                totals[2 * place : 2 * place + 2] = value, 1
         scores = self.means(totals)
         if missing := [name for name in self.names if name not in scores]:
             raise InputError(
@@ -205,37 +309,43 @@ class Scorer:
             )
         return scores
 
+    def _add_layers(self, totals: list[float], whole: tuple[Any, Any] | None, rows: int) -> None:
+        """Put in the totals of the layers that are given the whole set."""
+        for place in self.at_once:
+            if whole is None:
+                if place:
+                    raise self._not_at_once(place, "the batches' outputs differ in shape")
+                continue
+            value = self._metric_of(place, *whole) if place else self.loss_of(*whole)
+            is_sum = sums(self._layers[place].layer) if place else self.sums
+            total = float(value) * (1 if is_sum else rows)
+            earlier = totals[2 * place : 2 * place + 2] if place else (0, 0)  # from version 1
+            totals[2 * place : 2 * place + 2] = earlier[0] + total, earlier[1] + rows
+
     def undefined(self, scores: Mapping[str, float]) -> str | None:
-        """The loss if it is not finite, or else a built-in metric that is NaN."""
+        """The loss if it is not finite, or else a built-in mean that is NaN."""
         if not math.isfinite(scores.get("loss", 0)):
             return "loss"
-        built_in = (name for name in self.names[1:] if self.rises(name) is not None)
-        return next((name for name in built_in if math.isnan(scores.get(name, 0))), None)
+        means = [*self._accuracies, *(p for p, t in self._layers.items() if not is_own(t.layer))]
+        names = (self.names[place] for place in sorted(means))
+        return next((name for name in names if math.isnan(scores.get(name, 0))), None)
+
+
+def _loss_with(
+    loss: Layer, given: Any, replaced: tuple[Tensor, Tensor], *made_up: Tensor
+) -> Tensor:
+    """The loss of twice the `given` rows, with `made_up` tensors for the `replaced` ones."""
+    replacements = dict(zip(map(id, replaced), made_up))
+
+    def doubled(leaf: Any) -> Any:
+        if id(leaf) in replacements:
+            return replacements[id(leaf)]
+        return ops.concatenate([leaf, leaf]) if isinstance(leaf, Tensor) and leaf.shape else leaf
+
+    return one_number(loss, *map_leaves(doubled, given))
 
 
 def _number(value: Tensor) -> Array:
     """A float, or on a GPU a float64 that stays there."""
     backend = current_backend()
     return backend.number(value._on(backend))
-
-
-def _kind(metric: str | Layer) -> Layer | int:
-    """A metric as a layer, or as the number of best scores that an accuracy looks at."""
-    if metric in ("mae", "mse"):
-        return layers.L1Loss() if metric == "mae" else layers.MSELoss()
-    if isinstance(metric, Layer):
-        return metric
-    top = re.fullmatch(r"(?:top([1-9][0-9]{0,5})_)?accuracy", metric)
-    if top is None:
-        raise SettingError(
-            "metrics: expected 'accuracy', 'top5_accuracy' (or any other number), 'mae', 'mse' "
-            f"or a layer, found {metric!r:.60}"
-        )
-    return int(top[1] or 1)
-
-
-def built_in_metric_rises(name: str) -> bool | None:
-    """Whether more is better, for the name of a built-in metric. None for any other name."""
-    with suppress(SettingError):
-        return isinstance(_kind(name), int)
-    return None

@@ -102,6 +102,8 @@ def settings_of(setup: Setup) -> Settings:
         name: map_leaves(plain, emptied(getattr(owner, field)))
         for name, owner, field in _fields(setup)
     }
+    if setup.average is None:
+        del values["average"]  # so that files from before this setting still match their scripts
     types = {n: p.dtype if isinstance(p, Parameter) else p.precision for n, p in parts.items()}
     values["precision"] = {n: t for n, t in types.items() if t not in (None, "float32")}
     values[_FROZEN] = [name for name, weight in weights.items() if weight._frozen]

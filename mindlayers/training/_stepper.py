@@ -87,7 +87,11 @@ class Stepper:
             else:  # the weights have changed, even if an interrupt is on its way out
                 state.step, state.batch = before.step + 1, before.batch + 1
                 self._unread.append((before, results[0], self._halted))
-        if not reads_later or len(self._unread) >= _MOST_UNREAD:
+        average = self._setup.average
+        if average is not None and optimizer._updates > before.optimizer_updates:
+            self.settle()  # an average cannot be rolled back, so it waits to see a finite loss
+            average.update(self._setup.model)
+        elif not reads_later or len(self._unread) >= _MOST_UNREAD:
             self.settle()
 
     def _outcome(

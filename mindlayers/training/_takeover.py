@@ -9,6 +9,7 @@ import numpy as np
 from mindlayers._context import scope
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.tensor import own_copy
+from mindlayers._errors import SettingError
 from mindlayers._layer.layer import Layer
 from mindlayers._module import drawn, withheld
 from mindlayers._module.compare import array_difference, first_difference
@@ -80,6 +81,11 @@ def lend_weights(setup: Setup, saved: Setup) -> list[Parameter]:
 def take_over(run: Run, saved_run: Run) -> None:
     """Give the trainer the saved run's whole state and settings. `saved_run` is then used up."""
     setup, saved = run.setup, saved_run.setup
+    if saved.average is None and setup.average is not None:
+        raise SettingError(
+            "cannot resume with an average of the weights, as the checkpoint's run kept none. To "
+            "begin one now, open the run with Trainer.load and set trainer.average"
+        )
     mine, theirs = parts_of(setup), parts_of(saved)
     replacements = {id(part): mine[name] for name, part in theirs.items()}
     record = _swapped(saved.optimizer._record(), replacements)
@@ -92,6 +98,9 @@ def take_over(run: Run, saved_run: Run) -> None:
         setup.optimizer._become(optimizer)
     else:
         setup.optimizer = optimizer
+    if setup.average is not None and saved.average is not None:
+        setup.average._become(saved.average)
+        saved.average = setup.average  # the object that the user holds stays in use
     for name in setup._fields.keys() - {*LAYERS, "optimizer"}:
         setup.__dict__[name] = getattr(saved, name)
     for layer in setup.model, setup.loss:

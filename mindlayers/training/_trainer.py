@@ -21,6 +21,7 @@ from mindlayers.training._configured import Record, checked_argument
 from mindlayers.training._digests import digest
 from mindlayers.training._evaluation import evaluate
 from mindlayers.training._fit import Fit
+from mindlayers.training._given_scores import GivenLoss, GivenMetrics, give_functions, read_scores
 from mindlayers.training._hooks import Hook, stop_mark
 from mindlayers.training._job import end_job_on_uncaught_errors
 from mindlayers.training._lineage import Lineage
@@ -55,13 +56,16 @@ class Callback(Referenced):
 class Trainer(Setup, Counted, type="Trainer"):
     """Trains `model` to lower `loss(model(x), y)`. A saved trainer resumes bit for bit.
 
-    `seed` decides the order of the data and the dropout masks. `metrics` are names ("accuracy",
-    "top5_accuracy", "mae", "mse"), or a dict from your own names to these or to layers.
+    `loss` is a layer or a function, or a dict of them for a model that gives a dict. `metrics` are
+    names ("accuracy", "auc", "f1", "precision", "recall", "r2", "mae", "mse", "rmse"), or a dict
+    from your own names to these, to layers or to functions of `(y_true, y_score)`. `seed` decides
+    the order of the data and the dropout masks. `average` follows the weights, for
+    `averaged_model`.
 
     After each epoch the trainer looks at the score `monitor`, by default "val_loss", or "loss"
     without validation. It stops once `patience` epochs in a row have not beaten the best by
     `min_delta`, and with `keep_best` it keeps the best model for `best_model`. Built-in scores
-    know whether they should rise or fall; to monitor a layer of your own, give `mode`.
+    know whether they should rise or fall; to monitor one of your own, give `mode`.
 
     >>> import numpy as np
     >>> from mindlayers import layers, training
@@ -160,6 +164,16 @@ class Trainer(Setup, Counted, type="Trainer"):
             kept = layer.metadata if has_custom_code(best) else {}
             layer.metadata = {**layer.metadata, **copy.deepcopy(latest.metadata), **kept}
         return best
+
+    def averaged_model(self, x: Any = None, *, batch_size: int = 256) -> Layer:
+        """A copy of the model with the weights of `average`.
+
+        Give the training inputs as `x` to measure batch norm's statistics anew for those weights.
+        """
+        self._check_alive()
+        if self.average is None:
+            raise SettingError("expected a trainer with average=WeightAverage(), found none")
+        return self.average.averaged(self.model, x, batch_size=batch_size)
 
     def fit(
         self,
@@ -296,9 +310,24 @@ class Trainer(Setup, Counted, type="Trainer"):
         self._ranks.write_once(self._run_state.step, write)
 
     @classmethod
-    def load(cls, path: File, verify: bool = True) -> Trainer:
-        """The run that `save` or `fit` wrote, ready to go on, on any device or number of ranks."""
-        return read_run(path, verify, cls._from_section)
+    def load(
+        cls,
+        path: File,
+        verify: bool = True,
+        *,
+        loss: GivenLoss | None = None,
+        metrics: GivenMetrics | None = None,
+    ) -> Trainer:
+        """The run that `save` or `fit` wrote, ready to go on, on any device or number of ranks.
+
+        A file holds no code, so a `loss` or `metrics` with functions in it is given again here.
+        `verify=False` skips the file's checksums, and accepts functions that have changed.
+        """
+        trainer = read_run(path, verify, cls._from_section)
+        for name, given in ("loss", loss), ("metrics", metrics):
+            if given is not None:
+                give_functions(name, getattr(trainer, name), given, verify)
+        return trainer
 
     @classmethod
     def _from_section(
@@ -308,8 +337,9 @@ class Trainer(Setup, Counted, type="Trainer"):
             raise FormatError(
                 "expected a trainer's checkpoint, found that of a plain loop: use training.load"
             )
-        given = {"model": model, "optimizer": optimizer}
-        trainer = cls._from_record(section["trainer"], f"{SECTION}.trainer", given)
+        record, place = section["trainer"], f"{SECTION}.trainer"
+        given = {"model": model, "optimizer": optimizer, **read_scores(record, place)}
+        trainer = cls._from_record(record, place, given)
         trainer._run_state.lineage.headers = lineage.headers
         return trainer
 

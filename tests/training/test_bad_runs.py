@@ -63,10 +63,10 @@ def test_a_last_batch_of_one_row_is_refused_at_the_start_if_the_model_needs_two(
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"metrics": ["f1"]}, "expected 'accuracy'"),
+        ({"metrics": ["f2"]}, "expected 'accuracy'"),
         ({"metrics": {"loss": "mae"}}, "uses the name 'loss'"),
         ({"monitor": "val_accuracy"}, "give fit.. some validation data"),
-        ({"loss": ml.ops.cross_entropy}, "expected a layer such as"),
+        ({"loss": L.MSELoss}, "found a class"),
         ({"loss": L.CrossEntropyLoss(reduction="none")}, "to give one float"),
         ({"seed": -1}, "seed"),
     ],

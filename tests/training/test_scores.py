@@ -281,7 +281,7 @@ def test_an_unknown_direction_has_to_be_given():
     for attempt in (
         lambda: runs.trainer(metrics=named, monitor="my_accuracy").fit(X, Y),
         lambda: runs.trainer(plateau, metrics=named).fit(X, Y),
-        lambda: T.PlateauSchedule(monitor="val_auc").observe(0.5),
+        lambda: T.PlateauSchedule(monitor="val_overlap").observe(0.5),
     ):
         with pytest.raises(ml.SettingError, match='mode="max"'):
             attempt()
