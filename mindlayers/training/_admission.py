@@ -19,26 +19,31 @@ from mindlayers.training._descent import Descent
 from mindlayers.training._evaluation import find_undefined
 from mindlayers.training._fit import Fit
 from mindlayers.training._functions import functions_in
+from mindlayers.training._given import Data
 from mindlayers.training._hooks import check_hooks
 from mindlayers.training._optimizer import tensors_in
-from mindlayers.training._order import Layout
+from mindlayers.training._order import UNCOUNTED, Layout
 from mindlayers.training._preflight import check_data, check_single_row, rows_not_finite
-from mindlayers.training._samples import Samples, labelled
+from mindlayers.training._run import RunState
 from mindlayers.training._scaling import LossScale, computes_in_float16
 from mindlayers.training._setup import Setup
-from mindlayers.training._tables import Tables
+from mindlayers.training._streams import GIVE_A_FUNCTION
 
 _TRIED_ROWS = 64  # of the validation rows that are not finite
 
 
-def validation_samples(validation: Any, tables: Tables) -> Samples | None:
-    if validation is None:
-        return None
-    pair = isinstance(validation, tuple | list) and len(validation) == 2
-    if pair and isinstance(validation, list):  # or else a data set of two items
-        pair = not isinstance(validation[1], tuple | list)
-    x, y = validation if pair else (validation, None)
-    return labelled(x, y, tables, "validation ")
+def layout_of(data: Data, state: RunState, **given: object) -> Layout:
+    """How the data is cut into batches. A setting that is None stays as it last was."""
+    earlier = state.layout[1:] if state.layout else (32, True, False)
+    batching = [old if new is None else new for old, new in zip(earlier, given.values())]
+    if data.stream is None:
+        return Layout.checked(data.samples.size, *batching)
+    for name, value in given.items():
+        if value is not None and (value is not False or name == "batch_size"):
+            raise SettingError(
+                f"{name}: the data comes in batches, so set this where they are made"
+            )
+    return Layout(UNCOUNTED, *earlier)
 
 
 def check_file_settings(checkpoint: Any, every: Any, resume: Any, overwrite: Any) -> None:
@@ -61,6 +66,7 @@ def check(fit: Fit, scan_labels: bool) -> None:
     withheld.check(setup.model)
     if not fit.new_epoch:
         _check_continuation(fit)
+    _check_one_shots(fit)
     _check_monitors(fit)
     check_hooks(fit.hooks)
     _remaining.check_weights_would_move(fit)
@@ -76,7 +82,8 @@ def check(fit: Fit, scan_labels: bool) -> None:
             raise InputError(f"{fault}, so there would be no score: fill it in, or leave it out")
     epoch_end = state.step + layout.batch_count - (0 if fit.new_epoch else state.batch)
     reaches_last = not layout.drop_last and (fit.max_steps is None or fit.max_steps >= epoch_end)
-    if layout.batch_size == 1 or (reaches_last and layout.size % layout.batch_size == 1):
+    has_single = layout.batch_size == 1 or (reaches_last and layout.size % layout.batch_size == 1)
+    if has_single and fit.stream is None:
         check_single_row(setup.model, fit.samples)
     if setup.keep_best and state.best_model is None:
         copy.deepcopy(setup.model)  # which may be refused
@@ -88,6 +95,19 @@ def _check_continuation(fit: Fit) -> None:
     if state.layout is None:
         return
     earlier = Layout(*state.layout)
+    if (layout.size == UNCOUNTED) != (earlier.size == UNCOUNTED):
+        raise InputError(
+            "expected data of the kind that this run has trained on, found batches in place of "
+            "rows or the reverse. Pass new_epoch=True to go on with other data"
+        )
+    is_resumed = state.batch or (state.log.is_loaded and state.step)
+    if fit.stream is not None and is_resumed and not fit.stream.repeats():
+        raise InputError(
+            "this run cannot be resumed exactly, as its batches do not come again as they came: "
+            "they are shuffled or random, or can be read only once. Pass new_epoch=True to go on "
+            "from the start of the epoch. For exact resuming, give the rows themselves, or a "
+            "function of the epoch's number that seeds the batches with it"
+        )
     if layout.size != earlier.size:
         raise InputError(
             f"expected the {earlier.size:,} rows that this run has trained on, found "
@@ -99,12 +119,30 @@ def _check_continuation(fit: Fit) -> None:
             "expected the rows that this run has trained on, found others or another order, so "
             "it would not go on as it began. Pass new_epoch=True to go on with other data"
         )
+    if fit.samples.chosen is not None and state.data not in (None, fit.digests[""]):
+        raise InputError(
+            "with another seed or other data, validation could get rows that this run has trained "
+            "on. Give them as they were, or pass new_epoch=True to accept that"
+        )
     for name, old, new in zip(Layout._fields, earlier, layout):
         if old != new and state.batch:
             raise SettingError(
                 f"expected {name}={old}, found {new}: the run is {state.batch} batches into "
                 f"epoch {state.epoch + 1}, and other batches would skip or repeat rows. "
                 "Finish the epoch as it began, or pass new_epoch=True to start it afresh"
+            )
+
+
+def _check_one_shots(fit: Fit) -> None:
+    """Refuse an iterator that would be empty in the second epoch."""
+    epochs = (fit.epochs or 0) - fit.state.epoch
+    if fit.epochs is None and fit.stream is None:
+        epochs = _remaining.steps_left(fit.state.position, fit) // fit.layout.batch_count
+    for name, stream in ("x", fit.stream), ("validation", fit.validation_stream):
+        if stream is not None and stream.is_one_shot and epochs > 1:
+            raise InputError(
+                f"{name}: an iterator can be gone through only once, and fit() is to take {epochs} "
+                f"epochs. {GIVE_A_FUNCTION}"
             )
 
 

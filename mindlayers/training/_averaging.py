@@ -21,7 +21,7 @@ from mindlayers.serialization.fields import Count, Size
 from mindlayers.training._configured import Configured, Fraction, checked_argument
 from mindlayers.training._samples import apply, unlabelled
 from mindlayers.training._slots import working_dtype
-from mindlayers.training._tables import Tables
+from mindlayers.training._sources import Reading
 
 
 class WeightAverage(Configured, type="WeightAverage"):
@@ -110,7 +110,7 @@ def _blend(new: Array, mean: Array, share: float) -> None:
 
 def _measure_statistics(model: Layer, x: Any, batch_size: int) -> None:
     """Set each running statistic that is not frozen to its mean over shuffled batches of `x`."""
-    samples = unlabelled(x, Tables(model))
+    samples = unlabelled(x, Reading(model))
     # Sorted rows would hide some variance, and a last batch of one row would have none.
     order = np.random.default_rng(0).permutation(samples.size)
     batch_count = max(1, min(-(-samples.size // batch_size), samples.size // 2))

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from mindlayers._dtypes import Array
+from mindlayers._module.ragged import Ragged
 from mindlayers.serialization.checksums import Hasher
 from mindlayers.training._samples import Samples
 
@@ -19,15 +20,24 @@ def digest(samples: Samples) -> str:
     A column that gives other values when it is read again is random, and is left out.
     """
     columns: list[Any] = list(samples.arrays)
+    class_weights = samples.class_weights and samples.class_weights.by_class
+    further = [*samples.source.contents(), samples.chosen, samples.sample_weight, class_weights]
     if any(column is None for column in columns):
         rows = _spread(samples.size, _SAMPLED_ROWS)
-        readings = [[samples.take(row) for row in rows[:, None]] for _ in range(2)]
+        readings = [[_unpadded(samples, row) for row in rows[:, None]] for _ in range(2)]
         for place, column in enumerate(columns):
             if column is None:
                 first, again = ([_of_array(row[place]) for row in read] for read in readings)
                 columns[place] = first if first == again else "random"
     parts = (_of_array(c) if isinstance(c, np.ndarray) else c for c in columns)
-    return Hasher(repr([samples.size, *sorted(zip(samples.names, parts))]).encode()).hexdigest()
+    notes = [_of_array(v) if isinstance(v, np.ndarray) else v for v in further if v is not None]
+    described = [samples.size, *sorted(zip(samples.names, parts)), *notes]
+    return Hasher(repr(described).encode()).hexdigest()
+
+
+def _unpadded(samples: Samples, row: Array) -> list[Array]:
+    parts = samples.source.read(samples.original(row))
+    return [part.steps if isinstance(part, Ragged) else part for part in parts]
 
 
 def _spread(size: int, count: int) -> Array:
@@ -35,7 +45,7 @@ def _spread(size: int, count: int) -> Array:
 
 
 def _of_array(array: Array) -> str:
-    width, hasher = max(1, array[0].size), Hasher()
+    width, hasher = max(1, array[:1].size), Hasher()
     rows = _spread(len(array), max(2, _MOST_VALUES // width))
     step, dtype = max(1, _VALUES_AT_ONCE // width), "c8" if array.dtype.kind == "c" else "f4"
     for start in range(0, len(rows), step):

@@ -17,13 +17,15 @@ from mindlayers._tree import leaves, map_leaves
 from mindlayers.serialization.fields import Size
 from mindlayers.training._configured import checked_argument
 from mindlayers.training._digests import digest
+from mindlayers.training._given import data_of
 from mindlayers.training._metrics import Metrics
 from mindlayers.training._mpi import ranks_for
 from mindlayers.training._ranks import Ranks
 from mindlayers.training._rows import Piece, detached
-from mindlayers.training._samples import Samples, apply, labelled, unlabelled
+from mindlayers.training._samples import Columns, Samples, apply, unlabelled
 from mindlayers.training._scores import Scorer
-from mindlayers.training._tables import Tables
+from mindlayers.training._sources import Reading
+from mindlayers.training._streams import Stream
 
 T = TypeVar("T")
 
@@ -31,13 +33,14 @@ T = TypeVar("T")
 Tally: TypeAlias = tuple[list[float], list[Piece]]  # the totals and the kept rows of some batches
 
 
-def tally(model: Layer, scorer: Scorer, samples: Samples, batches: Iterable[Array]) -> Tally:
-    """Score some batches of rows, without dropout or batch statistics."""
+def tally(model: Layer, scorer: Scorer, samples: Samples, batches: Iterable[Columns]) -> Tally:
+    """Score some batches, without dropout or batch statistics."""
     totals, kept = scorer.zeros(), []
-    for columns in current_backend().prefetch(map(samples.take, batches)):
-        (inputs, given), rows = samples.split(columns), len(columns[0])
+    for columns in current_backend().prefetch(batches):
+        (inputs, given), rows = samples.split(columns), samples.scored_rows(columns)
         outputs, targets = apply(model, inputs), map_leaves(as_tensor, given)
         if scorer.form is None:
+            samples.check_head(outputs, given)
             scorer.study(model, inputs, outputs, given, rows, samples.weights_in(columns))
         with np.errstate(all="ignore"):
             weight, weights = scorer.weight(given, rows), samples.weights_in(columns)
@@ -48,13 +51,23 @@ def tally(model: Layer, scorer: Scorer, samples: Samples, batches: Iterable[Arra
 
 
 def own_tally(
-    model: Layer, scorer: Scorer, samples: Samples, batch_size: int, ranks: Ranks
+    model: Layer,
+    scorer: Scorer,
+    samples: Samples,
+    batch_size: int,
+    ranks: Ranks,
+    stream: Stream | None = None,
 ) -> Tally:
-    """The tally of this rank's share of the samples."""
+    """The tally of this rank's share of the samples, or of each batch of a stream."""
     if scorer.form is None and ranks.count > 1:  # so that all ranks study the same rows
-        tally(model, scorer, samples, [np.arange(min(batch_size, samples.size))])
-    own = ranks.share(samples.size)
-    return tally(model, scorer, samples, samples.in_order(own.start, own.stop, batch_size))
+        tally(model, scorer, samples, [samples.take(np.arange(min(batch_size, samples.size)))])
+
+    def own_batches() -> Iterator[Columns]:
+        for part in [samples] if stream is None else stream.batches(0):
+            own, size = ranks.share(part.size), batch_size if stream is None else part.size
+            yield from map(part.take, part.in_order(own.start, own.stop, size))
+
+    return tally(model, scorer, samples, own_batches())
 
 
 def scores_of(scorer: Scorer, samples: Samples, tallies: Sequence[Tally]) -> dict[str, float]:
@@ -69,7 +82,8 @@ def find_undefined(
     """Name a row that gives a score no value, by halving the first batch that does."""
 
     def fails(rows: Array) -> bool:
-        return scorer.undefined(scorer.means(tally(model, scorer, samples, [rows])[0])) is not None
+        totals = tally(model, scorer, samples, [samples.take(rows)])[0]
+        return scorer.undefined(scorer.means(totals)) is not None
 
     rows = next(filter(fails, batches), None)
     if rows is None:
@@ -79,7 +93,8 @@ def find_undefined(
             rows = failing[0]
     if (row := samples.find_not_finite(rows)) is not None:
         return f"{row} is not finite"
-    return f"the output or its loss is not finite for row {rows[0]} of {samples.names[0]}"
+    first = samples.original(rows)[0]
+    return f"the output or its loss is not finite for row {first} of {samples.names[0]}"
 
 
 def undefined_score(
@@ -93,19 +108,24 @@ def undefined_score(
 
 
 def evaluate(
-    model: Layer, loss: Layer, metrics: Metrics, x: Any, y: Any, batch_size: int, distributed: bool
+    model: Layer,
+    loss: Layer,
+    metrics: Metrics,
+    x: Any,
+    y: Any,
+    sample_weight: Any,
+    batch_size: int,
+    distributed: bool,
 ) -> dict[str, float]:
     ranks = ranks_for(distributed)
     prepared: list[tuple[Scorer, Samples]] = []
 
     def own_part() -> tuple[Samples, Tally]:
-        samples, size = (
-            labelled(x, y, Tables(model)),
-            checked_argument("batch_size", batch_size, Size),
-        )
+        samples, stream = data_of(x, y, Reading(model, loss), sample_weight=sample_weight)
+        size = checked_argument("batch_size", batch_size, Size)
         prepared.append((scorer := Scorer(loss, metrics, samples.size), samples))
         with limited_blas(), current_backend().explaining_out_of_memory():
-            return samples, own_tally(model, scorer, samples, size, ranks)
+            return samples, own_tally(model, scorer, samples, size, ranks, stream)
 
     tallies = _parts(ranks, "evaluate", own_part)
     scorer, samples = prepared.pop()
@@ -129,17 +149,21 @@ def predict(
     """
     ranks = ranks_for(distributed)
 
+    is_padded: list[bool] = []
+
     def own_part() -> tuple[Samples, list[Any]]:
         checked_argument("model", model, Layer)
         samples, size = (
-            unlabelled(x, Tables(model)),
+            unlabelled(x, Reading(model)),
             checked_argument("batch_size", batch_size, Size),
         )
         own = ranks.share(samples.size)
+        is_padded.append(samples.is_padded)
         return samples, list(_outputs(model, samples, own, size))
 
     outputs = [output for part in _parts(ranks, "predict", own_part) for output in part]
-    joined = map(_joined, zip(*map(leaves, outputs)))
+    arrays = zip(*map(leaves, outputs))
+    joined = map(_joined, map(_of_one_length, arrays) if is_padded[0] else arrays)
     return map_leaves(lambda _: next(joined), outputs[0])
 
 
@@ -159,6 +183,14 @@ def _parts(ranks: Ranks, purpose: str, own_part: Callable[[], tuple[Samples, T]]
             "Each rank is given all of it, and takes its own part"
         )
     return list(parts)
+
+
+def _of_one_length(batches: Sequence[Array]) -> Sequence[Array]:
+    """Outputs for padded sequences, with zeros up to the most steps that any batch has."""
+    if batches[0].ndim < 2:
+        return batches
+    steps, rest = max(batch.shape[1] for batch in batches), [(0, 0)] * (batches[0].ndim - 2)
+    return [np.pad(batch, [(0, 0), (0, steps - batch.shape[1]), *rest]) for batch in batches]
 
 
 def _joined(batches: Sequence[Array]) -> Array:

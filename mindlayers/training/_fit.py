@@ -14,6 +14,7 @@ from mindlayers.training._run import Run
 from mindlayers.training._samples import Samples
 from mindlayers.training._scores import Scorer
 from mindlayers.training._settings import Settings, settings_of, settings_of_layout
+from mindlayers.training._streams import Stream
 
 
 @dataclass
@@ -33,6 +34,8 @@ class Fit:
     new_epoch: bool
     progress: Progress
     digests: dict[str, str | None]  # of the data and the validation data, by their scores' prefix
+    stream: Stream | None = None  # the batches, if `samples` is only the first of them
+    validation_stream: Stream | None = None
     is_over: bool = False  # a callback ended this call before the script was restarted
 
     def __post_init__(self) -> None:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import logging
 import os
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
+from itertools import islice, repeat
 
 import numpy as np
 
@@ -82,6 +84,7 @@ class Loop:
         self._stepper = Stepper(fit.run, fit.scorer, fit.samples, fit.ranks)
         self._batch_count = fit.layout.batch_count
         self._signals = HeldSignals()
+        self._latest = fit.samples, np.arange(0), slice(0)  # the batch, and this rank's part of it
         self._saved_at: tuple[int, int] | None = None  # the checkpoint's step and epoch
         self._stopped, self._first_step = False, fit.state.step
 
@@ -142,29 +145,54 @@ class Loop:
         return self._state.batch >= self._batch_count
 
     def _run_epoch(self) -> None:
-        fit, (setup, state) = self._fit, self._fit.run
+        fit, state = self._fit, self._state
         if self._epoch_is_full():  # validation failed at the end of an earlier call
             self._end_epoch()
             return
-        batches = fit.layout.batches(setup.seed, state.epoch, state.batch)
-        fit.progress.start(state.epoch + 1, fit.epochs, state.batch, fit.layout.batch_count)
-        if fit.max_steps is not None:
-            batches = batches[: fit.max_steps - state.step]
-        shares = {size: self._ranks.share(size, _LEAST_ROWS) for size in map(len, batches)}
-        loaded = (self._load(rows, shares[len(rows)]) for rows in batches)
-        for size, columns in zip(map(len, batches), current_backend().prefetch(loaded)):
-            own, count = shares[size], len(columns[0])
+        count = self._batch_count if fit.stream is None else fit.stream.length
+        fit.progress.start(state.epoch + 1, fit.epochs, state.batch, count)
+        weight_of, split, scored_rows = (
+            fit.scorer.weight,
+            fit.samples.split,
+            fit.samples.scored_rows,
+        )
+        drawn: deque[tuple[Samples, Array, slice]] = deque()  # a GPU reads ahead
+        for columns in current_backend().prefetch(self._loaded(drawn.append)):
+            _, rows, own = self._latest = drawn.popleft()
             is_idle = own.start >= own.stop
-            weight = fit.scorer.weight(fit.samples.split(columns)[1], count)
+            weight = weight_of(split(columns)[1], scored_rows(columns))
             whole_weight = self._agree(0.0 if is_idle else weight)
             if self._stopped:
                 return
-            self._stepper.step(Part(columns, own.start, count, weight, size, whole_weight, is_idle))
+            count = len(columns[0])
+            self._stepper.step(
+                Part(columns, own.start, count, weight, len(rows), whole_weight, is_idle)
+            )
             self._after_step()
+        if fit.stream is not None and state.step != fit.max_steps:
+            self._end_epoch()
+            if fit.checkpoint is not None and fit.checkpoint_every is None:
+                self._save()
 
-    def _load(self, rows: Array, own: slice) -> Columns:
-        """This rank's rows of a batch, or spare ones if it has none."""
-        return self._fit.samples.take(rows[own] if own.start < own.stop else rows[:_LEAST_ROWS])
+    def _loaded(self, note: Callable[[tuple[Samples, Array, slice]], None]) -> Iterator[Columns]:
+        """This rank's rows of each batch left in the epoch, or spare ones if it has none."""
+        fit, (setup, state) = self._fit, self._fit.run
+        batches: Iterator[tuple[Samples, Array]]
+        if fit.stream is None:
+            batches = zip(
+                repeat(fit.samples), fit.layout.batches(setup.seed, state.epoch, state.batch)
+            )
+        else:
+            batches = ((b, np.arange(b.size)) for b in fit.stream.batches(state.epoch, state.batch))
+        left = None if fit.max_steps is None else fit.max_steps - state.step
+        for samples, rows in islice(batches, left):
+            if self._ranks.count == 1:
+                note((samples, rows, slice(0, len(rows))))
+                yield samples.take(rows)
+            else:
+                own = self._ranks.share(len(rows), _LEAST_ROWS)
+                note((samples, rows, own))
+                yield samples.take_part(rows, own if own.start < own.stop else slice(_LEAST_ROWS))
 
     def _agree(self, weight: float) -> float:
         """Add up the ranks' weights, and stop if any of them was asked to."""
@@ -211,7 +239,7 @@ class Loop:
         position = {"epoch": state.epoch, "step": state.step}
         state.history.append({**position, "lr": setup.optimizer.current_lr, **scores})
         fit.progress.close(scores)
-        if self._ranks.rank == 0:
+        if self._ranks.rank == 0 and _log.isEnabledFor(logging.INFO):
             _log.info("epoch %d: %s", state.epoch, describe(scores))
         self._tell(lambda hook: hook.on_epoch(dict(state.history[-1])))
 
@@ -236,7 +264,10 @@ class Loop:
     def _validate(self, scorer: Scorer, samples: Samples) -> dict[str, float]:
         model, size = self._setup.model, self._fit.layout.batch_size
         with using_noise(self._scoring_noise(1 + self._ranks.rank)):
-            tallies = self._ranks.gather(own_tally(model, scorer, samples, size, self._ranks))
+            stream = self._fit.validation_stream
+            tallies = self._ranks.gather(
+                own_tally(model, scorer, samples, size, self._ranks, stream)
+            )
         scores = scores_of(scorer, samples, tallies)
         if (fault := undefined_score(model, scorer, samples, size, scores)) is not None:
             raise diverged(self._state.step, f"val_{fault}{self._remedy()}")
@@ -276,12 +307,14 @@ class Loop:
             yield
         except LossNotFinite as failure:
             fit, (setup, state) = self._fit, self._fit.run
-            rows = fit.layout.batches(setup.seed, state.epoch, state.batch)[0]
+            samples, rows, _ = self._latest
+            if fit.stream is None:  # a GPU reports the loss some batches later
+                rows = fit.layout.batches(setup.seed, state.epoch, state.batch)[0]
             own = self._ranks.share(len(rows), _LEAST_ROWS)
             cause = None
             if count := len(rows[own]):
                 noise = NoiseStream(setup.seed, state.step, own.start, count)
-                cause = find_cause(setup.model, setup.loss, fit.samples, rows[own], noise)
+                cause = find_cause(setup.model, setup.loss, samples, rows[own], noise)
             causes = filter(None, self._ranks.gather(cause))
             finding = next(causes, "it was finite when the batch was run again")
             raise diverged(

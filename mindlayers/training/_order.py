@@ -15,7 +15,10 @@ from mindlayers.compat.reference.random import Draw, random_words
 from mindlayers.serialization.fields import Count, Size
 from mindlayers.training._configured import checked_argument
 from mindlayers.training._samples import labelled
-from mindlayers.training._tables import Tables
+from mindlayers.training._sources import Reading
+
+# The size of a stream of batches, whose epoch ends when it does and not at a count.
+UNCOUNTED = 1 << 48
 
 
 class Layout(NamedTuple):
@@ -47,13 +50,16 @@ class Layout(NamedTuple):
 
     def batches(self, seed: int, epoch: int, first: int) -> list[Array]:
         """The rows of each batch of an epoch, from batch number `first` on."""
-        order = np.arange(self.size)
-        if self.shuffle:
-            # Raw bits and a stable sort, as NumPy's own shuffles may change between releases.
-            words = random_words(Context(), Draw(seed, SHUFFLING, epoch, 0), 2 * self.size)
-            order = _sorting_order(words.view("<u8"))
+        order = random_order(self.size, seed, epoch) if self.shuffle else np.arange(self.size)
         size = self.batch_size
         return [order[n * size : (n + 1) * size] for n in range(first, self.batch_count)]
+
+
+def random_order(size: int, seed: int, epoch: int, purpose: int = 0) -> Array:
+    """The numbers below `size`, shuffled. Each `purpose` has orders of its own."""
+    # Raw bits and a stable sort, as NumPy's own shuffles may change between releases.
+    words = random_words(Context(), Draw(seed, SHUFFLING, epoch, purpose), 2 * size)
+    return _sorting_order(words.view("<u8"))
 
 
 def _sorting_order(keys: Array) -> Array:
@@ -78,17 +84,18 @@ def batches(
     """The `(inputs, targets)` that a trainer would take, for a loop of your own.
 
     `start` leaves out so many batches, so `start=optimizer.steps` resumes a run. With `model`,
-    tables are matched to it by the names of their columns, as in `Trainer.fit`.
+    tables are matched to it by the names of their columns, as in `Trainer.fit`, and so are
+    raw input and labels that are names. Sequences of different lengths stay lists.
 
     >>> [y.tolist() for _, y in batches([0, 1, 2], [5, 6, 7], batch_size=2, shuffle=False)]
     [[5, 6], [7]]
     """
-    tables = Tables(checked_argument("model", model, Layer | None), records=True)
-    samples, seed = labelled(x, y, tables), checked_seed(seed)
+    reading = Reading(checked_argument("model", model, Layer | None), records=True)
+    samples, seed = labelled(x, y, reading), checked_seed(seed)
     layout = Layout.checked(samples.size, batch_size, shuffle, drop_last)
     first_epoch, first = divmod(checked_argument("start", start, Count), layout.batch_count)
     every_batch = itertools.chain.from_iterable(
         layout.batches(seed, epoch, first if epoch == first_epoch else 0)
         for epoch in range(first_epoch, checked_argument("epochs", epochs, Count))
     )
-    return (samples.split(samples.take(rows)) for rows in every_batch)
+    return (samples.unpadded(rows) for rows in every_batch)

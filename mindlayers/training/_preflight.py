@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from mindlayers._context import scope
+from mindlayers._core.body import calls_in
 from mindlayers._core.random import NoiseStream
 from mindlayers._core.tape import Tape
 from mindlayers._core.tensor import as_tensor
@@ -16,6 +17,7 @@ from mindlayers._dtypes import Array
 from mindlayers._errors import InputError, SettingError
 from mindlayers._layer.layer import Layer
 from mindlayers._module.attributes import attributes_restored
+from mindlayers._module.walk import layers_in
 from mindlayers._tree import leaves, map_leaves
 from mindlayers.training._samples import Samples, apply
 from mindlayers.training._scores import Scorer
@@ -67,18 +69,30 @@ def check_data(
         with _on_trial(len(rows)), scope.using(scope.tape, tape if training else None):
             outputs = apply(model, inputs)
         with scope.using(scope.tape, None):
+            samples.check_head(outputs, targets)
             if scan_labels:
                 _check_labels(scorer, samples, outputs, columns)
             with _on_trial(len(rows)):
                 tensors, weights = map_leaves(as_tensor, targets), samples.weights_in(columns)
-                scorer.study(model, inputs, outputs, targets, len(rows), weights)
-                scorer.score(outputs, tensors, targets, len(rows), 1.0, weights)
+                count = samples.scored_rows(columns)
+                scorer.study(model, inputs, outputs, targets, count, weights)
+                scorer.score(outputs, tensors, targets, count, 1.0, weights)
         is_idle = training and not any(map(tape._follows, leaves(outputs)))
+        is_idle = is_idle and not _may_take_other_ways(model, scorer.loss)
         if is_idle and not tape._follows(scorer.loss_of(outputs, targets)):
             raise SettingError(
                 "fit() would change nothing, as the loss depends on no trainable parameter: "
                 "unfreeze a part of the model"
             )
+
+
+def _may_take_other_ways(*layers: Layer) -> bool:
+    """Whether other rows might reach a trainable weight, through a branch or a user's code."""
+    parts = [part for layer in layers for part in layers_in(layer)]
+    programs = [program for part in parts for program in part._held_programs()]
+    has_branches = any(depth for program in programs for _, depth in calls_in(program))
+    is_trainable = any(weight.trainable for layer in layers for weight in layer.parameters())
+    return is_trainable and (has_branches or any(part._is_custom for part in parts))
 
 
 def _check_labels(scorer: Scorer, samples: Samples, outputs: Any, columns: list[Array]) -> None:
@@ -88,7 +102,7 @@ def _check_labels(scorer: Scorer, samples: Samples, outputs: Any, columns: list[
         trial[place] = np.full_like(columns[place], filling)
         return float(scorer.loss_of(outputs, samples.split(trial)[1]))
 
-    for place, value, row in _suspects(samples, columns[samples.input_count :]):
+    for place, value, row in _suspects(samples, columns[samples.input_count : len(samples.names)]):
         if (fault := _fault(partial(loss_with, place), value)) is not None:
             raise InputError(f"{samples.names[place]}, row {row}: {fault}")
 
@@ -99,9 +113,9 @@ def rows_not_finite(samples: Samples, most: int) -> Array:
     for array in samples.arrays[: samples.input_count]:
         if array is not None and array.dtype.kind == "f":
             step = max(1, _SCANNED_AT_ONCE // max(1, array[0].size))
-            for start in range(0, len(array), step):
-                finite = np.isfinite(array[start : start + step])
-                found.update(start + np.flatnonzero(~finite.reshape(len(finite), -1).all(1))[:most])
+            for rows in samples.in_order(0, samples.size, step):
+                finite = np.isfinite(array[samples.original(rows)])
+                found.update(rows[~finite.reshape(len(rows), -1).all(1)][:most])
                 if len(found) >= most:
                     break
     return np.array(sorted(found)[:most], np.int64)
@@ -140,8 +154,8 @@ def _suspects(samples: Samples, trial: list[Array]) -> Iterator[tuple[int, Any, 
     in_memory = all(array is not None for array in samples.arrays[samples.input_count :])
     step = max(1, _SCANNED_AT_ONCE // width) if in_memory else 64
     found: list[dict[Any, int]] = [{} for _ in trial]
-    for rows in samples.in_order(0, samples.size, step):
-        for first_rows, column in zip(found, samples.take_targets(rows)):
+    for targets, rows in map(samples.take_targets, samples.in_order(0, samples.size, step)):
+        for first_rows, column in zip(found, targets):
             values = column.reshape(-1)
             for value, index in _extremes(values):
                 first_rows.setdefault(value, int(rows[index * len(rows) // values.size]))

@@ -20,7 +20,7 @@ class Progress:
         self._shown = wanted and (terminal or "ipykernel" in sys.modules)
         self._bar: Any = None
 
-    def start(self, epoch: int, epochs: int | None, done: int, total: int) -> None:
+    def start(self, epoch: int, epochs: int | None, done: int, total: int | None) -> None:
         if self._shown:
             from tqdm import tqdm
 

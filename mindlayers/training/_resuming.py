@@ -89,7 +89,8 @@ def _reach(fit: Fit, saved: Saved, call: Call, has_other_data: bool) -> None:
     _takeover.take_over(fit.run, saved.run)
     withheld.release(_settings.weights_of(setup).values())
     state.ahead, state.data = None, None if has_other_data else state.data
-    fit.new_epoch = has_other_data  # or else the same call goes on, also in mid-epoch
+    is_inexact = fit.new_epoch and fit.stream is not None and not fit.stream.repeats()
+    fit.new_epoch = has_other_data or is_inexact  # or else the same call goes on, also in mid-epoch
     fit.is_over = call.stopped_by in fit.stop_marks
     fit.run.update_log(call.stopped_by)
 
@@ -99,6 +100,8 @@ def _replay(fit: Fit, saved: Saved, call: Call) -> None:
     (setup, state), optimizer, end = fit.run, fit.setup.optimizer, call.end
     begin(fit)
     if steps_left(end, fit) < 0:  # somewhere among merged calls
+        if fit.stream is not None:
+            raise saved.mismatch("Its run on batches has too many calls of fit() to be repeated")
         steps = steps_left(state.position, fit)
         epochs, batch = divmod(state.batch + steps, fit.layout.batch_count)
         end = Position(state.step + steps, state.epoch + epochs, batch)

@@ -1,196 +1,247 @@
 """Users' data, in any of its forms, as rows that can be taken in batches."""
 
+from __future__ import annotations
+
+import copy
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from mindlayers._backends import to_host
-from mindlayers._core.frames import is_table, table_as_array
-from mindlayers._core.tensor import Tensor, as_array, refuse_masked
+from mindlayers import ops
+from mindlayers._core.frames import is_table
+from mindlayers._core.tensor import Tensor
 from mindlayers._dtypes import Array
 from mindlayers._errors import InputError
-from mindlayers._module.module import Place
-from mindlayers.training._tables import Tables
+from mindlayers._module import masks
+from mindlayers._module.columns import input_name
+from mindlayers._module.ragged import VALUES, Ragged, mask_for
+from mindlayers._tree import map_leaves
+from mindlayers.training._columns import rows_of
+from mindlayers.training._picture_folder import ImageFolder
+from mindlayers.training._sources import Items, Parallel, Reading, Source
+from mindlayers.training._weights import ClassWeights, checked_sample_weight
 
 Columns = tuple[Array, ...]
 
-_ARRAY_LIBRARIES = ("torch", "cupy", "pandas", "polars", "pyarrow")
+_ROUNDED_TO = 8  # steps, so that few shapes of batches occur and their steps are captured
+_READ_AT_ONCE = 64  # rows of a data set
 
 
-class Form(NamedTuple):
-    """How some arrays were given: alone (None), as a tuple of so many, or as a dict by name."""
+class ByStep(NamedTuple):
+    """Inputs whose targets are for each step, and lie end to end without padding."""
 
-    keys: int | tuple[str, ...] | None
-
-    @classmethod
-    def of(cls, value: Any) -> tuple["Form", list[Any]]:
-        if isinstance(value, Mapping):
-            return cls(tuple(value)), list(value.values())
-        return (cls(len(value)), list(value)) if isinstance(value, tuple) else (cls(None), [value])
-
-    @property
-    def places(self) -> Sequence[Place]:
-        """The position or the keyword of each array."""
-        if self.keys is None:
-            return [0]
-        return range(self.keys) if isinstance(self.keys, int) else self.keys
-
-    def names(self, stem: str) -> list[str]:
-        return [stem] if self.keys is None else [f"{stem}[{key!r}]" for key in self.places]
-
-    def build(self, arrays: Sequence[Any]) -> Any:
-        if self.keys is None:
-            return arrays[0]
-        return tuple(arrays) if isinstance(self.keys, int) else dict(zip(self.keys, arrays))
+    inputs: Any
+    real_steps: Any  # their positions among all the steps of the padded batch
 
 
 def apply(function: Any, inputs: Any) -> Any:
     """Call a model on one input, a tuple of them, or a dict of them."""
     if isinstance(inputs, dict):
         return function(**inputs)
+    if type(inputs) is ByStep:
+        return map_leaves(lambda y: _at(y, inputs.real_steps), apply(function, inputs.inputs))
     return function(*inputs) if isinstance(inputs, tuple) else function(inputs)
 
 
+def _at(output: Any, real_steps: Any) -> Any:
+    """An output for each step of a padded batch, as a row for each real step."""
+    if not isinstance(output, Tensor) or not output.ndim:
+        return output
+    if output.shape[:2] != real_steps[1]:
+        raise InputError(
+            "the targets are for each step, so expected outputs of shape (batch, steps, ...), "
+            f"found {output.shape} for {real_steps[1]}: leave out the layer that pools the steps"
+        )
+    return ops.take(ops.flatten(output, 0, 1), real_steps[0], 0)
+
+
 class Samples:
-    """`size` rows. A batch is a flat tuple of columns: the inputs, and then the targets."""
+    """`size` rows. A batch is a flat tuple of columns: the inputs, and then the targets.
 
-    size: int
-    names: list[str]
-    input_count: int
-    arrays: list[Array | None]  # each whole column, or None where rows are read on demand
+    After these come, where they apply: the mask of padded sequences, the positions of their real
+    steps if the targets are for steps, and the weights.
+    """
 
-    def _describe(self, inputs: Form, targets: Form, prefix: str, tables: Tables) -> None:
-        self._inputs, self._targets, self._tables = inputs, targets, tables
-        self._is_pair = inputs.keys is None and targets.keys is None
-        self.names = inputs.names(f"{prefix}x")
-        self.input_count = len(self.names)
-        self.names += targets.names(f"{prefix}y")
-        if isinstance(inputs.keys, tuple) and not all(isinstance(key, str) for key in inputs.keys):
-            raise InputError(f"expected names as the keys of {prefix}x, found {inputs.keys!r:.60}")
-        if not self.input_count:
-            raise InputError(f"expected at least one array as {prefix}x, found none")
+    def __init__(self, source: Source) -> None:
+        self.source, self.size = source, source.size
+        self.names, self.input_count = source.names, source.input_count
+        # Each whole column, or None if it is not one array. A subset has those of the whole.
+        self.arrays = [c if isinstance(c, np.ndarray) else None for c in source.columns]
+        self.chosen: Array | None = None  # the source's rows, if these are only some of them
+        self.sample_weight: Array | None = None
+        self.class_weights: ClassWeights | None = None
+        self.is_by_step = len(source.sequences) > 1
+        self._are_arrays = not source.sequences and all(a is not None for a in self.arrays)
+        self._is_pair = not source.sequences and source.inputs.keys is source.targets.keys is None
+        lead = source.columns[source.sequences[0]] if source.sequences else None
+        self._longest = int(lead.lengths.max()) if isinstance(lead, Ragged) else 0
+        if self.is_by_step and len(source.sequences) + self.input_count <= len(self.names):
+            raise InputError("expected all targets to be for steps or none, found both kinds")
+
+    @property
+    def is_weighted(self) -> bool:
+        return self.sample_weight is not None or self.class_weights is not None
+
+    @property
+    def is_padded(self) -> bool:
+        """Whether the shape of a batch depends on which rows are in it."""
+        readers = self.source.readers.values()
+        return bool(self.source.sequences) or any(r._raw_kind == "text" for r in readers)
+
+    def subset(self, rows: Array) -> Samples:
+        """Some of the rows, without a copy of their data."""
+        part = copy.copy(self)
+        part.chosen, part.size = self.original(rows), len(rows)
+        return part
+
+    def original(self, rows: Array) -> Array:
+        """The numbers that these rows have in the data that the user gave."""
+        return rows if self.chosen is None else self.chosen[rows]
 
     def take(self, rows: Array) -> Columns:
-        raise NotImplementedError
+        rows = self.original(rows)
+        if self._are_arrays:
+            parts = [rows_of(column, rows) for column in self.source.columns]
+        else:
+            parts = self.source.read(rows)
+        return self._batch(parts, rows)
 
-    def _read(self, value: Any, column: int, row: int) -> Array:
-        """One row of one column. It is copied, as a data set may fill one buffer for every row."""
-        try:
-            if column < self.input_count and not isinstance(value, np.ndarray):
-                place = self._inputs.places[column]
-                value = self._tables.row_of_inputs(value, place, self.input_count)
-            return _on_host(value).copy(order="K")
-        except InputError as error:
-            raise InputError(f"{self.names[column]}, row {row}: {error}") from None
+    def unpadded(self, rows: Array) -> tuple[Any, Any]:
+        """The inputs and targets of some rows, with sequences as lists."""
+        parts = [
+            np.split(part.steps, np.cumsum(part.lengths)[:-1]) if isinstance(part, Ragged) else part
+            for part in self.source.read(self.original(rows))
+        ]
+        count = self.input_count
+        return self.source.inputs.build(parts[:count]), self.source.targets.build(parts[count:])
+
+    def take_part(self, rows: Array, own: slice) -> Columns:
+        """Some rows of a batch. They are padded as the whole is, so that dropout is the same."""
+        if len(rows[own]) == len(rows) or not self.is_padded:
+            return self.take(rows[own])
+        rows = self.original(rows)
+        whole, kept = self.source.read(rows), np.arange(len(rows))[own]
+        longest = max((int(p.lengths.max()) for p in whole if isinstance(p, Ragged)), default=0)
+        parts = [p.take(kept) if isinstance(p, Ragged) else p[own] for p in whole]
+        return self._batch(parts, rows[own], longest)
+
+    def _batch(self, parts: list[Any], rows: Array, longest: int = 0) -> Columns:
+        lengths = None
+        if sequences := self.source.sequences:
+            lead, model = parts[sequences[0]], self.source.reading.model
+            assert model is not None
+            longest = max(1, longest, int(lead.lengths.max()))
+            width = max(longest, min(-(-longest // _ROUNDED_TO) * _ROUNDED_TO, self._longest))
+            parts[sequences[0]], is_real = lead.padded(width)
+            parts.append(mask_for(model, is_real))
+            if self.is_by_step:
+                lengths = self._checked_lengths(lead.lengths, parts, rows)
+                parts = [part.steps if isinstance(part, Ragged) else part for part in parts]
+                parts.append(np.flatnonzero(is_real))
+        if self.sample_weight is not None or self.class_weights is not None:
+            parts.append(self._weights(parts[self.input_count], rows, lengths))
+        return tuple(parts)
+
+    def _checked_lengths(self, lengths: Array, parts: list[Any], rows: Array) -> Array:
+        for place in self.source.sequences[1:]:
+            if (is_wrong := (parts[place].lengths != lengths) | (lengths == 0)).any():
+                index = is_wrong.argmax()
+                raise InputError(
+                    f"{self.names[place]}, row {rows[index]}: expected some steps and a target for "
+                    f"each, found {parts[place].lengths[index]} for {lengths[index]} steps"
+                )
+        return lengths
+
+    def _weights(self, targets: Array, rows: Array, lengths: Array | None) -> Array:
+        by_class = None if self.class_weights is None else self.class_weights.of(targets)
+        if self.sample_weight is None:
+            assert by_class is not None
+            return by_class.astype(np.float32)
+        weights = self.sample_weight[rows]
+        if lengths is not None and weights.ndim == 1:
+            weights = np.repeat(weights, lengths)
+        elif lengths is not None:
+            weights = weights[np.arange(weights.shape[1]) < lengths[:, None]]
+        if by_class is not None:
+            axes = max(weights.ndim, by_class.ndim)
+            weights = np.multiply(
+                *(w[(..., *[None] * (axes - w.ndim))] for w in (weights, by_class))
+            )
+        return weights.astype(np.float32)
+
+    def take_targets(self, rows: Array) -> tuple[list[Array], Array]:
+        """The targets of these rows, and the user's row for each entry of their first axis."""
+        rows = self.original(rows)
+        parts = self.source.read(rows, self.input_count)
+        if not self.is_by_step:
+            return parts, rows
+        return [part.steps for part in parts], np.repeat(rows, parts[0].lengths)
+
+    def all_targets(self) -> list[Array]:
+        """The first target of every row, in some pieces."""
+        step = _READ_AT_ONCE if self.arrays[self.input_count] is None else self.size
+        return [self.take_targets(rows)[0][0] for rows in self.in_order(0, self.size, step)]
 
     def find_not_finite(self, rows: Array) -> str | None:
         """The first of these rows that holds NaN or infinity, as in "row 3 of x"."""
-        for name, column in zip(self.names, self.take(rows)):
-            finite = np.isfinite(column).reshape(len(rows), -1).all(axis=1)
+        for name, column in zip(self.names, self.source.read(rows := self.original(rows))):
+            is_ragged = isinstance(column, Ragged)
+            values = column.steps if is_ragged else column
+            finite = np.isfinite(values).all(axis=tuple(range(1, values.ndim)))
             if not finite.all():
-                return f"row {rows[finite.argmin()]} of {name}"
+                owners = np.repeat(rows, column.lengths) if is_ragged else rows
+                return f"row {owners[finite.argmin()]} of {name}"
         return None
 
-    def take_targets(self, rows: Array) -> Columns:
-        return self.take(rows)[self.input_count :]
-
     def split(self, columns: Sequence[Any]) -> tuple[Any, Any]:
-        """Inputs and targets in the forms in which they were given."""
-        count = self.input_count
+        """Inputs and targets in the forms in which they were given, and any mask with them."""
         if self._is_pair:
             return columns[0], columns[1]
-        return self._inputs.build(columns[:count]), self._targets.build(columns[count:])
+        source, count, end = self.source, self.input_count, len(self.names)
+        targets = source.targets.build(columns[count:end])
+        if not source.sequences:
+            return source.inputs.build(columns[:count]), targets
+        inputs = self._masked(list(columns[:count]), columns[end])
+        if self.is_by_step:
+            inputs = ByStep(inputs, (columns[end + 1], columns[source.sequences[0]].shape[:2]))
+        return inputs, targets
+
+    def _masked(self, inputs: list[Any], mask: Any) -> Any:
+        model, lead = self.source.reading.model, self.source.sequences[0]
+        assert model is not None
+        name = masks.mask_argument(model)
+        if model._chain() and not isinstance(self.source.inputs.keys, tuple):
+            return ({VALUES: inputs[lead], name: mask}, *inputs[1:])
+        names = [input_name(model, place) for place in self.source.inputs.places]
+        return dict(zip(names, inputs)) | ({} if name is None else {name: mask})
 
     def weights_in(self, columns: Sequence[Any]) -> Any:
         """The weights of a batch's rows, or None if they have none."""
-        return None
+        return None if self.sample_weight is None and self.class_weights is None else columns[-1]
+
+    def scored_rows(self, columns: Sequence[Any]) -> int:
+        """How many rows a batch's outputs have. With targets for steps, each step is a row."""
+        return len(columns[self.input_count if self.is_by_step else 0])
+
+    def check_head(self, outputs: Any, targets: Any) -> None:
+        """Refuse outputs that do not fit the classes."""
+        self.source.reading.labels.check_head(outputs, targets)
+        if self.class_weights is not None:
+            self.class_weights.check_head(outputs)
 
     def in_order(self, start: int, stop: int, batch_size: int) -> Iterator[Array]:
         for first in range(start, stop, batch_size):
             yield np.arange(first, min(first + batch_size, stop))
 
 
-class _Parallel(Samples):
-    """Inputs and targets that are each indexed by row."""
-
-    def __init__(self, x: Any, y: Any, prefix: str, tables: Tables) -> None:
-        targets, target_parts = (Form(0), []) if y is None else Form.of(y)
-        if isinstance(x, list) and target_parts and _is_list_of_inputs(x, target_parts[0]):
-            x = tuple(x)
-        inputs, parts = Form.of(x)
-        self._describe(inputs, targets, prefix, tables)
-        with _naming(f"{prefix}x"):
-            parts = tables.inputs(dict(zip(inputs.places, parts)))
-        with _naming(f"{prefix}y"):
-            target_parts = tables.targets(dict(zip(targets.places, target_parts)))
-        self._columns = list(map(_column, parts + target_parts, self.names))
-        self.size = len(self._columns[0])
-        self.arrays = [c if isinstance(c, np.ndarray) else None for c in self._columns]
-        for name, column in zip(self.names, self._columns):
-            if len(column) != self.size:
-                raise InputError(
-                    f"expected {name} to have {self.size:,} rows like {self.names[0]}, "
-                    f"found {len(column):,}"
-                )
-
-    def take(self, rows: Array) -> Columns:
-        return self._take(rows, 0)
-
-    def take_targets(self, rows: Array) -> Columns:
-        return self._take(rows, self.input_count)
-
-    def _take(self, rows: Array, first: int) -> Columns:
-        batch = []
-        for place, column in enumerate(self._columns[first:], first):
-            if not isinstance(column, np.ndarray):
-                read = [self._read(column[row], place, row) for row in rows.tolist()]
-                batch.append(_stacked(read, rows, self.names[place]))
-            elif (flags := column.flags).c_contiguous and flags.aligned:
-                batch.append(as_array(column.take(rows, 0)))  # faster, but it would copy any other
-            else:
-                batch.append(as_array(column[rows]))
-        return tuple(batch)
-
-
-class _Pairs(Samples):
-    """A data set whose items are `(x, y)`, or `(x1, x2, ..., y)`."""
-
-    def __init__(self, items: Any, prefix: str, tables: Tables) -> None:
-        self._items, self._prefix = items, prefix
-        self.size = _length(items, f"{prefix}data")
-        self._forms = self._item(0)[:2]
-        self._describe(*self._forms, prefix, tables)
-        self.arrays = [None] * len(self.names)
-
-    def _item(self, row: int) -> tuple[Form, Form, list[Any]]:
-        item = self._items[row]
-        if not isinstance(item, tuple | list) or len(item) < 2:
-            raise InputError(
-                f"expected {self._prefix}targets as y, or data whose items are (input, target), "
-                f"found {type(item).__name__} as item {row}"
-            )
-        inputs, parts = Form.of(item[0] if len(item) == 2 else tuple(item[:-1]))
-        targets, target_parts = Form.of(item[-1])
-        return inputs, targets, parts + target_parts
-
-    def take(self, rows: Array) -> Columns:
-        items = []
-        for row in rows.tolist():
-            inputs, targets, parts = self._item(row)
-            if (inputs, targets) != self._forms:
-                found = inputs.names("x") + targets.names("y")
-                raise InputError(f"expected item {row} to hold {self.names}, found {found}")
-            items.append([self._read(part, column, row) for column, part in enumerate(parts)])
-        return tuple(_stacked(parts, rows, name) for name, parts in zip(self.names, zip(*items)))
-
-
-def labelled(x: Any, y: Any, tables: Tables, prefix: str = "") -> Samples:
+def labelled(
+    x: Any, y: Any, reading: Reading, prefix: str = "", sample_weight: Any = None
+) -> Samples:
     """Inputs with targets: `y`, or else the last part of each item of `x`."""
-    if y is not None:
-        return _Parallel(x, y, prefix, tables)
-    if (
+    if y is None and isinstance(x, ImageFolder):
+        x, y = x.inputs, x.labels
+    if y is None and (
         isinstance(x, Mapping | np.ndarray)
         or is_table(x)
         or (isinstance(x, tuple) and not all(isinstance(item, tuple | list) for item in x))
@@ -199,71 +250,12 @@ def labelled(x: Any, y: Any, tables: Tables, prefix: str = "") -> Samples:
             f"expected {prefix}targets as y, or data whose items are (input, target), "
             "found only inputs"
         )
-    return _Pairs(x, prefix, tables)
+    samples = Samples(Items(x, prefix, reading) if y is None else Parallel(x, y, prefix, reading))
+    if sample_weight is not None:
+        name = f"{prefix}sample_weight"
+        samples.sample_weight = checked_sample_weight(sample_weight, samples.size, name)
+    return samples
 
 
-def unlabelled(x: Any, tables: Tables) -> Samples:
-    return _Parallel(x, None, "", tables)
-
-
-@contextmanager
-def _naming(name: str) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"{name}: {error}") from None
-
-
-def _is_list_of_inputs(x: list[Any], target: Any) -> bool:
-    """Whether a list holds whole arrays, as in `fit([images, sizes], y)`, and not samples."""
-    rows = (
-        len(target) if hasattr(target, "__len__") and getattr(target, "shape", None) != () else None
-    )
-    return 0 < len(x) != rows and all(getattr(a, "shape", ())[:1] == (rows,) for a in x)
-
-
-def _length(data: Any, name: str) -> int:
-    try:
-        size = len(data) if hasattr(data, "__getitem__") and not isinstance(data, str) else None
-    except TypeError:
-        size = None
-    if size is None:
-        raise InputError(
-            f"expected {name} to be an array, or to have a length and be indexable by row, "
-            f"found {type(data).__name__} {data!r:.40}"
-        )
-    if not size:
-        raise InputError(f"expected {name} to have at least one row, found it empty")
-    return size
-
-
-def _on_host(value: Any) -> Array:
-    if isinstance(value, Tensor):
-        value._refuse_to_lose_gradient("cutting it into batches")
-    return value._host_view() if isinstance(value, Tensor) else to_host(as_array(value))
-
-
-def _column(data: Any, name: str) -> Any:
-    """A NumPy array, unless `data` may read its rows on demand. Mapped arrays stay mapped."""
-    _length(data, name)
-    library = type(data).__module__.partition(".")[0]
-    with _naming(name):
-        if isinstance(data, np.ndarray):
-            refuse_masked(data)
-            as_array(data[:1])
-            return np.asarray(data)
-        if library in ("pandas", "polars") and hasattr(data, "to_frame"):
-            # A Series is read as a table is, since its booleans may be Python objects.
-            return table_as_array(data.to_frame())[..., 0]
-        whole = isinstance(data, list | range | Tensor) or library in _ARRAY_LIBRARIES
-        return _on_host(data) if whole else data
-
-
-def _stacked(arrays: Sequence[Array], rows: Array, name: str) -> Array:
-    for row, array in zip(rows, arrays):
-        if array.shape != arrays[0].shape:
-            raise InputError(
-                f"{name}, row {row}: expected shape {arrays[0].shape} like row {rows[0]}, "
-                f"found {array.shape}"
-            )
-    return np.stack(arrays)
+def unlabelled(x: Any, reading: Reading) -> Samples:
+    return Samples(Parallel(x.inputs if isinstance(x, ImageFolder) else x, None, "", reading))

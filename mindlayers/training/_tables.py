@@ -28,10 +28,10 @@ class Tables:
     def __init__(self, model: Layer | None, records: bool = False) -> None:
         self._model, self._records = model, records
 
-    def inputs(self, given: Mapping[Place, Any]) -> list[Any]:
-        """The inputs, with each table as an array."""
-        only_table = sum(map(is_table, given.values())) <= 1
-        return [self._input(v, place, only_table, len(given)) for place, v in given.items()]
+    def inputs(self, given: Mapping[Place, Any], count: int) -> list[Any]:
+        """Some of the model's `count` inputs, with each table as an array."""
+        only_table = len(given) == count and sum(map(is_table, given.values())) <= 1
+        return [self._input(v, place, only_table, count) for place, v in given.items()]
 
     def row_of_inputs(self, value: Any, place: Place, inputs: int) -> Any:
         """One input of one item of a data set, which may be a row of a pandas frame."""

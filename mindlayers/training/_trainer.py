@@ -6,7 +6,7 @@ import copy
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any, final
+from typing import TYPE_CHECKING, Any, Literal, final
 
 from mindlayers._compile.step_cache import StepCache
 from mindlayers._core.refcount import Counted
@@ -21,22 +21,23 @@ from mindlayers.training._configured import Record, checked_argument
 from mindlayers.training._digests import digest
 from mindlayers.training._evaluation import evaluate
 from mindlayers.training._fit import Fit
+from mindlayers.training._given import data_of, weigh_classes, with_validation
 from mindlayers.training._given_scores import GivenLoss, GivenMetrics, give_functions, read_scores
+from mindlayers.training._habits import no_such_attribute, refuse_names, with_argument_hints
 from mindlayers.training._hooks import Hook, stop_mark
 from mindlayers.training._job import end_job_on_uncaught_errors
 from mindlayers.training._lineage import Lineage
 from mindlayers.training._loop import Loop
 from mindlayers.training._mpi import ranks_for
 from mindlayers.training._optimizer import Optimizer
-from mindlayers.training._order import Layout
 from mindlayers.training._progress import Progress
 from mindlayers.training._ranks import ALONE
 from mindlayers.training._run import SAVED_STATE, Run, RunState
-from mindlayers.training._samples import labelled
 from mindlayers.training._scores import Scorer
 from mindlayers.training._settings import weights_of
 from mindlayers.training._setup import Setup
-from mindlayers.training._tables import Tables, metadata_kept_on_failure
+from mindlayers.training._sources import Reading
+from mindlayers.training._tables import metadata_kept_on_failure
 
 
 class Callback(Referenced):
@@ -89,6 +90,15 @@ class Trainer(Setup, Counted, type="Trainer"):
     @property
     def _run(self) -> Run:
         return Run(self, self._run_state)  # not kept, as that would be a reference cycle
+
+    def _checked(self, name: str, value: Any) -> Any:
+        refuse_names(name, value)
+        return super()._checked(name, value)
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            raise no_such_attribute(name)
 
     def _assign(self, name: str, value: Any) -> None:
         if name == "model":
@@ -175,6 +185,7 @@ class Trainer(Setup, Counted, type="Trainer"):
             raise SettingError("expected a trainer with average=WeightAverage(), found none")
         return self.average.averaged(self.model, x, batch_size=batch_size)
 
+    @with_argument_hints
     def fit(
         self,
         x: Any,
@@ -184,6 +195,8 @@ class Trainer(Setup, Counted, type="Trainer"):
         batch_size: int | None = None,
         max_steps: int | None = None,
         validation: Any = None,
+        sample_weight: Any = None,
+        class_weight: Mapping[Any, float] | Literal["balanced"] | None = None,
         shuffle: bool | None = None,
         drop_last: bool | None = None,
         checkpoint: str | os.PathLike[str] | None = None,
@@ -204,8 +217,15 @@ class Trainer(Setup, Counted, type="Trainer"):
         and false.
 
         `x` and `y` are arrays, tables or anything indexable by row; several go in a tuple, or in
-        a dict by name. Without `y`, each item of `x` is `(input, target)`. `validation` is `(x, y)`
-        or such a data set. Labels are all read once beforehand unless `check_labels` is false.
+        a dict by name. Without `y`, each item of `x` is `(input, target)`. Raw input is taken if
+        the model takes it, and sequences of different lengths are padded within each batch. `x`
+        may also be an iterable of batches, or a function that gives one for each epoch.
+
+        Labels that are text or booleans are matched to the model's `metadata["classes"]`, which
+        is set if there is none. Each row's loss is multiplied by its `sample_weight` and by its
+        `class_weight`, a dict by label or "balanced". `validation` is `(x, y)`, perhaps with
+        weights; any other form of data; or the fraction of each class to hold out, chosen by the
+        seed. Labels are all read once beforehand unless `check_labels` is false.
         `new_epoch` starts the current epoch afresh, which allows other data or batches.
 
         `checkpoint` is written after each epoch, or every `checkpoint_every` steps; at the end; and
@@ -231,11 +251,14 @@ class Trainer(Setup, Counted, type="Trainer"):
         prepared: list[Fit] = []
 
         def new_fit() -> Fit:
-            samples = labelled(x, y, Tables(model, records=True))
-            held_out = _admission.validation_samples(validation, Tables(model))
-            earlier = state.layout[1:] if state.layout else (32, True, False)
-            given = batch_size, shuffle, drop_last
-            batching = [old if new is None else new for old, new in zip(earlier, given)]
+            is_endless = epochs is None and max_steps is not None
+            data = data_of(x, y, Reading(model, self.loss, True), "", sample_weight, is_endless)
+            data, held = with_validation(data, validation, Reading(model, self.loss), self.seed)
+            weigh_classes(data, class_weight)
+            samples, held_out = data.samples, held and held.samples
+            layout = _admission.layout_of(
+                data, state, batch_size=batch_size, shuffle=shuffle, drop_last=drop_last
+            )
             last = state.epoch + 1 if epochs is None and max_steps is None else epochs
             totals = (
                 checked_argument("epochs", last, Count | None),
@@ -248,7 +271,7 @@ class Trainer(Setup, Counted, type="Trainer"):
                 Scorer(self.loss, self.metrics, samples.size, training=True),
                 samples,
                 (Scorer(self.loss, self.metrics, held_out.size), held_out) if held_out else None,
-                Layout.checked(samples.size, *batching),
+                layout,
                 *totals,
                 [_bound(callback, self, totals) for callback in listeners],
                 checkpoint,
@@ -257,6 +280,8 @@ class Trainer(Setup, Counted, type="Trainer"):
                 checked_argument("new_epoch", new_epoch, bool),
                 Progress(checked_argument("progress", progress, bool) and ranks.rank == 0),
                 {"": digest(samples), **({"val_": digest(held_out)} if held_out else {})},
+                data.stream,
+                held.stream if held else None,
             )
 
         def prepare() -> dict[str, object]:
@@ -289,11 +314,20 @@ class Trainer(Setup, Counted, type="Trainer"):
         """Make `fit` return before its next step. Callbacks and other threads may call this."""
         self._run_state.stop_wanted = True  # each call of `fit` starts by clearing it
 
+    @with_argument_hints
     def evaluate(
-        self, x: Any, y: Any = None, *, batch_size: int = 256, distributed: bool = False
+        self,
+        x: Any,
+        y: Any = None,
+        *,
+        sample_weight: Any = None,
+        batch_size: int = 256,
+        distributed: bool = False,
     ) -> dict[str, float]:
-        """The loss and the metrics on some data, without dropout or batch statistics."""
-        return evaluate(self.model, self.loss, self.metrics, x, y, batch_size, distributed)
+        """The scores on any data that `fit` takes, without dropout or batch statistics."""
+        return evaluate(
+            self.model, self.loss, self.metrics, x, y, sample_weight, batch_size, distributed
+        )
 
     def save(self, path: File, *, durable: bool = True, overwrite: bool = False) -> None:
         """Write the whole run, atomically. `mindlayers.load` reads the model from the same file.

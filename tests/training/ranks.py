@@ -26,6 +26,21 @@ def _plain(optimizer=None, loss=None):
     return runs.trainer(optimizer, runs.network(statistics=False), loss)
 
 
+def _tagger():
+    ml.seed(0)
+    model = ml.Sequential([L.Embedding(7, 4), L.Dropout(0.3), L.GRU(4, 4), L.Linear(4, 3)])
+    return runs.trainer(T.SGD(0.1), model)
+
+
+def _tagged():
+    rows = [np.random.default_rng(n).integers(0, 7, 1 + n % 19) for n in range(43)]
+    return rows, [row % 3 for row in rows]
+
+
+def _batches():
+    return zip(*(np.split(column, [9, 20, 23]) for column in runs.data()))
+
+
 class RootOfMean(ml.Layer, type="tests.RootOfMean"):
     """A loss that is no mean over rows, with a weight of its own."""
 
@@ -59,15 +74,23 @@ RUNS = {
     "own loss": (lambda: runs.trainer(T.SGD(0.1), loss=RootOfMean()), _ignoring, 8),
     "own sum": (lambda: _plain(T.SGD(0.01), Summed()), runs.data, 9),
     "own metric": (lambda: runs.trainer(T.SGD(0.1), metrics={"spread": Spread()}), runs.data, 8),
+    "row weights": (lambda: _plain(T.SGD(0.1, accumulate=2)), runs.data, 8),
+    "steps": (_tagger, _tagged, 8),
+    "batches": (_plain, lambda: (_batches,), None),
     "lbfgs": (lambda: _plain(T.LBFGS(max_iter=2)), runs.data, 43),
 }
+
+
+# Further arguments of `fit`, for some of the runs.
+_WEIGHTED = {"sample_weight": np.linspace(0, 2, 43), "class_weight": "balanced", "validation": 0.2}
+_ARGUMENTS = {"row weights": _WEIGHTED, "steps": _WEIGHTED, "batches": {"validation": _batches}}
 
 
 def fitted(name, **settings):
     make, data, batch_size = RUNS[name]
     trainer = make()
-    validation = runs.data(11, seed=1)
-    trainer.fit(*data(), epochs=2, batch_size=batch_size, validation=validation, **settings)
+    settings |= {"validation": runs.data(11, seed=1), **_ARGUMENTS.get(name, {})}
+    trainer.fit(*data(), epochs=2, batch_size=batch_size, **settings)
     return trainer
 
 

@@ -29,7 +29,7 @@ def changed(array, **values):
         ((X, changed(Y, r41=3)), {}, "y, row 41: .*from 0 to 2, found 3"),
         ((X, changed(Y, r7=-100, r40=-1)), {}, "y, row 40: .*found -1"),
         ((list(zip(X, changed(Y, r42=9))),), {}, "y, row 42: .*found 9"),
-        ((X, Y.astype(str)), {}, "y: expected an array of numbers"),
+        ((X, Y.astype("datetime64[D]")), {}, "y: expected an array of numbers"),
         ((X, Y + 0.5), {}, "expected integer labels"),
         ((X, Y[:, None]), {}, "expected labels of shape"),
         ((X, changed(np.eye(3)[Y], r30=np.nan)), {}, "y, row 30: expected a finite target"),
