@@ -138,5 +138,5 @@ def _numbers(column: Any, label: object) -> NDArray[Any]:
         found = f"{values.dtype} values"
     raise InputError(
         f"column {label!r}: expected numbers or booleans, found {found}; "
-        "fill or encode the column, or leave it out"
+        "fill or encode the column, or leave it out. A model that starts with L.Columns does this"
     )

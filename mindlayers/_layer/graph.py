@@ -25,7 +25,7 @@ from mindlayers._module.declared import Declared
 from mindlayers._module.fields import Field
 from mindlayers._module.frozen import frozen
 from mindlayers._module.module import Module, Outputs, Place
-from mindlayers._module.walk import parts_of, walk
+from mindlayers._module.walk import layers_reading, parts_of, walk
 from mindlayers._tree import leaves
 
 
@@ -116,16 +116,10 @@ class Graph(Layer, type="Graph"):
             del settings["training_differences"]  # Readers older than this setting refuse it.
         return settings
 
-    def _layers_fed(self, place: Place) -> list[tuple[Layer, Place]]:
+    def _layers_fed(self, place: Place) -> list[tuple[Module, Place]]:
         names = self._positional_inputs()
         value = Value(names.index(place)) if place in names else Value(place)  # type: ignore[arg-type]
-        return [
-            (step.target, where)
-            for step in self.program.steps
-            if isinstance(step.target, Layer)
-            for where, argument in (*enumerate(step.args), *step.kwargs.items())
-            if type(argument) is Value and argument == value
-        ]
+        return layers_reading(self.program, value)
 
     def _add_training_difference(self, cause: str, shows_in: str) -> None:
         """Make the graph refuse to train until the user accepts this difference."""

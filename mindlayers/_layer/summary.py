@@ -10,6 +10,7 @@ from mindlayers._errors import TraceError, printable
 from mindlayers._module import precision
 from mindlayers._module.attributes import attributes_restored
 from mindlayers._module.module import Module
+from mindlayers._module.raw_routes import symbolic_inputs
 from mindlayers._module.tracing import trace_once
 from mindlayers._module.walk import walk
 from mindlayers._table import aligned_lines
@@ -79,7 +80,7 @@ def _output_shapes(
         shapes.setdefault(id(layers[-1]), []).append(" ".join(map(_shape_text, tensors)))
 
     if not inputs and not named:
-        inputs = model._declared_inputs() or ()
+        inputs = symbolic_inputs(model) or ()
     if inputs or named:
         with suppress(TraceError), attributes_restored(model):  # Keep the shapes found so far.
             trace_once(model, inputs, named, observer=observe)

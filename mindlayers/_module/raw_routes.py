@@ -83,6 +83,16 @@ def raw_readers(model: Module) -> dict[str, RawInput]:
     return {name: reader for name, reader in found.items() if reader is not None}
 
 
+def symbolic_inputs(model: Module) -> tuple[Input, ...] | None:
+    """Symbolic tensors like the inputs of a `Graph`, or of a model that takes only raw input."""
+    if (declared := model._declared_inputs()) is not None:
+        return declared
+    readers = raw_readers(model)
+    if readers and len(readers) >= len(model._positional_inputs()):
+        return tuple(reader.input(name) for name, reader in readers.items())
+    return None
+
+
 def is_one_raw_input(model: Module, value: Any) -> bool:
     """Whether a dict or a tuple is the model's first input, such as a dict of columns.
 
@@ -95,11 +105,20 @@ def is_one_raw_input(model: Module, value: Any) -> bool:
     names, reader = model._positional_inputs(), raw_reader(model)
     if isinstance(value, Mapping):
         columns = reader._raw_columns() if reader is not None else []
-        if columns and all(name in value for name in columns):
-            return True
-        return len(names) <= 1 and not any(name in value for name in names)
+        if not columns:
+            return len(names) <= 1 and not any(name in value for name in names)
+        # A column may have an input's name, so only a whole table under that name marks an input.
+        if names and _is_whole_table(value.get(names[0])):
+            return False
+        return len(names) <= 1 or any(name in value for name in columns)
     holds_whole_inputs = all(isinstance(v, list) or is_table(v) or is_numeric(v) for v in value)
     return reader is not None and len(names) <= 1 and not (len(value) == 1 and holds_whole_inputs)
+
+
+def _is_whole_table(value: Any) -> bool:
+    if isinstance(value, list) and value:
+        return isinstance(value[0], Mapping | list) or is_table(value)
+    return isinstance(value, Mapping | Tensor) or is_table(value) or getattr(value, "ndim", 0) > 1
 
 
 def with_raw_inputs(

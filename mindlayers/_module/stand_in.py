@@ -2,8 +2,9 @@
 
 from typing import Any, ClassVar, NamedTuple
 
-from mindlayers._ir.program import Program
-from mindlayers._module.module import Module
+from mindlayers._ir.program import Program, Value
+from mindlayers._module.module import Module, Place
+from mindlayers._module.walk import layers_reading
 from mindlayers._tree import named_leaves
 
 
@@ -27,6 +28,14 @@ class StandIn(Module):
 
     def _held_programs(self) -> list[Program]:
         return [program for call in self.calls for program in (call.inference, call.training)]
+
+    def _layers_fed(self, place: Place) -> list[tuple[Module, Place]]:
+        return [
+            fed
+            for call in self.calls
+            if type(value := call.arguments.get(str(place))) is Value
+            for fed in layers_reading(call.inference, value)
+        ]
 
     def _saved_settings(self) -> dict[str, Any]:
         values = self._values()

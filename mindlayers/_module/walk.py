@@ -5,8 +5,8 @@ from typing import Any
 
 from mindlayers._core.parameter import Parameter
 from mindlayers._errors import SettingError
-from mindlayers._ir.program import Program
-from mindlayers._module.module import Module
+from mindlayers._ir.program import Program, Value
+from mindlayers._module.module import Module, Place
 from mindlayers._tree import join, leaves
 
 
@@ -42,6 +42,17 @@ def parts_of(program: Program) -> Iterator[Module | Parameter]:
     """The layers that a program calls and the parameters that it reads, with repeats."""
     used = leaves((program.steps, program.outputs))
     return (leaf for leaf in used if isinstance(leaf, Module | Parameter))
+
+
+def layers_reading(program: Program, value: Value) -> list[tuple[Module, Place]]:
+    """The layers that a program calls with this value, and where each takes it."""
+    return [
+        (step.target, where)
+        for step in program.steps
+        if isinstance(step.target, Module)
+        for where, argument in (*enumerate(step.args), *step.kwargs.items())
+        if type(argument) is Value and argument == value
+    ]
 
 
 def check_distinct_names(layer: Module) -> None:

@@ -11,9 +11,11 @@ from mindlayers._errors import FormatError, MindLayersError
 from mindlayers._ir.dims import Dim
 from mindlayers._ir.program import Program, Value
 from mindlayers._module import precision
+from mindlayers._module.attributes import has_custom_code
 from mindlayers._module.calling import recorded_calls
 from mindlayers._module.module import Module
-from mindlayers._module.raw_routes import raw_readers, with_raw_inputs
+from mindlayers._module.raw_input import RawInput
+from mindlayers._module.raw_routes import raw_readers, symbolic_inputs, with_raw_inputs
 from mindlayers._module.registry import is_built_in
 from mindlayers._module.stand_in import TracedCall, flat_arguments
 from mindlayers._module.tracing import trace
@@ -26,7 +28,8 @@ def trace_custom_layers(
 ) -> dict[int, list[TracedCall]]:
     """The calls of each custom layer in the model, by its `id`."""
     tracer = _Tracer(model)
-    args: tuple[Any, ...] = tuple(r.input() for r in raw_readers(model).values()) or (Input(None),)
+    _refuse_code_on_raw_input(model)
+    args: tuple[Any, ...] = symbolic_inputs(model) or (Input(None),)
     kwargs: dict[str, Any] = {}
     if examples:
         symbolic = with_raw_inputs(model, *examples, lambda reader, _: reader.input())
@@ -37,6 +40,16 @@ def trace_custom_layers(
         advice = "" if examples or model._declared_inputs() is not None else _SHAPES_ADVICE
         raise FormatError(f"{error}{advice}") from None
     return tracer.calls
+
+
+def _refuse_code_on_raw_input(model: Module) -> None:
+    """Refuse a user's `forward` that works on raw input, as a trace holds only ops on tensors."""
+    inside = [part for part in layers_in(model) if isinstance(part, RawInput)]
+    if has_custom_code(model) and inside and not raw_readers(model):
+        raise FormatError(
+            f"{model._describe()} cannot be made portable: a forward must pass its raw input on "
+            f"unchanged, to {inside[0]._describe()} alone"
+        )
 
 
 _SHAPES_ADVICE = "; put the model in a Graph or pass examples=, so that its inputs are known"

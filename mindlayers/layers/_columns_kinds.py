@@ -158,7 +158,7 @@ class Date(Column):
 class Category(Column):
     """One-hot features. Code 0 is for unseen categories, which set none of them.
 
-    The categories have the codes from 1. Gaps have the next code if `marks_gaps`, or else 0.
+    The categories have the codes from 1. Gaps have the next code if `marks_gaps`.
     """
 
     kind = "category"
@@ -191,8 +191,16 @@ class Category(Column):
                 codes[meaning] = 0 if meaning in codes else code
         return codes
 
+    @cached_property
+    def _gap_code(self) -> int:
+        if self.marks_gaps:
+            return self.last_code
+        # Training may have read "NA" as text where another reader, such as pandas, gives a gap.
+        words = [code for name, code in self._codes.items() if is_gap_word(name)]
+        return words[0] if len(words) == 1 else 0
+
     def encode(self, cells: Cells) -> list[NDArray[Any]]:
-        cells, gap = cells.distinct(), self.last_code if self.marks_gaps else 0
+        cells, gap = cells.distinct(), self._gap_code
 
         def code(value: Plain) -> int:
             name = category_name(value)

@@ -4,8 +4,16 @@ import os
 import warnings
 from typing import Any
 
-from mindlayers._errors import FormatError, MindLayersWarning, SettingError, TraceError
+from mindlayers._errors import (
+    FormatError,
+    MindLayersWarning,
+    SettingError,
+    TraceError,
+    with_article,
+)
 from mindlayers._layer.layer import Layer
+from mindlayers._module.raw_input import RawInput
+from mindlayers._module.walk import walk
 from mindlayers._persistence.examples import stored_examples
 from mindlayers._persistence.loading import build_model
 from mindlayers.serialization.errors import naming_file
@@ -48,7 +56,19 @@ def _read_with_examples(source: str) -> tuple[Layer, Any]:
     return read_document(source, True, use)
 
 
+def _refuse_raw_input(model: Layer) -> None:
+    for name, part in walk(model):
+        if isinstance(part, RawInput):
+            raise FormatError(
+                f"{part._describe()}{f' at {name!r}' if name else ''} takes raw input "
+                f"({with_article(part._raw_kind)}), which an ONNX file cannot. Export the part "
+                "after it, as in to_onnx(model[1:], path, model[0].predict(rows)) for a "
+                "Sequential, and give that file what this layer's predict gives"
+            )
+
+
 def _export(model: Layer, path: str, examples: Any, free_all: bool) -> None:
+    _refuse_raw_input(model)
     try:
         import onnx  # noqa: F401
     except ImportError:
