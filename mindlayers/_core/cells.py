@@ -209,11 +209,14 @@ def _simpler(value: Any) -> Any:
     if isinstance(value, np.floating):
         return float(str(value))  # A float32 0.1 is the same category as the text "0.1".
     if isinstance(value, Decimal | Real) and not isinstance(value, np.generic):
-        return int(value) if math.isfinite(value) and value == int(value) else float(value)
+        is_whole = math.isfinite(value) and value == math.floor(value)
+        return math.floor(value) if is_whole else float(value)
     if isinstance(value, bytes):
         return value.decode()
-    if isinstance(value, str | dt.time | UUID):
-        return "".join(str(value))
+    if isinstance(value, str):
+        return str.__str__(value)  # `str` would keep the type of some subclasses.
+    if isinstance(value, dt.time | UUID) or type(value).__name__ in ("Interval", "Period"):
+        return str(value)
     if table_library(value) == "pyarrow" and hasattr(value, "as_py"):
         return value.as_py()
     if getattr(value, "shape", None) == () and not isinstance(value, np.clongdouble):

@@ -37,6 +37,7 @@ class RawTable:
         elif isinstance(table, np.ndarray) and table.ndim == 1 and table.dtype == object:
             table = self._from_list(table.tolist())
         self._table = table
+        self._labels: list[Any]
         if self._rows is not None:
             self._labels = list(self._rows[0]) if self._rows else []
         elif isinstance(table, Mapping):
@@ -52,7 +53,8 @@ class RawTable:
 
     def _from_list(self, items: Sequence[Any]) -> Any:
         """Keep rows that have names, and turn rows without any into a dict of columns."""
-        rows = items if set(map(type, items)) <= {dict} else list(map(_as_row, items))
+        are_dicts = set(map(type, items)) <= {dict}
+        rows: Sequence[Any] = items if are_dicts else list(map(_as_row, items))
         if not rows or rows[0] is not None:
             if (wrong := next((i for i, row in enumerate(rows) if row is None), None)) is not None:
                 raise InputError(f"row {wrong}: expected a dict, found {items[wrong]!r:.60}")

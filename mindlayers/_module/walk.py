@@ -46,13 +46,14 @@ def parts_of(program: Program) -> Iterator[Module | Parameter]:
 
 def layers_reading(program: Program, value: Value) -> list[tuple[Module, Place]]:
     """The layers that a program calls with this value, and where each takes it."""
-    return [
+    found: list[tuple[Module, Any]] = [
         (step.target, where)
         for step in program.steps
         if isinstance(step.target, Module)
         for where, argument in (*enumerate(step.args), *step.kwargs.items())
         if type(argument) is Value and argument == value
     ]
+    return found
 
 
 def check_distinct_names(layer: Module) -> None:

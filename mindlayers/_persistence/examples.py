@@ -42,7 +42,8 @@ class Replay(NamedTuple):
 
 def given_examples(model: Module, given: Any) -> Examples:
     """Read `save`'s `examples`: a tuple of inputs, a dict of them by name, or a single input."""
-    args, kwargs = (given,), {}
+    args: tuple[Any, ...] = (given,)
+    kwargs: dict[str, Any] = {}
     if isinstance(given, Mapping | tuple) and not is_one_raw_input(model, given):
         args, kwargs = (given, {}) if isinstance(given, tuple) else ((), dict(given))
     inputs = calling.as_inputs(model, args, kwargs)

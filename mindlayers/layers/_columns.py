@@ -16,7 +16,7 @@ from mindlayers import init, ops
 from mindlayers._core.cells import Cells
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.raw_tables import EXPECTED_TABLE, RawTable
-from mindlayers._core.tensor import Tensor
+from mindlayers._core.tensor import Constant, Tensor
 from mindlayers._errors import InputError, MindLayersError, MindLayersWarning, SettingError
 from mindlayers._ir.dims import differ
 from mindlayers._layer.layer import Layer
@@ -53,8 +53,8 @@ class _Layout:
         self.width = self.finished + len(one_hot) + len(self.embedded)
         # For each one-hot feature, the code that it reads and the value that sets it.
         sizes = [column.last_code for column in one_hot.values()]
-        self.sources = np.repeat(np.arange(len(sizes)), sizes)
-        self.codes = np.array([code for n in sizes for code in range(1, n + 1)], np.int64)
+        self.sources = Constant(np.repeat(np.arange(len(sizes)), sizes), "int64")
+        self.codes = Constant([code for n in sizes for code in range(1, n + 1)], "int64")
         self.features = self.finished + sum(sizes) + sum(c.size for c in self.embedded.values())
 
 

@@ -47,7 +47,8 @@ class Column:
         raise NotImplementedError
 
     def as_json(self) -> dict[str, Any]:
-        return {"kind": self.kind, **{f.name: getattr(self, f.name) for f in fields(self)}}
+        values = {"kind": self.kind, **{f.name: getattr(self, f.name) for f in fields(self)}}
+        return dict(sorted(values.items()))  # A file would have to spell out any other order.
 
 
 @dataclass(frozen=True)
@@ -311,7 +312,7 @@ def _scaled(cells: Cells, values: NDArray[Any], mean: float, scale: float) -> ND
     if scale == 0:
         return np.zeros(len(values))
     with np.errstate(over="ignore"):
-        scaled = (values - mean) / scale
+        scaled: NDArray[Any] = (values - mean) / scale
     if (too_far := np.abs(scaled) > _LARGEST_FLOAT32).any():
         row = int(too_far.argmax())
         problem = f"{values[row]} is too far from the fitted mean, {mean}, to be scaled"

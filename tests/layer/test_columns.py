@@ -126,6 +126,7 @@ def test_features_equal_scikit_learns():
         ([True, False], None, [True, np.True_, 1, 1.0, "true", "TRUE", "yes", "Y", "1"]),
         ([True, False], "category", [True, "True", "yes"]),
         (["NA", "SE"], None, ["NA", None, np.nan]),
+        (pd.cut([1, 3], [0, 2, 4]), None, [pd.Interval(0, 2), "(0, 2]"]),
         ([0, 1], None, [1, True, "true", "1e0"]),
         (["é", "e"], None, ["é", "e\u0301", " é ", "é".encode(), np.str_("é")]),
         (
