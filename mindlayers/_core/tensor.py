@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from mindlayers._backends import Backend, backend_of, to_host
 from mindlayers._context import scope
+from mindlayers._core import habits
 from mindlayers._core.frames import is_table, table_as_array
 from mindlayers._core.lineage import Lineage, descent_from
 from mindlayers._core.operators import Operators
@@ -33,6 +34,7 @@ def next_key() -> int:
     return next(_keys)
 
 
+@habits.explains(habits.ON_TENSORS)
 class Tensor(Operators, Referenced):
     """An array on the current device. `Tensor(array)` copies; `numpy()` reads it back.
 

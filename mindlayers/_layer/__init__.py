@@ -1,5 +1,5 @@
 """`Layer`, `Sequential` and `Graph`, which add saving and `predict` to declared layers."""
 
-from mindlayers._layer import portable
+from mindlayers._layer import portable, truncated
 
-__all__ = ["portable"]  # Importing it registers the class that loading uses for portable layers.
+__all__ = ["portable", "truncated"]  # Importing them registers classes that loading needs.

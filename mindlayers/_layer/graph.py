@@ -19,14 +19,26 @@ from mindlayers._core.symbolic import Input, is_symbolic
 from mindlayers._core.tensor import Tensor, as_tensor
 from mindlayers._dtypes import COMPLEXES, FLOATS, HALVES, INEXACT, promote
 from mindlayers._errors import InputError, MindLayersError, SettingError, printable
-from mindlayers._ir.program import Program, ProgramInput, Step, Value, last_uses
-from mindlayers._layer.layer import Layer
+from mindlayers._ir.program import (
+    UNKNOWN,
+    Program,
+    ProgramInput,
+    Step,
+    Value,
+    last_uses,
+    value_maker,
+)
+from mindlayers._layer.graph_cutting import leading_to, parts_in_use, step_that_runs
+from mindlayers._layer.layer import Ends, Layer
+from mindlayers._layer.probing import Call, outputs_or_none
+from mindlayers._layer.rebuilding import with_parts_swapped
+from mindlayers._layer.watching import call_to
 from mindlayers._module.declared import Declared
 from mindlayers._module.fields import Field
 from mindlayers._module.frozen import frozen
 from mindlayers._module.module import Module, Outputs, Place
 from mindlayers._module.walk import layers_reading, parts_of, walk
-from mindlayers._tree import leaves
+from mindlayers._tree import leaves, map_leaves
 
 
 class Graph(Layer, type="Graph"):
@@ -79,9 +91,50 @@ class Graph(Layer, type="Graph"):
         if fixed := [name for name in changes if name not in ("name", "precision")]:
             raise SettingError(
                 f"{self._describe()}: expected name or precision to replace, found {fixed[0]}: "
-                "build a new graph for other parts"
+                'name a part instead, as in replace({"head": new})'
             )
         return super()._replaced(changes)
+
+    def _with_parts(self, changed: Mapping[str, Any]) -> Self:
+        # The program cannot tell two names of one part apart, so both get the new part.
+        by_part = {id(self.parts[key]): new for key, new in changed.items()}
+        if any(by_part[id(self.parts[key])] is not new for key, new in changed.items()):
+            raise SettingError(f"two of {list(changed)} are one part, so they need one replacement")
+        parts = {key: by_part.get(id(part), part) for key, part in self.parts.items()}
+        program = with_parts_swapped(self.program, self, changed)
+        return self._restore({**self._values(), "parts": parts, "program": program})
+
+    def _up_to(self, ends: Ends, call: Call | None) -> Layer:
+        steps = list(self.program.steps)
+        found = {name: step_that_runs(self, self.program, name) for name in leaves(ends)}
+        outputs = {name: steps[position].results for name, (position, _) in found.items()}
+        if not any(rest for _, rest in found.values()):
+            return self._giving(outputs[ends] if isinstance(ends, str) else outputs, steps)
+        if isinstance(ends, str):  # The part is inside a layer, which is cut short in its turn.
+            position, rest = found[ends]
+            layer, key = steps[position].target, ends.removesuffix(f".{rest}")
+            inner = call_to(layer, self, call)
+            shorter = layer._cut_at(rest, inner)
+            if (
+                self.parts.get(key) is layer
+                and (seen := outputs_or_none(shorter, inner)) is not None
+            ):
+                new_value = value_maker(self.program)
+                results = map_leaves(
+                    lambda y: new_value(UNKNOWN) if isinstance(y, Tensor) else None, seen
+                )
+                steps[position] = steps[position]._replace(target=shorter, results=results)
+                return self._giving(results, steps, {key: shorter})
+        return Layer._truncate(self._giving(outputs, steps), ends, call)
+
+    def _giving(
+        self, outputs: Any, steps: list[Step], changed: Mapping[str, Layer] | None = None
+    ) -> Graph:
+        """A graph of those steps that lead to these outputs."""
+        program = leading_to(self.program.with_steps(steps), outputs)
+        parts = parts_in_use({**self.parts, **(changed or {})}, program)
+        values = {"parts": name_parts(program, parts), "program": program, "name": None}
+        return Graph._restore({**self._values(), **values})
 
     def _checked(self, field: Field, value: Any) -> Any:
         return value if isinstance(value, Program) else super()._checked(field, value)

@@ -23,6 +23,7 @@ from mindlayers._tree import leaves
 
 # The metadata that describes a model's outputs, and so depends on its head.
 ABOUT_OUTPUTS = ("classes", "scores", "target_columns")
+_ABOUT_INPUTS = ("columns", "preprocessing")
 
 # The ops that make new features with a weight, and the axis on which they put them.
 _HEADS = {"linear": -1, "matmul": -1, "embedding": -1, "conv": 1, "conv_transpose": 1}
@@ -78,6 +79,14 @@ def settle_labels(variant: Module, original: Module) -> None:
     variant._metadata.update(copy.deepcopy(recorded))
 
 
+def describe_cut(piece: Module, whole: Module, same_inputs: bool = True) -> None:
+    """Give a piece of a model the metadata on inputs and outputs that still holds for it."""
+    about_inputs = {key: whole._metadata[key] for key in _ABOUT_INPUTS if key in whole._metadata}
+    if same_inputs:
+        piece._metadata.update(copy.deepcopy(about_inputs))
+    settle_labels(piece, whole)
+
+
 def plain_names(classes: Any) -> Any:
     """A copy of the class names that can be compared: a list in place of an array or a tuple."""
     if hasattr(classes, "tolist"):
@@ -115,10 +124,7 @@ class _Reader:
         declared = layer._declared_inputs() or ()
         if len(declared) == len(call.args) == 1 and getattr(call.args[0], "_shape", ()) is None:
             call = Call((Node(_as_declared, call.args, {}, spec_of(declared[0])).outputs(),), {})
-        try:
-            return probing.outputs_of(layer, call)
-        except Exception:  # A user's code may raise anything for placeholders.
-            return None
+        return probing.outputs_or_none(layer, call)
 
     def meaning(self, value: Any) -> Meaning:
         if isinstance(value, Parameter):

@@ -4,9 +4,20 @@ from __future__ import annotations
 
 import copy
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY
-from typing import IO, TYPE_CHECKING, Any, Literal, Protocol, Self, TypeVar, overload
+from typing import (
+    IO,
+    TYPE_CHECKING,
+    Any,
+    ClassVar,
+    Literal,
+    Protocol,
+    Self,
+    TypeAlias,
+    TypeVar,
+    overload,
+)
 
 from numpy.typing import NDArray
 
@@ -14,12 +25,20 @@ from mindlayers._backends import host_only
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.tensor import Tensor, TensorLike
 from mindlayers._errors import FormatError, SettingError, with_article
+from mindlayers._layer import probing
+from mindlayers._layer.labels import describe_cut, settle_labels
+from mindlayers._layer.probing import Call
+from mindlayers._layer.rebuilding import NoSuchPart, map_named_leaves, route_to
+from mindlayers._layer.replacing import replace_parts
+from mindlayers._layer.watching import watchers
 from mindlayers._module import calling, drawn, precision, walk, withheld
 from mindlayers._module.attributes import SET_OUTSIDE, detached, own_state
 from mindlayers._module.compare import first_difference
 from mindlayers._module.declared import Declared
 from mindlayers._module.fields import Field, ParameterRule
 from mindlayers._module.module import Module
+from mindlayers._module.unsaved import unsaved_attribute
+from mindlayers._tree import leaves
 
 if TYPE_CHECKING:
     from mindlayers._layer.summary import Summary
@@ -27,19 +46,13 @@ if TYPE_CHECKING:
     from mindlayers.serialization.quantization import QuantizationReport
 
 Result = TypeVar("Result", covariant=True)
+Ends: TypeAlias = str | list[str]  # the dotted names of the parts at which a model is to end
 
 
 class _Gives(Protocol[Result]):
     """A layer whose `forward` returns `Result`. It gives calls and `predict` their types."""
 
     def forward(self, *args: Any, **kwargs: Any) -> Result: ...
-
-
-class _NoSuchPart(SettingError, KeyError, IndexError):
-    """A name or position that a model does not have."""
-
-    def __str__(self) -> str:
-        return str(self.args[0])
 
 
 class Layer(Declared):
@@ -65,12 +78,19 @@ class Layer(Declared):
     name: str | None = None
     precision: Literal["float64", "float32", "float16", "bfloat16"] | None = None
 
+    # `Truncated` sets this, as this module cannot import a subclass of its own class.
+    _truncate: ClassVar[Callable[[Layer, Ends, Call | None], Layer]]
+
     def __call__(self: _Gives[Result], /, *args: Any, **kwargs: Any) -> Result:
         """Run `forward` on tensors or arrays, and give tensors.
 
         An open tape records the call. With symbolic inputs, the call becomes a step of a `Graph`.
         """
-        return calling.call(self, args, kwargs)  # type: ignore[arg-type, no-any-return]
+        layer: Any = self
+        outputs: Result = calling.call(layer, args, kwargs)
+        for note in watchers.get():
+            note(layer, Call(args, kwargs), outputs)
+        return outputs
 
     @overload
     def predict(self: _Gives[Tensor], /, *arrays: Any, **named: Any) -> NDArray[Any]: ...
@@ -141,19 +161,19 @@ class Layer(Declared):
             found = walk.find(self, key)
             if found is None:
                 known = ", ".join(map(repr, list(self._members)[:20])) or "none"
-                raise _NoSuchPart(f"{self._describe()} has no part {key!r}; its parts: {known}")
+                raise NoSuchPart(f"{self._describe()} has no part {key!r}; its parts: {known}")
             return found
         if isinstance(key, slice):
-            raise _NoSuchPart(
+            raise NoSuchPart(
                 f"{self._describe()} cannot be sliced, as a list of its parts would lose how they "
-                "are wired: build a new Graph that ends at the tensor you want"
+                "are wired: use up_to(name) for a model that ends at a part"
             )
         children = self._children()
         try:
             return children[key]
         except (IndexError, TypeError):
             message = f"{self._describe()} has {len(children)} children, so none at {key!r}"
-            raise _NoSuchPart(message) from None
+            raise NoSuchPart(message) from None
 
     def __contains__(self, part: object) -> bool:
         """Whether a part, or a part of that dotted name, is inside this layer."""
@@ -199,23 +219,87 @@ class Layer(Declared):
         """
         return precision.set_precision(self, compute, storage)
 
-    def replace(self, **changes: Any) -> Self:
-        """A new layer with some fields changed. It shares the other weights and children.
+    def replace(self, parts: Mapping[str, Any] | None = None, /, **changes: Any) -> Self:
+        """A variant with some parts or fields changed. It shares the other weights and children.
+
+        A part is named at any depth, as in `replace({"encoder.0.fc": new})` or `replace(head=new)`.
+        One that does not fit is refused. A weight is replaced in every layer that is tied to it.
+        Class names stay unless the head that makes the scores is replaced.
 
         If a weight or child depends on a changed field, pass that too, or None to make a new one.
         """
-        from mindlayers._module.unsaved import unsaved_attribute
+        if parts is not None and not isinstance(parts, Mapping):
+            raise SettingError(f"replace: expected a dict of parts by name, found {parts!r:.60}")
+        changes = {**(parts or {}), **changes}
+        fields = {name: value for name, value in changes.items() if name in self._fields}
+        if all(
+            isinstance(v, Layer) and isinstance(self._members.get(n), Layer)
+            for n, v in fields.items()
+        ):
+            fields = {}  # Only children change, so they are checked like parts at any other depth.
+        deeper = {name: value for name, value in changes.items() if name not in fields}
+        layer = self._with_fields(fields) if fields or not deeper else self
+        return replace_parts(layer, deeper) if deeper else layer
 
+    def _with_fields(self, changes: dict[str, Any]) -> Self:
         layer = self._replaced(changes)
-        if changes.keys() <= {"name", "precision"}:
+        is_renaming = changes.keys() <= {"name", "precision"}
+        if is_renaming:
             layer.__dict__.update(detached(own_state(self)))
             layer._cache[SET_OUTSIDE] = self._cache.get(SET_OUTSIDE, frozenset())
-        elif reason := unsaved_attribute(self):
-            raise SettingError(f"{self._describe()} cannot be rebuilt with new fields: {reason}")
+        else:
+            self._refuse_to_lose_attributes()
         layer._host_only = self._host_only
         drawn.inherit(layer, self)
         layer.metadata.update(copy.deepcopy(self.metadata))
+        if not is_renaming:
+            settle_labels(layer, self)
         return layer
+
+    def _with_parts(self, changed: Mapping[str, Any]) -> Self:
+        """A bare copy of the layer, with these members in place of those that have their keys."""
+        self._refuse_to_lose_attributes()
+
+        def swapped(path: str, leaf: Any) -> Any:
+            return changed[path] if path in changed and leaf is self._members[path] else leaf
+
+        values = self._values()
+        for name, field in self._fields.items():
+            is_weight = isinstance(field.rule, ParameterRule)
+            is_inline = name in self._inline or (is_weight and isinstance(values[name], dict))
+            if any(isinstance(leaf, Module | Parameter) for leaf in leaves(values[name])):
+                value = map_named_leaves(swapped, values[name], "" if is_inline else name)
+                values[name] = value if is_weight else self._checked(field, value)
+        return self._restore(values)
+
+    def _refuse_to_lose_attributes(self) -> None:
+        if reason := unsaved_attribute(self):
+            raise SettingError(f"{self._describe()} cannot be rebuilt with new fields: {reason}")
+
+    def up_to(self, parts: str | Sequence[str]) -> Layer:
+        """A model that ends at the output of the part with this dotted name. It shares the weights.
+
+        It takes the same inputs. For a list of names, it gives a dict of those parts' outputs.
+        """
+        ends = list(dict.fromkeys(parts)) if isinstance(parts, list | tuple) else parts
+        if not isinstance(ends, str | list) or not ends:
+            raise SettingError(f"up_to: expected a name or a list of names, found {parts!r:.60}")
+        for name in leaves(ends):
+            owner, key = route_to(self, name)[-1]
+            if isinstance(owner._members[key], Parameter):
+                raise SettingError(f"up_to: expected a layer, but {name!r} is a weight")
+        return self._cut_at(ends, probing.likeliest_call(self))
+
+    def _cut_at(self, ends: Ends, call: Call | None) -> Layer:
+        """`_up_to`, with the metadata that still holds for the shorter model."""
+        shorter = self._up_to(ends, call)
+        shorter._host_only = self._host_only
+        describe_cut(shorter, self)
+        return shorter
+
+    def _up_to(self, ends: Ends, call: Call | None) -> Layer:
+        """A new model that ends at these parts. `call` is one that this layer takes, if known."""
+        return Layer._truncate(self, ends, call)
 
     def compatibility_layer(self) -> Self:
         """An equal copy that always runs on NumPy."""

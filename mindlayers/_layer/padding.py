@@ -27,7 +27,7 @@ def may_be_padded(model: Module, inputs: tuple[Any, ...], named: dict[str, Any])
     """Whether a call of a `Sequential` may have to do with padding."""
     if "knows padding" not in model._cache:
         model._cache["knows padding"] = any(
-            masks.mask_argument(layer) or layer._type in ("Embedding", "Tokenizer")
+            masks.mask_argument(layer) or layer._type in (*masks.EMBEDDINGS, "Tokenizer")
             for layer in in_order(model)
         )
     return model._cache["knows padding"] or bool(named) or (bool(inputs) and _has_mask(inputs[0]))
@@ -145,7 +145,7 @@ def _called(layer: Module, inputs: tuple[Any, ...], named: dict[str, Any], mask:
         return layer(*inputs, **named, **{name: _as_argument(name, mask)})
     if not masks.is_stepwise(layer):
         raise masks.would_mix_padding(layer)
-    if isinstance(x, Tensor) and x.ndim < 3 and layer._type not in ("Embedding", "Identity"):
+    if isinstance(x, Tensor) and x.ndim < 3 and layer._type not in (*masks.EMBEDDINGS, "Identity"):
         raise InputError(
             f"expected rows of one length, or sequences of vectors, for {layer._describe()}, found "
             "rows of single numbers that differ in length. Put an Embedding first if they are "

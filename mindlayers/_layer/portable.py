@@ -1,20 +1,26 @@
 """The layer that stands in for a custom one whose class is missing."""
 
+from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, Self
 
 from mindlayers._context import scope
 from mindlayers._core import interpret
 from mindlayers._core.parameter import Parameter
-from mindlayers._core.tensor import Tensor
+from mindlayers._core.symbolic import Input, Tracer
+from mindlayers._core.tensor import Constant, Tensor
 from mindlayers._dtypes import FLOATS
-from mindlayers._errors import InputError, SettingError, printable
+from mindlayers._errors import InputError, MindLayersError, SettingError, printable
 from mindlayers._ir.dims import Dim, evaluate
 from mindlayers._ir.program import Program, Value, last_uses
 from mindlayers._layer.layer import Layer
+from mindlayers._layer.rebuilding import with_parts_swapped
 from mindlayers._module.compare import first_difference
 from mindlayers._module.fields import Field
 from mindlayers._module.module import Outputs
 from mindlayers._module.stand_in import StandIn, TracedCall, flat_arguments
+from mindlayers._module.walk import layers_in, parts_of, walk
+from mindlayers._tree import leaves, map_leaves
 
 
 class PortableLayer(StandIn, Layer):
@@ -42,6 +48,26 @@ class PortableLayer(StandIn, Layer):
                 "change: define or import its class, and load the file again"
             )
         return super()._replaced(changes)
+
+    def _with_parts(self, changed: Mapping[str, Any]) -> Self:
+        calls = []
+        for call in self.calls:
+            programs = [
+                with_parts_swapped(p, self, changed) for p in (call.inference, call.training)
+            ]
+            for before, after in zip((call.inference, call.training), programs):
+                if reason := _why_unsound(self, changed, before, after):
+                    raise SettingError(
+                        f"{self._describe()} runs the trace that its file holds, and {reason}: "
+                        "define or import its class, and load the file again"
+                    )
+            calls.append(TracedCall(call.arguments, *programs))
+        by_part = {id(self.parts[key]): new for key, new in changed.items()}
+        parts, settings = map_leaves(
+            lambda leaf: by_part.get(id(leaf), leaf), (self.parts, self.settings)
+        )
+        values = {"parts": parts, "settings": settings, "calls": tuple(calls)}
+        return self._restore({**self._values(), **values})
 
     def _find_members(self) -> dict[str, Any]:
         return dict(self.parts)
@@ -91,6 +117,50 @@ class PortableLayer(StandIn, Layer):
 def _rates_of_dropout(program: Program) -> list[Any]:
     names = [(step, getattr(step.target, "dropout_rate", None)) for step in program.steps]
     return [step.kwargs.get(name) for step, name in names if name]
+
+
+def _why_unsound(
+    layer: PortableLayer, changed: Mapping[str, Any], before: Program, after: Program
+) -> str | None:
+    """Say why the real class might do something else with the new parts than its trace does."""
+    used = set(map(id, parts_of(before)))
+    for key, new in changed.items():
+        old = layer.parts[key]
+        if isinstance(old, Parameter):
+            continue
+        kinds = [{path: type(part) for path, part in walk(one)} for one in (old, new)]
+        for path, part in list(walk(old))[1:]:
+            owner = path.rpartition(".")[0]
+            if id(part) in used and (
+                kinds[0].get(owner) is not kinds[1].get(owner)
+                or len(layers_in(old)) != len(layers_in(new))
+            ):
+                return f"that trace reaches into {key!r} for {path!r}"
+    for step, was, now in zip(before.steps, _input_shapes(before), _input_shapes(after)):
+        # A number in a step may have been computed from a size, as in `x / x.shape[1]`.
+        given = leaves((step.args, {k: v for k, v in step.kwargs.items() if k != "axis"}))
+        has_numbers = any(type(v) in (int, float, Dim, Constant) for v in given)
+        if was != now and has_numbers and not isinstance(step.target, Layer):
+            return f"its step {step.target.name} may depend on a size that would change"
+    return None
+
+
+def _input_shapes(program: Program) -> list[str]:
+    """The shapes that each step is given, as far as the steps can be run on placeholders."""
+    shapes = []
+
+    def noting(target: Any) -> Any:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            shapes.append(repr([x._shape for x in leaves(args) if isinstance(x, Tensor)]))
+            return target(*args, **kwargs)
+
+        return call
+
+    noted = program.with_steps(step._replace(target=noting(step.target)) for step in program.steps)
+    inputs = [Input(shape, dtype) for _, shape, dtype in program.inputs]
+    with suppress(MindLayersError), scope.using(scope.tracer, Tracer(False, inline=False)):
+        interpret.run(noted, inputs, last_uses(program))
+    return shapes
 
 
 def _match(call: TracedCall, given: dict[str, Any]) -> list[Tensor] | None:

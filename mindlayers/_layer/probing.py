@@ -20,6 +20,7 @@ from mindlayers._module.attributes import attributes_restored
 from mindlayers._module.module import Module
 from mindlayers._module.ownership import LAST_CALL
 from mindlayers._module.raw_routes import raw_reader, raw_readers
+from mindlayers._module.stand_in import StandIn
 from mindlayers._module.tracing import trace_once
 from mindlayers._module.walk import layers_in
 from mindlayers._tree import leaves, map_leaves
@@ -70,6 +71,14 @@ def outputs_of(model: Module, call: Call, inline: bool = False) -> Any:
         return calling.enter_traced(model, call.args, call.kwargs, Tracer(False, inline))
 
 
+def outputs_or_none(model: Module, call: Call | None, inline: bool = False) -> Any:
+    """`outputs_of`, or None if there is no call or the model cannot be traced on it."""
+    try:
+        return None if call is None else outputs_of(model, call, inline)
+    except Exception:  # A user's code may raise anything for placeholders.
+        return None
+
+
 def fitting_calls(model: Module) -> Iterator[tuple[Call, int | None]]:
     """Calls that the model takes, likeliest first.
 
@@ -109,6 +118,11 @@ def _candidates(model: Module) -> Iterator[Call]:
     if (declared := entry._declared_inputs()) is not None:
         yield Call(declared, {})
         return
+    for traced in entry.calls if isinstance(entry, StandIn) else ():
+        inputs = [Input(shape, dtype) for _, shape, dtype in traced.inference.inputs]
+        given = {k: inputs[v.index] if type(v) is Value else v for k, v in traced.arguments.items()}
+        positional = tuple(given.pop(key) for key in list(given) if key.isdigit())
+        yield Call(positional, given)
     if (last_call := entry._cache.get(LAST_CALL)) is not None:
         yield Call(*map_leaves(_free_input, last_call))
         yield Call(*map_leaves(_fixed_input, last_call))

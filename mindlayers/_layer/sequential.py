@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-import copy
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, overload
+from typing import TYPE_CHECKING, Any, Self, overload
 
 from mindlayers._core.parameter import Parameter
 from mindlayers._dtypes import Precision
 from mindlayers._errors import SettingError
-from mindlayers._layer.layer import Layer, Part
+from mindlayers._layer.labels import describe_cut
+from mindlayers._layer.layer import Ends, Layer, Part
 from mindlayers._layer.padding import may_be_padded, run_chain
+from mindlayers._layer.probing import Call
+from mindlayers._layer.rebuilding import route_to
+from mindlayers._layer.watching import call_to
 from mindlayers._module.module import Outputs, Place
-
-# The metadata that says how to prepare inputs. A slice that starts at the first layer keeps it.
-_ABOUT_INPUTS = ("columns", "preprocessing")
+from mindlayers._tree import leaves
 
 
 class Sequential(Layer, type="Sequential"):
@@ -90,14 +91,38 @@ class Sequential(Layer, type="Sequential"):
         if not isinstance(key, slice) or type(self).forward is not Sequential.forward:
             return super().__getitem__(key)
         self._check_alive()
-        keyed = isinstance(self.layers, dict)
-        layers = dict(list(self._members.items())[key]) if keyed else self._children()[key]
-        same_inputs = range(len(self))[key][:1] == range(1)
-        about_inputs = {k: v for k, v in self._metadata.items() if k in _ABOUT_INPUTS}
-        return Sequential._restore(
-            {"layers": layers, "precision": self.precision},
-            copy.deepcopy(about_inputs) if same_inputs else None,
-        )
+        piece = self._chain_of(dict(list(self._members.items())[key]), keeps_keys=False)
+        describe_cut(piece, self, same_inputs=range(len(self))[key][:1] == range(1))
+        return piece
+
+    def _as_field(self, members: dict[str, Any], keeps_keys: bool = True) -> Any:
+        """These members as `layers`: a list if that is what it was, and their keys allow it."""
+        own_keys = [layer.name or str(i) for i, layer in enumerate(members.values())]
+        is_list = isinstance(self.layers, list) and (not keeps_keys or own_keys == list(members))
+        return list(members.values()) if is_list else members
+
+    def _chain_of(self, members: dict[str, Any], keeps_keys: bool = True) -> Sequential:
+        layers = self._as_field(members, keeps_keys)
+        return Sequential._restore({"layers": layers, "precision": self.precision})
+
+    def _with_parts(self, changed: Mapping[str, Any]) -> Self:
+        self._refuse_to_lose_attributes()
+        layers = self._as_field({**self._members, **changed})
+        return self._restore({**self._values(), "layers": layers})
+
+    def _up_to(self, ends: Ends, call: Call | None) -> Layer:
+        if type(self).forward is not Sequential.forward:
+            return super()._up_to(ends, call)
+        keys = list(self._members)
+        last = max(keys.index(route_to(self, name)[0][1]) for name in leaves(ends))
+        members = {key: self._members[key] for key in keys[: last + 1]}
+        if not isinstance(ends, str):
+            return Layer._truncate(self._chain_of(members), ends, call)
+        key = keys[last]
+        if ends != key:
+            inner = call_to(members[key], self._chain_of(members), call)
+            members[key] = members[key]._cut_at(ends.removeprefix(f"{key}."), inner)
+        return self._chain_of(members)
 
     def __len__(self) -> int:
         return len(self._members)

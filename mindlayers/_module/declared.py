@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Self, dataclass_transform
 
 from mindlayers._context import scope
-from mindlayers._core import random
+from mindlayers._core import habits, random
 from mindlayers._core.parameter import Parameter, refuse_lookalike
 from mindlayers._core.refcount import Counted
 from mindlayers._core.sharing import unborrowed
@@ -41,13 +41,6 @@ from mindlayers._module.registry import is_built_in, register
 from mindlayers._module.walk import check_distinct_names
 from mindlayers._tree import leaves, map_leaves, named_leaves
 
-_PYTORCH_METHODS = {
-    "train": "a layer trains under Tape(training=True)",
-    "eval": "a layer infers unless it runs under Tape(training=True)",
-    "to": "models follow use_device(), and set_precision() changes their type",
-    "cuda": "models follow use_device()",
-    "state_dict": "use named_parameters()",
-}
 _UNBUILT = "an __init__ must pass the fields to super().__init__(), and @dataclass is not needed"
 
 
@@ -221,8 +214,7 @@ class Declared(Module):
                 raise FrozenError(f"{type(self).__name__} has no {name!r} yet: {_UNBUILT}")
             if name in self._members:
                 return self._members[name]
-            hint = f": {_PYTORCH_METHODS[name]}" if name in _PYTORCH_METHODS else ""
-            raise AttributeError(f"{type(self).__name__} has no attribute {name!r}{hint}")
+            raise habits.missing(type(self).__name__, name, habits.ON_MODELS)
 
         def __setattr__(self, name, value):
             if isinstance(getattr(type(self), name, None), property) or name in BOOKKEEPING:

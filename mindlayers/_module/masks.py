@@ -15,9 +15,10 @@ LENGTHS = "lengths"  # (batch,): the number of real steps, which come first
 PADDING = "src_key_padding_mask"  # (batch, steps): true in the padding
 
 POOLING = ("LastStep", "MaskedMean", "MaskedMax")
+EMBEDDINGS = ("Embedding", "LoRAEmbedding")
 RECURRENT = ("RNN", "GRU", "LSTM")
 _STEPWISE = {
-    *("Identity", "Embedding", "Linear", "Dropout", "GaussianNoise"),
+    *("Identity", *EMBEDDINGS, "Linear", "LoRALinear", "Dropout", "GaussianNoise"),
     *("ReLU", "ReLU6", "LeakyReLU", "ELU", "SELU", "GELU", "SiLU", "Mish", "Softplus"),
     *("Sigmoid", "Tanh", "Hardtanh", "Hardsigmoid", "Hardswish"),
 }
@@ -51,6 +52,8 @@ def mask_argument(layer: Any) -> str | None:
     if "mask argument" not in layer._cache:
         if layer._chain():
             name = MASK
+        elif layer._type == "Truncated":
+            name = mask_argument(layer.whole)
         elif layer._type == "Residual":
             is_safe = layer.shortcut is None or is_stepwise(layer.shortcut)
             name = mask_argument(layer.body) if is_safe else None
@@ -89,7 +92,7 @@ def reads_sequences(model: Module) -> bool:
     """Whether a model is made for sequences, and no layer is known to refuse their padding."""
     layers = in_order(model)
     end = next((n for n, layer in enumerate(layers) if layer._type in POOLING), len(layers))
-    is_made_for_them = any(p._type == "Embedding" or mask_argument(p) for p in layers[: end + 1])
+    is_made_for_them = any(p._type in EMBEDDINGS or mask_argument(p) for p in layers[: end + 1])
     return is_made_for_them and all(map(takes_steps, layers[:end]))
 
 

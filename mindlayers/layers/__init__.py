@@ -2,6 +2,8 @@
 
 import typing as _typing
 
+from mindlayers._core import habits as _habits
+from mindlayers.layers import _lora  # noqa: F401  Files may hold its layers, which add_lora makes.
 from mindlayers.layers._activations import *
 from mindlayers.layers._affine import *
 from mindlayers.layers._attention import *
@@ -33,3 +35,6 @@ if not _typing.TYPE_CHECKING:
 
     def __dir__() -> list[str]:
         return __all__
+
+    def __getattr__(name: str) -> _typing.NoReturn:
+        raise _habits.missing(f"module {__name__!r}", name, _habits.IN_LAYERS)

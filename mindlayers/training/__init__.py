@@ -5,6 +5,7 @@ from mindlayers.training._divergence import DivergedError
 from mindlayers.training._dropout import keep_dropout
 from mindlayers.training._evaluation import predict
 from mindlayers.training._lbfgs import LBFGS
+from mindlayers.training._lora import add_lora, merge_lora
 from mindlayers.training._mpi import rank
 from mindlayers.training._optimizer import Group, Optimizer
 from mindlayers.training._optimizers import SGD, Adagrad, Adam, AdamW, RMSprop
@@ -41,9 +42,11 @@ __all__ = [
     "Trainer",
     "WarmupSchedule",
     "WeightAverage",
+    "add_lora",
     "batches",
     "keep_dropout",
     "load",
+    "merge_lora",
     "predict",
     "rank",
     "save",

@@ -10,6 +10,7 @@ import numpy as np
 
 from mindlayers._backends import current_backend, to_host
 from mindlayers._context import scope
+from mindlayers._core import habits
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.random import NoiseStream
 from mindlayers._core.tape import Tape
@@ -102,6 +103,7 @@ class Group(Configured, type="Group"):
         return record
 
 
+@habits.explains(habits.ON_OPTIMIZERS)
 class Optimizer(Configured):
     """The base of the optimisers. Settings may be assigned at any time, as in `adam.lr = 1e-4`.
 

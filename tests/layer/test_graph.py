@@ -187,5 +187,5 @@ def test_replace_cannot_swap_parts_that_the_graph_would_not_call():
     x = ml.Input(("batch", 3))
     graph = ml.Graph(x, L.Linear(3, 3)(x))
     assert graph.replace(name="copy").parameters() == graph.parameters()
-    with pytest.raises(ml.SettingError, match="found parts: build a new graph"):
+    with pytest.raises(ml.SettingError, match="found parts: name a part instead"):
         graph.replace(parts={"linear": L.Linear(3, 3)})

@@ -3,6 +3,7 @@
 import copy
 import multiprocessing
 import pickle
+import re
 from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
@@ -11,6 +12,7 @@ import torch
 
 import mindlayers as ml
 from mindlayers import layers as L
+from mindlayers._core import habits
 from tests.cases import floats
 from tests.persistence import X, assert_same, small_model
 
@@ -146,3 +148,30 @@ def test_an_integer_that_a_result_cannot_hold_is_refused():
     ):
         with pytest.raises(ml.InputError, match="fit"):
             make()
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "advice"),
+    [
+        (L, "Dense", "L.Linear"),
+        (L, "Conv2D", "L.Conv2d"),
+        (L, "MaxPooling1D", "L.MaxPool1d"),
+        (L.ReLU(), "fit", "Trainer"),
+        (L.ReLU(), "compile", "Trainer"),
+        (L.ReLU(), "eval", "Tape"),
+        (L.ReLU(), "state_dict", "named_parameters"),
+        (ml.Tensor(1.0), "backward", "tape.gradients"),
+        (ml.Tensor(1.0), "detach", "stop_gradient"),
+        (ml.Parameter([1.0]), "grad", "tape.gradients"),
+        (ml.training.SGD(), "zero_grad", "tape.gradients"),
+    ],
+)
+def test_a_habit_from_elsewhere_is_shown_our_spelling(owner, name, advice):
+    assert not hasattr(owner, name) and name not in dir(owner)
+    with pytest.raises(AttributeError, match=advice):
+        getattr(owner, name)
+
+
+def test_every_layer_that_is_advised_exists():
+    advised = re.findall(r"\bL\.(\w+)", " ".join(habits.IN_LAYERS.values()))
+    assert advised and set(advised) <= set(L.__all__)

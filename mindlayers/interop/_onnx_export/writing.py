@@ -15,6 +15,7 @@ from mindlayers._core.symbolic import UNNAMED_AXIS
 from mindlayers._dtypes import FLOATS, stored_size
 from mindlayers._errors import FormatError
 from mindlayers._ir.dims import Dim, count
+from mindlayers._layer.labels import classes_of, meaning_of
 from mindlayers._layer.layer import Layer
 from mindlayers._module.columns import expected_columns
 from mindlayers._version import __version__
@@ -138,6 +139,10 @@ def _header(model: Layer) -> ModelProto:
     metadata, inherited = dict(model.metadata), {}
     if "columns" not in metadata and (columns := expected_columns(model)):
         metadata["columns"] = columns  # a layer inside names them, and the file has no layers
+    if "classes" not in metadata and (classes := classes_of(model)) is not None:
+        metadata["classes"] = classes
+        if meaning_of(model).is_multilabel:
+            metadata.setdefault("scores", "multilabel-logits")
     try:
         if isinstance(metadata.get("onnx"), dict):  # what an imported file said of itself
             imported = metadata.pop("onnx")

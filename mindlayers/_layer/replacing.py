@@ -1,0 +1,93 @@
+"""Replaces parts of a model by name, and checks that the new ones fit."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from mindlayers._core.parameter import Parameter, as_parameter
+from mindlayers._core.tensor import Tensor
+from mindlayers._errors import MindLayersError, SettingError, TraceError
+from mindlayers._layer import probing
+from mindlayers._layer.labels import settle_labels
+from mindlayers._layer.rebuilding import rebuild, route_to
+from mindlayers._module.module import Module
+from mindlayers._module.walk import find
+
+
+def replace_parts(model: Module, changes: Mapping[str, Any]) -> Any:
+    """A variant of the model with a new layer or weight under each of these dotted names."""
+    weights: dict[Parameter, Parameter] = {}
+    parts: dict[tuple[int, str], Module] = {}
+    routes = {name: route_to(model, name) for name in changes}
+    passed = {(id(owner), key): name for name, way in routes.items() for owner, key in way[:-1]}
+    for name, new in changes.items():
+        owner, key = routes[name][-1]
+        old, place = owner._members[key], (id(owner), key)
+        if place in passed:
+            raise SettingError(f"{passed[place]!r} is inside {name!r}: replace only one of them")
+        if isinstance(old, Parameter):
+            is_consistent = weights.setdefault(old, weight := _as_weight(name, new, old)) is weight
+        elif isinstance(new, Module):
+            is_consistent = parts.setdefault(place, new) is new
+        else:
+            raise SettingError(f"expected a layer in place of {name!r}, found {new!r:.60}")
+        if not is_consistent:
+            raise SettingError(f"{name!r} is given two replacements, under two of its names")
+    rebuilt: list[tuple[Module, Module]] = []  # each layer and its variant, innermost first
+
+    def finish(layer: Module, variant: Module) -> Module:
+        rebuilt.append((layer, variant))
+        return variant
+
+    try:
+        variant = rebuild(model, weights, parts, finish)
+        _check_fit(rebuilt)
+    except MindLayersError as error:
+        names = " and ".join(map(repr, changes))
+        raise SettingError(f"the replacement of {names} does not fit: {error}") from None
+    for layer, changed in rebuilt:
+        settle_labels(changed, layer)
+    return variant
+
+
+def _as_weight(name: str, new: Any, old: Parameter) -> Parameter:
+    if new is None or isinstance(new, Module):
+        raise SettingError(f"expected a weight in place of {name!r}, found {new!r:.60}")
+    weight = as_parameter(new, old.dtype)
+    if weight is not new:
+        weight._buffer = old._buffer
+    return weight
+
+
+def _check_fit(rebuilt: list[tuple[Module, Module]]) -> None:
+    """Run the outermost variant whose inputs can be found out, on what its original takes."""
+    for original, variant in reversed(rebuilt):
+        first_error = None
+        for call, side in probing.fitting_calls(original):
+            try:
+                probing.check(variant, call, side)
+            except TraceError:
+                return  # It needs real values, so only a real call can tell.
+            except MindLayersError as error:
+                first_error = first_error or error
+                if not _wants_another_rank(error, original, variant, call):
+                    break
+            else:
+                return
+        if first_error is not None:
+            raise first_error
+
+
+def _wants_another_rank(
+    error: MindLayersError, original: Module, variant: Module, call: probing.Call
+) -> bool:
+    """Whether the part that failed takes no input of this rank. The rank was only a guess."""
+    path = ".".join(error._layer_path)
+    part = find(variant, path)
+    if not isinstance(part, Module) or part is find(original, path):
+        return False
+    ranks = {_rank(taken.tensors[0]) for taken, _ in probing.fitting_calls(part)}
+    return bool(ranks) and _rank(call.tensors[0]) not in ranks
+
+
+def _rank(tensor: Tensor) -> int | None:
+    return None if tensor._shape is None else len(tensor._shape)
