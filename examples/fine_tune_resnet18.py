@@ -27,7 +27,7 @@ def main() -> None:
     ml.seed(0)
     # Frozen batch norms keep their statistics in training.
     base = pretrained().freeze()
-    model = base.replace(layers={**base.layers, "fc": L.Linear(512, len(CLASSES))})
+    model = base.replace(fc=L.Linear(512, len(CLASSES)))
     model.metadata["classes"] = CLASSES
     preprocessing = model.metadata["preprocessing"]
     preprocessing.update(size=[SIDE, SIDE], resize=SIDE)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from mindlayers._context import scope
 from mindlayers._core.symbolic import Input, Tracer, placeholder_for
 from mindlayers._core.tensor import Tensor
-from mindlayers._errors import TraceError
+from mindlayers._errors import MindLayersError, TraceError
 from mindlayers._ir.dims import Dim, evaluate, example_of
 from mindlayers._ir.program import Program, Spec, Value
 from mindlayers._module import calling, withheld
@@ -67,8 +67,12 @@ def call_like(model: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> C
 
 def outputs_of(model: Module, call: Call, inline: bool = False) -> Any:
     """Run `forward` on a symbolic call. Unless `inline`, each child layer is recorded whole."""
-    with trying(model):
-        return calling.enter_traced(model, call.args, call.kwargs, Tracer(False, inline))
+    try:
+        with trying(model):
+            return calling.enter_traced(model, call.args, call.kwargs, Tracer(False, inline))
+    except MindLayersError as error:
+        error._passed_through(model)
+        raise
 
 
 def outputs_or_none(model: Module, call: Call | None, inline: bool = False) -> Any:

@@ -10,7 +10,7 @@ from mindlayers._layer import probing
 from mindlayers._layer.labels import settle_labels
 from mindlayers._layer.rebuilding import rebuild, route_to
 from mindlayers._module.module import Module
-from mindlayers._module.walk import find
+from mindlayers._module.walk import find, layers_in, parts_of
 
 
 def replace_parts(model: Module, changes: Mapping[str, Any]) -> Any:
@@ -27,7 +27,7 @@ def replace_parts(model: Module, changes: Mapping[str, Any]) -> Any:
         if isinstance(old, Parameter):
             is_consistent = weights.setdefault(old, weight := _as_weight(name, new, old)) is weight
         elif isinstance(new, Module):
-            is_consistent = parts.setdefault(place, new) is new
+            is_consistent = all(parts.setdefault(p, new) is new for p in _places(owner, key))
         else:
             raise SettingError(f"expected a layer in place of {name!r}, found {new!r:.60}")
         if not is_consistent:
@@ -47,6 +47,18 @@ def replace_parts(model: Module, changes: Mapping[str, Any]) -> Any:
     for layer, changed in rebuilt:
         settle_labels(changed, layer)
     return variant
+
+
+def _places(owner: Module, key: str) -> list[tuple[int, str]]:
+    """Where a member has to be replaced: the `id` of each layer that holds it, and its key there.
+
+    A `Graph` may give a name to a layer that it calls only through another of its parts.
+    """
+    old, programs = owner._members[key], owner._held_programs()
+    if not programs or any(part is old for program in programs for part in parts_of(program)):
+        return [(id(owner), key)]
+    holders = layers_in(owner)
+    return [(id(one), k) for one in holders for k, part in one._members.items() if part is old]
 
 
 def _as_weight(name: str, new: Any, old: Parameter) -> Parameter:

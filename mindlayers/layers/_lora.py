@@ -7,7 +7,7 @@ so the inherited `forward`, and any other code that reads the weight, sees the a
 
 import math
 from dataclasses import KW_ONLY
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Final, Literal
 
 from mindlayers import init, ops
 from mindlayers._core.parameter import Parameter
@@ -20,7 +20,7 @@ from mindlayers.layers._embedding import Embedding
 from mindlayers.layers._linear import Linear
 from mindlayers.serialization.fields import Above, Size
 
-PROJECTIONS = "query", "key", "value"
+PROJECTIONS: Final = "query", "key", "value"
 
 
 class LowRank(Layer):

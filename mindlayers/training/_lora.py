@@ -196,7 +196,8 @@ def _new(cls: Any, like: Parameter, /, **settings: Any) -> Any:
 
 def _with_adapted_reads(graph: Graph, adapters: dict[Parameter, LoRAWeight]) -> Graph:
     """The graph with an adapter's step before each direct read of that adapter's weight."""
-    read = [w for w in dict.fromkeys(parts_of(graph.program)) if w in adapters]
+    used = set(parts_of(graph.program))
+    read = [weight for weight in adapters if weight in used]
     if not read:
         return graph
     names = {weight: name for name, weight in graph.named_parameters().items()}
