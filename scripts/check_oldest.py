@@ -64,6 +64,7 @@ def main() -> int:
             sys.exit("The install failed; pip's message is above.")
         tests = [f"tests/{name}" for name in TESTS] + [
             "--ignore=tests/cli/test_classes.py",
+            "--ignore=tests/cli/test_raw_input.py",
             "--ignore=tests/cli/report",
         ]
         command = [python, "-m", "pytest", "-q", "-p", "no:cacheprovider", *tests, *sys.argv[1:]]

@@ -9,9 +9,15 @@ from mindlayers._errors import printable
 from mindlayers._table import aligned_lines
 
 
-def say(line: str = "") -> None:
+def shown(text: str) -> str:
+    """The text with control characters escaped, and any that standard output cannot encode."""
     encoding = sys.stdout.encoding or "utf-8"
-    print(printable(line).encode(encoding, "backslashreplace").decode(encoding))
+    text = text if text.isprintable() else printable(text)
+    return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def say(line: str = "") -> None:
+    print(shown(line))
 
 
 def say_json(report: Any) -> None:

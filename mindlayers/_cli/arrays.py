@@ -70,7 +70,7 @@ def load_numpy(file: io.BufferedReader, start: bytes) -> Any:
             found = np.load(source, allow_pickle=False)
     if not isinstance(found, np.ndarray):
         if "[Content_Types].xml" in found.files or "mimetype" in found.files:
-            raise FormatError("this is a workbook; save the sheet as CSV")
+            raise FormatError("this is a workbook; give it a name that ends in .xlsx or .ods")
         return _Archive(found)
     if source.tell() < size:
         raise FormatError(
@@ -165,13 +165,13 @@ def read_named(value: Any, wanted: Wanted, place: str = "") -> tuple[Any, list[s
 
 def _chosen_keys(mapping: Mapping[str, Any], wanted: Wanted) -> list[str]:
     keys = list(mapping)
-    positions = wanted.positions(keys)
-    if positions is None and (len(keys) != 1 or wanted.names):
+    positions = wanted.chosen(keys, range(len(keys)))
+    if wanted.positions(keys) is None and (len(positions) != 1 or wanted.names):
         raise FormatError(
             f"found the keys {keys!r:.200}, and the model does not say in which order it takes "
             'them; say it with --columns, or in the model\'s metadata["columns"]'
         )
-    return [keys[position] for position in positions or [0]]
+    return [keys[position] for position in positions]
 
 
 def _read_records(records: list[Any], wanted: Wanted, place: str) -> tuple[Any, list[str]]:
@@ -197,7 +197,7 @@ def _read_records(records: list[Any], wanted: Wanted, place: str) -> tuple[Any, 
 
 def _read_structured(table: NDArray[Any], wanted: Wanted) -> tuple[Spool, list[str]]:
     fields = list(table.dtype.names or ())
-    names = [fields[position] for position in wanted.positions(fields) or range(len(fields))]
+    names = [fields[position] for position in wanted.chosen(fields, range(len(fields)))]
     try:
         return spooled(as_array(table_as_array(part, names)) for part in blocks(table)), names
     except ValueError as error:

@@ -5,6 +5,7 @@ import csv
 import io
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
 from mindlayers._core.frames import comparable_name
@@ -99,6 +100,17 @@ def split(text: str, delimiter: str) -> list[str]:
     return next(read_rows([text], delimiter, 0, False)).cells
 
 
+def as_typed(row: Row, delimiter: str) -> list[str]:
+    """The row's cells with the spaces around them, unless those stand beside a quote."""
+    if delimiter == " " or not any(space in row.text for space in _PADDING):
+        return row.cells
+    with suppress(csv.Error):
+        typed = next(csv.reader([row.text], delimiter=delimiter))
+        if [cell.strip(_PADDING) for cell in typed] == row.cells:
+            return typed
+    return row.cells
+
+
 def marks_that_fit(cell: str) -> list[str]:
     """The decimal marks under which the cell is a number."""
     return [mark for mark, pattern in _NUMBERS.items() if pattern.fullmatch(cell)]
@@ -109,6 +121,24 @@ def plain_number(cell: str, mark: str) -> str | None:
     if _NUMBERS[mark].fullmatch(cell):
         return cell.translate(_TO_PLAIN[mark])
     return str(BOOLEANS[cell]) if cell in BOOLEANS else None
+
+
+def settled_mark(found: Iterable[str]) -> str | None:
+    """The decimal mark of the first cell that fits only one."""
+    return next((marks[0] for marks in map(marks_that_fit, found) if len(marks) == 1), None)
+
+
+def certain_number(cell: str, mark: str | None, delimiter: str) -> str | None:
+    """As `plain_number`, but None too if it depends on a mark that no cell has settled."""
+    # Until then 1,234 is doubtful. So is 1.234 between semicolons.
+    doubtful = not mark and ("," in cell or ("." in cell and delimiter == ";"))
+    return None if doubtful else plain_number(cell, mark or ".")
+
+
+def doubt_about(cell: str, mark: str | None) -> str:
+    """Why `certain_number` did not take a cell that looks like a number."""
+    problem = "has another decimal mark" if mark else "could be a fraction or thousands"
+    return f"{cell} {problem}; say --decimal . or --decimal , and write all numbers so"
 
 
 def is_number(cell: str) -> bool:

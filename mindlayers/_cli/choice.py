@@ -1,16 +1,18 @@
 """What the user and the model say about a table, and which of its columns that chooses."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 from mindlayers._cli.cells import is_number, name_key
+from mindlayers._cli.spool import Values
 from mindlayers._core.frames import find_columns
 from mindlayers._errors import FormatError, InputError
 
 
 @dataclass(frozen=True)
 class TableOptions:
-    """What the user says where a CSV file is ambiguous."""
+    """What the user says where a CSV file or a sheet is ambiguous."""
 
     delimiter: str | None = None
     decimal: str | None = None
@@ -18,7 +20,31 @@ class TableOptions:
     encoding: str | None = None
     skip: frozenset[int] = frozenset()  # the numbers of lines that are left out
     skip_empty: bool = False
+    empty_samples: bool = False  # whether a row without values is a sample
     find_totals: bool = True
+    date_format: str | None = None
+    sheet: str | None = None
+    is_workbook: bool = False  # if so, each line is one row, even if a cell has a line break
+
+
+class Kept:
+    """The cells that `--keep` puts beside each answer. The readers add them as they go."""
+
+    def __init__(self, picked: Sequence[str] = ()) -> None:
+        self.picked, self.names, self.rows = picked, list(picked), Values()
+
+    def positions(self, header: Sequence[str]) -> list[int]:
+        """The kept columns. Their names are noted as this header spells them."""
+        try:
+            found = _picked(self.picked, header, "--keep")
+        except InputError as error:
+            raise FormatError(f"--keep: {error}") from None
+        self.names = [header[c] or f"column {c + 1}" for c in found]
+        return found
+
+    def add(self, rows: Iterable[Sequence[Any]]) -> None:
+        if self.picked:
+            self.rows.extend(rows)
 
 
 @dataclass(frozen=True)
@@ -28,6 +54,8 @@ class Wanted:
     picked: Sequence[str] | None = None  # by --columns: names, or numbers from 1
     names: Sequence[str] | None = None  # by the model
     width: int | None = None
+    is_guess: bool = False  # whether a table without these names may still fit
+    kept: Kept = field(default_factory=Kept)
 
     def sought(self, width: int) -> list[str]:
         """The `name_key` of each name that a header of this many cells should hold."""
@@ -40,13 +68,22 @@ class Wanted:
         header = [spelled.get(name_key(name), name) for name in header]
         try:
             if self.picked:
-                return _picked(self.picked, header)
+                return _picked(self.picked, header, "--columns")
             return find_columns(self.names, header) if self.names and any(header) else None
         except InputError as error:
+            if self.is_guess and not self.picked:
+                return None
             raise FormatError(f"{error}; --columns picks columns by name or by number") from None
 
+    def chosen(self, header: Sequence[str], usual: Iterable[int]) -> list[int]:
+        """The wanted columns, or else the usual ones but those that are only kept."""
+        if (found := self.positions(header)) is not None:
+            return found
+        found, kept = list(usual), self.kept.positions(header)
+        return found if len(found) == self.width else [c for c in found if c not in kept] or found
 
-def _picked(picked: Sequence[str], header: Sequence[str]) -> list[int]:
+
+def _picked(picked: Sequence[str], header: Sequence[str], option: str) -> list[int]:
     """A word is a column's name if there is such a column, and otherwise its number."""
     numbered = {str(column + 1): column for column in range(len(header))}
     names = [word for word in picked if word in header or word not in numbered]
@@ -54,7 +91,7 @@ def _picked(picked: Sequence[str], header: Sequence[str]) -> list[int]:
     for word in names:
         if len(names) < len(picked) and numbered.get(word, found[word]) != found[word]:
             raise FormatError(
-                f"{word} in --columns could be column {word}, or the name of column "
+                f"{word} in {option} could be column {word}, or the name of column "
                 f"{found[word] + 1}; give a name for every column"
             )
     return [found[word] for word in picked]

@@ -15,19 +15,30 @@ from mindlayers._errors import InputError, SettingError
 from mindlayers._layer.scores import probabilities
 
 
+def _rounded(value: float) -> float:
+    return float(f"{value:.7g}")
+
+
 class Ranking:
     """The classes of each sample in order. Scores of an unknown kind are shown as they are."""
 
     def __init__(
-        self, scores: Any, kind: str | None, classes: Any, samples: Sequence[str] | None
+        self,
+        scores: Any,
+        kind: str | None,
+        classes: Any,
+        samples: Sequence[str] | None,
+        is_multilabel: bool,
     ) -> None:
         self._scores, self._kind, self._samples = scores, kind, samples
-        listed = list(map(str, classes)) if isinstance(classes, list | tuple) else []
+        listed = list(classes) if isinstance(classes, list | tuple) else []
         # One score is that of class 1 against class 0, unless the model names only one class.
         self._width = math.prod(scores.shape[1:])
         self._binary = self._width == 1 and len(listed) != 1
         count = self._width + self._binary
-        self._names: Sequence[str | None] = listed if len(listed) == count else [None] * count
+        self.has_names = len(listed) == count
+        self._labels = listed if self.has_names else range(count)
+        self._is_multilabel = is_multilabel and kind is not None and not self._binary
         if self._binary and kind is None:
             raise SettingError("--top: the model's one score could mean anything; say --scores")
         for start, shown, _ in self._blocks():
@@ -54,11 +65,33 @@ class Ranking:
     def _sample(self, row: int) -> str:
         return self._samples[row] if self._samples else f"sample {row + 1}"
 
+    def _name(self, number: int) -> str | None:
+        return str(self._labels[number]) if self.has_names else None
+
+    def headings(self, top: int | None) -> list[str]:
+        """What the cells of `rows` are."""
+        key = "probability" if self._kind else "score"
+        if self._is_multilabel and not top:
+            return ["classes", *(f"{key}_{label}" for label in self._labels)]
+        ranks = ["", *(f"_{n + 1}" for n in range(1, min(top or 1, len(self._labels))))]
+        return [heading + rank for rank in ranks for heading in ("class", key)]
+
+    def rows(self, top: int | None) -> Iterator[list[Any]]:
+        """For each sample its likeliest classes, or else all that apply, with their scores."""
+        for _, shown, scores in self._blocks():
+            order = np.argsort(-scores, axis=1, kind="stable")[:, : top or 1].tolist()
+            for best, values in zip(order, shown.tolist()):
+                if self._is_multilabel and not top:
+                    names = [str(label) for label, p in zip(self._labels, values) if p > 0.5]
+                    yield ["|".join(names), *map(_rounded, values)]
+                else:
+                    yield [cell for c in best for cell in (self._labels[c], _rounded(values[c]))]
+
     def _best(self, top: int) -> Iterator[tuple[str, list[tuple[int, str | None, float]]]]:
         for start, shown, scores in self._blocks():
             order = np.argsort(-scores, axis=1, kind="stable")[:, :top].tolist()
             for row, best in enumerate(order):
-                found = [(c, self._names[c], float(shown[row, c])) for c in best]
+                found = [(c, self._name(c), float(shown[row, c])) for c in best]
                 yield self._sample(start + row), found
 
     def show(self, top: int) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 from mindlayers._cli._output import brief, say, say_json, say_table
 from mindlayers._cli.inspect import add_page_arguments, given_shapes
 from mindlayers._cli.report.curves import history
+from mindlayers._cli.summaries import summarized_change
 from mindlayers._errors import FormatError, IntegrityError, SettingError
 from mindlayers.serialization.differences import ABSENT, Change, differences
 from mindlayers.serialization.errors import AFTER_AN_EDIT, MissingFileError
@@ -71,18 +72,22 @@ def _compare(old: str | None, new: str | None, arguments: argparse.Namespace) ->
         same = not any(report.values())
         if same and edited:
             raise IntegrityError(f"{edited[0]}: it does not match its checksums. {AFTER_AN_EDIT}")
+        settings = [summarized_change(change, after) for change in report["settings_changed"]]
+        readable = report | {"settings_changed": settings}
         scores = _last_scores(before), _last_scores(after)
         if arguments.html is not None and before and after:
             from mindlayers._cli.report import page
 
             page.check_destination(arguments.html, before, after)
-            page.write_page(arguments.html, page.diff_page(before, after, report, shapes))
+            page.write_page(arguments.html, page.diff_page(before, after, readable, shapes))
     if arguments.json:
         say_json({"same": same, **report, "stale_checksums": edited})
     elif same:
         say("The models are the same.")
     else:
-        shown = {kind: [c for c in changes if not _is_bulk(c)] for kind, changes in report.items()}
+        shown = {
+            kind: [c for c in changes if not _is_bulk(c)] for kind, changes in readable.items()
+        }
         _say_report(shown)
         _say_run(*scores, left_out=sum(len(report[kind]) - len(shown[kind]) for kind in report))
         for name in edited:

@@ -66,10 +66,15 @@ def names_in_comment(row: Row, delimiter: str, width: int, sought: list[str] | N
     return None
 
 
+def mentions_a_total(text: str) -> bool:
+    """A quick test that most texts without a total fail."""
+    return any(map(text.lower().__contains__, _STEMS))
+
+
 def find_total(texts: list[str], delimiter: str) -> int | None:
     """The first line with a cell such as "Total" or "East total"."""
     lowered, edge = "\n".join(texts).lower(), re.escape(delimiter)
-    if not any(stem in lowered for stem in _STEMS):  # this is much quicker than the pattern
+    if not mentions_a_total(lowered):
         return None
     found = re.search(rf'(^|{edge})[" ]*(\w+ )?({_TOTAL})[:" ]*($|{edge})', lowered, re.M)
     return found and lowered.count("\n", 0, found.start())

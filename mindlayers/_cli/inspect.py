@@ -5,6 +5,7 @@ import math
 from typing import Any
 
 from mindlayers._cli._output import brief, byte_size, say, say_json, say_table
+from mindlayers._cli.summaries import columns_of, summarized
 from mindlayers._errors import SettingError
 from mindlayers.serialization.outline import count_non_finite, outline
 from mindlayers.serialization.reader import open_document
@@ -106,8 +107,8 @@ def _say_layers(report: dict[str, Any]) -> None:
         if own and all(tensor.get("frozen") for tensor in own):
             notes.append("frozen")
         settings = (
-            f"{key}={brief(value, 30)}"
-            for key, value in layer["settings"].items()
+            f"{key}={brief(value, 30 if value is layer['settings'][key] else 80)}"
+            for key, value in summarized(layer["type"], layer["settings"]).items()
             if key not in ("name", "precision", "program")
             and value not in (None, {}, [])
             and not tagged([value], "$layer", "$parameter")
@@ -124,6 +125,10 @@ def _say_layers(report: dict[str, Any]) -> None:
         )
     say_table(rows, right_aligned=[2])
     say()
+    for layer in report["layers"]:
+        if columns := columns_of(layer["type"], layer["settings"]):
+            say_table([(f"Column of {layer['id']}", "Kind", "Fitted"), *columns])
+            say()
 
 
 def _say_tensors(tensors: list[dict[str, Any]]) -> None:

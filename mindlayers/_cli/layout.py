@@ -5,6 +5,7 @@ Every other line counts as a sample, so a wrong idea of the layout ends in an er
 """
 
 import re
+from dataclasses import replace
 from itertools import takewhile
 from typing import NamedTuple
 
@@ -35,7 +36,7 @@ def find_layout(lines: list[str], options: TableOptions, wanted: Wanted) -> Layo
     header = None
     if options.header is not False:
         header = _find_header(rows, first, pattern, delimiter, options.header, wanted)
-    names = _aligned(header, pattern, delimiter) if header else [""] * len(pattern.cells)
+    names = aligned_names(header, pattern, delimiter) if header else [""] * len(pattern.cells)
     end = max(c + 1 for c, cell in enumerate(names if header else pattern.cells) if cell)
     columns = _choose_columns(header, names, end, wanted)
     end = len(names) if wanted.picked and not header else max(end, max(columns) + 1)
@@ -98,7 +99,7 @@ def _find_header(
         return is_number(row.cells[0]) or (2 * numbers > len(numeric) and not row.is_comment)
 
     def has_words(row: Row) -> bool:
-        names = _aligned(row, pattern, delimiter)
+        names = aligned_names(row, pattern, delimiter)
         over = [names[c] for c in numeric or range(width) if names[c] or c]
         has_gaps = any(cell and not name for name, cell in zip(names[1:], pattern.cells[1:]))
         are_words = not any(map(is_number, over)) and 2 * sum(map(is_name, over)) >= len(over) > 0
@@ -138,7 +139,7 @@ def _find_header(
     return None
 
 
-def _aligned(header: Row, pattern: Row, delimiter: str) -> list[str]:
+def aligned_names(header: Row, pattern: Row, delimiter: str) -> list[str]:
     """The name above each cell. R's write.table and pandas' to_string have none for an index."""
     names, cells = header.cells, pattern.cells
     is_quoted = pattern.text[0] == '"' and pattern.text.count('"') < 2 * len(cells)
@@ -161,4 +162,5 @@ def _choose_columns(header: Row | None, names: list[str], end: int, wanted: Want
             raise FormatError(f"{error}, and --header says that the file names them") from None
         advice = f"--skip {header.line} leaves out a line that is no header"
         raise FormatError(f"line {header.line}: {error}, and {advice}") from None
-    return columns or [c for c in range(end) if names[c] not in ("", "Unnamed: 0")] or [*range(end)]
+    usual = [c for c in range(end) if names[c] not in ("", "Unnamed: 0")] or range(end)
+    return columns or replace(wanted, names=None).chosen(names, usual)

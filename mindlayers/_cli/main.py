@@ -25,7 +25,7 @@ COMMANDS = {
     "diff": "show how two model files differ",
     "seal": "write new checksums after a deliberate edit",
     "convert": "turn another format into a model file, or change its encoding",
-    "predict": "run a model on arrays, tables or images",
+    "predict": "run a model on tables, texts, arrays or pictures",
     "schema": "print the JSON Schema of model files",
 }
 _BUILD_A_MODEL = "inspect", "verify", "diff", "seal", "convert", "predict"

@@ -5,23 +5,26 @@ import os
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
+from typing import Any
 
 import mindlayers as ml
 from mindlayers._cli import results
 from mindlayers._cli._output import say
 from mindlayers._cli._paths import check_output, is_same_file
+from mindlayers._cli.answers import TEXT_SUFFIXES, Answers
 from mindlayers._cli.batches import Batches
-from mindlayers._cli.choice import TableOptions
+from mindlayers._cli.choice import Kept, TableOptions
 from mindlayers._cli.classes import Ranking
+from mindlayers._cli.doubts import counts
 from mindlayers._cli.pictures import Pictures
 from mindlayers._cli.samples import Inputs
-from mindlayers._layer.labels import classes_of
+from mindlayers._layer.labels import classes_of, meaning_of, plain_names
 from mindlayers._layer.scores import KINDS, kind_of_scores
 from mindlayers._module.picture_files import files_of
 from mindlayers._persistence.loading import build_model
 from mindlayers.serialization.reader import Document, read_document
 
-EXAMPLE = "mindlayers predict model.json samples.csv -o scores.npy"
+EXAMPLE = "mindlayers predict model.json customers.csv --keep id -o answers.csv"
 
 
 def _positive(text: str) -> int:
@@ -53,15 +56,31 @@ def _lines(text: str) -> list[tuple[str, int | str]]:
     return [(file, word if word == "empty" else _positive(word)) for word in words.split(",")]
 
 
+def _names(text: str) -> tuple[str, ...]:
+    return tuple(name.strip() for name in text.split(","))
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a model file")
     add(
-        "inputs", metavar="INPUT", nargs="+", help=".npy, .npz, JSON, CSV, pictures or their folder"
+        "inputs",
+        metavar="INPUT",
+        nargs="+",
+        help="CSV, Parquet, Excel, JSON, .npy, .npz, lines of text, pictures or their folder",
     )
     add("-o", "--output", metavar="OUT", help="write .npy, .npz, .json or .csv instead of printing")
     add("--overwrite", action="store_true", help="replace OUT even if it is no earlier result")
     add("--json", action="store_true", help="print JSON")
+    add(
+        "--keep",
+        type=_names,
+        action="extend",
+        default=[],
+        metavar="COLUMNS",
+        help="columns to copy beside each answer, such as id",
+    )
+    add("--numbers", action="store_true", help="give the model's numbers, and not class names")
     add("--top", type=_positive, metavar="N", help="print the N likeliest classes of each sample")
     add("--scores", choices=KINDS, help="what the model gives, where its last layers do not tell")
     add("--batch-size", type=_positive, default=256, metavar="N", help="samples at a time (256)")
@@ -72,10 +91,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--columns",
-        type=lambda text: tuple(name.strip() for name in text.split(",")),
+        type=_names,
         help="the columns of a table to use, by name or number, such as 2,3,age",
     )
-    add = parser.add_argument_group("where a CSV file is ambiguous").add_argument
+    add = parser.add_argument_group("where a CSV file or a workbook is ambiguous").add_argument
     add("--delimiter", type=_delimiter, help="the character between cells, 'tab' or 'space'")
     add("--decimal", choices=[".", ","], metavar="MARK", help="the decimal mark, . or ,")
     add("--header", action=argparse.BooleanOptionalAction, help="whether a row names the columns")
@@ -89,34 +108,46 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="lines that are no samples, such as 2,40 or a.csv:2, or 'empty' for empty rows",
     )
     add("--no-totals", action="store_true", default=None, help="a row like a total is a sample")
+    add("--empty-samples", action="store_true", default=None, help="an empty row is a sample")
+    add("--date-format", metavar="FORMAT", help="how dates are spelt, such as %%d/%%m/%%Y")
+    add("--sheet", help="the name or the number of a workbook's sheet")
 
 
 def run(arguments: argparse.Namespace) -> int:
     paths = [file for path in arguments.inputs for file in files_of(path)]
     if arguments.output is not None:
         _check_output(arguments.output, [arguments.model, *paths])
+    if arguments.keep and arguments.output is not None and not _can_hold_text(arguments.output):
+        raise ml.SettingError(
+            f"{arguments.output} holds only numbers; with --keep write .csv or .json"
+        )
+    if arguments.numbers and arguments.top:
+        raise ml.SettingError("expected --numbers or --top, found both")
     options = {path: _table_options(arguments, path) for path in paths}
     model = read_document(arguments.model, True, _whole_model)
-    inputs = Inputs(model, options, arguments.columns, arguments.shape)
+    inputs = Inputs(model, options, arguments.columns, arguments.shape, Kept(arguments.keep))
     inputs.read(paths)
     pictures = paths if inputs.args and isinstance(inputs.args[0], Pictures) else None
     prints = arguments.output is None or arguments.top or arguments.json
-    _check_options_apply(arguments, inputs.csv_files)
-    if arguments.scores and not (arguments.top or (prints and pictures)):
-        raise ml.SettingError("--scores changes only the classes that --top prints; add --top")
+    _check_options_apply(arguments, inputs)
     batches = Batches(model, inputs, arguments.batch_size)
     outputs = _predict(batches, arguments, inputs.has_table)
 
-    classes, ranking = _count_classes(outputs, inputs), None
-    if arguments.top and not classes:
-        shapes = [y.shape for y in outputs.values()]
-        raise ml.SettingError(f"--top needs one output of shape (samples, classes), found {shapes}")
-    if arguments.top or (prints and pictures and classes > 1):
-        [scores] = outputs.values()
-        kind = arguments.scores or kind_of_scores(model, batches.trace)
-        ranking = Ranking(scores, kind, classes_of(model), pictures)
-    if arguments.output is not None:
+    ranking = _ranking(model, batches, outputs, inputs, arguments, pictures, prints)
+    is_named = ranking is not None and ranking.has_names and not pictures
+    if arguments.scores and ranking is None:
+        raise ml.SettingError("--scores changes only the classes that are named; add --top")
+    answers = Answers(outputs, inputs.kept, ranking, arguments.top)
+    writes_answers = (is_named or arguments.keep) and _can_hold_text(arguments.output)
+    if writes_answers:
+        answers.write(arguments.output, arguments.overwrite)
+    elif arguments.output is not None:
+        _check_numbers_fit(outputs, arguments)
         results.write(outputs, arguments.output)
+    if arguments.keep or (is_named and not arguments.top):
+        if prints:
+            answers.show(arguments.json)
+        return 0
     if ranking is not None:
         (ranking.show_json if arguments.json else ranking.show)(arguments.top or 5)
         return 0
@@ -128,6 +159,46 @@ def run(arguments: argparse.Namespace) -> int:
     if prints:
         results.show(outputs, arguments.json)
     return 0
+
+
+def _ranking(
+    model: ml.Layer,
+    batches: Batches,
+    outputs: results.Outputs,
+    inputs: Inputs,
+    arguments: argparse.Namespace,
+    pictures: list[str] | None,
+    prints: bool,
+) -> Ranking | None:
+    """The classes of each sample, unless the command gives only the model's numbers."""
+    scores = outputs.get("logits", next(iter(outputs.values())) if len(outputs) == 1 else None)
+    count = 0 if scores is None or arguments.numbers else _count_classes(scores, inputs)
+    if arguments.top and not count:
+        shapes = [y.shape for y in outputs.values()]
+        raise ml.SettingError(f"--top needs one output of shape (samples, classes), found {shapes}")
+    if not count or not (prints or _can_hold_text(arguments.output)):
+        return None
+    names = plain_names(classes_of(model))
+    if not arguments.top and not (
+        prints and count > 1 if pictures else _tell_more(names, count, inputs)
+    ):
+        return None
+    kind = arguments.scores or kind_of_scores(model, batches.trace)
+    if kind is None and count == 1 and not arguments.top:
+        return None
+    is_multilabel = kind == "multilabel-logits" or bool(names and meaning_of(model).is_multilabel)
+    return Ranking(scores, kind, names, pictures, is_multilabel)
+
+
+def _tell_more(names: object, count: int, inputs: Inputs) -> bool:
+    """Whether the model names its `count` scores. For plain numbers, 0, 1, 2... are no names."""
+    if not isinstance(names, list) or len(names) != max(count, 2):
+        return False
+    return inputs.is_raw or not counts([*map(str, names)])
+
+
+def _can_hold_text(path: str | None) -> bool:
+    return path is not None and Path(path).suffix.lower() in TEXT_SUFFIXES
 
 
 def _whole_model(document: Document) -> ml.Layer:
@@ -156,17 +227,33 @@ def _table_options(arguments: argparse.Namespace, path: str) -> TableOptions:
         encoding=arguments.encoding,
         skip=frozenset(skipped - {"empty"}),
         skip_empty="empty" in skipped,
+        empty_samples=bool(arguments.empty_samples),
         find_totals=not arguments.no_totals,
+        date_format=arguments.date_format,
+        sheet=arguments.sheet,
     )
 
 
-def _check_options_apply(arguments: argparse.Namespace, csv_files: set[str]) -> None:
-    for name in "delimiter", "decimal", "header", "encoding", "skip", "no_totals":
-        if not csv_files and getattr(arguments, name) not in (None, []):
-            option = "--" + name.replace("_", "-")
-            raise ml.SettingError(f"{option} is for CSV files, and no input is one; leave it out")
+def _check_options_apply(arguments: argparse.Namespace, inputs: Inputs) -> None:
+    tables = inputs.csv_files | inputs.workbooks
+    for names, applies, purpose in [
+        (["delimiter", "encoding"], inputs.csv_files, "CSV files"),
+        (["decimal", "header", "skip", "no_totals"], tables, "CSV files and workbooks"),
+        (["sheet"], inputs.workbooks, "workbooks"),
+        (
+            ["empty_samples", "date_format"],
+            tables and inputs.is_raw,
+            "CSV files and workbooks that go to a Columns layer",
+        ),
+    ]:
+        for name in names:
+            if not applies and getattr(arguments, name) not in (None, []):
+                option = "--" + name.replace("_", "-")
+                raise ml.SettingError(
+                    f"{option} is for {purpose}, and no input is one; leave it out"
+                )
     for file, line in arguments.skip:
-        if file and not any(file == path or is_same_file(file, path) for path in csv_files):
+        if file and not any(file == path or is_same_file(file, path) for path in tables):
             raise ml.SettingError(f"--skip {file}:{line} names no CSV file among the inputs")
 
 
@@ -177,7 +264,7 @@ def _check_output(path: str, read: list[str]) -> None:
 
 
 def _predict(batches: Batches, arguments: argparse.Namespace, has_table: bool) -> results.Outputs:
-    """All outputs. What the options cannot do with them is refused after the first batch."""
+    """All outputs. A NumPy file that cannot take them is refused after the first batch."""
     try:
         calls = batches.run()
         first = next(calls)
@@ -185,10 +272,8 @@ def _predict(batches: Batches, arguments: argparse.Namespace, has_table: bool) -
             raise ml.FormatError(
                 f"{arguments.model}: expected a model that gives arrays, found none"
             )
-        if arguments.output is not None:
-            results.check_fit(first, arguments.output)
-            if not arguments.overwrite:
-                results.check_earlier_result(first, arguments.output)
+        if arguments.output is not None and not _can_hold_text(arguments.output):
+            _check_numbers_fit(first, arguments)
         return batches.join(first, calls)
     except ml.InputError as error:
         files = arguments.inputs[0] + ", ..." * (len(arguments.inputs) > 1)
@@ -196,11 +281,16 @@ def _predict(batches: Batches, arguments: argparse.Namespace, has_table: bool) -
         raise ml.InputError(f"{files}: {error}{hint}") from None
 
 
-def _count_classes(outputs: results.Outputs, inputs: Inputs) -> int:
-    """How many scores each sample has, or 0 unless the one output has a row for each sample."""
-    scores, *others = outputs.values()
+def _check_numbers_fit(outputs: results.Outputs, arguments: argparse.Namespace) -> None:
+    results.check_fit(outputs, arguments.output)
+    if not arguments.overwrite:
+        results.check_earlier_result(outputs, arguments.output)
+
+
+def _count_classes(scores: Any, inputs: Inputs) -> int:
+    """How many scores each sample has, or 0 unless there is a row for each sample."""
     first = next(iter([*inputs.args, *inputs.named.values()]), None)
     has_rows = first is not None and len(first.shape) > 1 and first.shape[:1] == scores.shape[:1]
-    if others or scores.dtype.kind != "f" or (isinstance(first, Pictures) and not has_rows):
+    if scores.dtype.kind != "f" or (isinstance(first, Pictures) and not has_rows):
         return 0
     return int(scores.shape[1]) if scores.ndim == 2 else int(scores.ndim == 1 and has_rows)

@@ -114,15 +114,15 @@ def _json_text(outputs: Outputs) -> Iterator[str]:
         if len(outputs) > 1:
             yield f"{', ' if position else '{'}{json.dumps(name)}: "
         if not array.shape:
-            yield json.dumps(_plain(array))
+            yield json.dumps(plain(array))
             continue
         for number, block in enumerate(blocks(array)):
-            yield (", " if number else "[") + json.dumps(_plain(block))[1:-1]
+            yield (", " if number else "[") + json.dumps(plain(block))[1:-1]
         yield "]"
     yield "}\n" if len(outputs) > 1 else "\n"
 
 
-def _plain(array: Any) -> Any:
+def plain(array: Any) -> Any:
     """Nested lists for strict JSON, which has no complex numbers, NaN or infinity but as text."""
     values = np.asarray(array)
     unwritable = ~np.isfinite(values) | (values.dtype.kind == "c")

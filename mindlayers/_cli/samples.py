@@ -5,27 +5,32 @@ import inspect
 import io
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
 from mindlayers import Graph, Layer, Sequential
-from mindlayers._cli import arrays
-from mindlayers._cli.choice import TableOptions, Wanted
+from mindlayers._cli import arrays, workbooks
+from mindlayers._cli.cells import read_lines
+from mindlayers._cli.choice import Kept, TableOptions, Wanted
 from mindlayers._cli.pictures import Pictures
+from mindlayers._cli.raw_samples import RawSamples, Rows, Texts
 from mindlayers._cli.spool import blocks, spooled
 from mindlayers._cli.tables import read_table
+from mindlayers._cli.typed_tables import PARQUET_START, keep_named, parquet_blocks, read_parquet
 from mindlayers._core.frames import comparable_name
 from mindlayers._errors import FormatError, InputError, SettingError
 from mindlayers._ir.dims import Shape, known
-from mindlayers._module.columns import expected_columns, refuse_other_order
+from mindlayers._module.columns import expected_columns, input_name, refuse_other_order
 from mindlayers._module.module import Place
 from mindlayers._module.picture_files import is_picture
+from mindlayers._module.raw_routes import raw_reader
+from mindlayers.layers import Columns
 from mindlayers.serialization.errors import naming_file
 
 _CHUNK = 1 << 16
@@ -61,11 +66,15 @@ class Inputs:
         options: Mapping[str, TableOptions],
         picked: Sequence[str] | None,
         sample: Shape | None,
+        kept: Kept,
     ) -> None:
         self.args: list[Any] = []
         self.named: dict[str, Any] = {}
         self.has_table = False
         self.csv_files: set[str] = set()
+        self.workbooks: set[str] = set()
+        self.kept = kept
+        self._raw: dict[str, RawSamples] = {}  # by the input's name
         self._model, self._options, self._picked, self._sample = model, options, picked, sample
         self._declared = _declared_shapes(model)
         self._first_names: list[str] | None = None  # of the first table, where tables are joined
@@ -78,7 +87,11 @@ class Inputs:
             for path in paths:
                 with naming_file(path, "read"), open(path, "rb") as file:
                     self._read_file(file)
-        if self._picked and not self.has_table:
+        if not all(map(len, self._raw.values())):
+            raise FormatError(f"{paths[0]}: expected samples, found none")
+        if self.kept.picked and not len(self.kept.rows):
+            raise SettingError(f"{paths[0]}: --keep needs a table, and this is none")
+        if self._picked and not (self.has_table or self._raw):
             raise SettingError(f"{paths[0]}: --columns needs a table, and this is a plain array")
         for x in self.args:
             if self._sample and x.shape[1:] != self._sample:
@@ -92,22 +105,70 @@ class Inputs:
         if is_picture(file.name):
             raise FormatError("pictures cannot be mixed with other inputs")
         start, suffix = file.read(_CHUNK), Path(file.name).suffix.lower()
+        options, place = self._options[file.name], self._next_place
+        raw, is_csv = self._raw_samples(place), suffix in (".csv", ".tsv")
+        is_lines = isinstance(raw, Texts) and not (is_csv or self._asks_for_a_table(options))
         opens_json = start.removeprefix(codecs.BOM_UTF8).lstrip().startswith((b"[", b"{"))
-        is_csv = suffix in (".csv", ".tsv")
-        options = self._options[file.name]
         encoding = options.encoding or json.detect_encoding(start)
-        if start.startswith(arrays.NUMPY_STARTS):
+        chunks = chain([start], iter(partial(file.read, _CHUNK), b""))
+        if suffix in workbooks.SUFFIXES:
+            with workbooks.sheet_lines(_rewound(file, start), options) as (lines, options):
+                self._add_lines(place, raw, lines, options)
+            self.workbooks.add(file.name)
+        elif suffix == ".parquet" or (start.startswith(PARQUET_START) and b"\0" in start):
+            self._add_parquet(place, raw, _rewound(file, start))
+        elif start.startswith(arrays.NUMPY_STARTS):
             self._add_content(arrays.load_numpy(file, start))
-        elif suffix == ".json" or (opens_json and not is_csv):
-            self._add_content(arrays.load_json(start + file.read()))
+        elif suffix == ".json" or (opens_json and not is_csv and not is_lines):
+            self._add_content(arrays.load_json(b"".join(chunks)))
         elif b"\0" in start and not (is_csv or options.encoding or encoding == "utf-16"):
             raise FormatError(
-                "expected .npy, .npz, JSON, CSV or a picture, found other binary data"
+                "expected .npy, .npz, JSON, CSV, Parquet, Excel, text or a picture, found other "
+                "binary data"
             )
         else:
-            chunks, place = chain([start], iter(partial(file.read, _CHUNK), b"")), self._next_place
-            self._add_table(place, *read_table(chunks, encoding, options, self._wanted(place)))
+            lines = chain.from_iterable(read_lines(chunks, encoding))
+            if isinstance(raw, Texts) and is_lines:
+                raw.add_lines(lines, options)
+            else:
+                self._add_lines(place, raw, lines, options)
             self.csv_files.add(file.name)
+        if raw is not None and not any(raw is x for x in [*self.args, *self.named.values()]):
+            self.args.append(raw)
+
+    def _asks_for_a_table(self, options: TableOptions) -> bool:
+        return bool(self._picked or self.kept.picked or options.delimiter or options.header)
+
+    def _raw_samples(self, place: Place) -> RawSamples | None:
+        """What gathers the input at this place, if the model takes raw input there."""
+        reader, name = raw_reader(self._model, place), input_name(self._model, place)
+        if reader is not None and name not in self._raw:
+            wanted = self._wanted(place)
+            if isinstance(reader, Columns):
+                self._raw[name] = Rows(reader, wanted)
+            else:
+                self._raw[name] = Texts(reader, wanted, name if len(self._declared) > 1 else "text")
+        return self._raw.get(name)
+
+    def _add_lines(
+        self, place: Place, raw: RawSamples | None, lines: Iterator[str], options: TableOptions
+    ) -> None:
+        if raw is None:
+            self._add_table(place, *read_table(lines, options, self._wanted(place)))
+        else:
+            raw.add_table(lines, options)
+
+    def _add_parquet(self, place: Place, raw: RawSamples | None, file: IO[bytes]) -> None:
+        if raw is None:
+            self._add_table(place, *read_parquet(file, self._wanted(place)))
+        else:
+            for block in parquet_blocks(file, raw.wanted):
+                raw.add(block)
+
+    @property
+    def is_raw(self) -> bool:
+        """Whether the model takes a table with text, or texts."""
+        return bool(self._raw)
 
     @property
     def _next_place(self) -> int:
@@ -127,8 +188,10 @@ class Inputs:
 
     def _are_columns(self, content: Mapping[str, Any]) -> bool:
         """Whether the keys name the columns of one input, rather than the model's inputs."""
+        if self._raw_samples(self._next_place) is not None:
+            return len(self._declared) == 1 or not self._declared.keys() <= content.keys()
         wanted = self._wanted(self._next_place)
-        names = set(map(comparable_name, wanted.picked or wanted.names or ()))
+        names = set(map(comparable_name, wanted.picked or wanted.names or wanted.kept.picked))
         if not names or all(key.startswith("arr_") for key in content):
             return False
         names_a_column = any(comparable_name(key) in names for key in content)
@@ -146,8 +209,15 @@ class Inputs:
         return arrays.as_numbers(value, f"{list(content)}").ndim < 2
 
     def _add_value(self, place: Place, value: Any, where: str) -> None:
-        if arrays.has_named_columns(value):
-            self._add_table(place, *arrays.read_named(value, self._wanted(place), where))
+        if (raw := self._raw_samples(place)) is not None:
+            raw.add_content(value)
+            if isinstance(place, str):
+                self.named[place] = raw
+        elif arrays.has_named_columns(value):
+            wanted = self._wanted(place)
+            table, names = arrays.read_named(value, wanted, where)
+            self._add_table(place, table, names)
+            keep_named(value, wanted, names)
         else:
             self._add(place, arrays.as_numbers(value, where))
 
@@ -181,12 +251,22 @@ class Inputs:
 
     def _wanted(self, place: Place) -> Wanted:
         names = expected_columns(self._model, place, only_table=len(self._declared) == 1)
+        is_first = input_name(self._model, place) == input_name(self._model, 0)
         wanted = Wanted(self._picked, names or self._first_names, _width(self._shape(place)))
+        wanted = replace(wanted, kept=self.kept) if is_first else wanted
         if wanted.width is None and (listed := wanted.picked or wanted.names):
             return replace(wanted, width=len(listed))
         return replace(
             wanted, width=wanted.width or getattr(entry_of(self._model), "in_features", None)
         )
+
+
+def _rewound(file: io.BufferedReader, start: bytes) -> IO[bytes]:
+    """The whole file, for a reader that seeks in it. `start` has been read already."""
+    if not file.seekable():
+        return io.BytesIO(start + file.read())
+    file.seek(0)
+    return file
 
 
 def _joined(parts: list[Any], paths: Sequence[str], lone_rows: bool) -> Any:

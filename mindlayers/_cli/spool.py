@@ -1,9 +1,10 @@
 """Arrays that wait in a temporary file, so that only a part of each is in memory."""
 
+import json
 import math
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -14,6 +15,7 @@ from mindlayers.serialization.errors import naming_file
 
 BLOCK = 1 << 16  # how many values are worked on at a time
 _IN_MEMORY = 1 << 20  # up to this many bytes, no file is made
+_VALUES_AT_ONCE = 1024
 
 
 class Spool:
@@ -68,6 +70,31 @@ class Spool:
     def _widen(self, dtype: np.dtype[Any]) -> None:
         wider = spooled(block.astype(dtype) for block in blocks(self))
         self._file, wider._file, self.dtype = wider._file, self._file, dtype
+
+
+class Values:
+    """A list of JSON values, such as texts, that waits in temporary files like a `Spool`."""
+
+    def __init__(self) -> None:
+        self._bytes, self._ends = Spool(np.zeros(0, np.uint8)), Spool(np.zeros(1, np.int64))
+
+    def __len__(self) -> int:
+        return len(self._ends) - 1
+
+    def extend(self, values: Iterable[Any]) -> None:
+        """Add values. Any that JSON lacks, such as a date, is kept as its text."""
+        if texts := [json.dumps(value, default=str) + "," for value in values]:
+            self._ends.append(len(self._bytes) + np.cumsum([*map(len, texts)], dtype=np.int64))
+            self._bytes.append(np.frombuffer("".join(texts).encode(), np.uint8))
+
+    def __getitem__(self, rows: slice) -> list[Any]:
+        start, stop, _ = rows.indices(len(self))
+        ends = self._ends[start : stop + 1]
+        return list(json.loads(b"[%b]" % self._bytes[ends[0] : ends[-1]].tobytes()[:-1]))
+
+    def __iter__(self) -> Iterator[Any]:
+        for start in range(0, len(self), _VALUES_AT_ONCE):
+            yield from self[start : start + _VALUES_AT_ONCE]
 
 
 def blocks(array: Any) -> Iterator[NDArray[Any]]:

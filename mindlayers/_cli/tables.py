@@ -1,4 +1,4 @@
-"""Reads the numbers of a CSV file, a block of lines at a time."""
+"""Reads the numbers of a CSV file or a sheet, a block of lines at a time."""
 
 import re
 import warnings
@@ -13,33 +13,42 @@ from numpy.typing import NDArray
 
 from mindlayers._cli import cells, doubts
 from mindlayers._cli.cells import BOOLEANS, Row, is_number, name_key, read_rows, split
-from mindlayers._cli.choice import TableOptions, Wanted
+from mindlayers._cli.choice import Kept, TableOptions, Wanted
 from mindlayers._cli.layout import Layout, find_layout
 from mindlayers._cli.spool import BLOCK, Spool, spooled
 from mindlayers._errors import FormatError
 
 
-def read_table(
-    chunks: Iterable[bytes], encoding: str, options: TableOptions, wanted: Wanted
-) -> tuple[Spool, list[str]]:
-    """The file's samples, and the names of their columns. Whole numbers alone give int64."""
-    lines: Iterator[str] = chain.from_iterable(cells.read_lines(chunks, encoding))
-    lines = _skipping(lines, options.skip) if options.skip else lines
+def read_head(
+    lines: Iterator[str], options: TableOptions
+) -> tuple[list[str], Iterator[str], TableOptions]:
+    """The first lines, the others, and the options with any separator that line 1 declares."""
+    lines = skipping(lines, options.skip) if options.skip else lines
     head = list(islice(lines, 20))
     head += islice(lines, 180 if sum(map(len, head)) < 20_000 else 0)
     if declared := re.match(r'"?sep=([^"])', "".join(head[:1])):
-        head[0], options = "#", replace(options, delimiter=options.delimiter or declared[1])
+        head[0], delimiter = "#", options.delimiter or declared[1]
+        options = replace(options, delimiter=delimiter, skip=options.skip | {1})
+    return head, lines, options
+
+
+def read_table(
+    lines: Iterator[str], options: TableOptions, wanted: Wanted
+) -> tuple[Spool, list[str]]:
+    """The file's samples, and the names of their columns. Whole numbers alone give int64."""
+    head, lines, options = read_head(lines, options)
     layout = find_layout(head, options, wanted)
     known = [*map(name_key, layout.names if layout.header else wanted.names or ())]
     head, ends = head[layout.start - 1 :], list[Row]()
-    samples = spooled(_blocks(chain(head, lines), layout, options, known, ends))
+    samples = spooled(_blocks(chain(head, lines), layout, options, known, ends, wanted.kept))
     for row in ends if options.find_totals else ():
         if doubts.is_summary(row, head) or (row is ends[-1] and doubts.ends_with_sum(samples)):
-            raise _total_at(row.line)
+            raise total_at(row.line)
     return samples, [layout.names[c] for c in layout.columns]
 
 
-def _skipping(lines: Iterable[str], skipped: frozenset[int]) -> Iterator[str]:
+def skipping(lines: Iterable[str], skipped: frozenset[int]) -> Iterator[str]:
+    """The lines, with an empty comment in place of each that is skipped."""
     number = 0
     for number, text in enumerate(lines, 1):
         yield "#" if number in skipped else text
@@ -48,10 +57,16 @@ def _skipping(lines: Iterable[str], skipped: frozenset[int]) -> Iterator[str]:
 
 
 def _blocks(
-    lines: Iterator[str], layout: Layout, options: TableOptions, known: list[str], ends: list[Row]
+    lines: Iterator[str],
+    layout: Layout,
+    options: TableOptions,
+    known: list[str],
+    ends: list[Row],
+    kept: Kept,
 ) -> Iterator[NDArray[Any]]:
     """The samples in blocks. `ends` is given the first and the last of them."""
     line, mark = layout.start, options.decimal  # a cell may settle the mark later
+    kept_columns = kept.positions(layout.names)
     while texts := list(islice(lines, max(min(BLOCK // len(layout.names), 4096), 1))):
         _refuse_strays(texts, line, layout, options.find_totals)
         if (values := _load(texts, layout, mark)) is not None:
@@ -59,12 +74,18 @@ def _blocks(
             rows = [
                 Row(line + i, texts[i], split(texts[i], layout.delimiter)) for i in (first, last)
             ]
+            if kept_columns:
+                rows = [row for row in read_rows(texts, layout.delimiter, line, False) if row.text]
             line += len(texts)
             mark = mark or ("." if values.dtype.kind == "f" and "." in "".join(texts) else None)
         else:
             more = read_rows(chain(texts, lines), layout.delimiter, line, True)
             rows, line = _samples(more, line + len(texts), layout, options.skip_empty, known)
             values, mark = _parse(rows, layout, mark)
+        if kept_columns:
+            padding = [""] * len(layout.names)
+            typed = (cells.as_typed(row, layout.delimiter) + padding for row in rows)
+            kept.add([found[c] for c in kept_columns] for found in typed)
         if rows:
             ends[:] = (ends or rows)[0], rows[-1]
             yield values
@@ -79,7 +100,7 @@ def _refuse_strays(texts: list[str], line: int, layout: Layout, find_totals: boo
     """Raise at a total, or at a header of numbers that appending to the file has repeated."""
     has_labels = find_totals and len({*layout.columns}) < layout.end
     if has_labels and (at := doubts.find_total(texts, layout.delimiter)) is not None:
-        raise _total_at(line + at)
+        raise total_at(line + at)
     if (header := layout.header) and is_number(layout.names[layout.columns[0]]):
         names = sorted(header.text.split(layout.delimiter))
         for at, text in enumerate(texts, line):
@@ -90,7 +111,7 @@ def _refuse_strays(texts: list[str], line: int, layout: Layout, find_totals: boo
                 )
 
 
-def _total_at(line: int) -> FormatError:
+def total_at(line: int) -> FormatError:
     return FormatError(
         f"line {line} looks like a total or a summary of other rows; say --skip {line} to leave "
         "it out, or --no-totals if it is a sample"
@@ -199,8 +220,7 @@ def _check_width(row: Row, layout: Layout) -> None:
 
 def _parse(rows: list[Row], layout: Layout, mark: str | None) -> tuple[NDArray[Any], str | None]:
     """The rows' numbers, and the decimal mark. The first cell that fits only one settles it."""
-    fitting = (cells.marks_that_fit(row.cells[c]) for row in rows for c in layout.columns)
-    mark = mark or next((marks[0] for marks in fitting if len(marks) == 1), None)
+    mark = mark or cells.settled_mark(row.cells[c] for row in rows for c in layout.columns)
     numbers = [[_number(row, c, layout, mark) for c in layout.columns] for row in rows]
     if mark is None and any("." in number for row in numbers for number in row):
         mark = "."
@@ -212,16 +232,11 @@ def _parse(rows: list[Row], layout: Layout, mark: str | None) -> tuple[NDArray[A
 
 def _number(row: Row, column: int, layout: Layout, mark: str | None) -> str:
     cell, name = row.cells[column], layout.names[column]
-    # Until a cell settles the mark, 1,234 is doubtful. So is 1.234 between semicolons.
-    doubtful = not mark and ("," in cell or ("." in cell and layout.delimiter == ";"))
-    if not doubtful and (number := cells.plain_number(cell, mark or ".")) is not None:
+    if (number := cells.certain_number(cell, mark, layout.delimiter)) is not None:
         return number
     place = f"line {row.line}, column {column + 1}" + f" ({name!r:.40})" * bool(name)
     if cells.marks_that_fit(cell):
-        problem = "could be a fraction or thousands" if doubtful else "has another decimal mark"
-        raise FormatError(
-            f"{place}: {cell} {problem}; say --decimal . or --decimal , and write all numbers so"
-        )
+        raise FormatError(f"{place}: {cells.doubt_about(cell, mark)}")
     is_first = not layout.header and row.line == layout.start
     raise FormatError(
         f"{place}: expected a number, found {f'{cell!r:.40}' if cell else 'nothing'}; correct it, "

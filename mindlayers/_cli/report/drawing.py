@@ -174,6 +174,7 @@ class Drawing:
 
     def _facts(self, node: Node) -> Markup:
         pairs = [(key, setting_text(value)[:1000]) for key, value in node.settings.items()]
+        pairs += [(name, f"{kind}: {fitted}") for name, kind, fitted in node.columns]
         if len(node.sources) > 1 and node.role != "group":
             pairs.insert(0, ("reads", ", ".join(source.label for source in node.sources)))
         facts = join(definitions(pairs), self._weights.table(node.tensors))

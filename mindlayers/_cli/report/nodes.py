@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import reduce
 from typing import Any, Literal
 
+from mindlayers._cli.summaries import columns_of, summarized
 from mindlayers._dtypes import FLOATS, promote
 from mindlayers.serialization import limits
 from mindlayers.serialization.errors import naming_file
@@ -27,6 +28,7 @@ class Node:
     place: Place | None = None
     layer: str | None = None  # the record's id
     settings: dict[str, Any] = field(default_factory=dict)
+    columns: list[tuple[str, str, str]] = field(default_factory=list)  # of a table that it reads
     precision: str = ""
     tensors: list[str] = field(default_factory=list)  # those that it holds or reads itself
     sources: list["Node"] = field(default_factory=list)
@@ -64,7 +66,11 @@ class _Tree:
         settings = record.get("settings", {})
         node = Node("layer", name.removeprefix(f"{parent}."), record["type"], (name, None), name)
         node.tensors = self._tensors({k: v for k, v in settings.items() if k != "program"})
-        node.settings = _plain(settings, "name", "precision", "program")
+        own = _plain(settings, "name", "precision", "program")
+        node.settings, node.columns = (
+            summarized(record["type"], own),
+            columns_of(record["type"], own),
+        )
         chosen = settings["precision"] if settings.get("precision") in FLOATS else chosen
         node.precision = chosen or self._implied(node.tensors)
         first = self._drawn.setdefault(name, node)

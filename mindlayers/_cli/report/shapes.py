@@ -15,6 +15,7 @@ from mindlayers._ir.program import Spec
 from mindlayers._layer.graph import Graph
 from mindlayers._layer.layer import Layer
 from mindlayers._layer.sequential import Sequential
+from mindlayers._module.raw_routes import raw_readers
 from mindlayers._module.tracing import trace_once
 from mindlayers._persistence.decoder import MissingTypesError, build
 from mindlayers._persistence.examples import stored_examples
@@ -73,7 +74,11 @@ def _inputs(
     if given:
         dtypes = [x.dtype for x in declared] + [usual] * len(given)
         return tuple(map(Input, given, dtypes)), {}
-    if examples is not None:
+    readers = raw_readers(model)
+    if len(readers) == max(len(declared), 1):
+        shapes.note = "Raw input has the shape in which its layer encodes it."
+        return declared or (next(iter(readers.values())).input(),), {}
+    if examples is not None and not readers:
         stored = stored_examples(examples)
         shapes.note = "Shapes are those of the examples in the file."
         return map_leaves(_like, stored.inputs), map_leaves(_like, stored.named_inputs)

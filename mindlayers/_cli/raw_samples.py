@@ -1,0 +1,143 @@
+"""Samples for a layer that takes raw input: the rows of a table for `Columns`, or texts."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from mindlayers._cli import arrays
+from mindlayers._cli.choice import TableOptions, Wanted
+from mindlayers._cli.raw_layout import Column
+from mindlayers._cli.raw_tables import raw_blocks
+from mindlayers._cli.spool import Spool, Values
+from mindlayers._cli.tables import skipping
+from mindlayers._cli.typed_tables import Block, named_block
+from mindlayers._core.cells import CellError
+from mindlayers._core.tensor import Tensor
+from mindlayers._errors import FormatError
+from mindlayers._module.raw_input import RawInput, encode
+from mindlayers.layers import Columns
+
+_AT_ONCE = 1024  # lines of text
+
+
+class RawSamples:
+    """One raw input of a model, gathered from files. A slice gives the rows in encoded form."""
+
+    def __init__(self, reader: RawInput, wanted: Wanted, expected: list[Column]) -> None:
+        self._reader, self._expected = reader, expected
+        self.wanted = replace(wanted, width=len(expected))
+        self.dtype = np.dtype(reader._encoded_form()[1])
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """A text's length is that of the first, as each batch is padded on its own."""
+        return len(self), *self[:1].shape[1:]
+
+    def __len__(self) -> int:
+        raise NotImplementedError
+
+    def __getitem__(self, rows: slice) -> Tensor:
+        raise NotImplementedError
+
+    def add(self, block: Block) -> None:
+        raise NotImplementedError
+
+    def add_table(self, lines: Iterator[str], options: TableOptions) -> None:
+        for block in raw_blocks(lines, options, self.wanted, self._expected):
+            self.add(block)
+
+    def add_content(self, content: Any) -> None:
+        """Add what a JSON or NumPy file holds."""
+        if arrays.has_named_columns(content):
+            self.add(named_block(content, self.wanted))
+            return
+        rows = content.tolist() if isinstance(content, np.ndarray) else content
+        if not isinstance(rows, list) or (self.wanted.names and len(self._expected) > 1):
+            example = json.dumps([dict.fromkeys(self.wanted.names or ["text"])])
+            raise FormatError(f"expected a list of rows such as {example:.200}")
+        rows = [row if isinstance(row, list) else [row] for row in rows]
+        for number, row in enumerate(rows, 1):
+            if len(row) != len(self._expected):
+                raise FormatError(
+                    f"row {number}: expected {len(self._expected)} value(s), found {len(row)}"
+                )
+        names = [str(c) for c in range(1, len(self._expected) + 1)]
+        if rows:
+            self.add(Block([*map(list, zip(*rows))], names, range(1, len(rows) + 1)))
+
+    def _check_width(self, block: Block) -> None:
+        if len(block.columns) != len(self._expected):
+            raise FormatError(
+                f"expected {len(self._expected)} column(s) for the model, found "
+                f"{list(block.names)!r:.200}; pick with --columns"
+            )
+
+
+class Rows(RawSamples):
+    """The rows of tables. They are encoded as they are read, so an error can name its cell."""
+
+    def __init__(self, reader: Columns, wanted: Wanted) -> None:
+        self._names = list(reader.columns) if reader.by_position else reader._raw_columns()
+        expected = [_column(reader.columns[name]) for name in self._names]
+        names = None if reader.by_position else self._names
+        super().__init__(reader, replace(wanted, names=names), expected)
+        self._encoded: Spool | None = None
+
+    def __len__(self) -> int:
+        return 0 if self._encoded is None else len(self._encoded)
+
+    def __getitem__(self, rows: slice) -> Tensor:
+        assert self._encoded is not None
+        return Tensor(self._encoded[rows])
+
+    def add(self, block: Block) -> None:
+        self._check_width(block)
+        try:
+            encoded = self._reader._encode(dict(zip(self._names, block.columns)))
+        except CellError as error:
+            place = block.place(error.row, self._names.index(error.column))
+            raise FormatError(f"{place}: {error.problem}") from None
+        if self._encoded is None:
+            self._encoded = Spool(encoded[:0])
+        self._encoded.append(encoded)
+
+
+class Texts(RawSamples):
+    """Texts, which are encoded a batch at a time. `name` is their likeliest column in a table."""
+
+    def __init__(self, reader: RawInput, wanted: Wanted, name: str) -> None:
+        wanted = wanted if wanted.names else replace(wanted, names=[name], is_guess=True)
+        super().__init__(reader, wanted, [Column("text")])
+        self._texts = Values()
+
+    def __len__(self) -> int:
+        return len(self._texts)
+
+    def __getitem__(self, rows: slice) -> Tensor:
+        return Tensor(encode(self._reader, self._texts[rows]))
+
+    def add(self, block: Block) -> None:
+        self._check_width(block)
+        [cells] = block.columns
+        texts = cells if isinstance(cells, list) else cells.to_pylist()
+        for row, text in enumerate(texts):
+            if not isinstance(text, str | None):
+                raise FormatError(f"{block.place(row, 0)}: expected a text, found {text!r:.40}")
+        self._texts.extend(text or "" for text in texts)
+
+    def add_lines(self, lines: Iterator[str], options: TableOptions) -> None:
+        """Each line is a text, an empty one too, so that the answers line up with the file."""
+        numbered = enumerate(skipping(lines, options.skip) if options.skip else lines, 1)
+        texts = (text for number, text in numbered if number not in options.skip)
+        texts = (text for text in texts if text.strip() or not options.skip_empty)
+        while some := list(islice(texts, _AT_ONCE)):
+            self._texts.extend(some)
+
+
+def _column(described: dict[str, Any]) -> Column:
+    kind = "category" if described["kind"] == "embedding" else described["kind"]
+    return Column(kind, frozenset(map(str, described.get("categories", ()))))

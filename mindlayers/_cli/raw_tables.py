@@ -1,0 +1,219 @@
+"""Reads a CSV file or a sheet with text, dates and gaps, a block of rows at a time.
+
+Every row below the header is a sample, or an error that names it. A cell is read as the model's
+column asks, so "007" is a number in one column and stays text in another.
+"""
+
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice
+from typing import Any
+
+import numpy as np
+
+from mindlayers._cli import cells, doubts
+from mindlayers._cli.cells import Row, is_number, read_rows
+from mindlayers._cli.choice import TableOptions, Wanted
+from mindlayers._cli.dates import Dates
+from mindlayers._cli.layout import Layout
+from mindlayers._cli.raw_layout import Column, find_raw_layout
+from mindlayers._cli.spool import BLOCK, Spool
+from mindlayers._cli.tables import read_head, total_at
+from mindlayers._cli.typed_tables import Block
+from mindlayers._errors import FormatError
+from mindlayers.layers._columns_values import BOOLEAN_WORDS, ISO_DATE, is_gap_word
+
+
+def raw_blocks(
+    lines: Iterator[str], options: TableOptions, wanted: Wanted, expected: Sequence[Column]
+) -> Iterator[Block]:
+    """The model's columns. A gap is None, and numbers and dates have their types."""
+    head, lines, options = read_head(lines, options)
+    layout = find_raw_layout(head, options, wanted, expected)
+    head, kept = head[layout.start - 1 :], wanted.kept.positions(layout.names)
+    rows = read_rows(chain(head, lines), layout.delimiter, layout.start, True)
+    samples, reader = _samples(rows, layout, options), _CellReader(layout, options, expected)
+    totals = _Totals(layout, expected, head)
+    while some := list(islice(samples, max(min(BLOCK // len(layout.names), 4096), 1))):
+        typed = [cells.as_typed(row, layout.delimiter) for row in some]
+        wanted.kept.add([found[c] for c in kept] for found in typed)
+        if options.find_totals:
+            totals.check_labels(some)
+        block = reader.read(some, typed)
+        totals.add_numbers(block)
+        yield block
+    if options.find_totals:
+        totals.check_ends()
+
+
+def _samples(rows: Iterator[Row], layout: Layout, options: TableOptions) -> Iterator[Row]:
+    """The rows that are samples, each with a cell for every column."""
+    width, first_empty, has_marks = len(layout.names), 0, False
+    header = sorted(map(str.casefold, layout.header.cells)) if layout.header else None
+    for row in rows:
+        if row.line in options.skip:
+            continue
+        if not any(row.cells):
+            if not (len(row.cells) == width or row.text == '""') or options.skip_empty:
+                continue
+            if options.empty_samples:
+                yield row._replace(cells=[""] * width)
+            else:
+                first_empty, has_marks = first_empty or row.line, bool(row.text.strip(" \x1a"))
+        elif row.is_comment and len(row.cells) != width and not _has_values(row):
+            continue
+        elif first_empty:
+            raise _empty_at(first_empty)
+        else:
+            _check_row(row, layout, header, options.is_workbook)
+            yield row
+    # pandas writes a sample without values as ",,", but would keep its index or its label.
+    is_labelled = any(
+        cell for c, cell in enumerate(layout.pattern.cells) if c not in layout.columns
+    )
+    if has_marks and not (is_labelled or layout.is_sheet):
+        raise _empty_at(first_empty)
+
+
+def _has_values(row: Row) -> bool:
+    return any(map(is_number, row.cells[1:]))
+
+
+def _empty_at(line: int) -> FormatError:
+    return FormatError(
+        f"line {line} could be a sample without values, as pandas writes one, or an empty row, as "
+        "spreadsheets leave; say --empty-samples or --skip empty"
+    )
+
+
+def _check_row(row: Row, layout: Layout, header: list[str] | None, is_workbook: bool) -> None:
+    """Raise unless the row is one sample with each cell in its place."""
+    # Any cell may be empty, so a row that is too short or too long may have shifted.
+    if len(row.cells) != len(layout.names) or any(row.cells[layout.end :]):
+        like = layout.header or layout.pattern
+        raise FormatError(
+            f"line {row.line}: expected {len(like.cells)} cell(s) as on line {like.line}, found "
+            f"{len(row.cells)} in {row.text!r:.60}; correct the line, quote any cell that holds "
+            f"the separator, or say --skip {row.line} if it is no sample"
+        )
+    if header and sorted(cell.lstrip("\ufeff").casefold() for cell in row.cells) == header:
+        raise FormatError(
+            f"line {row.line} repeats the header; say --skip {row.line} to leave it out"
+        )
+    if "\n" in row.text and not is_workbook and _are_rows(row.text.split("\n"), layout):
+        raise FormatError(
+            f"line {row.line}: a quote opens a cell that swallows the samples below it; "
+            "close or remove the quote"
+        )
+
+
+def _are_rows(texts: list[str], layout: Layout) -> bool:
+    """Whether each line, without its quotes, has the cells and the numbers of a typical row."""
+    numeric = [c for c, cell in enumerate(layout.pattern.cells) if is_number(cell)]
+    rows = [cells.split(text.replace('"', "'"), layout.delimiter) for text in texts if text]
+    return all(
+        len(found) == len(layout.names) and (len(found) > 2 or numeric) for found in rows
+    ) and all(not found[c] or is_number(found[c]) for found in rows for c in numeric)
+
+
+class _CellReader:
+    """Gives cells their types. What one settles about decimals or dates holds for later ones."""
+
+    def __init__(self, layout: Layout, options: TableOptions, expected: Sequence[Column]) -> None:
+        self._layout, self._expected, self._mark = layout, expected, options.decimal
+        self._dates = [Dates(options.date_format) for _ in expected]
+        self._kinds = [*map(_read_as, expected)]
+
+    def read(self, rows: list[Row], typed: list[list[str]]) -> Block:
+        positions, names = self._layout.columns, self._layout.names
+        texts = [[found[c] for found in typed] for c in positions]
+        numeric = [c for c, kind in zip(positions, self._kinds) if kind in ("number", "code")]
+        distinct = dict.fromkeys(row.cells[c] for row in rows for c in numeric)
+        self._mark = self._mark or cells.settled_mark(distinct)
+        columns: list[list[Any]] = []
+        block = Block(columns, [names[c] for c in positions], [r.line for r in rows], positions)
+        for index, (kind, found) in enumerate(zip(self._kinds, texts)):
+            values = dict.fromkeys(found)
+            if kind == "date":
+                self._dates[index].study(text.strip() for text in values)
+            for text in values:
+                try:
+                    values[text] = self._value(text, index)
+                except FormatError as error:
+                    raise FormatError(f"{block.place(found.index(text), index)}: {error}") from None
+            columns.append([values[text] for text in found])
+        return block
+
+    def _value(self, text: str, index: int) -> Any:
+        kind, bare = self._kinds[index], text.strip()
+        if kind == "text" or bare in self._expected[index].categories:
+            return text
+        if not bare or is_gap_word(bare):
+            return None
+        if kind == "date":
+            return self._dates[index].read(bare)
+        is_local = "," in bare or ("." in bare and self._mark == ",")
+        if kind == "number" or (kind == "code" and is_local and cells.marks_that_fit(bare)):
+            return self._number(bare)
+        return bare
+
+    def _number(self, text: str) -> float | str:
+        if (number := cells.certain_number(text, self._mark, self._layout.delimiter)) is None:
+            if cells.marks_that_fit(text):
+                raise FormatError(cells.doubt_about(text, self._mark))
+            if text.lower() in BOOLEAN_WORDS:
+                return text  # the layer knows whether this column may hold such a word
+            raise FormatError(
+                f"expected a number or an empty cell, found {text!r:.40}; correct it, or leave "
+                "the line out with --skip if it is no sample"
+            )
+        if "." in number:
+            self._mark = self._mark or "."
+        return float(number)
+
+
+def _read_as(column: Column) -> str:
+    """The kind that the cells are spelt as. Categories may be numbers, such as 1.5, or dates."""
+    if column.categories and all(map(ISO_DATE.fullmatch, column.categories)):
+        return "date"
+    is_numeric = column.categories and all(map(cells.marks_that_fit, column.categories))
+    return "code" if is_numeric else column.kind
+
+
+class _Totals:
+    """Refuses rows that sum up others. Free text and the model's categories are no such labels."""
+
+    def __init__(self, layout: Layout, expected: Sequence[Column], head: list[str]) -> None:
+        self._by_position, self._head = dict(zip(layout.columns, expected)), head
+        self._numeric = [c for c, column in enumerate(expected) if column.kind == "number"]
+        self._numbers, self._ends = Spool(np.zeros((0, len(self._numeric)))), list[Row]()
+
+    def _labels(self, row: Row) -> Row:
+        """The row with only the cells that could label it."""
+        labels = [
+            cell
+            for c, cell in enumerate(row.cells)
+            if (column := self._by_position.get(c)) is None
+            or (column.kind != "text" and cell not in column.categories)
+        ]
+        return row._replace(cells=labels)
+
+    def check_labels(self, rows: list[Row]) -> None:
+        if not self._numeric:
+            return
+        self._ends = [(self._ends or rows)[0], rows[-1]]
+        if doubts.mentions_a_total("\n".join(row.text for row in rows)):
+            for row in rows:
+                if doubts.find_total(self._labels(row).cells, "\t") is not None:
+                    raise total_at(row.line)
+
+    def add_numbers(self, block: Block) -> None:
+        if self._numeric:
+            columns = (block.columns[c] for c in self._numeric)
+            numbers = [[v if type(v) is float else 0.0 for v in column] for column in columns]
+            self._numbers.append(np.array(numbers).T)
+
+    def check_ends(self) -> None:
+        for row in self._ends:
+            adds_up = row is self._ends[-1] and doubts.ends_with_sum(self._numbers)
+            if adds_up or doubts.is_summary(self._labels(row), self._head):
+                raise total_at(row.line)
