@@ -36,6 +36,7 @@ from mindlayers.serialization.fields import Above, Max, Min
 
 if TYPE_CHECKING:
     from mindlayers import interop, models, testing, training
+    from mindlayers import sklearn as sklearn  # not in __all__, as it needs scikit-learn
 
 
 __all__ = [
@@ -86,7 +87,7 @@ if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
         """Load the larger parts on first use, so that a program starts quickly."""
-        if name in ("interop", "models", "testing", "training"):
+        if name in ("interop", "models", "sklearn", "testing", "training"):
             return importlib.import_module(f"mindlayers.{name}")
         raise AttributeError(f"module 'mindlayers' has no attribute {name!r}")
 

@@ -36,7 +36,7 @@ ROWS = [
     ["_layer"],
     ["layers"],
     ["training", "interop", "testing"],
-    ["models"],
+    ["models", "sklearn"],
     ["__init__"],
     ["_cli"],
     ["__main__"],
