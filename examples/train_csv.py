@@ -2,7 +2,8 @@
 
     python examples/train_csv.py table.csv [--epochs 30]
 
-The file has a header. Its last column is the class, and the others are numbers.
+The file has a header, and its last column is the class. The others may hold numbers, categories,
+dates and gaps.
 """
 
 import argparse
@@ -10,47 +11,34 @@ import csv
 import sys
 from pathlib import Path
 
-import numpy as np
-
 import mindlayers as ml
 from mindlayers import layers as L
 
 CHECKPOINT = Path("table-run.json")
 
 
-def read_table(path: str, columns: list[str] | None) -> tuple[list[str], np.ndarray, list[str]]:
-    """The names of the columns, their numbers, and each row's class."""
-    numbers, labels = [], []
+def read_table(path: str) -> tuple[list[dict[str, str]], list[str]]:
+    """Each row's cells by name, and each row's class."""
+    rows, labels = [], []
     with open(path, newline="", encoding="utf-8-sig") as file:
         reader = csv.reader(file, skipinitialspace=True, strict=True)
         header = next(reader, [])
-        # The index column that pandas and R write has no name, and is no feature.
-        columns = columns or [name for name in header[:-1] if name]
-        if not columns or any(header[:-1].count(name) != 1 for name in columns):
-            sys.exit(f"{path}: expected each of {columns} once before the class, found {header}")
-        try:
-            for row in filter(any, reader):
-                if len(row) != len(header) or not row[-1].strip():
-                    raise ValueError(f"expected a cell for each of {header}, found {row}")
-                numbers.append([float(row[header.index(name)]) for name in columns])
-                labels.append(row[-1].strip())
-        except (ValueError, csv.Error) as error:
-            sys.exit(f"{path}: after reading line {reader.line_num}: {error}")
-    return columns, np.array(numbers, np.float32), labels
+        if len(header) < 2 or len(set(header)) < len(header):
+            sys.exit(f"{path}: expected distinct names of columns and a class, found {header}")
+        for cells in filter(any, reader):
+            if len(cells) != len(header):
+                sys.exit(f"{path}, line {reader.line_num}: expected a cell for each of {header}")
+            # The index column that pandas and R write has no name, and is no feature.
+            rows.append({name: cell for name, cell in zip(header[:-1], cells) if name})
+            labels.append(cells[-1].strip())
+    return rows, labels
 
 
-def new_trainer(x: np.ndarray, columns: list[str], classes: list[str]) -> ml.training.Trainer:
+def new_trainer(rows: list[dict[str, str]], classes: int) -> ml.training.Trainer:
     ml.seed(0)
-    width = x.shape[1]
-    network = ml.Sequential(
-        [L.Linear(width, 32), L.ReLU(), L.Dropout(0.1), L.Linear(32, len(classes))]
-    )
-    # The scaling is part of the model, so the saved file takes the table's own numbers.
-    row = ml.Input(("batch", width))
-    spread = x.std(axis=0)
-    model = ml.Graph(row, network((row - x.mean(axis=0)) / np.where(spread > 0, spread, 1)))
-    # With these, `mindlayers predict` finds its columns by name, and names the class.
-    model.metadata.update(columns=columns, classes=classes)
+    columns = L.Columns.fit(rows)  # It is part of the model, so the saved file takes raw rows.
+    hidden = [L.Linear(columns.out_features, 32), L.ReLU(), L.Dropout(0.1)]
+    model = ml.Sequential([columns, *hidden, L.Linear(32, classes)])
     adam = ml.training.Adam(lr=0.01)
     return ml.training.Trainer(model, L.CrossEntropyLoss(), adam, metrics=["accuracy"])
 
@@ -61,28 +49,19 @@ def main() -> None:
     parser.add_argument("--epochs", type=int, default=30)
     arguments = parser.parse_args()
 
-    # A resumed run finds its columns by name, in whatever order the file now has them.
-    trainer = ml.training.Trainer.load(CHECKPOINT) if CHECKPOINT.exists() else None
-    known = trainer.model.metadata if trainer else {}
-    columns, x, labels = read_table(arguments.table, known.get("columns"))
-    classes, y = np.unique(labels, return_inverse=True)
-    held_out, used = np.split(np.random.default_rng(0).permutation(len(x)), [len(x) // 5])
-
-    if trainer is None:
-        trainer = new_trainer(x[used], columns, classes.tolist())
-    elif classes.tolist() != known["classes"]:
-        sys.exit(f"{CHECKPOINT} is a run on the classes {known['classes']}; move it to start anew")
-    else:
-        print(f"Resuming after {len(trainer.history)} epochs")
     try:
+        rows, labels = read_table(arguments.table)
+        if CHECKPOINT.exists():
+            trainer = ml.training.Trainer.load(CHECKPOINT)
+            print(f"Resuming after {trainer.epoch} epochs")
+        else:
+            trainer = new_trainer(rows, len(set(labels)))
+        # The epochs count from the start of the run, and the same fifth is always held out.
         history = trainer.fit(
-            x[used],
-            y[used],
-            epochs=arguments.epochs,  # counted from the start of the run
-            batch_size=32,
-            validation=(x[held_out], y[held_out]),
-            checkpoint=CHECKPOINT,
+            rows, labels, epochs=arguments.epochs, validation=0.2, checkpoint=CHECKPOINT
         )
+    except (ml.MindLayersError, csv.Error, UnicodeError) as error:
+        sys.exit(f"{arguments.table}: {error}")
     except KeyboardInterrupt:
         sys.exit(f"Stopped. Run this again to go on from {CHECKPOINT}")
 

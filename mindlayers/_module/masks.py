@@ -28,7 +28,7 @@ def is_stepwise(layer: Any) -> bool:
     """Whether a built-in layer treats each step of `(batch, steps, features)` on its own."""
     match None if layer._is_custom else layer._type:
         case "Softmax" | "LogSoftmax":
-            return layer.dim == -1 or layer.dim >= 2
+            return bool(layer.dim == -1 or layer.dim >= 2)
         case "LayerNorm" | "RMSNorm":
             return _is_one_axis(layer.normalized_shape)
         case "Bias" | "Scale":
@@ -50,6 +50,7 @@ def _is_one_axis(shape: int | tuple[int, ...]) -> bool:
 def mask_argument(layer: Any) -> str | None:
     """The argument in which a layer is told about the padding of its first input."""
     if "mask argument" not in layer._cache:
+        name: str | None
         if layer._chain():
             name = MASK
         elif layer._type == "Truncated":

@@ -108,7 +108,7 @@ def _strata(samples: Samples) -> Array:
     found = [classes_in(targets, loss) for targets in samples.all_targets()]
     if any(classes is None for classes in found):
         return one_group
-    classes = np.concatenate(found)  # type: ignore[arg-type]
+    classes: Array = np.concatenate(found)  # type: ignore[arg-type]
     # Whole numbers that seldom repeat are amounts, or else too rare to be shared out.
     return classes if 2 * len(np.unique(classes)) <= samples.size else one_group
 

@@ -163,7 +163,7 @@ class Source:
         own, *others = self._lengths(places)
         if own is None:
             return []
-        matching = [p for p, found in zip(places[1:], others) if np.array_equal(found, own)]
+        matching = [p for p, n in zip(places[1:], others) if n is not None and (n == own).all()]
         if own.min() < own.max():
             return [lead, *matching]
         expects_lengths = lead in listed and self.reading.expects_lengths

@@ -108,7 +108,7 @@ class Stream:
         with naming(f"{self._prefix}batch 0"):
             targets = self._pair(item)[1]
         parts = targets.values() if isinstance(targets, Mapping) else targets
-        found = []
+        found: list[Any] = []
         for part in parts if isinstance(targets, tuple | Mapping) else [targets]:
             cells = None if isinstance(part, list) else as_labels(part)
             found += leaves(part) if cells is None else cells.flat
