@@ -72,15 +72,10 @@ def _holds(model: Module, *kinds: str) -> bool:
     return any(layer._type in kinds for layer in layers_in(model))
 
 
-def _is_opaque(layer: Module) -> bool:
-    """Whether it is unknown what a layer does with its inputs."""
-    return layer._is_custom or bool(layer._held_programs())
-
-
 def _follows_dict(model: Module, layer: Module, given: dict[str, Any]) -> bool:
     """Whether a dict's mask is for the chain, and not only for a layer of the user's own."""
     first = in_order(layer)[0]
-    if first._type == "Identity" or not _is_opaque(first):
+    if not masks.is_opaque(first):
         return VALUES in given or first._type != "Identity"
     is_told = VALUES in given and masks.takes_steps(in_order(model)[0])
     return is_told or _holds(model, "Tokenizer", *POOLING)
@@ -94,7 +89,7 @@ def _with_mask_apart(
     if name is None:
         return inputs, named, None
     layers = in_order(model)
-    is_plain = not any(map(_is_opaque, layers[: 1 if name == MASK else None]))
+    is_plain = not any(map(masks.is_opaque, layers[: 1 if name == MASK else None]))
     if not _holds(model, *POOLING) and (name == PADDING or not is_plain):
         return inputs, named, None
     others = {key: value for key, value in named.items() if key != name}
@@ -127,7 +122,7 @@ def _for_next_layer(x: Any, earlier: Sequence[Module], layer: Module) -> Any:
                 f"finds only straight after it: move {passed[-1]._describe()} behind LastStep"
             )
         return x
-    takes_outputs = masks.takes_steps(taker) and not _is_opaque(taker)
+    takes_outputs = masks.takes_steps(taker) and not masks.is_opaque(taker)
     return x[0] if takes_outputs and taker._type != "Identity" else x
 
 
@@ -169,7 +164,7 @@ def _finished(model: Module, outputs: Any, mask: Tensor, was_given: bool) -> Any
     running = scope.running.get()
     if not was_given and running and any(outer._chain() for outer in running.layers[-2:-1]):
         return {VALUES: outputs, MASK: mask}  # the Sequential around this one goes on with it
-    if not isinstance(outputs, Tensor) or any(map(_is_opaque, in_order(model))):
+    if not isinstance(outputs, Tensor) or any(map(masks.is_opaque, in_order(model))):
         return outputs
     if differ(outputs.shape[1], mask.shape[1]):
         raise InputError(f"expected a mask of shape {outputs.shape[:2]}, found {mask.shape}")

@@ -47,6 +47,11 @@ def _is_one_axis(shape: int | tuple[int, ...]) -> bool:
     return isinstance(shape, int) or len(shape) <= 1
 
 
+def is_opaque(layer: Module) -> bool:
+    """Whether it is unknown what a layer does with its inputs."""
+    return layer._is_custom or bool(layer._held_programs())
+
+
 def mask_argument(layer: Any) -> str | None:
     """The argument in which a layer is told about the padding of its first input."""
     if "mask argument" not in layer._cache:
@@ -100,6 +105,12 @@ def reads_sequences(model: Module) -> bool:
 def keeps_steps(model: Module) -> bool:
     """Whether a model reads sequences, and no built-in layer in it pools their steps."""
     return reads_sequences(model) and not any(p._type in POOLING for p in in_order(model))
+
+
+def never_pools(model: Module) -> bool:
+    """Whether it is known that no layer of a model turns a sequence into one vector."""
+    layers = [layer for layer in in_order(model) if layer._type != "Tokenizer"]
+    return all(takes_steps(p) and not is_opaque(p) and p._type not in POOLING for p in layers)
 
 
 def would_mix_padding(layer: Module) -> InputError:

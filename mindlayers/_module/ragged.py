@@ -102,10 +102,16 @@ def with_sequences_padded(
     if isinstance(rows[0], Tensor):
         return args, kwargs
     name, is_ragged = masks.mask_argument(layer), differ_in_length(rows)
-    if name is None or not masks.takes_steps(layer):
-        if is_ragged and type(rows[0]) is list and np.isscalar(next(iter(rows[0]), 0)):
-            raise masks.would_mix_padding(masks.in_order(layer)[0])
-        return args, kwargs  # a list of arrays may stand for several inputs
+    first = next((part for part in masks.in_order(layer) if part._type != "Identity"), None)
+    if first is None:
+        return args, kwargs
+    if name is None or not masks.takes_steps(first):
+        # To a layer that merges, a graph or a user's code, a list of arrays is several inputs.
+        takes_one = layer._chain() and first._positional_inputs() and not masks.is_opaque(first)
+        are_numbers = type(rows[0]) is list and np.isscalar(next(iter(rows[0]), 0))
+        if is_ragged and (takes_one or are_numbers):
+            raise masks.would_mix_padding(first)
+        return args, kwargs
     if name in kwargs or name in layer._positional_inputs()[: len(args)]:
         return args, kwargs
     is_plain = rows is args[0] and type(rows[0]) is list and len(rows[0])

@@ -225,7 +225,16 @@ class Samples:
         return len(columns[self.input_count if self.is_by_step else 0])
 
     def check_head(self, outputs: Any, targets: Any) -> None:
-        """Refuse outputs that do not fit the classes."""
+        """Refuse outputs that do not fit the classes, or are for steps when the targets are not."""
+        model = self.source.reading.model
+        if model is not None and getattr(outputs, "ndim", 0) == 3 and not self.is_by_step:
+            has_one_target = getattr(targets, "ndim", 0) == 1 and masks.reads_sequences(model)
+            if (self.is_padded or has_one_target) and masks.never_pools(model):
+                raise InputError(
+                    "the model gives an output for each step, but the targets are not sequences "
+                    "as long as the inputs. For one answer to each row, put LastStep, MaskedMean "
+                    "or MaskedMax before the model's last layer"
+                )
         self.source.reading.labels.check_head(outputs, targets)
         if self.class_weights is not None:
             self.class_weights.check_head(outputs)

@@ -187,7 +187,7 @@ class Source:
         if not isinstance(self.reading.loss, OVER_CLASSES) or not is_label or np.ndim(labels) != 1:
             return False
         last = masks.in_order(model)[-1]  # any other may put the classes on the second axis
-        return not (last._is_custom or last._held_programs()) or masks.needs_mask(model)
+        return not masks.is_opaque(last) or masks.needs_mask(model)
 
     def _lengths(self, places: Sequence[int]) -> list[Array | None]:
         """For each column, the length of every row, or None if its rows are no sequences."""

@@ -133,3 +133,11 @@ def test_an_empty_sequence_pools_to_zeros(pooling):
 def test_a_model_that_would_use_the_padding_is_refused(make, message):
     with pytest.raises(ml.InputError, match=message):
         make().predict(IDS)
+
+
+def test_a_list_of_arrays_is_still_several_inputs_to_a_layer_that_merges():
+    parts = [np.ones((2, 3)), np.zeros((1, 3))]
+    model = ml.Sequential([L.Identity(), L.Concatenate(0)])
+    np.testing.assert_array_equal(model.predict(parts), np.concatenate(parts))
+    with pytest.raises(ml.InputError, match="Conv1d could mix"):
+        ml.Sequential([L.Conv1d(2, 1, 1)]).predict(parts)

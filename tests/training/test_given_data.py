@@ -261,6 +261,9 @@ def test_sequences_that_do_not_fit_are_refused():
         sequence_trainer().fit(SEQUENCES, [*TAGS[:3], [0], *TAGS[4:]])
     with pytest.raises(ml.InputError, match="leave out the layer that pools"):
         sequence_trainer(L.LastStep()).fit(SEQUENCES, TAGS)
+    for x in SEQUENCES, np.ones((24, 3), int):
+        with pytest.raises(ml.InputError, match="put LastStep"):
+            sequence_trainer().fit(x, Y[:24])
     with pytest.raises(ml.InputError, match="Softmax could mix the padding"):
         sequence_trainer(L.Softmax(1), L.LastStep()).fit(SEQUENCES, Y[:24])
 
