@@ -204,8 +204,9 @@ class Columns(RawInput, Layer, type="Columns"):
             len(shape) != 3 or differ(shape[1], 1) or differ(shape[2], layout.width)
         ):
             raise InputError(
-                f"{EXPECTED_TABLE}, found a tensor of shape {shape}; "
-                "in a Graph, make the input with this layer's input()"
+                f"{EXPECTED_TABLE}, found a tensor of shape {shape}. In a Graph, make the input "
+                "with this layer's input(). For a Trainer, a forward must pass its table on "
+                "unchanged, and to this layer alone"
             )
         parts = [table[:, 0, : layout.finished]] if layout.finished else []
         if layout.finished == layout.width:
