@@ -1,12 +1,14 @@
 """Samples for a layer that takes raw input: the rows of a table for `Columns`, or texts."""
 
 import json
+import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from mindlayers._cli import arrays
 from mindlayers._cli.choice import TableOptions, Wanted
@@ -15,11 +17,12 @@ from mindlayers._cli.raw_tables import raw_blocks
 from mindlayers._cli.spool import Spool, Values
 from mindlayers._cli.tables import skipping
 from mindlayers._cli.typed_tables import Block, named_block
-from mindlayers._core.cells import CellError
+from mindlayers._core.cells import CellError, cells_of
 from mindlayers._core.tensor import Tensor
-from mindlayers._errors import FormatError
+from mindlayers._errors import FormatError, MindLayersWarning
 from mindlayers._module.raw_input import RawInput, encode
 from mindlayers.layers import Columns
+from mindlayers.layers._columns_values import is_gap_word
 
 _AT_ONCE = 1024  # lines of text
 
@@ -45,6 +48,9 @@ class RawSamples:
 
     def add(self, block: Block) -> None:
         raise NotImplementedError
+
+    def warn(self) -> None:
+        """Once all files are read, tell of cells that may not mean what the user thinks."""
 
     def add_table(self, lines: Iterator[str], options: TableOptions) -> None:
         for block in raw_blocks(lines, options, self.wanted, self._expected):
@@ -85,7 +91,9 @@ class Rows(RawSamples):
         expected = [_column(reader.columns[name]) for name in self._names]
         names = None if reader.by_position else self._names
         super().__init__(reader, replace(wanted, names=names), expected)
+        self._layout = reader._layout
         self._encoded: Spool | None = None
+        self._unseen: dict[str, tuple[int, str]] = {}  # for each column, a count and an example
 
     def __len__(self) -> int:
         return 0 if self._encoded is None else len(self._encoded)
@@ -104,6 +112,26 @@ class Rows(RawSamples):
         if self._encoded is None:
             self._encoded = Spool(encoded[:0])
         self._encoded.append(encoded)
+        self._note_unseen(block, encoded[:, 0, self._layout.finished :])
+
+    def _note_unseen(self, block: Block, codes: NDArray[Any]) -> None:
+        """Count the cells that the model takes as no category, such as "OSLO" beside "Oslo"."""
+        for name, found in zip(reversed(self._layout.columns), codes.T[::-1]):
+            if found.all():
+                continue
+            column = self._names.index(name)
+            cells = cells_of(name, block.columns[column]).distinct()
+            is_value = np.array([not is_gap_word(value) for value in cells.values], bool)
+            if len(rows := np.flatnonzero(cells.by_row(is_value, False) & (found == 0))):
+                value = cells.values[cells.places[rows[0]]]
+                example = f"{value!r:.40} at {block.place(rows[0], column)}"
+                count, example = self._unseen.get(name, (0, example))
+                self._unseen[name] = count + len(rows), example
+
+    def warn(self) -> None:
+        for count, example in self._unseen.values():
+            message = f"{count:,} cell(s) hold a category that the model has not seen: {example}"
+            warnings.warn(message + ", ..." * (count > 1), MindLayersWarning, stacklevel=1)
 
 
 class Texts(RawSamples):

@@ -98,6 +98,8 @@ class Inputs:
                 raise InputError(
                     f"--shape: expected samples of {self._sample}, found an array of {x.shape}"
                 )
+        for raw in self._raw.values():
+            raw.warn()
         if len(self._declared) == 1 and len(self.args) == len(paths) > 1:
             self.args = [_joined(self.args, paths, lone_rows=self._shape(0) is None)]
 

@@ -4,6 +4,7 @@ import csv
 import datetime as dt
 import html
 import json
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -221,3 +222,34 @@ def test_inspect_and_diff_describe_columns_and_vocabularies(capsys):
     printed = capsys.readouterr().out
     assert "3 in all, with Lima" in printed
     assert f"of {ml.load('b_text.json').vocab_size} tokens" in printed
+
+
+def test_unseen_categories_are_pointed_out_but_gaps_are_not(features, capsys):
+    Path("x.csv").write_text(CLEAN.replace("Oslo", "OSLO").replace("# 1", "NA"))
+    with warnings.catch_warnings(action="always"):
+        assert predict("x.csv") == 0
+    [warning] = capsys.readouterr().err.splitlines()
+    assert "1 cell(s)" in warning and "'OSLO' at line 2, column 4 ('city')" in warning
+
+
+def test_several_inputs_and_several_files_keep_their_rows_together():
+    frame = FRAME[["id", "age"]].assign(note=["good", "bad, very", "", "good good"])
+    frame.to_csv("x.csv", index=False)
+    columns, tokenizer = L.Columns.fit(frame[["age"]]), L.Tokenizer.fit(frame["note"])
+    table, note = columns.input(), tokenizer.input("note")
+    words = ml.Sequential([tokenizer, L.Embedding(tokenizer.vocab_size, 2), L.MaskedMean()])
+    model = saved(ml.Graph([table, note], ml.ops.concatenate([columns(table), words(note)], 1)))
+    expected = model.predict(frame, frame["note"])
+    Path("x.json").write_text(
+        json.dumps({"note": [*frame["note"]], "table": {"age": [31.5, None, 1200.25, 48]}})
+    )
+    np.testing.assert_allclose(answer("x.json"), expected, atol=1e-6)
+    found = pd.DataFrame(answer("x.csv", "x.csv", "--keep", "id")).set_index("id")
+    assert found.index.tolist() == frame["id"].tolist()
+    np.testing.assert_allclose(found, expected, atol=1e-6)
+
+    saved(columns)
+    frame[::-1].to_parquet("x.parquet")
+    found = pd.DataFrame(answer("x.csv", "x.parquet", "--keep", "id")).set_index("id")
+    assert found.index.tolist() == [*frame["id"], *frame["id"][::-1]]
+    np.testing.assert_array_equal(found[:4], found[:3:-1])
