@@ -6,10 +6,7 @@ is traced as it is and as it would be after loading, and the two programs are co
 """
 
 import inspect
-import random
 from typing import Any
-
-import numpy as np
 
 from mindlayers._context import scope
 from mindlayers._core.symbolic import Input, placeholder_for
@@ -19,6 +16,7 @@ from mindlayers._module.attributes import SET_OUTSIDE, attributes_restored, own_
 from mindlayers._module.compare import first_difference
 from mindlayers._module.module import Module
 from mindlayers._module.registry import is_built_in
+from mindlayers._module.side_effects import side_effects_undone
 from mindlayers._module.tracing import trace_once
 from mindlayers._module.walk import layers_in, walk
 from mindlayers._tree import map_leaves
@@ -116,14 +114,9 @@ def _same_programs(layer: Module, loaded: Module) -> bool | None:
 
 
 def _program(layer: Module, args: Any, kwargs: Any, training: bool) -> Any:
-    """Trace the layer, and restore the random generators so that every trace draws alike."""
-    states = random.getstate(), np.random.get_state()
-    try:
-        with attributes_restored(layer):
-            return trace_once(layer, args, kwargs, training=training)
-    finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
+    """Trace the layer, and undo its side effects, so that every trace starts and draws alike."""
+    with side_effects_undone(layer), attributes_restored(layer):
+        return trace_once(layer, args, kwargs, training=training)
 
 
 def _any_arguments(layer: Module) -> Any:

@@ -13,6 +13,7 @@ from mindlayers._dtypes import Array
 from mindlayers._errors import InputError
 from mindlayers._host.threads import limited_blas
 from mindlayers._layer.layer import Layer
+from mindlayers._module.side_effects import side_effects_undone
 from mindlayers._tree import leaves, map_leaves
 from mindlayers.serialization.fields import Size
 from mindlayers.training._configured import checked_argument
@@ -60,7 +61,8 @@ def own_tally(
 ) -> Tally:
     """The tally of this rank's share of the samples, or of each batch of a stream."""
     if scorer.form is None and ranks.count > 1:  # so that all ranks study the same rows
-        tally(model, scorer, samples, [samples.take(np.arange(min(batch_size, samples.size)))])
+        with side_effects_undone(model, *scorer.layers):
+            tally(model, scorer, samples, [samples.take(np.arange(min(batch_size, samples.size)))])
 
     def own_batches() -> Iterator[Columns]:
         for part in [samples] if stream is None else stream.batches(0):
@@ -82,7 +84,8 @@ def find_undefined(
     """Name a row that gives a score no value, by halving the first batch that does."""
 
     def fails(rows: Array) -> bool:
-        totals = tally(model, scorer, samples, [samples.take(rows)])[0]
+        with side_effects_undone(model, *scorer.layers):
+            totals = tally(model, scorer, samples, [samples.take(rows)])[0]
         return scorer.undefined(scorer.means(totals)) is not None
 
     rows = next(filter(fails, batches), None)

@@ -21,6 +21,7 @@ from mindlayers._core.tensor import Tensor
 from mindlayers._errors import SettingError, printable
 from mindlayers._layer.layer import Layer
 from mindlayers._module.ownership import instructions
+from mindlayers._module.side_effects import is_library
 from mindlayers._module.walk import layers_in
 from mindlayers.serialization.checksums import Hasher
 from mindlayers.serialization.fields import Referenced
@@ -58,6 +59,10 @@ class Function(Referenced):
         self.check_is_given()
         assert self.call is not None
         return self.call(first, second)
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any] | None:
+        return self.call
 
     def check_is_given(self) -> None:
         if self.call is None:
@@ -153,10 +158,9 @@ def _parts_of(call: Any) -> tuple[Any, ...]:
             return (call.__name__,)
         settings = sorted(getattr(call, "__dict__", {}).items())
         return type(call).__name__, type(call).__call__, tuple(settings)
-    code, module = call.__code__, call.__module__ or ""
-    library = module.partition(".")[0]
-    if library in ("mindlayers", *sys.stdlib_module_names) or "-packages" in code.co_filename:
+    if is_library(call.__module__):
         return (call.__name__,)  # an installed function stays the same when it is upgraded
+    code = call.__code__
     steps = list(instructions(code))
     assigned = {step.argval for step in steps if step.opname in ("STORE_GLOBAL", "STORE_DEREF")}
     read = {s.argval: call.__globals__.get(s.argval) for s in steps if s.opname == "LOAD_GLOBAL"}

@@ -17,6 +17,7 @@ from mindlayers._dtypes import Array
 from mindlayers._errors import InputError, SettingError
 from mindlayers._layer.layer import Layer
 from mindlayers._module.attributes import attributes_restored
+from mindlayers._module.side_effects import side_effects_undone
 from mindlayers._module.walk import layers_in
 from mindlayers._tree import leaves, map_leaves
 from mindlayers.training._samples import Samples, apply
@@ -31,7 +32,7 @@ def rehearsal(layers: list[Layer], noise: NoiseStream) -> Iterator[Tape]:
     """Training mode, after which the layers and the random state are as before."""
     held = [(p, p._data, p.dtype, p._version) for layer in layers for p in layer.parameters()]
     try:
-        with ExitStack() as stack, Tape(training=True) as tape:
+        with side_effects_undone(*layers), ExitStack() as stack, Tape(training=True) as tape:
             for layer in layers:
                 stack.enter_context(attributes_restored(layer))
             tape._noise = noise
@@ -65,7 +66,7 @@ def check_data(
     rows = np.arange(_TRIAL_ROWS) % samples.size
     columns = list(samples.take(rows))
     inputs, targets = samples.split(columns)
-    with rehearsal([model, scorer.loss], NoiseStream(0, 0)) as tape:
+    with rehearsal([model, *scorer.layers], NoiseStream(0, 0)) as tape:
         with _on_trial(len(rows)), scope.using(scope.tape, tape if training else None):
             outputs = apply(model, inputs)
         with scope.using(scope.tape, None):

@@ -14,6 +14,7 @@ from mindlayers._dtypes import FLOATS, HALVES, Array
 from mindlayers._errors import SettingError
 from mindlayers._ir.program import Program, Step, Value
 from mindlayers._layer.layer import Layer
+from mindlayers._module.side_effects import side_effects_undone
 from mindlayers._module.tracing import trace
 from mindlayers._tree import leaves
 
@@ -36,7 +37,8 @@ class Use(NamedTuple):
 def traced(layer: Layer, *args: Any, training: bool = False, **kwargs: Any) -> Program | None:
     """The layer's ops, or None if its `forward` needs real values."""
     try:
-        return trace(layer, args, kwargs, training=training)
+        with side_effects_undone(layer):
+            return trace(layer, args, kwargs, training=training)
     except Exception:  # a user's code may raise anything when it is given symbolic tensors
         return None
 

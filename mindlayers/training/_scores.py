@@ -19,6 +19,7 @@ from mindlayers._core.tensor import Tensor, as_tensor
 from mindlayers._dtypes import FLOATS, Array
 from mindlayers._errors import InputError, SettingError
 from mindlayers._layer.layer import Layer
+from mindlayers._module.side_effects import side_effects_undone
 from mindlayers._tree import map_leaves
 from mindlayers.layers._losses import _Loss
 from mindlayers.training import _readings
@@ -74,6 +75,11 @@ class Scorer:
         """Whether `finish` needs the outputs and the targets of every batch."""
         return bool(self.at_once or self._whole_sets)
 
+    @property
+    def layers(self) -> list[Layer]:
+        """The loss, and the metrics that are layers."""
+        return [self.loss, *(kind for kind, _ in self._metrics.values() if isinstance(kind, Layer))]
+
     def rises(self, name: str) -> bool | None:
         """Whether more of a metric is better. None for a user's own."""
         return self._metrics[self.names.index(name)].rises
@@ -128,7 +134,8 @@ class Scorer:
     ) -> bool:
         """Refuse a layer that misreads the outputs, and say whether it gives a value per row."""
         outputs, targets = self._given_to(term, outputs, targets)
-        value = called(term.layer, outputs, targets)
+        with side_effects_undone(term.layer):
+            value = called(term.layer, outputs, targets)
         uses = _readings.uses_of_outputs(term.layer, outputs, targets)
         made_by = [activations[id(tensor)] for tensor in tensors_among(outputs)]
         _readings.check_uses(term.layer, uses, outputs, made_by)
@@ -196,9 +203,7 @@ class Scorer:
             for place, t in enumerate(piece)
         ]
         with suppress(Exception):  # a user's loss may raise anything for values it does not take
-            once, *more = (
-                float(self.loss_of(*form.filled(*merge([piece] * n)))) for n in (1, 2, 3)
-            )
+            once, *more = (self._trial_loss(*form.filled(*merge([piece] * n))) for n in (1, 2, 3))
             return once != 0 and bool(np.allclose(more, [2 * once, 3 * once], 1e-3, 0))
         return False
 
@@ -245,6 +250,11 @@ class Scorer:
             total = value if total is None else total + value
         assert total is not None
         return total
+
+    def _trial_loss(self, outputs: Any, targets: Any) -> float:
+        """The loss of something that is no batch, which a user's code is not to remember."""
+        with side_effects_undone(self.loss):
+            return float(self.loss_of(outputs, targets))
 
     def _given_to(self, term: Term, outputs: Any, targets: Any) -> tuple[Any, Any]:
         outputs, targets = term.given(outputs, targets)
@@ -316,7 +326,7 @@ class Scorer:
                 if place:
                     raise self._not_at_once(place, "the batches' outputs differ in shape")
                 continue
-            value = self._metric_of(place, *whole) if place else self.loss_of(*whole)
+            value = self._metric_of(place, *whole) if place else self._trial_loss(*whole)
             is_sum = sums(self._layers[place].layer) if place else self.sums
             total = float(value) * (1 if is_sum else rows)
             earlier = totals[2 * place : 2 * place + 2] if place else (0, 0)  # from version 1
@@ -342,7 +352,8 @@ def _loss_with(
             return replacements[id(leaf)]
         return ops.concatenate([leaf, leaf]) if isinstance(leaf, Tensor) and leaf.shape else leaf
 
-    return one_number(loss, *map_leaves(doubled, given))
+    with side_effects_undone(loss):
+        return one_number(loss, *map_leaves(doubled, given))
 
 
 def _number(value: Tensor) -> Array:

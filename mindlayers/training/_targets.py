@@ -9,6 +9,7 @@ import numpy as np
 from mindlayers._core.tensor import Tensor
 from mindlayers._errors import InputError
 from mindlayers._layer.layer import Layer
+from mindlayers._module.side_effects import side_effects_undone
 from mindlayers._tree import map_leaves
 from mindlayers.training._readings import tensors_among, traced
 
@@ -78,7 +79,8 @@ def _works_reshaped(layer: Layer, outputs: Any, targets: Any) -> bool:
     targets = map_leaves(lambda blank: made_up(blank, [0, 1, 0, 0, 1]), targets)
     scores = {}
     for reshapes, given in (False, targets), (True, _reshaped(outputs, targets)):
-        with suppress(Exception):  # a user's layer may raise anything for a shape it does not take
+        # A user's layer may raise anything for a shape that it does not take.
+        with suppress(Exception), side_effects_undone(layer):
             scores[reshapes] = float(layer(outputs, given))
     if len(scores) == 2 and not np.isclose(scores[False], scores[True], equal_nan=True):
         raise InputError(
