@@ -67,7 +67,7 @@ def one_number(layer: Layer, outputs: Any, targets: Any, weights: Any = None) ->
         )
     if losses.ndim > weights.ndim:
         weights = weights.reshape((*weights.shape, *[1] * (losses.ndim - weights.ndim)))
-    total = (losses * weights).sum()
+    total: Tensor = (losses * weights).sum()
     return total if sums(layer) else total / _divisor(layer, outputs, targets, losses)
 
 
