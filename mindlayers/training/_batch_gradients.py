@@ -147,10 +147,11 @@ class BatchEvaluator:
             totals = scorer.totals(reported, None, None, None, part.rows, part.weight)
             return Result(totals, []), gradients
         (loss, outputs), targets, given = reported, split(columns)[1], split(part.columns)[1]
-        totals = scorer.totals(loss, outputs, targets, given, part.rows, part.weight)
+        rows = self._samples.scored_rows(part.columns)
+        totals = scorer.totals(loss, outputs, targets, given, rows, part.weight)
         if not scorer.keeps_rows or scorer.form is None:
             return Result(totals, []), gradients
-        return Result(totals, [detached(scorer.form.piece(outputs, targets, part.rows))]), gradients
+        return Result(totals, [detached(scorer.form.piece(outputs, targets, rows))]), gradients
 
     def _share(self, part: Part) -> float:
         """What this rank's loss counts for in that of the whole batch."""
@@ -175,12 +176,14 @@ class BatchEvaluator:
         def objective() -> tuple[Tensor, Result]:
             inputs, given = self._samples.split(part.columns)
             outputs, targets = apply(setup.model, inputs), map_leaves(as_tensor, given)
-            rows, weight, share, totals_share = part.rows, part.weight, self._share(part), 1.0
+            rows = self._samples.scored_rows(part.columns)
+            weight, share, totals_share = part.weight, self._share(part), 1.0
             pieces = shared.gather(form.piece(outputs, targets, rows))
             weights = self._samples.weights_in(part.columns)
             all_weights = [] if weights is None else shared.gather([as_tensor(weights)])
             if not part.is_idle and (whole := form.whole(pieces)) is not None:
-                (outputs, targets), rows, weight = whole, part.whole_rows, part.whole_weight
+                (outputs, targets), weight = whole, part.whole_weight
+                rows = sum(len(piece[-1]) for piece in pieces)
                 given = map_leaves(Tensor._host_view, targets)
                 weights = concatenate([w for (w,) in all_weights]) if all_weights else None
                 share = totals_share = 1 / len(pieces)

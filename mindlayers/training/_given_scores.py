@@ -16,6 +16,10 @@ GivenMetrics: TypeAlias = Sequence[str] | Mapping[str, str | _Called]
 
 def held_loss(given: Any) -> Any:
     """A function or a dict of losses as a layer. Anything else is left for its field to check."""
+    if isinstance(given, str):
+        raise SettingError(
+            f"expected a layer such as MSELoss(), or a function, found {given!r:.60}"
+        )
     if not isinstance(given, Mapping):
         given = _held_function(given)
         return FunctionLoss(given) if isinstance(given, Function) else given
@@ -33,6 +37,8 @@ def held_loss(given: Any) -> Any:
 def held_metrics(given: Any) -> Any:
     if isinstance(given, Mapping):
         return {name: _held_function(metric) for name, metric in given.items()}
+    if isinstance(given, str):
+        raise SettingError(f"expected a list such as [{given!r:.60}], found one name")
     if isinstance(given, list | tuple) and any(map(callable, given)):
         raise SettingError("expected a name for each function or layer, as in {'name': function}")
     return given

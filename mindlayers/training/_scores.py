@@ -37,6 +37,7 @@ from mindlayers.training._named_outputs import (
 )
 from mindlayers.training._readings import tensors_among
 from mindlayers.training._rows import Piece, RowForm, merge
+from mindlayers.training._samples import ByStep
 from mindlayers.training._targets import TargetShapes
 from mindlayers.training._weighting import called, has_rows, is_own, one_number, sums
 
@@ -91,6 +92,7 @@ class Scorer:
         targets = map_leaves(as_tensor, given)
         check_targets(self.loss, targets)
         form = RowForm(outputs, targets, rows)
+        inputs = inputs.inputs if type(inputs) is ByStep else inputs
         found = _readings.final_activations(model, inputs, outputs, self._training)
         activations = dict(zip(map(id, tensors_among(outputs)), found))
         piece, self.at_once = form.piece(outputs, targets, rows), []

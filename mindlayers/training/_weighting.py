@@ -58,6 +58,8 @@ def one_number(layer: Layer, outputs: Any, targets: Any, weights: Any = None) ->
     else:
         losses = _unreduced(layer)(_at_least_float32(outputs), targets)
     weights = as_tensor(weights)
+    if losses.shape and weights.shape == (*losses.shape, 1):
+        weights = weights.reshape(losses.shape)
     if losses.shape[: weights.ndim] != weights.shape:
         found = f"shape {losses.shape}" if losses.shape else "one number for the whole batch"
         raise InputError(

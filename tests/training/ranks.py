@@ -60,6 +60,12 @@ class Spread(ml.Layer, type="tests.Spread"):
         return ml.ops.std(logits)
 
 
+def _by_row(logits, labels):
+    return ml.ops.cross_entropy(logits - logits.mean(0), labels, reduction="none")
+
+
+_WHOLE_SET = {"auc": "auc", "f1": "f1_micro", "spread": lambda y_true, y_score: y_score.std()}
+
 # Each must give the same result on any number of ranks. 43 rows leave a last batch of 1, 3 or 7.
 RUNS = {
     "dropout": (_plain, runs.data, 6),
@@ -77,6 +83,8 @@ RUNS = {
     "row weights": (lambda: _plain(T.SGD(0.1, accumulate=2)), runs.data, 8),
     "steps": (_tagger, _tagged, 8),
     "batches": (_plain, lambda: (_batches,), None),
+    "whole set": (lambda: runs.trainer(T.SGD(0.1), metrics=_WHOLE_SET), _ignoring, 8),
+    "row weights, own loss": (lambda: _plain(T.SGD(0.1), _by_row), runs.data, 6),
     "lbfgs": (lambda: _plain(T.LBFGS(max_iter=2)), runs.data, 43),
 }
 

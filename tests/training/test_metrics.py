@@ -142,3 +142,20 @@ def test_an_epochs_metrics_survive_a_resume_in_its_middle(tmp_path):
     with pytest.raises(ml.SettingError, match="holds no code"):
         T.Trainer.load(path).fit(x, y, epochs=2)
     assert T.Trainer.load(path, metrics=metrics).fit(x, y, epochs=2) == whole
+
+
+def test_the_steps_of_sequences_count_as_rows_in_training_too():
+    x = [RANDOM.normal(size=(2 + row % 5, 4)).astype("float32") for row in range(20)]
+    y = [steps.argmax(1) for steps in x]
+    model, metrics = ml.Sequential([L.Linear(4, 4)]), ["auc", "f1_micro", "accuracy"]
+    metrics = {**dict(zip(metrics, metrics)), "own": L.CrossEntropyLoss((1.0, 2.0, 1.0, 1.0))}
+    run = T.Trainer(model, ml.ops.cross_entropy, T.SGD(0), metrics=metrics)
+    scores = run.fit(x, y, batch_size=6, validation=(x, y))[0]
+    chances = softmax(model.predict(np.concatenate(x)), 1)
+    expected = sk.roc_auc_score(np.concatenate(y), chances, multi_class="ovr")
+    assert scores["val_auc"] == pytest.approx(expected)
+    for name in "loss", *metrics:
+        assert scores[name] == pytest.approx(scores[f"val_{name}"], 1e-5)
+    run = T.Trainer(ml.Sequential([model, L.Sigmoid()]), L.CrossEntropyLoss(), T.SGD())
+    with pytest.raises(ml.SettingError, match="ends in sigmoid"):
+        run.fit(x, y)

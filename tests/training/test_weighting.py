@@ -7,7 +7,9 @@ from torch.nn import functional as F
 
 import mindlayers as ml
 from mindlayers import layers as L
+from mindlayers import training as T
 from mindlayers.training._weighting import one_number
+from tests.training import runs
 
 RANDOM = np.random.default_rng(0)
 Z, P, W = RANDOM.normal(size=(6, 3)), RANDOM.dirichlet([1, 1, 1], 6), RANDOM.random(6) * 3
@@ -49,3 +51,35 @@ def test_a_weighted_loss_and_its_gradient(loss, reference, z, y, divisor):
     np.testing.assert_allclose(tape.gradients(value, ours)[ours].numpy(), theirs.grad, atol=1e-9)
     plain = one_number(loss, ours, y).item()
     assert one_number(loss, ours, y, np.ones(6)).item() == pytest.approx(plain)
+
+
+def by_row(z, y):
+    return ml.ops.cross_entropy(z, y, reduction="none")
+
+
+@pytest.mark.parametrize("loss", [L.CrossEntropyLoss(), by_row])
+def test_captured_and_accumulated_steps_follow_pytorchs_weighted_ones(loss):
+    (x, y), weights = runs.data(48), RANDOM.random(48) * 2
+    model, twin = L.Linear(5, 3), torch.nn.Linear(5, 3)
+    twin.load_state_dict({n: torch.tensor(p.numpy()) for n, p in model.named_parameters().items()})
+    trainer = T.Trainer(model, loss, T.SGD(0.5, accumulate=2))
+    history = trainer.fit(
+        x, y, batch_size=8, shuffle=False, sample_weight=weights, class_weight={2: 3.0}
+    )
+    optimizer, losses = torch.optim.SGD(twin.parameters(), 0.5), []
+    columns = map(torch.tensor, (x, y, weights * np.where(y == 2, 3, 1)))
+    for inputs, labels, shares in zip(*(column.split(16) for column in columns)):
+        optimizer.zero_grad()
+        losses.append((F.cross_entropy(twin(inputs), labels, reduction="none") * shares).mean())
+        losses[-1].backward()
+        optimizer.step()
+    assert trainer._run_state.programs.captured
+    assert history[0]["loss"] == pytest.approx(torch.stack(losses).mean().item(), 1e-5)
+    np.testing.assert_allclose(model.weight.numpy(), twin.weight.detach(), atol=1e-5)
+
+
+def test_a_loss_that_gives_one_number_cannot_be_weighted():
+    trainer = runs.trainer(loss=ml.ops.cross_entropy)
+    with pytest.raises(ml.InputError, match="need a loss for each row"):
+        trainer.fit(*runs.data(), class_weight="balanced")
+    assert trainer.step == 0
