@@ -149,9 +149,7 @@ class BatchEvaluator:
         (loss, outputs), targets, given = reported, split(columns)[1], split(part.columns)[1]
         rows = self._samples.scored_rows(part.columns)
         totals = scorer.totals(loss, outputs, targets, given, rows, part.weight)
-        if not scorer.keeps_rows or scorer.form is None:
-            return Result(totals, []), gradients
-        return Result(totals, [detached(scorer.form.piece(outputs, targets, rows))]), gradients
+        return Result(totals, scorer.kept(outputs, targets, rows)), gradients
 
     def _share(self, part: Part) -> float:
         """What this rank's loss counts for in that of the whole batch."""

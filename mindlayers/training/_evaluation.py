@@ -22,7 +22,7 @@ from mindlayers.training._given import data_of
 from mindlayers.training._metrics import Metrics
 from mindlayers.training._mpi import ranks_for
 from mindlayers.training._ranks import Ranks
-from mindlayers.training._rows import Piece, detached
+from mindlayers.training._rows import Piece
 from mindlayers.training._samples import Columns, Samples, apply, unlabelled
 from mindlayers.training._scores import Scorer
 from mindlayers.training._sources import Reading
@@ -46,8 +46,7 @@ def tally(model: Layer, scorer: Scorer, samples: Samples, batches: Iterable[Colu
         with np.errstate(all="ignore"):
             weight, weights = scorer.weight(given, rows), samples.weights_in(columns)
             totals += scorer.score(outputs, targets, given, rows, weight, weights)
-        if scorer.keeps_rows and scorer.form is not None:
-            kept.append(detached(scorer.form.piece(outputs, targets, rows)))
+        kept += scorer.kept(outputs, targets, rows, weights)
     return list(to_host(totals).tolist()), kept
 
 

@@ -36,7 +36,7 @@ from mindlayers.training._named_outputs import (
     usual_output,
 )
 from mindlayers.training._readings import tensors_among
-from mindlayers.training._rows import Piece, RowForm, merge
+from mindlayers.training._rows import Piece, RowForm, detached, merge
 from mindlayers.training._samples import ByStep
 from mindlayers.training._targets import TargetShapes
 from mindlayers.training._weighting import called, has_rows, is_own, one_number, sums
@@ -68,7 +68,7 @@ class Scorer:
         self._layers: dict[int, Term] = {}
         self.at_once: list[int] = []  # the layers that are given the whole set
         self.form: RowForm | None = None
-        self._one_hot = False
+        self._one_hot = self._keeps_weights = False
         self._fitted = TargetShapes().fitted
 
     @property
@@ -96,12 +96,14 @@ class Scorer:
         found = _readings.final_activations(model, inputs, outputs, self._training)
         activations = dict(zip(map(id, tensors_among(outputs)), found))
         piece, self.at_once = form.piece(outputs, targets, rows), []
-        are_by_row = [self._study_layer(t, outputs, targets, activations) for t in self._terms]
+        for term in self._terms:
+            self._study_layer(term, outputs, targets, activations)
         first, target = self._terms[0].given(outputs, targets)
         self._one_hot = getattr(first, "shape", 0) == getattr(target, "shape", 1)
-        is_mean = not is_own(self.loss) or all(are_by_row) or weights is not None
-        if not (is_mean or self._training or self._obstacle(self._terms, form, piece)):
+        may_need_all = is_own(self.loss) and not self._training
+        if may_need_all and self._obstacle(self._terms, form, piece) is None:
             self.at_once.append(0)
+            self._keeps_weights = weights is not None
         for place, (kind, output) in self._metrics.items():
             name = self.names[place]
             output = output or self._output_for(name, kind, outputs, targets)
@@ -253,10 +255,10 @@ class Scorer:
         assert total is not None
         return total
 
-    def _trial_loss(self, outputs: Any, targets: Any) -> float:
+    def _trial_loss(self, outputs: Any, targets: Any, weights: Any = None) -> float:
         """The loss of something that is no batch, which a user's code is not to remember."""
         with side_effects_undone(self.loss):
-            return float(self.loss_of(outputs, targets))
+            return float(self.loss_of(outputs, targets, weights))
 
     def _given_to(self, term: Term, outputs: Any, targets: Any) -> tuple[Any, Any]:
         outputs, targets = term.given(outputs, targets)
@@ -299,6 +301,13 @@ class Scorer:
                         totals[2 * place], totals[2 * place + 1] = total, share
         return totals
 
+    def kept(self, outputs: Any, targets: Any, rows: int, weights: Any = None) -> list[Piece]:
+        """What `finish` needs of a batch, if anything. Any weights come last in the piece."""
+        if not self.keeps_rows or self.form is None:
+            return []
+        last = [as_tensor(weights)] if self._keeps_weights else []
+        return [detached([*self.form.piece(outputs, targets, rows), *last])]
+
     def means(self, totals: Sequence[float]) -> dict[str, float]:
         """The scores that have a value so far."""
         pairs = zip(self.names, totals[::2], totals[1::2])
@@ -308,8 +317,12 @@ class Scorer:
         """Every score of the set called `of`, from the totals and the kept rows of its batches."""
         totals = list(totals)
         if self.form is not None and kept:
+            weights = None
+            if self._keeps_weights:
+                weights, kept = merge([p[-1:] for p in kept])[0][0], [p[:-1] for p in kept]
             if self.at_once:
-                self._add_layers(totals, self.form.whole(kept), sum(len(p[-1]) for p in kept))
+                rows = sum(len(piece[-1]) for piece in kept)
+                self._add_layers(totals, self.form.whole(kept), rows, weights)
             batches = list(map(self.form.filled, kept)) if self._whole_sets else []
             for place, metric in self._whole_sets.items():
                 value = metric([self._read_by(place, *batch) for batch in batches])
@@ -321,14 +334,16 @@ class Scorer:
             )
         return scores
 
-    def _add_layers(self, totals: list[float], whole: tuple[Any, Any] | None, rows: int) -> None:
+    def _add_layers(
+        self, totals: list[float], whole: tuple[Any, Any] | None, rows: int, weights: Any
+    ) -> None:
         """Put in the totals of the layers that are given the whole set."""
         for place in self.at_once:
             if whole is None:
                 if place:
                     raise self._not_at_once(place, "the batches' outputs differ in shape")
                 continue
-            value = self._metric_of(place, *whole) if place else self._trial_loss(*whole)
+            value = self._metric_of(place, *whole) if place else self._trial_loss(*whole, weights)
             is_sum = sums(self._layers[place].layer) if place else self.sums
             total = float(value) * (1 if is_sum else rows)
             earlier = totals[2 * place : 2 * place + 2] if place else (0, 0)  # from version 1

@@ -85,6 +85,11 @@ RUNS = {
     "batches": (_plain, lambda: (_batches,), None),
     "whole set": (lambda: runs.trainer(T.SGD(0.1), metrics=_WHOLE_SET), _ignoring, 8),
     "row weights, own loss": (lambda: _plain(T.SGD(0.1), _by_row), runs.data, 6),
+    "steps, own loss": (
+        lambda: T.Trainer(_tagger().model, _by_row, T.SGD(0.1), metrics=_WHOLE_SET),
+        _tagged,
+        8,
+    ),
     "lbfgs": (lambda: _plain(T.LBFGS(max_iter=2)), runs.data, 43),
 }
 
@@ -92,6 +97,7 @@ RUNS = {
 # Further arguments of `fit`, for some of the runs.
 _WEIGHTED = {"sample_weight": np.linspace(0, 2, 43), "class_weight": "balanced", "validation": 0.2}
 _ARGUMENTS = {"row weights": _WEIGHTED, "steps": _WEIGHTED, "batches": {"validation": _batches}}
+_ARGUMENTS |= {"row weights, own loss": _WEIGHTED, "steps, own loss": _WEIGHTED}
 
 
 def fitted(name, **settings):

@@ -83,3 +83,9 @@ def test_a_loss_that_gives_one_number_cannot_be_weighted():
     with pytest.raises(ml.InputError, match="need a loss for each row"):
         trainer.fit(*runs.data(), class_weight="balanced")
     assert trainer.step == 0
+
+
+def test_a_weighted_loss_of_the_users_is_that_of_the_whole_set():
+    trainer = T.Trainer(L.Identity(), lambda z, y: (z - z.mean(0) - y) ** 2, T.SGD())
+    expected = ((Z - Z.mean(0) - P) ** 2 * W[:, None]).mean()
+    assert trainer.evaluate(Z, P, sample_weight=W, batch_size=4)["loss"] == pytest.approx(expected)
