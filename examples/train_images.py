@@ -9,41 +9,22 @@ import argparse
 import sys
 from pathlib import Path
 
-import numpy as np
-from PIL import Image, ImageOps
-
 import mindlayers as ml
 from mindlayers import layers as L
 
 CHECKPOINT = Path("pictures-run.json")
-SIZE = 32, 32
 
 
-class Pictures:
-    """Read as each batch needs them, so the folder may be larger than memory."""
-
-    def __init__(self, paths: np.ndarray) -> None:
-        self.paths = paths
-
-    def __len__(self) -> int:
-        return len(self.paths)
-
-    def __getitem__(self, row: int) -> np.ndarray:
-        with Image.open(self.paths[row]) as opened:
-            upright = ImageOps.exif_transpose(opened).convert("RGB")
-        picture = ImageOps.fit(upright, SIZE, Image.Resampling.BILINEAR)
-        return np.asarray(picture, np.float32).transpose(2, 0, 1) / 255
-
-
-def new_trainer(classes: list[str]) -> ml.training.Trainer:
+def new_trainer(class_count: int) -> ml.training.Trainer:
     ml.seed(0)
     stages = [
         ml.Sequential([L.Conv2d(a, b, 3, padding=1), L.BatchNorm2d(b), L.ReLU(), L.MaxPool2d(2)])
         for a, b in [(3, 8), (8, 16)]
     ]
-    model = ml.Sequential([*stages, L.GlobalAvgPool(), L.Linear(16, len(classes))])
-    # With these, `mindlayers predict` prepares a picture as above, and names its class.
-    model.metadata.update(classes=classes, preprocessing={"size": list(SIZE)})
+    augment = ml.Sequential([L.RandomHorizontalFlip(), L.RandomCrop(32, padding=2)])
+    model = ml.Sequential([augment, *stages, L.GlobalAvgPool(), L.Linear(16, class_count)])
+    # Training, `model.classify` and `mindlayers predict` all prepare pictures in this way.
+    model.metadata["preprocessing"] = {"size": [32, 32]}
     adam = ml.training.Adam(lr=0.01)
     return ml.training.Trainer(model, L.CrossEntropyLoss(), adam, metrics=["accuracy"])
 
@@ -54,23 +35,20 @@ def main() -> None:
     parser.add_argument("--epochs", type=int, default=20)
     arguments = parser.parse_args()
 
-    found = sorted(arguments.folder.glob("*/[!.]*"))
-    paths = np.array([path for path in found if path.suffix.lower() in (".jpg", ".jpeg", ".png")])
-    if len(paths) < 5:
-        sys.exit(f"Expected at least 5 pictures such as {arguments.folder}/cat/1.jpg")
-    classes, y = np.unique([path.parent.name for path in paths], return_inverse=True)
-    held_out, used = np.split(np.random.default_rng(0).permutation(len(y)), [len(y) // 5])
+    try:
+        pictures = ml.training.ImageFolder(arguments.folder)
+    except ml.FormatError as error:
+        sys.exit(str(error))
 
-    trainer = new_trainer(classes.tolist())
+    trainer = new_trainer(len(pictures.classes))
     if CHECKPOINT.exists():
         print(f"Resuming after {ml.training.Trainer.load(CHECKPOINT).epoch} epochs")
     try:
         history = trainer.fit(
-            Pictures(paths[used]),
-            y[used],
+            pictures,
             epochs=arguments.epochs,  # counted from the start of the run
             batch_size=16,
-            validation=(Pictures(paths[held_out]), y[held_out]),
+            validation=0.2,
             checkpoint=CHECKPOINT,
             resume=True,
         )

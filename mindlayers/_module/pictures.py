@@ -117,15 +117,15 @@ class PictureReader(RawInput):
 def are_pictures(value: Any, on_disk: bool = False) -> bool:
     """Whether a value is a picture's path or a Pillow image, or a list or column of them.
 
-    With `on_disk`, a string that is merely named like a picture does not count.
+    With `on_disk`, a path that is merely named like a picture does not count.
     """
     if is_numeric(value):
         return False
     is_column = isinstance(value, list | tuple) or len(getattr(value, "shape", ())) == 1
     first = next((item for item in value if not _is_missing(item)), None) if is_column else value
-    if isinstance(first, str):
-        return is_picture(first) and (not on_disk or os.path.isfile(first))
-    return isinstance(first, os.PathLike) or _is_image(first)
+    if isinstance(first, str | os.PathLike):
+        return is_picture(os.fsdecode(first)) and (not on_disk or os.path.isfile(first))
+    return _is_image(first)
 
 
 def _is_missing(item: Any) -> bool:

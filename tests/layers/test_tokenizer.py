@@ -197,3 +197,19 @@ def test_minilms_own_file_gives_the_librarys_ids():
     found = read.predict(TEXTS)["input_ids"]
     assert found.tolist() == [one.ids[: found.shape[1]] for one in own.encode_batch(TEXTS)]
     assert (read.vocab_size, read.padding_id, read.max_length) == (30522, 0, 128)
+
+
+@pytest.mark.parametrize("summary", ["LastStep", "MaskedMean", "MaskedMax"])
+def test_a_text_model_trains_and_answers_for_each_text_alone(summary):
+    texts = [f"{'so ' * (i % 5)}{word}" for i in range(10) for word in ("good", "bad")]
+    labels = ["yes", "no"] * 10
+    read = L.Tokenizer.fit(texts, vocab_size=30)
+    reader = [read, L.Embedding(read.vocab_size, 8), L.LSTM(8, 8, bidirectional=True)]
+    model = ml.Sequential([*reader, getattr(L, summary)(), L.Linear(16, 2)])
+    trainer = ml.training.Trainer(model, L.CrossEntropyLoss(), ml.training.Adam(lr=0.05))
+    trainer.fit(pd.Series(texts), labels, epochs=8, batch_size=8, progress=False)
+    loaded = ml.Layer.from_json(model.to_json())
+    assert loaded.classify(texts).tolist() == labels
+    mixed = ["", "bad", "so so so so so good"]
+    alone = np.concatenate([loaded.predict(text) for text in mixed])
+    np.testing.assert_allclose(loaded.predict(mixed), alone, atol=1e-5)
