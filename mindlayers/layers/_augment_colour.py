@@ -104,12 +104,13 @@ def _is_plain(mean: tuple[float, ...], std: tuple[float, ...]) -> bool:
 
 
 def _per_channel(values: tuple[float, ...], like: Tensor) -> Tensor:
+    """The values, of shape (channels, 1, 1). They are made on the device, which saves an upload."""
     dtype = "float64" if like.dtype == "float64" else "float32"
-    return Tensor([[[value]] for value in values], dtype)
+    return ops.concatenate([ops.full((1, 1, 1), value, dtype) for value in values])
 
 
 def _grey(x: Tensor) -> Tensor:
-    return ops.sum(x * _per_channel((0.299, 0.587, 0.114), x), 1, keepdims=True)
+    return 0.299 * x[:, :1] + 0.587 * x[:, 1:2] + 0.114 * x[:, 2:]
 
 
 def _hue_moved(x: Tensor, turns: Tensor) -> Tensor:

@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import orjson
+
 from mindlayers._errors import MindLayersError, SettingError, printable
 
 _OWN_TOKENS = _PADDING, _UNKNOWN, _START = "[PAD]", "[UNK]", "[CLS]"
@@ -50,7 +52,20 @@ def parsed(definition: str) -> Any:
     """The library's tokenizer for the text of a `tokenizer.json`."""
     library = _library()
     with naming_damage(SettingError):
+        _check_merges(orjson.loads(definition))
         return library.Tokenizer.from_str(definition)
+
+
+def _check_merges(content: Any) -> None:
+    """Refuse a merge that lacks its prefix. The library would end the whole process on some."""
+    match content:
+        case {"model": {"continuing_subword_prefix": str(prefix), "merges": list(merges)}} if (
+            prefix
+        ):
+            for merge in merges:
+                parts = merge.split(" ") if isinstance(merge, str) else merge
+                if not parts[-1].startswith(prefix):
+                    raise ValueError(f"the merge {merge!r} does not continue with {prefix!r}")
 
 
 def padding_id_of(tokenizer: Any) -> int:

@@ -21,6 +21,12 @@ from tests.hub import download
 
 LINES = [line.strip() for line in topics["specialnames"].splitlines() if len(line) > 40][:200]
 TEXTS = ["Called when the instance is created.", "", "Naïve café, 東京 and 🙂!", "self"]
+BROKEN_MERGE = {  # the library would cut "é" in two
+    "type": "BPE",
+    "continuing_subword_prefix": "x",
+    "vocab": {"a": 0, "é": 1, "aé": 2},
+    "merges": [["a", "é"]],
+}
 WORDS = ["[UNK]", "[CLS]", "[SEP]", "[PAD]", "a", "cat", "sat", "##s"]
 
 
@@ -136,6 +142,7 @@ def test_a_long_text_is_never_cut_unasked_and_unsaid(word_pieces, words):
     [
         lambda file: file.pop("model"),
         lambda file: file["model"].update(vocab={}),
+        lambda file: file.update(model=BROKEN_MERGE),
         lambda file: file["padding"].update(pad_id=99),
         lambda file: file["post_processor"].update(special_tokens={}),
         lambda file: file.update(normalizer={"type": "Precompiled", "precompiled_charsmap": ""}),
