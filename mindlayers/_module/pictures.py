@@ -236,7 +236,8 @@ def _readers(layer: Module, place: Place) -> Sequence[tuple[Module, Place]]:
     pictures = [Value(names.index(place) if isinstance(place, str) else place)]
     readers: list[tuple[Module, Place]] = []
     for step in layer._held_programs()[0].steps:
-        for where, argument in (*enumerate(step.args), *step.kwargs.items()):
+        arguments: list[tuple[Place, Any]] = [*enumerate(step.args), *step.kwargs.items()]
+        for where, argument in arguments:
             if isinstance(step.target, Module) and type(argument) is Value and argument in pictures:
                 if _only_augments(step.target):
                     pictures.append(step.results)
