@@ -79,8 +79,8 @@ class ColorJitter(Augmentation, type="ColorJitter"):
         is_normalised = not _is_plain(self.mean, self.std)
         y = x * _per_channel(self.std, x) + _per_channel(self.mean, x) if is_normalised else x
         # A picture that already lies outside 0 to 1 keeps its own range, as clipping would ruin it.
-        darkest = ops.minimum(ops.min(y, (1, 2, 3), keepdims=True), 0.0)
-        lightest = ops.maximum(ops.max(y, (1, 2, 3), keepdims=True), 1.0)
+        least, most = ops.min(y, (1, 2, 3), keepdims=True), ops.max(y, (1, 2, 3), keepdims=True)
+        darkest, lightest = ops.where(least < 0, least, 0.0), ops.where(most > 1, most, 1.0)
         for name, limits in self._ranges().items():
             amount = draw(x, *limits)
             if name == "brightness":
