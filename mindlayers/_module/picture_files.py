@@ -34,18 +34,24 @@ def files_of(path: str) -> list[str]:
     """The file itself, or the pictures of a folder at any depth. What is left out is named."""
     if not os.path.isdir(path):
         return [path]
-    pictures: list[str] = []
-    others: list[str] = []
-    for file in _entries(Path(path), set()):
-        is_sample = not file.name.startswith(".") and not file.is_dir() and is_picture(str(file))
-        (pictures if is_sample else others).append(str(file))
-    if not pictures:
-        raise FormatError(f"{path}: expected a folder of pictures, found none in it")
+    pictures, others = pictures_and_others(path)
     if others:
         warnings.warn(
             f"left out as hidden or not pictures: {', '.join(others)}", MindLayersWarning, 2
         )
     return pictures
+
+
+def pictures_and_others(folder: str) -> tuple[list[str], list[str]]:
+    """The pictures of a folder at any depth, of which there must be one, and its other files."""
+    pictures: list[str] = []
+    others: list[str] = []
+    for file in _entries(Path(folder), set()):
+        is_sample = not file.name.startswith(".") and not file.is_dir() and is_picture(str(file))
+        (pictures if is_sample else others).append(str(file))
+    if not pictures:
+        raise FormatError(f"{folder}: expected a folder of pictures, found none in it")
+    return pictures, others
 
 
 def _entries(folder: Path, above: set[Path]) -> Iterator[Path]:

@@ -6,8 +6,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from mindlayers._errors import FormatError, MindLayersWarning, SettingError
-from mindlayers._module.picture_files import files_of, is_picture
+from mindlayers._module.picture_files import is_picture, pictures_and_others
 from mindlayers.serialization.errors import naming_file
+
+# Operating systems leave these in folders of pictures, so they deserve no warning.
+_SYSTEM_FILES = ".ds_store", "desktop.ini", "thumbs.db"
+_MOST_NAMED = 20
 
 
 class ImageFolder:
@@ -19,8 +23,9 @@ class ImageFolder:
     `inputs` lists the paths in order of name, `labels` the class of each, and `classes` the sorted
     names. Item `i` is `(inputs[i], labels[i])`. Give `classes` to use only those folders.
 
-    A warning names hidden files and files that are no pictures. A picture outside the classes'
-    folders, a class with no pictures, and a picture that is linked into two classes are refused.
+    `left_out` lists hidden files and files that are no pictures, and a warning names them. A
+    picture outside the classes' folders, a class with no pictures, and a picture that is linked
+    into two classes are refused.
     """
 
     def __init__(self, root: str | os.PathLike[str], classes: Sequence[str] | None = None) -> None:
@@ -28,7 +33,8 @@ class ImageFolder:
         with naming_file(self.root, "read"):
             entries = sorted(Path(root).iterdir(), key=lambda entry: entry.name)
         found = [e.name for e in entries if e.is_dir() and not e.name.startswith(".")]
-        self._check_loose([entry for entry in entries if entry.name not in found])
+        self.left_out: list[str] = [str(entry) for entry in entries if entry.name not in found]
+        self._refuse_unlabelled()
         if not found:
             raise FormatError(f"{self.root}: expected a folder for each class, found none in it")
         if classes is not None and (not len(classes) or not {*classes} <= {*found}):
@@ -37,14 +43,16 @@ class ImageFolder:
         self.inputs: list[str] = []
         self.labels: list[str] = []
         for name in self.classes:
-            paths = files_of(os.path.join(self.root, name))
+            paths, others = pictures_and_others(os.path.join(self.root, name))
+            self.left_out += others
             self.inputs += paths
             self.labels += [name] * len(paths)
         self._refuse_two_labels()
+        self._name_left_out()
 
-    def _check_loose(self, entries: list[Path]) -> None:
-        """Refuse pictures and broken links that lie beside the classes, and name the rest."""
-        for entry in entries:
+    def _refuse_unlabelled(self) -> None:
+        """Refuse pictures and broken links that lie beside the classes' folders."""
+        for entry in map(Path, self.left_out):
             if entry.name.startswith("."):
                 continue
             if not entry.exists():
@@ -54,8 +62,11 @@ class ImageFolder:
                     f"{entry}: expected each picture inside the folder of its class, as in "
                     f"{os.path.join(self.root, 'cat', entry.name)}; move it there or elsewhere"
                 )
-        if entries:
-            names = ", ".join(map(str, entries))
+
+    def _name_left_out(self) -> None:
+        if paths := [p for p in self.left_out if Path(p).name.lower() not in _SYSTEM_FILES]:
+            names, more = ", ".join(paths[:_MOST_NAMED]), len(paths) - _MOST_NAMED
+            names += f" and {more:,} more, which .left_out lists" if more > 0 else ""
             warnings.warn(f"left out as hidden or not pictures: {names}", MindLayersWarning, 3)
 
     def _refuse_two_labels(self) -> None:

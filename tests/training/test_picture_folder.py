@@ -29,7 +29,7 @@ def trainer(*augment):
     ml.seed(0)
     model = ml.Sequential([*augment, L.GlobalAvgPool(), L.Linear(3, 3)])
     model.metadata["preprocessing"] = {"size": [6, 6], "mean": [0.4], "std": [0.2]}
-    return T.Trainer(model, L.CrossEntropyLoss(), T.SGD(lr=0.3), ["accuracy"])
+    return T.Trainer(model, L.CrossEntropyLoss(), T.SGD(lr=0.3), metrics=["accuracy"])
 
 
 def test_every_picture_has_the_name_of_its_folder():
@@ -40,11 +40,12 @@ def test_every_picture_has_the_name_of_its_folder():
 
 
 def test_files_that_are_left_out_are_named():
-    for name in "photos/notes.txt", "photos/red/.hidden.png":
+    names = ["photos/notes.txt", "photos/9/Thumbs.db", "photos/red/.hidden.png"]
+    for name in names:
         Path(name).write_text("no picture")
-    with pytest.warns(ml.MindLayersWarning) as caught:
-        assert len(T.ImageFolder("photos")) == 15
-    assert [Path(str(w.message)).name for w in caught] == ["notes.txt", ".hidden.png"]
+    with pytest.warns(ml.MindLayersWarning, match=r"notes\.txt, \S+hidden\.png$"):
+        folder = T.ImageFolder("photos")
+    assert len(folder) == 15 and [*map(Path, folder.left_out)] == [*map(Path, names)]
 
 
 @pytest.mark.parametrize(
