@@ -54,7 +54,7 @@ class Preprocessing:
         picture = decoded(source, "L" if self.channels == 1 else "RGB", _name(source, row))
         levels = np.asarray(self._fit(picture), np.float32).clip(0, 255)
         pixels = np.broadcast_to(np.atleast_3d(levels / 255), (*levels.shape[:2], self.channels))
-        return np.asarray((pixels - self.mean) / self.std, np.float32).transpose(2, 0, 1)
+        return np.ascontiguousarray(((pixels - self.mean) / self.std).transpose(2, 0, 1), "f4")
 
     def read_batch(self, sources: Any) -> NDArray[np.float32]:
         """Pictures as (batch, channels, height, width). A lone picture is a batch of one."""

@@ -122,3 +122,14 @@ def test_what_is_no_picture_is_named():
     ]:
         with pytest.raises(ml.MindLayersError, match=message):
             described().predict(given)
+
+
+def test_the_preparation_stays_when_the_head_is_replaced():
+    chain = ml.Sequential({"pool": L.GlobalAvgPool(), "head": L.Linear(3, 2)})
+    x = ml.Input(("batch", 3, "height", "width"))
+    graph = ml.Graph(x, chain["head"](chain["pool"](x)), names=chain.layers)
+    means = described().predict(PATHS).mean((2, 3))
+    for model in chain, graph:
+        model.metadata["preprocessing"] = STEPS
+        for changed in model.replace(head=L.Identity()), model.up_to("pool"):
+            np.testing.assert_allclose(changed.predict(PATHS), means, atol=1e-6)
