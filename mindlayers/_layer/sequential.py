@@ -16,6 +16,7 @@ from mindlayers._layer.probing import Call
 from mindlayers._layer.rebuilding import route_to
 from mindlayers._layer.watching import call_to
 from mindlayers._module.module import Outputs, Place
+from mindlayers._module.pictures import only_augments
 from mindlayers._tree import leaves
 
 
@@ -92,7 +93,9 @@ class Sequential(Layer, type="Sequential"):
             return super().__getitem__(key)
         self._check_alive()
         piece = self._chain_of(dict(list(self._members.items())[key]), keeps_keys=False)
-        describe_cut(piece, self, same_inputs=range(len(self))[key][:1] == range(1))
+        kept = range(len(self))[key]
+        same_inputs = bool(kept) and all(map(only_augments, self._children()[: kept[0]]))
+        describe_cut(piece, self, same_inputs=same_inputs)
         return piece
 
     def _as_field(self, members: dict[str, Any], keeps_keys: bool = True) -> Any:

@@ -38,6 +38,12 @@ class Augmenting:
         """Raise `SettingError` if the layer would misread pictures that are prepared so."""
 
 
+class PictureSet:
+    """A data set of pictures. As the input of a model, it stands for its paths."""
+
+    inputs: list[str]
+
+
 @dataclass(frozen=True)
 class Preprocessing:
     """The steps from a picture to a model's input."""
@@ -121,6 +127,8 @@ def are_pictures(value: Any, on_disk: bool = False) -> bool:
     """
     if is_numeric(value):
         return False
+    if isinstance(value, PictureSet):
+        return True
     is_column = isinstance(value, list | tuple) or len(getattr(value, "shape", ())) == 1
     first = next((item for item in value if not _is_missing(item)), None) if is_column else value
     if isinstance(first, str | os.PathLike):
@@ -134,6 +142,7 @@ def _is_missing(item: Any) -> bool:
 
 def _listed(sources: Any) -> list[Any]:
     """One picture, or any list or column of them, as a list. Anything else is refused by row."""
+    sources = sources.inputs if isinstance(sources, PictureSet) else sources
     listed = [sources] if _is_path(sources) or _is_image(sources) else list(sources)
     for row, source in enumerate(listed):
         if not _is_path(source) and not _is_image(source):
@@ -228,10 +237,10 @@ def _shown(layer: Module, place: Place) -> dict[str, Any]:
 def _readers(layer: Module, place: Place) -> Sequence[tuple[Module, Place]]:
     """The children that get this input, either unchanged or through augmentation alone."""
     fed = layer._layers_fed(place)
-    if not any(_only_augments(part) for part, _ in fed):
+    if not any(only_augments(part) for part, _ in fed):
         return fed
     if not layer._held_programs():  # a chain
-        return [(part, 0) for part in layer._children() if not _only_augments(part)][:1]
+        return [(part, 0) for part in layer._children() if not only_augments(part)][:1]
     names = layer._positional_inputs()
     pictures = [Value(names.index(place) if isinstance(place, str) else place)]
     readers: list[tuple[Module, Place]] = []
@@ -239,15 +248,16 @@ def _readers(layer: Module, place: Place) -> Sequence[tuple[Module, Place]]:
         arguments: list[tuple[Place, Any]] = [*enumerate(step.args), *step.kwargs.items()]
         for where, argument in arguments:
             if isinstance(step.target, Module) and type(argument) is Value and argument in pictures:
-                if _only_augments(step.target):
+                if only_augments(step.target):
                     pictures.append(step.results)
                 else:
                     readers.append((step.target, where))
     return readers
 
 
-def _only_augments(layer: Module) -> bool:
+def only_augments(layer: Module) -> bool:
+    """Whether a layer is augmentation alone, so the next one takes pictures prepared as it does."""
     if _KEY in layer._metadata or layer._is_custom or layer._held_programs():
         return False
     children = layer._children()
-    return all(map(_only_augments, children)) if children else isinstance(layer, Augmenting)
+    return all(map(only_augments, children)) if children else isinstance(layer, Augmenting)

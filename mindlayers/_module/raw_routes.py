@@ -199,7 +199,7 @@ def _passed_on(layer: Module, place: Place) -> Sequence[tuple[Module, Place]]:
         scope.using(scope.tape, None),
         scope.using(scope.deferral, None),
         scope.using(scope.running, scope.Running(None, None, (layer,), scope.Narrowing())),
-        scope.using(scope.tracer, Tracer(training=False, inline=True)),
+        scope.using(scope.tracer, Tracer(training=False, inline=False)),
         suppress(Exception),  # The rest of `forward` may need real values or shapes.
     ):
         layer.forward(*leading, *further, **given)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from mindlayers._errors import FormatError, MindLayersWarning, SettingError
 from mindlayers._module.picture_files import is_picture, pictures_and_others
+from mindlayers._module.pictures import PictureSet
 from mindlayers.serialization.errors import naming_file
 
 # Operating systems leave these in folders of pictures, so they deserve no warning.
@@ -14,11 +15,11 @@ _SYSTEM_FILES = ".ds_store", "desktop.ini", "thumbs.db"
 _MOST_NAMED = 20
 
 
-class ImageFolder:
+class ImageFolder(PictureSet):
     """The pictures in `root/CLASS/`, at any depth, each labelled with the name of its class.
 
     Pass it to `Trainer.fit` or `evaluate` in place of `x` and `y`. Pictures are read a batch at a
-    time, and prepared as the model's `metadata["preprocessing"]` says.
+    time, and prepared as the model's `metadata["preprocessing"]` says. `predict` takes it too.
 
     `inputs` lists the paths in order of name, `labels` the class of each, and `classes` the sorted
     names. Item `i` is `(inputs[i], labels[i])`. Give `classes` to use only those folders.
@@ -40,7 +41,7 @@ class ImageFolder:
         if classes is not None and (not len(classes) or not {*classes} <= {*found}):
             raise SettingError(f"classes: expected some of {found!r:.200}, found {classes!r:.200}")
         self.classes: list[str] = [name for name in found if classes is None or name in classes]
-        self.inputs: list[str] = []
+        self.inputs = []
         self.labels: list[str] = []
         for name in self.classes:
             paths, others = pictures_and_others(os.path.join(self.root, name))

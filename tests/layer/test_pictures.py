@@ -133,3 +133,30 @@ def test_the_preparation_stays_when_the_head_is_replaced():
         model.metadata["preprocessing"] = STEPS
         for changed in model.replace(head=L.Identity()), model.up_to("pool"):
             np.testing.assert_allclose(changed.predict(PATHS), means, atol=1e-6)
+
+
+def test_a_slice_that_leaves_out_only_augmentation_keeps_the_preparation():
+    model = ml.Sequential([L.RandomHorizontalFlip(), L.Identity(), L.Identity()])
+    model.metadata["preprocessing"] = STEPS
+    np.testing.assert_array_equal(model[1:].predict(PATHS), described().predict(PATHS))
+    assert "preprocessing" not in model[2:].metadata
+
+
+class PictureAndText(ml.Layer, type="tests.PictureAndText"):
+    sees: ml.Layer
+    reads: ml.Layer
+
+    def forward(self, picture, text):
+        return self.sees(picture) + self.reads(text)
+
+
+def test_a_users_layer_trains_on_pictures_beside_texts():
+    texts, labels = ["a.jpg", "two cats", "a dog"], ["x", "y", "z"]
+    read = L.Tokenizer.fit(texts, vocab_size=30)
+    model = PictureAndText(
+        ml.Sequential([described(), L.GlobalAvgPool()]),
+        ml.Sequential([read, L.Embedding(read.vocab_size, 3), L.MaskedMean()]),
+    )
+    trainer = ml.training.Trainer(model, L.CrossEntropyLoss(), ml.training.Adam(lr=0.5))
+    trainer.fit((PATHS, texts), labels, epochs=10, progress=False)
+    assert model.classify(PATHS, texts).tolist() == labels

@@ -72,7 +72,7 @@ def test_training_on_a_folder_equals_training_on_its_arrays():
     on_files.fit(folder, epochs=3, **QUIET)
     assert on_files.model.equals(on_arrays.model)
     assert on_files.model.metadata["classes"] == folder.classes
-    assert on_files.model.classify(folder.inputs).tolist() == folder.labels
+    assert on_files.model.classify(folder).tolist() == folder.labels
 
 
 def test_another_folder_is_matched_to_the_classes_by_name():

@@ -13,7 +13,8 @@ from tests.cases import all_cases
 from tests.interop.onnx_export.running import Exported, assert_same
 
 # Random ops are in test_control.py, and a layer that takes raw input cannot be exported.
-CASES = [c for c in all_cases() if "random" not in c.name and c.name != "Columns"]
+RAW = "Columns", "Tokenizer"
+CASES = [c for c in all_cases() if "random" not in c.name and c.name not in RAW]
 every_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 NEEDS_FIXED_SIZES = {"ImgTileSubnet"}
 # Every op goes the same way in bfloat16, as float32 that is then rounded.
