@@ -221,12 +221,12 @@ class Source:
 
     def contents(self) -> Iterator[Any]:
         """What tells this data from other data, among the columns that are not plain arrays."""
-        for column in self.columns:
+        for place, column in enumerate(self.columns):
             if isinstance(column, Ragged):
                 yield from (column.lengths, column.steps)
             elif isinstance(column, RawRows):
                 paths = (s for s in column.samples if isinstance(s, str | os.PathLike))
-                is_text = self.readers[self.columns.index(column)]._raw_kind == "text"
+                is_text = self.readers[place]._raw_kind == "text"
                 yield list(map(str if is_text else os.path.basename, paths))  # folders may move
 
 

@@ -338,3 +338,24 @@ def test_batches_resume_exactly_if_they_come_again_and_are_refused_if_not(steps,
     with pytest.raises(ml.InputError, match="cannot be resumed exactly"):
         runs.trainer().fit(at_random(), epochs=3, **inexact)
     assert len(runs.trainer().fit(at_random(), epochs=3, new_epoch=True, **inexact)) == 3
+
+
+def test_a_graph_trains_on_a_table_beside_texts(tmp_path):
+    (tabular, table, _), (textual, texts, _) = (raw_case(k, tmp_path) for k in ("table", "text"))
+    left, right = ml.Sequential(tabular()), ml.Sequential(textual())
+    inputs = left[0].input(), right[0].input()
+    model = ml.Graph(inputs, left(inputs[0]) + right(inputs[1]))
+    trainer = T.Trainer(model, L.CrossEntropyLoss(), T.Adam(0.05))
+    history = trainer.fit((table, texts), NAMES[Y[:24]], epochs=3)
+    assert history[-1]["loss"] < history[0]["loss"]
+    assert trainer.evaluate({"table": table, "text": texts}, Y[:24])["loss"] == pytest.approx(
+        L.CrossEntropyLoss()(model.predict(table, texts), Y[:24]).item(), 1e-5
+    )
+
+
+def test_first_rows_that_take_a_branch_without_weights_do_not_stop_a_run():
+    x = ml.Input(("batch", 5))
+    model = ml.Graph(x, ml.ops.cond(x.sum() > 0, L.Linear(5, 5), lambda same: same, x))
+    before, rows = runs.weights(model), np.repeat([-abs(X[0]), abs(X[0])], 4, axis=0)
+    trainer = T.Trainer(model, L.MSELoss(), T.SGD(0.1))
+    assert (fitted(trainer, rows, rows, batch_size=4, shuffle=False) != before).any()
