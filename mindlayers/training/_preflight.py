@@ -18,8 +18,8 @@ from mindlayers._errors import InputError, SettingError
 from mindlayers._layer.layer import Layer
 from mindlayers._module.attributes import attributes_restored
 from mindlayers._module.side_effects import side_effects_undone
-from mindlayers._module.walk import layers_in
 from mindlayers._tree import leaves, map_leaves
+from mindlayers.training._readings import traced
 from mindlayers.training._samples import Samples, apply
 from mindlayers.training._scores import Scorer
 
@@ -79,21 +79,22 @@ def check_data(
                 scorer.study(model, inputs, outputs, targets, count, weights)
                 scorer.score(outputs, tensors, targets, count, 1.0, weights)
         is_idle = training and not any(map(tape._follows, leaves(outputs)))
-        is_idle = is_idle and not _may_take_other_ways(model, scorer.loss)
-        if is_idle and not tape._follows(scorer.loss_of(outputs, targets)):
-            raise SettingError(
-                "fit() would change nothing, as the loss depends on no trainable parameter: "
-                "unfreeze a part of the model"
-            )
+        is_idle = is_idle and not tape._follows(scorer.loss_of(outputs, targets))
+    if is_idle and not _may_take_other_ways(model, inputs):
+        raise SettingError(
+            "fit() would change nothing, as the loss depends on no trainable parameter: "
+            "unfreeze a part of the model"
+        )
 
 
-def _may_take_other_ways(*layers: Layer) -> bool:
-    """Whether other rows might reach a trainable weight, through a branch or a user's code."""
-    parts = [part for layer in layers for part in layers_in(layer)]
-    programs = [program for part in parts for program in part._held_programs()]
-    has_branches = any(depth for program in programs for _, depth in calls_in(program))
-    is_trainable = any(weight.trainable for layer in layers for weight in layer.parameters())
-    return is_trainable and (has_branches or any(part._is_custom for part in parts))
+def _may_take_other_ways(model: Layer, inputs: Any) -> bool:
+    """Whether other rows might reach a trainable weight, through a branch of the model."""
+    if not any(weight.trainable for weight in model.parameters()):
+        return False
+    named = inputs if isinstance(inputs, dict) else {}
+    args = () if named else inputs if isinstance(inputs, tuple) else (inputs,)
+    program = traced(model, *args, training=True, **named)  # None if it branches in Python
+    return program is None or any(depth for _, depth in calls_in(program))
 
 
 def _check_labels(scorer: Scorer, samples: Samples, outputs: Any, columns: list[Array]) -> None:
