@@ -7,6 +7,7 @@ free sizes. The sizes that its weights demand are then filled in.
 import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import product
 from typing import Any, NamedTuple
 
 from mindlayers._context import scope
@@ -25,7 +26,16 @@ from mindlayers._module.tracing import trace_once
 from mindlayers._module.walk import layers_in
 from mindlayers._tree import leaves, map_leaves
 
-_USUAL_INPUTS = [(2, "float32"), (2, "int64"), (3, "float32"), (4, "float32"), (5, "float32")]
+_USUAL_INPUTS: list[tuple[tuple[int | str | None, ...], str]] = [
+    (("batch", None), "float32"),
+    (("batch", 2), "int64"),  # The length is fixed, since code often compares it with a limit.
+    (("batch", None, None), "float32"),
+    (("batch", None, None, None), "float32"),
+    (("batch", None, None, None, None), "float32"),
+    (("batch", None), "int64"),
+    (("batch",), "int64"),
+]
+_MOST_MIXED_INPUTS = 3  # For more inputs than this, only calls with all of one kind are tried.
 _LONGEST_SIDE = 1024
 
 
@@ -132,8 +142,11 @@ def _candidates(model: Module) -> Iterator[Call]:
         yield Call(*map_leaves(_fixed_input, last_call))
     parameters = inspect.signature(entry.forward).parameters.values()
     count = sum(p.default is p.empty and p.kind != p.VAR_KEYWORD for p in parameters)
-    for rank, dtype in _USUAL_INPUTS:
-        yield Call(tuple(_free_input(Spec((0,) * rank, dtype)) for _ in range(count)), {})
+    choices = [(usual,) * count for usual in _USUAL_INPUTS]
+    if count <= _MOST_MIXED_INPUTS:
+        choices += [mix for mix in product(_USUAL_INPUTS[:4], repeat=count) if mix not in choices]
+    for choice in choices:
+        yield Call(tuple(Input(shape, dtype) for shape, dtype in choice), {})
 
 
 def _free_input(leaf: Any) -> Any:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from mindlayers._context import scope
 from mindlayers._core.parameter import Parameter
-from mindlayers._core.tensor import Tensor
+from mindlayers._core.tensor import Tensor, own_copy
 from mindlayers._errors import SettingError
 from mindlayers._ir.program import UNKNOWN, Program, Step, Value, value_maker
 from mindlayers._layer.graph import Graph
@@ -16,7 +16,7 @@ from mindlayers._layer.layer import Layer
 from mindlayers._layer.rebuilding import carry_over, every_name, rebuild, renumbered
 from mindlayers._module import drawn
 from mindlayers._module.walk import layers_in, parts_of
-from mindlayers._tree import join, map_leaves
+from mindlayers._tree import join, leaves, map_leaves
 from mindlayers.layers._attention import MultiheadAttention
 from mindlayers.layers._lora import PROJECTIONS, WITH_ADAPTER, LoRAWeight, LowRank
 
@@ -186,11 +186,11 @@ def _twin(weight: Parameter, frozen: bool) -> Parameter:
 
 
 def _new(cls: Any, like: Parameter, /, **settings: Any) -> Any:
-    """A layer with new adapters, which are stored in 32 bits or, if `like` is, in 64."""
-    precision = "float64" if like.dtype == "float64" else "float32"
+    """A layer with new adapters of the type of `like`, so that the model's precision stays."""
     layer = cls.__new__(cls)
-    layer._construct({**settings, "precision": precision}, fresh=True)
-    layer.__dict__["precision"] = settings.get("precision")
+    layer._construct(settings, fresh=True)
+    for adapter in leaves((layer.lora_a, layer.lora_b)):
+        adapter._replace(own_copy(adapter._readable(), like.dtype), like.dtype)
     return layer
 
 

@@ -80,6 +80,20 @@ def test_a_guessed_rank_does_not_stand_in_the_way():
         model.replace({"1": L.BatchNorm1d(16)})
 
 
+class Pair(Net, type="tests.replace.Pair"):
+    def forward(self, ids, extra):
+        assert ids.shape[1] <= 100
+        return self.head(ops.concatenate([self.body(ids).mean(axis=1), extra], axis=1))
+
+
+def test_a_model_of_mixed_inputs_is_checked_before_its_first_call():
+    model = Pair(L.Embedding(9, 4), L.Linear(7, 3))
+    model.metadata["classes"] = NAMES
+    assert model.replace(body=L.Embedding(20, 4)).metadata["classes"] == NAMES
+    with pytest.raises(ml.SettingError, match="at 'head'"):
+        model.replace(body=L.Embedding(9, 5))
+
+
 def test_a_part_of_a_built_in_layer():
     block = L.TransformerEncoderLayer(8, 2, 16)
     wider = block.replace(linear1=L.Linear(8, 32), linear2=L.Linear(32, 8))

@@ -1,5 +1,8 @@
 """Low-rank adapters, against the formula in PyTorch."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -99,6 +102,33 @@ def test_only_the_adapters_train_and_the_original_stays(kind, monkeypatch, tmp_p
     assert model.to_json() == before
     ml.training.Trainer(model, L.MSELoss(), ml.training.SGD()).fit(X, X[:, :3])
     np.testing.assert_array_equal(tuned.predict(X), expected)
+
+
+@pytest.mark.parametrize("storage", ["bfloat16", "float64"])
+def test_the_precision_stays(storage):
+    model = ml.Sequential([L.Linear(4, 4), L.Linear(4, 2)])
+    model.set_precision(None, storage)
+    np.testing.assert_array_equal(add_lora(model, "0").predict(X), model.predict(X), strict=True)
+
+
+def test_variants_load_in_a_new_process(tmp_path):
+    block, x = L.TransformerEncoderLayer(4, 2, 4), floats(1, 2, 4)
+    model = stirred(add_lora(block, ["*.query", "linear1"])).up_to("linear2")
+    model.save(tmp_path / "model.json", durable=False)
+    code = (
+        f"import mindlayers, sys; print(mindlayers.load(sys.argv[1]).predict({x.tolist()}).sum())"
+    )
+    found = subprocess.check_output([sys.executable, "-c", code, tmp_path / "model.json"])
+    assert float(found) == pytest.approx(model.predict(x).sum(), abs=1e-5)
+
+
+def test_an_imported_layer_that_is_held_under_two_names():
+    x, module = floats(5, 2, 8), nn.Sequential(nn.TransformerEncoderLayer(8, 2, 16, 0.0)).eval()
+    model = ml.interop.from_torch(module, torch.tensor(x))
+    module[0].linear2 = new = nn.Linear(16, 8)
+    variant = model.replace({"0.linear2": L.Linear(16, 8, **new.state_dict())})
+    np.testing.assert_allclose(variant.predict(x), module(torch.tensor(x)).detach(), atol=1e-5)
+    assert_merges(stirred(add_lora(model, ["*.query", "*.linear1"])), model, x)
 
 
 def test_statistics_stay_as_they_are():
