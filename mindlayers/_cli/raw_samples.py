@@ -140,7 +140,7 @@ class Texts(RawSamples):
     def __init__(self, reader: RawInput, wanted: Wanted, name: str) -> None:
         wanted = wanted if wanted.names else replace(wanted, names=[name], is_guess=True)
         super().__init__(reader, wanted, [Column("text")])
-        self._texts = Values()
+        self._texts, self._blank_lines = Values(), 0
 
     def __len__(self) -> int:
         return len(self._texts)
@@ -164,6 +164,12 @@ class Texts(RawSamples):
         texts = (text for text in texts if text.strip() or not options.skip_empty)
         while some := list(islice(texts, _AT_ONCE)):
             self._texts.extend(some)
+            self._blank_lines += sum(not text.strip() for text in some)
+
+    def warn(self) -> None:
+        if self._blank_lines:
+            message = f"{self._blank_lines:,} blank line(s) get an answer, unless you --skip empty"
+            warnings.warn(message, MindLayersWarning, stacklevel=1)
 
 
 def _column(described: dict[str, Any]) -> Column:

@@ -112,9 +112,11 @@ class Inputs:
         is_lines = isinstance(raw, Texts) and not (is_csv or self._asks_for_a_table(options))
         opens_json = start.removeprefix(codecs.BOM_UTF8).lstrip().startswith((b"[", b"{"))
         encoding = options.encoding or json.detect_encoding(start)
+        is_text = is_csv or options.encoding or (is_lines and suffix == ".txt")
         chunks = chain([start], iter(partial(file.read, _CHUNK), b""))
         if suffix in workbooks.SUFFIXES:
-            with workbooks.sheet_lines(_rewound(file, start), options) as (lines, options):
+            wanted = self._wanted(place) if raw is None else raw.wanted
+            with workbooks.sheet_lines(_rewound(file, start), options, wanted) as (lines, options):
                 self._add_lines(place, raw, lines, options)
             self.workbooks.add(file.name)
         elif suffix == ".parquet" or (start.startswith(PARQUET_START) and b"\0" in start):
@@ -123,7 +125,7 @@ class Inputs:
             self._add_content(arrays.load_numpy(file, start))
         elif suffix == ".json" or (opens_json and not is_csv and not is_lines):
             self._add_content(arrays.load_json(b"".join(chunks)))
-        elif b"\0" in start and not (is_csv or options.encoding or encoding == "utf-16"):
+        elif b"\0" in start and not (is_text or encoding == "utf-16"):
             raise FormatError(
                 "expected .npy, .npz, JSON, CSV, Parquet, Excel, text or a picture, found other "
                 "binary data"

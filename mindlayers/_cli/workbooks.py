@@ -9,16 +9,18 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import IO, Any
 
-from mindlayers._cli.choice import TableOptions
+from mindlayers._cli.cells import name_key
+from mindlayers._cli.choice import TableOptions, Wanted
 from mindlayers._errors import FormatError, SettingError
 
 SUFFIXES = ".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"
 NEEDS_EXTRA = 'reading it needs the tables extra: pip install "mindlayers[tables]"'
+_TOP_ROWS = 200  # in which a header is looked for
 
 
 @contextmanager
 def sheet_lines(
-    file: IO[bytes], options: TableOptions
+    file: IO[bytes], options: TableOptions, wanted: Wanted
 ) -> Iterator[tuple[Iterator[str], TableOptions]]:
     """The lines, and the options for reading them. Errors in the block name the sheet and cell."""
     try:
@@ -27,7 +29,7 @@ def sheet_lines(
         raise SettingError(NEEDS_EXTRA) from None
     try:
         with calamine.CalamineWorkbook.from_filelike(file) as book:
-            sheet = _chosen_sheet(book, options.sheet)
+            sheet = _chosen_sheet(book, options.sheet, wanted)
     except calamine.CalamineError as error:
         raise FormatError(f"expected a workbook: {error}") from None
     mark, rows = options.decimal or ".", sheet.to_python(skip_empty_area=False)
@@ -40,8 +42,8 @@ def sheet_lines(
         raise FormatError(f"sheet {sheet.name!r}, {message}") from None
 
 
-def _chosen_sheet(book: Any, name: str | None) -> Any:
-    """The sheet of that name or number, or else the only visible one that is not empty."""
+def _chosen_sheet(book: Any, name: str | None, wanted: Wanted) -> Any:
+    """The sheet of that name or number, or else the only visible one that could hold the table."""
     names = book.sheet_names
     if name is not None:
         numbered = {str(number): found for number, found in enumerate(names, 1)}
@@ -50,12 +52,18 @@ def _chosen_sheet(book: Any, name: str | None) -> Any:
         return book.get_sheet_by_name(name if name in names else numbered[name])
     visible = [s.name for s in book.sheets_metadata if s.visible == type(s.visible).Visible]
     filled = [sheet for sheet in map(book.get_sheet_by_name, visible) if sheet.height]
+    filled = [sheet for sheet in filled if _has_names(sheet, wanted)] or filled
     if len(filled) != 1:
         raise FormatError(
             f"expected one sheet with data, found {len(filled)} among {names!r:.200}; "
             "choose one with --sheet"
         )
     return filled[0]
+
+
+def _has_names(sheet: Any, wanted: Wanted) -> bool:
+    top = {name_key(str(value)) for row in sheet.to_python(nrows=_TOP_ROWS) for value in row}
+    return top.issuperset(wanted.sought(sheet.width))
 
 
 def _text(value: Any, mark: str) -> str:

@@ -133,6 +133,10 @@ def test_errors_name_the_cell_or_the_row_of_other_formats():
         Path(name).write_bytes(Path(name).read_bytes()[:200])
         assert f"{name}: expected a " in answer(name)
     with pd.ExcelWriter("two.xlsx") as book:
+        pd.DataFrame({"notes": ["see the next sheet"]}).to_excel(book, sheet_name="read me")
+        frame.fillna(0).to_excel(book, sheet_name="new")
+    assert answer("two.xlsx") == [[1, 1.5], [2, 0], [3, 2.5]]
+    with pd.ExcelWriter("two.xlsx") as book:
         frame.to_excel(book, sheet_name="old")
         frame.fillna(0).to_excel(book, sheet_name="new")
     assert "--sheet" in answer("two.xlsx")
@@ -188,7 +192,7 @@ def test_a_layer_that_was_fitted_on_an_array_reads_columns_in_order():
     )
 
 
-def test_texts_come_from_lines_or_from_a_column():
+def test_texts_come_from_lines_or_from_a_column(capsys):
     texts = ['[1] good, "very" good', "", "# 2 bad\u2028film", "total"]
     tokenizer = L.Tokenizer.fit(texts, vocab_size=40)
     layers = [tokenizer, L.Embedding(tokenizer.vocab_size, 3), L.MaskedMean()]
@@ -205,6 +209,9 @@ def test_texts_come_from_lines_or_from_a_column():
         [[*row.values()][1:] for row in of_text(frame.to_csv(index=False), "--keep", "n")],
     ]:
         np.testing.assert_allclose(found, expected, atol=1e-6)
+    with warnings.catch_warnings(action="always"):
+        assert predict("x.txt") == 0 and "1 blank line(s)" in capsys.readouterr().err
+    assert len(answer("x.txt", "--skip", "empty")) == 3
     assert "--columns" in of_text(frame.to_csv())
     assert "--no-header" in of_text("review\ngood\n")
 
