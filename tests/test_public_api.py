@@ -35,7 +35,7 @@ def public_items(path, item):
         for name in dir(item):
             public = not name.startswith("_") or name in SPECIAL
             own = name == "forward" or not hasattr(base, name)
-            if public and own and name not in getattr(item, "_fields", ()):
+            if public and own and hasattr(item, name) and name not in getattr(item, "_fields", ()):
                 yield from public_items(f"{path}.{name}", getattr(item, name))
 
 

@@ -19,7 +19,7 @@ TESTS = Path(__file__).parent
 # A test is "file::name", without ".py" or either "test_". A bare name is in this file.
 SCENARIOS = {
     "A layer used at two depths comes back as two layers": [
-        "files/round_trip::save_load_save_gives_the_same_bytes",
+        "persistence/round_trip::save_load_save_gives_the_same_bytes",
     ],
     "A tied weight is stored twice, and the copies drift apart in training": [
         "a_tied_embedding_is_stored_once_and_trains_as_one",
@@ -29,26 +29,26 @@ SCENARIOS = {
     ],
     "A tuple comes back as a list, or an integer key as a string": [
         "outputs_keep_their_containers",
-        "files/round_trip::settings_and_metadata_keep_their_types",
+        "persistence/round_trip::settings_and_metadata_keep_their_types",
     ],
     "A NumPy value in a setting breaks the save, or is changed by it": [
         "numpy_values_in_settings_are_restored_or_refused_by_name",
     ],
     "NaN or an infinity makes the file invalid JSON, or a zero loses its sign": [
-        "files/round_trip::settings_and_metadata_keep_their_types",
-        "files/round_trip::a_nan_setting_keeps_its_bits",
+        "persistence/round_trip::settings_and_metadata_keep_their_types",
+        "persistence/round_trip::a_nan_setting_keeps_its_bits",
         "odd_weights_are_strict_json_and_keep_their_bits",
     ],
-    "Nothing shows that a file's weights hold a NaN": ["files/commands::inspect_counts_nans"],
+    "Nothing shows that a file's weights hold a NaN": ["persistence/commands::inspect_counts_nans"],
     "Saving a small view writes the whole array behind it": [
-        "files/round_trip::views_are_saved_by_value",
+        "persistence/round_trip::views_are_saved_by_value",
     ],
     "Loading narrows an optimiser's moments to the type of their weights": [
         "float32_moments_of_float16_weights_keep_their_bits",
     ],
     "Writing narrow weights changes the live model, or overflows unnoticed": [
         "a_narrow_file_leaves_the_live_model_and_the_compute_type_alone",
-        "files/quantize::an_overflow_is_refused",
+        "persistence/quantize::an_overflow_is_refused",
     ],
     "State that the first step creates is missing after a load": [
         "training/resume::any_stop_resumes_to_the_same_file_in_a_new_process",
@@ -64,23 +64,23 @@ SCENARIOS = {
         "gpu/card/two_devices::the_next_dropout_mask_survives_a_change_of_device",
     ],
     "A file is useless, or its error unclear, without its custom classes": [
-        "files/portable::a_process_without_the_classes_runs_and_trains_the_model",
-        "files/portable::without_portable_every_missing_type_is_listed",
-        "files/commands::inspect_reads_only_the_header_and_needs_no_class",
+        "persistence/portable::a_process_without_the_classes_runs_and_trains_the_model",
+        "persistence/portable::without_portable_every_missing_type_is_listed",
+        "persistence/commands::inspect_reads_only_the_header_and_needs_no_class",
     ],
     "A new release cannot read an old release's files": [
         "golden/golden::a_golden_file_loads_and_gives_its_outputs",
         "golden/golden::every_layer_type_has_a_golden_file_at_its_current_version",
     ],
     "A newer version or an unknown field is misread, or refused without saying where": [
-        "files/kept_files::a_mistake_is_placed_and_explained",
+        "persistence/kept_files::a_mistake_is_placed_and_explained",
     ],
     "A changed character or a cut file loads as another model": [
-        "files/integrity::the_damaged_tensor_is_named_in_a_large_file",
-        "files/integrity::flips_and_cuts_in_any_file",
+        "persistence/integrity::the_damaged_tensor_is_named_in_a_large_file",
+        "persistence/integrity::flips_and_cuts_in_any_file",
     ],
     "A failed save destroys the previous file, or leaves litter": [
-        "files/atomic::a_full_disk_leaves_the_old_model_and_no_stray_file",
+        "persistence/atomic::a_full_disk_leaves_the_old_model_and_no_stray_file",
     ],
     "A file from a GPU differs from the CPU's, or needs a GPU to load": [
         "gpu/card/cases::saving_leaves_the_model_on_the_card_and_names_no_device",
@@ -102,17 +102,17 @@ SCENARIOS = {
     ],
     "Long float16 sums are accumulated in float16": [
         "the_mean_of_many_float16_rows_is_the_float64_one",
-        "sequence/norms::statistics_of_many_rows_do_not_drift",
+        "ops/sequence/norms::statistics_of_many_rows_do_not_drift",
         "gpu/card/sequence::statistics_of_5000_narrow_rows_do_not_drift",
     ],
     "Gradients of repeated ids depend on the order of the GPU's threads": [
         "gpu/card/two_devices::the_same_seed_gives_the_same_bits_whatever_the_order_of_threads",
     ],
     "Padding dilutes a mean, or wins a maximum": [
-        "vision/pooling::padding_is_not_counted_in_a_same_mean_and_never_wins_a_maximum",
+        "ops/vision/pooling::padding_is_not_counted_in_a_same_mean_and_never_wins_a_maximum",
     ],
     "The odd pixel of 'same' padding falls on either side": [
-        "vision/convolution::same_padding_puts_the_odd_pixel_on_the_stated_side",
+        "ops/vision/convolution::same_padding_puts_the_odd_pixel_on_the_stated_side",
     ],
     "GPU memory stays in use after its model has gone": [
         "gpu/card/memory::freeing_a_model_returns_the_pool_to_its_level",

@@ -13,6 +13,8 @@ from mindlayers._module.walk import parameters_in
 from mindlayers._tree import leaves
 
 RESERVED = "every layer has this name already"
+# Saved layers may have fields with the names of these methods, which no other code calls.
+_FREE_FOR_FIELDS = ("classify", "up_to")
 
 
 def is_reserved(name: str, layer_base: type) -> bool:
@@ -44,7 +46,7 @@ def check_class(cls: type, own: list[Field], layer_base: type) -> None:
     local_names = defining_names()
     for field in own:
         if field.owner is cls:
-            if hasattr(layer_base, field.name):
+            if hasattr(layer_base, field.name) and field.name not in _FREE_FOR_FIELDS:
                 raise SettingError(f"{cls.__name__}.{field.name}: {RESERVED}")
             field.resolve_early(local_names)
         if any(isinstance(leaf, Counted) for leaf in leaves(field.default)):

@@ -102,7 +102,7 @@ def test_a_loop_shows_its_body():
         return ops.scan(lambda carry, w: (carry + w, None), ops.zeros(3), weights)[0]
 
     text = str(rewritten(ml.Graph(X, total(X)), fold_constants)).splitlines()
-    assert "= scan(" in text[1] and text[1].endswith("step={program(%0, %1):")
+    assert "= scan(" in text[1] and text[1].endswith("(%0: float32[3], %1: float32[3]):")
     assert text[2:4] == ["    %2: float32[3] = add(%0, %1)", "    return (%2,)"]
 
 

@@ -187,3 +187,14 @@ def test_summary_counts_shared_weights_once_and_escapes_names():
     text = ml.Sequential([layer, layer]).summary(np.ones((5, 3)))
     assert "used 2 times" in text and "(5, 3)" in text and "\x1b" not in text
     assert text.endswith("12 parameters, 12 trainable, 48 bytes")
+
+
+def test_a_field_may_share_its_name_with_classify_or_up_to():
+    class Head(ml.Layer, type="tests.NamedLikeMethods"):
+        up_to: int
+        classify: ml.Layer = ml.child(lambda layer: L.Linear(2, layer.up_to))
+
+        def forward(self, x):
+            return self.classify(x)[: self.up_to]
+
+    assert ml.from_json(Head(3).to_json()).predict(np.ones(2)).shape == (3,)

@@ -16,7 +16,7 @@ from tests.persistence import small_model, unsealed
 EXAMPLES = Path(__file__).parents[3] / "examples"
 
 
-class Gate(ml.Layer, type="tests.cli.report.Gate"):
+class Gate(ml.Layer, type="tests.report.Gate"):
     inner: ml.Layer
 
     def forward(self, x):
