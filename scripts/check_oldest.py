@@ -13,7 +13,8 @@ import venv
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-TOOLS = ["jsonschema", "pandas", "polars", "pytest"]
+EXTRAS = ["images", "sklearn", "tables", "text"]
+TOOLS = ["jsonschema", "openpyxl", "pandas<3", "polars", "pytest"]
 # These need no PyTorch. The golden files run every layer and op against its recorded outputs.
 TESTS = [
     "cli",
@@ -38,11 +39,11 @@ TESTS = [
 
 
 def oldest_requirements() -> list[str]:
-    """The default install and what the command line's tests need, each at its lower bound."""
+    """The default install and the extras that need no PyTorch, each at its lower bound."""
     setup = configparser.ConfigParser()
     setup.read(ROOT / "setup.cfg", "utf-8")
     extras = setup["options.extras_require"]
-    lists = setup["options"]["install_requires"], extras["images"], extras["demo"]
+    lists = [setup["options"]["install_requires"], *(extras[name] for name in EXTRAS)]
     pins = []
     for requirement in "\n".join(lists).split():
         bound = re.match(r"([\w.-]+)>=([\d.]+)", requirement)

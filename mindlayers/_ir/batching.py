@@ -79,10 +79,12 @@ def matmul(operands: list[Placed], result: Placed, settings: dict[str, Any]) -> 
     )
 
 
-def leading_full_slice(operands: list[Placed], result: Placed, settings: dict[str, Any]) -> bool:
+def whole_batch_slice(operands: list[Placed], result: Placed, settings: dict[str, Any]) -> bool:
     (shape, axis), key = operands[0], settings["key"]
+    if axis is not None and all(type(item) in (int, tuple) for item in key[: axis + 1]):
+        return key[axis : axis + 1] in ((), ((None, None, None),))
     skipped = key[:1] == ("...",) and sum(item is not None for item in key) <= len(shape)
-    return axis == 0 and (key[:1] == ((None, None, None),) or skipped)
+    return axis == 0 and skipped
 
 
 def take(operands: list[Placed], result: Placed, settings: dict[str, Any]) -> bool:

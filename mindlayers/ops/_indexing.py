@@ -69,7 +69,7 @@ def _as_index(key: tuple[Any, ...]) -> tuple[Any, ...]:
     return index if ... in index else (*index, ...)
 
 
-@moved(_slice_shape, batch=batching.leading_full_slice)
+@moved(_slice_shape, batch=batching.whole_batch_slice)
 def _slice(k: Context, x: Array, *, key: tuple[Item, ...]) -> Array:
     return x[_as_index(key)]
 

@@ -163,6 +163,7 @@ def test_many_threads_may_predict_at_once():
     [
         (residual_block, [floats(7, 4, 5, 5)]),
         (lambda: L.LSTM(3, 4, 2, bidirectional=True), [floats(7, 5, 3)]),
+        (lambda: ml.Sequential([L.LSTM(3, 4, 2), L.LastStep()]), [floats(7, 5, 3)]),
         (lambda: L.TransformerEncoderLayer(4, 2, 8), [floats(7, 5, 4)]),
         (
             lambda: ml.Sequential([L.Embedding(9, 4), L.Flatten(), L.Softmax(1)]),
@@ -185,6 +186,7 @@ def test_independent_samples_run_in_parts(small_parts, make, inputs):
         lambda x, v: x - ops.mean(x, axis=0),
         lambda x, v: x / ops.sum(x),
         lambda x, v: x[::-1] * 2,
+        lambda x, v: x.T[0, ::-1] * 2,
         lambda x, v: ops.cumsum(x, axis=0),
         lambda x, v: ops.concatenate([x, 2 * x], axis=0),
         lambda x, v: x.T.reshape(x.shape) * 2,
