@@ -23,6 +23,7 @@ from mindlayers.ops._norms import *
 from mindlayers.ops._padding import *
 from mindlayers.ops._pooling import *
 from mindlayers.ops._products import *
+from mindlayers.ops._quantized import *
 from mindlayers.ops._random import *
 from mindlayers.ops._recurrent import *
 from mindlayers.ops._reductions import *

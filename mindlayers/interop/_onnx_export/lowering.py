@@ -24,6 +24,7 @@ from mindlayers.interop._onnx_export import (
     indexing,
     losses,
     networks,
+    quantized,
     recurrent,
     reductions,
     resizing,
@@ -46,8 +47,8 @@ from mindlayers.ops._norms import _batch_norm
 from mindlayers.ops._resizing import _resize
 
 _FAMILIES = (
-    complexes, control, elementwise, indexing, losses, networks, recurrent, reductions, resizing,
-    shaping, windows,
+    complexes, control, elementwise, indexing, losses, networks, quantized, recurrent, reductions,
+    resizing, shaping, windows,
 )  # fmt: skip
 RULES: Rules = {op: rule for family in _FAMILIES for op, rule in family.RULES.items()}
 

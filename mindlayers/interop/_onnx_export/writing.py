@@ -34,6 +34,7 @@ from mindlayers.serialization.atomic import atomic_write
 from mindlayers.serialization.tensors import host_chunks, pack
 
 OPSET, IR_VERSION = 20, 9
+_RUNTIME_DOMAIN = "com.microsoft"  # of ONNX Runtime's own operators
 LARGEST_FILE = 2**31 - 1  # the limit of a protocol buffer
 _SMALLEST_EXTERNAL = 1024  # shape inference has to read small constants
 _ALIGNMENT = 4096  # so that a runtime can map the weights into memory
@@ -58,6 +59,8 @@ class _Names:
 def write(builder: Builder, model: Layer, path: str) -> None:
     graph, tensors = _graph(builder, model.name or type(model).__name__)
     header = _header(model)
+    if _RUNTIME_DOMAIN in _domains(graph):
+        header.opset_import.append(helper.make_opsetid(_RUNTIME_DOMAIN, 1))
     pieces = _pieces(header, graph, tensors)
     with atomic_write(path) as file:
         if _length(pieces) <= LARGEST_FILE:
@@ -102,7 +105,8 @@ def _fill(graph: GraphProto, parts: Subgraph, names: dict[Wire, str], namer: _Na
     """Write the nodes, inputs and outputs of the main graph or of a subgraph."""
     names.update((wire, namer.unique("carried")) for wire in parts.inputs if wire not in names)
     for node in parts.nodes:
-        label = namer.unique("/".join(["", *filter(None, (node.scope, node.operator))]))
+        domain, _, operator = node.operator.rpartition(".")
+        label = namer.unique("/".join(["", *filter(None, (node.scope, operator))]))
         for place, wire in enumerate(node.outputs):
             names[wire] = names.get(wire) or namer.unique(f"{label}_output_{place}")
         sources = [names[wire] if wire else "" for wire in node.inputs]
@@ -113,7 +117,8 @@ def _fill(graph: GraphProto, parts: Subgraph, names: dict[Wire, str], namer: _Na
             else value
             for key, value in node.attributes.items()
         }
-        graph.node.append(helper.make_node(node.operator, sources, results, label, **attributes))
+        made = helper.make_node(operator, sources, results, label, domain=domain, **attributes)
+        graph.node.append(made)
     for listed, wires in (graph.input, parts.inputs), (graph.output, parts.outputs):
         for wire in wires:
             sizes = list(map(_declared_size, wire.shape))
@@ -121,6 +126,11 @@ def _fill(graph: GraphProto, parts: Subgraph, names: dict[Wire, str], namer: _Na
                 helper.make_tensor_value_info(names[wire], element_type(wire.dtype), sizes)
             )
     return graph
+
+
+def _domains(graph: GraphProto) -> set[str]:
+    inner = [_domains(attribute.g) for node in graph.node for attribute in node.attribute]
+    return {node.domain for node in graph.node}.union(*inner)
 
 
 def _declared_size(size: Any) -> int | str | None:

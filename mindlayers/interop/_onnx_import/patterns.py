@@ -31,6 +31,7 @@ from mindlayers.interop._onnx_import.matching import (
 from mindlayers.interop._onnx_import.model import Known
 from mindlayers.interop._onnx_import.operators.activations import is_pytorch_hard_sigmoid
 from mindlayers.interop._onnx_import.operators.products import linear_weight, vector
+from mindlayers.interop._onnx_import.operators.quantization import biased_product, scaled_product
 
 
 def recognise(call: Call, result: Tensor) -> tuple[Call, Tensor]:
@@ -205,10 +206,10 @@ def _affine(call: Call) -> Iterator[Call]:
 
 
 _PATTERNS: dict[str, tuple[Callable[[Call], Iterator[Call]], ...]] = {
-    "Add": (_linear, _affine),
+    "Add": (_linear, _affine, biased_product),
     "Div": (_normalization, _gated_activation, _softmax),
     "MatMul": (attention,),
-    "Mul": (_affine, _normalization, _gated_activation),
+    "Mul": (_affine, _normalization, _gated_activation, scaled_product),
     "Reshape": (_group_norm,),
     "Sub": (_softmax,),
 }

@@ -15,7 +15,6 @@ import mindlayers as ml
 from mindlayers._dtypes import IN_MEMORY
 from mindlayers.interop import from_onnx
 from mindlayers.interop._onnx_import import conversion
-from mindlayers.interop._onnx_import.attention_pattern import FUSED
 
 ROOT = Path(__file__).parents[3]
 DOCS = ROOT / "docs" / "onnx.md"
@@ -33,7 +32,7 @@ COMMON = """
     Slice Gather GatherElements Expand Tile Shape Identity Constant ConstantOfShape Range Cast
     SoftmaxCrossEntropyLoss NegativeLogLikelihoodLoss Adam Adagrad Momentum
 """.split()  # noqa: SIM905
-SUPPORTED = sorted(conversion.OPERATORS.keys() - {FUSED}, key=str.lower)
+SUPPORTED = sorted((name for name in conversion.OPERATORS if name[0] != "<"), key=str.lower)
 
 
 @cache

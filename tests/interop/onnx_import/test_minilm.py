@@ -74,3 +74,17 @@ def test_the_example(path, tmp_path, monkeypatch, capsys):
     runpy.run_path(str(EXAMPLE), run_name="__main__")
     printed = [line.split()[0] for line in capsys.readouterr().out.splitlines()[1:]]
     assert printed == ["0.665", "0.007"]
+
+
+def test_the_int8_file_stays_narrow_and_fused():
+    path = download(REPOSITORY, "onnx/model_quantized.onnx")
+    model, inputs = from_onnx(path), tokens([9, 4], 9)
+    found = Counter(steps(model))
+    wanted = {"quantized_matmul": 36, "dynamic_quantize": 24, "LayerNorm": 13, "GELU": 6}
+    assert {kind: found[kind] for kind in wanted} == wanted
+    assert found["attention"] == 6
+    assert len(model.to_json()) < 1.4 * Path(path).stat().st_size
+    (theirs,) = onnxruntime.InferenceSession(path).run(None, inputs)
+    ours = model.predict(**inputs)
+    # A last bit can move an activation to the next integer, and later layers spread that.
+    assert ops.cosine_similarity(ours, theirs, axis=-1).min().item() > 0.99

@@ -1,5 +1,6 @@
-"""Quantised models. Integer products are made in float64, which holds their sums exactly."""
+"""Quantised models. Stored integers stay integers, and their products are exact."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -10,12 +11,15 @@ from mindlayers._core.tensor import Tensor
 from mindlayers._dtypes import INTEGERS
 from mindlayers._ir.shapes import checked_axis
 from mindlayers.interop._onnx_import.call import Call, operator
+from mindlayers.interop._onnx_import.matching import both_ways
 from mindlayers.interop._onnx_import.model import DTYPES, Known, Unsupported, dtype_named
 from mindlayers.interop._onnx_import.operators.axes import lined_up
 from mindlayers.interop._onnx_import.operators.convolution import AUTO_PAD, window
 from mindlayers.interop._onnx_metadata import ROLE
 from mindlayers.ops._axes import along
 
+# No file can name this, as the standard has no such operator.
+SCALED_PRODUCT = "<scaled product>"
 _TYPES = {"output_dtype": (0, *DTYPES), "precision": (0, *DTYPES)}
 
 
@@ -66,19 +70,63 @@ def _dequantize(call: Call) -> Any:
 
 @operator("DynamicQuantizeLinear")
 def _quantize_by_range(call: Call) -> Any:
-    x = call.tensor()
-    low, high = ops.minimum(ops.min(x), 0), ops.maximum(ops.max(x), 0)
-    scale = ops.where(ops.equal(low, high), 1, (high - low) / 255)
-    zero = _quantized(ops.negative(low) / scale, 0, "uint8")
-    return _quantized(x / scale, zero, "uint8"), scale, zero
+    return ops.dynamic_quantize(call.tensor())
+
+
+def stored(call: Call, value: Any) -> Tensor:
+    """Stored integers become a parameter that never trains, so that they keep their name."""
+    if isinstance(value, Known) and not call.folding:
+        return call.workspace.parts.parameter(value)
+    return call.as_tensor(value)
+
+
+def _zero_point(call: Call, position: int, axis: int | None, like: Tensor | None) -> Tensor | None:
+    zero = call.input(position)
+    if zero is None or (isinstance(zero, Known) and zero.is_all(0)):
+        return None
+    found: Tensor = _setting(call, position, axis, like)
+    return found
 
 
 def _operand(call: Call, position: int, zero: int, axis: int | None) -> Tensor:
-    value = call.input(position)
-    # As a parameter, a stored matrix stays one byte a value in the file.
-    stored = isinstance(value, Known) and not call.folding
-    x = call.workspace.parts.parameter(value) if stored else call.tensor(position)
+    x = stored(call, call.input(position))
     return _centred(x, _setting(call, zero, axis, x), "float64")
+
+
+def _matrix_sums(call: Call, first: int, second: int, zeros: tuple[int, int]) -> Tensor:
+    a, b = stored(call, call.input(first)), stored(call, call.input(second))
+    a_zero, b_zero = _zero_point(call, zeros[0], -2, a), _zero_point(call, zeros[1], -1, b)
+    return ops.integer_matmul(a, b, a_zero, b_zero)
+
+
+@operator(SCALED_PRODUCT)
+def _scaled_product(call: Call) -> Any:
+    """Its inputs are a, b, their scales, their zero points and a bias."""
+    a, b = call.tensor(), stored(call, call.input(1))
+    zeros = _zero_point(call, 4, None, None), _zero_point(call, 5, None, None)
+    return ops.quantized_matmul(
+        a, b, *zeros, _setting(call, 2), _setting(call, 3), call.optional(6)
+    )
+
+
+def scaled_product(call: Call) -> Iterator[Call]:
+    """An integer product that is turned into floats, and multiplied by the scales of its sides."""
+    for first, second in both_ways(call.inputs):
+        floats, scales = call.source(first, "Cast"), call.source(second, "Mul")
+        product = floats and call.source(floats.input(0), "MatMulInteger")
+        if product and scales and product.is_read_once():
+            a, b, *zeros = map(product.input, range(4))
+            for pair in both_ways(scales.inputs):
+                if not any(isinstance(scale, Known) and scale.is_weight for scale in pair):
+                    yield call.made_up(SCALED_PRODUCT, a, b, *pair, *zeros)
+
+
+def biased_product(call: Call) -> Iterator[Call]:
+    """Such a product, and then a bias."""
+    for first, bias in both_ways(call.inputs):
+        product = call.source(first, SCALED_PRODUCT)
+        if product and not product.has(6) and product.is_read_once() and isinstance(bias, Known):
+            yield call.made_up(SCALED_PRODUCT, *map(product.input, range(6)), bias)
 
 
 def _requantized(call: Call, sums: Tensor, first: Any, second: Any) -> Tensor:
@@ -88,13 +136,13 @@ def _requantized(call: Call, sums: Tensor, first: Any, second: Any) -> Tensor:
 
 @operator("MatMulInteger")
 def _integer_product(call: Call) -> Any:
-    return cast(ops.matmul(_operand(call, 0, 2, -2), _operand(call, 1, 3, -1)), "int32")
+    return _matrix_sums(call, 0, 1, (2, 3))
 
 
 @operator("QLinearMatMul")
 def _quantized_product(call: Call) -> Any:
-    a, b = _operand(call, 0, 2, -2), _operand(call, 3, 5, -1)
-    return _requantized(call, ops.matmul(a, b), _setting(call, 1, -2, a), _setting(call, 4, -1, b))
+    sums = _matrix_sums(call, 0, 3, (2, 5))
+    return _requantized(call, sums, _setting(call, 1, -2, sums), _setting(call, 4, -1, sums))
 
 
 def _convolution_sums(call: Call, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
