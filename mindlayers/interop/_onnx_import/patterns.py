@@ -17,6 +17,7 @@ from mindlayers._ir.dims import shapes_differ
 from mindlayers.interop._onnx_import.applying import apply
 from mindlayers.interop._onnx_import.attention_pattern import FUSED, attention
 from mindlayers.interop._onnx_import.call import Call
+from mindlayers.interop._onnx_import.integer_patterns import biased_product, scaled_product
 from mindlayers.interop._onnx_import.matching import (
     added_number,
     both_ways,
@@ -31,7 +32,6 @@ from mindlayers.interop._onnx_import.matching import (
 from mindlayers.interop._onnx_import.model import Known
 from mindlayers.interop._onnx_import.operators.activations import is_pytorch_hard_sigmoid
 from mindlayers.interop._onnx_import.operators.products import linear_weight, vector
-from mindlayers.interop._onnx_import.operators.quantization import biased_product, scaled_product
 
 
 def recognise(call: Call, result: Tensor) -> tuple[Call, Tensor]:

@@ -1,6 +1,5 @@
 """Quantised models. Stored integers stay integers, and their products are exact."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,6 @@ from mindlayers._core.tensor import Tensor
 from mindlayers._dtypes import INTEGERS
 from mindlayers._ir.shapes import checked_axis
 from mindlayers.interop._onnx_import.call import Call, operator
-from mindlayers.interop._onnx_import.matching import both_ways
 from mindlayers.interop._onnx_import.model import DTYPES, Known, Unsupported, dtype_named
 from mindlayers.interop._onnx_import.operators.axes import lined_up
 from mindlayers.interop._onnx_import.operators.convolution import AUTO_PAD, window
@@ -107,26 +105,6 @@ def _scaled_product(call: Call) -> Any:
     return ops.quantized_matmul(
         a, b, *zeros, _setting(call, 2), _setting(call, 3), call.optional(6)
     )
-
-
-def scaled_product(call: Call) -> Iterator[Call]:
-    """An integer product that is turned into floats, and multiplied by the scales of its sides."""
-    for first, second in both_ways(call.inputs):
-        floats, scales = call.source(first, "Cast"), call.source(second, "Mul")
-        product = floats and call.source(floats.input(0), "MatMulInteger")
-        if product and scales and product.is_read_once():
-            a, b, *zeros = map(product.input, range(4))
-            for pair in both_ways(scales.inputs):
-                if not any(isinstance(scale, Known) and scale.is_weight for scale in pair):
-                    yield call.made_up(SCALED_PRODUCT, a, b, *pair, *zeros)
-
-
-def biased_product(call: Call) -> Iterator[Call]:
-    """Such a product, and then a bias."""
-    for first, bias in both_ways(call.inputs):
-        product = call.source(first, SCALED_PRODUCT)
-        if product and not product.has(6) and product.is_read_once() and isinstance(bias, Known):
-            yield call.made_up(SCALED_PRODUCT, *map(product.input, range(6)), bias)
 
 
 def _requantized(call: Call, sums: Tensor, first: Any, second: Any) -> Tensor:
