@@ -119,7 +119,7 @@ class Descent(Optimizer):
         backend = current_backend()
         scale = self.loss_scale._scale._on(backend)
         with np.errstate(all="ignore"):
-            tensors, arrays = _gradient_arrays(gradients, backend)
+            tensors, arrays = gradient_arrays(gradients, backend)
             arrays = [backend.xp.asarray(array / scale) for array in arrays]
             squares = squared_norm(backend.contexts["float32", False], arrays)
         true = dict(zip(tensors, map(Tensor._wrap, arrays)))
@@ -144,17 +144,26 @@ class Descent(Optimizer):
 
     @np.errstate(all="ignore")
     def _step(
-        self, gradients: Gradients, weight: float, halted: Array | None, buffers: Buffers
+        self,
+        gradients: Gradients,
+        weight: float,
+        halted: Array | None,
+        buffers: Buffers,
+        screen: Callable[[list[Array]], Array | None] | None = None,
     ) -> None:
-        """Take a step. `Outcome` explains `weight` and `halted`; `buffers` may be used again."""
+        """Take a step. `Outcome` explains `weight` and `halted`; `buffers` may be used again.
+
+        `screen` sees the gradients before anything changes. It raises, or gives a new `halted`.
+        """
         self._refuse_open_tape()
         self._refuse_unscaled_loss()
         backend = current_backend()
-        fault = backend.fault_flag()
-        if fault is not None:
-            halted = fault if halted is None else halted | fault
         try:
-            tensors, arrays = _gradient_arrays(gradients, backend)
+            tensors, arrays = gradient_arrays(gradients, backend)
+            if screen is not None:
+                halted = screen(arrays)
+            if (fault := backend.fault_flag()) is not None:
+                halted = fault if halted is None else halted | fault
             if not self._supervising:
                 self._begin_step(gradients)
             elif self.loss_scale is not None:  # `_supervise` took the scale out
@@ -252,7 +261,7 @@ def _trainable(tensor: Tensor) -> bool:
     return not isinstance(tensor, Parameter) or tensor.trainable
 
 
-def _gradient_arrays(gradients: Gradients, backend: Backend) -> tuple[list[Tensor], list[Array]]:
+def gradient_arrays(gradients: Gradients, backend: Backend) -> tuple[list[Tensor], list[Array]]:
     """The trainable tensors that have a gradient, and those, C-ordered and in the working type."""
     if type(gradients) is GradientArrays:
         tensors, arrays = gradients.reached, gradients.arrays

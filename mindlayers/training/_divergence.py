@@ -1,4 +1,4 @@
-"""Finding where a loss stopped being finite."""
+"""Finding where a loss or its gradient stopped being finite."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -19,7 +19,7 @@ from mindlayers.training._scores import Scorer
 
 
 class DivergedError(MindLayersError, FloatingPointError):
-    """Training stopped because the loss or a weight is no longer finite. `step` counts from 1."""
+    """Training stopped because a loss, gradient or weight is not finite. `step` counts from 1."""
 
     step = 0
 
@@ -62,6 +62,28 @@ def find_cause(
         finding = f"the first output that is not finite is that of the loss, {loss._describe()}"
     row = samples.find_not_finite(rows)
     return finding if row is None else f"{finding}; {row} is not finite"
+
+
+def find_gradient_cause(
+    model: Layer, loss: Layer, samples: Samples, rows: Array, noise: NoiseStream
+) -> str | None:
+    """Run a batch again, changing nothing, and name the last weight with a bad gradient."""
+    inputs, targets = samples.split(samples.take(rows))
+    weights = {repr(name): weight for name, weight in model.named_parameters().items()}
+    weights |= {f"the loss's {name!r}": weight for name, weight in loss.named_parameters().items()}
+    with rehearsal([model, loss], noise) as tape:
+        value = Scorer(loss, ()).loss_of(apply(model, inputs), targets)
+    gradients = tape.gradients(value, list(dict.fromkeys(weights.values())))
+    spoilt = [name for name, w in weights.items() if w in gradients and not is_finite(gradients[w])]
+    if not spoilt:
+        return None
+    reason = samples.find_not_finite(rows)
+    return f"the last weight whose gradient is not finite is {spoilt[-1]}; " + (
+        f"{reason} is not finite"
+        if reason
+        else "look after it for a square root, power or logarithm at 0, and add a small number "
+        "there, or for a division by 0 that `where` hides"
+    )
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 import os
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -24,7 +25,13 @@ from mindlayers.layers import BCEWithLogitsLoss, CrossEntropyLoss
 from mindlayers.training import _best
 from mindlayers.training._batch_gradients import Part
 from mindlayers.training._checkpoints import nowhere
-from mindlayers.training._divergence import DivergedError, diverged, find_cause, weights_not_finite
+from mindlayers.training._divergence import (
+    DivergedError,
+    diverged,
+    find_cause,
+    find_gradient_cause,
+    weights_not_finite,
+)
 from mindlayers.training._evaluation import own_tally, scores_of, undefined_score
 from mindlayers.training._fit import Fit
 from mindlayers.training._hooks import Hook
@@ -41,7 +48,7 @@ from mindlayers.training._settings import (
 from mindlayers.training._setup import Setup
 from mindlayers.training._shared_batch import with_pooling_kernels
 from mindlayers.training._signals import STOP_SIGNALS, HeldSignals
-from mindlayers.training._stepper import LossNotFinite, Stepper
+from mindlayers.training._stepper import StepNotFinite, Stepper
 
 _log = logging.getLogger("mindlayers.training")
 
@@ -125,7 +132,7 @@ class Loop:
                     self._agree(0.0)
             finally:
                 self._fit.progress.close()
-                with suppress(LossNotFinite, InputError):
+                with suppress(StepNotFinite, InputError):
                     self._stepper.settle()  # only an error on its way out leaves anything here
         self._signals.deliver()
 
@@ -305,18 +312,20 @@ class Loop:
     def _explaining(self) -> Iterator[None]:
         try:
             yield
-        except LossNotFinite as failure:
+        except StepNotFinite as failure:
             fit, (setup, state) = self._fit, self._fit.run
             samples, rows, _ = self._latest
             if fit.stream is None:  # a GPU reports the loss some batches later
                 rows = fit.layout.batches(setup.seed, state.epoch, state.batch)[0]
             own = self._ranks.share(len(rows), _LEAST_ROWS)
-            cause = None
+            loss, cause = failure.args[0], None
+            find = find_gradient_cause if math.isfinite(loss) else find_cause
             if count := len(rows[own]):
                 noise = NoiseStream(setup.seed, state.step, own.start, count)
-                cause = find_cause(setup.model, setup.loss, samples, rows[own], noise)
+                cause = find(setup.model, setup.loss, samples, rows[own], noise)
             causes = filter(None, self._ranks.gather(cause))
             finding = next(causes, "it was finite when the batch was run again")
+            what = "finite, but its gradient is not" if math.isfinite(loss) else loss
             raise diverged(
-                state.step + 1, f"the loss is {failure.args[0]}; {finding}{self._remedy()}"
+                state.step + 1, f"the loss is {what}; {finding}{self._remedy()}"
             ) from None

@@ -14,9 +14,10 @@ from mindlayers._compile.step import GradientArrays
 from mindlayers._core.tensor import Tensor
 from mindlayers._dtypes import Array
 from mindlayers._errors import InputError
+from mindlayers.compat.reference.optimizers import squared_norm
 from mindlayers.training._batch_gradients import BatchEvaluator, Part, Result
-from mindlayers.training._descent import Descent
-from mindlayers.training._optimizer import Outcome
+from mindlayers.training._descent import Descent, gradient_arrays
+from mindlayers.training._optimizer import Optimizer, Outcome
 from mindlayers.training._ranks import Ranks
 from mindlayers.training._rows import Piece
 from mindlayers.training._run import Run
@@ -29,8 +30,11 @@ from mindlayers.training._slots import Buffers
 _MOST_UNREAD = 50  # steps
 
 
-class LossNotFinite(Exception):
-    """A step's loss, which is the argument, is not finite. The trainer was rolled back."""
+class StepNotFinite(Exception):
+    """A step's loss, which is the argument, or else its gradient is not finite.
+
+    The trainer was rolled back.
+    """
 
 
 class _Before(NamedTuple):
@@ -46,8 +50,8 @@ class _Before(NamedTuple):
 class Stepper:
     """Takes the steps of a run, and adds their scores to its state.
 
-    On a GPU, a loss that is not finite sets a flag there, which stops every later update. `settle`
-    reads the losses now and then, and rolls the run back to just before the first bad step.
+    On a GPU, a loss or a gradient that is not finite sets a flag there, which stops every later
+    update. `settle` reads the flags now and then, and rolls the run back to before the bad step.
     """
 
     def __init__(self, run: Run, scorer: Scorer, samples: Samples, ranks: Ranks) -> None:
@@ -77,8 +81,9 @@ class Stepper:
                 assert isinstance(optimizer, Descent)
                 result, gradients = self._evaluator.evaluate(part, statistics, True)
                 results.append(result)
-                (self._halt_unless_finite if reads_later else _refuse_unless_finite)(result.totals)
-                uninterrupted(optimizer._step, gradients, weight, self._halted, self._buffers)
+                check = self._halt_unless_finite if reads_later else self._refuse_unless_finite
+                screen = partial(check, result.totals)
+                uninterrupted(optimizer._step, gradients, weight, None, self._buffers, screen)
             else:
                 optimizer._minimize(partial(self._outcome, part, before, weight, results))
         finally:
@@ -107,17 +112,46 @@ class Stepper:
         result, gradients = evaluate(part, before.statistics, not results)
         if not results:
             results.append(result)
-            _refuse_unless_finite(result.totals)
+            with np.errstate(all="ignore"):
+                arrays = gradient_arrays(gradients, current_backend())[1]
+                self._refuse_unless_finite(result.totals, arrays)
         loss = Tensor._wrap(result.totals[:1] / (weight or 1), "float64")
         own = gradients.copied() if type(gradients) is GradientArrays else gradients
         return Outcome(loss, own, weight, self._halted)
 
-    def _halt_unless_finite(self, totals: Array) -> None:
-        backend = current_backend()
-        halted = (~backend.xp.isfinite(totals[:1])).astype(np.int64)
-        for flag in (self._halted, backend.fault_flag()):
+    def _refuse_unless_finite(self, totals: Array, gradients: list[Array]) -> None:
+        if self._backend.shares_host_memory:
+            # The usual case is kept short. These squares may overflow, so they only raise a doubt.
+            squares = sum([float(np.vdot(gradient, gradient)) for gradient in gradients])
+            if math.isfinite(totals.item(0) + squares):
+                return
+        flag = self._flag_unless_finite(totals, gradients)
+        loss, is_bad = to_host(self._backend.xp.concatenate([totals[:1], flag])).tolist()
+        if is_bad:
+            raise StepNotFinite(loss)
+
+    def _halt_unless_finite(self, totals: Array, gradients: list[Array]) -> Array:
+        halted = self._flag_unless_finite(totals, gradients)
+        for flag in (self._halted, self._backend.fault_flag()):
             halted = halted if flag is None else halted | flag
         self._halted = halted
+        return halted
+
+    def _flag_unless_finite(self, totals: Array, gradients: list[Array]) -> Array:
+        """One integer on the device, which is 1 if this step would spoil the weights."""
+        optimizer, xp = self._setup.optimizer, self._backend.xp
+        is_bad = ~xp.isfinite(totals[:1])
+        has_own_scale = type(optimizer).scale is not Optimizer.scale
+        # Under a loss scale, gradients are expected to overflow, and those updates are skipped.
+        if gradients and not has_own_scale and getattr(optimizer, "loss_scale", None) is None:
+            squares = squared_norm(self._backend.contexts["float32", False], gradients)
+            clips_infinity = (
+                isinstance(optimizer, Descent)
+                and optimizer.clip_value is not None
+                and optimizer.clip_norm is None
+            )
+            is_bad |= xp.isnan(squares) if clips_infinity else ~xp.isfinite(squares)
+        return is_bad.astype(np.int64)
 
     def settle(self) -> None:
         """Add the totals of the steps so far to the epoch's, and raise if one of them failed."""
@@ -141,7 +175,7 @@ class Stepper:
                 self._evaluator.restore_statistics(before.statistics)
                 state.step, state.batch = before.step, before.batch
                 setup.optimizer._rewind(before.optimizer_steps, before.optimizer_updates)
-                raise fault or LossNotFinite(totals[0])
+                raise fault or StepNotFinite(totals[0])
             self._count(totals, result.kept)
         if fault is not None:
             raise fault
@@ -149,8 +183,3 @@ class Stepper:
     def _count(self, totals: list[float], kept: list[Piece]) -> None:
         self._state.totals = list(map(add, self._state.totals, totals))
         self._state.kept += kept
-
-
-def _refuse_unless_finite(totals: Array) -> None:
-    if not math.isfinite(loss := to_host(totals).item(0)):
-        raise LossNotFinite(loss)

@@ -4,6 +4,7 @@ import pytest
 import mindlayers as ml
 from mindlayers import layers as L
 from mindlayers import training as T
+from mindlayers._backends import current_backend
 from tests.training import runs
 
 X, Y = runs.data()
@@ -135,16 +136,51 @@ def test_an_overflow_in_the_loss_itself_is_named():
         trainer.fit(X, X, epochs=50)
 
 
-def test_weights_spoilt_by_a_nan_gradient_never_replace_the_checkpoint(tmp_path):
+def test_a_nan_gradient_never_reaches_the_checkpoint(tmp_path):
     model = ml.Sequential([L.Linear(1, 1, use_bias=False, weight=[[1.0]]), Root()])
     trainer, path = T.Trainer(model, L.MSELoss(), T.SGD()), tmp_path / "run.json"
     settings = {"batch_size": 1, "shuffle": False, "checkpoint": path, "checkpoint_every": 1}
-    with pytest.raises(T.DivergedError, match=r"step 2: .*'0\.weight' is not finite"):
+    with pytest.raises(T.DivergedError, match=r"step 2: .*not finite is '0\.weight'"):
         trainer.fit([[4.0], [0.0]], [[1.0], [1.0]], **settings)
     assert np.isfinite(runs.weights(ml.load(path))).all()
 
 
-def test_nor_do_the_losss_own(tmp_path):
+class OwnStep(T.Adam, type="tests.AdamWithOwnStep"):
+    def step(self, gradients):
+        super().step(gradients)
+
+
+@pytest.mark.parametrize("reads_wait", [False, True])  # a GPU keeps a flag, and reads it later
+@pytest.mark.parametrize("bad_row", [0, 3])  # op by op, and in a captured step
+@pytest.mark.parametrize(
+    "optimizer", [T.Adam, lambda: T.SGD(clip_value=1.0), lambda: T.Adam(accumulate=3), OwnStep]
+)
+def test_a_finite_loss_with_a_nan_gradient_changes_nothing(
+    optimizer, bad_row, reads_wait, monkeypatch
+):
+    def trainer():
+        model = ml.Sequential([L.Linear(1, 1, use_bias=False, weight=[[1.0]]), Root()])
+        return T.Trainer(model, L.MSELoss(), optimizer())
+
+    monkeypatch.setattr(current_backend(), "reads_wait", reads_wait)
+    x, settings = np.arange(2, 8, dtype="float32")[:, None], {"batch_size": 1, "shuffle": False}
+    spoilt, failing, whole = x.copy(), trainer(), trainer()
+    spoilt[bad_row] = 0
+    with pytest.raises(T.DivergedError, match=r"its gradient is not.*'0\.weight'") as caught:
+        failing.fit(spoilt, x + 1, **settings)
+    assert caught.value.step == bad_row + 1 and failing.step == bad_row
+    assert failing.fit(x, x + 1, **settings) == whole.fit(x, x + 1, **settings)
+    assert failing.model.equals(whole.model)
+
+
+def test_a_huge_gradient_and_an_infinite_one_that_is_clipped_are_taken():
+    for scale, optimizer in (1e25, T.SGD(0.5, clip_norm=1.0)), (0.0, T.SGD(0.5, clip_value=1.0)):
+        model = ml.Sequential([L.Linear(1, 1, use_bias=False, weight=[[float(scale > 0)]]), Root()])
+        T.Trainer(model, lambda y, _, k=scale or 1: y.sum() * k, optimizer).fit([[1.0]], [[0.0]])
+        assert model[0].weight.item() == pytest.approx(float(scale > 0) - 0.5)
+
+
+def test_nor_does_one_of_the_losss_own_weights(tmp_path):
     class Rooted(ml.Layer, type="tests.RootedLoss"):
         shift: ml.Parameter = ml.param((), init=0.0)
 
@@ -152,6 +188,6 @@ def test_nor_do_the_losss_own(tmp_path):
             return ml.ops.mse_loss(x, y) + ml.ops.sqrt(self.shift)
 
     trainer = T.Trainer(L.Linear(5, 5), Rooted(), T.SGD())
-    with pytest.raises(T.DivergedError, match=r"step 1: .*the loss's 'shift' is not finite"):
+    with pytest.raises(T.DivergedError, match=r"step 1: .*not finite is the loss's 'shift'"):
         trainer.fit(X, X, max_steps=1, checkpoint=tmp_path / "run.json")
     assert not list(tmp_path.iterdir())
