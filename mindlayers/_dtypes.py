@@ -1,6 +1,7 @@
 """Element types, known by name because NumPy has no bfloat16.
 
-In memory a bfloat16 array is a float32 array whose values have been rounded.
+In memory a bfloat16 array is a float32 array whose values have been rounded, unless it is a weight
+that is held as a `Compact`.
 """
 
 from collections.abc import Collection
@@ -46,6 +47,11 @@ def dtype_name(dtype: object) -> str:
 def precision_name(precision: object) -> str:
     """Like `dtype_name`, for the four floating-point precisions only."""
     return _name_among(FLOATS, precision, "precision")
+
+
+def storage_name(storage: object) -> str:
+    """Like `precision_name`, for the types in which weights can be held."""
+    return _name_among((*FLOATS, "int8"), storage, "storage type")
 
 
 def _name_among(names: Collection[str], given: object, what: str) -> str:

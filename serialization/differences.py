@@ -174,6 +174,7 @@ def _tensor_change(old: Document, old_name: str, new: Document, new_name: str) -
             ("shape", list(before.shape), list(after.shape)),
             ("dtype", before.dtype, after.dtype),
             ("quantized", before.quantized, after.quantized),
+            ("compact", before.compact, after.compact),
             ("frozen", before.frozen, after.frozen),
             ("buffer", before.buffer, after.buffer),
         ]

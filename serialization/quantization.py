@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from mindlayers._compact import Compact, expanded
 from mindlayers._dtypes import FLOATS, Array
 from mindlayers._errors import FormatError, SettingError
 from mindlayers.serialization.names import Names
@@ -66,12 +67,12 @@ def _applies_to(record: TensorRecord, dtype: str) -> bool:
         and not record.buffer
         and record.dtype in FLOATS
         and record.size > 0
-        and ON_DISK[dtype].itemsize < ON_DISK[record.dtype].itemsize
+        and ON_DISK[dtype].itemsize < ON_DISK[record.stored].itemsize
         and (dtype != "int8" or len(record.shape) > 1)
     )
 
 
-def _is_vector(shape: Sequence[int]) -> bool:
+def is_vector(shape: Sequence[int]) -> bool:
     """Whether at most one axis is longer than 1, as in a bias, a scale or an epsilon."""
     return sum(size > 1 for size in shape) <= 1
 
@@ -83,12 +84,12 @@ def _is_too_coarse(array: Array, error: TensorError, dtype: str) -> bool:
     may become zero. A vector between 0 and 1 may be a decay, so none may become 1. Otherwise
     small values matter only if there are no larger ones.
     """
-    is_vector = _is_vector(array.shape)
-    if error.vanished and bool(((array != 0) if is_vector else (array > 0)).all()):
+    vector = is_vector(array.shape)
+    if error.vanished and bool(((array != 0) if vector else (array > 0)).all()):
         return True
     if dtype == "int8":
-        return is_vector
-    is_positive = is_vector and array.size > 0 and float(array.min()) > 0
+        return vector
+    is_positive = vector and array.size > 0 and float(array.min()) > 0
     is_decay = is_positive and 1 - _MOST_RELATIVE_ERROR < float(array.max()) < 1
     return is_decay or error.relative_error > _MOST_RELATIVE_ERROR
 
@@ -114,8 +115,7 @@ def _quantize(
             if scales is None:
                 yield values, pack(narrow(values, dtype), dtype), None
             else:
-                steps = values / scales[rows, None].astype(np.float64)
-                yield values, np.rint(steps).clip(-127, 127).astype(np.int8), scales[rows]
+                yield values, _in_steps(values, scales[rows]), scales[rows]
 
     largest = change = total = 0.0
     vanished = 0
@@ -138,6 +138,26 @@ def _quantize(
     if scales is not None:
         payloads.append(Payload.of(TensorRecord(scales_name, "float32", scales.shape), scales))
     return payloads, TensorError(largest, (change / total) ** 0.5 if total else 0.0, vanished)
+
+
+def _in_steps(values: HostArray, scales: HostArray) -> HostArray:
+    steps: HostArray = np.rint(values / scales[:, None].astype(np.float64))
+    return steps.clip(-127, 127).astype(np.int8)
+
+
+def to_int8(array: HostArray) -> Compact | None:
+    """A weight as int8, rounded as `quantize="int8"` does, or None if a value is not finite."""
+    try:
+        scales = _channel_scales(TensorRecord("", "float32", array.shape), array)
+    except FormatError:
+        return None
+    blocks = [_in_steps(values, scales[rows]).ravel() for rows, values in _blocks(array)]
+    return Compact(np.concatenate(blocks).reshape(array.shape), scales)
+
+
+def is_too_coarse_as_int8(array: HostArray, compact: Compact) -> bool:
+    vanished = np.count_nonzero(array) - np.count_nonzero(compact.values)
+    return _is_too_coarse(array, TensorError(0.0, 0.0, int(vanished)), "int8")
 
 
 def _blocks(array: Array) -> Iterator[tuple[slice, HostArray]]:
@@ -179,8 +199,8 @@ def quantize_all(
     for record, array in tensors:
         if _applies_to(record, dtype):
             scales_name = names.take(f"{record.name}:scales")
-            narrowed, error = _quantize(record, array, dtype, scales_name)
-            if not _is_too_coarse(array, error, dtype):
+            narrowed, error = _quantize(record, wide := expanded(array), dtype, scales_name)
+            if not _is_too_coarse(wide, error, dtype):
                 report.tensors[record.name] = error
                 payloads += narrowed
                 continue
@@ -198,5 +218,5 @@ def as_loaded(payloads: Sequence[Payload]) -> dict[str, HostArray]:
             by_name[payload.record.scales].whole() if payload.record.scales else None,
         )
         for name, payload in by_name.items()
-        if payload.record.quantized
+        if payload.record.quantized and not payload.record.compact
     }

@@ -1,12 +1,13 @@
 """Reading a document, and checking it against its checksums."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
+from mindlayers._compact import Compact, map_arrays
 from mindlayers._errors import FormatError, IntegrityError, MindLayersError
 from mindlayers.serialization.checksums import Hasher, header_checksum
 from mindlayers.serialization.collector import LONG_HEADER_BYTES, collector_paused
@@ -116,18 +117,25 @@ class Document:
         return edited
 
     def read(
-        self, names: Iterable[str], place: Callable[[HostArray], Any] | None = None
+        self,
+        names: Iterable[str],
+        place: Callable[[HostArray], Any] | None = None,
+        parameters: Container[str] = (),
     ) -> dict[str, Any]:
         """Tensors' values by name, in writable arrays.
 
-        `place` takes each array before the next is read, and what it gives is kept instead.
+        `place` takes each array before the next is read, and what it gives is kept instead. Those
+        of the `parameters` that stay narrow in memory come as a `Compact`, and are never widened.
         """
         records = [self.tensors[name] for name in names]
         if place is not None:
-            return {r.name: place(self.read_one(r.name)) for r in records}
+            return {
+                r.name: map_arrays(place, self._restore(r, self.read_stored(r.name), parameters))
+                for r in records
+            }
         stored = self._read_stored(records)
         stored.reverse()  # so that each can be dropped once it has been widened
-        return {r.name: self._restore(r, stored.pop()) for r in records}
+        return {r.name: self._restore(r, stored.pop(), parameters) for r in records}
 
     def read_one(self, name: str) -> HostArray:
         """An error names this file, even while another is open."""
@@ -144,8 +152,11 @@ class Document:
         with naming_file(self.name, "read"):
             return self._read_stored([self.tensors[name]])[0]
 
-    def _restore(self, record: TensorRecord, stored: HostArray) -> HostArray:
+    def _restore(self, record: TensorRecord, stored: HostArray, parameters: Container[str]) -> Any:
         scales = None if record.scales is None else self.read_stored(record.scales)
+        is_bfloat16 = record.dtype == record.stored == "bfloat16" and len(record.shape) > 1
+        if record.name in parameters and (record.compact or is_bfloat16):
+            return Compact(stored, scales)
         return restore(record, stored, scales)
 
     def _read_stored(self, records: list[TensorRecord]) -> list[HostArray]:

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from mindlayers._compact import Compact
 from mindlayers._dtypes import FLOATS, IN_MEMORY, Array
 from mindlayers._errors import FormatError
 from mindlayers.serialization import limits
@@ -33,6 +34,7 @@ TENSOR_RECORD = RecordType(
         "buffer": PLAIN_TYPES[bool],
         "quantized": Choice(QUANTIZED),
         "scales": PLAIN_TYPES[str],
+        "compact": PLAIN_TYPES[bool],
     },
     required=("name", "dtype", "shape"),
 )
@@ -47,6 +49,7 @@ class TensorRecord:
     buffer: bool = False  # a parameter that unfreezing does not make trainable
     quantized: str | None = None
     scales: str | None = None
+    compact: bool = False  # a parameter that stays int8 in memory too
     is_parameter: bool = False  # for writers only: a file says so where it refers to the tensor
 
     @property
@@ -68,7 +71,7 @@ class TensorRecord:
 
     def to_json(self) -> dict[str, Any]:
         record: dict[str, Any] = {"name": self.name, "dtype": self.dtype, "shape": list(self.shape)}
-        for key in ("frozen", "buffer", "quantized", "scales"):
+        for key in ("frozen", "buffer", "quantized", "scales", "compact"):
             if (value := getattr(self, key)) not in (None, False):
                 record[key] = value
         return record
@@ -81,6 +84,12 @@ class TensorRecord:
             raise FormatError(f"expected a quantized tensor to hold floats, found {record.dtype}")
         if (record.quantized == "int8") != (record.scales is not None):
             raise FormatError('expected "scales" if, and only if, "quantized" is "int8"')
+        can_be_compact = record.quantized == "int8" and record.dtype == "float32"
+        if record.compact and not (can_be_compact and len(record.shape) > 1 and record.size):
+            raise FormatError(
+                'expected "compact" only on a float32 tensor that is quantized to int8, and has '
+                "two or more axes and some values"
+            )
         return record
 
 
@@ -96,6 +105,13 @@ class Payload:
     @classmethod
     def of(cls, record: TensorRecord, array: Array) -> "Payload":
         """From an array as it is in memory, on any device and with any strides."""
+        if type(array) is Compact:
+            values, stored = array.values, ON_DISK[record.stored]
+            return cls(
+                record,
+                lambda: (chunk.astype(stored, copy=False) for chunk in host_chunks(values)),
+                isinstance(values, np.ndarray),
+            )
         return cls(
             record,
             lambda: (pack(chunk, record.dtype) for chunk in host_chunks(array)),

@@ -21,7 +21,7 @@ FOLDERS_BESIDE_THE_PACKAGE = "compat", "serialization", "models"
 
 # A part imports from earlier rows. Two parts of one row may depend on each other one way only.
 ROWS = [
-    ["_errors", "_dtypes", "_table", "_tree", "_version"],
+    ["_errors", "_dtypes", "_compact", "_table", "_tree", "_version"],
     ["_context"],
     ["_host"],
     ["serialization"],

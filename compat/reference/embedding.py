@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from mindlayers._compact import Compact
 from mindlayers._dtypes import Array
 from mindlayers.compat.kernel import Context, exact_kernel, host_kernel
 
@@ -9,6 +10,11 @@ from mindlayers.compat.kernel import Context, exact_kernel, host_kernel
 @exact_kernel
 def take_rows(k: Context, table: Array, ids: Array) -> Array:
     return table[ids]
+
+
+@exact_kernel
+def take_compact_rows(k: Context, table: Compact, ids: Array) -> Array:
+    return table.rows(ids).expanded()
 
 
 @host_kernel

@@ -1,7 +1,10 @@
 """Matrix products and sums. Kernels multiply through here, so that a GPU can use tensor cores."""
 
+from mindlayers._compact import Compact
 from mindlayers._dtypes import Array
-from mindlayers.compat.kernel import Context, exact_kernel, kernel
+from mindlayers.compat.kernel import Context, exact_kernel, kernel, widen
+
+_BLOCK_VALUES = 1 << 22
 
 
 @kernel
@@ -10,6 +13,17 @@ def matmul(k: Context, a: Array, b: Array) -> Array:
     if a.ndim > 2 and b.ndim == 2 and a.size:  # one large product beats a batch of small ones
         return (a.reshape(-1, a.shape[-1]) @ b).reshape(*a.shape[:-1], b.shape[1])
     return a @ b
+
+
+@exact_kernel
+def compact_linear(k: Context, x: Array, weight: Compact) -> Array:
+    """`x @ weight.T` in float32, for matrices. It widens a block of the weight's rows at a time."""
+    x, y = widen(x), k.xp.empty((len(x), len(weight)), "float32")
+    count = max(1, _BLOCK_VALUES // weight.shape[1])
+    for start in range(0, len(weight), count):
+        rows = slice(start, start + count)
+        y[:, rows] = matmul(k, x, widen(weight.rows(rows).expanded()).T)
+    return y
 
 
 @exact_kernel

@@ -186,7 +186,8 @@ def _can_be_made_again(job: _Conversion, target: str) -> bool:
         try:
             with open_document(target) as old:
                 old.check_whole()
-                quantize = next((r.quantized for r in old.tensors.values() if r.quantized), None)
+                rounded = (r for r in old.tensors.values() if r.quantized and not r.compact)
+                quantize = next((record.quantized for record in rounded), None)
         except FormatError:
             return False
         if job.imported is None and _same_models(job.source, target):

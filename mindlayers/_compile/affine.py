@@ -61,6 +61,8 @@ def _folded(step: Step, reader: Step) -> Step:
         (shift,) = constants
     else:
         (scale,) = constants
+    if scale is not None and step.target.compact_operand(1, weight, step.dtype):
+        raise Unusable  # the scaled weight would be a wide copy
     bias = derive(_scaled_bias, bias, scale, shift, len(weight), step.dtype)
     if scale is not None:
         weight = derive(_scaled_weight, weight, scale, step.dtype)

@@ -20,6 +20,7 @@ def insert_casts(program: Program) -> Program:
         for position, operand in enumerate(args):
             spec = spec_of_operand(operand)
             fits = spec.dtype in ("", RESIDUAL, step.dtype) or position in step.target.exact
+            fits = fits or step.target.compact_operand(position, operand, step.dtype) is not None
             if not fits and is_settled(step):
                 assert step.dtype is not None
                 args[position] = cast = new_value(Spec(spec.shape, step.dtype))

@@ -2,9 +2,11 @@
 
 from typing import Any
 
+from mindlayers._compile.compact import expand_weight
 from mindlayers._compile.derived import derive
 from mindlayers._compile.executable import run_checked
 from mindlayers._compile.matching import is_constant, is_pure, is_settled
+from mindlayers._core.facts import compact_form
 from mindlayers._core.op import Op
 from mindlayers._core.tensor import Tensor
 from mindlayers._ir.program import Program, Step, Value
@@ -24,7 +26,8 @@ def fold_constants(program: Program) -> Program:
         if folded:
             args, settings = tuple(map(substitute, step.args)), map_leaves(substitute, step.kwargs)
             step = step._replace(args=args, kwargs=settings)
-        if is_constant(*step.args) and is_constant(*leaves(step.kwargs)) and is_pure(step):
+        may_fold = is_pure(step) and step.target is not expand_weight
+        if may_fold and is_constant(*step.args) and is_constant(*leaves(step.kwargs)):
             folded.update(zip([value.index for value in step.writes], _results_of(step)))
         else:
             steps.append(step)
@@ -64,6 +67,7 @@ def widen_weights(program: Program) -> Program:
 
     def widened(operand: Any) -> Any:
         is_half = isinstance(operand, Tensor) and operand._dtype == "float16"
+        is_half = is_half and not compact_form(operand, "float16")
         return derive(_widened, operand) if is_half else operand
 
     return program.with_steps(map(rewritten, program.steps))

@@ -38,7 +38,7 @@ class Derived(Tensor):
     def _computed(self) -> tuple[Any, Any, str]:
         made = self._make(*self._args)
         if isinstance(made, Tensor):
-            return made._readable(), made._shape, made._dtype
+            return made._held(), made._shape, made._dtype
         return made, (), RESIDUAL
 
     def refresh(self) -> None:

@@ -62,6 +62,8 @@ def fuse_epilogues(program: Program) -> Program:
 def _can_prepare(step: Step) -> bool:
     if not calls(step, CONV, LINEAR) or not is_constant(*step.args[1:], *leaves(step.kwargs)):
         return False
+    if step.target.compact_operand(1, step.args[1], step.dtype):
+        return False
     return type(x := step.args[0]) is Value and x.spec.dtype == step.dtype
 
 

@@ -162,6 +162,8 @@ class _Writer(Source):
         if type(operand) is Dim:
             prepare = partial(op.prepare, self.backend, k, position)
             return self.call(prepare, self.size(operand.expression))
+        if op.compact_operand(position, operand, k.precision):
+            return self.call(partial(op.prepare, self.backend, k, position, operand))
         if not isinstance(operand, (Value, Tensor)):
             return self.refer(op.prepare(self.backend, k, position, operand))
         code, dtype = self.array(operand), spec_of_operand(operand).dtype

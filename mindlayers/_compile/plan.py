@@ -9,6 +9,7 @@ import numpy as np
 from mindlayers._backends import Backend, to_host
 from mindlayers._compile.admission import Extent, Scope, compile_admission
 from mindlayers._compile.batching import BatchAxes, batch_axes
+from mindlayers._compile.compact import keep_weights_compact
 from mindlayers._compile.constants import fold_constants
 from mindlayers._compile.derived import derived_in
 from mindlayers._compile.engines import Load, engine_of
@@ -32,7 +33,7 @@ class Plan:
     @np.errstate(all="ignore")
     def __init__(self, traced: Program, scope: Scope, layout: Layout, backend: Backend) -> None:
         self.scope, self._backend, self._engine = scope, backend, engine_of(backend)
-        self._unfused = program = fold_constants(traced)
+        self._unfused = program = fold_constants(keep_weights_compact(traced))
         # Gives the extent of a call from its sizes, or None if this plan does not hold for them.
         self.admit = compile_admission(scope, program)
         for rewrite in self._engine.passes:

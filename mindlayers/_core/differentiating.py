@@ -37,6 +37,10 @@ def differentiate(
         result = copy_context().run(_by_definition, op, operands, settings, dtype)
         if result is not NotImplemented:
             return result
+    for operand in operands:
+        # A weight that trains is held wide, so that every step of a run rounds in the same way.
+        if isinstance(operand, Parameter) and operand._dtype == "bfloat16" and operand.trainable:
+            operand._expand()
     used = _as_used(op, operands, dtype)
     residual = None
     if op.has_residual:
@@ -74,7 +78,11 @@ def _as_used(op: Op, operands: list[Any], dtype: str) -> list[Any]:
     if dtype not in HALVES:
         return operands
     return [
-        plain_cast(v, dtype) if isinstance(v, Tensor) and position not in op.exact else v
+        v
+        if not isinstance(v, Tensor)
+        or position in op.exact
+        or op.compact_operand(position, v, dtype)
+        else plain_cast(v, dtype)
         for position, v in enumerate(operands)
     ]
 

@@ -10,10 +10,12 @@ from typing import Any, Literal, NamedTuple, TypeAlias, get_args, get_type_hints
 
 import numpy as np
 
-from mindlayers._backends import Backend, IndexRange
+from mindlayers._backends import Backend, IndexRange, current_backend
+from mindlayers._compact import Compact
 from mindlayers._core.operands import Domain, shape_of
+from mindlayers._core.parameter import Parameter
 from mindlayers._core.tensor import Tensor
-from mindlayers._dtypes import IN_MEMORY, INEXACT, INTEGERS, RESIDUAL, Array
+from mindlayers._dtypes import HALVES, IN_MEMORY, INEXACT, INTEGERS, RESIDUAL, Array
 from mindlayers._errors import InputError
 from mindlayers._ir import batching
 from mindlayers._ir.dims import Shape
@@ -24,6 +26,23 @@ from mindlayers.serialization.fields import FieldType, field_type
 # Takes the result's gradient, and which inputs need one, and gives a gradient or None for each
 # input. The first argument is a tuple for an op with several results.
 Pullback: TypeAlias = Callable[[Any, Sequence[bool]], Sequence[Tensor | None]]
+
+# A compact weight with fewer values is simply widened, and a plan may keep that copy.
+_LEAST_COMPACT = 1 << 14
+
+
+def compact_form(operand: Any, dtype: str | None) -> Compact | None:
+    """A large weight in its compact form, or None if a call in `dtype` has no need to widen it."""
+    if not isinstance(operand, Tensor) or operand._is_deferred:
+        return None
+    if type(data := operand._data) is not Compact:
+        if operand._dtype != "float16" or not isinstance(operand, Parameter) or data is None:
+            return None
+        is_read_as_it_is = dtype == "float16" and current_backend().reads_float16
+        if is_read_as_it_is or data.ndim < 2 or not data.flags.c_contiguous:
+            return None
+        data = Compact(data)
+    return data if data.values.size >= _LEAST_COMPACT else None
 
 
 class TapedCall(NamedTuple):
@@ -54,6 +73,8 @@ class Facts:
     result: str | Callable[..., str | list[str]] | None = None
     # Positions of inputs that keep their own dtype, such as indices, masks and statistics.
     exact: Collection[int] = ()
+    # Positions of weights that the kernel also takes as a `Compact`. Elsewhere one is widened.
+    compact: Collection[int] = ()
     # Gives the range allowed for each input that holds indices, from shapes and settings.
     indices: Callable[..., Mapping[int, IndexRange]] | None = None
     # "formula": float16 arrives widened, and Python numbers arrive as 0-d arrays.
@@ -154,11 +175,21 @@ class Facts:
             and position not in self.no_gradient
         ]
 
+    def compact_operand(self, position: int, operand: Any, dtype: str | None) -> Compact | None:
+        """The operand as a `Compact`, if that is how the kernel gets it in a call in `dtype`."""
+        if position not in self.compact or (found := compact_form(operand, dtype)) is None:
+            return None
+        fits = dtype in ("float32", found.kind) or (found.kind == "int8" and dtype in HALVES)
+        return found if fits else None
+
     def prepare(self, backend: Backend, k: Context, position: int, operand: Any) -> Any:
         """An operand in the form that the kernel takes."""
         if operand is None:
             return None
         if isinstance(operand, Tensor):
+            if self.compact and self.compact_operand(position, operand, k.precision):
+                held = operand._held_on(backend)
+                return held if type(held) is Compact else Compact(held)
             array = operand._on(backend)
             if operand._dtype != k.precision and position not in self.exact:
                 array = convert(k, array, k.precision)

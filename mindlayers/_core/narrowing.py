@@ -81,7 +81,7 @@ def without_overflow(run: Callable[[], Any], in_float32: Callable[[], Any]) -> A
 
 
 def _count_not_finite(outputs: Any) -> int:
-    arrays = (to_host(y._data) if isinstance(y, Tensor) else y for y in _with_values(outputs))
+    arrays = (to_host(y._readable()) if isinstance(y, Tensor) else y for y in _with_values(outputs))
     return sum(int(np.count_nonzero(~np.isfinite(y))) for y in arrays if isinstance(y, np.ndarray))
 
 

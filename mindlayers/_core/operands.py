@@ -99,6 +99,8 @@ def write_out(result: Tensor, out: Any) -> Tensor:
         raise InputError(f"expected out to hold {result.dtype} values, found {dtype}")
     scope.run_deferred_ops()
     backend = current_backend() if isinstance(out, Tensor) else HOST
+    if isinstance(out, Tensor):
+        out._expand()
     destination = out._on(backend) if isinstance(out, Tensor) else out
     values = result._data if isinstance(out, Tensor) else to_host(result._data)
     if isinstance(destination, np.ndarray) and not destination.flags.writeable:

@@ -8,12 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mindlayers._backends import to_host
+from mindlayers._compact import Compact
 from mindlayers._context import scope
 from mindlayers._core.lineage import has_weights
 from mindlayers._core.refcount import Counted
 from mindlayers._core.tensor import TENSOR_CLASSES, Tensor, TensorLike, as_tensor, own_copy
 from mindlayers._dtypes import COMPLEXES, FLOATS, Array, dtype_name, promote
 from mindlayers._errors import InputError, SettingError, TraceError
+from mindlayers.serialization.quantization import to_int8
 from mindlayers.serialization.tensors import TensorRecord
 
 
@@ -35,13 +37,18 @@ class Parameter(Tensor, Counted):
         source = as_tensor(array)
         source._refuse_to_lose_gradient("a new Parameter")
         name = source._dtype if dtype is None else dtype_name(dtype)
-        self._fill(_stored_as(source, name), name)
+        self._fill(held_as(_stored_as(source, name), name), name)
         self._frozen = not trainable
 
     def _fill(self, data: Array, dtype: str) -> None:
         super()._fill(data, dtype)
         self._attachments = {}
         self._start_counting()
+
+    @property
+    def storage(self) -> str:
+        """How the values are held and saved: `"int8"`, with a scale for each row, or as `dtype`."""
+        return self._data.kind if type(self._data) is Compact else self._dtype
 
     @property
     def trainable(self) -> bool:
@@ -89,17 +96,36 @@ class Parameter(Tensor, Counted):
         self._replace(_stored_as(new, self._dtype), self._dtype)
 
     def _replace(self, data: Array, dtype: str) -> None:
-        """Use `data` as the new values, without copying it."""
+        """Use `data` as the new values, without copying it. A compact weight stays compact."""
+        if type(self._data) is Compact and type(data) is not Compact and dtype == self._dtype:
+            data = held_as(data, self.storage)
+        self._hold(data, dtype)
+
+    def _hold(self, data: Array | Compact, dtype: str) -> None:
+        """Use `data` as the new values, in just that form."""
         scope.run_deferred_ops()
         self._changed()
         scope.Changes.precisions += dtype != self._dtype
         self._data, self._dtype, self._lent = data, dtype, False
         self._changed()
 
-    def _readable(self) -> Array:
+    def _held(self) -> Array | Compact:
         if self._data is None:
             self._check_alive()
         return self._data
+
+    def _expand(self) -> None:
+        if type(self._data) is Compact:
+            self._refuse_int8("changed in place")
+            self._data, self._lent = self._data.expanded(), False
+
+    def _refuse_int8(self, action: str) -> None:
+        if self.storage == "int8":
+            raise InputError(
+                f"{self._describe()} is stored as int8, whose steps are too coarse to be {action}. "
+                "Train adapters with training.add_lora, freeze the weight, or widen the model "
+                'with set_precision("float32", storage="float32")'
+            )
 
     def _drop_arrays(self) -> None:
         self._data = None
@@ -145,19 +171,33 @@ class Parameter(Tensor, Counted):
 
     def __reduce__(self) -> tuple[Any, ...]:
         flags = {"_frozen": self._frozen, "_buffer": self._buffer}
+        if type(self._data) is Compact:
+            self._note_use()
+            return Parameter._wrap, (self._data.map(to_host), self._dtype), flags
         return Parameter, (self._host_view(), self._dtype), flags
 
     def __copy__(self) -> Parameter:
-        twin = Parameter(self._host_view(), self._dtype, trainable=not self._frozen)
-        twin._buffer = self._buffer
+        make, arguments, flags = self.__reduce__()
+        twin: Parameter = make(*arguments)
+        vars(twin).update(flags)
         return twin
 
     def __repr__(self) -> str:
         state = ", freed" if self._freed_at else "" if self.trainable else ", trainable=False"
-        return f"Parameter(shape={self._shape}, dtype={self._dtype!r}{state})"
+        storage = ", storage='int8'" if self.storage == "int8" else ""
+        return f"Parameter(shape={self._shape}, dtype={self._dtype!r}{storage}{state})"
 
 
 TENSOR_CLASSES[Parameter._tag] = Parameter
+
+
+def held_as(values: Array, storage: str) -> Array | Compact:
+    """A weight's values in the form that `storage` has in memory. bfloat16 comes rounded."""
+    if storage == "int8":
+        if (compact := to_int8(to_host(values))) is None:
+            raise InputError("expected finite values for a weight that is stored as int8")
+        return compact
+    return Compact.of_bfloat16(values) if storage == "bfloat16" and values.ndim > 1 else values
 
 
 def _stored_as(source: Tensor, dtype: str) -> Array:
@@ -166,7 +206,7 @@ def _stored_as(source: Tensor, dtype: str) -> Array:
     narrows = dtype in FLOATS and (
         source.dtype not in FLOATS or promote(source.dtype, dtype) != dtype
     )
-    if narrows and (example := first_overflow(source._data, values)) is not None:
+    if narrows and (example := first_overflow(source._readable(), values)) is not None:
         raise InputError(
             f"expected values that {dtype} can hold, found {example:g}: "
             "store this weight in a wider type"

@@ -336,6 +336,8 @@ class Tape(Block):
         for source in _with_layers_opened(sources):
             if isinstance(source, Parameter):
                 source._check_alive()
+                if source.trainable:
+                    source._refuse_int8("trained")
             elif not self._has(source):
                 raise InputError(
                     "expected each source to be a parameter or a tensor given to tape.watch, "

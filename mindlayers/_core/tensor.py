@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from mindlayers._backends import Backend, backend_of, to_host
+from mindlayers._compact import Compact, expanded
 from mindlayers._context import scope
 from mindlayers._core import habits
 from mindlayers._core.frames import is_table, table_as_array
@@ -59,7 +60,7 @@ class Tensor(Operators, Referenced):
     _tag: ClassVar[str] = "$tensor"  # how a file refers to a tensor of this class
     _is_deferred: ClassVar[bool] = False  # `predict` has not computed its values yet
     _borrowed: bool  # its memory is a caller's array, which may change without notice
-    _data: Array  # None in a symbolic tensor
+    _data: Array  # None in a symbolic tensor, and a `Compact` in a weight that is stored narrow
     _dtype: str
     _key: int  # identifies it to a tape; unlike id(), a key is never reused
     _lent: bool  # another tensor is a view of its memory
@@ -123,17 +124,37 @@ class Tensor(Operators, Referenced):
         size: int = math.prod(self.shape)
         return size
 
-    def _readable(self) -> Array:
-        """The array, on whichever device it is."""
+    def _held(self) -> Array | Compact:
+        """The values in the form that they have in memory, on whichever device they are."""
         if self._data is None:
             scope.note_unanswered_question()
             raise TraceError("a symbolic tensor has no values to read")
         return self._data
 
+    def _held_on(self, backend: Backend) -> Array | Compact:
+        """Move the values to `backend` if they are elsewhere, and return them as they are held."""
+        held = self._held()
+        array = held.values if type(held) is Compact else held
+        if (moved := backend.adopt(array)) is not array:
+            is_plain = array is held
+            self._data = held = (
+                moved if is_plain else Compact(moved, held.scales).map(backend.adopt)
+            )
+        return held
+
+    def _readable(self) -> Array:
+        """The array, on whichever device it is. A compact weight gives a wide copy."""
+        return expanded(self._held())
+
     def _on(self, backend: Backend) -> Array:
-        """Move the array to `backend` if it is elsewhere, and return it."""
-        self._data = data = backend.adopt(self._readable())
+        """Like `_readable`, after moving the values to `backend` if they are elsewhere."""
+        if type(held := self._held()) is Compact:
+            return expanded(self._held_on(backend))
+        self._data = data = backend.adopt(held)
         return data
+
+    def _expand(self) -> None:
+        """Hold the values as an ordinary array from now on, so that they can change in place."""
 
     def _checked_values(self) -> Array:
         """The array, for code that reads it outside an op. A parameter may refuse such a read."""
@@ -164,6 +185,7 @@ class Tensor(Operators, Referenced):
 
     def _unshare(self) -> None:
         """Copy shared memory before an optimiser's update, so that no other tensor changes too."""
+        self._expand()
         if self._lent or self._borrowed or self._owner is not None:
             self._changed()
             self._data, self._owner = self._data.copy(), None
@@ -218,7 +240,7 @@ class Tensor(Operators, Referenced):
 
     def _record(self, name: str) -> TensorRecord:
         """What a file says about this tensor, apart from its values."""
-        return TensorRecord(name, self._dtype, self._readable().shape)
+        return TensorRecord(name, self._dtype, self._held().shape)
 
     @classmethod
     def _from_record(cls, record: TensorRecord, values: Array) -> Self:
@@ -363,6 +385,7 @@ def as_tensor(value: TensorLike, kind: type[Tensor] = Tensor) -> Tensor:
 
 def own_copy(data: Array, dtype: str) -> Array:
     """A new C-ordered array of `dtype`, on the device where `data` is."""
+    data = expanded(data)
     backend = backend_of(data)
     with np.errstate(all="ignore"):
         converted = convert(backend.contexts[dtype, False], backend.adopt(data), dtype)

@@ -215,7 +215,8 @@ class Layer(Declared):
 
         Weights are widened to suit `compute`, and narrowed only when `storage` says so. Buffers
         and constants are never narrowed, and a weight that `storage` cannot hold keeps its type.
-        The report names those weights. A `compute` that cannot hold a weight is refused.
+        `storage="int8"` holds each weight matrix in one byte a value, with a scale for each row.
+        The report names the weights that do not fit. A `compute` that cannot hold one is refused.
         """
         return precision.set_precision(self, compute, storage)
 

@@ -105,5 +105,5 @@ def _totals(model: Module) -> str:
     parameters = model.parameters()
     values = sum(p.size for p in parameters)
     trainable = sum(p.size for p in parameters if p.trainable)
-    size = sum(p.size * stored_size(p.dtype) for p in parameters)
+    size = sum(p.size * stored_size(p.storage) for p in parameters)
     return f"{values:,} parameters, {trainable:,} trainable, {size:,} bytes"

@@ -86,6 +86,8 @@ def _leaf_difference(a: Any, b: Any) -> str | None:
         return None
     if isinstance(a, Parameter) and (a._frozen, a._buffer) != (b._frozen, b._buffer):
         return "frozen in one model only"
+    if isinstance(a, Parameter) and a.dtype == b.dtype and a.storage != b.storage:
+        return f"stored as {a.storage} against {b.storage}"
     if isinstance(a, Tensor | np.ndarray):
         return array_difference(a, b)
     same = repr(a) == repr(b) if isinstance(a, float | complex) else a == b  # for NaN and -0.0

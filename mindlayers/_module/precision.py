@@ -10,14 +10,20 @@ from functools import reduce
 import numpy as np
 
 from mindlayers._backends import to_host
+from mindlayers._compact import Compact
 from mindlayers._context import scope
-from mindlayers._core.parameter import Parameter, first_overflow
+from mindlayers._core.parameter import Parameter, first_overflow, held_as
 from mindlayers._core.tensor import own_copy
-from mindlayers._dtypes import FLOATS, HALVES, Array, precision_name, promote
+from mindlayers._dtypes import FLOATS, HALVES, Array, precision_name, promote, storage_name
 from mindlayers._errors import SettingError
 from mindlayers._module.module import Module
 from mindlayers._module.walk import layers_in, parameters_in, walk
-from mindlayers.serialization.quantization import loses_small_values
+from mindlayers.serialization.quantization import (
+    is_too_coarse_as_int8,
+    is_vector,
+    loses_small_values,
+    to_int8,
+)
 
 _default: str | None = None
 _inheriting = ContextVar("inheriting", default=False)
@@ -76,7 +82,7 @@ def widen_weights(layer: Module) -> None:
                 _refuse_overflow(name, part, layer.precision)
                 wide = promote(part._dtype, layer.precision)
                 if wide != part._dtype:
-                    part._replace(own_copy(part._data, wide), wide)
+                    part._hold(own_copy(part._data, wide), wide)
 
 
 @dataclass(frozen=True)
@@ -98,39 +104,63 @@ class PrecisionReport:
 
 def set_precision(layer: Module, compute: str | None, storage: str | None) -> PrecisionReport:
     compute = None if compute is None else precision_name(compute)
-    storage = None if storage is None else precision_name(storage)
+    storage = None if storage is None else storage_name(storage)
     report = PrecisionReport({}, {}, [])
     weights = {name: p for name, p in parameters_in(layer).items() if p._dtype in FLOATS}
     changed: list[tuple[Parameter, Array, str]] = []
     for name, parameter in weights.items():
-        old = parameter._dtype
         if compute is not None:
             _refuse_overflow(name, parameter, compute)
-        dtype = storage or promote(old, compute or old)
-        if parameter._buffer and dtype in HALVES:
-            dtype = promote(old, dtype)
-        if dtype == old:
-            continue
-        new = own_copy(parameter._data, dtype)
-        if promote(old, dtype) == dtype or _fits(report, name, parameter._data, new):
-            changed.append((parameter, new, dtype))
+        wanted = _storage_for(parameter, compute, storage)
+        if (new := _converted(report, name, parameter, wanted)) is not None:
+            changed.append((parameter, new, "float32" if wanted == "int8" else wanted))
 
     layers = layers_in(layer)
     # A converted graph has casts to its original's type. They must widen along with the weights.
     earlier = {p._dtype for p in weights.values()} | {part.precision for part in layers}
-    wanted = compute or storage
+    widest = compute or (None if storage == "int8" else storage)
     scope.run_deferred_ops()
     _note_change()
     try:
         for parameter, new, dtype in changed:
-            parameter._replace(new, dtype)
+            parameter._hold(new, dtype)
         for part in layers:
             part.__dict__["precision"] = compute
-            if wanted is not None:
-                part._widen_casts({"float32", *earlier}, wanted)
+            if widest is not None:
+                part._widen_casts({"float32", *earlier}, widest)
     finally:
         _note_change()
     return report
+
+
+def _storage_for(weight: Parameter, compute: str | None, storage: str | None) -> str:
+    old = weight._dtype
+    if storage == "int8":
+        is_matrix = not weight._buffer and weight.size and not is_vector(weight.shape)
+        return "int8" if is_matrix else weight.storage
+    if storage is None and weight.storage == "int8" and compute in (None, *HALVES):
+        return "int8"
+    dtype = storage or promote(old, compute or old)
+    return promote(old, dtype) if weight._buffer and dtype in HALVES else dtype
+
+
+def _converted(
+    report: PrecisionReport, name: str, weight: Parameter, storage: str
+) -> Array | Compact | None:
+    """The weight's values as `storage` holds them, or None if it is to stay as it is."""
+    if storage == weight.storage:
+        was_trained = storage == "bfloat16" and type(weight._data) is not Compact
+        return held_as(weight._data, storage) if was_trained else None
+    old = weight._readable()
+    if storage == "int8":
+        compact = to_int8(old := to_host(old))
+        if compact is None or is_too_coarse_as_int8(old, compact):
+            report.kept.append(name)
+            return None
+        return compact
+    new = own_copy(old, storage)
+    fits = promote(weight._dtype, storage) == storage or _fits(report, name, old, new)
+    return held_as(new, storage) if fits else None
 
 
 def _fits(report: PrecisionReport, name: str, old: Array, new: Array) -> bool:
@@ -155,7 +185,7 @@ def _refuse_overflow(name: str, weight: Parameter, dtype: str) -> None:
     """Refuse a precision that cannot hold a weight. A buffer is never narrowed to 16 bits."""
     if promote(weight._dtype, dtype) == dtype or (weight._buffer and dtype in HALVES):
         return
-    if (value := first_overflow(weight._data, own_copy(weight._data, dtype))) is not None:
+    if (value := first_overflow(old := weight._readable(), own_copy(old, dtype))) is not None:
         remedy = "bfloat16 or float32" if dtype == "float16" else "a wider precision"
         raise SettingError(
             f"{name!r} would overflow: expected values that {dtype} can hold, found {value:g}; "

@@ -207,10 +207,10 @@ def _read(document: Document, tags: dict[str, list[Any]]) -> dict[str, Any]:
         used = {name for tag in chosen for name in tags[tag] if type(name) is str}
         return [name for name in document.tensors if name in used]
 
-    backend = current_backend()
+    backend, parameters = current_backend(), set(named("$parameter"))
     if backend.shares_host_memory:
-        return document.read(named(*TENSOR_TAGS))
-    weights = document.read(named("$parameter", "$tensor"), backend.adopt_weights)
+        return document.read(named(*TENSOR_TAGS), None, parameters)
+    weights = document.read(named("$parameter", "$tensor"), backend.adopt_weights, parameters)
     return {**weights, **document.read(named("$constant", "$array"))}
 
 

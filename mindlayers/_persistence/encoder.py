@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from mindlayers._compact import Compact
 from mindlayers._core.tensor import Tensor
 from mindlayers._dtypes import Array, dtype_of
 from mindlayers._errors import FormatError, InputError, SettingError, TraceError
@@ -108,11 +109,16 @@ class Encoder:
         else:
             name = self.tensor_names.take(wanted)
             if isinstance(part, Tensor):
-                array, record, tag = part._readable(), part._record(name), part._tag
+                array, record, tag = part._held(), part._record(name), part._tag
             else:
                 array, record, tag = part, TensorRecord(name, dtype_of(part), part.shape), "$array"
             limits.check_shape(array.shape)
             self.tensors.append((record, array))
+            if type(array) is Compact and array.scales is not None:
+                record.quantized, record.compact = "int8", True
+                record.scales = self.tensor_names.take(f"{name}:scales")
+                scales = TensorRecord(record.scales, "float32", array.scales.shape)
+                self.tensors.append((scales, array.scales))
             reference = {tag: name}
         self._known[id(part)] = part, reference
         return reference

@@ -82,12 +82,15 @@ def _model_parameters(document: Document) -> list[str]:
 
 
 def _quantized(document: Document, dtype: str) -> tuple[list[Payload], QuantizationReport]:
-    scales = {record.scales for record in document.tensors.values()}
+    compact = {name for name, record in document.tensors.items() if record.compact}
+    scales = {record.scales for record in document.tensors.values() if not record.compact}
     names = [name for name in document.tensors if name not in scales]
     parameters = set(_model_parameters(document))
     tensors = []
-    for name, values in document.read(names).items():
-        record = replace(document.tensors[name], quantized=None, scales=None)
+    for name, values in document.read(names, None, compact).items():
+        record = replace(document.tensors[name])
+        if not record.compact:
+            record.quantized = record.scales = None
         record.is_parameter = name in parameters
         tensors.append((record, values))
     return quantize_all(tensors, dtype, Names(names))

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from mindlayers._compact import expanded
 from mindlayers._core.tensor import Tensor
 from mindlayers._dtypes import FLOATS, Array
 from mindlayers._errors import FormatError
@@ -114,7 +115,7 @@ def _check_exact_weights_survive(file: File, encoder: Encoder, report: Quantizat
 
 def _hash(array: Array) -> int:
     hasher = Hasher()
-    for chunk in host_chunks(array):
+    for chunk in host_chunks(expanded(array)):
         hasher.update(chunk.astype("float64").data)
     return hasher.intdigest()
 

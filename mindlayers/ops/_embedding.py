@@ -3,6 +3,7 @@
 from typing import Any
 
 from mindlayers._backends import IndexRange
+from mindlayers._compact import Compact
 from mindlayers._core.fused import backward_of
 from mindlayers._core.op import op
 from mindlayers._core.tensor import Tensor, TensorLike
@@ -11,7 +12,8 @@ from mindlayers._errors import InputError, SettingError
 from mindlayers._ir import batching
 from mindlayers._ir.dims import Shape, known
 from mindlayers.compat.kernel import Context
-from mindlayers.compat.reference.embedding import scatter_add_rows, take_rows
+from mindlayers.compat.reference.embedding import scatter_add_rows, take_compact_rows, take_rows
+from mindlayers.compat.reference.rounding import convert
 from mindlayers.ops._logic import equal, where
 from mindlayers.ops._shaping import expand_dims
 from mindlayers.ops._transforms import stop_gradient
@@ -34,12 +36,17 @@ def _embedding_shape(ids: Shape, weight: Shape, *, padding_idx: int | None) -> S
 @op(
     shape=_embedding_shape,
     exact=(0,),
+    compact=(1,),
     indices=lambda ids, weight, **_: {0: IndexRange("id", 0, weight[0])},
     style="movement",
     batch=batching.indices_only,
 )
 def _embedding(k: Context, ids: Array, weight: Array, *, padding_idx: int | None = None) -> Array:
-    return take_rows(k, weight, ids.reshape(-1)).reshape(*ids.shape, weight.shape[1])
+    if type(weight) is Compact:
+        rows = convert(k, take_compact_rows(k, weight, ids.reshape(-1)), k.precision)
+    else:
+        rows = take_rows(k, weight, ids.reshape(-1))
+    return rows.reshape(*ids.shape, weight.shape[1])
 
 
 @backward_of(_embedding, linear_in=(1,))

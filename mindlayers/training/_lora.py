@@ -179,7 +179,7 @@ def _twin(weight: Parameter, frozen: bool) -> Parameter:
     if weight._buffer:
         twin = copy.copy(weight)
     else:
-        twin = Parameter._wrap(weight._readable(), weight.dtype)
+        twin = Parameter._wrap(weight._held(), weight.dtype)
         twin._lent = weight._lent = True
     twin._frozen = frozen
     return twin

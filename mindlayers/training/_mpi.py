@@ -17,6 +17,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from mindlayers._backends import current_backend, current_device, to_host, use_device
+from mindlayers._compact import map_arrays
 from mindlayers._core.tensor import Tensor
 from mindlayers._dtypes import Array
 from mindlayers._errors import DeviceError, InputError, MindLayersError, SettingError
@@ -170,11 +171,15 @@ class _World(Ranks):
         return sums
 
     def copy_from_first(self, tensors: Sequence[Tensor]) -> None:
-        for tensor in tensors:
-            values = np.array(to_host(tensor._data), order="C")
+        def broadcast(array: Array) -> Array:
+            values = np.array(to_host(array), order="C")
             raw = values.reshape(-1).view(np.uint8)
             for start in range(0, raw.size, 1 << 30):
                 self._comm.Bcast(raw[start : start + (1 << 30)])
+            return values
+
+        for tensor in tensors:
+            values = map_arrays(broadcast, tensor._data)
             if self.rank:
                 tensor._overwritten()
                 tensor._data = values

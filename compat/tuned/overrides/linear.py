@@ -5,15 +5,23 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from mindlayers._compact import Compact
 from mindlayers._dtypes import Array
-from mindlayers._host.threads import limited_blas
+from mindlayers._host.threads import (
+    available_threads,
+    limited_blas,
+    run_parallel,
+    single_blas,
+    split_evenly,
+)
 from mindlayers.compat.kernel import Context, widen
 from mindlayers.compat.reference import contraction, linear, reductions
 from mindlayers.compat.tuned.overrides.registry import overrides
-from mindlayers.compat.tuned.products import WAKES_BLAS, product, products
+from mindlayers.compat.tuned.products import WAKES_BLAS, WORTH_A_THREAD, product, products
 from mindlayers.compat.tuned.rows import repeated, row_sums
 
 _BLOCK_ROWS = 1024  # a float32 sum of this many rows is still accurate
+_IN_CACHE = 1 << 17  # float32 values
 
 
 @overrides(linear.matmul)
@@ -24,6 +32,35 @@ def matmul(k: Context, a: Array, b: Array) -> Array:
         if a.ndim > 2 and a.size:
             return product(a.reshape(-1, a.shape[-1]), b).reshape(*a.shape[:-1], b.shape[1])
     return product(a, b)
+
+
+@overrides(linear.compact_linear)
+def compact_linear(k: Context, x: Array, weight: Compact) -> Array:
+    """Each thread widens blocks that stay in its cache. Scales are applied to the result."""
+    x, y = widen(x), np.empty((len(x), len(weight)), np.float32)
+    depth, is_bfloat16 = weight.shape[1], weight.kind == "bfloat16"
+    count = max(1, _IN_CACHE // depth, min(len(x), 256))
+
+    def multiply(part: slice) -> None:
+        scratch = np.empty((min(count, part.stop - part.start), depth), np.float32)
+        for start in range(part.start, part.stop, count):
+            values = weight.values[start : min(start + count, part.stop)]
+            block = scratch[: len(values)]
+            if is_bfloat16:
+                np.left_shift(values, 16, out=block.view(np.uint32), dtype=np.uint32)
+            else:
+                block[...] = values
+            np.matmul(x, block.T, out=y[:, start : start + len(values)])
+
+    worth = max(len(x), 4) * weight.values.size // WORTH_A_THREAD
+    if (parts := min(available_threads(), worth, len(weight))) > 1:
+        run_parallel(multiply, split_evenly(len(weight), parts))
+    else:
+        with single_blas():
+            multiply(slice(0, len(weight)))
+    if weight.scales is not None:
+        y *= weight.scales
+    return y
 
 
 @overrides(linear.linear_backward)
