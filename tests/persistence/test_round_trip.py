@@ -60,7 +60,7 @@ def test_every_bit_pattern_survives(tmp_path, dtype, weights):
     for array, loaded in zip(arrays, ml.load(tmp_path / "model.json").parameters(), strict=True):
         assert (loaded.dtype, loaded.shape) == (dtype, array.shape)
         assert loaded.numpy().tobytes() == array.tobytes()
-        assert loaded._data.flags.writeable
+        assert loaded._readable().flags.writeable
 
 
 @pytest.mark.parametrize("weights", ["base64", "sidecar"])
