@@ -71,3 +71,9 @@ def printable(text: str) -> str:
 
 def with_article(noun: str) -> str:
     return f"an {noun}" if noun[:1].lower() in "aeio" else f"a {noun}"
+
+
+def brief_error(error: BaseException) -> str:
+    """The error's type and the first line of its message, fit to be printed."""
+    lines = [line.strip() for line in str(error).splitlines() if any(map(str.isalnum, line))]
+    return printable(": ".join([type(error).__name__, *lines[:1]])[:200])

@@ -6,7 +6,7 @@ that `Backend` lists.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import singledispatch
 from typing import Any, TypeAlias
@@ -95,6 +95,10 @@ class Backend(ABC):
         It gives an array or a tuple of them, each in the shape that its arrays broadcast to.
         """
         return function
+
+    def under_check(self) -> AbstractContextManager[None]:
+        """A block in which every override runs as it is, even one that the device distrusts."""
+        return nullcontext()
 
     def interconnect(self) -> Any:
         """The module that joins several such devices directly, like `cuda.nccl`, or None."""
