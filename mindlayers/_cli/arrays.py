@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import re
 import tokenize
 import zipfile
 import zlib
@@ -22,6 +23,7 @@ from mindlayers._core.tensor import as_array
 from mindlayers._errors import FormatError, InputError
 from mindlayers.serialization.foreign import NPY_START, ZIP_STARTS
 
+_NOT_SPACE = re.compile(r"[^ \t\r\n]")
 NUMPY_STARTS = NPY_START, *ZIP_STARTS
 # NumPy passes on whatever its header's parser, zipfile or zlib raised.
 DAMAGED_NUMPY = (
@@ -80,10 +82,31 @@ def load_numpy(file: io.BufferedReader, start: bytes) -> Any:
     return found
 
 
-def load_json(data: bytes) -> Any:
-    """Lists, dicts and numbers, or the array of a saved `Tensor`."""
+def starts_with_record(start: bytes) -> bool:
+    """Whether the first line is a JSON object, as in JSON Lines."""
     try:
-        value = json.loads(data, object_pairs_hook=_without_repeats)
+        return isinstance(json.loads(start.lstrip().partition(b"\n")[0]), dict)
+    except (ValueError, RecursionError):
+        return False
+
+
+def _parsed(data: bytes, has_lines: bool) -> Any:
+    """One value, or a list of the values that follow one another in JSON Lines."""
+    text = data.decode(json.detect_encoding(data), "surrogatepass")
+    decoder = json.JSONDecoder(object_pairs_hook=_without_repeats)
+    values, end = [], 0
+    while (found := _NOT_SPACE.search(text, end)) or not values:
+        if values and not (has_lines or isinstance(values[0], dict)):
+            raise json.JSONDecodeError("Extra data", text, found.start() if found else end)
+        value, end = decoder.raw_decode(text, found.start() if found else end)
+        values.append(value)
+    return values if has_lines or len(values) > 1 else values[0]
+
+
+def load_json(data: bytes, has_lines: bool = False) -> Any:
+    """Lists, dicts and numbers, or the array of a saved `Tensor`. JSON Lines give a list."""
+    try:
+        value = _parsed(data, has_lines)
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise FormatError(

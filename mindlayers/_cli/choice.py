@@ -1,6 +1,6 @@
 """What the user and the model say about a table, and which of its columns that chooses."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,6 +25,8 @@ class TableOptions:
     date_format: str | None = None
     sheet: str | None = None
     is_workbook: bool = False  # if so, each line is one row, even if a cell has a line break
+    # What is wrong with cells of a workbook, by row and column from 0.
+    faults: Mapping[tuple[int, int], str] = field(default_factory=dict)
 
 
 class Kept:

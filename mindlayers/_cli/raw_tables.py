@@ -4,7 +4,8 @@ Every row below the header is a sample, or an error that names it. A cell is rea
 column asks, so "007" is a number in one column and stays text in another.
 """
 
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from typing import Any
 
@@ -17,10 +18,12 @@ from mindlayers._cli.dates import Dates
 from mindlayers._cli.layout import Layout
 from mindlayers._cli.raw_layout import Column, find_raw_layout
 from mindlayers._cli.spool import BLOCK, Spool
-from mindlayers._cli.tables import read_head, total_at
+from mindlayers._cli.tables import read_head, refuse_faults, total_at
 from mindlayers._cli.typed_tables import Block
 from mindlayers._errors import FormatError
-from mindlayers.layers._columns_values import BOOLEAN_WORDS, ISO_DATE, is_gap_word
+from mindlayers.layers._columns_values import BOOLEAN_WORDS, ISO_DATE, duration_of, is_gap_word
+
+_TEXT_AFTER_QUOTES = re.compile(r' *"(?:[^"]|"")*+" *\S')
 
 
 def raw_blocks(
@@ -29,8 +32,12 @@ def raw_blocks(
     """The model's columns. A gap is None, and numbers and dates have their types."""
     head, lines, options = read_head(lines, options)
     layout = find_raw_layout(head, options, wanted, expected)
+    refuse_faults(options, layout, wanted.kept)
     head, kept = head[layout.start - 1 :], wanted.kept.positions(layout.names)
-    rows = read_rows(chain(head, lines), layout.delimiter, layout.start, True)
+    lines = chain(head, lines)
+    if layout.delimiter == "\t" and expected[0].kind == "text" and not options.is_workbook:
+        lines = _with_quotes_as_text(lines, head, len(layout.names))
+    rows = read_rows(lines, layout.delimiter, layout.start, True)
     samples, reader = _samples(rows, layout, options), _CellReader(layout, options, expected)
     totals = _Totals(layout, expected, head)
     while some := list(islice(samples, max(min(BLOCK // len(layout.names), 4096), 1))):
@@ -43,6 +50,30 @@ def raw_blocks(
         yield block
     if options.find_totals:
         totals.check_ends()
+
+
+def _with_quotes_as_text(lines: Iterator[str], head: list[str], width: int) -> Iterator[str]:
+    """The lines of a table of texts with tabs, quoted if their writer did not quote.
+
+    Many such files do not, which a whole row with a cell such as `"Jaws" is fun` shows.
+    """
+
+    def judged(texts: Iterable[str]) -> Iterator[tuple[str, bool]]:
+        is_open = is_unquoted = False
+        for text in texts:
+            if '"' in text and not is_unquoted:
+                found = text.split("\t")
+                is_whole = not is_open and len(found) == width
+                is_unquoted = is_whole and any(map(_TEXT_AFTER_QUOTES.match, found))
+                quotes = sum(cell.count('"') for cell in found if is_open or cell.startswith('"'))
+                is_open ^= quotes % 2 == 1
+            yield text, is_unquoted
+
+    from_the_start = any(is_unquoted for _, is_unquoted in judged(head))
+    for text, is_unquoted in judged(lines):
+        if '"' in text and (from_the_start or is_unquoted):
+            text = "\t".join('"' + cell.replace('"', '""') + '"' for cell in text.split("\t"))
+        yield text
 
 
 def _samples(rows: Iterator[Row], layout: Layout, options: TableOptions) -> Iterator[Row]:
@@ -160,7 +191,7 @@ class _CellReader:
         if (number := cells.certain_number(text, self._mark, self._layout.delimiter)) is None:
             if cells.marks_that_fit(text):
                 raise FormatError(cells.doubt_about(text, self._mark))
-            if text.lower() in BOOLEAN_WORDS:
+            if text.lower() in BOOLEAN_WORDS or duration_of(text) is not None:
                 return text  # the layer knows whether this column may hold such a word
             raise FormatError(
                 f"expected a number or an empty cell, found {text!r:.40}; correct it, or leave "

@@ -110,6 +110,8 @@ class Inputs:
         options, place = self._options[file.name], self._next_place
         raw, is_csv = self._raw_samples(place), suffix in (".csv", ".tsv")
         is_lines = isinstance(raw, Texts) and not (is_csv or self._asks_for_a_table(options))
+        is_lines = is_lines and (suffix == ".txt" or not arrays.starts_with_record(start))
+        has_records = suffix in (".jsonl", ".ndjson")
         opens_json = start.removeprefix(codecs.BOM_UTF8).lstrip().startswith((b"[", b"{"))
         encoding = options.encoding or json.detect_encoding(start)
         is_text = is_csv or options.encoding or (is_lines and suffix == ".txt")
@@ -123,8 +125,8 @@ class Inputs:
             self._add_parquet(place, raw, _rewound(file, start))
         elif start.startswith(arrays.NUMPY_STARTS):
             self._add_content(arrays.load_numpy(file, start))
-        elif suffix == ".json" or (opens_json and not is_csv and not is_lines):
-            self._add_content(arrays.load_json(b"".join(chunks)))
+        elif suffix == ".json" or has_records or (opens_json and not is_csv and not is_lines):
+            self._add_content(arrays.load_json(b"".join(chunks), has_records))
         elif b"\0" in start and not (is_text or encoding == "utf-16"):
             raise FormatError(
                 "expected .npy, .npz, JSON, CSV, Parquet, Excel, text or a picture, found other "

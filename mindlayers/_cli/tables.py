@@ -38,6 +38,7 @@ def read_table(
     """The file's samples, and the names of their columns. Whole numbers alone give int64."""
     head, lines, options = read_head(lines, options)
     layout = find_layout(head, options, wanted)
+    refuse_faults(options, layout, wanted.kept)
     known = [*map(name_key, layout.names if layout.header else wanted.names or ())]
     head, ends = head[layout.start - 1 :], list[Row]()
     samples = spooled(_blocks(chain(head, lines), layout, options, known, ends, wanted.kept))
@@ -45,6 +46,19 @@ def read_table(
         if doubts.is_summary(row, head) or (row is ends[-1] and doubts.ends_with_sum(samples)):
             raise total_at(row.line)
     return samples, [layout.names[c] for c in layout.columns]
+
+
+def refuse_faults(options: TableOptions, layout: Layout, kept: Kept) -> None:
+    """Raise at the first faulty cell that is read. Those in titles or other columns do no harm."""
+    read = {*layout.columns, *kept.positions(layout.names)}
+    first = layout.start if layout.header else 1
+    for (row, column), problem in sorted(options.faults.items()):
+        if column in read and row + 1 >= first and row + 1 not in options.skip:
+            named = f" ({layout.names[column]!r:.40})" * bool(layout.names[column])
+            raise FormatError(
+                f"line {row + 1}, column {column + 1}{named}: {problem}, or say --skip {row + 1} "
+                "if the row is no sample"
+            )
 
 
 def skipping(lines: Iterable[str], skipped: frozenset[int]) -> Iterator[str]:

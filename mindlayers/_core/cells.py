@@ -51,6 +51,7 @@ class Cells:
     values: NDArray[Any] | list[Plain]
     places: NDArray[np.intp]  # -1 for a gap
     is_categorical: bool = False  # whether the table library says that it holds categories
+    are_durations: bool = False  # whether its numbers are seconds that came as lengths of time
 
     def __len__(self) -> int:
         return len(self.places)
@@ -139,16 +140,17 @@ def _from_array(name: str, array: NDArray[Any]) -> Cells:
     if kind not in "biufmM":
         return _from_objects(name, array.tolist())
     if kind == "m":
-        array = array / np.timedelta64(1, "s")
-    elif kind == "M":
+        return replace(_from_array(name, array / np.timedelta64(1, "s")), are_durations=True)
+    if kind == "M":
         array = array.astype("datetime64[us]")
-    if kind in "fmM" and (gaps := np.isnan(array)).any():
+    if kind in "fM" and (gaps := np.isnan(array)).any():
         return _with_gaps(_from_array(name, array[~gaps]), gaps)
     return Cells(name, array, np.arange(len(array)))
 
 
 def _from_objects(name: str, objects: Sequence[Any]) -> Cells:
     types = set(map(type, objects))
+    are_durations = any(issubclass(kind, dt.timedelta | np.timedelta64) for kind in types)
     if float in types and types <= {float, int, NoneType} and _fit_float64(objects, types):
         return _from_array(name, np.array(objects, np.float64))
     if not types <= {str, int, NoneType}:  # Plain values first, as True == 1 and NaN != NaN.
@@ -161,7 +163,7 @@ def _from_objects(name: str, objects: Sequence[Any]) -> Cells:
         for given in dict.fromkeys(objects)
     }
     places = np.fromiter(map(place_of.__getitem__, objects), np.intp, len(objects))
-    return Cells(name, list(values), places)
+    return Cells(name, list(values), places, are_durations=are_durations)
 
 
 def _fit_float64(objects: Sequence[Any], types: set[type]) -> bool:

@@ -98,6 +98,8 @@ class RawTable:
                     f"column {name!r}: expected {len(columns[0]):,} rows like {wanted[0]!r}, "
                     f"found {len(column):,}"
                 )
+        if isinstance(self._table, Mapping):
+            _refuse_other_orders(dict(zip(wanted, columns)))
         return list(map(cells_of, wanted, columns))
 
     def _column(self, position: int) -> Any:
@@ -107,6 +109,17 @@ class RawTable:
         if table_library(table) == "pandas":
             return table.iloc[:, position]
         return table[position if table_library(table) == "pyarrow" else self._labels[position]]
+
+
+def _refuse_other_orders(columns: dict[str, Any]) -> None:
+    """Raise if pandas would pair the rows of these columns in another way than by position."""
+    indexes = [(name, c.index) for name, c in columns.items() if hasattr(c, "iloc")]
+    for name, index in indexes[1:]:
+        if not index.equals(indexes[0][1]) and index.isin(indexes[0][1]).all():
+            raise InputError(
+                f"column {name!r} has its rows in another order than {indexes[0][0]!r}; pair them "
+                "by index with pd.DataFrame(columns), or by position with .to_numpy()"
+            )
 
 
 def _as_row(value: Any) -> Mapping[Any, Any] | None:

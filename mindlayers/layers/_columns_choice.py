@@ -36,6 +36,8 @@ def fit_column(cells: Cells) -> Column:
     """Fit the kind that the values suggest. Text is judged by what it says, as in a CSV file."""
     if not len(cells.values):
         return Ignored("it held no values")
+    if _is_row_index(cells):
+        return Ignored("it looks like the row numbers that pandas saves with a table")
     if cells.is_categorical:
         return _fit_categories(cells)
     if isinstance(cells.values, np.ndarray):
@@ -50,6 +52,14 @@ def fit_column(cells: Cells) -> Column:
     if "code" not in found:
         _refuse_spoilt(cells, looks, found)
     return _fit_categories(cells)
+
+
+def _is_row_index(cells: Cells) -> bool:
+    """Such a column would give away the labels of a table that was sorted by them."""
+    if cells.name not in ("__index_level_0__", "Unnamed: 0", ""):
+        return False
+    values = cells.distinct().values
+    return len(values) == len(cells) and all(str(value).isdecimal() for value in values)
 
 
 def _looks_like(value: Plain) -> str:

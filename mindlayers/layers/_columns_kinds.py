@@ -69,16 +69,22 @@ class Number(Column):
     fill: float
     marks_gaps: bool = False
     takes_booleans: bool = False  # whether it held only 0 and 1, so that true can stand for 1
+    takes_durations: bool = False  # whether it held lengths of time, so that 1:30:00 is 5400
 
     @classmethod
     def fit(cls, cells: Cells) -> Self:
         values = as_numbers(cells)
         present = values[~np.isnan(values)]
         is_binary = bool(((present == 0) | (present == 1)).all())
-        return cls(*_statistics(present), len(present) < len(values), is_binary)
+        return cls(
+            *_statistics(present), len(present) < len(values), is_binary, cells.are_durations
+        )
+
+    def as_json(self) -> dict[str, Any]:
+        return {k: v for k, v in super().as_json().items() if v or k != "takes_durations"}
 
     def encode(self, cells: Cells) -> list[NDArray[Any]]:
-        values = as_numbers(cells, self.takes_booleans)
+        values = as_numbers(cells, self.takes_booleans, self.takes_durations)
         filled, marks = _filled(values, self.fill, self.marks_gaps)
         return [_scaled(cells, filled, self.mean, self.scale), *marks]
 
@@ -193,6 +199,12 @@ class Category(Column):
         return codes
 
     @cached_property
+    def _rounded(self) -> frozenset[float]:
+        """What a float makes of each category that is a whole number too long for it."""
+        whole = (int(name) for name in self.categories if name.isdecimal() and len(name) < 300)
+        return frozenset(float(number) for number in whole if float(number) != number)
+
+    @cached_property
     def _gap_code(self) -> int:
         if self.marks_gaps:
             return self.last_code
@@ -202,6 +214,11 @@ class Category(Column):
 
     def encode(self, cells: Cells) -> list[NDArray[Any]]:
         cells, gap = cells.distinct(), self._gap_code
+
+        for place, value in enumerate(cells.values):
+            if type(value) is float and value in self._rounded:
+                advice = ", which has lost digits as a float; read the column as text or integers"
+                raise cells.error(place, "a category", advice)
 
         def code(value: Plain) -> int:
             name = category_name(value)

@@ -22,6 +22,17 @@ ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d(?:[Tt ]\d.*)?", re.A)
 EPOCH = dt.datetime(1970, 1, 1)
 
 _WHOLE_NUMBER = re.compile(r"([-+]?\d{1,100})(?:\.0*)?", re.A)
+# In "-1 days +23:00:00", as pandas and Python write it, the minus belongs to the days alone.
+_CLOCK_DURATION = re.compile(
+    r"(?:(?P<days>-?\d+) days?,? ?\+?|(?P<minus>-))?"
+    r"(?:(?P<hours>\d+):(?P<minutes>[0-5]\d):(?P<seconds>[0-5]\d(?:\.\d+)?))?",
+    re.A,
+)
+_ISO_DURATION = re.compile(
+    r"(?P<minus>-)?P(?:(?P<days>-?\d+)D)?"
+    r"(?:T(?:(?P<hours>\d+)H)?(?:(?P<minutes>\d+)M)?(?:(?P<seconds>\d+(?:\.\d+)?)S)?)?",
+    re.A,
+)
 _BOOLEAN_SPELLINGS = {**BOOLEAN_WORDS, "t": True, "f": False, "y": True, "n": False}
 
 
@@ -29,7 +40,18 @@ def is_gap_word(value: Plain) -> bool:
     return isinstance(value, str) and value.lower() in GAP_WORDS
 
 
-def as_numbers(cells: Cells, takes_booleans: bool = True) -> NDArray[np.float64]:
+def duration_of(text: str) -> float | None:
+    """The seconds in "1 days 02:30:00", "26:30:00" or "P1DT2H30M", or None for other text."""
+    found = _CLOCK_DURATION.fullmatch(text) or _ISO_DURATION.fullmatch(text)
+    if not found or not any(parts := found.group("days", "hours", "minutes", "seconds")):
+        return None
+    seconds = sum(float(part or 0) * unit for part, unit in zip(parts, (86_400, 3600, 60, 1)))
+    return -seconds if found["minus"] else seconds
+
+
+def as_numbers(
+    cells: Cells, takes_booleans: bool = True, takes_durations: bool = False
+) -> NDArray[np.float64]:
     """A number for each row, and NaN for a gap."""
 
     def number(value: Any) -> float:
@@ -38,6 +60,8 @@ def as_numbers(cells: Cells, takes_booleans: bool = True) -> NDArray[np.float64]
                 return float(value)
             if is_gap_word(value):
                 return math.nan
+            if takes_durations and (seconds := duration_of(value)) is not None:
+                return seconds
             value = BOOLEAN_WORDS.get(value.lower())
         if type(value) in (int, float) or (takes_booleans and type(value) is bool):
             return float(value)
@@ -110,7 +134,10 @@ def meaning_of(name: str) -> str | None:
     if whole := _WHOLE_NUMBER.fullmatch(name):
         return str(int(whole[1]))
     if NUMBER.fullmatch(name):
-        return category_name(float(name))
+        number = float(name)
+        # A float32 0.1 becomes 0.10000000149011612 in a list of rows, and is still the same.
+        is_widened = abs(number) < 2**23 and float(np.float32(number)) == number
+        return category_name(float(str(np.float32(number))) if is_widened else number)
     if ISO_DATE.fullmatch(name):
         with suppress(ValueError, OverflowError):
             return category_name(_parsed_time(name))

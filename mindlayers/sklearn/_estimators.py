@@ -13,7 +13,7 @@ from sklearn.utils.multiclass import check_classification_targets, type_of_targe
 from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
 
 from mindlayers import layers as L
-from mindlayers._core.frames import column_names, is_table
+from mindlayers._core.frames import column_names, is_table, table_library
 from mindlayers._errors import InputError, SettingError
 from mindlayers._layer.sequential import Sequential
 from mindlayers.sklearn._dense import Link, Plan
@@ -99,6 +99,8 @@ class _Network(BaseEstimator):  # type: ignore[misc]
                 f"{type(self).__name__} requires y to be passed, but the target y is None"
             )
         y = y.toarray() if hasattr(y, "toarray") else y
+        if table_library(y) == "pandas" and np.asarray(y).dtype.kind in "biu":
+            y = np.asarray(y)  # scikit-learn would make floats of pandas' nullable types.
         checked: NDArray[Any] = check_array(y, ensure_2d=False, dtype=dtype, input_name="y")
         check_consistent_length(X, checked)
         return checked

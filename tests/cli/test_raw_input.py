@@ -8,6 +8,7 @@ import warnings
 from pathlib import Path
 
 import numpy as np
+import openpyxl
 import pandas as pd
 import pytest
 
@@ -260,3 +261,43 @@ def test_several_inputs_and_several_files_keep_their_rows_together():
     found = pd.DataFrame(answer("x.csv", "x.parquet", "--keep", "id")).set_index("id")
     assert found.index.tolist() == [*frame["id"], *frame["id"][::-1]]
     np.testing.assert_array_equal(found[:4], found[:3:-1])
+
+
+@pytest.mark.parametrize("name", ["x.jsonl", "x.json", "x"])
+def test_json_lines_are_a_table(name, features):
+    text = FRAME.to_json(orient="records", lines=True, date_format="iso")
+    assert of_text(text, name=name) == features
+    assert of_text("\ufeff" + text.replace("\n", "\r\n\r\n"), name=name) == features
+    assert "line 4" in of_text(text[:-5], name=name)
+
+    tokenizer = L.Tokenizer.fit(["good bad"])
+    model = saved(ml.Sequential([tokenizer, L.Embedding(tokenizer.vocab_size, 2), L.MaskedMean()]))
+    found = of_text('{"text": "good"}\n{"text": "bad"}\n', name=name)
+    np.testing.assert_allclose(found, model.predict(["good", "bad"]), 1e-5)
+
+
+def test_texts_between_tabs_may_be_quoted_or_not():
+    texts = ['"open', 'shut"', '"Jaws" is fun', '"whole"', 'a\n"b" c']
+    tokenizer = L.Tokenizer.fit(texts)
+    model = saved(ml.Sequential([tokenizer, L.Embedding(tokenizer.vocab_size, 2), L.MaskedMean()]))
+    plain = "text\tid\n" + "".join(f"{text}\t1\n" for text in texts[:4])
+    np.testing.assert_allclose(of_text(plain, name="x.tsv"), model.predict(texts[:4]), 1e-5)
+    quoted = pd.DataFrame({"text": texts, "id": 1}).to_csv(sep="\t", index=False)
+    np.testing.assert_allclose(of_text(quoted, name="x.tsv"), model.predict(texts), 1e-5)
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_durations_are_read_as_each_format_spells_them(name):
+    waits = pd.to_timedelta([86_400, 95_400.5, -3600, None, 59], "s")
+    frame = pd.DataFrame({"id": list("abcde"), "wait": waits})
+    expected = saved(ml.Sequential([L.Columns.fit(frame[["wait"]])])).predict(frame)
+    if name == "x.xlsx":  # pandas would write plain numbers of days
+        book = openpyxl.Workbook()
+        for row in [frame.columns, *frame.astype(object).where(frame.notna(), None).to_numpy()]:
+            book.active.append(list(row))
+        book.save(name)
+    else:
+        WRITERS[name](frame)
+    np.testing.assert_allclose(answer(name), expected, atol=1e-6)
+    saved(ml.Sequential([L.Columns.fit({"wait": [1, 2]})]))
+    assert "expected a number, found '1 days'" in of_text("wait\n1 days\n")

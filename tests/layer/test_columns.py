@@ -324,3 +324,30 @@ def test_awkward_column_names_are_saved():
 def test_edited_values_are_checked(entry):
     with pytest.raises(ml.SettingError, match="column 'x'"):
         L.Columns({"x": entry})
+
+
+def test_a_float32_is_the_same_category_once_it_is_widened():
+    frame = pd.DataFrame({"dose": np.float32([0.1, 0.2])})
+    for fitted, given in [(frame, frame.to_dict("records")), (frame.to_dict("records"), frame)]:
+        columns = L.Columns.fit(fitted, kinds={"dose": "category"})
+        assert_array_equal(columns.predict(given), np.eye(2))
+
+
+def test_a_long_code_that_a_float_has_rounded_is_refused():
+    columns = L.Columns.fit({"shop": [BIG, BIG + 1]}, kinds={"shop": "category"})
+    with pytest.raises(ml.InputError, match=r"'shop', row 1.*lost digits"):
+        columns.predict(pd.DataFrame({"shop": [None, BIG + 1]}))
+
+
+def test_saved_row_numbers_are_no_feature():
+    frame = pd.DataFrame({"a": [1.0, 2.0, 4.0]}, index=[7, 2, 9])
+    text = frame.to_csv().encode()
+    for table in pa.Table.from_pandas(frame), pd.read_csv(io.BytesIO(text)), pl.read_csv(text):
+        with pytest.warns(ml.MindLayersWarning, match="row numbers"):
+            assert L.Columns.fit(table).feature_names == ["a"]
+
+
+def test_series_in_different_orders_are_not_paired_by_position():
+    series = pd.Series([3, 1, 2])
+    with pytest.raises(ml.InputError, match="'b' has its rows in another order"):
+        L.Columns.fit({"a": series, "b": series.sort_values()})

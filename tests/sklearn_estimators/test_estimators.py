@@ -132,3 +132,11 @@ def test_losses_gradients_and_updates_equal_those_of_pytorch(link, activation):
         our_adam.step(network.gradient, 0.01)
     expected = torch.cat([values.ravel() for values in theirs]).detach()
     np.testing.assert_allclose(network.values, expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("labels", "dtype"), [([2**60, 2**60 + 1], "Int64"), ([False, True], "boolean")]
+)
+def test_nullable_labels_keep_their_values(labels, dtype):
+    fitted = Classifier(max_iter=1).fit([[0.0], [1.0]], pd.Series(labels, dtype=dtype))
+    assert repr(fitted.model_.metadata["classes"]) == repr(labels)
