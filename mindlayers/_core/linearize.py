@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from mindlayers._core.symbolic import UNNAMED_AXIS, Node, is_symbolic, spec_of
@@ -34,7 +34,7 @@ def linearize(inputs: dict[str, Tensor], outputs: Any, updates: Sequence[Node] =
         return constants.get(id(leaf), leaf)
 
     steps = []
-    for node in _reachable(outputs, updates, set(values)):
+    for node in calls_behind(outputs, updates, set(values)):
         args, kwargs = map_leaves(refer, (node.args, node.kwargs))
         first = len(specs)
 
@@ -52,7 +52,10 @@ def linearize(inputs: dict[str, Tensor], outputs: Any, updates: Sequence[Node] =
     return Program(declared, tuple(steps), map_leaves(refer, outputs))
 
 
-def _reachable(outputs: Any, updates: Sequence[Node], inputs: set[int]) -> list[Node]:
+def calls_behind(
+    outputs: Any, updates: Sequence[Node] = (), inputs: Collection[int] = ()
+) -> list[Node]:
+    """The calls that the outputs need, in order, back to the tensors that have these `id`s."""
     found = set(updates)
     pending = [outputs, *((node.args, node.kwargs) for node in updates)]
     while pending:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
+from itertools import compress
 from typing import Any, Literal, Self
 
 from mindlayers import ops
@@ -19,6 +20,7 @@ from mindlayers._core.symbolic import Input, is_symbolic
 from mindlayers._core.tensor import Tensor, as_tensor
 from mindlayers._dtypes import COMPLEXES, FLOATS, HALVES, INEXACT, promote
 from mindlayers._errors import InputError, MindLayersError, SettingError, printable
+from mindlayers._ir.dims import Dim, known
 from mindlayers._ir.program import (
     UNKNOWN,
     Program,
@@ -28,17 +30,20 @@ from mindlayers._ir.program import (
     last_uses,
     value_maker,
 )
-from mindlayers._layer.graph_cutting import leading_to, parts_in_use, step_that_runs
+from mindlayers._layer.graph_cutting import needed_for, parts_in_use, step_that_runs
+from mindlayers._layer.graph_scopes import Span, moved, positions_of, result_of, step_in_place_of
 from mindlayers._layer.layer import Ends, Layer
 from mindlayers._layer.probing import Call, outputs_or_none
-from mindlayers._layer.rebuilding import with_parts_swapped
-from mindlayers._layer.watching import call_to
+from mindlayers._layer.rebuilding import carry_over, renumbered, with_parts_swapped
+from mindlayers._layer.watching import call_to, watchers
 from mindlayers._module.declared import Declared
 from mindlayers._module.fields import Field
 from mindlayers._module.frozen import frozen
 from mindlayers._module.module import Module, Outputs, Place
 from mindlayers._module.walk import layers_reading, parts_of, walk
 from mindlayers._tree import leaves, map_leaves
+
+_WATCHED = "watched scopes"
 
 
 class Graph(Layer, type="Graph"):
@@ -60,6 +65,8 @@ class Graph(Layer, type="Graph"):
     # The ways in which a converted graph differs from its original, until the user accepts them.
     # Each maps to where it matters: only under `Tape(training=True)`, or in every gradient.
     training_differences: dict[str, Literal["training", "gradients"]] = {}
+    # The modules of an imported model that are no one part, each with the range of its steps.
+    scopes: dict[str, tuple[int, int]] = {}
 
     _inline = ("parts",)
     _program_fields = ("program",)
@@ -86,6 +93,47 @@ class Graph(Layer, type="Graph"):
             raise
         Declared.__init__(self, parts, program, name=name, precision=precision)
 
+    def validate(self) -> None:
+        for name, (start, stop) in self.scopes.items():
+            if not 0 <= start < stop <= len(self.program.steps):
+                raise SettingError(
+                    f"expected the scope {name!r} to be a range of the {len(self.program.steps)} "
+                    f"steps, found {[start, stop]}"
+                )
+
+    def _scope_names(self) -> Collection[str]:
+        return self.scopes.keys()
+
+    def _watched_scope(self, name: str) -> object:
+        return self._cache.setdefault(_WATCHED, {}).setdefault(name, object())
+
+    def _run_watched(self, tensors: list[Tensor]) -> Any:
+        """Run the program, and tell the watchers what the scopes that they asked for give."""
+        watched = dict(self._cache[_WATCHED])
+        results = [result_of(self.program, self.scopes[name]) for name in watched]
+        program = self.program._replace(outputs=(self.program.outputs, results))
+        outputs, found = interpret.run(program, tensors, last_uses(program))
+        for scope_key, result in zip(watched.values(), found):
+            for note in watchers.get():
+                note(scope_key, Call(tuple(tensors), {}), result)
+        return outputs
+
+    def _set_scopes(self, scopes: Mapping[str, Span]) -> None:
+        self.__dict__["scopes"] = frozen(dict(scopes))
+
+    def _with_scope_replaced(self, name: str, layer: Layer) -> Graph:
+        start, stop = span = self.scopes[name]
+        steps = list(self.program.steps)
+        steps[start:stop] = [step_in_place_of(self.program, name, span, layer)]
+        program = with_parts_swapped(renumbered(self.program.with_steps(steps)), self, {})
+        positions = [*range(start), *[start] * (stop - start), *range(start + 1, len(steps))]
+        others = {k: v for k, v in self.scopes.items() if not f"{k}.".startswith(f"{name}.")}
+        parts = {**parts_in_use(self.parts, program), name: layer}
+        order = {id(part): i for i, part in reversed(list(enumerate(parts_of(program))))}
+        parts = dict(sorted(parts.items(), key=lambda item: order.get(id(item[1]), len(order))))
+        values = {"parts": name_parts(program, parts), "program": program}
+        return Graph._restore({**self._values(), **values, "scopes": moved(others, positions)})
+
     def _replaced(self, changes: dict[str, Any]) -> Self:
         # The program calls the layers that it was built from, whatever `parts` says.
         if fixed := [name for name in changes if name not in ("name", "precision")]:
@@ -104,10 +152,28 @@ class Graph(Layer, type="Graph"):
         program = with_parts_swapped(self.program, self, changed)
         return self._restore({**self._values(), "parts": parts, "program": program})
 
+    def _opened_to_new_parts(self, original: Module) -> Graph:
+        old = set(map(id, original._members.values()))
+        inputs = list(self.program.inputs)
+        for position, declared in enumerate(inputs):
+            readers = [step.target for step in self.program.steps if Value(position) in step.reads]
+            if declared.shape and all(isinstance(r, Layer) and id(r) not in old for r in readers):
+                sizes = enumerate(declared.shape)
+                free = tuple(Dim(f"input_{position}_axis_{i}") if known(n) else n for i, n in sizes)
+                inputs[position] = declared._replace(shape=free)
+        program = self.program._replace(inputs=tuple(inputs))
+        return carry_over(self._restore({**self._values(), "program": program}), self, {})  # type: ignore[no-any-return]
+
     def _up_to(self, ends: Ends, call: Call | None) -> Layer:
         steps = list(self.program.steps)
-        found = {name: step_that_runs(self, self.program, name) for name in leaves(ends)}
-        outputs = {name: steps[position].results for name, (position, _) in found.items()}
+        parts = [name for name in leaves(ends) if name not in self.scopes]
+        found = {name: step_that_runs(self, self.program, name) for name in parts}
+        outputs = {
+            name: steps[found[name][0]].results
+            if name in found
+            else result_of(self.program, self.scopes[name])
+            for name in leaves(ends)
+        }
         if not any(rest for _, rest in found.values()):
             return self._giving(outputs[ends] if isinstance(ends, str) else outputs, steps)
         if isinstance(ends, str):  # The part is inside a layer, which is cut short in its turn.
@@ -131,10 +197,12 @@ class Graph(Layer, type="Graph"):
         self, outputs: Any, steps: list[Step], changed: Mapping[str, Layer] | None = None
     ) -> Graph:
         """A graph of those steps that lead to these outputs."""
-        program = leading_to(self.program.with_steps(steps), outputs)
+        kept = needed_for(self.program.with_steps(steps), outputs)
+        program = renumbered(Program(self.program.inputs, tuple(compress(steps, kept)), outputs))
         parts = parts_in_use({**self.parts, **(changed or {})}, program)
         values = {"parts": name_parts(program, parts), "program": program, "name": None}
-        return Graph._restore({**self._values(), **values})
+        scopes = moved(self.scopes, positions_of(kept))
+        return Graph._restore({**self._values(), **values, "scopes": scopes})
 
     def _checked(self, field: Field, value: Any) -> Any:
         return value if isinstance(value, Program) else super()._checked(field, value)
@@ -165,8 +233,9 @@ class Graph(Layer, type="Graph"):
 
     def _saved_settings(self) -> dict[str, Any]:
         settings = self._values()
-        if not self.training_differences:
-            del settings["training_differences"]  # Readers older than this setting refuse it.
+        for name in "training_differences", "scopes":
+            if not settings[name]:
+                del settings[name]  # Readers older than this setting refuse it.
         return settings
 
     def _layers_fed(self, place: Place) -> list[tuple[Module, Place]]:
@@ -207,7 +276,10 @@ class Graph(Layer, type="Graph"):
             self._cache["dying"] = last_uses(self.program)
         given = _in_order(self._positional_inputs(), inputs, named)
         tensors = list(map(_as_declared, self.program.inputs, given))
-        outputs = interpret.run(self.program, tensors, self._cache["dying"])
+        if _WATCHED in self._cache and watchers.get():
+            outputs: Outputs = self._run_watched(tensors)
+        else:
+            outputs = interpret.run(self.program, tensors, self._cache["dying"])
         tape, running = scope.tape.get(), scope.running.get()
         outer = running.layers[:-1] if running else ()
         if tape is not None and tape._staged and not any(isinstance(o, Graph) for o in outer):

@@ -4,15 +4,18 @@ from collections.abc import Mapping
 from typing import Any
 
 from mindlayers._ir.program import Program, Step, values_in
-from mindlayers._layer.rebuilding import every_name, renumbered, route_to
+from mindlayers._layer.rebuilding import every_name, route_to, scope_at
 from mindlayers._layer.watching import check_called_once
 from mindlayers._module.module import Module
 from mindlayers._module.walk import find, parts_of, walk
-from mindlayers._tree import leaves
+from mindlayers._tree import join, leaves
 
 
 def step_that_runs(graph: Module, program: Program, name: str) -> tuple[int, str]:
     """The position of the one step that runs this part, and the part's name inside its layer."""
+    if found_scope := scope_at(graph, name):
+        position, inner_graph = step_that_runs(graph, program, found_scope[0])
+        return position, join(inner_graph, found_scope[1])
     part = find(graph, name)
     route = route_to(graph, name)
     # The layers on the way to the part, each with the rest of the part's name.
@@ -32,8 +35,8 @@ def step_that_runs(graph: Module, program: Program, name: str) -> tuple[int, str
     return runs[0]
 
 
-def leading_to(program: Program, outputs: Any) -> Program:
-    """The program with these outputs, and without the steps that they do not need."""
+def needed_for(program: Program, outputs: Any) -> list[bool]:
+    """For each step, whether a program that gives these outputs keeps it."""
     needed = {value.index for value in values_in(outputs)}
     for step in reversed(program.steps):
         if not needed.isdisjoint(value.index for value in step.writes):
@@ -46,7 +49,7 @@ def leading_to(program: Program, outputs: Any) -> Program:
         # A step without results checks sizes or updates a statistic.
         return all(value.index in needed for value in step.reads)
 
-    return renumbered(Program(program.inputs, tuple(filter(is_kept, program.steps)), outputs))
+    return list(map(is_kept, program.steps))
 
 
 def parts_in_use(parts: Mapping[str, Any], program: Program) -> dict[str, Any]:

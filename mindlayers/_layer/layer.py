@@ -28,7 +28,7 @@ from mindlayers._errors import FormatError, SettingError, with_article
 from mindlayers._layer import probing
 from mindlayers._layer.labels import describe_cut, settle_labels
 from mindlayers._layer.probing import Call
-from mindlayers._layer.rebuilding import NoSuchPart, map_named_leaves, route_to
+from mindlayers._layer.rebuilding import NoSuchPart, map_named_leaves, route_to, scope_at
 from mindlayers._layer.replacing import replace_parts
 from mindlayers._layer.watching import watchers
 from mindlayers._module import calling, drawn, precision, walk, withheld
@@ -286,6 +286,8 @@ class Layer(Declared):
         if not isinstance(ends, str | list) or not ends:
             raise SettingError(f"up_to: expected a name or a list of names, found {parts!r:.60}")
         for name in leaves(ends):
+            if scope_at(self, name):
+                continue
             owner, key = route_to(self, name)[-1]
             if isinstance(owner._members[key], Parameter):
                 raise SettingError(f"up_to: expected a layer, but {name!r} is a weight")

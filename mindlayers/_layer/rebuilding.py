@@ -1,7 +1,7 @@
 """Makes a variant of a model with other parts, and shares all that stays the same."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from difflib import get_close_matches
 from typing import Any
 
@@ -38,6 +38,19 @@ def route_to(model: Module, name: str) -> list[tuple[Any, str]]:
     raise AssertionError("find() has gone through one of the members")
 
 
+def scope_at(model: Any, name: str) -> tuple[str, str] | None:
+    """The dotted name of the graph that has this scope and the scope's name in it, or None."""
+    if not isinstance(name, str):
+        return None
+    words = name.split(".")
+    for cut in range(len(words)):
+        path, rest = ".".join(words[:cut]), ".".join(words[cut:])
+        owner: Any = find(model, path) if path else model
+        if isinstance(owner, Module) and rest in owner._scope_names():
+            return path, rest
+    return None
+
+
 def every_name(layer: Module, path: str = "") -> Iterator[tuple[str, Any]]:
     """Each part under every dotted name that it has, where `walk` gives only the first."""
     for key, part in layer._members.items():
@@ -53,12 +66,14 @@ def rebuild(
     finish: Callable[[Any, Any], Any],
     *,
     every_layer: bool = False,
+    also: Collection[int] = (),
 ) -> Any:
     """A variant of the model. A layer that is used in several places is rebuilt only once.
 
     `weights` are swapped wherever they are used. `parts` gives new members, by the `id` of the
     layer that holds each and its key there. `finish(layer, rebuilt)` gives what takes a layer's
-    place. A layer in which nothing changes is shared, unless `every_layer` is true.
+    place. A layer in which nothing changes is shared, unless `every_layer` is true or its `id`
+    is in `also`.
     """
     done: dict[int, Any] = {}
 
@@ -72,7 +87,7 @@ def rebuild(
                 if new is not member:
                     changed[key] = new
             done[id(layer)] = layer
-            if changed or every_layer or layer is model:
+            if changed or every_layer or layer is model or id(layer) in also:
                 variant = carry_over(layer._with_parts(changed), layer, weights)
                 done[id(layer)] = finish(layer, variant)
         return done[id(layer)]

@@ -1,6 +1,7 @@
 """Replaces parts of a model by name, and checks that the new ones fit."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from mindlayers._core.parameter import Parameter, as_parameter
@@ -8,13 +9,26 @@ from mindlayers._core.tensor import Tensor
 from mindlayers._errors import MindLayersError, SettingError, TraceError
 from mindlayers._layer import probing
 from mindlayers._layer.labels import settle_labels
-from mindlayers._layer.rebuilding import rebuild, route_to
+from mindlayers._layer.rebuilding import carry_over, rebuild, route_to, scope_at
 from mindlayers._module.module import Module
 from mindlayers._module.walk import find, layers_in, parts_of
 
 
 def replace_parts(model: Module, changes: Mapping[str, Any]) -> Any:
     """A variant of the model with a new layer or weight under each of these dotted names."""
+    try:
+        return _replaced(model, changes, opens_inner_graphs=False)
+    except SettingError as error:
+        # A width may change between a part and one at the start of a graph inside the model.
+        with suppress(SettingError):
+            return _replaced(model, changes, opens_inner_graphs=True)
+        raise error
+
+
+def _replaced(model: Module, changes: Mapping[str, Any], opens_inner_graphs: bool) -> Any:
+    names = " and ".join(map(repr, changes))
+    rebuilt: list[tuple[Module, Module]] = []  # each layer and its variant, innermost first
+    model, changes = _with_scopes_replaced(model, changes, rebuilt)
     weights: dict[Parameter, Parameter] = {}
     parts: dict[tuple[int, str], Module] = {}
     routes = {name: route_to(model, name) for name in changes}
@@ -32,21 +46,51 @@ def replace_parts(model: Module, changes: Mapping[str, Any]) -> Any:
             raise SettingError(f"expected a layer in place of {name!r}, found {new!r:.60}")
         if not is_consistent:
             raise SettingError(f"{name!r} is given two replacements, under two of its names")
-    rebuilt: list[tuple[Module, Module]] = []  # each layer and its variant, innermost first
+    originals = {id(variant): layer for layer, variant in rebuilt}
 
     def finish(layer: Module, variant: Module) -> Module:
-        rebuilt.append((layer, variant))
+        if opens_inner_graphs and layer is not model:
+            variant = variant._opened_to_new_parts(layer)
+        rebuilt.append((originals.get(id(layer), layer), variant))
         return variant
 
     try:
         variant = rebuild(model, weights, parts, finish)
         _check_fit(rebuilt)
     except MindLayersError as error:
-        names = " and ".join(map(repr, changes))
         raise SettingError(f"the replacement of {names} does not fit: {error}") from None
     for layer, changed in rebuilt:
         settle_labels(changed, layer)
     return variant
+
+
+def _with_scopes_replaced(
+    model: Module, changes: Mapping[str, Any], rebuilt: list[tuple[Module, Module]]
+) -> tuple[Module, dict[str, Any]]:
+    """Make the changes that name a scope of an imported graph, and give the other changes.
+
+    Each layer that changes is added to `rebuilt` with its variant, which is not checked yet.
+    """
+    scopes: dict[int, dict[str, Any]] = {}  # the new layers by their scope, for each graph
+    others = {}
+    for name, new in changes.items():
+        if not (found := scope_at(model, name)) or find(model, name) is not None:
+            others[name] = new
+            continue
+        if not isinstance(new, Module):
+            raise SettingError(f"expected a layer in place of {name!r}, found {new!r:.60}")
+        if inside := [other for other in changes if str(other).startswith(f"{name}.")]:
+            raise SettingError(f"{inside[0]!r} is inside {name!r}: replace only one of them")
+        path, scope = found
+        scopes.setdefault(id(find(model, path) if path else model), {})[scope] = new
+
+    def finish(layer: Module, variant: Any) -> Any:
+        for scope, new in scopes.get(id(layer), {}).items():
+            variant = carry_over(variant._with_scope_replaced(scope, new), variant, {})
+        rebuilt.append((layer, variant))
+        return variant
+
+    return rebuild(model, {}, {}, finish, also=scopes) if scopes else model, others
 
 
 def _places(owner: Module, key: str) -> list[tuple[int, str]]:

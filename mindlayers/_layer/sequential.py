@@ -13,10 +13,10 @@ from mindlayers._layer.labels import describe_cut
 from mindlayers._layer.layer import Ends, Layer, Part
 from mindlayers._layer.padding import may_be_padded, run_chain
 from mindlayers._layer.probing import Call
-from mindlayers._layer.rebuilding import route_to
+from mindlayers._layer.rebuilding import route_to, scope_at
 from mindlayers._layer.watching import call_to
 from mindlayers._module.module import Outputs, Place
-from mindlayers._module.pictures import only_augments
+from mindlayers._module.pictures import inherit_preparation, note_preparation, only_augments
 from mindlayers._tree import leaves
 
 
@@ -47,6 +47,12 @@ class Sequential(Layer, type="Sequential"):
             name: str | None = None,
             precision: Precision | None = None,
         ) -> None: ...
+
+    def _construct(self, given: dict[str, Any], fresh: bool) -> None:
+        super()._construct(given, fresh)
+        if fresh:
+            inherit_preparation(self)
+        note_preparation(self)
 
     def forward(self, *inputs: Any, **named: Any) -> Outputs:
         chain = list(self._members.values())
@@ -89,6 +95,7 @@ class Sequential(Layer, type="Sequential"):
     def __getitem__(self, key: str) -> Part: ...
     def __getitem__(self, key: int | str | slice) -> Layer | Parameter:
         """A child by position, a part by dotted name, or a slice that shares these children."""
+        note_preparation(self)
         if not isinstance(key, slice) or type(self).forward is not Sequential.forward:
             return super().__getitem__(key)
         self._check_alive()
@@ -117,7 +124,8 @@ class Sequential(Layer, type="Sequential"):
         if type(self).forward is not Sequential.forward:
             return super()._up_to(ends, call)
         keys = list(self._members)
-        last = max(keys.index(route_to(self, name)[0][1]) for name in leaves(ends))
+        parts = [found[0] if (found := scope_at(self, name)) else name for name in leaves(ends)]
+        last = max(keys.index(route_to(self, name)[0][1]) for name in parts)
         members = {key: self._members[key] for key in keys[: last + 1]}
         if not isinstance(ends, str):
             return Layer._truncate(self._chain_of(members), ends, call)
@@ -132,6 +140,7 @@ class Sequential(Layer, type="Sequential"):
 
     def __iter__(self) -> Iterator[Layer]:
         self._check_alive()
+        note_preparation(self)
         return iter(list(self._members.values()))
 
     def __repr__(self) -> str:

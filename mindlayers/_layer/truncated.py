@@ -1,7 +1,7 @@
 """The model that `up_to` gives where the steps after a part cannot simply be left out."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Self
 
 from mindlayers._context import scope
@@ -9,6 +9,7 @@ from mindlayers._core.symbolic import Input
 from mindlayers._errors import SettingError
 from mindlayers._layer.layer import Ends, Layer
 from mindlayers._layer.probing import Call
+from mindlayers._layer.rebuilding import carry_over, scope_at
 from mindlayers._layer.watching import Seen, calls_of, check_called_once, watching
 from mindlayers._module.module import Module, Outputs, Place
 from mindlayers._module.walk import find
@@ -78,6 +79,17 @@ class Truncated(Layer, type="Truncated"):
             whole = whole._with_parts(own)
         return self._restore({**self._values(), "whole": whole})
 
+    def _scope_names(self) -> Collection[str]:
+        return self.whole._scope_names()
+
+    def _watched_scope(self, name: str) -> object:
+        return self.whole._watched_scope(name)
+
+    def _with_scope_replaced(self, name: str, layer: Layer) -> Self:
+        whole: Any = self.whole
+        changed = carry_over(whole._with_scope_replaced(name, layer), whole, {})
+        return self._restore({**self._values(), "whole": changed})
+
     def _positional_inputs(self) -> list[str]:
         return self.whole._positional_inputs()
 
@@ -88,16 +100,20 @@ class Truncated(Layer, type="Truncated"):
         return [(self.whole, place)]
 
 
-def _parts_at(whole: Layer, ends: Ends) -> dict[str, Module]:
-    parts = {}
+def _parts_at(whole: Layer, ends: Ends) -> dict[str, object]:
+    parts: dict[str, object] = {}
     for name in [ends] if isinstance(ends, str) else ends:
-        if not isinstance(part := find(whole, name), Module):
+        if found := scope_at(whole, name):
+            path, scope_name = found
+            parts[name] = (whole[path] if path else whole)._watched_scope(scope_name)
+        elif isinstance(part := find(whole, name), Module):
+            parts[name] = part
+        else:
             raise SettingError(f"expected a layer named {name!r} to end at, found none")
-        parts[name] = part
     return parts
 
 
-def _outputs(parts: dict[str, Module], seen: dict[int, list[Seen]]) -> dict[str, Any]:
+def _outputs(parts: dict[str, object], seen: dict[int, list[Seen]]) -> dict[str, Any]:
     for name, part in parts.items():
         check_called_once(name, len(seen[id(part)]), any(s.is_in_body for s in seen[id(part)]))
     return {name: seen[id(part)][0].outputs for name, part in parts.items()}

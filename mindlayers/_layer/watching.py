@@ -21,21 +21,21 @@ class Seen(NamedTuple):
     is_in_body: bool  # it was made inside a branch or a loop
 
 
-# Each is called with every layer that finishes a call, and with that call's arguments and outputs.
-watchers: ContextVar[tuple[Callable[[Module, Call, Any], None], ...]] = ContextVar(
+# Each is called with every layer or watched scope that finishes, its arguments and outputs.
+watchers: ContextVar[tuple[Callable[[object, Call, Any], None], ...]] = ContextVar(
     "watchers", default=()
 )
 
 
 @contextmanager
 def watching(
-    parts: Collection[Module], when_all_seen: BaseException | None = None
+    parts: Collection[object], when_all_seen: BaseException | None = None
 ) -> Iterator[dict[int, list[Seen]]]:
     """Collect the calls of these parts in the block, by `id`. The block may be stopped early."""
     seen: dict[int, list[Seen]] = {id(part): [] for part in parts}
     depth = body._depth.get()
 
-    def note(layer: Module, call: Call, outputs: Any) -> None:
+    def note(layer: object, call: Call, outputs: Any) -> None:
         if id(layer) in seen:
             seen[id(layer)].append(Seen(call, outputs, body._depth.get() > depth))
             if when_all_seen is not None and all(seen.values()):
@@ -46,7 +46,7 @@ def watching(
 
 
 def calls_of(
-    parts: Collection[Module], model: Module, call: Call | None
+    parts: Collection[object], model: Module, call: Call | None
 ) -> dict[int, list[Seen]] | None:
     """The calls of these parts when the model is traced, or None if it cannot be."""
     with watching(parts) as seen:

@@ -95,6 +95,18 @@ class Module(Referenced, Counted):
         """The children that run one after another, if that is all that the layer does."""
         return ()
 
+    def _scope_names(self) -> Collection[str]:
+        """The names that stand for a run of this layer's steps, and not for one part."""
+        return ()
+
+    def _watched_scope(self, name: str) -> object:
+        """What stands for this scope when watchers are told of its outputs."""
+        raise NotImplementedError
+
+    def _opened_to_new_parts(self, original: Module) -> Module:
+        """This variant of `original`, with no fixed sizes for inputs that only new parts read."""
+        return self
+
     def _held_programs(self) -> list[Program]:
         """The programs that `forward` runs, in a layer that holds its computation as data."""
         return [self.__dict__[name] for name in self._program_fields]

@@ -3,9 +3,9 @@
 A model says how in `metadata["preprocessing"]`. Python and the command line both come here.
 """
 
+import copy
 import os
 import sys
-import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, get_type_hints
@@ -13,7 +13,7 @@ from typing import Annotated, Any, Literal, get_type_hints
 import numpy as np
 from numpy.typing import NDArray
 
-from mindlayers._errors import FormatError, InputError, MindLayersWarning, SettingError
+from mindlayers._errors import FormatError, InputError, SettingError
 from mindlayers._ir.dims import known
 from mindlayers._ir.program import Value
 from mindlayers._module.module import Module, Place
@@ -28,6 +28,7 @@ from mindlayers.serialization.fields import Above, Max, Min, field_type
 Side = Annotated[int, Min(1), Max(16384)]
 
 _KEY = "preprocessing"
+_TAKEN_FROM = "metadata of its chain"
 _PLACE = "the metadata's preprocessing"
 
 
@@ -129,11 +130,19 @@ def are_pictures(value: Any, on_disk: bool = False) -> bool:
         return False
     if isinstance(value, PictureSet):
         return True
-    is_column = isinstance(value, list | tuple) or len(getattr(value, "shape", ())) == 1
-    first = next((item for item in value if not _is_missing(item)), None) if is_column else value
-    if isinstance(first, str | os.PathLike):
+    if isinstance(first := _first(value), str | os.PathLike):
         return is_picture(os.fsdecode(first)) and (not on_disk or os.path.isfile(first))
     return _is_image(first)
+
+
+def are_paths(value: Any) -> bool:
+    """Whether a value is a text or a path, or a list or column of them."""
+    return _is_path(_first(value))
+
+
+def _first(value: Any) -> Any:
+    is_column = isinstance(value, list | tuple) or len(getattr(value, "shape", ())) == 1
+    return next((item for item in value if not _is_missing(item)), None) if is_column else value
 
 
 def _is_missing(item: Any) -> bool:
@@ -201,14 +210,34 @@ def _described(layer: Module, place: Place) -> Any:
     inner = next((part for part in layers_in(layer) if _KEY in part._metadata), None)
     places = range(len(layer._positional_inputs()))
     if inner is not None and not any(list(_descriptions(layer, other)) for other in places):
-        warnings.warn(
+        raise SettingError(
             f"{inner._describe()} inside the model says how to prepare pictures, but it does not "
-            "get this input unchanged, so that is ignored. Say how to prepare them in the whole "
-            'model\'s metadata["preprocessing"]',
-            MindLayersWarning,
-            2,
+            "get this input unchanged, so that may not hold. Say how to prepare them in the whole "
+            "model's metadata[\"preprocessing\"], which may be a copy of that part's"
         )
     return {}
+
+
+def inherit_preparation(chain: Module) -> None:
+    """Give a new chain the preparation of the chain from which its first layer was taken.
+
+    So `Sequential([*base[:-1], head])` prepares pictures as `base` does.
+    """
+    first = _first_reader(chain)
+    if first is not None and _KEY in (origin := first._cache.get(_TAKEN_FROM, {})):
+        chain._metadata[_KEY] = copy.deepcopy(origin[_KEY])
+
+
+def note_preparation(chain: Module) -> None:
+    """Let a chain's first layer remember the metadata of the chain, for `inherit_preparation`."""
+    if (first := _first_reader(chain)) is not None:
+        notes = first._cache
+        if _KEY in chain._metadata or _KEY not in notes.get(_TAKEN_FROM, {}):
+            notes[_TAKEN_FROM] = chain._metadata
+
+
+def _first_reader(chain: Module) -> Module | None:
+    return next((part for part in chain._children() if not only_augments(part)), None)
 
 
 def _descriptions(layer: Module, place: Place) -> Iterator[Any]:

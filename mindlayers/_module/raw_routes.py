@@ -2,21 +2,17 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
-from itertools import takewhile
 from typing import Any, NoReturn
 
-from mindlayers._context import scope
 from mindlayers._core.frames import is_table
-from mindlayers._core.symbolic import Input, Tracer
+from mindlayers._core.symbolic import Input
 from mindlayers._core.tensor import Tensor, as_array
 from mindlayers._errors import InputError, TraceError
-from mindlayers._module.attributes import attributes_restored
 from mindlayers._module.columns import input_name
+from mindlayers._module.input_probes import Probe, run_with, takes_as_text
 from mindlayers._module.module import Module, Place
-from mindlayers._module.pictures import PictureReader, are_pictures
+from mindlayers._module.pictures import PictureReader, are_paths, are_pictures
 from mindlayers._module.raw_input import RawInput, encode, is_numeric
 from mindlayers._module.walk import layers_in
 
@@ -60,18 +56,27 @@ def reader_for(model: Module, place: Place, value: Any) -> RawInput | None:
     if isinstance(value, Tensor):
         return None
     reader = raw_reader(model, place)
-    # Any model takes pictures. Where a user's code may want texts, only real files count.
-    if reader is None and are_pictures(value, on_disk=reaches_users_code(model, place)):
+    if reader is None and _are_pictures_for(model, place, value):
         return PictureReader(model, place)
     return None if reader is None or reader._is_encoded(value) else reader
 
 
+def _are_pictures_for(model: Module, place: Place, value: Any) -> bool:
+    """Whether to read the value as pictures. Any model takes them, unless it wants the paths."""
+    if not are_pictures(value):
+        return False
+    is_text = takes_as_text(model, place) if are_paths(value) else False
+    if is_text is None and (place != 0 or reaches_users_code(model, place)):
+        return are_pictures(value, on_disk=True)  # Either may be meant, so only real files count.
+    return not is_text
+
+
 def has_pictures(args: Arguments, kwargs: Keywords) -> bool:
-    """Whether any input of a call is pictures. Inputs may come in one tuple or dict."""
+    """Whether any input of a call is pictures or a probe. Inputs may come in one tuple or dict."""
     given = [*args, *kwargs.values()]
     if len(given) == 1 and type(bundle := given[0]) in (tuple, dict):
         given = list(bundle.values() if isinstance(bundle, dict) else bundle)
-    return any(map(are_pictures, given))
+    return any(issubclass(type(value), Probe) or are_pictures(value) for value in given)
 
 
 def raw_readers(model: Module) -> dict[str, RawInput]:
@@ -135,7 +140,7 @@ def with_raw_inputs(
         return (with_raw_inputs(model, args[0], {}, convert)[0],), kwargs
 
     def converted(place: Place, value: Any) -> Any:
-        if type(value) is _Probe:
+        if issubclass(type(value), Probe):
             return value.arrive_at(model, place)
         reader = reader_for(model, place, value)
         return value if reader is None else convert(reader, value)
@@ -157,7 +162,7 @@ def reaches_users_code(model: Module, place: Place) -> bool:
     return model._is_custom or any(reaches_users_code(*fed) for fed in model._layers_fed(place))
 
 
-class _Probe:
+class _Probe(Probe):
     """Stands for a raw input in a user's `forward`, to learn which layers get it unchanged."""
 
     def __init__(self) -> None:
@@ -181,26 +186,6 @@ class _Probe:
 
 def _passed_on(layer: Module, place: Place) -> Sequence[tuple[Module, Place]]:
     """The layers to which a user's `forward` gives this input, if it does nothing else with it."""
-    probe, names = _Probe(), layer._positional_inputs()
-    parameters = inspect.signature(layer.forward).parameters.values()
-    given: dict[str, Any] = {
-        p.name: Input(None)
-        for p in parameters
-        if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
-    }
-    further = []
-    if isinstance(place, int) and place >= len(names):
-        further = [*(Input(None) for _ in range(len(names), place)), probe]
-    else:
-        given[input_name(layer, place)] = probe
-    leading = [given.pop(name) for name in takewhile(given.__contains__, names)]
-    with (
-        attributes_restored(layer),
-        scope.using(scope.tape, None),
-        scope.using(scope.deferral, None),
-        scope.using(scope.running, scope.Running(None, None, (layer,), scope.Narrowing())),
-        scope.using(scope.tracer, Tracer(training=False, inline=False)),
-        suppress(Exception),  # The rest of `forward` may need real values or shapes.
-    ):
-        layer.forward(*leading, *further, **given)
+    probe = _Probe()
+    run_with(probe, layer, place)
     return [] if probe.is_used else probe.fed

@@ -3,13 +3,14 @@
 from mindlayers import ops
 from mindlayers._core.tensor import Tensor
 from mindlayers._layer.layer import Layer
+from mindlayers._module.pictures import Augmenting
 from mindlayers.ops._noise import Deviation
 from mindlayers.serialization.fields import Probability
 
 __all__ = ["Dropout", "Dropout2d", "GaussianNoise"]
 
 
-class Dropout(Layer, type="Dropout"):
+class Dropout(Augmenting, Layer, type="Dropout"):
     """In training, zero each value with probability `p`, and divide the others by `1 - p`.
 
     >>> Dropout(0.9).predict([1.0, 2.0])
@@ -22,7 +23,7 @@ class Dropout(Layer, type="Dropout"):
         return ops.dropout(x, self.p)
 
 
-class Dropout2d(Layer, type="Dropout2d"):
+class Dropout2d(Augmenting, Layer, type="Dropout2d"):
     """`Dropout` of whole channels of `(batch, channels, ...)` inputs."""
 
     p: Probability = 0.5
@@ -31,7 +32,7 @@ class Dropout2d(Layer, type="Dropout2d"):
         return ops.dropout2d(x, self.p)
 
 
-class GaussianNoise(Layer, type="GaussianNoise"):
+class GaussianNoise(Augmenting, Layer, type="GaussianNoise"):
     """In training, add normal noise with a mean of zero and a deviation of `std`."""
 
     std: Deviation = 1.0

@@ -12,6 +12,7 @@ from mindlayers._core.tensor import Tensor, own_copy
 from mindlayers._errors import SettingError
 from mindlayers._ir.program import UNKNOWN, Program, Step, Value, value_maker
 from mindlayers._layer.graph import Graph
+from mindlayers._layer.graph_scopes import moved, positions_of
 from mindlayers._layer.layer import Layer
 from mindlayers._layer.rebuilding import carry_over, every_name, rebuild, renumbered
 from mindlayers._module import drawn
@@ -207,7 +208,7 @@ def _with_adapted_reads(graph: Graph, adapters: dict[Parameter, LoRAWeight]) -> 
     later, outputs = map_leaves(lambda leaf: results.get(id(leaf), leaf), graph.program[1:])
     program = renumbered(Program(graph.program.inputs, (*steps, *later), outputs))
     parts = {**graph.parts, **{f"{names[weight]}_lora": adapters[weight] for weight in read}}
-    return _regraphed(graph, parts, program)
+    return _regraphed(graph, parts, program, range(len(steps), len(program.steps)))
 
 
 def _with_merged_reads(
@@ -230,9 +231,14 @@ def _with_merged_reads(
         lambda leaf: results.get(leaf.index, leaf) if type(leaf) is Value else leaf,
         (kept, graph.program.outputs),
     )
-    return _regraphed(graph, parts, renumbered(Program(graph.program.inputs, *body)))
+    positions = positions_of([not isinstance(s.target, LoRAWeight) for s in graph.program.steps])
+    return _regraphed(graph, parts, renumbered(Program(graph.program.inputs, *body)), positions)
 
 
-def _regraphed(graph: Graph, parts: dict[str, Any], program: Program) -> Graph:
-    values = {**graph._values(), "parts": parts, "program": program}
+def _regraphed(
+    graph: Graph, parts: dict[str, Any], program: Program, positions: Sequence[int | None]
+) -> Graph:
+    """The graph with a new program, in which its steps are at these `positions`."""
+    scopes = moved(graph.scopes, positions)
+    values = {**graph._values(), "parts": parts, "program": program, "scopes": scopes}
     return carry_over(Graph._restore(values), graph, {})  # type: ignore[no-any-return]

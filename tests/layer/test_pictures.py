@@ -1,5 +1,6 @@
 """Paths and Pillow images as the inputs of a model."""
 
+import re
 from pathlib import Path
 
 import numpy as np
@@ -80,6 +81,7 @@ def in_a_graph(*layers):
         lambda inner: ml.Sequential([inner, L.Identity()]),
         lambda inner: ml.Sequential([L.RandomHorizontalFlip(), L.ColorJitter(0.1), inner]),
         lambda inner: ml.Sequential([ml.Sequential([L.RandomRotation(5)]), inner]),
+        lambda inner: ml.Sequential([L.Dropout(0.1), L.GaussianNoise(0.1), inner]),
         in_a_graph,
         lambda inner: in_a_graph(L.RandomVerticalFlip(), inner),
         Wrapper,
@@ -92,8 +94,77 @@ def test_the_preparation_follows_a_wrapped_model(wrap):
 
 
 def test_a_preparation_that_the_input_does_not_reach_is_not_ignored_in_silence():
-    with pytest.warns(ml.MindLayersWarning, match="does not get this input unchanged"):
-        assert ml.Sequential([L.ReLU(), described()]).predict("b.png").shape == (1, 3, 12, 8)
+    model = ml.Sequential([L.ReLU(), described()])
+    with pytest.raises(ml.SettingError, match="does not get this input unchanged"):
+        model.predict("b.png")
+    model.metadata["preprocessing"] = {}
+    assert model.predict("b.png").shape == (1, 3, 12, 8)
+
+
+@pytest.mark.parametrize(
+    "take", [list, lambda base: [base[1]], lambda base: base.layers[:2], lambda base: [*base[:2]]]
+)
+def test_a_chain_made_of_anothers_first_layers_keeps_the_preparation(take):
+    base = ml.Sequential([L.RandomHorizontalFlip(), L.Identity(), L.Identity()])
+    base.metadata["preprocessing"] = STEPS
+    model = ml.Sequential([*take(ml.from_json(base.to_json())), L.Identity()])
+    found = ml.from_json(model.to_json()).predict(PATHS)
+    np.testing.assert_array_equal(found, described().predict(PATHS))
+    assert not ml.Sequential(list(base)[2:]).metadata
+
+
+class Uses(ml.Layer, type="tests.PictureUses"):
+    use: str
+
+    def forward(self, x, given):
+        return x * USES[self.use](given)
+
+
+class Annotated(ml.Layer, type="tests.PictureAnnotated"):
+    def forward(self, x, given: "str | None"):
+        return x * (len(given) if isinstance(given, str) else -x.item())
+
+
+class PassesOn(Wrapper, type="tests.PicturePassesOn"):
+    def forward(self, x, given):
+        return self.inner(x, given)
+
+
+AS_TEXT = {
+    "length": len,
+    "method": lambda name: name.index("g") + 1,
+    "key": lambda name: {"b.png": 5, "x.png": 5}[name],
+    "comparison": lambda name: 5 if name[-4:] == ".png" else 0,
+    "path": lambda name: len(Path(name).name),
+    "format": lambda name: len(f"{name}"),
+    "sum": lambda name: len("" + name),
+    "pattern": lambda name: re.search("png", name).end(),
+    "type": lambda name: 5 if isinstance(name, str) else 0,
+}
+AS_TENSOR = {
+    "op": ml.ops.mean,
+    "arithmetic": lambda picture: ml.ops.mean(1 * picture),
+    "item": lambda picture: ml.ops.mean(picture[0]),
+    "values": lambda picture: picture.numpy().mean(),
+    "count": lambda picture: len(picture) * ml.ops.mean(picture),
+    "join": lambda picture: ml.ops.mean(ml.ops.concatenate([picture, picture])),
+    "layer": lambda picture: ml.ops.mean(L.Identity()(picture)),
+}
+USES = AS_TEXT | AS_TENSOR
+
+
+@pytest.mark.parametrize("name", ["b.png", "x.png"])  # one is a file and one is not
+@pytest.mark.parametrize("layer", [*map(Uses, AS_TEXT), Annotated()], ids=[*AS_TEXT, "annotation"])
+def test_a_users_layer_that_wants_a_text_gets_it(layer, name):
+    for model in layer, ml.Sequential([layer]), PassesOn(layer):
+        assert model.predict(np.ones(1), name) == model(np.ones(1), given=name).item() == 5
+
+
+@pytest.mark.parametrize("use", AS_TENSOR)
+def test_a_users_layer_that_wants_a_tensor_gets_the_picture(use):
+    expected = L.Identity().predict("b.png").mean()
+    for model in Uses(use), PassesOn(Uses(use)):
+        np.testing.assert_allclose(model.predict(np.ones(1), "b.png"), expected, 1e-5)
 
 
 def test_each_input_gets_its_own_preparation():

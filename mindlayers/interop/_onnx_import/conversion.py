@@ -30,6 +30,7 @@ from mindlayers.interop._onnx_import.model import (
     Value,
 )
 from mindlayers.interop._onnx_import.schemas import OLDEST_OPSET, schema_of
+from mindlayers.interop._onnx_import.scopes import Scopes, beyond_parts, of_several_layers
 from mindlayers.interop._onnx_import.training import Answers, prepare
 
 Names = MutableMapping[str, Any]
@@ -45,6 +46,7 @@ class Conversion:
         self._workspace = Workspace(_readers(model.body), lambda body: self.run(body, {}))
         self.names: Names = {}  # the values that the node being converted can see
         self._late_sizes = LateSizes()
+        self._scopes = Scopes(model.body.nodes)
         self._problems: dict[tuple[str, str], list[str]] = defaultdict(list)
 
     def graph(self) -> Graph:
@@ -59,9 +61,13 @@ class Conversion:
                     raise FormatError(self._report())
                 self._late_sizes.resolve(outputs)
             result = outputs[0] if len(outputs) == 1 else tuple(outputs)
-            names = self._workspace.parts.named(parts_of(linearize(dict(inputs), result)))
+            program = linearize(dict(inputs), result)
+            spans = self._scopes.spans(program, result)
+            blocks = of_several_layers(spans, program)
+            names = self._workspace.parts.named(parts_of(program), blocks)
             graph = Graph(inputs, result, names=names, precision=_precision(inputs, names))
         self._workspace.parts.release_unused()
+        graph._set_scopes(beyond_parts(spans, program, names))
         graph.metadata.update(self.model.metadata)
         for cause, shows_in in self._differences.items():
             graph._add_training_difference(cause, shows_in)
@@ -108,6 +114,7 @@ class Conversion:
             self._check_bodies(node)
         for reason in reasons:
             self._problems[node.operator, reason].append(f"at node {node.label}")
+        self._scopes.note(node, inputs, outputs)
         for name, value in zip(node.outputs, outputs):
             self._bind(name, value)
 

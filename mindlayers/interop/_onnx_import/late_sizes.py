@@ -12,7 +12,7 @@ from onnx import checker, helper, numpy_helper, shape_inference
 
 from mindlayers import ops
 from mindlayers._core import symbolic
-from mindlayers._core.linearize import _reachable
+from mindlayers._core.linearize import calls_behind
 from mindlayers._core.tensor import Tensor
 from mindlayers._ir.dims import Dim, Expression, axis_names, evaluate
 from mindlayers._ir.program import Spec
@@ -48,7 +48,7 @@ class LateSizes:
         if not self._axes:
             return
         sources = [tensor for tensor, _ in self._axes.values()]
-        for node in _reachable([outputs, sources], (), set()):
+        for node in calls_behind([outputs, sources]):
             node.args, node.kwargs = map_leaves(self._resolved, (node.args, node.kwargs))
             node.results = map_leaves(self._forgotten, node.results)
             node.serial = next(symbolic._serials)  # after the measurements that it now reads

@@ -1,7 +1,7 @@
 """The parameters and layers that an import makes, and the names that they get."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any, cast
 
 import numpy as np
@@ -60,8 +60,13 @@ class Parts:
         assert isinstance(made, Layer)
         return made
 
-    def named(self, used: Iterable[Module | Parameter]) -> dict[str, Layer | Parameter]:
-        """A name for each part. The weights' full names are distinct too."""
+    def named(
+        self, used: Iterable[Module | Parameter], blocks: Collection[str]
+    ) -> dict[str, Layer | Parameter]:
+        """A name for each part. The weights' full names are distinct too.
+
+        A layer without weights is never named as one of `blocks`, which are larger modules.
+        """
         parts = list({id(part): cast("Layer | Parameter", part) for part in used}.values())
         inside = {id(p) for part in parts if isinstance(part, Layer) for p in part.parameters()}
         parts = [part for part in parts if id(part) not in inside]
@@ -72,6 +77,9 @@ class Parts:
         for part in sorted(parts, key=lambda p: isinstance(p, Layer) and not p.parameters()):
             inner = part.named_parameters() if isinstance(part, Layer) else {}
             offered = [name for name in self._names.get(id(part), ()) if name]
+            if isinstance(part, Layer) and not inner:
+                kind = type(part).__name__.lower()
+                offered = [f"{name}.{kind}" if name in blocks else name for name in offered]
             name = stem = next(
                 (name for name in offered if name not in taken),
                 offered[0] if offered and not inner else type(part).__name__.lower(),
