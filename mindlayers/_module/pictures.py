@@ -221,11 +221,13 @@ def _described(layer: Module, place: Place) -> Any:
 def inherit_preparation(chain: Module) -> None:
     """Give a new chain the preparation of the chain from which its first layer was taken.
 
-    So `Sequential([*base[:-1], head])` prepares pictures as `base` does.
+    So `Sequential([*base[:-1], head])` prepares pictures as `base` does. A part that has a
+    preparation of its own keeps the last word.
     """
     first = _first_reader(chain)
     if first is not None and _KEY in (origin := first._cache.get(_TAKEN_FROM, {})):
-        chain._metadata[_KEY] = copy.deepcopy(origin[_KEY])
+        if not any(_KEY in part._metadata for part in layers_in(chain)):
+            chain._metadata[_KEY] = copy.deepcopy(origin[_KEY])
 
 
 def note_preparation(chain: Module) -> None:

@@ -113,6 +113,12 @@ def test_a_chain_made_of_anothers_first_layers_keeps_the_preparation(take):
     assert not ml.Sequential(list(base)[2:]).metadata
 
 
+def test_a_models_own_preparation_outranks_that_of_an_earlier_wrapper():
+    inner = described()
+    ml.Sequential([inner]).metadata["preprocessing"] = {"size": [2, 2]}
+    np.testing.assert_array_equal(ml.Sequential([inner]).predict(PATHS), inner.predict(PATHS))
+
+
 class Uses(ml.Layer, type="tests.PictureUses"):
     use: str
 
