@@ -225,9 +225,9 @@ def inherit_preparation(chain: Module) -> None:
     preparation of its own keeps the last word.
     """
     first = _first_reader(chain)
-    if first is not None and _KEY in (origin := first._cache.get(_TAKEN_FROM, {})):
-        if not any(_KEY in part._metadata for part in layers_in(chain)):
-            chain._metadata[_KEY] = copy.deepcopy(origin[_KEY])
+    origin = {} if first is None else first._cache.get(_TAKEN_FROM, {})
+    if _KEY in origin and not any(_KEY in part._metadata for part in layers_in(chain)):
+        chain._metadata[_KEY] = copy.deepcopy(origin[_KEY])
 
 
 def note_preparation(chain: Module) -> None:
