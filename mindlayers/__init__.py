@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from mindlayers import init, layers, ops
 from mindlayers._backends import Device, current_device, trim_memory, use_device
 from mindlayers._context.scope import is_training
+from mindlayers._core import habits as _habits
 from mindlayers._core.custom_gradient import custom_gradient
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.random import seed
@@ -89,7 +90,7 @@ if not TYPE_CHECKING:
         """Load the larger parts on first use, so that a program starts quickly."""
         if name in ("interop", "models", "sklearn", "testing", "training"):
             return importlib.import_module(f"mindlayers.{name}")
-        raise AttributeError(f"module 'mindlayers' has no attribute {name!r}")
+        raise _habits.missing("module 'mindlayers'", name, _habits.IN_PACKAGE)
 
     def __dir__() -> list[str]:
         return __all__

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from mindlayers._context.blocks import Setting
+from mindlayers._context.padding import Padding
 
 
 @dataclass(slots=True)
@@ -37,6 +38,8 @@ running: ContextVar[Running | None] = ContextVar("running", default=None)
 deferral: ContextVar[Any] = ContextVar("deferral", default=None)
 # Set inside `training.keep_dropout()`, where dropout acts although nothing trains.
 keeps_dropout: ContextVar[bool] = ContextVar("keeps_dropout", default=False)
+# Set while a user's `forward` or a graph runs that could forget the mask of padded sequences.
+padding: ContextVar[Padding | None] = ContextVar("padding", default=None)
 
 # The tapes of all threads that have recorded something and not yet given their gradients.
 open_tapes: dict[int, weakref.ref[Any]] = {}

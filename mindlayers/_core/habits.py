@@ -35,6 +35,7 @@ ON_MODELS = _table(
         "zero_grad": "gradients never add up, as tape.gradients() gives new ones",
         "get_layer get_submodule": 'use model["name"]',
         "register_forward_hook": 'use up_to("name") for the output of a part',
+        "predict_proba": "use predict(), and ops.softmax() on it if the model gives logits",
         "predict_classes": "use classify()",
         "add add_module": "a model is fixed: build a new Sequential, or use replace()",
     }
@@ -98,6 +99,31 @@ IN_LAYERS = _table(
         "Parameter": "use ml.param() in a layer's class, or ml.Parameter",
         "ModuleList ModuleDict": "hold the layers in a field of a plain list or dict",
         "Lambda": "call ops in an ml.Graph, or in the forward of an ml.Layer",
+    }
+)
+IN_PACKAGE = _table(
+    {
+        "Model": "use ml.Graph(inputs, outputs), or a subclass of ml.Layer",
+        "Module": "use ml.Layer",
+        "nn": "use ml.layers, and ml.ops for functions",
+        "optim optimizers callbacks": "use ml.training",
+        "losses": "the losses are in ml.layers",
+        "Trainer": "use ml.training.Trainer",
+        "no_grad inference_mode": "gradients are recorded only inside `with ml.Tape():`",
+        "GradientTape": "use ml.Tape",
+        "load_model": "use ml.load()",
+        "manual_seed": "use ml.seed()",
+        "tensor": "use ml.Tensor()",
+    }
+)
+IN_TRAINING = _table(
+    {
+        "EarlyStopping": "write Trainer(..., patience=3, keep_best=True)",
+        "ModelCheckpoint": "write fit(..., checkpoint=path)",
+        "ReduceLROnPlateau": "give the optimiser schedule=PlateauSchedule()",
+        "StepLR": "give the optimiser schedule=StepSchedule(step_size)",
+        "CosineAnnealingLR CosineDecay": "give the optimiser schedule=CosineSchedule(steps)",
+        "DataLoader": "give fit() the arrays or PyTorch's DataLoader, or use training.batches()",
     }
 )
 

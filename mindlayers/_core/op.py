@@ -114,6 +114,8 @@ class Op(Facts):
             if (dtype := scope.rule_dtype.get()) is not None:
                 return self._call_in_rule(operands, settings, dtype)
             result = self._call(operands, settings)
+            if (padding := scope.padding.get()) is not None and padding.sizes:
+                padding.follow(self.name, operands, result)
             return result if out is None else write_out(result, out)
         except MindLayersError as error:
             error._op = error._op or self.name

@@ -20,7 +20,7 @@ from mindlayers._core.tensor import Constant, Tensor, as_tensor
 from mindlayers._dtypes import FLOATS, HALVES
 from mindlayers._errors import InputError, MindLayersError, TraceError
 from mindlayers._ir.program import Spec
-from mindlayers._module import precision, withheld
+from mindlayers._module import precision, unmasked, withheld
 from mindlayers._module.attributes import attributes_restored
 from mindlayers._module.call_checks import check_call, outputs_by_name
 from mindlayers._module.columns import with_tables_read
@@ -157,7 +157,10 @@ def _run(
     ):
         convert = partial(_in_precision, compute, narrowing)
         args, kwargs = map_leaves(convert, args), kwargs and map_leaves(convert, kwargs)
-    outputs = _forward(layer, args, kwargs)
+    if unmasked.is_watched(layer):
+        outputs = unmasked.watching(layer, args, kwargs, partial(_forward, layer, args, kwargs))
+    else:
+        outputs = _forward(layer, args, kwargs)
     if layer._is_custom and running.custom[-1].is_unanswered:
         raise TraceError("its forward asks for values or for a free size, which a trace lacks")
     if starts_narrowing:

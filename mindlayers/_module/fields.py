@@ -256,11 +256,17 @@ class ArgumentError(SettingError, TypeError):
     """A call that does not fit the signature."""
 
 
-_PYTORCH_ARGUMENTS = {
+_FOREIGN_ARGUMENTS = {
     "inplace": "mindlayers reuses memory by itself",
     "device": "models follow use_device()",
     "dtype": "use precision=",
     "batch_first": "sequences are always batch first",
+    "activation": "put the activation after this layer, as in L.ReLU()",
+    "return_sequences": "every step is given; put L.LastStep() after this layer for the last one",
+    "mask_zero": "give sequences without padding, as a list, and they are masked for you",
+    "input_shape": "a layer is told its input's size by its first setting",
+    "learning_rate": "write lr=",
+    "params": "an optimiser updates the weights that it is given gradients for",
 }
 
 
@@ -270,9 +276,10 @@ def bind_arguments(
     """A constructor's arguments by field name."""
     positional = [name for name, field in fields.items() if not field.keyword_only]
     if len(args) > len(positional):
+        hint = ": put the layers in one list" if positional == ["layers"] else ""
         raise ArgumentError(
             f"expected at most {len(positional)} positional arguments "
-            f"({', '.join(positional)}), found {len(args)}"
+            f"({', '.join(positional)}), found {len(args)}{hint}"
         )
     given = dict(zip(positional, args))
     for name, value in kwargs.items():
@@ -281,7 +288,7 @@ def bind_arguments(
         if name == "bias" and isinstance(value, bool) and "use_bias" in fields:
             raise ArgumentError(f"bias is the parameter itself; write use_bias={value}")
         if name not in fields:
-            hint = _PYTORCH_ARGUMENTS.get(name) or f"expected one of {', '.join(fields)}"
+            hint = _FOREIGN_ARGUMENTS.get(name) or f"expected one of {', '.join(fields)}"
             raise ArgumentError(f"unknown setting {name!r}: {hint}")
         given[name] = value
     return given

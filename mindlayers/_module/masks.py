@@ -71,6 +71,20 @@ def mask_argument(layer: Any) -> str | None:
     return found
 
 
+def argument_names(layer: Module) -> list[str]:
+    """The names of a layer's arguments, in order."""
+    if "argument names" not in layer._cache:
+        is_declared = layer._declared_inputs() is not None
+        names = (
+            layer._positional_inputs()
+            if is_declared
+            else inspect.signature(layer.forward).parameters
+        )
+        layer._cache["argument names"] = list(names)
+    found: list[str] = layer._cache["argument names"]
+    return found
+
+
 def needs_mask(layer: Module) -> bool:
     """Whether the layer cannot be called without its `mask_argument`."""
     if "needs mask" not in layer._cache:

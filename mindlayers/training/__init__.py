@@ -1,5 +1,8 @@
 """Optimisers, schedules, the trainer, and checkpoints that resume bit for bit."""
 
+import typing as _typing
+
+from mindlayers._core import habits as _advice
 from mindlayers.training._averaging import WeightAverage
 from mindlayers.training._divergence import DivergedError
 from mindlayers.training._dropout import keep_dropout
@@ -51,3 +54,8 @@ __all__ = [
     "rank",
     "save",
 ]
+
+if not _typing.TYPE_CHECKING:
+
+    def __getattr__(name: str) -> _typing.NoReturn:
+        raise _advice.missing(f"module {__name__!r}", name, _advice.IN_TRAINING)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -13,6 +14,7 @@ from mindlayers._dtypes import Array
 from mindlayers._errors import InputError
 from mindlayers._host.threads import limited_blas
 from mindlayers._layer.layer import Layer
+from mindlayers._module.masks import keeps_steps
 from mindlayers._module.side_effects import side_effects_undone
 from mindlayers._tree import leaves, map_leaves
 from mindlayers.serialization.fields import Size
@@ -26,7 +28,7 @@ from mindlayers.training._rows import Piece
 from mindlayers.training._samples import Columns, Samples, apply, unlabelled
 from mindlayers.training._scores import Scorer
 from mindlayers.training._sources import Reading
-from mindlayers.training._streams import Stream
+from mindlayers.training._streams import Stream, inputs_in, is_stream
 
 T = TypeVar("T")
 
@@ -140,32 +142,35 @@ def evaluate(
 def predict(
     model: Layer, x: Any, *, batch_size: int = 256, distributed: bool = False
 ) -> NDArray[Any] | Any:
-    """`model.predict` in batches, for any `x` that `Trainer.fit` takes beside a `y`.
+    """`model.predict` in batches, for any `x` that `Trainer.fit` takes beside a `y`, or alone.
 
-    With `distributed=True` each MPI rank runs a part of the rows, and every rank gets them all, in
-    order.
+    A batch is `inputs`, `(inputs,)` or `(inputs, targets)`. With `distributed=True` each MPI rank
+    runs a part of the rows, and every rank gets them all, in order.
 
     >>> from mindlayers.layers import ReLU
     >>> predict(ReLU(), [-1.0, 2.0, 3.0], batch_size=2)
     array([0., 2., 3.])
     """
     ranks = ranks_for(distributed)
-
     is_padded: list[bool] = []
 
-    def own_part() -> tuple[Samples, list[Any]]:
+    def own_part(rows: Any) -> tuple[Samples, list[Any]]:
         checked_argument("model", model, Layer)
-        samples, size = (
-            unlabelled(x, Reading(model)),
-            checked_argument("batch_size", batch_size, Size),
-        )
-        own = ranks.share(samples.size)
+        size = checked_argument("batch_size", batch_size, Size)
+        samples = unlabelled(rows, Reading(model))
         is_padded.append(samples.is_padded)
-        return samples, list(_outputs(model, samples, own, size))
+        return samples, list(_outputs(model, samples, ranks.share(samples.size), size))
 
-    outputs = [output for part in _parts(ranks, "predict", own_part) for output in part]
+    has_batches = is_stream(x) and isinstance(model, Layer)
+    outputs = [
+        output
+        for rows in (inputs_in(x, model) if has_batches else [x])
+        for part in _parts(ranks, "predict", partial(own_part, rows))
+        for output in part
+    ]
+    differ_in_steps = any(is_padded) or (has_batches and keeps_steps(model))
     arrays = zip(*map(leaves, outputs))
-    joined = map(_joined, map(_of_one_length, arrays) if is_padded[0] else arrays)
+    joined = map(_joined, map(_of_one_length, arrays) if differ_in_steps else arrays)
     return map_leaves(lambda _: next(joined), outputs[0])
 
 

@@ -6,12 +6,12 @@ from typing import Any, TypeAlias
 from mindlayers._errors import SettingError
 from mindlayers._layer.layer import Layer
 from mindlayers.training._configured import Rate, Record, checked_argument, checked_record
-from mindlayers.training._functions import Function, FunctionLoss
+from mindlayers.training._functions import Function, FunctionLoss, without_partial
 from mindlayers.training._named_outputs import LossPerOutput
 
 _Called: TypeAlias = Layer | Callable[[Any, Any], Any]
 GivenLoss: TypeAlias = _Called | Mapping[str, _Called | tuple[_Called, float]]
-GivenMetrics: TypeAlias = Sequence[str] | Mapping[str, str | _Called]
+GivenMetrics: TypeAlias = Sequence[str | _Called] | Mapping[str, str | _Called]
 
 
 def held_loss(given: Any) -> Any:
@@ -40,8 +40,17 @@ def held_metrics(given: Any) -> Any:
     if isinstance(given, str):
         raise SettingError(f"expected a list such as [{given!r:.60}], found one name")
     if isinstance(given, list | tuple) and any(map(callable, given)):
-        raise SettingError("expected a name for each function or layer, as in {'name': function}")
+        named = {_name_of(metric): metric for metric in given}
+        if len(named) < len(given) or "<lambda>" in named:
+            raise SettingError("expected a name for each of these, as in {'name': function}")
+        return held_metrics(named)
     return given
+
+
+def _name_of(metric: Any) -> str:
+    if isinstance(metric, str):
+        return metric
+    return str(getattr(without_partial(metric), "__name__", type(metric).__name__))
 
 
 def _held_function(given: Any) -> Any:

@@ -103,6 +103,16 @@ class Labels:
             self.are_names = self._are_flags = True
         return ~flags if names == ["true", "false"] else flags
 
+    def of_whole_floats(self, column: Any) -> Any:
+        """Class numbers such as 2.0, which readers of text files give, as integers."""
+        if not isinstance(self._loss, OVER_CLASSES) or not isinstance(column, np.ndarray):
+            return column
+        if column.ndim != 1 or column.dtype.kind != "f":
+            return column
+        with np.errstate(invalid="ignore"):
+            whole = column.astype(np.int64)
+        return whole if np.array_equal(whole, column) else column
+
     def numbers(self, cells: Array, name: str, rows: Array) -> Array:
         """The number of each label's class. `rows` says which row each label belongs to."""
         known = {str(label): number for number, label in enumerate(self.classes or ())}

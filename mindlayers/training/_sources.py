@@ -290,7 +290,8 @@ class Parallel(Source):
         with naming(f"{prefix}y"):
             parts = self.reading.tables.targets(dict(zip(self.targets.places, parts)))
         names = self.names[self.input_count :]
-        return [p if isinstance(p, Ragged) else numbers(p, name) for p, name in zip(parts, names)]
+        found = [p if isinstance(p, Ragged) else numbers(p, name) for p, name in zip(parts, names)]
+        return list(map(self.reading.labels.of_whole_floats, found))
 
     def _labels(self, part: Any, place: int) -> Any:
         """A column of names or booleans as numbers. None for any other column."""

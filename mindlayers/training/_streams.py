@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import chain, islice
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from mindlayers._errors import InputError
+from mindlayers._layer.layer import Layer
 from mindlayers._module.masks import takes_steps
 from mindlayers._tree import leaves
 from mindlayers.training._columns import naming
@@ -66,20 +67,7 @@ class Stream:
         return None
 
     def _opened(self, epoch: int) -> Iterator[Any]:
-        data = self._given
-        if not isinstance(data, Iterable):
-            data = data(epoch) if self._takes_epoch else data()
-        if not isinstance(data, Iterable):
-            raise InputError(
-                f"expected the function to give {self._prefix}batches, found {data!r:.60}"
-            )
-        items = iter(data)
-        if (item := next(items, _END)) is _END:
-            raise InputError(
-                f"expected {self._prefix}batches, found none: an iterator can be gone through only "
-                f"once. {GIVE_A_FUNCTION}"
-            )
-        return chain([item], items)
+        return _opened(self._given, epoch, self._prefix)
 
     def _whole_pass(self, remedy: str) -> Iterator[Any]:
         """All the batches, for something that has to be known before the first step."""
@@ -90,18 +78,7 @@ class Stream:
     def _pair(self, item: Any) -> tuple[Any, Any]:
         if not isinstance(item, tuple | list) or len(item) < 2 or item[-1] is None:
             raise InputError(f"expected (inputs, targets), found {type(item).__name__}")
-        *inputs, targets = map(_uncollated, item)
-        model, first = self._reading.model, inputs[0]
-        if (
-            len(inputs) == 1
-            and isinstance(first, list)
-            and model is not None
-            and not takes_steps(model)
-        ):
-            are_arrays = all(hasattr(part, "shape") for part in first)
-            if are_arrays and len(first) == len(model._positional_inputs()) > 1:
-                inputs = first  # a `DataLoader` turns a tuple of inputs into a list
-        return inputs[0] if len(inputs) == 1 else tuple(inputs), targets
+        return _as_inputs(item[:-1], self._reading.model), _uncollated(item[-1])
 
     def _names_in(self, item: Any) -> list[Any]:
         """The labels of a batch, if they are names."""
@@ -144,6 +121,48 @@ class Stream:
         if self.is_one_shot:
             return False
         return digest(self._samples(next(self._opened(0)), 0)) == digest(self.first)
+
+
+def inputs_in(given: Any, model: Layer) -> Iterator[Any]:
+    """The inputs of each batch, which is `inputs`, `(inputs,)` or `(inputs, targets)`."""
+    # PyTorch's own collation turns tuples into lists. Any other list is taken for rows.
+    lists_parts = getattr(getattr(given, "collate_fn", None), "__name__", "") == "default_collate"
+    for item in _opened(given, 0, ""):
+        has_parts = isinstance(item, tuple) or (lists_parts and isinstance(item, list))
+        if has_parts and item and not isinstance(item[0], str):
+            yield _as_inputs(item[:-1] or item, model)
+        else:
+            yield _uncollated(item)
+
+
+def _opened(given: Any, epoch: int, prefix: str) -> Iterator[Any]:
+    if not isinstance(given, Iterable):
+        given = given(epoch) if _needs_argument(given) else given()
+    if not isinstance(given, Iterable):
+        raise InputError(f"expected the function to give {prefix}batches, found {given!r:.60}")
+    items = iter(given)
+    if (item := next(items, _END)) is _END:
+        raise InputError(
+            f"expected {prefix}batches, found none: an iterator can be gone through only "
+            f"once. {GIVE_A_FUNCTION}"
+        )
+    return chain([item], items)
+
+
+def _as_inputs(parts: Sequence[Any], model: Layer | None) -> Any:
+    """The parts of a batch before its targets, as the `x` of `fit`."""
+    inputs = list(map(_uncollated, parts))
+    first = inputs[0]
+    if (
+        len(inputs) == 1
+        and isinstance(first, list)
+        and model is not None
+        and not takes_steps(model)
+    ):
+        are_arrays = all(hasattr(part, "shape") for part in first)
+        if are_arrays and len(first) == len(model._positional_inputs()) > 1:
+            inputs = first  # a `DataLoader` turns a tuple of inputs into a list
+    return inputs[0] if len(inputs) == 1 else tuple(inputs)
 
 
 def _form(samples: Samples) -> list[str]:

@@ -31,7 +31,7 @@ def called(layer: Layer, outputs: Any, targets: Any) -> Tensor:
         outputs = map_leaves(_at_least_float32, outputs)
     value = layer(outputs, targets)
     if not isinstance(value, Tensor):
-        found = type(value).__name__
+        found = f"a plain {type(value).__name__}, which has no gradient: compute it with ops"
     elif value.dtype in FLOATS and (
         value.size == 1 or (is_own(layer) and has_rows(value, (outputs, targets)))
     ):

@@ -141,3 +141,131 @@ def test_a_list_of_arrays_is_still_several_inputs_to_a_layer_that_merges():
     np.testing.assert_array_equal(model.predict(parts), np.concatenate(parts))
     with pytest.raises(ml.InputError, match="Conv1d could mix"):
         ml.Sequential([L.Conv1d(2, 1, 1)]).predict(parts)
+
+
+class Forgets(ml.Layer):
+    """Runs `use(parts, vectors, mask)` on the embedded ids."""
+
+    table: ml.Layer
+    parts: list[ml.Layer]
+
+    def forward(self, ids, attention_mask):
+        return USE[0](self.parts, ops.tanh(self.table(ids)) * 2, attention_mask)
+
+
+USE = [None]
+FORGOTTEN = {
+    "mean": lambda: ([L.MaskedMean()], lambda p, x, m: p[0](x)),
+    "max": lambda: (
+        [L.MaskedMax()],
+        lambda p, x, m: p[0](x.transpose(0, 2, 1).transpose(0, 2, 1), None),
+    ),
+    "last": lambda: ([L.LastStep()], lambda p, x, m: p[0](x)),
+    "state": lambda: ([L.GRU(4, 4)], lambda p, x, m: p[0](x)[1][-1]),
+    "lstm": lambda: ([L.LSTM(4, 4), L.LastStep()], lambda p, x, m: p[1](p[0](x), m)),
+    "both ways": lambda: (
+        [L.GRU(4, 2, bidirectional=True), L.MaskedMean()],
+        lambda p, x, m: p[1](p[0](x), m),
+    ),
+    "encoder": lambda: ([encoder(), L.MaskedMean()], lambda p, x, m: p[1](p[0](x), m)),
+    "chain": lambda: ([ml.Sequential([L.GRU(4, 4), L.MaskedMean()])], lambda p, x, m: p[0](x)),
+}
+PASSED = {
+    "mean": lambda: ([L.MaskedMean()], lambda p, x, m: p[0](x, m)),
+    "one way": lambda: ([L.LSTM(4, 4), L.MaskedMax()], lambda p, x, m: p[1](p[0](x), m)),
+    "lengths": lambda: (
+        [L.GRU(4, 2, bidirectional=True), L.LastStep()],
+        lambda p, x, m: p[1](p[0](x, lengths=m.sum(axis=1))),
+    ),
+    "causal": lambda: ([encoder(), L.LastStep()], lambda p, x, m: p[1](p[0](x, is_causal=True), m)),
+    "chain": lambda: (
+        [ml.Sequential([L.GRU(4, 4), L.LastStep()])],
+        lambda p, x, m: p[0](x, attention_mask=m),
+    ),
+    # These five steps are as many as the padded ones, but all are real.
+    "decoder": lambda: (
+        [L.MaskedMean(), L.GRU(4, 4)],
+        lambda p, x, m: p[1](ops.stack([p[0](x, m)] * 5, axis=1))[1][-1],
+    ),
+}
+
+
+def own_model(kind, parts, use):
+    table, USE[0] = L.Embedding(7, 4), use
+    if kind == "forward":
+        return Forgets(table, parts)
+    ids, mask = (ml.Input(("batch", "steps"), "int64", name) for name in ("ids", "attention_mask"))
+    return ml.Graph((ids, mask), use(parts, ops.tanh(table(ids)), mask))
+
+
+def one_epoch(model):
+    trainer = ml.training.Trainer(model, L.CrossEntropyLoss(), ml.training.SGD())
+    return trainer.fit(IDS * 3, [0, 1, 2, 3] * 3, batch_size=4, shuffle=False)
+
+
+@pytest.mark.parametrize("kind", ["forward", "graph"])
+@pytest.mark.parametrize("name", FORGOTTEN)
+def test_a_mask_that_is_not_passed_on_is_refused(name, kind):
+    inner = own_model(kind, *FORGOTTEN[name]())
+    for model in inner, ml.Sequential([inner, L.Linear(4, 4)]):
+        for call in model, model.predict, lambda _, model=model: one_epoch(model):
+            with pytest.raises(ml.InputError, match="padded sequences but not their mask"):
+                call(IDS)
+
+
+@pytest.mark.parametrize("kind", ["forward", "graph"])
+@pytest.mark.parametrize("name", PASSED)
+def test_a_mask_is_asked_for_only_where_padding_would_matter(name, kind):
+    model = own_model(kind, *PASSED[name]())
+    one_epoch(model)
+    alone = np.concatenate([model.predict([row]) for row in IDS])
+    np.testing.assert_allclose(model.predict(IDS), alone, atol=1e-5)
+    model.set_precision("float16")
+    np.testing.assert_allclose(model.predict(IDS), alone, atol=2e-2)
+
+
+def test_a_tokenizers_mask_may_not_be_dropped():
+    pytest.importorskip("tokenizers")
+    texts = ["a cat sat on the mat", "a cat"]
+    tokenizer = L.Tokenizer.fit(texts, vocab_size=30)
+    table, pool = L.Embedding(tokenizer.vocab_size, 4), L.MaskedMean()
+
+    class Whole(ml.Layer):
+        parts: list[ml.Layer]
+
+        def forward(self, texts):
+            return self.parts[2](self.parts[1](self.parts[0](texts)["input_ids"]))
+
+    class Rest(ml.Layer):
+        parts: list[ml.Layer]
+
+        def forward(self, tokens):
+            return self.parts[1](self.parts[0](tokens["input_ids"]))
+
+    tokens = tokenizer(given := tokenizer.input())
+    for model in (
+        Whole([tokenizer, table, pool]),
+        ml.Sequential([tokenizer, Rest([table, pool])]),
+        ml.Graph(given, pool(table(tokens["input_ids"]))),
+        ml.Sequential([ml.Graph(given, table(tokens["input_ids"])), pool]),
+    ):
+        with pytest.raises(ml.InputError, match=r"MaskedMean gets padded.*attention_mask=mask"):
+            model.predict(texts)
+    right = ml.Graph(given, pool(table(tokens["input_ids"]), tokens["attention_mask"]))
+    np.testing.assert_allclose(right.predict(texts)[1:], right.predict(texts[1:]), atol=1e-6)
+
+
+def test_a_converted_model_uses_padding_as_its_original_does():
+    torch = pytest.importorskip("torch")
+
+    class Unpacked(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.lstm = torch.nn.LSTM(3, 2, batch_first=True, bidirectional=True)
+
+        def forward(self, x, attention_mask):
+            return (self.lstm(x)[0] * attention_mask[..., None]).sum(1)
+
+    theirs, given = Unpacked(), (torch.randn(2, 4, 3), torch.ones(2, 4).tril(2))
+    ours = ml.from_json(ml.interop.from_torch(theirs, given).to_json())
+    np.testing.assert_allclose(ours.predict(*given), theirs(*given).detach(), atol=1e-5)

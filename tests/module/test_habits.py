@@ -154,6 +154,10 @@ def test_an_integer_that_a_result_cannot_hold_is_refused():
     ("owner", "name", "advice"),
     [
         (L, "Dense", "L.Linear"),
+        (ml, "Model", "ml.Graph"),
+        (ml, "no_grad", "Tape"),
+        (ml.training, "EarlyStopping", "patience="),
+        (L.ReLU(), "predict_proba", "softmax"),
         (L, "Conv2D", "L.Conv2d"),
         (L, "MaxPooling1D", "L.MaxPool1d"),
         (L.ReLU(), "fit", "Trainer"),
@@ -175,3 +179,17 @@ def test_a_habit_from_elsewhere_is_shown_our_spelling(owner, name, advice):
 def test_every_layer_that_is_advised_exists():
     advised = re.findall(r"\bL\.(\w+)", " ".join(habits.IN_LAYERS.values()))
     assert advised and set(advised) <= set(L.__all__)
+
+
+@pytest.mark.parametrize(
+    ("make", "advice"),
+    [
+        (lambda: L.Linear(2, 2, activation="relu"), "L.ReLU"),
+        (lambda: L.LSTM(2, 2, return_sequences=False), "L.LastStep"),
+        (lambda: ml.training.Adam(learning_rate=0.1), "write lr="),
+        (lambda: ml.Sequential(L.ReLU(), L.ReLU()), "in one list"),
+    ],
+)
+def test_so_is_a_setting_from_elsewhere(make, advice):
+    with pytest.raises(ml.MindLayersError, match=advice):
+        make()

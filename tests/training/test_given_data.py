@@ -359,3 +359,25 @@ def test_first_rows_that_take_a_branch_without_weights_do_not_stop_a_run():
     before, rows = runs.weights(model), np.repeat([-abs(X[0]), abs(X[0])], 4, axis=0)
     trainer = T.Trainer(model, L.MSELoss(), T.SGD(0.1))
     assert (fitted(trainer, rows, rows, batch_size=4, shuffle=False) != before).any()
+
+
+def test_predict_takes_batches_with_or_without_targets():
+    torch = pytest.importorskip("torch")
+    data, (x, y), model = torch.utils.data, runs.data(), runs.network()
+    for given in (
+        data.DataLoader(data.TensorDataset(torch.tensor(x), torch.tensor(y)), 8),
+        data.DataLoader(data.TensorDataset(torch.tensor(x)), 8),
+        data.DataLoader(x, 8),
+        iter([x[:2].tolist(), x[2:]]),
+        lambda: [(x[:9], y[:9]), (x[9:], y[9:])],
+    ):
+        np.testing.assert_allclose(T.predict(model, given), model.predict(x), atol=1e-5)
+    tagger, rows = ml.Sequential([L.Embedding(5, 2), L.GRU(2, 2), L.Tanh()]), [[1], [2], [3, 4]]
+    found = T.predict(tagger, iter([rows[:2], rows[2:]]))
+    np.testing.assert_allclose(found, tagger.predict(rows), atol=1e-6)
+
+
+def test_class_numbers_may_be_whole_floats():
+    x, y = runs.data()
+    settings = {"validation": 0.2, "class_weight": "balanced"}
+    assert runs.trainer().fit(x, y * 1.0, **settings) == runs.trainer().fit(x, y, **settings)

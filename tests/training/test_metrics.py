@@ -115,7 +115,7 @@ def test_an_undefined_score_warns(name, loss, x, y, value):
         (L.CrossEntropyLoss(), Z, CLASSES, ["r2"], "targets of the outputs' shape"),
         (L.MSELoss(), Z, Z, {"it": lambda y, s: y - s}, "one number"),
         (L.MSELoss(), Z, Z, {"it": lambda y: 0}, "two arguments"),
-        (L.MSELoss(), Z, Z, [sk.r2_score], "a name for each"),
+        (L.MSELoss(), Z, Z, [sk.r2_score, sk.r2_score], "a name for each"),
     ],
 )
 def test_a_metric_that_does_not_fit_is_refused(loss, x, y, metrics, message):
@@ -159,3 +159,9 @@ def test_the_steps_of_sequences_count_as_rows_in_training_too():
     run = T.Trainer(ml.Sequential([model, L.Sigmoid()]), L.CrossEntropyLoss(), T.SGD())
     with pytest.raises(ml.SettingError, match="ends in sigmoid"):
         run.fit(x, y)
+
+
+def test_functions_in_a_list_go_by_their_names():
+    found = scored(L.BCEWithLogitsLoss(), Z, SEVERAL, ["accuracy", sk.accuracy_score])
+    rows, labels = sk.accuracy_score(SEVERAL, Z > 0), 1 - sk.hamming_loss(SEVERAL, Z > 0)
+    assert found == pytest.approx({"accuracy": labels, "accuracy_score": rows})

@@ -7,6 +7,7 @@ from torch import nn
 
 from mindlayers import ops
 from mindlayers._layer.layer import Layer
+from mindlayers._module.masks import mask_argument
 
 # The attribute that gives an axis of a module's input its size, and that axis.
 _SIZED_AXES = {
@@ -40,7 +41,10 @@ def call_layer(module: Any, layer: Layer, args: tuple[Any, ...], kwargs: dict[st
         swapped = {id(x): ops.swapaxes(x, 0, 1) for name, x in given if name in _SEQUENCES}
         given = [(name, swapped[id(x)] if name in _SEQUENCES else x) for name, x in given]
     # Only the name of the first input differs, so an argument that we lack raises `TypeError`.
-    result = layer(given[0][1], **{name: x for name, x in given[1:] if x is not None})
+    others = {name: x for name, x in given[1:] if x is not None}
+    if (mask := mask_argument(layer)) is not None:
+        others.setdefault(mask, None)  # says that the original has no mask here, padding or not
+    result = layer(given[0][1], **others)
     if is_batch_first(module):
         return result
     if isinstance(result, tuple):
