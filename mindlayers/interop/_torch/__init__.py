@@ -1,5 +1,6 @@
 """Converting PyTorch modules."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from mindlayers._errors import FormatError
@@ -8,14 +9,15 @@ from mindlayers._layer.layer import Layer
 __all__ = ["from_torch"]
 
 
-def from_torch(module: Any, example_inputs: tuple[Any, ...]) -> Layer:
+def from_torch(module: Any, example_inputs: tuple[Any, ...] | Mapping[str, Any]) -> Layer:
     """Convert a `torch.nn.Module`. The result saves, loads and trains without PyTorch.
 
     It keeps the module's structure, parameter names, tied and frozen weights, buffers and training
     behaviour. Outputs, gradients and a training pass are checked against PyTorch's, for
-    `example_inputs`, a tuple of arguments, and for other sizes. Where only training would differ,
-    the model predicts but refuses to train until `accept_training_differences()` is called. The
-    weights are copied, and the module is left as it was.
+    `example_inputs`, a tuple of arguments or a dict of them by name, and for other sizes. Where
+    only training would differ, the model predicts but refuses to train until
+    `accept_training_differences()` is called. The weights
+    are copied, and the module is left as it was.
     """
     try:
         import torch  # noqa: F401

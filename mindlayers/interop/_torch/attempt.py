@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from types import NoneType
 from typing import Any
 
 import torch
@@ -14,18 +15,20 @@ from mindlayers._core.linearize import linearize
 from mindlayers._core.symbolic import Input, Tracer
 from mindlayers._core.tensor import Tensor
 from mindlayers._errors import MindLayersError
-from mindlayers._ir.dims import Dim
+from mindlayers._ir.dims import Dim, shapes_differ
 from mindlayers._layer.graph import Graph
 from mindlayers._layer.layer import Layer
 from mindlayers._tree import leaves, map_leaves
 from mindlayers.interop._torch.calls import PLAIN_FORWARDS, call_layer, sizes_required
 from mindlayers.interop._torch.draws import is_random
 from mindlayers.interop._torch.example import (
+    READS_VALUES,
     Example,
     Unsupported,
     copied,
     named_tensors,
     tensors_in,
+    with_tensors,
 )
 from mindlayers.interop._torch.following import Follower
 from mindlayers.interop._torch.gradients import intercepting_functions
@@ -81,10 +84,8 @@ class Attempt:
             follower,
         ):
             switch()
-            outputs = map_leaves(self._squeezed_again, follower.read(root(*arguments)))
-            if not all(isinstance(leaf, Tensor) for leaf in leaves(outputs)):
-                outputs = only_tensors(outputs)
-            self._record(root, inputs, outputs, (0, 0, 0))
+            outputs = map_leaves(self._squeezed_again, follower.read(example.call(root, arguments)))
+            self._record(root, inputs, only_tensors(outputs), (0, 0, 0))
 
     def _squeezed_again(self, y: Any) -> Any:
         """An output of `squeeze()` also loses the free axes that turn out to have size 1."""
@@ -102,11 +103,23 @@ class Attempt:
             if not torch._C._is_torch_function_mode_enabled():  # a custom gradient is being tried
                 return forward(*args, **kwargs)
             self.running.append(module)
+            skipped = self.follower.skips.take()
+            given = None if skipped is None else self.follower.read(tensors_in((args, kwargs))[0])
             result = call(module, forward, args, kwargs)
+            self.follower.skips.require_settled()
             self.running.pop()
-            return result
+            return result if skipped is None else self._unless(skipped, given, result)
 
         vars(module)["forward"] = intercepted
+
+    def _unless(self, skipped: Tensor, given: Any, result: Any) -> Any:
+        """A module's result, with its input in place of its first output where it is skipped."""
+        first = tensors_in(result)[0]
+        output = self.follower.read(first)
+        if output.ndim != given.ndim or shapes_differ(output.shape, given.shape):
+            raise Unsupported(READS_VALUES)
+        chosen = self.follower.stand_in(ops.where(skipped, given, output))
+        return with_tensors(lambda y: chosen if y is first else y, result)
 
     def _call_layer(self, module: Any, forward: Any, args: Any, kwargs: Any) -> Any:
         self.follower.progress()
@@ -144,7 +157,8 @@ class Attempt:
         returned = forward(*args, **kwargs)
         inputs = {given[key][0]: x for key, x in inner.items()}
         try:
-            graph = self._record(module, inputs, follower.read(returned), earlier)
+            outputs = only_tensors(follower.read(returned), (NoneType, int, float, str))
+            graph = self._record(module, inputs, outputs, earlier)
         except MindLayersError:
             raise CannotStandAlone(module) from None
         changed = any(follower.values[key] is not x for key, x in inner.items())
@@ -154,7 +168,8 @@ class Attempt:
         results = graph(*outer.values())
         if id(graph) in self._effective:
             self.tracer.updates += [y._origin[0] for y in leaves(results)][:1]
-        results = follower.stand_in(results)
+        each = leaves(follower.stand_in(results))
+        results = with_tensors(lambda _: next(each), returned)
         for original, result in zip(tensors_in(returned), tensors_in(results)):
             follower.aliases.share(original, result)
         return results

@@ -39,6 +39,7 @@ class Refused(Unsupported):
 class Checker:
     def __init__(self, original: Original, parts: Parts) -> None:
         self.original, self.parameters = original, parts.parameters
+        self._tosses: tuple[float, ...] = ()
         self.names = {key: repr(kept.name) for key, kept in original.snapshot.tensors.items()}
         self.names |= {place: f"input {n!r}" for place, n in enumerate(original.example.tensors)}
 
@@ -65,6 +66,21 @@ class Checker:
             reason = str(error).strip().partition("\n")[0]
             raise Unsupported(f"PyTorch raises {type(error).__name__}: {reason}") from error
         self._compare(model, ours, theirs, cache(partial(_shaken, run, theirs)))
+
+    def skips_alike(self, model: Layer, arguments: Any, resting: Collection[Any]) -> bool:
+        """Whether the model follows PyTorch when LayerDrop skips every other layer, or the rest."""
+        turns = (-9.0, 9.0), (9.0, -9.0)
+        # A draw that decides nothing is not in the model, so its turns may be swapped.
+        for ours in turns, turns[::-1]:
+            try:
+                for self.original.tosses, self._tosses in zip(turns, ours):
+                    self.check(model, arguments, training=True, resting=resting)
+            except Unsupported:
+                continue
+            finally:
+                self.original.tosses = self._tosses = ()
+            return True
+        return False
 
     @contextmanager
     def after_training(self, model: Layer) -> Iterator[bool]:
@@ -101,7 +117,7 @@ class Checker:
             return Result([y.numpy() for y in leaves(model(*inputs))], {}, {})
         call: Callable[..., Any] = model
         if training:
-            program = with_fixed_draws(trace(model, tuple(inputs), training=True))
+            program = with_fixed_draws(trace(model, tuple(inputs), training=True), self._tosses)
             call = lambda *given: interpret.run(program, given, last_uses(program))  # noqa: E731
         before = {key: parameter._data for key, parameter in self.parameters.items()}
         try:

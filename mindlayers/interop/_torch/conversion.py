@@ -32,7 +32,7 @@ from mindlayers.interop._torch.snapshot import preserved
 
 def convert(module: Any, example_inputs: Any) -> Layer:
     _require_convertible(module)
-    with _neutral_settings(), preserved(module) as snapshot:
+    with _neutral_settings(), _without_caches(module), preserved(module) as snapshot:
         original = Original(module, Example(module, example_inputs), snapshot)
         original.require_repeatable()
         name = type(module).__name__
@@ -83,6 +83,20 @@ def _neutral_settings() -> Iterator[None]:
     finally:
         torch.backends.mha.set_fastpath_enabled(fused)
         random.state.step = step
+
+
+@contextmanager
+def _without_caches(module: Any) -> Iterator[None]:
+    """Stop a model of transformers from returning its keys and values, which are no tensors."""
+    configs = [getattr(part, "config", None) for part in module.modules()]
+    caching = [config for config in configs if getattr(config, "use_cache", None) is True]
+    try:
+        for config in caching:
+            config.use_cache = False  # type: ignore[union-attr]
+        yield
+    finally:
+        for config in caching:
+            config.use_cache = True  # type: ignore[union-attr]
 
 
 class _Conversion:
@@ -137,6 +151,10 @@ class _Conversion:
             if axes := prober.wrong_axes(every):
                 fixed |= axes
                 self.fixes_axes = True
+                return None
+            skips = isinstance(self.route, Rebuilding) and self.route.skips_layers
+            if skips and not self.checker.skips_alike(model, prober.sample(), resting):
+                self.route.concessions.skips_layers = False
                 return None
             verdicts = replace(verdicts, fixes_axes=self.fixes_axes)
             verdicts.waived = prober.waived(inference, prober.at_one.get)

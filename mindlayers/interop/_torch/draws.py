@@ -6,6 +6,7 @@ pattern in their place.
 
 import math
 from collections.abc import Callable
+from itertools import cycle
 from typing import Any
 
 import numpy as np
@@ -97,16 +98,30 @@ def is_random(step: Step) -> bool:
     return is_noise or bool(step.kwargs.get("dropout_p"))
 
 
-def with_fixed_draws(program: Program) -> Program:
+def with_fixed_draws(program: Program, tosses: tuple[float, ...] = ()) -> Program:
     """A program of ops that draws what PyTorch draws under `FixedDraws`."""
-    steps = (s._replace(target=_FIXED[s.target]) if is_random(s) else s for s in program.steps)
-    return program._replace(steps=tuple(steps))
+    turns = cycle(tosses)
+
+    def fixed(step: Step) -> Step:
+        if tosses and step.target is _gaussian_noise and step.results.spec.shape == ():
+            toss = next(turns)
+            return step._replace(target=lambda x, *, std: x + toss * std)
+        return step._replace(target=_FIXED[step.target])
+
+    return program._replace(steps=tuple(fixed(s) if is_random(s) else s for s in program.steps))
 
 
 class FixedDraws(TorchDispatchMode):  # type: ignore[misc]
-    """Answers PyTorch's calls for random numbers with fixed patterns."""
+    """Answers PyTorch's calls for random numbers with fixed patterns.
+
+    Draws of a single number take the normal numbers in `tosses` in turn, if there are any.
+    """
 
     supports_higher_order_operators = True
+
+    def __init__(self, tosses: tuple[float, ...] = ()) -> None:
+        super().__init__()
+        self._turns = cycle(tosses)
 
     def __torch_dispatch__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -122,21 +137,22 @@ class FixedDraws(TorchDispatchMode):  # type: ignore[misc]
         given = {key: x.clone() if torch.is_tensor(x) else x for key, x in given.items()}
         with torch.random.fork_rng(devices=[args[0].device] if _is_on_gpu(args) else []):
             result = function(*args, **kwargs)
-        return result.copy_(_fixed_values(name, result, {**given, **kwargs}))
+        toss = None if result.ndim or name.startswith("bernoulli") else next(self._turns, None)
+        return result.copy_(_fixed_values(name, result, {**given, **kwargs}, toss))
 
 
 def _is_on_gpu(args: Any) -> bool:
     return bool(args and getattr(args[0], "is_cuda", False))
 
 
-def _fixed_values(name: str, like: Any, given: dict[str, Any]) -> Any:
+def _fixed_values(name: str, like: Any, given: dict[str, Any], toss: float | None = None) -> Any:
     if name.startswith("bernoulli"):
         p: Any = given.get("p", 0.5 if name == "bernoulli_" else given.get("self"))
         if not torch.is_tensor(p):
             kept = torch.from_numpy(_kept(like.shape[-1])) if like.ndim and 0 < p < 1 else p > 0
             return torch.as_tensor(kept, device=like.device).expand(like.shape)
         return _fixed_values("rand", like, {}) < p
-    normal = torch.as_tensor(pattern(like.shape), device=like.device)
+    normal = torch.as_tensor(pattern(like.shape) if toss is None else toss, device=like.device)
     if name.startswith(("normal", "randn")):
         return normal * given.get("std", 1) + given.get("mean", 0)
     low, high = given.get("from", 0), given.get("to", 1)

@@ -1,7 +1,8 @@
 """The example inputs, and further inputs made from them for the checks."""
 
+import copy
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,14 @@ import torch
 
 from mindlayers._errors import SettingError
 from mindlayers._tree import leaves, map_leaves, named_leaves
+
+READS_VALUES = "it reads a tensor's values"
+# Inputs that, by the convention of transformers, have the shape of one of the others.
+_COMPANIONS = {
+    "attention_mask": ("input_ids", "input_values"),
+    "token_type_ids": ("input_ids",),
+    "decoder_attention_mask": ("decoder_input_ids",),
+}
 
 
 class Unsupported(Exception):
@@ -21,6 +30,19 @@ def dtype_name(dtype: Any) -> str:
 
 def tensors_in(value: Any) -> list[Any]:
     return [leaf for leaf in leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
+def with_tensors(function: Callable[[Any], Any], value: Any) -> Any:
+    """Containers of the very same classes, holding `function` of each tensor."""
+    if isinstance(value, dict):
+        result = copy.copy(value)
+        for key, item in value.items():
+            result[key] = with_tensors(function, item)
+        return result
+    if isinstance(value, tuple | list):
+        items = [with_tensors(function, item) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    return function(value) if isinstance(value, torch.Tensor) else value
 
 
 def named_tensors(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -41,9 +63,15 @@ class Example:
     def __init__(self, module: Any, inputs: Any) -> None:
         if isinstance(inputs, torch.Tensor | np.ndarray):
             inputs = (inputs,)
+        self._names: list[str] = []  # of the arguments, if they are given by name
+        if isinstance(inputs, Mapping):
+            declared = inspect.signature(type(module).forward).parameters
+            self._names = list(dict.fromkeys(n for n in (*declared, *inputs) if n in inputs))
+            inputs = [inputs[name] for name in self._names]
         if not isinstance(inputs, tuple | list):
             raise SettingError(
-                f"from_torch: expected a tuple of example inputs, found {type(inputs).__name__}"
+                "from_torch: expected a tuple or a dict of example inputs, "
+                f"found {type(inputs).__name__}"
             )
         device = next(module.parameters(), torch.empty(0)).device
 
@@ -53,17 +81,33 @@ class Example:
             return leaf.detach().clone() if isinstance(leaf, torch.Tensor) else leaf
 
         self.arguments: tuple[Any, ...] = map_leaves(own, tuple(inputs))
-        self.tensors = named_tensors(module, self.arguments, {})
+        self.tensors = named_tensors(module, *self._apart(self.arguments))
         # The names of each input's axes, and the size of each axis.
         self.axes = {
             name: [f"{name}_{axis}" if place or axis else "batch" for axis in range(x.ndim)]
             for place, (name, x) in enumerate(self.tensors.items())
         }
+        for name, leaders in _COMPANIONS.items():
+            for leader in self.tensors.keys() & leaders if name in self.tensors else ():
+                if self.tensors[leader].shape == self.tensors[name].shape:
+                    self.axes[name] = self.axes[leader]
+        if rows := self.axes.get("decoder_input_ids"):
+            first = next(iter(self.tensors.values()))
+            if first.shape[:1] == self.tensors["decoder_input_ids"].shape[:1]:
+                rows[0] = "batch"
         self.sizes: dict[str, int] = {
             axis: size
             for name, x in self.tensors.items()
             for axis, size in zip(self.axes[name], x.shape)
         }
+
+    def _apart(self, arguments: tuple[Any, ...]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        return ((), dict(zip(self._names, arguments))) if self._names else (arguments, {})
+
+    def call(self, module: Any, arguments: tuple[Any, ...]) -> Any:
+        """Call the module with arguments like the example's, in order or by name as those came."""
+        args, kwargs = self._apart(arguments)
+        return module(*args, **kwargs)
 
     def like(self, axis: str, *, anywhere: bool = False) -> frozenset[str]:
         """The axes that may have to match this one: those of its size, in its place or anywhere."""

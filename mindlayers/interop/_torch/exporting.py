@@ -75,7 +75,7 @@ class Exporting:
         self._enter(training)
         try:
             with _Listing() as listing, intercepting_functions(self._apply), torch.enable_grad():
-                self.parts.root(*copied(self.original.example.arguments))
+                self.original.example.call(self.parts.root, copied(self.original.example.arguments))
         except Exception as error:  # the module's own code may raise anything
             return [str(error)]
         return list(listing.calls)

@@ -17,11 +17,14 @@ from mindlayers._tree import leaves, map_leaves
 from mindlayers.interop._torch import gradients
 from mindlayers.interop._torch.aliases import Aliases, may_give_views
 from mindlayers.interop._torch.draws import RANDOM
-from mindlayers.interop._torch.example import Unsupported, dtype_name, tensors_in
+from mindlayers.interop._torch.example import READS_VALUES, Unsupported, dtype_name, tensors_in
 from mindlayers.interop._torch.functional import FUNCTIONAL, vast_window
 from mindlayers.interop._torch.functions import FUNCTIONS, assign, squeezed_axes
+from mindlayers.interop._torch.fusing import fused
 from mindlayers.interop._torch.parts import Parts
+from mindlayers.interop._torch.recording import Concessions
 from mindlayers.interop._torch.sizes import FreeSize, Sizes
+from mindlayers.interop._torch.skipping import Skips
 
 
 def _size(x: Tensor, dim: int | None = None) -> Any:
@@ -58,7 +61,7 @@ _QUERIES: dict[str, Callable[..., Any]] = {
 _TABLE = {**FUNCTIONS, **FUNCTIONAL, **RANDOM}
 _IN_PLACE = {"iand": "and", "ior": "or", "ixor": "xor", "ipow": "pow", "idiv": "div"}
 _READS_VALUES = frozenset(
-    ("item", "tolist", "numpy", "__array__", "__bool__", "__float__", "__index__", "__int__")
+    ("item", "tolist", "numpy", "__array__", "__float__", "__index__", "__int__")
 )
 # Where the values go and how they are laid out does not change them.
 _IGNORED = frozenset(("device", "layout", "memory_format", "non_blocking", "out", "pin_memory"))
@@ -68,10 +71,11 @@ class Follower(TorchFunctionMode):  # type: ignore[misc]
     """Sees every PyTorch call. Those that involve inputs or weights become calls of our ops."""
 
     def __init__(
-        self, parts: Parts, sizes: Sizes, kinds: dict[Any, gradients.Kind], follows_constants: bool
+        self, parts: Parts, sizes: Sizes, kinds: dict[Any, gradients.Kind], concessions: Concessions
     ) -> None:
         super().__init__()
-        self.follows_constants = follows_constants
+        self.follows_constants = concessions.follows_constants
+        self.skips = Skips(concessions.skips_layers)
         self.parts, self.sizes, self.aliases = parts, sizes, Aliases()
         self.kinds = kinds  # of the custom gradients tried so far
         self.values: dict[int, Tensor] = dict(parts.parameters)
@@ -79,7 +83,6 @@ class Follower(TorchFunctionMode):  # type: ignore[misc]
         self.lost_gradients: list[str] = []  # why gradients will differ from PyTorch's
         self.squeezed: set[str] = set()  # the shapes left by `squeeze()` that have free sizes
         self._detached_from: dict[int, Any] = {}
-        self._uniform: set[int] = set()  # the results of `torch.rand`
         self._alive: list[Any] = []  # so that no id is used twice
 
     def stand_in(self, value: Any) -> Any:
@@ -162,14 +165,19 @@ class Follower(TorchFunctionMode):  # type: ignore[misc]
             self.aliases.require_current((args, kwargs))
         if name not in RANDOM and not self.involves((args, kwargs)):
             result = self._constant(function, args, kwargs)
+        elif function.__name__ == "__bool__":
+            return self.skips.decide(args[0], self.ours(args[0]))
         elif function.__name__ in _READS_VALUES:
-            raise Unsupported("it reads a tensor's values")
-        elif name == "lt" and id(args[0]) in self._uniform and args[1:] == (0,):
-            result = torch.tensor(False)  # a chance of zero, as LayerDrop's often is
+            raise Unsupported(READS_VALUES)
+        elif (answer := self.skips.answer_for(name, args)) is not None:
+            if not args[1]:  # a chance of zero, as LayerDrop's often is
+                return torch.tensor(answer)
+            result = self._follow(name, args, kwargs)
+            self.skips.note_toss(result, answer)
         else:
             result = self._follow(name, args, kwargs)
-        if name == "rand":
-            self._uniform.add(id(result))
+        if name == "rand" and not self.ours(result).ndim:
+            self.skips.draws.add(id(result))
         if name in ("data", "detach") and id(result) in self.values:
             self._detached_from[id(result)] = args[0]
         if args and may_give_views(name, args):
@@ -223,7 +231,7 @@ class Follower(TorchFunctionMode):  # type: ignore[misc]
         may_be_copy = name == "contiguous" and self.aliases.is_shared(args[0])
         if inputs and result is inputs[0] and not may_be_copy:
             return args[0]
-        result = self.detached_if_asked(result)
+        result = self.detached_if_asked(fused(result))
         if in_place or kwargs.get("out") is not None:
             return self.changed(args[0] if in_place else kwargs["out"], result)
         if name == "squeeze" and len(inputs) == 1 and not settings and not known(*result.shape):

@@ -6,12 +6,11 @@ each mode, it chooses between the two as it runs. So each mode computes exactly 
 
 from collections.abc import Callable
 from difflib import SequenceMatcher
-from functools import cache
 from typing import Any
 
 from mindlayers import layers, ops
 from mindlayers._core.parameter import Parameter
-from mindlayers._core.symbolic import Node
+from mindlayers._core.symbolic import Node, spec_of
 from mindlayers._core.tensor import Tensor
 from mindlayers._ir.program import Program, Step, Value
 from mindlayers._tree import leaves, map_leaves
@@ -40,11 +39,13 @@ class Merger:
         self.inputs, self.target_of = inputs, target_of
         self.nodes: list[Node] = []  # every step, whether or not an output needs it
         self._in_inference: dict[int, Tensor] = {}  # by id: what noise gives when it is off
-        self._is_training = cache(is_training)
+        self._is_training = is_training()
+        # By id, the results of noise that only training applies, to a value that only it has.
+        self._movable: set[int] = set()
 
     def merge(self, inference: Program, training: Program) -> Any:
         """Make the calls on the symbolic inputs, and give the outputs."""
-        modes = _Mode(inference, self.inputs), _Mode(training, self.inputs)
+        modes = self._modes = _Mode(inference, self.inputs), _Mode(training, self.inputs)
         keys = [[_key(step) for step in mode.steps] for mode in modes]
         matcher = SequenceMatcher(None, keys[0], keys[1], autojunk=False)
         for tag, start, end, other_start, other_end in matcher.get_opcodes():
@@ -69,7 +70,10 @@ class Merger:
             pairs = zip(leaves(step.results), leaves(results))
             mode.values.update((slot.index, y) for slot, y in pairs if type(slot) is Value)
         if getattr(step.target, "role", None) == "noise" or isinstance(step.target, _NOISE):
-            self._in_inference[id(results)] = self._at_rest(args[0])
+            self._in_inference[id(results)] = rest = self._at_rest(args[0])
+            shared = map(self._at_rest, self._modes[0].values.values())
+            if len(calls) == 1 and not any(rest is value for value in shared):
+                self._movable.add(id(results))
 
     def _at_rest(self, value: Any) -> Any:
         return self._in_inference.get(id(value), value)
@@ -84,9 +88,25 @@ class Merger:
                 return leaf  # settings, weights and constants are equal where steps match
             if self._at_rest(leaf) is self._at_rest(other):
                 return leaf
-            return ops.where(self._is_training(), leaf, other)
+            if id(leaf) in self._movable and self._choose_before_noise(leaf, other):
+                return leaf
+            return ops.where(self._is_training, leaf, other)
 
         return map_leaves(choose, training)
+
+    def _choose_before_noise(self, noisy: Any, other: Any) -> bool:
+        """Make the choice ahead of a dropout, so that `keep_dropout` can switch that on alone."""
+        node = noisy._origin[0]
+        is_later = other._origin is not None and other._origin[0].serial > node.serial
+        if is_later or outline(spec_of(noisy)) != outline(spec_of(other)):
+            return False
+        chosen: Any = self._chosen(other, node.args[0])
+        if chosen is not node.args[0]:
+            chosen._origin[0].serial = node.serial - 0.5  # steps run in the order of these numbers
+        node.args = (chosen, *node.args[1:])
+        self._movable.remove(id(noisy))
+        self._in_inference[id(noisy)] = self._at_rest(other)
+        return True
 
 
 class _Mode:

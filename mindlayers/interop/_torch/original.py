@@ -34,6 +34,7 @@ class Original:
     def __init__(self, module: Any, example: Example, snapshot: Snapshot) -> None:
         self.module, self.example, self.snapshot = module, example, snapshot
         self._chance = Chance()
+        self.tosses: tuple[float, ...] = ()  # see `FixedDraws`
         # Each tensor of the state dict, with a module that holds it and its name there.
         self.state = [(m, name, x) for m in module.modules() for name, x in own_state(m).items()]
         # In a module that is in training mode, a part in eval mode was put there on purpose.
@@ -51,7 +52,7 @@ class Original:
         try:
             with torch.no_grad():
                 self.enter(training=False)
-                self.outputs = self.module(*copied(example.arguments))
+                self.outputs = example.call(module, copied(example.arguments))
         except Exception as error:
             raise InputError(
                 f"from_torch: the module fails on the example inputs: {error}"
@@ -162,8 +163,8 @@ class Original:
     def _call(self, arguments: Any, fixed: bool) -> list[Any]:
         # A GPU's fused attention would draw its own numbers.
         plain = sdpa_kernel(SDPBackend.MATH) if torch.cuda.is_initialized() else nullcontext()
-        with FixedDraws() if fixed else nullcontext(), plain:
-            return tensors_in(self.module(*copied(arguments)))
+        with FixedDraws(self.tosses) if fixed else nullcontext(), plain:
+            return tensors_in(self.example.call(self.module, copied(arguments)))
 
     def _shake(self, tensors: list[Any], direction: int) -> None:
         generator = torch.Generator().manual_seed(0)

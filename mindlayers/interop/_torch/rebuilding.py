@@ -32,6 +32,7 @@ class Rebuilding:
         )
         self.composites = [m for m in parts.root.modules() if id(m) not in parts.layers]
         self._kinds: dict[Any, Kind] = {}
+        self.skips_layers = False  # whether the last draft has LayerDrop
         self._supposed: set[str] = set()
         self._merged_for_inference: set[Any] | None = None
 
@@ -47,6 +48,7 @@ class Rebuilding:
                 self._merged_for_inference = set(self.concessions.merged)
             norms = len(self.parts.norms)
             training, error = self._attempt(inference)
+            self.skips_layers = error is None and bool(training.follower.skips.count)
             if error is not None and not self._concede_training(training.running, error):
                 return Draft(inference.recordings, {})
             if error is None and len(self.parts.norms) == norms:  # else inference lacks the layers
@@ -62,7 +64,7 @@ class Rebuilding:
         sizes = Sizes(example.sizes, self.concessions.literal_axes, fixes_axes=not training)
         sizes.origins |= inference.sizes.origins if inference else {}
         follows, resting = self.concessions.follows_constants, self.resting()
-        follower = Follower(self.parts, sizes, self._kinds, follows)
+        follower = Follower(self.parts, sizes, self._kinds, self.concessions)
         attempt = Attempt(follower, self.concessions, training)
         # Inference is reached from training, so that what `eval()` merges or caches is recorded.
         self.original.enter(training or follows, resting)

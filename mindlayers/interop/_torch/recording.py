@@ -1,12 +1,15 @@
 """What either route learns about a module, before it is assembled into a model."""
 
 from dataclasses import dataclass, field
+from types import NoneType
 from typing import Any, NamedTuple
 
 from torch import nn
 
 from mindlayers._core.symbolic import Input
+from mindlayers._core.tensor import Tensor
 from mindlayers._ir.program import Program
+from mindlayers._tree import leaves
 from mindlayers.interop._torch.conditions import Condition
 from mindlayers.interop._torch.example import Example, dtype_name
 
@@ -35,6 +38,7 @@ class Concessions:
     literal_axes: set[str] = field(default_factory=set)  # of size 1, which is not taken for 2
     # Whether to follow what `eval()` computes from weights, and the making of 16-bit constants.
     follows_constants: bool = False
+    skips_layers: bool = True  # whether a branch on a random number is taken for LayerDrop
     merged: set[Any] = field(default_factory=set)  # kinds that join their caller's graph
     # The kinds of module that act in training as in inference, each with the reason.
     inference_only: dict[Any, str] = field(default_factory=dict)
@@ -67,10 +71,13 @@ def kind_of(module: Any) -> Any:
     return id(module) if type(module) is nn.Sequential else type(module)
 
 
-def only_tensors(outputs: Any) -> Any:
+def only_tensors(outputs: Any, unwanted: Any = NoneType) -> Any:
     """A graph gives tensors only, so the None of an optional output is left out."""
+    if all(isinstance(leaf, Tensor) for leaf in leaves(outputs)):
+        return outputs
     if isinstance(outputs, dict):
-        return {key: only_tensors(item) for key, item in outputs.items() if item is not None}
+        kept = {key: item for key, item in outputs.items() if not isinstance(item, unwanted)}
+        return {key: only_tensors(item, unwanted) for key, item in kept.items()}
     if isinstance(outputs, tuple | list):
-        return tuple(only_tensors(item) for item in outputs if item is not None)
+        return tuple(only_tensors(y, unwanted) for y in outputs if not isinstance(y, unwanted))
     return outputs

@@ -322,7 +322,7 @@ def test_a_branch_on_values_is_refused():
     [
         ({}, (), "expected a torch.nn.Module, found dict"),
         (nn.LazyLinear(2), (torch.ones(3),), "'weight' has no values yet: call the lazy module"),
-        (nn.ReLU(), None, "expected a tuple of example inputs, found NoneType"),
+        (nn.ReLU(), None, "expected a tuple or a dict of example inputs, found NoneType"),
         (nn.Linear(2, 2), (torch.ones(3),), "the module fails on the example inputs"),
         (Function(lambda _, x: None), (torch.ones(3),), "expected the module to give tensors"),
     ],
