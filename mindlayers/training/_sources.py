@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from mindlayers._core.frames import is_table
+from mindlayers._core.frames import column_names, is_table
 from mindlayers._dtypes import Array
 from mindlayers._errors import InputError
 from mindlayers._layer.layer import Layer
@@ -18,6 +18,7 @@ from mindlayers._module.raw_input import RawInput, RawRows, encode
 from mindlayers._module.raw_routes import is_one_raw_input, reaches_users_code, reader_for
 from mindlayers.training._columns import Form, length, naming, numbers, on_host, rows_of, stacked
 from mindlayers.training._labels import OVER_CLASSES, Labels, as_labels
+from mindlayers.training._named_outputs import LossPerOutput
 from mindlayers.training._tables import Tables
 
 
@@ -97,7 +98,9 @@ class Source:
             with naming(name):
                 return Ragged.of(cells, rows.tolist())
         joined = stacked(cells, rows, name)
-        return self.reading.labels.of_booleans(joined) if place == self._flags else joined
+        if place == self._flags:
+            return self.reading.labels.of_booleans(joined)
+        return joined if place < self.input_count else self.reading.labels.of_whole_floats(joined)
 
     def _numbered(self, place: int, cells: Array, lengths: Array | None, rows: Array) -> Any:
         rows = rows if lengths is None else np.repeat(rows, lengths)
@@ -234,6 +237,8 @@ class Parallel(Source):
     """Inputs and targets that are each indexed by row."""
 
     def __init__(self, x: Any, y: Any, prefix: str, reading: Reading) -> None:
+        if isinstance(reading.loss, LossPerOutput) and is_table(y):
+            y = _by_output(y, list(reading.loss.losses))
         targets, target_parts = (Form(0), []) if y is None else Form.of(y)
         if isinstance(y, tuple) and y and isinstance(y[0], str):
             targets, target_parts = Form(None), [list(y)]
@@ -313,6 +318,13 @@ class Parallel(Source):
         self._learn_names(place, cells)
         count = len(cells if lengths is None else lengths)
         return self._numbered(place, cells, lengths, np.arange(count))
+
+
+def _by_output(table: Any, outputs: list[str]) -> Any:
+    """A table of targets as a dict of its columns, if they are named after the outputs."""
+    if isinstance(table, list) or {*(column_names(table) or ())} != {*outputs}:
+        return table
+    return {name: table[name] for name in outputs}
 
 
 class Items(Source):

@@ -381,3 +381,19 @@ def test_class_numbers_may_be_whole_floats():
     x, y = runs.data()
     settings = {"validation": 0.2, "class_weight": "balanced"}
     assert runs.trainer().fit(x, y * 1.0, **settings) == runs.trainer().fit(x, y, **settings)
+    assert runs.trainer().fit(list(zip(x, y * 1.0))) == runs.trainer().fit(x, y)
+
+
+def test_a_table_holds_the_targets_of_several_losses():
+    pandas = pytest.importorskip("pandas")
+    x, y = runs.data()
+
+    def history(targets):
+        ml.seed(0)
+        z = L.Linear(5, 4)(given := ml.Input(("batch", 5)))
+        model = ml.Graph(given, {"kind": z[:, :3], "size": z[:, 3]})
+        losses = {"kind": L.CrossEntropyLoss(), "size": L.MSELoss()}
+        return T.Trainer(model, losses, T.Adam()).fit(x, targets)
+
+    targets = {"size": x[:, 0], "kind": np.array(["a", "b", "c"])[y]}
+    assert history(pandas.DataFrame(targets)) == history(targets)
