@@ -94,13 +94,14 @@ def _parsed(data: bytes, has_lines: bool) -> Any:
     """One value, or a list of the values that follow one another in JSON Lines."""
     text = data.decode(json.detect_encoding(data), "surrogatepass")
     decoder = json.JSONDecoder(object_pairs_hook=_without_repeats)
-    values, end = [], 0
+    values, end = list[Any](), 0
     while (found := _NOT_SPACE.search(text, end)) or not values:
         if values and not (has_lines or isinstance(values[0], dict)):
             raise json.JSONDecodeError("Extra data", text, found.start() if found else end)
         value, end = decoder.raw_decode(text, found.start() if found else end)
         values.append(value)
-    return values if has_lines or len(values) > 1 else values[0]
+    is_list_of_records = isinstance(values[0], list) and has_named_columns(values[0])
+    return values if len(values) > 1 or (has_lines and not is_list_of_records) else values[0]
 
 
 def load_json(data: bytes, has_lines: bool = False) -> Any:

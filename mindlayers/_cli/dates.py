@@ -55,7 +55,7 @@ class Dates:
             return whole
         if _ISO.match(cell):
             with suppress(ValueError):
-                return {"ISO": datetime.fromisoformat(cell)}
+                return {"ISO": datetime.fromisoformat(cell.replace(" UTC", "Z"))}
         day, *rest = _TIME_AT_THE_END.split(" ".join(cell.split()))
         days = _fitting(day, [self._spelling] if self._spelling else _like(day))
         if not rest:

@@ -240,8 +240,9 @@ def _check_options_apply(arguments: argparse.Namespace, inputs: Inputs) -> None:
         (["delimiter", "encoding"], inputs.csv_files, "CSV files"),
         (["decimal", "header", "skip", "no_totals"], tables, "CSV files and workbooks"),
         (["sheet"], inputs.workbooks, "workbooks"),
+        (["date_format"], inputs.is_raw, "tables that go to a Columns layer"),
         (
-            ["empty_samples", "date_format"],
+            ["empty_samples"],
             tables and inputs.is_raw,
             "CSV files and workbooks that go to a Columns layer",
         ),

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from mindlayers._cli import arrays
 from mindlayers._cli.choice import TableOptions, Wanted
+from mindlayers._cli.dates import Dates
 from mindlayers._cli.raw_layout import Column
 from mindlayers._cli.raw_tables import raw_blocks
 from mindlayers._cli.spool import Spool, Values
@@ -22,7 +23,7 @@ from mindlayers._core.tensor import Tensor
 from mindlayers._errors import FormatError, MindLayersWarning
 from mindlayers._module.raw_input import RawInput, encode
 from mindlayers.layers import Columns
-from mindlayers.layers._columns_values import is_gap_word
+from mindlayers.layers._columns_values import ISO_DATE, is_gap_word
 
 _AT_ONCE = 1024  # lines of text
 
@@ -86,12 +87,13 @@ class RawSamples:
 class Rows(RawSamples):
     """The rows of tables. They are encoded as they are read, so an error can name its cell."""
 
-    def __init__(self, reader: Columns, wanted: Wanted) -> None:
+    def __init__(self, reader: Columns, wanted: Wanted, date_format: str | None) -> None:
         self._names = list(reader.columns) if reader.by_position else reader._raw_columns()
         expected = [_column(reader.columns[name]) for name in self._names]
         names = None if reader.by_position else self._names
         super().__init__(reader, replace(wanted, names=names), expected)
         self._layout = reader._layout
+        self._dates = {c: Dates(date_format) for c, e in enumerate(expected) if e.kind == "date"}
         self._encoded: Spool | None = None
         self._unseen: dict[str, tuple[int, str]] = {}  # for each column, a count and an example
 
@@ -104,8 +106,9 @@ class Rows(RawSamples):
 
     def add(self, block: Block) -> None:
         self._check_width(block)
+        columns = [self._with_dates(block, c) for c in range(len(self._names))]
         try:
-            encoded = self._reader._encode(dict(zip(self._names, block.columns)))
+            encoded = self._reader._encode(dict(zip(self._names, columns)))
         except CellError as error:
             place = block.place(error.row, self._names.index(error.column))
             raise FormatError(f"{place}: {error.problem}") from None
@@ -113,6 +116,23 @@ class Rows(RawSamples):
             self._encoded = Spool(encoded[:0])
         self._encoded.append(encoded)
         self._note_unseen(block, encoded[:, 0, self._layout.finished :])
+
+    def _with_dates(self, block: Block, column: int) -> Any:
+        """A column's cells. Dates that JSON or Parquet holds as text are read as in a CSV file."""
+        cells, dates = block.columns[column], self._dates.get(column)
+        if dates is None or not (isinstance(cells, list) or "string" in str(cells.type)):
+            return cells
+        cells = cells if isinstance(cells, list) else cells.to_pylist()
+        cells = [cell.strip() if isinstance(cell, str) else cell for cell in cells]
+        rows = [r for r, v in enumerate(cells) if isinstance(v, str) and v and not is_gap_word(v)]
+        dates.study(cells[row] for row in rows)
+        for row in rows:
+            try:
+                cells[row] = dates.read(cells[row])
+            except FormatError as error:
+                if not ISO_DATE.fullmatch(cells[row]):  # The layer knows more ISO forms.
+                    raise FormatError(f"{block.place(row, column)}: {error}") from None
+        return cells
 
     def _note_unseen(self, block: Block, codes: NDArray[Any]) -> None:
         """Count the cells that the model takes as no category, such as "OSLO" beside "Oslo"."""

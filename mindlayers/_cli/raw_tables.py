@@ -23,6 +23,7 @@ from mindlayers._cli.typed_tables import Block
 from mindlayers._errors import FormatError
 from mindlayers.layers._columns_values import BOOLEAN_WORDS, ISO_DATE, duration_of, is_gap_word
 
+_SHEET_ERROR = re.compile(r"#(DIV/0|VALUE|REF|NUM|NULL|SPILL|CALC)!|#NAME\?")
 _TEXT_AFTER_QUOTES = re.compile(r' *"(?:[^"]|"")*+" *\S')
 
 
@@ -96,6 +97,11 @@ def _samples(rows: Iterator[Row], layout: Layout, options: TableOptions) -> Iter
             raise _empty_at(first_empty)
         else:
             _check_row(row, layout, header, options.is_workbook)
+            if not options.empty_samples and _is_note(row, layout):
+                raise FormatError(
+                    f"line {row.line} could be a note, or a sample without values; say "
+                    f"--skip {row.line} or --empty-samples"
+                )
             yield row
     # pandas writes a sample without values as ",,", but would keep its index or its label.
     is_labelled = any(
@@ -103,6 +109,15 @@ def _samples(rows: Iterator[Row], layout: Layout, options: TableOptions) -> Iter
     )
     if has_marks and not (is_labelled or layout.is_sheet):
         raise _empty_at(first_empty)
+
+
+def _is_note(row: Row, layout: Layout) -> bool:
+    """Whether the row has only a few words, in an unread column where others have an id."""
+    if len(layout.columns) < 2 or row.cells.count("") != len(row.cells) - 1:
+        return False
+    [c] = (c for c, cell in enumerate(row.cells) if cell)
+    usual = "".join(layout.pattern.cells[c : c + 1])
+    return c not in layout.columns and " " in row.cells[c] and " " not in usual
 
 
 def _has_values(row: Row) -> bool:
@@ -180,6 +195,8 @@ class _CellReader:
             return text
         if not bare or is_gap_word(bare):
             return None
+        if _SHEET_ERROR.fullmatch(bare):
+            raise FormatError(f"it holds the error {bare}; correct it, or empty the cell for a gap")
         if kind == "date":
             return self._dates[index].read(bare)
         is_local = "," in bare or ("." in bare and self._mark == ",")

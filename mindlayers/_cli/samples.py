@@ -151,7 +151,8 @@ class Inputs:
         if reader is not None and name not in self._raw:
             wanted = self._wanted(place)
             if isinstance(reader, Columns):
-                self._raw[name] = Rows(reader, wanted)
+                date_format = next(iter(self._options.values())).date_format
+                self._raw[name] = Rows(reader, wanted, date_format)
             else:
                 self._raw[name] = Texts(reader, wanted, name if len(self._declared) > 1 else "text")
         return self._raw.get(name)

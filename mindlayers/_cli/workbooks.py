@@ -66,7 +66,7 @@ def _show(rows: list[list[Any]], details: Details) -> dict[Cell, str]:
     for row in rows:
         row += [""] * (width - len(row))
     for (r, c), digits in details.digits.items():
-        value = rows[r][c] if r < len(rows) and c < width else ""
+        value: Any = rows[r][c] if r < len(rows) and c < width else ""
         if type(value) in (int, float) and value >= 0 and value % 1 == 0:
             rows[r][c] = f"{int(value):0{digits}}"
     for r, c in marks:

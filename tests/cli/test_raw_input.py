@@ -78,6 +78,8 @@ def test_each_spelling_of_a_table_reads_like_the_frame(text, features):
         ("Oslo,", "", "line 2: expected 6 cell(s)"),
         ("003", ",,,,,\n003", "line 4 could be a sample without values"),
         ("003", "id,age,zip,city,joined,member\n003", "line 4 repeats the header"),
+        ("003", "Source: our shops,,,,,\n003", "line 4 could be a note"),
+        ("Oslo", "#REF!", "line 2, column 4 ('city'): it holds the error #REF!"),
         ("003", "Total", "line 4 looks like a total"),
         ("id,", "0,5,7,Oslo,,True\nid,", "line 1 may be a sample"),
         ("# 1,,True\n004,48.0,007,Total", '"# 1,,True\n004,48.0,007,Total"', "swallows"),
@@ -269,6 +271,7 @@ def test_json_lines_are_a_table(name, features):
     assert of_text(text, name=name) == features
     assert of_text("\ufeff" + text.replace("\n", "\r\n\r\n"), name=name) == features
     assert "line 4" in of_text(text[:-5], name=name)
+    assert of_text(FRAME.to_json(orient="records", date_format="iso"), name=name) == features
 
     tokenizer = L.Tokenizer.fit(["good bad"])
     model = saved(ml.Sequential([tokenizer, L.Embedding(tokenizer.vocab_size, 2), L.MaskedMean()]))
@@ -301,3 +304,15 @@ def test_durations_are_read_as_each_format_spells_them(name):
     np.testing.assert_allclose(answer(name), expected, atol=1e-6)
     saved(ml.Sequential([L.Columns.fit({"wait": [1, 2]})]))
     assert "expected a number, found '1 days'" in of_text("wait\n1 days\n")
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_dates_held_as_text_are_read_alike_in_each_format(name, features):
+    for spelling, options in [
+        ("%d/%m/%Y", []),
+        ("%Y-%m-%d %H:%M:%S UTC", []),
+        ("%m/%d/%y", ["--date-format", "%m/%d/%y"]),
+    ]:
+        WRITERS[name](FRAME.assign(joined=FRAME["joined"].dt.strftime(spelling)))
+        assert answer(name, *options) == features
+    assert "--date-format" in answer(name)
