@@ -86,7 +86,7 @@ UNTYPED_RESULTS = {
 }
 # Those that may take any arguments at all, because they pass them on to a layer's `forward`.
 OPEN_ARGUMENTS = {
-    *(f"ml.Layer.{name}" for name in ("forward", "predict", "summary")),
+    *(f"ml.Layer.{name}" for name in ("classify", "forward", "predict", "summary")),
     "ml.Graph.forward",
     "ml.Sequential.forward",
 }
