@@ -38,6 +38,7 @@ from mindlayers.serialization.fields import Above, Max, Min
 if TYPE_CHECKING:
     from mindlayers import interop, models, testing, training
     from mindlayers import sklearn as sklearn  # not in __all__, as it needs scikit-learn
+    from mindlayers._generation.generate import generate
 
 
 __all__ = [
@@ -65,6 +66,7 @@ __all__ = [
     "current_device",
     "custom_gradient",
     "from_json",
+    "generate",
     "get_threads",
     "init",
     "interop",
@@ -88,6 +90,8 @@ if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
         """Load the larger parts on first use, so that a program starts quickly."""
+        if name == "generate":
+            return importlib.import_module("mindlayers._generation.generate").generate
         if name in ("interop", "models", "sklearn", "testing", "training"):
             return importlib.import_module(f"mindlayers.{name}")
         raise _habits.missing("module 'mindlayers'", name, _habits.IN_PACKAGE)

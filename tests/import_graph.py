@@ -35,7 +35,7 @@ ROWS = [
     ["_compile", "_persistence"],
     ["_layer"],
     ["layers"],
-    ["training", "interop", "testing"],
+    ["training", "interop", "testing", "_generation"],
     ["models", "sklearn"],
     ["__init__"],
     ["_cli"],

@@ -26,9 +26,10 @@ COMMANDS = {
     "seal": "write new checksums after a deliberate edit",
     "convert": "turn another format into a model file, or change its encoding",
     "predict": "run a model on tables, texts, arrays or pictures",
+    "generate": "continue a text, answer a message, translate or transcribe",
     "schema": "print the JSON Schema of model files",
 }
-_BUILD_A_MODEL = "inspect", "verify", "diff", "seal", "convert", "predict"
+_BUILD_A_MODEL = "inspect", "verify", "diff", "seal", "convert", "predict", "generate"
 BAD_INPUT = 2
 INTERRUPTED = 130
 BROKEN_PIPE = 141
