@@ -213,15 +213,14 @@ class Scorer:
         self._decoder: Decoder | None = None
         known = _decoders_of(network.model)
         key = batch, *((name, x.ndim, x.dtype) for name, x in inputs.items())
-        fitting = (d for k, d in known if k == key and (d is None or d.admits(2, inputs)))
-        decoder = next(fitting, False)
+        fitting = [d for k, d in known if k == key and (d is None or d.admits(2, inputs))]
         try:
-            if decoder is False:
+            if not fitting:
                 self._decoder = Decoder(network, batch, inputs)
                 self._cache = Cache(self._decoder, inputs)
                 _verify(network, self._decoder, inputs, self._cache.context)
                 known[:] = [(key, self._decoder), *known[: _MOST_DECODERS - 1]]
-            elif decoder is not None:
+            elif (decoder := fitting[0]) is not None:
                 self._decoder, self._cache = decoder, Cache(decoder, inputs)
         except Exception as error:  # if the fault is real, the whole forward raises it again
             self._give_up(error)

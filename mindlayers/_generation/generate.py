@@ -119,7 +119,7 @@ def generate(
             return (texts[0] for texts in pieces) if prompts.is_single else pieces
         answers = list(map("".join, zip([""] * len(prompts.rows), *pieces)))
         return answers[0] if prompts.is_single else answers
-    padding = (settings.padding_token, *settings.stop_tokens, 0)[settings.padding_token is None]
+    padding = next(t for t in (settings.padding_token, *settings.stop_tokens, 0) if t is not None)
     ids = (np.array([padding if t is None else t for t in column], np.int64) for column in found)
     if stream:
         return (int(column[0]) for column in ids) if prompts.is_single else ids

@@ -145,7 +145,7 @@ class Incremental:
         for place, last in zip(places, results[1:]):
             first = step.args[place]
             if first is None:
-                settings = {"shape": last.spec.shape, "dtype": last.spec.dtype}
+                settings: dict[str, Any] = {"shape": last.spec.shape, "dtype": last.spec.dtype}
                 first = self._call("full", 0.0, computes_in=last.spec.dtype, **settings)
             elif spec_of_operand(first).dtype != last.spec.dtype or self._follows_tokens(first):
                 raise Uncacheable("a recurrent layer starts from a state that cannot be kept")

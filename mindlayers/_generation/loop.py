@@ -114,7 +114,7 @@ def _context_length(
             return False
         return True
 
-    length = tokens.shape[1]
+    length: int = tokens.shape[1]
     if length == 1 or reads(length) or not reads(1):
         return None
     if reads(length - 1):

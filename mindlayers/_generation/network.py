@@ -7,10 +7,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mindlayers._errors import InputError
+from mindlayers._ir.program import Value
+from mindlayers._layer.graph import Graph
 from mindlayers._layer.layer import Layer
 from mindlayers._layer.sequential import Sequential
 from mindlayers._module.raw_input import RawInput
 from mindlayers._module.walk import layers_in
+from mindlayers._tree import leaves
 from mindlayers.layers._tokenizer import Tokenizer
 
 IDS, MASK, DECODER_IDS = "input_ids", "attention_mask", "decoder_input_ids"
@@ -65,13 +68,24 @@ def logits_among(outputs: Any) -> Any:
 def _without_readers(model: Layer) -> Layer:
     parts = list(model._members.values())
     others = [part for part in parts if not isinstance(part, RawInput)]
-    is_wrapper = list(map(id, others)) == [id(model._members.get("network"))]
-    if is_wrapper and not model._is_custom and DECODER_IDS in model["network"]._positional_inputs():
-        return model["network"]
+    if len(others) == 1 and _only_feeds(model, others[0]):
+        return model[next(key for key, part in model._members.items() if part is others[0])]
     if type(model) is Sequential and others and isinstance(parts[0], Tokenizer):
-        return (
-            model[1]
-            if len(parts) == 2 and model.precision in (None, model[1].precision)
-            else model[1:]
-        )
+        return model[1:]
     return model  # a tokeniser inside it takes ids as texts that are encoded already
+
+
+def _only_feeds(model: Layer, part: Any) -> bool:
+    """Whether the model does no more than pass what its readers give to this part."""
+    if not isinstance(part, Layer) or model.precision not in (None, part.precision):
+        return False
+    if type(model) is Sequential:
+        return model[-1] is part
+    if type(model) is not Graph or not model.program.steps:
+        return False
+    *first, last = model.program.steps
+    names = [name for name in last.kwargs if name not in (IDS, MASK)]
+    is_plain = len(last.args) <= 1 and all(type(x) is Value for x in leaves(last[1:3]))
+    is_plain = is_plain and (not names or DECODER_IDS in names)
+    feeds = all(isinstance(step.target, RawInput) for step in first) and last.target is part
+    return feeds and is_plain and logits_among(model.program.outputs) == logits_among(last.results)

@@ -78,7 +78,7 @@ def _encoder_inputs(
     prompt: Any, network: Network, settings: Settings
 ) -> tuple[dict[str, NDArray[Any]], bool, bool]:
     """The arrays by name, whether the answers are texts, and whether there is only one."""
-    if isinstance(prompt, Mapping):
+    if isinstance(prompt, Mapping) and (network.reader is None or set(prompt) <= {*network.inputs}):
         inputs = {name: Tensor(array).numpy() for name, array in prompt.items()}
         if IDS in inputs and MASK in network.inputs:
             inputs.setdefault(MASK, np.ones(inputs[IDS].shape, np.int64))

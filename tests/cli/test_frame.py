@@ -46,6 +46,7 @@ def test_the_demo_replaces_its_own_model_until_that_is_changed(tmp_path, monkeyp
 
 
 MISTAKES = {
+    "generate": ["absent.json text"],
     "demo": ["-o absent/out.json", "-o folder"],
     "info": [""],
     "inspect": ["absent.json", "folder", "x.csv --html out.html", "cut.json --html out.html"],
