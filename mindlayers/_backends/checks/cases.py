@@ -10,6 +10,7 @@ from typing import Any, TypeAlias, get_args
 import numpy as np
 
 from mindlayers._backends.checks.values import CASES, Arguments, Rounded, Values, cases_of
+from mindlayers._compact import Compact
 from mindlayers._dtypes import Array
 from mindlayers.compat.reference import (
     activations,
@@ -532,3 +533,23 @@ def _squared_norm(v: Values) -> Each:
     precisions = dict.fromkeys(g.dtype.name for g in v.like[0]) if v.like else [v.precision]
     for precision in precisions:
         yield ([Values(precision).floats(size) for size in _SIZES],)
+
+
+def _compact_weights(v: Values, *shape: int) -> Iterator[Compact]:
+    steps, scales = v.ids(255, *shape) - 127, v.between(0.001, 0.02, shape[0])
+    yield Compact(steps.astype(np.int8), scales.astype(np.float32))
+    yield Compact.of_bfloat16(v.floats(*shape).astype(np.float32))
+    yield Compact(v.floats(*shape).astype(np.float16))
+
+
+@cases_of(linear.compact_linear, multiplies=True)
+def _(v: Values) -> Each:
+    for rows in (1, 3, 23) if v.precision != "float64" else ():
+        for weight in _compact_weights(v, 131, 77):
+            yield v.floats(rows, 77), weight
+
+
+@cases_of(embedding.take_compact_rows)
+def _(v: Values) -> Each:
+    for table in _compact_weights(v, 131, 77):
+        yield table, v.ids(131, 23)

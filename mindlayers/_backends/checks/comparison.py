@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from mindlayers._backends.checks.values import Arguments, Cases, Rounded
+from mindlayers._compact import Compact
 from mindlayers._dtypes import Array
 from mindlayers.compat.kernel import Context
 
@@ -99,6 +100,8 @@ def _copied(tree: Any, xp: Any) -> Any:
     """The arguments with new arrays of the same layout. Named tuples hold settings, and stay."""
     if type(tree) in (tuple, list):
         return type(tree)(_copied(item, xp) for item in tree)
+    if type(tree) is Compact:
+        return tree.map(lambda array: copy_to(xp, array))
     return copy_to(xp, tree) if isinstance(tree, np.ndarray) else tree
 
 
