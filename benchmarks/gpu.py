@@ -3,14 +3,16 @@
     python -m benchmarks.gpu [words that pick rows] [--tf32]
 
 Both sides use the same precision and TF32 setting, and PyTorch has cuDNN with its autotuner.
-Predictions go from NumPy to NumPy on both; training steps find their batch on the card.
+Predictions go from NumPy to NumPy on both, and training steps take their batches from NumPy.
 """
 
 import argparse
+import itertools
 import statistics
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +25,7 @@ from mindlayers import layers as L
 
 ROUNDS = 7
 ROUND_SECONDS = 0.2
+STEPS = 200  # of training, in each timed call
 COPY_SHARE = 0.8
 AGREEMENT = {"float32": 1e-3, "tf32": 2e-2, "float16": 5e-2}  # of the largest output
 
@@ -40,23 +43,27 @@ def resnet18() -> torch.nn.Module:
     return networks.resnet(18)
 
 
+def resnet50() -> torch.nn.Module:
+    return networks.resnet(50)
+
+
 def dense() -> torch.nn.Module:
     return networks.dense(784, 512, 512, 10)
 
 
 WORK = [
-    Work("Training step, 784-512-512-10, batch 128", dense, (128, 784), 0.7, trains=True),
+    Work("Training step, 784-512-512-10, batch 128", dense, (128, 784), 0.5, trains=True),
     Work(
         "Training step, small CNN, batch 128",
         networks.small_cnn,
         (128, 1, 28, 28),
-        0.7,
+        0.5,
         trains=True,
     ),
-    Work("ResNet-18, batch 1", resnet18, (1, 3, 224, 224), 0.7),
-    Work("MiniLM-shaped, 1 x 128 tokens", networks.minilm, (1, 128), 0.7),
-    Work("ResNet-18, batch 64, float16", resnet18, (64, 3, 224, 224), 1.0, "float16"),
-    Work("MiniLM-shaped, 64 x 128 tokens, float16", networks.minilm, (64, 128), 1.0, "float16"),
+    Work("ResNet-18, batch 1", resnet18, (1, 3, 224, 224), 0.5),
+    Work("MiniLM-shaped, 1 x 128 tokens", networks.minilm, (1, 128), 0.5),
+    Work("ResNet-50, batch 64, float16", resnet50, (64, 3, 224, 224), 1.0, "float16"),
+    Work("BERT-shaped, 64 x 128 tokens, float16", networks.bert, (64, 128), 1.0, "float16"),
 ]
 
 
@@ -101,34 +108,39 @@ def predictors(module: Any, model: ml.Layer, x: np.ndarray, work: Work, device: 
     return {"ours": lambda: model.predict(x), "pytorch": theirs}
 
 
-def trainers(module: Any, model: ml.Layer, x: np.ndarray, work: Work, device: str) -> dict:
+def trainers(
+    steps: int, module: Any, model: ml.Layer, x: np.ndarray, work: Work, device: str
+) -> dict:
+    """Each takes `steps` more steps, and gives their mean loss."""
     labels = np.random.default_rng(0).integers(10, size=len(x))
-    our_x, our_labels, adam = ml.Tensor(x), ml.Tensor(labels), ml.training.Adam(lr=1e-4)
-    their_x, their_labels = (torch.from_numpy(array).to(device) for array in (x, labels))
-    optimizer = torch.optim.Adam(module.to(device).train().parameters(), lr=1e-4, fused=True)
+    all_x, all_labels = np.concatenate([x] * steps), np.tile(labels, steps)
+    trainer = ml.training.Trainer(model, L.CrossEntropyLoss(), ml.training.Adam(lr=1e-5))
+    optimizer = torch.optim.Adam(module.to(device).train().parameters(), lr=1e-5, fused=True)
+    epochs = itertools.count(1)
 
-    def ours() -> ml.Tensor:
-        with ml.Tape(training=True) as tape:
-            loss = ml.ops.cross_entropy(model(our_x), our_labels)
-        adam.step(tape.gradients(loss, model.parameters()))
-        return loss
+    def ours() -> float:
+        settings = {"batch_size": len(x), "shuffle": False, "progress": False}
+        return trainer.fit(all_x, all_labels, epochs=next(epochs), **settings)[-1]["loss"]
 
     def theirs() -> torch.Tensor:
-        optimizer.zero_grad()
-        loss = torch.nn.functional.cross_entropy(module(their_x), their_labels)
-        loss.backward()
-        optimizer.step()
-        return loss.detach()
+        losses = []
+        for batch in zip(*(torch.from_numpy(a).split(len(x)) for a in (all_x, all_labels))):
+            inputs, wanted = (tensor.to(device, non_blocking=True) for tensor in batch)
+            optimizer.zero_grad()
+            loss = torch.nn.functional.cross_entropy(module(inputs), wanted)
+            loss.backward()
+            optimizer.step()
+            losses.append(loss.detach())
+        return torch.stack(losses).mean()
 
     return {"ours": ours, "pytorch": theirs}
 
 
-def disagreement(contestants: Mapping[str, Callable[[], Any]]) -> float:
-    """Of the second results, which for a training step have seen one update."""
+def disagreement(contestants: Mapping[str, Callable[[], Any]], calls: int) -> float:
+    """Of the results of their last calls."""
     results = []
     for run in contestants.values():
-        run()
-        result = run()
+        result = [run() for _ in range(calls)][-1]
         results.append(np.asarray(result.cpu() if torch.is_tensor(result) else result, np.float64))
     return float(np.abs(results[0] - results[1]).max() / np.abs(results[1]).max())
 
@@ -140,17 +152,21 @@ def network_rows(options: argparse.Namespace) -> Iterator[list[str]]:
         torch.manual_seed(0)
         shape = (2, *(min(n, 32) if n in (128, 224) else n for n in work.shape[1:]))
         shape = shape if options.rehearse else work.shape
-        x = torch.randint(30522, shape) if work.network is networks.minilm else torch.randn(shape)
-        module = work.network().eval()
+        x = torch.randint(30522, shape) if "tokens" in work.name else torch.randn(shape)
+        smaller = {resnet50: resnet18, networks.bert: networks.minilm} if options.rehearse else {}
+        module = smaller.get(work.network, work.network)().eval()
+        steps = (4 if options.rehearse else STEPS) if work.trains else 1
         with ml.interop.from_torch(module, (x,)) as model:
-            make = trainers if work.trains else predictors
+            make = partial(trainers, steps) if work.trains else predictors
             contestants = make(
                 module, model, x.numpy(), work, "cpu" if options.rehearse else "cuda"
             )
-            error = disagreement(contestants)
+            # Only the fourth prediction comes from a graph.
+            error = disagreement(contestants, 1 if work.trains or options.rehearse else 4)
             if not error <= max(AGREEMENT[work.precision], AGREEMENT["tf32"] * options.tf32):
-                sys.exit(f"{work.name}: the outputs differ from PyTorch's by {error:.1e}")
-            times = race(contestants, options.rehearse)
+                options.wrong.append(f"{work.name}: it differs from PyTorch by {error:.1e}")
+                continue
+            times = {n: t / steps for n, t in race(contestants, options.rehearse).items()}
         ratio = against(times["ours"] / times["pytorch"], work.target)
         yield [
             work.name,
@@ -209,7 +225,7 @@ def main() -> None:
     parser.add_argument(
         "--rehearse", action="store_true", help="check the script: tiny inputs, PyTorch on the CPU"
     )
-    options = parser.parse_args()
+    options = parser.parse_args(namespace=argparse.Namespace(wrong=[]))
     try:
         ml.use_device("cuda", tf32=options.tf32)
     except ml.DeviceError as error:
@@ -226,6 +242,8 @@ def main() -> None:
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = options.tf32
     print_table(["Work", "mindlayers", "PyTorch", "Ratio", "Difference"], network_rows(options))
     print_table(["Kernel", "mindlayers", "Copy", "Share"], bandwidth_rows(options))
+    if options.wrong:
+        sys.exit("\n".join(options.wrong))
 
 
 if __name__ == "__main__":

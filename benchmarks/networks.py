@@ -94,6 +94,12 @@ def minilm() -> nn.Module:
     return nn.Sequential(nn.Embedding(30522, 384), nn.LayerNorm(384), *encoder)
 
 
+def bert() -> nn.Module:
+    """BERT's encoder at its base size: 12 layers, 768 wide, 12 heads."""
+    encoder = [_EncoderLayer(768, 12) for _ in range(12)]
+    return nn.Sequential(nn.Embedding(30522, 768), nn.LayerNorm(768), *encoder)
+
+
 class Lstm(nn.Module):
     def __init__(self) -> None:
         super().__init__()

@@ -5,7 +5,7 @@ from contextvars import ContextVar
 import numpy as np
 
 from mindlayers._dtypes import IN_MEMORY, Array
-from mindlayers.compat.kernel import Context, exact_kernel
+from mindlayers.compat.kernel import Context, exact_kernel, kernel
 
 # While this holds a list, NumPy adds an item to it whenever a value is too large for float16.
 overflows: ContextVar[list[bool] | None] = ContextVar("overflows", default=None)
@@ -23,6 +23,19 @@ def round_to_bfloat16(k: Context, x: Array) -> Array:
     return k.xp.where(single != single, nan, rounded).view(np.float32)
 
 
+@kernel
+def saturate(k: Context, x: Array, dtype: str) -> Array:
+    """Floats as integers, cut towards zero. Those out of range become the nearest, and NaN zero.
+
+    A plain cast leaves that to the processor, and processors differ.
+    """
+    wanted, limits = IN_MEMORY[dtype], np.iinfo(dtype)
+    below, above = x <= float(limits.min), x >= float(limits.max + 1)  # floats hold both exactly
+    whole = k.xp.where(below | above | (x != x), x.dtype.type(0), x).astype(wanted)
+    whole = k.xp.where(below, wanted.type(limits.min), whole)
+    return k.xp.where(above, wanted.type(limits.max), whole)
+
+
 def convert(k: Context, x: Array, dtype: str) -> Array:
     """`x` with elements of `dtype`; `x` itself where nothing changes."""
     if dtype == "bfloat16":
@@ -30,6 +43,8 @@ def convert(k: Context, x: Array, dtype: str) -> Array:
     wanted = IN_MEMORY[dtype]
     if x.dtype is wanted or x.dtype == wanted:
         return x
+    if wanted.kind in "iu" and x.dtype.kind == "f":
+        return saturate(k, x, dtype)
     if dtype == "float16" and (seen := overflows.get()) is not None:
         with np.errstate(over="call", call=lambda *_: seen.append(True)):
             return x.astype(wanted)

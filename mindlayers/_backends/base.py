@@ -5,11 +5,11 @@ that `Backend` lists.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import singledispatch
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
@@ -34,6 +34,26 @@ class IndexRange:
         return InputError(
             f"expected every {self.what} to be from {self.low} to {self.high - 1}, found {found}"
         )
+
+
+class Work(NamedTuple):
+    """One call of a compiled program, which changes nothing outside its results."""
+
+    function: Callable[..., list[Array]]
+    inputs: Sequence[Array]  # on the host or on the device
+    key: Hashable  # all else that its launches depend on, apart from what follows here
+    reads: Callable[[], Sequence[object]]  # gives the owners of the other arrays that it reads
+    step: int | None = None  # the training step whose noise it draws
+
+
+class Replays(Protocol):
+    """Runs the calls of one program, and repeats the launches of earlier calls where it can."""
+
+    def to_host(self, work: Work) -> list[Array]:
+        """The results as new C-ordered host arrays."""
+
+    def on_device(self, work: Work, kept: int) -> list[Array]:
+        """The results. The next call may overwrite all but the first `kept` of them."""
 
 
 class Backend(ABC):
@@ -95,6 +115,10 @@ class Backend(ABC):
         It gives an array or a tuple of them, each in the shape that its arrays broadcast to.
         """
         return function
+
+    def replays(self, patience: int) -> Replays | None:
+        """For a device that can record launches. It does so for a call's `patience`-th coming."""
+        return None
 
     def under_check(self) -> AbstractContextManager[None]:
         """A block in which every override runs as it is, even one that the device distrusts."""

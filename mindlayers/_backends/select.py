@@ -214,11 +214,11 @@ def _resolve(request: _Request) -> _Choice:
 
     from mindlayers._backends.cuda.probe import Failure, probe
 
-    index = int(name.partition(":")[2] or 0)
-    found = probe(index, request.tf32, look_for_driver=name == "auto")
+    number = name.partition(":")[2]
+    found = probe(int(number) if number else None, request.tf32, look_for_driver=name == "auto")
     if not isinstance(found, Failure):
         reason = f"{found.description} passed the self-check" if name == "auto" else asked
-        return chosen(found, reason, index=index)
+        return chosen(found, reason, index=found.index)
     if name == "auto" and not found.out_of_memory:
         return chosen(HOST, found.reason, found.remedy)
     raise DeviceError(f"{asked}, but {found.reason}. {found.remedy}") from found.cause

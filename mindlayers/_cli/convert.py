@@ -14,6 +14,7 @@ from contextlib import contextmanager
 import numpy as np
 
 from mindlayers import interop
+from mindlayers._backends import host_only
 from mindlayers._cli._output import say, say_json
 from mindlayers._cli._paths import check_writable, is_same_file
 from mindlayers._core.tensor import Tensor
@@ -88,7 +89,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     suffix, target = _checked_suffix(arguments), arguments.target
-    with _rereadable(arguments.source) as source:
+    with host_only(), _rereadable(arguments.source) as source:
         imported = import_foreign(
             source,
             dense_order=arguments.dense_order,

@@ -5,7 +5,7 @@ import math
 import os
 from typing import Any
 
-from mindlayers._backends import current_device
+from mindlayers._backends import current_device, host_only
 from mindlayers._cli._output import say, say_json
 from mindlayers._cli.user_code import ADVICE
 from mindlayers._errors import FormatError, InputError, SettingError, TraceError
@@ -65,10 +65,12 @@ def _check(document: Document, report: dict[str, Any]) -> None:
         if document.sealed
         else "it has no checksums, so damage would not show; `mindlayers seal` adds them"
     )
-    built = build_model(document, examples=document.content.get("examples"))
+    with host_only():  # only examples need the device, and their weights follow them there
+        built = build_model(document, examples=document.content.get("examples"))
     if "extras" in document.content:
         try:
-            build(document, {"extras": document.content["extras"]})
+            with host_only():
+                build(document, {"extras": document.content["extras"]})
         except MissingTypesError as error:  # a run may have a loss of the user's own
             report["notes"].append(f"its training state was not built: {error}. Here, {ADVICE}")
     if built["examples"] is None or not isinstance(built["model"], Layer) or document.edited:

@@ -14,6 +14,7 @@ from mindlayers._compile.constants import fold_constants
 from mindlayers._compile.derived import derived_in
 from mindlayers._compile.engines import Load, engine_of
 from mindlayers._compile.executable import compile_program
+from mindlayers._compile.replay import LARGEST_PADDED, PlanReplay, bucket_of
 from mindlayers._compile.sizes import Layout
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.tensor import Tensor
@@ -42,6 +43,7 @@ class Plan:
         self._number_places = list(numbers.values())
         self._executable = compile_program(program, backend, fixed_weights=True, numbers=[*numbers])
         self.program = self._executable.program
+        self._replay = PlanReplay.on(backend, self.program)
         self._derived = derived_in([program.outputs, *((s.args, s.kwargs) for s in program.steps)])
         weights = {id(x): x for s in traced.steps for x in s.args if isinstance(x, Parameter)}
         self._weight_bytes = 4 * sum(weight.size for weight in weights.values())
@@ -67,6 +69,8 @@ class Plan:
         """A new host array for each value or tensor among the program's outputs."""
         numbers = [sizes[place] for place in self._number_places] if self._number_places else ()
         try:
+            if self._replay is not None and len(self.parts(sizes, extent)) <= 1:
+                return self._replayed(self._replay, inputs, numbers, sizes, extent)
             if extent[0] <= _TINY:
                 outputs = self._executable.run(*inputs, *numbers)
             elif len(parts := self.parts(sizes, extent)) > 1:
@@ -100,6 +104,26 @@ class Plan:
             if all(self.admit(*self._with_batch(sizes, rows)) is not None for rows in lengths):
                 return parts
         return []
+
+    def _replayed(
+        self,
+        replay: PlanReplay,
+        inputs: Sequence[Array],
+        numbers: Sequence[Any],
+        sizes: Sequence[Any],
+        extent: Extent,
+    ) -> list[Array]:
+        """Batches of nearby sizes are padded to one, so that they can share a recording."""
+        run, axes = self._executable.run, self._batch_axes
+        if (
+            axes is None
+            or (rows := bucket_of(sizes[0])) == sizes[0]
+            or extent[2] > LARGEST_PADDED
+            or not all(isinstance(x, np.ndarray) for x in inputs)
+            or self.admit(*self._with_batch(sizes, rows)) is None
+        ):
+            return replay(run, inputs, numbers)
+        return replay.padded(run, inputs, numbers, axes, sizes[0])
 
     def _with_batch(self, sizes: Sequence[Any], rows: int) -> list[Any]:
         batch = str(self.scope.sizes[0])

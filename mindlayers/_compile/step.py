@@ -12,8 +12,10 @@ from functools import cached_property
 from typing import Any, TypeAlias
 
 from mindlayers._backends import Backend, IndexRange, to_host
+from mindlayers._backends.base import Replays
 from mindlayers._compile.executable import compile_program
 from mindlayers._compile.matching import spec_of_operand
+from mindlayers._compile.replay import StepReplay
 from mindlayers._compile.step_tracing import StepTrace
 from mindlayers._context import scope
 from mindlayers._core.backward import filled, slot_of
@@ -106,7 +108,9 @@ class CapturedStep:
     them, to name them in the error. With `runs_once` it always has them, and is never repeated.
     """
 
-    def __init__(self, trace: StepTrace, backend: Backend, runs_once: bool) -> None:
+    def __init__(
+        self, trace: StepTrace, backend: Backend, runs_once: bool, replays: Replays | None = None
+    ) -> None:
         self.program, self._trace, self._backend = trace.program, trace, backend
         self._pass, self._runs_once = _Pass(backend), runs_once
         # The optimiser runs its own update, which is the one that gives no result.
@@ -116,6 +120,9 @@ class CapturedStep:
         self._wanted = list(dict.fromkeys(wanted))
         self._steps = [step for step in self.program.steps if step.target.role != "update"]
         self._run = self._with_layers() if runs_once else self._compiled(self._steps)
+        self._replay = replays and StepReplay(
+            replays, backend, self._run, self.program, self._wanted
+        )
 
     def is_current(self) -> bool:
         """Whether the program's constants still follow from the tensors that they were made of."""
@@ -127,6 +134,13 @@ class CapturedStep:
     ) -> tuple[Any, GradientArrays]:
         """Give what the objective reports, and the gradients. Running statistics move too."""
         self._pass._noise, drawn = noise, noise.drawn
+        if self._replay is not None:
+            values, rest = self._replay(inputs, noise, moves_statistics)
+            reported = map_leaves(
+                lambda y: Tensor._wrap(values[y], y.spec.dtype) if type(y) is Value else y,
+                self._reported,
+            )
+            return reported, GradientArrays(self._trace, rest)
         try:
             arrays = copy_context().run(self._run, inputs)
         except MindLayersError:

@@ -131,7 +131,9 @@ class StepCache:
         try:
             trace = trace_step(objective, inputs, wanted.weights, wanted.update)
             # A GPU reports a bad index only later, and no rank can repeat a pass on its own.
-            step = CapturedStep(trace, backend, runs_once=backend.reads_wait or wanted.is_shared)
+            runs_once = backend.reads_wait or wanted.is_shared
+            replays = None if wanted.is_shared else backend.replays(patience=1)
+            step = CapturedStep(trace, backend, runs_once, replays)
         except Exception as error:  # if the fault is real, the eager step raises it
             _log.debug("the training step runs op by op: %s", error)
             step = None

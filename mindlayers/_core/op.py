@@ -204,11 +204,14 @@ class Op(Facts):
         """Compute an op whose role is "update", and give the result to its first operand."""
         target = operands[0]
         if not target._frozen:
-            new = eager.compute(self, operands, settings, dtype)._data
-            backend = current_backend()
-            with np.errstate(all="ignore"):
-                new = convert(backend.contexts[target.dtype, False], new, target.dtype)
-            target._replace(backend.unless_faulted(new, target._data), target.dtype)
+            new = self.updated(operands, settings, dtype)
+            target._replace(current_backend().unless_faulted(new, target._data), target.dtype)
+
+    def updated(self, operands: list[Any], settings: dict[str, Any], dtype: str) -> Any:
+        """The array that `update` would give to the first operand."""
+        new, stored = eager.compute(self, operands, settings, dtype)._data, operands[0].dtype
+        with np.errstate(all="ignore"):
+            return convert(current_backend().contexts[stored, False], new, stored)
 
     def _dtype_for(self, operands: list[Any]) -> str:
         """The type in which this call computes."""

@@ -4,7 +4,9 @@ python -m tests.gpu                           the GPU tests, on the emulated car
 python -m tests.gpu -m pytest tests/training  any other tests
 python -m tests.gpu script.py                 any script
 python -m tests.gpu --sanitize                the kernels' tests, under AddressSanitizer
-python -m tests.gpu --real                    the GPU tests and benchmarks, on a real card
+python -m tests.gpu --real                    the GPU tests, on a real card
+
+`python -m tests.gpu.acceptance` runs all that a real card can show, in parallel.
 """
 
 import argparse
@@ -34,10 +36,7 @@ def main():
 
     # The sanitizer's report would be lost in a captured file descriptor.
     tests = ["--capture=sys", "tests/gpu/card/kernels"] if options.sanitize else ["tests/gpu/card"]
-    status = subprocess.call([sys.executable, "-m", "pytest", *tests], env=variables, cwd=ROOT)
-    if status == 0 and options.real:
-        status = subprocess.call([sys.executable, "-m", "benchmarks.gpu"], env=variables, cwd=ROOT)
-    return status
+    return subprocess.call([sys.executable, "-m", "pytest", *tests], env=variables, cwd=ROOT)
 
 
 sys.exit(main())

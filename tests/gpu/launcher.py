@@ -25,6 +25,8 @@ def environment(real=False, sanitize=False, backwards=False):
     paths = [ROOT] if real else [ROOT / "tests/gpu/cupy_on_cpu/startup", ROOT]
     inherited = os.environ.get("PYTHONPATH")
     variables["PYTHONPATH"] = os.pathsep.join(map(str, [*paths, inherited] if inherited else paths))
+    if not real:  # the emulated card's verdicts stay out of the user's own cache
+        variables.setdefault("CUPY_CACHE_DIR", str(ROOT / ".cache" / "verdicts"))
     if backwards:
         variables["CUPY_ON_CPU_BACKWARDS"] = "1"
     if sanitize:

@@ -26,6 +26,20 @@ def attending():
     return ml.Graph(ids, L.Linear(48, CLASSES)(L.Flatten()(x)))
 
 
+def resnet18():
+    def conv_norm(x, channels, size, stride=1):
+        conv = L.Conv2d(x.shape[1], channels, size, stride, size // 2, use_bias=False)
+        return L.BatchNorm2d(channels)(conv(x))
+
+    image = ml.Input(("batch", 3, 224, 224))
+    x = L.MaxPool2d(3, 2, 1)(L.ReLU()(conv_norm(image, 64, 7, 2)))
+    for channels in 64, 64, 128, 128, 256, 256, 512, 512:
+        stride = channels // x.shape[1]
+        body = conv_norm(L.ReLU()(conv_norm(x, channels, 3, stride)), channels, 3)
+        x = L.ReLU()(L.Add()(body, x if stride == 1 else conv_norm(x, channels, 1, stride)))
+    return ml.Graph(image, L.Linear(512, 1000)(L.Flatten()(L.AdaptiveAvgPool2d(1)(x))))
+
+
 def batch_for(network, seed=0, size=4):
     random = np.random.default_rng(seed)
     labels = random.integers(CLASSES, size=size)

@@ -53,7 +53,7 @@ def fresh_process(monkeypatch):
 
 @pytest.fixture
 def mock_cupy(monkeypatch):
-    def install(error=None, driver=13000, capability="90", version="14.2.0"):
+    def install(error=None, driver=13000, capability="90", version="14.2.0", free=0):
         calls = []
 
         def asarray(values):
@@ -65,7 +65,12 @@ def mock_cupy(monkeypatch):
         def card(index):
             return type("Device", (nullcontext,), {"compute_capability": capability})()
 
-        runtime = types.SimpleNamespace(getDeviceCount=lambda: 1, driverGetVersion=lambda: driver)
+        runtime = types.SimpleNamespace(
+            getDevice=lambda: 0,
+            getDeviceCount=lambda: 1,
+            driverGetVersion=lambda: driver,
+            memGetInfo=lambda: (free, 1 << 34),
+        )
         cuda = types.SimpleNamespace(runtime=runtime, Device=card)
         module = types.SimpleNamespace(asarray=asarray, cuda=cuda, __version__=version)
         monkeypatch.setitem(sys.modules, "cupy", module)
@@ -89,7 +94,7 @@ def assert_falls_back(reason, remedy):
 BAD_TARGET = CompileException("nvrtc: error: invalid value for --gpu-architecture (-arch)")
 FAILURES = {
     "no driver": ({"error": CUDARuntimeError(35), "driver": 0}, "no NVIDIA driver", "install"),
-    "old driver": ({"error": CUDARuntimeError(35), "driver": 12080}, "CUDA 12.8", "cupy-cuda12x"),
+    "old driver": ({"error": CUDARuntimeError(35), "driver": 12080}, "CUDA 12.8", "[cuda12]"),
     "no device": ({"error": CUDARuntimeError(100)}, "sees no GPU", "nvidia-smi"),
     "mismatch": ({"error": CUDARuntimeError(803)}, "does not match", "Reboot"),
     "fork": ({"error": CUDARuntimeError(3)}, "forked", "spawn"),
@@ -103,6 +108,8 @@ FAILURES = {
     "no curand": ({"error": ImportError("libcurand.so.10: cannot open")}, "cuRAND", "[cuda13]"),
     "no headers": ({"error": RuntimeError("Failed to find CUDA headers.")}, "headers", "[cuda13]"),
     "old card": ({"error": BAD_TARGET, "capability": "70"}, "(sm_70) is older", "[cuda12]"),
+    "oldest card": ({"error": BAD_TARGET, "capability": "35"}, "(sm_35) is older", "sm_50 or"),
+    "cublas with room": ({"error": CUBLASError(1), "free": 1 << 33}, "status 1", "show_config"),
     "new card": ({"error": BAD_TARGET, "capability": "120"}, "(sm_120) is newer", "[cuda13]"),
     "old cupy": ({"version": "13.6.0"}, "CuPy 13.6.0 is older", "[cuda13]"),
     "wrong answer": ({}, "wrong answer", "nvidia-smi"),
@@ -136,10 +143,12 @@ def test_a_broken_package(monkeypatch, tmp_path):
     monkeypatch.delitem(sys.modules, "cupy", raising=False)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(probe, "_has_driver", lambda: True)
-    assert_falls_back("cannot be imported (AttributeError: half installed)", "Uninstall")
+    assert_falls_back("cannot be imported (AttributeError: half installed)", "new virtual")
 
 
-@pytest.mark.parametrize("error", [MemoryError(), CUDARuntimeError(2), CUBLASError(3)])
+@pytest.mark.parametrize(
+    "error", [MemoryError(), CUDARuntimeError(2), *map(CUBLASError, (1, 3, 14))]
+)
 def test_a_full_card_is_not_hidden_by_a_fall_back(mock_cupy, error):
     mock_cupy(error)
     with pytest.raises(ml.DeviceError, match=r"out of memory.*MINDLAYERS_DEVICE=cpu"):

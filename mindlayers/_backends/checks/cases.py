@@ -113,6 +113,13 @@ def _round_to_bfloat16(v: Values) -> Each:
     yield (np.append(v.floats(1501), np.float32([np.inf, 3.4e38, 1 + 2**-8, 1 + 3 * 2**-8])),)
 
 
+@cases_of(rounding.saturate)
+def _saturate(v: Values) -> Each:
+    edges = v.rounded(np.array([np.nan, np.inf, -np.inf, -1, 255.5, 256]))
+    for dtype in "uint8", "int64":
+        yield np.append(v.floats(1501, scale=200), edges), dtype
+
+
 @cases_of(losses.pointwise_loss)
 def _pointwise_loss(v: Values) -> Each:
     for name in losses.FORMULAS:
@@ -423,7 +430,7 @@ def _max_pool(v: Values) -> Each:
     yield v.floats(3, 5, 23, 19), _window((3, 3), stride=2, pad=1)._replace(ceil_mode=True)
     yield v.floats(3, 5, 22, 18), _window((2, 2), stride=2)
     yield v.floats(3, 5, 601), _window((259,), stride=17, pad=3)  # a byte cannot number its taps
-    yield v.floats(3, 5, 67, 71), _window((67, 71))
+    yield v.floats(2, 2, 67, 71, offset=1), _window((67, 71))
 
 
 @cases_of(pooling.max_pool_winners)

@@ -1,21 +1,26 @@
 """The back end for one card."""
 
 import functools
+import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 import cupy
 import numpy as np
 
-from mindlayers._backends.base import Backend, Batch, IndexRange, Locate, download
-from mindlayers._backends.cuda import blas, faults, memory
+from mindlayers._backends.base import Backend, Batch, IndexRange, Locate, Replays, download
+from mindlayers._backends.cuda import blas, cards, faults, memory, proofs, recording, verdicts
 from mindlayers._backends.cuda.fusion import Fused
 from mindlayers._backends.cuda.overrides import OVERRIDES
 from mindlayers._backends.cuda.overrides.tables import forget_tables
+from mindlayers._backends.cuda.portable import PORTABLE
 from mindlayers._backends.cuda.prefetch import prefetch
+from mindlayers._backends.cuda.replays import GraphReplays, forget_graphs
+from mindlayers._backends.cuda.status import FORKED, SPAWN
 from mindlayers._dtypes import Array
-from mindlayers._errors import MindLayersWarning, printable
+from mindlayers._errors import DeviceError, MindLayersWarning, printable
 from mindlayers.compat.kernel import Context
 from mindlayers.compat.reference.linear import matmul
 
@@ -23,6 +28,8 @@ from mindlayers.compat.reference.linear import matmul
 _LARGEST_STAGED = 1 << 28
 
 _warned: set[Callable[..., Any]] = set()  # the kernels that have made a round trip
+_vacated: set[int] = set()  # the cards that arrays have just left for another
+_process = os.getpid()  # CUDA does not survive a fork
 
 
 class CudaBackend(Backend):
@@ -36,16 +43,21 @@ class CudaBackend(Backend):
 
     def __init__(self, index: int, tf32: bool) -> None:
         self.index, self.tf32 = index, tf32
+        self.select()
         self.capability = int(cupy.cuda.Device(index).compute_capability)
         model = cupy.cuda.runtime.getDeviceProperties(index)["name"].decode(errors="replace")
         self.description = f"{printable(model)} (sm_{self.capability})"
+        self._guards = {name: self._guarded(name, own) for name, own in OVERRIDES.items()}
         super().__init__()
+
+    def _guarded(self, name: str, override: Callable[..., Any]) -> proofs.Guard:
+        return proofs.Guard(name, override, PORTABLE.get(name), self.tf32)
 
     def _make_context(self, precision: str, taped: bool) -> Context:
         multiply = functools.partial(
             blas.multiply, float32_compute=self._float32_compute(precision)
         )
-        overrides: dict[str, Callable[..., Any]] = {**OVERRIDES, matmul.__name__: multiply}
+        overrides = {**self._guards, matmul.__name__: self._guarded(matmul.__name__, multiply)}
         return Context(
             cupy, precision, taped, overrides, self.reads_float16, self.adopt, self._round_trip
         )
@@ -71,21 +83,28 @@ class CudaBackend(Backend):
         return blas.FAST_TF32 if self.tf32 else blas.FLOAT32
 
     def select(self) -> None:
-        # CUDA keeps a current card for each thread.
+        while _vacated:
+            with suppress(KeyError):  # another thread was quicker
+                memory.trim(_vacated.pop())
         if cupy.cuda.runtime.getDevice() != self.index:
-            cupy.cuda.runtime.setDevice(self.index)
+            cards.select(self.index)
 
     def adopt(self, array: Array) -> Array:
         self.select()
-        if isinstance(array, cupy.ndarray):
-            return array if array.data.device_id == self.index else self.adopt(download(array))
-        return self._upload(array, staged=array.nbytes <= _LARGEST_STAGED)
+        if not isinstance(array, cupy.ndarray):
+            return self._upload(array, staged=array.nbytes <= _LARGEST_STAGED)
+        if array.data.device_id == self.index:
+            return array
+        moved = self.adopt(download(array))
+        _vacated.add(array.data.device_id)  # trimmed later, when the caller has dropped the array
+        return moved
 
     def adopt_weights(self, array: Array) -> Array:
         self.select()
         return self._upload(array, False) if isinstance(array, np.ndarray) else self.adopt(array)
 
     def _upload(self, array: Array, staged: bool) -> Array:
+        recording.refuse("an upload")
         try:
             if staged or not array.size:
                 return cupy.asarray(array, order="C")
@@ -121,12 +140,21 @@ class CudaBackend(Backend):
 
         return run
 
+    def replays(self, patience: int) -> Replays:
+        return GraphReplays(self, self.index, patience)
+
+    def under_check(self) -> AbstractContextManager[None]:
+        self.select()
+        verdicts.forget()  # the check may disagree with them
+        return proofs.unguarded()
+
     def check_indices(
         self, indices: Array, allowed: IndexRange, locate: Locate | None = None
     ) -> None:
         if isinstance(indices, cupy.ndarray):
             with self.explaining_out_of_memory():
-                faults.queue_check(self.adopt(indices), allowed, locate)
+                k = self.contexts["float32", False]
+                faults.queue_check(k, self.adopt(indices), allowed, locate)
         else:
             super().check_indices(indices, allowed)
 
@@ -134,18 +162,38 @@ class CudaBackend(Backend):
         return faults.flag(self.index)
 
     def raise_if_out_of_memory(self, error: Exception) -> None:
-        memory.raise_if_exhausted(error, self.index)
-        super().raise_if_out_of_memory(error)
+        try:
+            memory.raise_if_exhausted(error, self.index)
+            super().raise_if_out_of_memory(error)
+        except MemoryError:
+            forget_graphs(self.index)  # so that the next attempt has their memory
+            raise
 
     def trim_memory(self) -> None:
         forget_tables()
+        forget_graphs(self.index)
         memory.trim(self.index)
 
 
 @download.register(cupy.ndarray)
 def _download(array: Array) -> np.ndarray[Any, Any]:
     """A copy in host memory, unless a bad index has spoilt the work that led to it."""
-    card = array.device.id
+    if os.getpid() != _process:
+        raise DeviceError(f"this array is on a GPU, and {FORKED}. {SPAWN}")
+    recording.refuse("a read by the host")
+    card, working = array.data.device_id, cupy.cuda.runtime.getDevice()
+    if card == working:
+        return _read(array, card)
+    had_context = cupy.cuda.driver.ctxGetCurrent()
+    cupy.cuda.runtime.setDevice(card)
+    try:
+        return _read(array, card)
+    finally:
+        if had_context:
+            cupy.cuda.runtime.setDevice(working)
+
+
+def _read(array: Array, card: int) -> np.ndarray[Any, Any]:
     faults.raise_flagged(card)
     try:
         host: np.ndarray[Any, Any] = array.get()  # a strided array is first packed on the card

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import cupy
 import numpy as np
 
+from mindlayers._backends.cuda import cublas, proofs
 from mindlayers._backends.cuda.launch import accumulator, steps
 from mindlayers._backends.cuda.memory import with_room
 from mindlayers._dtypes import Array
@@ -43,14 +44,22 @@ def multiply(k: Context, a: Array, b: Array, float32_compute: int, scale: float 
         return NotImplemented
     if not a.size or not b.size:
         return cupy.zeros(shape, accumulator(dtype))
+    compute = {2: FLOAT32, 4: float32_compute, 8: FLOAT64}[dtype.itemsize]
+    proofs.require(proofs.Variant("gemm", (("T", dtype), ("compute", compute)), _described_route))
     if batch and b.ndim == 2:  # one large product beats a batch of small ones
         a, batch = a.reshape(-1, a.shape[-1]), ()
     left = _operand(a.astype(dtype, copy=False), batch)
     right = _operand(b.astype(dtype, copy=False), batch)
     result = cupy.empty(shape, accumulator(dtype))
-    compute = {2: FLOAT32, 4: float32_compute, 8: FLOAT64}[dtype.itemsize]
     with_room(_gemm, left, right, result, math.prod(batch), compute, scale)
     return result
+
+
+def _described_route(variant: proofs.Variant) -> str:
+    try:
+        return f"{variant.constants} in cuBLAS {with_room(cublas.version)}"
+    except (OSError, AttributeError, RuntimeError):  # its trial fails too, and says why
+        return f"{variant.constants} without cuBLAS"
 
 
 def _operand(array: Array, batch: tuple[int, ...]) -> _Operand:
@@ -87,8 +96,6 @@ def _in_place(array: Array) -> _Operand | None:
 def _gemm(
     left: _Operand, right: _Operand, result: Array, batch: int, compute: int, scale: float
 ) -> None:
-    from cupy_backends.cuda.libs import cublas
-
     (rows, depth), columns = left.array.shape[-2:], result.shape[-1]
     factors = np.array([scale, 0], result.dtype)  # of the product, and of what the result held
     alpha = factors.ctypes.data
@@ -96,13 +103,14 @@ def _gemm(
     # cuBLAS is column-major, so it is asked for the transposed product, right by left.
     first, second = (_described(operand.array, operand.leading) for operand in (right, left))
     third = _described(result, columns)
-    handle = cupy.cuda.device.get_cublas_handle()
-    head = handle, int(right.transposed), int(left.transposed), columns, rows, depth, alpha
+    head = int(right.transposed), int(left.transposed), columns, rows, depth, alpha
     if batch == 1:
-        cublas.gemmEx(*head, *first, *second, beta, *third, compute, _DEFAULT_ALGORITHM)
+        cublas.queue(
+            "cublasGemmEx", *head, *first, *second, beta, *third, compute, _DEFAULT_ALGORITHM
+        )
         return
     operands = *first, right.batch_step, *second, left.batch_step, beta, *third, rows * columns
-    cublas.gemmStridedBatchedEx(*head, *operands, batch, compute, _DEFAULT_ALGORITHM)
+    cublas.queue("cublasGemmStridedBatchedEx", *head, *operands, batch, compute, _DEFAULT_ALGORITHM)
 
 
 def _described(array: Array, leading: int) -> tuple[Any, ...]:

@@ -3,6 +3,8 @@
 Each thread keeps its own flag, so that one request's bad input cannot fail another's.
 """
 
+import functools
+import operator
 import threading
 from typing import Any, NamedTuple
 
@@ -10,9 +12,11 @@ import cupy
 import numpy as np
 
 from mindlayers._backends.base import IndexRange, Locate
-from mindlayers._backends.cuda.launch import each_element, launch, packed
+from mindlayers._backends.cuda import recording
 from mindlayers._backends.cuda.memory import from_own_pool
+from mindlayers._backends.cuda.overrides.indices import flag_bad_index
 from mindlayers._dtypes import Array
+from mindlayers.compat.kernel import Context
 
 
 class _Check(NamedTuple):
@@ -25,49 +29,65 @@ class _Check(NamedTuple):
     path: tuple[str, ...]
 
 
-class _Pending:
-    """The checks that have been queued on one card since its last read."""
+class Pending:
+    """Checks that share a flag: those of a graph, or those queued plainly since the last read."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_plain: bool = False) -> None:
         with from_own_pool():
             self.fault = cupy.zeros(2, np.int64)  # the check's number, and the value it found
         self.numbers: dict[_Check, int] = {}
+        self.is_plain = is_plain
 
 
 class _PerThread(threading.local):
     def __init__(self) -> None:
-        self.pending: dict[int, _Pending] = {}
+        self.unread: dict[int, list[Pending]] = {}  # by card
 
 
 _thread = _PerThread()
 
 
-def queue_check(indices: Array, allowed: IndexRange, locate: Locate | None) -> None:
+def queue_check(k: Context, indices: Array, allowed: IndexRange, locate: Locate | None) -> None:
+    if (notes := recording.current()) is None:
+        unread = _thread.unread.get(indices.data.device_id, ())
+        pending = next((each for each in unread if each.is_plain), None) or Pending(is_plain=True)
+    elif id(indices) in notes.from_host:
+        notes.host_checks.append((notes.from_host[id(indices)], allowed))
+        return
+    else:
+        pending = notes.faults
     place = allowed.error(0)
     if locate is not None:
         locate(place)
     check = _Check(allowed, indices.dtype, place._op, place._layer, place._layer_path)
-    card = indices.device.id
-    pending = _thread.pending.get(card) or _thread.pending.setdefault(card, _Pending())
     number = pending.numbers.setdefault(check, len(pending.numbers) + 1)
-    limits = map(np.int64, (allowed.low, allowed.high, allowed.ignored or 0, number))
-    arguments = packed(indices), pending.fault, indices.size, *limits, allowed.ignored is not None
-    launch("indices.cu:check_indices", each_element(indices.size), *arguments, Id=indices.dtype)
+    if notes is None:
+        expect(pending)
+    flag_bad_index(k, indices, pending.fault, allowed, number)
+
+
+def expect(pending: Pending) -> None:
+    """Have this thread's next read look at these checks, which have been queued."""
+    if pending.numbers:
+        unread = _thread.unread.setdefault(pending.fault.data.device_id, [])
+        if pending not in unread:
+            unread.append(pending)
 
 
 def flag(card: int) -> Array | None:
-    pending = _thread.pending.get(card)
-    return None if pending is None else pending.fault[:1]
+    flags = [pending.fault[:1] for pending in _thread.unread.get(card, ())]
+    return functools.reduce(operator.or_, flags) if flags else None
 
 
 def raise_flagged(card: int) -> None:
     """Wait for the queued checks, and raise the error of the first that failed."""
-    pending = _thread.pending.pop(card, None)
-    if pending is None:
-        return
-    number, found = pending.fault.get()
-    if number:
-        check = list(pending.numbers)[number - 1]
+    failed = []
+    for pending in _thread.unread.pop(card, ()):
+        number, found = pending.fault.get()
+        if number:
+            pending.fault.fill(0)  # a graph uses its flag again
+            failed.append((list(pending.numbers)[number - 1], found))
+    for check, found in failed[:1]:
         error = check.allowed.error(int(found.astype(check.dtype)))
         error._op, error._layer, error._layer_path = check.op, check.layer, check.path
         raise error

@@ -7,18 +7,23 @@ numbers such as `RANK`. Two more are derived. `Acc` is the type that sums of `T`
 
 import functools
 import re
+from collections.abc import Callable
 from importlib.resources import files
 from typing import Any, NamedTuple
 
 import cupy
 import numpy as np
 
+from mindlayers._backends.cuda import proofs
 from mindlayers._backends.cuda.memory import with_room
 from mindlayers._dtypes import Array
 
 THREADS = 256
 WARP = 32
 MOST_BLOCKS = 65535  # kernels loop over whatever more there is
+_BLOCKS_ON_TRIAL = 3  # so few that a small input makes them loop
+_TERMS_PER_THREAD = 16  # fewer would not pay for a block
+_ENOUGH_BLOCKS = 1024  # to fill any card
 # A quarter of what fits, so that sums of a few indices cannot overflow.
 NARROW_INDEX_LIMIT = 1 << 29
 # NVRTC would fuse a product with the sum after it, so that `x * x - x * x` could be negative.
@@ -50,17 +55,33 @@ class Grid(NamedTuple):
     threads: tuple[int, ...]
 
 
+def _blocks(wanted: int) -> tuple[int]:
+    return (min(wanted, MOST_BLOCKS if proofs.on_trial() is None else _BLOCKS_ON_TRIAL),)
+
+
 def each_element(count: int) -> Grid:
     """For a kernel that uses `FOR_EACH`."""
-    return Grid((min(-(-count // THREADS), MOST_BLOCKS),), (THREADS,))
+    return Grid(_blocks(-(-count // THREADS)), (THREADS,))
 
 
 def each_row(rows: int, width: int) -> Grid:
     """For a kernel that uses `FOR_EACH_ROW`: a warp for each short row, a block for a long one."""
     if width > 1024:
-        return Grid((min(rows, MOST_BLOCKS),), (THREADS, 1))
+        return Grid(_blocks(rows), (THREADS, 1))
     per_block = min(rows, 4) or 1
-    return Grid((min(-(-rows // per_block), MOST_BLOCKS),), (WARP, per_block))
+    return Grid(_blocks(-(-rows // per_block)), (WARP, per_block))
+
+
+def each_slice(columns: int, length: int, side_by_side: bool) -> tuple[Grid, int]:
+    """The grid for a kernel that uses slices.cuh, and the length of a slice.
+
+    It depends on the shape alone, and so does the order of the sums.
+    """
+    across = WARP if side_by_side else 1
+    down = min(THREADS // across, max(WARP // across, 1 << (length - 1).bit_length()))
+    blocks = -(-columns // across)
+    slice_length = max(down * _TERMS_PER_THREAD, -(-length // -(-_ENOUGH_BLOCKS // blocks)))
+    return Grid((blocks, -(-length // slice_length)), (across, down)), slice_length
 
 
 def accumulator(dtype: np.dtype[Any]) -> np.dtype[Any]:
@@ -86,14 +107,33 @@ def launch(kernel: str, grid: Grid, *arguments: Any, **constants: Any) -> None:
     An array is passed as a pointer and None as a null one, an int or a bool as an `Index`, a tuple
     of ints as a struct of them, a float as an `Acc`, and a NumPy scalar as it is.
     """
-    if 0 in grid.blocks:
-        return
+    if 0 not in grid.blocks:
+        prepared(kernel, grid, *arguments, **constants)()
+
+
+def prepared(kernel: str, grid: Grid, *arguments: Any, **constants: Any) -> Callable[[], None]:
+    """All of `launch` that may interrupt an override. The result queues the kernel."""
     wide = max(map(_reach, arguments)) >= NARROW_INDEX_LIMIT
+    if (tried := proofs.on_trial()) is not None:
+        wide = dict(tried.constants).get("Index") == np.int64
     index = np.int64 if wide else np.int32
     real = np.float64 if constants.get("T") == np.float64 else np.float32
     values = tuple(_as_parameter(argument, index, real) for argument in arguments)
     constants["Index"] = np.dtype(index)
-    with_room(lambda: _function(kernel, **constants)(grid.blocks, grid.threads, values))
+    variant = proofs.Variant(kernel, tuple(constants.items()), _source_of)
+    proofs.require(variant)
+    try:
+        function = with_room(_function, variant, cupy.cuda.runtime.getDevice())
+    except MemoryError:
+        raise
+    except Exception as error:
+        proofs.reject(variant, error)
+        raise
+    return functools.partial(with_room, function, grid.blocks, grid.threads, values)
+
+
+def _source_of(variant: proofs.Variant) -> str:
+    return source(variant.kernel.partition(":")[0], **dict(variant.constants))
 
 
 def source(file: str, **constants: Any) -> str:
@@ -120,14 +160,14 @@ def read(file: str) -> str:
 
 
 @functools.cache
-def _module(file: str, **constants: Any) -> Any:
-    return cupy.RawModule(code=source(file, **constants), options=OPTIONS)
+def _module(text: str) -> Any:
+    return cupy.RawModule(code=text, options=OPTIONS)
 
 
 @functools.cache
-def _function(kernel: str, **constants: Any) -> Any:
-    file, name = kernel.split(":")
-    return _module(file, **constants).get_function(name)
+def _function(variant: proofs.Variant, card: int) -> Any:
+    """The kernel, compiled and loaded on the current card."""
+    return _module(_source_of(variant)).get_function(variant.kernel.partition(":")[2])
 
 
 def _reach(argument: Any) -> int:
@@ -152,3 +192,10 @@ def _as_parameter(argument: Any, index: Any, real: Any) -> Any:
 def as_struct(values: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
     """CuPy passes a NumPy array of one element by value, whatever the element's size."""
     return values.view(f"V{values.nbytes}")
+
+
+def rows_as_struct(rows: list[list[int]], capacity: int) -> np.ndarray[Any, Any]:
+    """A struct that holds an array of `capacity` rows of 64-bit fields."""
+    values = np.zeros((capacity, len(rows[0])), np.uint64)
+    values[: len(rows)] = rows
+    return as_struct(values.ravel())

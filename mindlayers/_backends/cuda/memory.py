@@ -2,12 +2,15 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, TypeVar
 
 import cupy
 
+from mindlayers._backends.cuda import cards
 from mindlayers._backends.cuda.status import lacks_memory
 from mindlayers._errors import DeviceError
+
+T = TypeVar("T")
 
 # Flags and small tables belong to no model, so they stay out of the pool that shows models' use.
 _own_pool = cupy.cuda.MemoryPool()
@@ -23,28 +26,29 @@ def from_own_pool() -> AbstractContextManager[Any]:
 
 
 def trim(card: int) -> None:
-    with cupy.cuda.Device(card):
-        cupy.get_default_memory_pool().free_all_blocks()
-        _own_pool.free_all_blocks()
+    cards.select(card)
+    cupy.get_default_memory_pool().free_all_blocks()
+    _own_pool.free_all_blocks()
     cupy.get_default_pinned_memory_pool().free_all_blocks()
 
 
-def with_room(queue: Callable[..., object], *arguments: Any) -> None:
+def with_room(queue: Callable[..., T], *arguments: Any) -> T:
     """Queue work that may need memory from outside the pool, which may be hoarding all there is.
 
     Loading a kernel does, and so does a thread's first use of cuBLAS.
     """
-    for trimmed in False, True:
-        try:
-            queue(*arguments)
-            return
-        except RuntimeError as error:
-            if not lacks_memory(error):
-                raise
-            card = cupy.cuda.runtime.getDevice()
-            if trimmed:
-                raise _out_of_memory(error, card) from None
-        trim(card)
+    try:
+        return queue(*arguments)
+    except RuntimeError as error:
+        if not lacks_memory(error):
+            raise
+    trim(card := cupy.cuda.runtime.getDevice())
+    try:
+        return queue(*arguments)
+    except RuntimeError as error:
+        if not lacks_memory(error):
+            raise
+        raise _out_of_memory(error, card) from None
 
 
 def raise_if_exhausted(error: Exception, card: int) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 
 import cupy
 
+from mindlayers._backends.cuda import cards
 from mindlayers._dtypes import Array
 
 
@@ -44,8 +45,8 @@ def new_token() -> object:
 class Ring:
     def __init__(self, index: int, count: int, token: object, rank: int) -> None:
         self._nccl = _library()
-        with cupy.cuda.Device(index):
-            self._communicator = self._nccl.NcclCommunicator(count, token, rank)
+        cards.select(index)
+        self._communicator = self._nccl.NcclCommunicator(count, token, rank)
 
     def add_in_place(self, flat: Array) -> None:
         """Queue the sum of a contiguous float32 or float64 array on the current stream."""

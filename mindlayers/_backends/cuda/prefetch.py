@@ -60,24 +60,9 @@ class _Upload:
             stream.wait_event(working.record(cupy.cuda.Event(disable_timing=True)))
         for source, target in zip(batch, self._batch):
             if target is not source:
-                self._send(source, target)
+                send(source, target, stream)
         if stream != working:
             self._done = stream.record(cupy.cuda.Event(disable_timing=True))
-
-    def _send(self, source: Array, target: Array) -> None:
-        try:
-            pinned = cupy.cuda.alloc_pinned_memory(source.nbytes)
-        except RuntimeError as error:
-            if not lacks_memory(error):
-                raise
-            target.set(source, self._stream)  # slower, but it needs no pinned memory
-            self._stream.synchronize()
-            return
-        np.frombuffer(pinned, source.dtype, source.size).reshape(source.shape)[...] = source
-        target.data.copy_from_host_async(pinned.ptr, source.nbytes, self._stream)
-        # CuPy holds the pinned block until the event has passed.
-        event = self._stream.record(cupy.cuda.Event(disable_timing=True))
-        cupy.cuda.pinned_memory._add_to_watch_list(event, pinned)
 
     def arrive(self) -> Batch:
         """The batch. The card waits for it, and the host does not."""
@@ -85,6 +70,23 @@ class _Upload:
             cupy.cuda.get_current_stream().wait_event(self._done)
         batch, self._batch, self._done = self._batch, (), None
         return batch
+
+
+def send(source: Array, target: Array, stream: Any) -> None:
+    """Queue the copy of a host array, which the caller may change at once."""
+    try:
+        pinned = cupy.cuda.alloc_pinned_memory(source.nbytes)
+    except RuntimeError as error:
+        if not lacks_memory(error):
+            raise
+        target.set(source, stream)  # slower, but it needs no pinned memory
+        stream.synchronize()
+        return
+    np.frombuffer(pinned, source.dtype, source.size).reshape(source.shape)[...] = source
+    target.data.copy_from_host_async(pinned.ptr, source.nbytes, stream)
+    # CuPy holds the pinned block until the event has passed.
+    event = stream.record(cupy.cuda.Event(disable_timing=True))
+    cupy.cuda.pinned_memory._add_to_watch_list(event, pinned)
 
 
 def _travels(array: Array) -> bool:

@@ -8,14 +8,18 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from mindlayers._backends.cuda.status import lacks_memory
-from mindlayers._errors import printable
+from mindlayers._backends.cuda import cards
+from mindlayers._backends.cuda.status import FORKED, SPAWN, lacks_memory
+from mindlayers._errors import brief_error
 
 if TYPE_CHECKING:
     from mindlayers._backends.cuda.backend import CudaBackend
 
 DRIVER_LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 INSTALL = 'pip install "mindlayers[cuda13]" (or [cuda12] for a driver older than 580)'
+# Uninstalling CuPy leaves NVIDIA's libraries, and the next CuPy would load the newest of them.
+_AFRESH = 'Make a new virtual environment, and there run pip install "mindlayers[cuda{}]".'
+_AFRESH_EITHER = f"Make a new virtual environment, and there run {INSTALL}."
 OLDEST_CUPY = 14
 
 # CUDA's status codes
@@ -45,19 +49,23 @@ _backends: dict[tuple[int, int, bool], "CudaBackend"] = {}
 _failures: dict[tuple[int, int], Failure] = {}
 
 
-def probe(index: int, tf32: bool, look_for_driver: bool) -> "CudaBackend | Failure":
+def probe(index: int | None, tf32: bool, look_for_driver: bool) -> "CudaBackend | Failure":
     """The back end for a card, once it has run a kernel and a matrix product correctly.
 
+    With no `index` it is card 0, or in an MPI job the card that falls to this process.
     With `look_for_driver`, CuPy's slow import is spared where there is no driver, and an earlier
     failure is repeated rather than tried again.
     """
+    if any(process != os.getpid() for process, *_ in _backends):
+        return Failure(FORKED, SPAWN)
+    if look_for_driver and "cupy" not in sys.modules and not _has_driver():
+        return NO_DRIVER
+    index = _own_card() if index is None else index
     card = (os.getpid(), index)
     if (backend := _backends.get((*card, tf32))) is not None:
         return backend
     if look_for_driver and card in _failures:
         return _failures[card]
-    if look_for_driver and "cupy" not in sys.modules and not _has_driver():
-        return NO_DRIVER
     if (failure := _try_card(index)) is not None:
         if not failure.out_of_memory:
             _failures[card] = failure
@@ -71,6 +79,17 @@ def probe(index: int, tf32: bool, look_for_driver: bool) -> "CudaBackend | Failu
 
 def started_backends() -> list["CudaBackend"]:
     return [backend for key, backend in _backends.items() if key[0] == os.getpid()]
+
+
+def _own_card() -> int:
+    if not (rank := cards.local_rank()):
+        return 0
+    try:
+        import cupy
+
+        return rank % int(cupy.cuda.runtime.getDeviceCount())
+    except Exception:  # trying card 0 finds the reason
+        return 0
 
 
 def _has_driver() -> bool:
@@ -88,14 +107,14 @@ def _try_card(index: int) -> Failure | None:
         if isinstance(error, ModuleNotFoundError) and error.name == "cupy":
             return Failure("CuPy is not installed", f"Run {INSTALL}.", error)
         return Failure(
-            f"CuPy cannot be imported ({_brief(error)})",
-            f"Uninstall every cupy package, then run {INSTALL}.",
+            f"CuPy cannot be imported ({brief_error(error)})",
+            _AFRESH_EITHER,
             error,
         )
     version = str(getattr(cupy, "__version__", "0"))
     if int(version.partition(".")[0]) < OLDEST_CUPY:
         reason = f"CuPy {version} is older than {OLDEST_CUPY}.0"
-        return Failure(reason, f"Uninstall every cupy package, then run {INSTALL}.")
+        return Failure(reason, _AFRESH_EITHER)
     try:
         return _check_card(cupy, index)
     except Exception as error:
@@ -107,28 +126,14 @@ def _check_card(cupy: Any, index: int) -> Failure | None:
     if index >= count:
         return _no_such_card(index, count)
     values = np.arange(16, dtype=np.float32).reshape(4, 4)
-    with cupy.cuda.Device(index):
-        uploaded = cupy.asarray(values)
-        product = ((uploaded + uploaded) @ uploaded).get()
-        if np.array_equal(product, (values + values) @ values) and _own_routes_work(cupy):
-            return None
+    cards.select(index)
+    uploaded = cupy.asarray(values)
+    if np.array_equal(((uploaded + uploaded) @ uploaded).get(), (values + values) @ values):
+        return None
     return Failure(
         "the GPU gave a wrong answer to a small matrix product",
         f"Check the card with nvidia-smi, then reinstall the driver and run {INSTALL}.",
     )
-
-
-def _own_routes_work(cupy: Any) -> bool:
-    """A kernel of ours and a direct call of cuBLAS, which ask more of CUDA than CuPy's own do."""
-    from mindlayers._backends.cuda import blas
-    from mindlayers._backends.cuda.overrides.padding import pad
-    from mindlayers.compat.kernel import Context
-
-    k, pads = Context(cupy, "float16"), ((0, 0), (1, 0), (0, 2))
-    values = np.arange(12, dtype=np.float16).reshape(2, 2, 3)
-    padded, expected = pad(k, cupy.asarray(values), pads, "constant", 0), np.pad(values, pads)
-    product = blas.multiply(k, padded, padded.swapaxes(1, 2), blas.FLOAT32)
-    return np.array_equal(product.get(), expected @ expected.swapaxes(1, 2))
 
 
 def _no_such_card(index: int, count: int, cause: Exception | None = None) -> Failure:
@@ -168,10 +173,9 @@ def _explain_status(cupy: Any, status: int | None) -> tuple[str, str] | None:
         if not version:
             return NO_DRIVER.reason, NO_DRIVER.remedy
         major, minor = version // 1000, version % 1000 // 10
-        older = ', or uninstall cupy-cuda13x and pip install "mindlayers[cuda12]" (cupy-cuda12x)'
         return (
             f"the NVIDIA driver is too old for this CuPy: it stops at CUDA {major}.{minor}",
-            f"Update the driver{older if major == 12 else ''}.",
+            f"{_AFRESH.format(12)} Or update the driver." if major == 12 else "Update the driver.",
         )
     if status in _DRIVER_MISMATCH:
         return (
@@ -179,10 +183,7 @@ def _explain_status(cupy: Any, status: int | None) -> tuple[str, str] | None:
             "Reboot after a driver update. In a container, use the host's driver library.",
         )
     if status == _NOT_INITIALISED:
-        return (
-            "CUDA cannot start, as happens in a process forked after its parent used the GPU",
-            'Start workers with multiprocessing\'s "spawn" method, or fork before using the GPU.',
-        )
+        return FORKED, SPAWN
     if status == _BUSY:
         return (
             "the GPU is in exclusive use by another process",
@@ -195,12 +196,14 @@ def _explain_library(cupy: Any, index: int, error: Exception) -> tuple[str, str]
     text = f"{type(error).__name__} {error}".lower()
     if "gpu-architecture" in text or "unsupported gpu" in text or "no kernel image" in text:
         capability = cupy.cuda.Device(index).compute_capability
-        if int(capability) < 75:
-            return (
-                f"the card (sm_{capability}) is older than this CUDA supports",
-                'Uninstall cupy-cuda13x and pip install "mindlayers[cuda12]".',
+        if int(capability) >= 75:
+            return f"the card (sm_{capability}) is newer than this CUDA supports", _AFRESH.format(
+                13
             )
-        return f"the card (sm_{capability}) is newer than this CUDA supports", f"Run {INSTALL}."
+        return (
+            f"the card (sm_{capability}) is older than this CUDA supports",
+            _AFRESH.format(12) if int(capability) >= 50 else "Use a card of sm_50 or newer.",
+        )
     libraries = f"Run {INSTALL}, which brings CUDA's libraries and headers."
     if isinstance(error, ImportError) or "libnotfound" in text:
         for library in ("NVRTC", "cuBLAS", "cuRAND"):
@@ -209,11 +212,6 @@ def _explain_library(cupy: Any, index: int, error: Exception) -> tuple[str, str]
     if "header" in text or "cannot open source file" in text:
         return "CUDA's headers were not found", libraries
     return (
-        f"the GPU failed its self-check ({_brief(error)})",
+        f"the GPU failed its self-check ({brief_error(error)})",
         'Run python -c "import cupy; cupy.show_config()" to see what CuPy finds.',
     )
-
-
-def _brief(error: BaseException) -> str:
-    lines = [line.strip() for line in str(error).splitlines() if any(map(str.isalnum, line))]
-    return printable(": ".join([type(error).__name__, *lines[:1]])[:200])

@@ -1,10 +1,15 @@
+import os
 from collections import Counter
 from contextlib import contextmanager
 
+import cupy
 import pytest
 
-from mindlayers._backends.cuda import faults
+from mindlayers._backends.cuda import faults, verdicts
 from tests.gpu.cupy_on_cpu import card
+
+if os.environ.get("MINDLAYERS_TEST_POOL") == "off":
+    cupy.cuda.set_allocator(None)
 
 
 @pytest.fixture(autouse=True)
@@ -21,8 +26,24 @@ def emulated():
 
 
 @pytest.fixture
-def traffic(emulated):
-    """`with traffic() as seen:` counts launches, products, uploads, downloads and syncs."""
+def traffic(emulated, monkeypatch):
+    """`with traffic() as seen:` counts launches, products, uploads, downloads and syncs.
+
+    A kernel's trial counts only as one of the "trials", as an earlier run may have made it.
+    """
+    counters, outcome = (emulated.counts, emulated.launches, emulated.products), verdicts._outcome
+
+    def uncounted(trial):
+        before = [counter.copy() for counter in counters]
+        try:
+            return outcome(trial)
+        finally:
+            for counter, counts in zip(counters, before):
+                counter.clear()
+                counter.update(counts)
+            emulated.counts["trials"] += 1
+
+    monkeypatch.setattr(verdicts, "_outcome", uncounted)
 
     @contextmanager
     def counting():

@@ -85,3 +85,34 @@ cupy.RawKernel(source, "overrun")((1,), (6,), (cupy.empty(5, "float32"),))
     done = subprocess.run(command, env=environment(sanitize=True), capture_output=True, text=True)
     assert done.returncode != 0
     assert "heap-buffer-overflow" in done.stderr
+
+
+def captured(work):
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        stream.begin_capture()
+        try:
+            work()
+        finally:
+            graph = stream.end_capture()
+    return graph
+
+
+def test_a_graph_freezes_addresses_and_values_and_runs_nothing_at_first():
+    weight, rate, on_card = cupy.zeros(1, np.float32), np.ones(1, np.float32), cupy.ones(1, "f")
+    source = """extern "C" __global__ void planted(float* x, float rate, float* on_card) {
+      *x += rate + *on_card;
+    }"""
+    kernel = cupy.RawKernel(source, "planted")
+    graph = captured(lambda: kernel((1,), (1,), (weight, rate, on_card)))
+    assert weight.item() == 0
+    rate[0], recorded, weight = 10, weight, cupy.zeros(1, np.float32)
+    on_card.fill(100)
+    graph.launch()
+    assert (recorded.item(), weight.item()) == (101, 0)
+
+
+def test_a_capture_refuses_what_a_real_one_does():
+    x = cupy.ones((2, 2), np.float32)
+    for work in x.get, lambda: x @ x, lambda: cupy.cuda.get_current_stream().synchronize():
+        with pytest.raises(RuntimeError, match=r"(?i)captur"):
+            captured(work)

@@ -2,21 +2,30 @@
 
 import re
 from importlib.resources import files
+from pathlib import Path
 
 import cupy
 import numpy as np
 import pytest
-from cupy._core.core import assemble_cupy_compiler_options
+from cuda.pathfinder import find_nvidia_header_directory
 from cupy_backends.cuda.libs import nvrtc
 
 from mindlayers._backends import current_backend
-from mindlayers._backends.cuda import fusion, launch
+from mindlayers._backends.cuda import fusion, launch, proofs
+from mindlayers._backends.cuda.overrides import copies
 from mindlayers._backends.cuda.overrides.optimizers import CHUNK, NORM_CAPACITY, STEP_CAPACITY
 from mindlayers._backends.cuda.rules import compile_rule
 from mindlayers.compat.reference import activations, optimizers
 from mindlayers.compat.reference.rounding import convert
 
 ARCHITECTURES = ["sm_75", "sm_80", "sm_90"]
+CUPY_HEADERS = Path(cupy.__file__).parent / "_core/include"
+HEADERS = [
+    "--std=c++17",
+    *(f"-I{CUPY_HEADERS / 'cupy/_cccl' / part}" for part in ("libcudacxx", "thrust", "cub")),
+    f"-I{CUPY_HEADERS}",
+    f"-I{find_nvidia_header_directory('cudart')}",
+]
 FILES = sorted(
     path.name
     for path in files("mindlayers._backends.cuda").joinpath("kernels").iterdir()
@@ -34,6 +43,7 @@ def constants_of(file, precision, index):
     rule = compile_rule(optimizers.adam_rule, FULLEST_ADAM, precision, 3)
     own = {
         "channel_norm.cu": {"Variance": np.dtype("float64")},
+        "copies.cu": {"CHUNK": copies.CHUNK, "CAPACITY": copies.CAPACITY},
         "cross_entropy.cu": {"Label": index},
         "embedding.cu": {"Id": index},
         "indices.cu": {"Id": index},
@@ -54,7 +64,7 @@ def assert_compiles_cleanly(source, architecture):
     try:
         nvrtc.compileProgram(
             program,
-            [*assemble_cupy_compiler_options(()), *options, "--ptxas-options=-v", "--no-cache"],
+            [*HEADERS, *options, "--ptxas-options=-v", "--no-cache"],
         )
     except nvrtc.NVRTCError:
         pytest.fail(nvrtc.getProgramLog(program))
@@ -93,7 +103,7 @@ def test_a_generated_kernel(architecture, monkeypatch):
     k = current_backend().contexts["float32", False]
     arrays = cupy.empty((3, 4), "float16").T, cupy.empty(3, "float32"), cupy.empty((), bool)
     monkeypatch.setattr(cupy.cuda.compiler, "_compile_module_with_cache", capture)
-    with pytest.raises(Captured) as caught:
+    with proofs.unguarded(), pytest.raises(Captured) as caught:
         fusion.Fused(chain)(k, *arrays)
     assert_compiles_cleanly(caught.value.args[0], architecture)
 
@@ -108,12 +118,12 @@ def test_no_product_is_fused_with_a_sum(monkeypatch):
         raise Captured(source, options)
 
     def fuses(run, without=()):
-        with pytest.raises(Captured) as caught:
+        with proofs.unguarded(), pytest.raises(Captured) as caught:
             run()
         source, options = caught.value.args
         program = nvrtc.createProgram(source, "kernel.cu", [], [])
-        options = [option for option in options if option not in without]
-        nvrtc.compileProgram(program, [*options, "-default-device", "-arch=compute_80"])
+        options = [option for option in options if option not in (*without, *HEADERS)]
+        nvrtc.compileProgram(program, [*HEADERS, *options, "-default-device", "-arch=compute_80"])
         # A product with no rounding mode may yet be fused by the assembler.
         return bool(re.search(rb"fma\.rn\.f64|mul\.f64", nvrtc.getPTX(program)))
 

@@ -10,7 +10,7 @@ import mindlayers as ml
 from mindlayers import layers as L
 from mindlayers import ops
 from mindlayers._backends import current_backend
-from tests.gpu.networks import attending, batch_for, convolutional, step
+from tests.gpu.networks import attending, batch_for, convolutional, resnet18, step
 
 each_network = pytest.mark.parametrize("network", [convolutional, attending])
 
@@ -37,20 +37,6 @@ def test_predict_uploads_its_input_and_reads_its_output(network, traffic):
     with traffic() as seen:
         model.predict(x)
     assert (seen["uploads"], seen["downloads"], seen["syncs"]) == (1, 1, 1)
-
-
-def resnet18():
-    def conv_norm(x, channels, size, stride=1):
-        conv = L.Conv2d(x.shape[1], channels, size, stride, size // 2, use_bias=False)
-        return L.BatchNorm2d(channels)(conv(x))
-
-    image = ml.Input(("batch", 3, 224, 224))
-    x = L.MaxPool2d(3, 2, 1)(L.ReLU()(conv_norm(image, 64, 7, 2)))
-    for channels in 64, 64, 128, 128, 256, 256, 512, 512:
-        stride = channels // x.shape[1]
-        body = conv_norm(L.ReLU()(conv_norm(x, channels, 3, stride)), channels, 3)
-        x = L.ReLU()(L.Add()(body, x if stride == 1 else conv_norm(x, channels, 1, stride)))
-    return ml.Graph(image, L.Linear(512, 1000)(L.Flatten()(L.AdaptiveAvgPool2d(1)(x))))
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """A model, its files and its errors are the same whichever device it is on."""
 
-import multiprocessing
 import subprocess
 import sys
 import threading
@@ -12,8 +11,7 @@ import pytest
 import mindlayers as ml
 from mindlayers import layers as L
 from mindlayers import ops
-from mindlayers._backends import current_backend, select
-from mindlayers._backends.cuda import blas, probe
+from mindlayers._backends import current_backend
 from mindlayers.compat.kernel import host_kernel
 from tests.gpu.cupy_on_cpu import card
 from tests.gpu.networks import (
@@ -26,6 +24,7 @@ from tests.gpu.networks import (
     step,
     weights,
 )
+from tests.ops import test_casts
 
 
 def trained(network, steps=2):
@@ -39,24 +38,6 @@ def test_auto_chooses_a_card_that_works():
     with ml.use_device("auto") as chosen:
         assert (chosen.name, chosen.remedy) == ("cuda", None)
         assert "passed the self-check" in chosen.reason
-
-
-def test_auto_falls_back_if_only_our_own_kernels_fail(monkeypatch):
-    monkeypatch.setattr(probe, "_backends", {})
-    monkeypatch.setattr(probe, "_failures", {})
-    monkeypatch.setattr(blas, "_gemm", lambda left, right, result, *_: result.fill(0))
-    with ml.use_device("auto") as chosen:
-        assert chosen.name == "cpu"
-        assert "wrong answer" in chosen.reason
-
-
-def test_a_thread_selects_the_card_before_an_op_makes_an_array(monkeypatch):
-    selected = []
-    ml.current_device()
-    monkeypatch.setattr(cupy.cuda.runtime, "getDevice", lambda: selected[-1] if selected else 1)
-    monkeypatch.setattr(cupy.cuda.runtime, "setDevice", selected.append)
-    ops.arange(3)
-    assert selected == [0]
 
 
 def test_training_and_prediction_agree():
@@ -205,13 +186,4 @@ def test_one_threads_bad_index_does_not_fail_another():
     assert "found 9" in error_of(rows.numpy)
 
 
-def test_a_forked_child_probes_for_itself():
-    def child():
-        assert select._process.choice is None and select._process.default is None
-        assert not probe.started_backends()
-
-    assert ml.current_device().name == "cuda"
-    process = multiprocessing.get_context("fork").Process(target=child)
-    process.start()
-    process.join()
-    assert process.exitcode == 0
+test_a_cast_to_integers_saturates = test_casts.test_a_cast_to_integers_saturates

@@ -1,12 +1,14 @@
 """cuBLAS's matrix products, done by NumPy. Arguments that cuBLAS refuses are refused here."""
 
 import ctypes
+import functools
 import sys
 import types
 
 import numpy as np
+from cuda import pathfinder
 
-from tests.gpu.cupy_on_cpu import card
+from tests.gpu.cupy_on_cpu import card, compiler, graphs
 
 FLOAT32, FLOAT64, FLOAT16, COMPLEX64, COMPLEX128, BFLOAT16 = 0, 1, 2, 4, 5, 14
 TYPE_NAMES = {
@@ -42,14 +44,56 @@ def install():
         CUBLAS_GEMM_DEFAULT_TENSOR_OP=99,
         create=lambda: 1,
         destroy=lambda handle: None,
-        gemmEx=_single,
-        gemmStridedBatchedEx=_strided,
+        gemmEx=_outside_capture(_single),
+        gemmStridedBatchedEx=_outside_capture(_strided),
         sgemmBatched=_by_pointers(FLOAT32),
         dgemmBatched=_by_pointers(FLOAT64),
         cgemmBatched=_by_pointers(COMPLEX64),
         zgemmBatched=_by_pointers(COMPLEX128),
     )
     sys.modules[module.__name__] = cupy_backends.cuda.libs.cublas = module
+    find = pathfinder.load_nvidia_dynamic_lib
+    pathfinder.load_nvidia_dynamic_lib = lambda name: _library() if name == "cublas" else find(name)
+
+
+def _outside_capture(function):
+    """CuPy's own wrappers refuse to run while the current stream is captured."""
+
+    def run(*arguments):
+        if sys.modules["cupy"].cuda.get_current_stream().is_capturing():
+            raise NotImplementedError("calling cuBLAS API during stream capture is unsupported")
+        function(*arguments)
+
+    return run
+
+
+@functools.cache
+def _library():
+    """A real shared library, so that its callers have to pass what cuBLAS's header declares."""
+    path = compiler.library("cublas.cpp")
+    ctypes.c_void_p.in_dll(ctypes.CDLL(path), "emu_product").value = ctypes.cast(
+        _product, ctypes.c_void_p
+    ).value
+    return types.SimpleNamespace(abs_path=path)
+
+
+@ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_ssize_t, ctypes.c_bool, ctypes.POINTER(ctypes.c_longlong))
+def _product(stream, has_workspace, given):
+    arguments = given[:22]
+    try:
+        if not graphs.is_capturing(stream):
+            _strided(*arguments)
+            return 0
+        if not has_workspace:  # cuBLAS would have to allocate
+            graphs.spoil(stream)
+        # The factors are read now, as they lie in the host's memory.
+        size = 8 if COMPUTE_TYPES[arguments[-1]].startswith("64F") else 4
+        factors = [ctypes.create_string_buffer(ctypes.string_at(given[n], size)) for n in (6, 15)]
+        arguments[6], arguments[15] = map(ctypes.addressof, factors)
+        graphs.record(stream, lambda _: _strided(*arguments, counts=False), factors)
+    except RuntimeError as error:
+        return 7 if "INVALID_VALUE" in str(error) else 15
+    return 0
 
 
 def _view(pointer, code, shape, steps):
@@ -109,10 +153,11 @@ def _plain_compute_type(code):
     return "64F" if code in (FLOAT64, COMPLEX128) else "32F"
 
 
-def _strided(handle, transpose_a, transpose_b, m, n, k, alpha, *rest):
+def _strided(handle, transpose_a, transpose_b, m, n, k, alpha, *rest, counts=True):
     a, b, beta, c, batch, compute = rest[:4], rest[4:8], rest[8], rest[9:13], rest[13], rest[14]
     compute = COMPUTE_TYPES.get(compute) or _plain_compute_type(compute)  # or a data type
-    _count(a[1], compute)
+    if counts:
+        _count(a[1], compute)
     _multiply((transpose_a, transpose_b), (m, n, k), alpha, a, b, beta, c, batch, compute)
 
 
@@ -130,4 +175,4 @@ def _by_pointers(code):
             transposes = (transpose_a, transpose_b)
             _multiply(transposes, (m, n, k), alpha, left, right, beta, result, 1, compute)
 
-    return multiply
+    return _outside_capture(multiply)

@@ -35,10 +35,13 @@ _CUPY_HEADERS = ("complex.cuh", "carray.cuh", "atomics.cuh", "math_constants.h")
 @functools.cache
 def scheduler():
     """The library that runs a kernel's threads, loaded so that every kernel can call it."""
-    source = (HERE / "scheduler.cpp").read_text()
-    flags = ["-O2", "-shared", "-x", "c++"]
     ctypes.CDLL("libm.so.6", os.RTLD_GLOBAL)
-    return ctypes.PyDLL(str(_build(source, ".so", flags)), os.RTLD_GLOBAL)
+    return ctypes.PyDLL(library("scheduler.cpp"), os.RTLD_GLOBAL)
+
+
+def library(file):
+    """The path of a shared library that is built from a file beside this one."""
+    return str(_build((HERE / file).read_text(), ".so", ["-O2", "-shared", "-x", "c++"]))
 
 
 def compile_module(source, options=(), *, name_expressions=None, **ignored):

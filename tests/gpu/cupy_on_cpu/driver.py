@@ -2,11 +2,12 @@
 
 import ctypes
 import itertools
+import threading
 import time
 
 from cupy_backends.cuda.api import driver, runtime
 
-from tests.gpu.cupy_on_cpu import card, compiler
+from tests.gpu.cupy_on_cpu import card, compiler, graphs
 
 MEMORY = 16 << 30
 _HOST_TO_DEVICE, _DEVICE_TO_HOST = 1, 2
@@ -36,12 +37,20 @@ _pinned = {}  # start -> size
 _handles = itertools.count(100)
 
 
+class _PerThread(threading.local):
+    card = 0
+    has_context = False
+
+
+_thread = _PerThread()
+
+
 def install():
     nothing = _returns(None)
     _replace(
         runtime,
-        getDevice=_returns(0),
-        getDeviceCount=_returns(1),
+        getDevice=lambda *_, thread=_thread: thread.card,
+        getDeviceCount=lambda *_: card.number_of_cards,
         driverGetVersion=_returns(13000),
         deviceGetAttribute=lambda key, *_: _ATTRIBUTES.get(key, 0),
         getDeviceProperties=_returns({"name": b"CuPy on the CPU", "warpSize": 32}),
@@ -53,12 +62,18 @@ def install():
         freeHost=_free,
         memcpy=_copy,
         memcpyAsync=_copy_on_stream,
-        memset=_fill,
+        memset=lambda *given: _fill(*given[:3], 0),
         memsetAsync=_fill,
         streamCreate=_new_handle,
         streamCreateWithFlags=_new_handle,
         streamCreateWithPriority=_new_handle,
-        streamIsCapturing=_returns(0),
+        streamIsCapturing=graphs.is_capturing,
+        streamBeginCapture=graphs.begin_capture,
+        streamEndCapture=graphs.end_capture,
+        graphInstantiate=lambda graph, *_: graph,
+        graphLaunch=graphs.launch,
+        graphDestroy=nothing,
+        graphExecDestroy=graphs.destroy,
         streamWaitEvent=_counts("stream_waits"),
         eventCreateWithFlags=_new_handle,
         eventQuery=_returns(0),
@@ -66,13 +81,14 @@ def install():
         eventElapsedTime=lambda start, end, *_: 1e3 * (_event_times[end] - _event_times[start]),
         eventDestroy=lambda event, *_, times=_event_times: times.pop(event, None),
         deviceSynchronize=_counts("syncs"),
-        streamSynchronize=_counts("syncs"),
+        streamSynchronize=_wait_for,
         eventSynchronize=_counts("syncs"),
-        setDevice=nothing,
+        setDevice=_select,
         streamDestroy=nothing,
         _ensure_context=nothing,
     )
     _replace(driver, moduleLoad=_load, moduleGetFunction=_get_function, moduleUnload=nothing)
+    _replace(driver, ctxGetCurrent=lambda *_: int(_thread.has_context))
     # A ctypes callback cannot raise, so launches go through a C function that does it instead.
     scheduler = compiler.scheduler()
     scheduler.emu_set_launcher(_callback(driver, "launchKernel", _launch))
@@ -116,11 +132,23 @@ def _new_handle(*_):
     return next(_handles)
 
 
+def _select(number, *_, thread=_thread, opened=card.opened):
+    """As in CUDA 12 and later, choosing a card opens a context on it."""
+    thread.card, thread.has_context = number, True
+    opened.add(number)
+
+
+def _wait_for(stream, *_):
+    graphs.spoil(stream)
+    card.counts["syncs"] += 1
+
+
 def _record(event, *_):
     _event_times[event] = time.perf_counter()
 
 
 def _allocate(size, *_):
+    _select(_thread.card)
     pointer = ctypes.c_void_p()
     _libc.posix_memalign(ctypes.byref(pointer), ctypes.c_size_t(512), ctypes.c_size_t(size))
     return ctypes.memset(pointer, 0xFF, size)  # fresh memory reads as NaN
@@ -152,13 +180,15 @@ def _copy(target, source, size, kind, *_):
 
 
 def _copy_on_stream(target, source, size, kind, stream, *_):
-    card.counts["side_stream_copies"] += stream >= 100
-    _copy(target, source, size, kind)
+    if not graphs.record(stream, ctypes.memmove, target, source, size):
+        card.counts["side_stream_copies"] += stream >= 100
+        _copy(target, source, size, kind)
 
 
-def _fill(pointer, value, size, *_):
-    card.counts["fills"] += 1
-    ctypes.memset(pointer, value, size)
+def _fill(pointer, value, size, stream, *_):
+    if not graphs.record(stream, ctypes.memset, pointer, value, size):
+        card.counts["fills"] += 1
+        ctypes.memset(pointer, value, size)
 
 
 def _load(path, *_):
@@ -167,14 +197,32 @@ def _load(path, *_):
 
 
 def _get_function(module, name, *_):
-    _kernels.append((name, getattr(_libraries[module - 1], f"emu_{name}")))
+    library, sizes = _libraries[module - 1], (ctypes.c_size_t * 1024)()
+    count = getattr(library, f"emu_sizes_{name}")(sizes)
+    _kernels.append((name, getattr(library, f"emu_{name}"), sizes[:count]))
     return len(_kernels)
 
 
 def _launch(handle, *arguments):
-    name, kernel = _kernels[handle - 1]
-    shape, parameters = arguments[:6], arguments[8]
+    name, kernel, sizes = _kernels[handle - 1]
+    shape, (shared, stream, parameters) = (ctypes.c_uint * 6)(*arguments[:6]), arguments[6:9]
+    if graphs.is_capturing(stream):
+        addresses = (ctypes.c_void_p * len(sizes)).from_address(parameters)
+        values = list(map(_frozen, addresses, sizes))
+        graphs.record(stream, _launch_again, kernel, shape, shared, values)
+        return None
     card.counts["launches"] += 1
     card.launches[name] += 1
-    fault = kernel((ctypes.c_uint * 6)(*shape), ctypes.c_void_p(parameters), card.backwards)
+    fault = kernel(shape, ctypes.c_void_p(parameters), card.backwards)
     return RuntimeError(f"{name} {_LAUNCH_FAULTS[fault]}") if fault else None
+
+
+def _frozen(address, size):
+    return (ctypes.c_char * size).from_buffer_copy(ctypes.string_at(address, size))
+
+
+def _launch_again(kernel, shape, shared, values):
+    memory = ctypes.create_string_buffer(shared)
+    ctypes.c_void_p.in_dll(compiler.scheduler(), "emu_shared").value = ctypes.addressof(memory)
+    parameters = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
+    assert not kernel(shape, parameters, card.backwards)

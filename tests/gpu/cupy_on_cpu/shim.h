@@ -40,10 +40,20 @@ void emu_call(void (*kernel)(Parameters...), void** arguments) {
   emu_call(kernel, arguments, std::index_sequence_for<Parameters...>{});
 }
 
+// Writes the size of each parameter, which a graph needs in order to keep their values.
+template <class... Parameters>
+int emu_sizes(void (*)(Parameters...), size_t* sizes) {
+  ((*sizes++ = sizeof(Parameters)), ...);
+  return sizeof...(Parameters);
+}
+
 #define EMU_EXPORT(name, ...)                                                               \
   extern "C" __attribute__((externally_visible)) int emu_##name(                            \
       const unsigned* shape, void** arguments, int backwards) {                             \
     return emu_run([](void** p) { emu_call(__VA_ARGS__, p); }, shape, arguments, backwards); \
+  }                                                                                         \
+  extern "C" __attribute__((externally_visible)) int emu_sizes_##name(size_t* sizes) {      \
+    return emu_sizes(__VA_ARGS__, sizes);                                                   \
   }
 
 inline void __syncthreads() { emu_block_barrier(); }

@@ -6,6 +6,7 @@ typedef unsigned long long u64;
 // The words start `skip` words into block number `block`.
 struct Draw {
   u64 seed, purpose, step, number, block, skip;
+  const u64* current_step;  // if not null, it holds the step: a graph repeats its arguments
 };
 
 __device__ inline u64 high_product(u64 a, u64 b) {
@@ -21,8 +22,9 @@ template <class Use>
 __device__ void for_each_word(Draw draw, Index count, Use use) {
   constexpr u64 M0 = 0xD2E7470EE14C6C93, M1 = 0xCA5A826395121157;
   Index skip = draw.skip;
+  u64 step = draw.current_step ? *draw.current_step : draw.step;
   FOR_EACH(block, (skip + count + 7) / 8) {
-    u64 c[4] = {draw.block + block + 1, draw.number, draw.step, 0};
+    u64 c[4] = {draw.block + block + 1, draw.number, step, 0};
     u64 key0 = draw.seed, key1 = draw.purpose;
 #pragma unroll
     for (int round = 0; round < 10; round++) {

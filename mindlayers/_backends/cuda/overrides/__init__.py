@@ -3,9 +3,11 @@
 from mindlayers._backends.cuda.overrides import (  # noqa: F401
     attention,
     contraction,
+    copies,
     elementwise,
     embedding,
     fourier,
+    indices,
     norms,
     optimizers,
     padding,

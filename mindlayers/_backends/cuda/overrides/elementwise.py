@@ -18,7 +18,7 @@ def _generated(reference: Callable[..., Any]) -> Fused:
         first = next(operand for operand in operands if isinstance(operand, k.xp.ndarray))
         return result.astype(np.float16) if first.dtype == k.precision == "float16" else result
 
-    return Fused(narrowed)
+    return Fused(narrowed, reference.__name__)
 
 
 _reference: Callable[..., Any]
@@ -33,10 +33,11 @@ for _reference in (
 ):
     overrides(_reference)(_generated(_reference))
 
-# These keep float32, because a sum follows.
+# These keep the type of their result, as a sum follows or the type is their point.
 for _reference in (
     losses.pointwise_loss,
     losses.pointwise_loss_backward,
     rounding.round_to_bfloat16,
+    rounding.saturate,
 ):
-    overrides(_reference)(Fused(_reference))
+    overrides(_reference)(Fused(_reference, _reference.__name__))

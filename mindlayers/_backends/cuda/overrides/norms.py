@@ -7,12 +7,11 @@ import cupy
 import numpy as np
 
 from mindlayers._backends.cuda.launch import (
-    THREADS,
-    WARP,
     Grid,
     accumulator,
     each_element,
     each_row,
+    each_slice,
     launch,
     packed,
 )
@@ -22,21 +21,6 @@ from mindlayers.compat.kernel import Context
 from mindlayers.compat.reference import channel_norms, norms
 
 Three: TypeAlias = Any  # three arrays, or NotImplemented
-
-_TERMS_PER_THREAD = 16  # fewer would not pay for a block
-_ENOUGH_BLOCKS = 1024  # to fill any card
-
-
-def _each_slice(columns: int, length: int, side_by_side: bool) -> tuple[Grid, int]:
-    """The grid for a kernel that uses slices.cuh, and the length of a slice.
-
-    It depends on the shape alone, and so does the order of the sums.
-    """
-    across = WARP if side_by_side else 1
-    down = min(THREADS // across, max(WARP // across, 1 << (length - 1).bit_length()))
-    blocks = -(-columns // across)
-    slice_length = max(down * _TERMS_PER_THREAD, -(-length // -(-_ENOUGH_BLOCKS // blocks)))
-    return Grid((blocks, -(-length // slice_length)), (across, down)), slice_length
 
 
 @overrides(norms.layer_norm)
@@ -66,7 +50,7 @@ def layer_norm_backward(
     arguments = *inputs, packed(weight, dtype), *statistics, d_x, rows, width, centred
     launch("layer_norm.cu:layer_norm_backward", each_row(rows, width), *arguments, T=dtype)
 
-    grid, slice_length = _each_slice(width, rows, side_by_side=True)
+    grid, slice_length = each_slice(width, rows, side_by_side=True)
     parts = cupy.empty((grid.blocks[1], 2, width), wide)
     sliced = *inputs, *statistics, parts, rows, width, slice_length
     launch("layer_norm.cu:layer_norm_slices", grid, *sliced, T=dtype)
@@ -98,7 +82,7 @@ class _Channels:
         self.x, self.eps, self.wide = packed(x), float(eps), accumulator(x.dtype)
         self.statistics_shape = (channels,) if groups is None else (samples, groups)
         samples, columns = (samples, channels) if groups is None else (1, samples * channels)
-        self.sliced, slice_length = _each_slice(columns, samples * positions, positions < 8)
+        self.sliced, slice_length = each_slice(columns, samples * positions, positions < 8)
         group, slices = channels // (groups or channels), self.sliced.blocks[1]
         self.layout = _Layout(samples, columns, positions, channels, group, slices, slice_length)
 

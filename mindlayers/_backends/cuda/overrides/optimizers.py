@@ -9,7 +9,15 @@ from typing import Any, NamedTuple, TypeVar
 import cupy
 import numpy as np
 
-from mindlayers._backends.cuda.launch import THREADS, Grid, accumulator, as_struct, launch, packed
+from mindlayers._backends.cuda.launch import (
+    THREADS,
+    Grid,
+    accumulator,
+    launch,
+    packed,
+    prepared,
+    rows_as_struct,
+)
 from mindlayers._backends.cuda.overrides.registry import overrides
 from mindlayers._backends.cuda.rules import compile_rule
 from mindlayers._dtypes import Array
@@ -56,18 +64,23 @@ def apply_updates(
     for weight, gradient, own, counter, dtype in zip(weights, gradients, states, steps, storage):
         gradient = packed(gradient, accumulator(weight.dtype))
         alike[dtype, len(own)].append(_Update(weight, gradient, own, counter))
-    # Every table is made first, so that running out of memory cannot leave half a step.
+    # Every launch is prepared first, so that no failure can leave half a step.
     launches = [
         (compile_rule(rule, settings, *kind), updates, _table(updates))
         for kind, all_updates in alike.items()
         for updates in _batches(all_updates, STEP_CAPACITY)
     ]
+    ready = []
     for (macros, constants), updates, table in launches:
-        addresses = _struct([[update.gradient.data.ptr] for update in updates], STEP_CAPACITY)
+        addresses = rows_as_struct(
+            [[update.gradient.data.ptr] for update in updates], STEP_CAPACITY
+        )
         grid = Grid((sum(_blocks(update.weight) for update in updates),), (THREADS,))
         arguments = table, addresses, constants, np.float64(settings.lr), factor, skip, len(updates)
         sizes = {"T": updates[0].weight.dtype, "CHUNK": CHUNK, "CAPACITY": STEP_CAPACITY}
-        launch("optimizer.cu:optimizer_step", grid, *arguments, **sizes, **macros)
+        ready.append(prepared("optimizer.cu:optimizer_step", grid, *arguments, **sizes, **macros))
+    for queue in ready:
+        queue()
     return None
 
 
@@ -81,7 +94,7 @@ def squared_norm(k: Context, gradients: Sequence[Array]) -> Array:
         for arrays in _batches(all_arrays, NORM_CAPACITY):
             rows = [[first, a.size, a.data.ptr] for first, a in zip(_first_blocks(arrays), arrays)]
             grid = Grid((sum(map(_blocks, arrays)),), (THREADS,))
-            arguments = _struct(rows, NORM_CAPACITY), sums[done:], len(arrays)
+            arguments = rows_as_struct(rows, NORM_CAPACITY), sums[done:], len(arrays)
             sizes = {"T": dtype, "CHUNK": CHUNK, "CAPACITY": NORM_CAPACITY}
             launch("squared_norm.cu:squared_norm", grid, *arguments, **sizes)
             done += grid.blocks[0]
@@ -116,9 +129,3 @@ def _first_blocks(arrays: list[Array]) -> Iterator[int]:
 
 def _batches(items: list[T], size: int) -> Iterator[list[T]]:
     return (items[start : start + size] for start in range(0, len(items), size))
-
-
-def _struct(rows: list[list[int]], capacity: int) -> np.ndarray[Any, Any]:
-    values = np.zeros((capacity, len(rows[0])), np.uint64)
-    values[: len(rows)] = rows
-    return as_struct(values.ravel())

@@ -5,6 +5,7 @@ from typing import Any
 import cupy
 import numpy as np
 
+from mindlayers._backends.cuda import recording
 from mindlayers._backends.cuda.launch import Grid, as_struct, each_element, launch, packed
 from mindlayers._backends.cuda.overrides.registry import overrides
 from mindlayers._dtypes import Array
@@ -46,7 +47,10 @@ def _grid(count: int) -> Grid:
 
 def _struct(draw: Draw) -> Any:
     start = divmod(draw.start, WORDS_PER_BLOCK)
-    return as_struct(np.array([draw.seed, draw.purpose, draw.step, draw.number, *start], np.uint64))
+    step = recording.step_on_card(draw.step)
+    address = 0 if step is None else step.data.ptr
+    fields = [draw.seed, draw.purpose, draw.step, draw.number, *start, address]
+    return as_struct(np.array(fields, np.uint64))
 
 
 def _threshold(rate: float) -> np.uint64:

@@ -6,6 +6,7 @@ from typing import Any
 import cupy
 import numpy as np
 
+from mindlayers._backends.cuda import recording
 from mindlayers._backends.cuda.memory import from_own_pool
 from mindlayers._backends.cuda.overrides.registry import overrides
 from mindlayers._dtypes import Array
@@ -20,7 +21,8 @@ _MOST_KEPT = 256
 def resident(k: Context, table: Array) -> Array:
     if table.nbytes > _LARGEST_KEPT:
         return NotImplemented
-    return _uploaded(cupy.cuda.runtime.getDevice(), table.tobytes(), table.dtype, table.shape)
+    card = cupy.cuda.runtime.getDevice()
+    return recording.keep(_uploaded(card, table.tobytes(), table.dtype, table.shape))
 
 
 def forget_tables() -> None:

@@ -9,7 +9,7 @@ import numpy as np
 from mindlayers._backends.cuda.fusion import Fused
 from mindlayers._backends.cuda.launch import accumulator, each_element, launch, packed, steps
 from mindlayers._backends.cuda.overrides.registry import overrides
-from mindlayers._backends.cuda.overrides.sums import sum_type
+from mindlayers._backends.cuda.overrides.sums import is_long, long_sums
 from mindlayers._dtypes import Array
 from mindlayers.compat.kernel import Context
 from mindlayers.compat.reference import columns, convolution, pooling
@@ -18,7 +18,7 @@ from mindlayers.compat.reference.windows import Sizes, Window
 _AXES = 3
 _UNUSED_AXIS = (1, 1, 1, 1, 1, 0, 0)
 
-_add_bias = Fused(lambda k, y, bias: (y + bias).astype(bias.dtype))
+_add_bias = Fused(lambda k, y, bias: (y + bias).astype(bias.dtype), "add_bias")
 
 
 @overrides(convolution.convolve)
@@ -99,8 +99,9 @@ def avg_pool(
         return NotImplemented
     if _is_global(x, window) and divisor is None:
         axes = tuple(range(2, x.ndim))
-        means = x.mean(axes, sum_type(x, axes), keepdims=True)
-        return means.astype(accumulator(x.dtype), copy=False)
+        if is_long(x, axes):
+            return long_sums(x, axes, math.prod(window.kernel))
+        return x.mean(axes, accumulator(x.dtype), keepdims=True)
     y = _empty_output(x, window, x.dtype)
     _pool("avg_pool", window, y, x, y, *_reading(x, window), y.size, count_padding, divisor or 0)
     return y

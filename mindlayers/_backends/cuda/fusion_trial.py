@@ -1,0 +1,73 @@
+"""Holds a generated kernel against the array code that it was traced from."""
+
+from collections.abc import Callable
+from typing import Any
+
+import cupy
+import numpy as np
+
+from mindlayers._backends.checks.comparison import TOLERANCES, copy_to, difference, wrong_elements
+from mindlayers._dtypes import Array
+from mindlayers.compat.kernel import Context
+
+_ELEMENTS = 1300  # about ten blocks
+
+
+@np.errstate(all="ignore")
+def problem_of(
+    run: Callable[[list[Array]], Any],
+    text: str,
+    function: Callable[..., Any],
+    precision: str,
+    like: tuple[Any, ...],
+) -> str | None:
+    """How `run` differs from `function` on operands of these types and layouts, or None.
+
+    A chain of ops may turn a last bit into any difference, as a comparison or a cancellation does.
+    So where NumPy disagrees in a few places, CuPy's own kernels decide, which round as this does.
+    """
+    on_host = _awkward(like)
+    on_card = [copy_to(cupy, x) if isinstance(x, np.ndarray) else x for x in on_host]
+    found = [y.get() for y in _listed(run([x for x in on_card if isinstance(x, cupy.ndarray)]))]
+    tolerance = TOLERANCES["float32" if "const float v" in text else "float64"]
+    for number, y in enumerate(_listed(function(Context(np, precision), *on_host))):
+        expected = np.broadcast_to(y, found[number].shape)
+        if (share := wrong_elements(found[number], expected, tolerance).mean()) == 0:
+            continue
+        if share < 0.25:
+            y = _listed(function(Context(cupy, precision), *on_card))[number].get()
+            expected = np.broadcast_to(y, found[number].shape)
+        if (problem := difference(found[number], expected, tolerance)) is not None:
+            return problem
+    return None
+
+
+def _listed(result: Any) -> tuple[Array, ...]:
+    return result if isinstance(result, tuple) else (result,)
+
+
+def _awkward(operands: tuple[Any, ...]) -> list[Any]:
+    """Host arrays that broadcast and lie in memory as the call's do, and so share its kernel."""
+    shape = np.broadcast_shapes(*(x.shape for x in operands if isinstance(x, cupy.ndarray)))
+    long_axes = sum(size != 1 for size in shape)
+    side = round(_ELEMENTS ** (1 / max(long_axes, 1)))
+    random = np.random.default_rng(0)
+
+    def like(x: Array) -> Array:
+        sizes = [1 if size == 1 else side + (back == 0) for back, size in enumerate(x.shape[::-1])]
+        sizes = sizes[::-1] if long_axes else [side]
+        order = sorted(range(len(sizes)), key=lambda axis: -x.strides[axis] if long_axes else 0)
+        values = _values(random, x.dtype, [sizes[axis] for axis in order])
+        return values.transpose(np.argsort(order))
+
+    return [like(x) if isinstance(x, cupy.ndarray) else x for x in operands]
+
+
+def _values(random: np.random.Generator, dtype: np.dtype[Any], shape: list[int]) -> Array:
+    if dtype.kind == "b":
+        return random.random(shape) < 0.6
+    if dtype.kind in "iu":
+        return random.integers(-3 if dtype.kind == "i" else 0, 10, shape).astype(dtype)
+    # Half are between 0 and 1, where every function is defined.
+    wide, narrow = random.standard_normal(shape) * 3, random.uniform(0.05, 0.95, shape)
+    return np.where(random.random(shape) < 0.5, wide, narrow).astype(dtype)

@@ -1,0 +1,71 @@
+"""Launches, transfers and peak memory of whole models: python -m tests.gpu -m tests.gpu.counts"""
+
+from collections import Counter
+
+import cupy
+import numpy as np
+
+import mindlayers as ml
+from benchmarks.harness import print_table
+from mindlayers import layers as L
+from mindlayers import training as T
+from tests.gpu.cupy_on_cpu import card
+from tests.gpu.networks import resnet18
+
+POOL = cupy.get_default_memory_pool()
+
+
+class Peak(cupy.cuda.MemoryHook):
+    """The most that the pool has had in use, above its level at the start."""
+
+    def __init__(self):
+        self.level, self.most = POOL.used_bytes(), 0
+
+    def malloc_postprocess(self, **_):
+        self.most = max(self.most, POOL.used_bytes() - self.level)
+
+
+def dense():
+    hidden = [L.Linear(784, 512), L.ReLU(), L.Linear(512, 512), L.ReLU()]
+    return ml.Sequential([*hidden, L.Linear(512, 10)])
+
+
+def predictions(model, x):
+    for _ in range(4):
+        before = Counter(card.counts)
+        model.predict(x)
+    return card.counts - before
+
+
+def steps(model, x):
+    class Counts(T.Callback):
+        def on_step(self, trainer):
+            counts.append(Counter(card.counts))
+
+    counts, rows = [], np.concatenate([x] * 6)
+    trainer = T.Trainer(model, L.CrossEntropyLoss(), T.Adam())
+    labels = np.arange(len(rows)) % 10
+    trainer.fit(rows, labels, batch_size=len(x), callbacks=[Counts()], progress=False)
+    return counts[4] - counts[3]
+
+
+def row(name, work, network, shape, precision):
+    with ml.use_device("cpu"):
+        model = network()
+        model.set_precision(precision, storage="float32" if work is steps else precision)
+    with Peak() as peak:
+        seen = work(model, np.random.default_rng(0).standard_normal(shape, np.float32))
+    others = sum(seen[kind] for kind in ("launches", "products", "fills", "device_copies"))
+    numbers = seen["graphs"], seen["replayed"], others, seen["uploads"], seen["downloads"]
+    return [f"{name}, {precision}", *map(str, numbers), f"{peak.most / 2**20:.1f} MiB"]
+
+
+if __name__ == "__main__":
+    works = [
+        ("ResNet-18, batch 1", predictions, resnet18, (1, 3, 224, 224)),
+        ("Training step, 784-512-512-10, batch 2048", steps, dense, (2048, 784)),
+    ]
+    print_table(
+        ["Work", "Graphs", "Launches in it", "Other launches", "Uploads", "Reads", "Peak"],
+        (row(*work, precision) for work in works for precision in ("float32", "bfloat16")),
+    )
