@@ -52,7 +52,10 @@ def _named_answer(text: str) -> tuple[str, bool]:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "source", metavar="IN", help="a mindlayers, ONNX, MindsEye or DL4J model, or an ND4J array"
+        "source",
+        metavar="IN",
+        help="hf:NAME or hf:FOLDER for a model of transformers; "
+        "or a mindlayers, ONNX, MindsEye or DL4J model, or an ND4J array",
     )
     parser.add_argument("target", metavar="OUT", help=_TARGETS)
     parser.add_argument("--weights", choices=ENCODINGS, help="the encoding (default: base64)")
@@ -90,7 +93,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     suffix, target = _checked_suffix(arguments), arguments.target
     with host_only(), _rereadable(arguments.source) as source:
-        imported = import_foreign(
+        imported = _published(source) or import_foreign(
             source,
             dense_order=arguments.dense_order,
             pooling=arguments.pooling,
@@ -118,6 +121,12 @@ def run(arguments: argparse.Namespace) -> int:
     else:
         say(f"Wrote {target}" + (f". {report}" if report else ""))
     return 0
+
+
+def _published(source: str) -> Layer | None:
+    """The model that hf:NAME stands for. None for any other source."""
+    is_published = source.startswith("hf:") and not os.path.exists(source)
+    return interop.from_pretrained(source.removeprefix("hf:")) if is_published else None
 
 
 def _checked_suffix(arguments: argparse.Namespace) -> str:

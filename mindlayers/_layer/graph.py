@@ -67,6 +67,8 @@ class Graph(Layer, type="Graph"):
     training_differences: dict[str, Literal["training", "gradients"]] = {}
     # The modules of an imported model that are no one part, each with the range of its steps.
     scopes: dict[str, tuple[int, int]] = {}
+    # The inputs that a call may leave out. Each is then filled with a number, in another's shape.
+    optional_inputs: dict[str, tuple[str, int]] = {}
 
     _inline = ("parts",)
     _program_fields = ("program",)
@@ -233,7 +235,7 @@ class Graph(Layer, type="Graph"):
 
     def _saved_settings(self) -> dict[str, Any]:
         settings = self._values()
-        for name in "training_differences", "scopes":
+        for name in "training_differences", "scopes", "optional_inputs":
             if not settings[name]:
                 del settings[name]  # Readers older than this setting refuse it.
         return settings
@@ -247,6 +249,10 @@ class Graph(Layer, type="Graph"):
         """Make the graph refuse to train until the user accepts this difference."""
         differences = {**self.training_differences, cause: shows_in}
         self.__dict__["training_differences"] = frozen(differences)
+
+    def _with_optional_inputs(self, optional: Mapping[str, tuple[str, int]]) -> Self:
+        self.__dict__["optional_inputs"] = frozen(dict(optional))
+        return self
 
     def _forget_training_differences(self) -> None:
         self.__dict__["training_differences"] = frozen({})
@@ -274,7 +280,7 @@ class Graph(Layer, type="Graph"):
             self._refuse_to_differ()
         if "dying" not in self._cache:
             self._cache["dying"] = last_uses(self.program)
-        given = _in_order(self._positional_inputs(), inputs, named)
+        given = _in_order(self._positional_inputs(), inputs, named, self.optional_inputs)
         tensors = list(map(_as_declared, self.program.inputs, given))
         if _WATCHED in self._cache and watchers.get():
             outputs: Outputs = self._run_watched(tensors)
@@ -356,13 +362,22 @@ def _with_insides(part: Layer | Parameter) -> list[Any]:
     return [item for _, item in walk(part)] if isinstance(part, Layer) else [part]
 
 
-def _in_order(names: list[str], inputs: tuple[Any, ...], named: dict[str, Any]) -> list[Any]:
+def _in_order(
+    names: list[str],
+    inputs: tuple[Any, ...],
+    named: dict[str, Any],
+    optional: Mapping[str, tuple[str, int]],
+) -> list[Any]:
     if len(inputs) == 1 and not named and isinstance(inputs[0], tuple | list | dict):
         # In a Sequential, the previous layer's outputs arrive as one tuple, list or dict.
         inputs, named = ((), inputs[0]) if isinstance(inputs[0], dict) else (tuple(inputs[0]), {})
         if "token_type_ids" in names and named.keys() == {"input_ids", "attention_mask"}:
             # These are a tokenizer's single texts, whose tokens all have the first type.
             named = {**named, "token_type_ids": ops.zeros_like(named["input_ids"])}
+    given = {**dict(zip(names, inputs)), **named}
+    for name, (like, value) in optional.items():
+        if given.get(name) is None and name not in names[: len(inputs)] and like in given:
+            named = {**named, name: ops.full_like(given[like], value, "int64")}
     if len(inputs) > len(names) or named.keys() != set(names[len(inputs) :]):
         found = f"{len(inputs)} by position" + (f" and {list(named)} by name" if named else "")
         raise InputError(f"expected the inputs {names}, found {found}")

@@ -155,10 +155,14 @@ class Layer(Declared):
     @overload
     def __getitem__(self, key: str) -> Part: ...
     def __getitem__(self, key: int | str | slice) -> Module | Parameter:
-        """A child layer by position, or a child or parameter by dotted name."""
+        """A child layer by position, or a child or parameter by dotted name.
+
+        The start of several names, such as "blocks" for "blocks.0" and "blocks.1", gives those
+        parts together, to freeze or to list. A leading "network." may be left out.
+        """
         self._check_alive()
         if isinstance(key, str):
-            found = walk.find(self, key)
+            found = self._find(key)
             if found is None:
                 known = ", ".join(map(repr, list(self._members)[:20])) or "none"
                 raise NoSuchPart(f"{self._describe()} has no part {key!r}; its parts: {known}")
@@ -175,10 +179,18 @@ class Layer(Declared):
             message = f"{self._describe()} has {len(children)} children, so none at {key!r}"
             raise NoSuchPart(message) from None
 
+    def _find(self, key: str) -> Module | Parameter | None:
+        for name in key, f"network.{key}":
+            if (found := walk.find(self, name)) is not None:
+                return found
+            if parts := walk.parts_under(self, name):
+                return _Parts(parts)
+        return None
+
     def __contains__(self, part: object) -> bool:
         """Whether a part, or a part of that dotted name, is inside this layer."""
         if isinstance(part, str):
-            return walk.find(self, part) is not None
+            return self._find(part) is not None
         return any(item is part for path, item in walk.walk(self) if path)
 
     def parameters(self) -> list[Parameter]:
@@ -389,3 +401,20 @@ if TYPE_CHECKING:
         """
 else:
     Part = Layer | Parameter
+
+
+class _Parts(Layer):
+    """The parts of a model whose dotted names start alike, such as those of a list of blocks."""
+
+    parts: dict[str, Layer | Parameter]
+
+    _inline = ("parts",)
+
+    def _find_members(self) -> dict[str, Any]:
+        return dict(self.parts)
+
+    def forward(self, *_: Any, **__: Any) -> Any:
+        raise SettingError(
+            f"the parts {list(self.parts)[:8]} are joined by steps of the model around them, and "
+            "cannot be called alone: use up_to(name) on that model"
+        )

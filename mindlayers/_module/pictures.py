@@ -28,6 +28,7 @@ from mindlayers.serialization.fields import Above, Max, Min, field_type
 Side = Annotated[int, Min(1), Max(16384)]
 
 _KEY = "preprocessing"
+_MOST_PIXELS = 2**24
 _TAKEN_FROM = "metadata of its chain"
 _PLACE = "the metadata's preprocessing"
 
@@ -55,6 +56,9 @@ class Preprocessing:
     interpolation: Literal["nearest", "bilinear", "bicubic", "lanczos"] = "bilinear"
     mean: tuple[float, ...] = (0.0,)
     std: tuple[Annotated[float, Above(0)], ...] = (1.0,)
+    stretch: tuple[Side, Side] | None = None  # in place of `resize`: both sides, whatever the shape
+    longest: Side | None = None  # the most that `resize` may make the longer side
+    whole_pixels: bool = False  # whether to resize all of it, and then cut between its pixels
 
     def read(self, source: Any, row: int = 0) -> NDArray[np.float32]:
         """One picture as (channels, height, width), upright, with transparency as white."""
@@ -79,9 +83,11 @@ class Preprocessing:
     def _fit(self, picture: Any) -> Any:
         from PIL.Image import Resampling
 
-        if self.size is None and self.resize is None:
+        if self.size is None and self.resize is None and self.stretch is None:
             return picture
         width, height = picture.size
+        if self.stretch or (self.resize and (self.whole_pixels or self.longest)):
+            return self._resized_then_cut(picture, Resampling[self.interpolation.upper()])
         scale = self.resize / min(width, height) if self.resize else 0.0
         if self.size is not None:
             scale = max(scale, self.size[0] / height, self.size[1] / width)
@@ -90,6 +96,24 @@ class Preprocessing:
         left, top = max(width - columns / scale, 0) / 2, max(height - rows / scale, 0) / 2
         box = left, top, width - left, height - top
         return picture.resize((columns, rows), Resampling[self.interpolation.upper()], box)
+
+    def _resized_then_cut(self, picture: Any, interpolation: Any) -> Any:
+        """The picture as transformers prepares it."""
+        short, long = sorted(picture.size)
+        side: float = self.resize or short
+        if self.longest and side * long / short > self.longest:
+            side = self.longest * short / long
+        sides = round(side), int(side * long / short)
+        rows, columns = self.stretch or (sides if picture.height == short else sides[::-1])
+        height, width = self.size or (rows, columns)
+        top, left = (rows - height) // 2, (columns - width) // 2
+        kept = left, top, left + width, top + height
+        if rows * columns > _MOST_PIXELS and min(top, left) >= 0:  # a long, thin picture
+            box = np.multiply(kept, (picture.width / columns, picture.height / rows) * 2)
+            return picture.resize(
+                (width, height), interpolation, tuple(np.minimum(box, picture.size * 2))
+            )
+        return picture.resize((columns, rows), interpolation).crop(kept)
 
 
 class PictureReader(RawInput):

@@ -19,7 +19,7 @@ from mindlayers._core.tensor import Tensor
 from mindlayers._errors import MindLayersError
 from mindlayers._module.module import Module
 
-RawKind: TypeAlias = Literal["table", "text", "picture"]
+RawKind: TypeAlias = Literal["table", "text", "picture", "audio"]
 
 
 class RawInput(Module):

@@ -83,3 +83,15 @@ def find(layer: Module, path: str) -> Module | Parameter | None:
             if found is not None:
                 return found
     return None
+
+
+def parts_under(layer: Module, path: str) -> dict[str, Any]:
+    """The members of one layer whose dotted names go on after `path`, by the rest of each."""
+    for head, rest in _splits(path):
+        member = layer._members.get(head)
+        if isinstance(member, Module) and (found := parts_under(member, rest)):
+            return found
+    start = f"{path}."
+    return {
+        key[len(start) :]: part for key, part in layer._members.items() if key.startswith(start)
+    }

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from mindlayers.interop._mindseye import from_mindseye
     from mindlayers.interop._onnx_export import to_onnx
     from mindlayers.interop._onnx_import import from_onnx
+    from mindlayers.interop._pretrained import from_pretrained
     from mindlayers.interop._safetensors import load_safetensors, save_safetensors
     from mindlayers.interop._torch import from_torch
 
@@ -16,6 +17,7 @@ __all__ = [
     "from_dl4j",
     "from_mindseye",
     "from_onnx",
+    "from_pretrained",
     "from_torch",
     "load_safetensors",
     "nd4j",
@@ -27,6 +29,7 @@ _MODULES = {
     "from_dl4j": "_dl4j",
     "from_mindseye": "_mindseye",
     "from_onnx": "_onnx_import",
+    "from_pretrained": "_pretrained",
     "from_torch": "_torch",
     "load_safetensors": "_safetensors",
     "save_safetensors": "_safetensors",

@@ -7,6 +7,7 @@ from mindlayers.layers import _lora  # noqa: F401  Files may hold its layers, wh
 from mindlayers.layers._activations import *
 from mindlayers.layers._affine import *
 from mindlayers.layers._attention import *
+from mindlayers.layers._audio import *
 from mindlayers.layers._augment_colour import *
 from mindlayers.layers._augment_geometry import *
 from mindlayers.layers._columns import *

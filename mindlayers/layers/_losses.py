@@ -16,11 +16,12 @@ from mindlayers.compat.kernel import Context
 from mindlayers.compat.reference.losses import label_weights
 from mindlayers.ops._activations import Positive
 from mindlayers.ops._losses import BatchReduction, Reduction
-from mindlayers.serialization.fields import Probability
+from mindlayers.serialization.fields import Count, Probability
 
 __all__ = [
     "BCELoss",
     "BCEWithLogitsLoss",
+    "CTCLoss",
     "CrossEntropyLoss",
     "HuberLoss",
     "KLDivLoss",
@@ -171,3 +172,28 @@ class CrossEntropyLoss(_ClassLoss, type="CrossEntropyLoss"):
         return ops.cross_entropy(
             input, target, weight, self.ignore_index, self.reduction, self.label_smoothing
         )
+
+
+class CTCLoss(_Loss, type="CTCLoss"):
+    """The loss for labels that are not aligned with the steps, as in speech. See `ops.ctc_loss`.
+
+    It takes `(batch, steps, classes)` logits, and `(batch, labels)` targets in which `blank` and
+    negative numbers are padding.
+
+    >>> round(CTCLoss()([[[0.0, 0.0], [0.0, 0.0]]], [[1]]).item(), 4)
+    0.2877
+    """
+
+    blank: Count = 0
+    reduction: Reduction = "mean"
+    zero_infinity: bool = False
+
+    def forward(
+        self,
+        input: Tensor,
+        target: Tensor,
+        input_lengths: Tensor | None = None,
+        target_lengths: Tensor | None = None,
+    ) -> Tensor:
+        settings = self.blank, self.reduction, self.zero_infinity
+        return ops.ctc_loss(input, target, input_lengths, target_lengths, *settings)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from mindlayers._core.tensor import Tensor
 from mindlayers._errors import InputError
 from mindlayers._layer.layer import Layer
+from mindlayers.training._tokens import without_padded_frames
 from mindlayers.training._weighting import is_own, one_number
 
 
@@ -36,7 +37,7 @@ class Term(NamedTuple):
         """What the layer is called with. A user's layer gets whole dicts, unless it has a name."""
         if self.output is None and is_own(self.layer):
             return outputs, targets
-        return chosen(outputs, targets, self.output)
+        return chosen(without_padded_frames(self.layer, outputs), targets, self.output)
 
 
 def terms_of(loss: Layer) -> list[Term]:

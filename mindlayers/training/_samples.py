@@ -20,6 +20,7 @@ from mindlayers._tree import map_leaves
 from mindlayers.training._columns import rows_of
 from mindlayers.training._picture_folder import ImageFolder
 from mindlayers.training._sources import Items, Parallel, Reading, Source
+from mindlayers.training._tokens import ByToken, classes_first, labels_for_texts, padded_labels
 from mindlayers.training._weights import ClassWeights, checked_sample_weight
 
 Columns = tuple[Array, ...]
@@ -39,6 +40,8 @@ def apply(function: Any, inputs: Any) -> Any:
     """Call a model on one input, a tuple of them, or a dict of them."""
     if isinstance(inputs, dict):
         return function(**inputs)
+    if type(inputs) is ByToken:
+        return classes_first(apply(function, inputs.inputs))
     if type(inputs) is ByStep:
         return map_leaves(lambda y: _at(y, inputs.real_steps), apply(function, inputs.inputs))
     return function(*inputs) if isinstance(inputs, tuple) else function(inputs)
@@ -73,6 +76,7 @@ class Samples:
         self.class_weights: ClassWeights | None = None
         self.is_by_step = len(source.sequences) > 1
         self._are_arrays = not source.sequences and all(a is not None for a in self.arrays)
+        self._are_arrays &= not source.are_tokens
         self._is_pair = not source.sequences and source.inputs.keys is source.targets.keys is None
         lead = source.columns[source.sequences[0]] if source.sequences else None
         self._longest = int(lead.lengths.max()) if isinstance(lead, Ragged) else 0
@@ -87,7 +91,7 @@ class Samples:
     def is_padded(self) -> bool:
         """Whether the shape of a batch depends on which rows are in it."""
         readers = self.source.readers.values()
-        return bool(self.source.sequences) or any(r._raw_kind == "text" for r in readers)
+        return bool(self.source.sequences) or any(r._raw_kind in ("text", "audio") for r in readers)
 
     def subset(self, rows: Array) -> Samples:
         """Some of the rows, without a copy of their data."""
@@ -139,9 +143,24 @@ class Samples:
                 lengths = self._checked_lengths(lead.lengths, parts, rows)
                 parts = [part.steps if isinstance(part, Ragged) else part for part in parts]
                 parts.append(np.flatnonzero(is_real))
+        elif self.source.are_tokens or isinstance(parts[-1], Ragged):
+            parts[-1] = self._token_labels(parts, rows)
         if self.sample_weight is not None or self.class_weights is not None:
             parts.append(self._weights(parts[self.input_count], rows, lengths))
         return tuple(parts)
+
+    def _token_labels(self, parts: list[Any], rows: Array) -> Array:
+        """The labels of a batch, as wide as its tokens."""
+        labels, reader = parts[-1], self.source.readers.get(0)
+        is_text = reader is not None and reader._raw_kind == "text" and self.input_count == 1
+        if is_text and self.source.are_tokens:
+            return labels_for_texts(
+                labels, parts[0], self.source.reading.loss, rows, self.names[-1]
+            )
+        if not isinstance(labels, Ragged):
+            return labels
+        width = parts[-2].shape[1] if self.source.are_tokens else 1
+        return padded_labels(labels, self.source.reading.loss, width)
 
     def _checked_lengths(self, lengths: Array, parts: list[Any], rows: Array) -> Array:
         for place in self.source.sequences[1:]:
@@ -174,7 +193,7 @@ class Samples:
         """The targets of these rows, and the user's row for each entry of their first axis."""
         rows = self.original(rows)
         parts = self.source.read(rows, self.input_count)
-        if not self.is_by_step:
+        if not self.is_by_step and not isinstance(parts[0], Ragged):
             return parts, rows
         return [part.steps for part in parts], np.repeat(rows, parts[0].lengths)
 
@@ -196,12 +215,13 @@ class Samples:
 
     def split(self, columns: Sequence[Any]) -> tuple[Any, Any]:
         """Inputs and targets in the forms in which they were given, and any mask with them."""
-        if self._is_pair:
+        if self._is_pair and not self.source.are_tokens:
             return columns[0], columns[1]
         source, count, end = self.source, self.input_count, len(self.names)
         targets = source.targets.build(columns[count:end])
         if not source.sequences:
-            return source.inputs.build(columns[:count]), targets
+            inputs = source.inputs.build(columns[:count])
+            return ByToken(inputs) if source.are_tokens else inputs, targets
         inputs = self._masked(list(columns[:count]), columns[end])
         if self.is_by_step:
             inputs = ByStep(inputs, (columns[end + 1], columns[source.sequences[0]].shape[:2]))

@@ -39,6 +39,7 @@ from mindlayers.training._readings import tensors_among
 from mindlayers.training._rows import Piece, RowForm, detached, merge
 from mindlayers.training._samples import ByStep
 from mindlayers.training._targets import TargetShapes
+from mindlayers.training._tokens import ByToken
 from mindlayers.training._weighting import called, has_rows, is_own, one_number, sums
 
 _RESERVED = ("epoch", "step", "lr", "loss")
@@ -92,7 +93,7 @@ class Scorer:
         targets = map_leaves(as_tensor, given)
         check_targets(self.loss, targets)
         form = RowForm(outputs, targets, rows)
-        inputs = inputs.inputs if type(inputs) is ByStep else inputs
+        inputs = inputs.inputs if type(inputs) in (ByStep, ByToken) else inputs
         found = _readings.final_activations(model, inputs, outputs, self._training)
         activations = dict(zip(map(id, tensors_among(outputs)), found))
         piece, self.at_once = form.piece(outputs, targets, rows), []
@@ -141,7 +142,7 @@ class Scorer:
         with side_effects_undone(term.layer):
             value = called(term.layer, outputs, targets)
         uses = _readings.uses_of_outputs(term.layer, outputs, targets)
-        made_by = [activations[id(tensor)] for tensor in tensors_among(outputs)]
+        made_by = [activations.get(id(tensor)) for tensor in tensors_among(outputs)]
         _readings.check_uses(term.layer, uses, outputs, made_by)
         return has_rows(value, (outputs, targets))
 

@@ -16,10 +16,12 @@ from mindlayers._module.module import Place
 from mindlayers._module.ragged import Ragged, is_sequence, listed_sequences
 from mindlayers._module.raw_input import RawInput, RawRows, encode
 from mindlayers._module.raw_routes import is_one_raw_input, reaches_users_code, reader_for
+from mindlayers.layers import CTCLoss
 from mindlayers.training._columns import Form, length, naming, numbers, on_host, rows_of, stacked
 from mindlayers.training._labels import OVER_CLASSES, Labels, as_labels
 from mindlayers.training._named_outputs import LossPerOutput
 from mindlayers.training._tables import Tables
+from mindlayers.training._tokens import scores_tokens
 
 
 class Reading:
@@ -55,6 +57,7 @@ class Source:
         if not self.input_count:
             raise InputError(f"expected at least one array as {prefix}x, found none")
         self.readers: dict[int, RawInput] = {}  # of the raw inputs that are encoded by the batch
+        self.are_tokens = False  # whether the targets label each token of a converted model
         self.sequences: list[int] = []  # the input that is padded, and the targets of its steps
         self._named: int | None = None  # the target whose labels are names
         self._flags: int | None = None  # the target of booleans that are read on demand
@@ -146,9 +149,21 @@ class Source:
                     raise masks.would_mix_padding(masks.in_order(model)[0])
             if lead in ragged or masks.reads_sequences(model):
                 self.sequences = self._sequences_among([lead, *targets], listed)
+        if model is not None and not self.sequences and len(self.names) == self.input_count + 1:
+            loss = self.reading.loss
+            is_over_classes = isinstance(loss, OVER_CLASSES) and self._has_rows_of_labels()
+            self.are_tokens = is_over_classes and scores_tokens(model)
+            if self.are_tokens or isinstance(loss, CTCLoss):
+                ragged = [place for place in ragged if place < self.input_count]
         for place in ragged if model is not None else ():
             if place not in self.sequences:
                 self._refuse_lengths(place, lead)
+
+    def _has_rows_of_labels(self) -> bool:
+        """Whether each sample's target is a row of class numbers or names."""
+        column = self.columns[self.input_count]
+        row = column.steps if isinstance(column, Ragged) else self._row(0, [self.input_count])[0]
+        return np.ndim(row) == 1 and (self._named is not None or on_host(row).dtype.kind in "iu")
 
     def _first_input(self) -> int | None:
         """The column that is the model's first input, which alone can be padded."""

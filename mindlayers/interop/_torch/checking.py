@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from mindlayers._core import interpret
+from mindlayers._core.parameter import Parameter
 from mindlayers._core.tape import Tape
 from mindlayers._core.tensor import Tensor, as_array
 from mindlayers._dtypes import FLOATS
@@ -92,9 +93,11 @@ class Checker:
         original, follows = self.original, True
         arguments = original.example.arguments
         with ExitStack() as stack:
-            stack.callback(self._copy_weights)
             stack.enter_context(original.trained())
-            self._copy_weights()
+            for x in {id(x): x for _, _, x in original.state}.values():
+                if (ours := self.parameters[id(x)]).trainable:
+                    stack.callback(ours._replace, ours._data, ours.dtype)
+                    ours._replace(*_lent(original.snapshot.tensors[id(x)].own, ours))
             try:
                 outputs = original.run(arguments, training=False).outputs
                 if _not_finite(outputs) > _not_finite(tensors_in(original.outputs)):
@@ -105,11 +108,6 @@ class Checker:
                 follows = not isinstance(error, Unsupported)
                 stack.close()
             yield follows
-
-    def _copy_weights(self) -> None:
-        for _, _, x in self.original.state:
-            if self.parameters[id(x)].trainable:
-                self.parameters[id(x)].assign(as_array(x))
 
     def _run(self, model: Layer, arguments: Any, training: bool, gradients: bool) -> Result:
         inputs = [Tensor(as_array(x), dtype_name(x.dtype)) for x in tensors_in(arguments)]
@@ -137,7 +135,9 @@ class Checker:
             for key, parameter in self.parameters.items():
                 if parameter._data is not before[key]:
                     parameter._replace(before[key], parameter.dtype)
-        by_key = {key: condensed(found.pop(x).numpy()) for key, x in sources.items() if followed}
+        by_key = {
+            key: condensed(found.pop(x)._host_view()) for key, x in sources.items() if followed
+        }
         return Result([y.numpy() for y in outputs], by_key, state)
 
     def _compare(
@@ -188,6 +188,13 @@ class Checker:
         if wrong:
             others = f" and {len(wrong) - 1} more" if wrong[1:] else ""
             raise Unsupported(f"the gradient differs from PyTorch's for {wrong[-1]}{others}")
+
+
+def _lent(values: Any, like: Parameter) -> tuple[Any, str]:
+    """Values for a parameter to use for a while. The usual kind needs no copy."""
+    if values.is_cpu and like.dtype == "float32" and type(like._data) is np.ndarray:
+        return np.ascontiguousarray(values.numpy()).reshape(like.shape), like.dtype
+    return Parameter(as_array(values), like.dtype)._data, like.dtype
 
 
 def _shaken(run: Callable[..., Result], plain: Result) -> list[Result]:

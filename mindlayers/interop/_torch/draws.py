@@ -119,6 +119,10 @@ class FixedDraws(TorchDispatchMode):  # type: ignore[misc]
 
     supports_higher_order_operators = True
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Nothing is compiled here, and hiding from the compiler would import it.
+
     def __init__(self, tosses: tuple[float, ...] = ()) -> None:
         super().__init__()
         self._turns = cycle(tosses)

@@ -207,6 +207,9 @@ class Follower(TorchFunctionMode):  # type: ignore[misc]
             return self.stand_in(_QUERIES[name](*inputs, **settings))
         self.progress()
         self._note_sizes(name, inputs, settings)
+        if name == "tensor" and isinstance(inputs[0], Tensor):  # a copy of a tensor
+            name = "as_tensor"
+            inputs = (ops.stop_gradient(inputs[0]),)
         if name == "len":
             return inputs[0].shape[0]
         if name in ("setitem", "set data"):

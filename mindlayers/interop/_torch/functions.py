@@ -211,7 +211,8 @@ def _einsum(equation: str, *operands: Any) -> Any:
 
 def assign(x: Any, key: Any, value: Any) -> Any:
     """`x` after `x[key] = value`."""
-    if isinstance(key, Tensor) and key.dtype == "bool" and getattr(value, "ndim", 0) == 0:
+    is_mask = isinstance(key, Tensor) and key.dtype == "bool"
+    if is_mask and getattr(value, "ndim", 0) <= x.ndim - key.ndim:  # one value for all places
         return ops.where(ops.expand_dims(key, tuple(range(key.ndim, x.ndim))), value, x)
     places = ops.arange(count(x.shape)).reshape(x.shape)[key]
     return ops.scatter(ops.flatten(x), places, value).reshape(x.shape)
@@ -289,6 +290,7 @@ FUNCTIONS: Table = {
     "gather": lambda x, dim, index: ops.gather(x, index, dim),
     "scatter": lambda x, dim, index, src: ops.scatter_along_axis(x, index, src, dim),
     "scatter_add": lambda x, dim, index, src: ops.scatter_along_axis(x, index, src, dim, "add"),
+    "as_tensor": lambda x, dtype=None: _as(x, dtype),
     "arange": _arange,
     **dict.fromkeys(("zeros", "empty"), _filled(0.0)),
     "ones": _filled(1.0),

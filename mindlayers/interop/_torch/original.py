@@ -57,6 +57,7 @@ class Original:
             raise InputError(
                 f"from_torch: the module fails on the example inputs: {error}"
             ) from error
+        snapshot.changed_tensors()
         if not tensors_in(self.outputs):
             raise InputError("from_torch: expected the module to give tensors, found none")
         found = (*tensors_in((self.outputs, example.arguments)), *module.parameters())
@@ -89,6 +90,7 @@ class Original:
         """Training mode, with the parts in eval mode that `forward` itself puts there."""
         with suppress(Exception):  # the training check reports it
             self.run(arguments, training=True)
+        self.snapshot.changed_tensors()  # from here on, every pass reads these in full
         self.enter(True, [module for module in self.module.modules() if not module.training])
 
     @contextmanager
@@ -102,6 +104,7 @@ class Original:
                 _move(x.data, generator)
         try:
             with preserved(self.module) as self.snapshot:
+                self.snapshot.volatile = first.volatile
                 yield
         finally:
             self.snapshot = first
@@ -131,7 +134,7 @@ class Original:
         state = {
             id(x): as_array(now).copy()
             for holder, name, x in (self.state if training else ())
-            if not (now := getattr(holder, name, x).detach()).equal(self._first(x))
+            if not self.snapshot.holds_first(id(x), now := getattr(holder, name, x).detach())
         }
         return Result([as_array(y).copy() for y in outputs], found, state)
 
@@ -157,9 +160,6 @@ class Original:
         sources = {**inputs, **{id(p): p for p in self.module.parameters()}}
         return outputs, self._gradients(outputs, sources) if of_weights else {}
 
-    def _first(self, tensor: Any) -> Any:
-        return self.snapshot.tensors[id(tensor)].own
-
     def _call(self, arguments: Any, fixed: bool) -> list[Any]:
         # A GPU's fused attention would draw its own numbers.
         plain = sdpa_kernel(SDPBackend.MATH) if torch.cuda.is_initialized() else nullcontext()
@@ -168,6 +168,7 @@ class Original:
 
     def _shake(self, tensors: list[Any], direction: int) -> None:
         generator = torch.Generator().manual_seed(0)
+        torch.autograd.graph.increment_version(tensors)  # so that the snapshot notices
         for x in (x.data for x in tensors if x.is_floating_point()):
             step = direction * max(torch.finfo(x.dtype).eps, min(64 * self.epsilon, 1e-5))
             x += x * (torch.randn(x.shape, generator=generator) * step).to(x)
@@ -327,8 +328,15 @@ def _move(weight: Any, generator: Any) -> None:
     """Move each value away from zero. A weight that is about zero gets the size of a fresh one."""
     usual = (weight[0].numel() if weight.ndim > 1 else 16) ** -0.5
     size = float(torch.linalg.vector_norm(weight.float())) / weight.numel() ** 0.5
-    steps = (2 * torch.rand(weight.shape, generator=generator) - 1).to(weight)
-    steps = torch.where(weight == 0, steps, steps.copysign(weight))
+    # A large weight repeats a prime number of draws, which is much quicker.
+    count = min(weight.numel(), 65_521)
+    steps = (2 * torch.rand(count, generator=generator) - 1).to(weight)
+    steps = steps.repeat(-(-weight.numel() // count))[: weight.numel()].view(weight.shape)
+    steps = (
+        steps.copysign_(weight)
+        if weight.all()
+        else steps.where(weight == 0, steps.copysign(weight))
+    )
     weight.add_(steps, alpha=size / 10 if usual / 100 < size < np.inf else usual)
 
 

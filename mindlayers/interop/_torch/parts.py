@@ -49,6 +49,7 @@ def _counterpart(module: Any) -> Any:
                 for name in steps
             )
             inner_hooks = any(map(has_forward_hooks, list(module.modules())[1:]))
+            is_own |= base is nn.CTCLoss  # ours takes the batch first
             return None if is_own or inner_hooks else getattr(layers, base.__name__, None)
     return None
 

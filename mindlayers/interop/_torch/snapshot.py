@@ -4,6 +4,7 @@ The module itself is run rather than a copy, because its hooks and lambdas refer
 Meanwhile its tensors use copies of their memory, so the user's values are never written to.
 """
 
+import operator
 import random
 from collections import deque
 from collections.abc import Callable, Collection, Iterator
@@ -29,6 +30,7 @@ class _Kept(NamedTuple):
     requires_grad: bool
     grad: Any
     hooks: dict[int, Any]
+    version: int
 
 
 class _Generator(NamedTuple):
@@ -44,6 +46,7 @@ class Snapshot:
         self._generators: list[_Generator] = []
         self._copies: dict[int, Any] = {}  # by the address of the user's memory
         self._seen: set[int] = set()
+        self.volatile: set[int] = set()  # the tensors that have been found changed
         on_gpu = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
         self._visit("", (module, random, np.random, torch.default_generator, *on_gpu), 0)
 
@@ -82,14 +85,31 @@ class Snapshot:
             self._copies[storage.data_ptr()], own.storage_offset(), own.shape, own.stride()
         )
         grad, hooks = tensor.grad if tensor.is_leaf else None, dict(tensor._backward_hooks or {})
-        self.tensors[id(tensor)] = _Kept(name, tensor, own, lent, tensor.requires_grad, grad, hooks)
+        self.tensors[id(tensor)] = _Kept(
+            name, tensor, own, lent, tensor.requires_grad, grad, hooks, tensor._version
+        )
 
     def changed_tensors(self) -> list[str]:
+        written = {key for key, kept in self.tensors.items() if not _equal(kept.lent, kept.own)}
+        self.volatile |= written
         return [
             kept.name
-            for kept in self.tensors.values()
-            if not kept.tensor.is_set_to(kept.lent) or not _equal(kept.lent, kept.own)
+            for key, kept in self.tensors.items()
+            if key in written or not kept.tensor.is_set_to(kept.lent)
         ]
+
+    def holds_first(self, key: int, now: Any) -> bool:
+        """Whether `now` has the first values of the tensor with this id.
+
+        Reading every weight around every pass would take longer than the passes. So a tensor that
+        `changed_tensors` has never found changed, and whose version stands, is only sampled.
+        """
+        kept = self.tensors[key]
+        if key in self.volatile or now.data_ptr() != kept.lent.data_ptr():
+            return _equal(now, kept.own)
+        if kept.tensor._version != kept.version or now.shape != kept.own.shape:
+            return _equal(now, kept.own)
+        return _equal(_sample(now), _sample(kept.own))
 
     def changes(self) -> list[str]:
         """The dotted names of the tensors and attributes that are not as they were."""
@@ -117,7 +137,7 @@ class Snapshot:
 
     def restore_tensors(self, ids: Collection[int]) -> None:
         for kept in (self.tensors[key] for key in ids if key in self.tensors):
-            if not _equal(kept.lent, kept.own):
+            if not self.holds_first(id(kept.tensor), kept.lent):
                 kept.lent.untyped_storage().copy_(kept.own.untyped_storage())
             _reattach(kept, kept.lent, None)
 
@@ -208,7 +228,18 @@ def spelt(state: Any) -> str:
     return repr(state.tolist() if isinstance(state, torch.Tensor) else state)
 
 
+def _sample(tensor: Any) -> Any:
+    is_large = tensor.numel() > 2**14 and tensor.is_contiguous()
+    return tensor.view(-1)[:: (tensor.numel() >> 8) | 1] if is_large else tensor
+
+
 def _equal(first: Any, second: Any) -> bool:
+    if first.shape != second.shape:
+        return False
+    if first.dtype == second.dtype == torch.float32 and first.is_cpu and second.is_cpu:
+        # NumPy compares several times as quickly as PyTorch.
+        bits = (x.detach().view(torch.int32).numpy() for x in (first, second))
+        return bool(np.array_equal(*bits))
     return bool(first.equal(second) or ((first == second) | (second != second)).all())
 
 
@@ -216,5 +247,7 @@ def _holds(container: Any, items: Any) -> bool:
     if isinstance(container, np.ndarray):
         return bool(container.tobytes() == items.tobytes())
     if isinstance(container, dict):
+        if not container or not items:  # as most of a module's dicts of hooks are
+            return len(container) == len(items)
         container, items = [*container, *container.values()], [*items, *items.values()]
-    return list(map(id, container)) == list(map(id, items))
+    return len(container) == len(items) and all(map(operator.is_, container, items))
