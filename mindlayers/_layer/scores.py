@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from mindlayers._core.op import Op
 from mindlayers._core.tensor import Tensor
+from mindlayers._dtypes import FLOATS, INTEGERS
 from mindlayers._ir.program import Program, Step, Value
 from mindlayers._module.module import Module
 from mindlayers._module.walk import layers_in
@@ -38,11 +39,16 @@ _Kind = str | float | None
 
 
 def scores_among(outputs: Any) -> Any:
-    """The output that holds the classes' scores: the only one, or "logits". Otherwise None."""
+    """The output that holds the classes' scores: the only one, or "logits". Otherwise None.
+
+    Of a pair of integer labels and their scores, as scikit-learn's converter writes, it is those.
+    """
     if isinstance(outputs, dict) and "logits" in outputs:
         return outputs["logits"]
     given = [leaf for leaf in leaves(outputs) if leaf is not None]
-    return given[0] if len(given) == 1 else None
+    types = [str(getattr(getattr(y, "spec", y), "dtype", "")) for y in given]
+    is_labelled = len(given) == 2 and types[0] in INTEGERS and types[1] in FLOATS
+    return given[-1] if len(given) == 1 or is_labelled else None
 
 
 def kind_of_scores(model: Module, trace: Callable[[], Program | None]) -> str | None:

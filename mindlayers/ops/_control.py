@@ -5,7 +5,7 @@ On symbolic tensors its functions are traced once, and become the bodies of one 
 """
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Annotated, Any, TypeVar, overload
 
 import numpy as np
@@ -27,7 +27,7 @@ from mindlayers._core.symbolic import is_symbolic, placeholder_for, spec_of
 from mindlayers._core.tensor import Constant, Tensor, TensorLike, as_tensor
 from mindlayers._dtypes import FLOATS, Array, promote
 from mindlayers._errors import InputError, SettingError, TraceError
-from mindlayers._ir.dims import Dim, count, differ, shapes_differ
+from mindlayers._ir.dims import Dim, count, differ, is_guarded, shapes_differ
 from mindlayers._ir.program import Spec
 from mindlayers._tree import leaves, map_leaves
 from mindlayers.compat.kernel import Context
@@ -115,9 +115,11 @@ def _holds(truth: Array) -> bool:
     return bool(to_host(truth).item())
 
 
-def _kept_shapes(old: Sequence[Array], new: Sequence[Array]) -> Sequence[Array]:
+def _kept_shapes(
+    old: Sequence[Array], new: Sequence[Array], growing: Container[int] = ()
+) -> Sequence[Array]:
     """A kernel's new carry. A trace cannot check its shapes if they depend on values."""
-    if [x.shape for x in old] != [x.shape for x in new]:
+    if any(a.shape != b.shape and i not in growing for i, (a, b) in enumerate(zip(old, new))):
         raise InputError("expected each step to keep the carry's shape")
     return new
 
@@ -165,6 +167,8 @@ def cond(
     [-1.0, 3.0]
     """
     _functions("cond", if_true=if_true, if_false=if_false)
+    if is_guarded(predicate):  # a plan for these sizes needs only one of the branches
+        predicate = bool(predicate)
     truth = _truth(predicate, "the predicate")
     given = map_leaves(lambda x: _tensor(x) if isinstance(x, np.ndarray) else x, operands)
     if not _is_open(truth):
@@ -183,7 +187,8 @@ def cond(
     specs = list(map(_either, first.outputs, second.outputs))
     outside = distinct(first.outside, second.outside)
     bodies = {"if_true": first.body(outside), "if_false": second.body(outside)}
-    found = _cond.record([truth, *outside], specs, **bodies)
+    chooser = predicate if isinstance(predicate, Dim) else truth
+    found = _cond.record([chooser, *outside], specs, **bodies)
     recorded: T = _like(first.result, list(map(_as_weak_as, found, first.outputs, second.outputs)))
     return recorded
 
@@ -219,12 +224,13 @@ def _as_type(x: Tensor, dtype: str) -> Tensor:
     return x if x.dtype == dtype else _astype(x, dtype=dtype)
 
 
-def _next_carry(old: list[Tensor], new: list[Tensor]) -> list[Tensor]:
-    """The carry after a step. It keeps its shapes, and its types can only widen."""
+def _next_carry(old: list[Tensor], new: list[Tensor], growing: Container[int] = ()) -> list[Tensor]:
+    """The carry after a step. Only what is `growing` may change shape, and types can only widen."""
     if len(old) != len(new):
         raise InputError(f"expected a carry of {len(old)} tensors, found {len(new)}")
-    for before, after in zip(old, new):
-        if None not in (before._shape, after._shape) and shapes_differ(before.shape, after.shape):
+    for place, (before, after) in enumerate(zip(old, new)):
+        is_checked = place not in growing and None not in (before._shape, after._shape)
+        if is_checked and shapes_differ(before.shape, after.shape):
             raise InputError(
                 f"expected each step to keep the carry's shape {before.shape}, found "
                 f"{after.shape}: start from a tensor of the final shape, such as ops.zeros(shape)"
@@ -233,20 +239,22 @@ def _next_carry(old: list[Tensor], new: list[Tensor]) -> list[Tensor]:
 
 
 def _trace_step(
-    step: FlatStep, carry: list[Tensor], items: list[Tensor]
+    step: FlatStep, carry: list[Tensor], items: list[Tensor], growing: Sequence[int] = ()
 ) -> tuple[list[Tensor], Traced]:
     """Trace one step of a loop. The first carry is converted to the types that the steps give."""
 
     def traced(start: list[Tensor]) -> Traced:
         def once(*_: Tensor) -> list[Tensor]:
             new, outputs = step(start, items)
-            return [*_next_carry(start, new), *outputs]
+            return [*_next_carry(start, new, growing), *outputs]
 
         return trace_function(once, [x for x in (*start, *items) if is_symbolic(x)])
 
     while True:
         is_settled = not any(_is_weak(x) and x.dtype in FLOATS for x in carry)
         start = [x if _is_weak(x) and x.dtype in FLOATS else placeholder_for(x) for x in carry]
+        for place in growing:
+            start[place] = Tensor._symbolic(None, carry[place].dtype)
         found = traced(start)
         if is_settled and all(old.dtype == new.dtype for old, new in zip(carry, found.outputs)):
             return carry, found
@@ -409,8 +417,8 @@ def _record_scan(
     return found[: len(carry)], found[len(carry) :]
 
 
-def _while_counts(operands: int, results: int, *, carries: int, **_: Any) -> Any:
-    fits = results == carries <= operands
+def _while_counts(operands: int, results: int, *, carries: int, **others: Any) -> Any:
+    fits = max(others.get("growing", ()), default=-1) < results == carries <= operands
     return {"condition": (operands, 1), "body": (operands if fits else -1, carries)}
 
 
@@ -423,25 +431,26 @@ def _while_loop(
     carries: Count,
     max_steps: Steps,
     dtypes: tuple[str, ...],
+    growing: tuple[Count, ...] = (),
 ) -> Sequence[Array]:
     carry: Sequence[Array] = operands[:carries]
     for _ in range(max_steps):
         if not _holds(condition(*carry, *operands[carries:])[0]):
             break
-        carry = _kept_shapes(carry, body(*carry, *operands[carries:]))
+        carry = _kept_shapes(carry, body(*carry, *operands[carries:]), growing)
     return carry
 
 
 @_while_loop.definition
 def _(
-    *operands: Any, condition: Body, body: Body, carries: int, max_steps: int, dtypes: Any
+    *operands: Any, condition: Body, body: Body, carries: int, dtypes: Any, **how: Any
 ) -> list[Tensor]:
     outside = operands[carries:]
     last: list[Tensor] = while_loop(
         lambda carry: condition(*carry, *outside)[0],
         lambda carry: body(*carry, *outside),
         list(operands[:carries]),
-        max_steps=max_steps,
+        **how,
     )
     return last
 
@@ -452,6 +461,7 @@ def while_loop(
     body: Callable[[Tensor], TensorLike],
     carry: Tensor | float,
     max_steps: int | None = None,
+    growing: Sequence[int] = (),
 ) -> Tensor: ...
 @overload
 def while_loop(
@@ -459,17 +469,20 @@ def while_loop(
     body: Callable[[Any], T],
     carry: Any,
     max_steps: int | None = None,
+    growing: Sequence[int] = (),
 ) -> T: ...
 def while_loop(
     condition: Callable[[Any], TensorLike],
     body: Callable[[Any], Any],
     carry: Any,
     max_steps: int | None = None,
+    growing: Sequence[int] = (),
 ) -> Tensor | Any:
     """Repeat `carry = body(carry)` while `condition(carry)` holds, at most `max_steps` times.
 
-    `carry` is a tensor, or tuples, lists and dicts of them, and keeps its shapes. A loop in a
-    graph or a file needs `max_steps`.
+    `carry` is a tensor, or tuples, lists and dicts of them, and keeps its shapes. `growing`
+    lists the positions, among its tensors, of those that may change shape from step to step. A
+    loop in a graph or a file needs `max_steps`.
 
     >>> while_loop(lambda n: n < 100, lambda n: n * 3, 1, max_steps=10).item()
     243
@@ -484,26 +497,37 @@ def while_loop(
         return _in_order_of(carry, body(_like(carry, now)), "the carry"), []
 
     now = first = _flat(carry)
+    is_listed = isinstance(growing, tuple | list)
+    if not is_listed or not all(type(i) is int and 0 <= i < len(first) for i in growing):
+        raise SettingError(
+            f"while_loop: expected growing to list positions below {len(first)}, "
+            f"found {growing!r:.60}"
+        )
     taken, may_differ = 0, False
     while not is_recording(now) and (taken == bound or not is_symbolic(truth := goes_on(now))):
         may_differ = may_differ or (taken != bound and _may_change(truth))
         if taken == bound or not truth.item():
             return _like(carry, _chosen_by(may_differ, now))
-        now, taken = _next_carry(now, step(now, [])[0]), taken + 1
+        now, taken = _next_carry(now, step(now, [])[0], growing), taken + 1
     _refuse_under_tape("while_loop")
     if bound is None:
         raise TraceError(
             "while_loop: expected max_steps, as a loop in a graph or file needs a bound"
         )
-    first, stepped = _trace_step(step, first, [])
-    asked = trace_function(lambda *now: goes_on(list(now)), list(map(placeholder_for, first)))
+    first, stepped = _trace_step(step, first, [], growing)
+    specs = [Spec(None if i in growing else x._shape, x.dtype) for i, x in enumerate(first)]
+    asked = trace_function(lambda *now: goes_on(list(now)), list(map(placeholder_for, specs)))
     outside = distinct(asked.outside, stepped.outside)
     found = _while_loop.record(
         [*first, *outside],
-        list(map(spec_of, stepped.outputs)),
+        [
+            Spec(None, y.dtype) if i in growing else spec_of(y)
+            for i, y in enumerate(stepped.outputs)
+        ],
         condition=asked.body(outside),
         body=stepped.body(outside),
         carries=len(first),
         max_steps=bound,
+        growing=tuple(growing),
     )
     return _like(carry, list(map(_as_weak_as, found, stepped.outputs)))

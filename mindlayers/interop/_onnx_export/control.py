@@ -1,6 +1,6 @@
 """Rules for branches, loops and random numbers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from functools import partial
 from typing import Any
 
@@ -21,13 +21,14 @@ from mindlayers.ops._axes import as_tuple
 Lower = Callable[[Body, Sequence[Any]], list[Wire]]
 
 
-def _portable_shape(*shapes: Shape) -> Shape:
+def _portable_shape(*shapes: Shape | None) -> Shape | None:
     """The sizes on which the shapes agree. A size that a subgraph made up means nothing outside."""
-    if len({len(shape) for shape in shapes}) > 1:
-        raise Unexportable("its branches give different numbers of axes")
+    ranked = [shape for shape in shapes if shape is not None]
+    if len(ranked) < len(shapes) or len({len(shape) for shape in ranked}) > 1:
+        return None
     return tuple(
         sizes[0] if len(set(map(str, sizes))) == 1 and MADE_UP not in str(sizes[0]) else None
-        for sizes in zip(*shapes)
+        for sizes in zip(*ranked)
     )
 
 
@@ -51,7 +52,9 @@ def _cond(
     attributes = {"then_branch": first, "else_branch": second}
     made = graph.new_node("If", [_as_truth(graph.scalar(predicate, "bool"))], dtypes, attributes)
     pairs = zip(made, first.outputs, second.outputs)
-    return [y.shaped(_portable_shape(a.shape, b.shape)) for y, a, b in pairs]
+    for y, a, b in pairs:
+        y.shaped(_portable_shape(a.sizes, b.sizes)).likely_rank = a.rank_to_declare
+    return made
 
 
 def _loop(
@@ -60,15 +63,23 @@ def _loop(
     starts: Wire,
     carry: Sequence[Wire],
     step: Callable[[Wire, list[Wire]], list[Wire]],
+    growing: Container[int] = (),
 ) -> tuple[list[Wire], list[Wire]]:
     """A Loop node's results, and one step's outputs. `step` gives first whether to go on."""
     number, goes_on = Wire(graph, "int64", ()), Wire(graph, "bool", ())
-    now = [Wire(graph, x.dtype, x.shape) for x in carry]
-    body = graph.subgraph([number, goes_on, *now], lambda: step(number, now))
+    now = [Wire(graph, x.dtype) for x in carry]
+    shapes = [
+        x.sizes and (None,) * x.ndim if i in growing else x.sizes for i, x in enumerate(carry)
+    ]
+    body = graph.subgraph(
+        [number, goes_on, *now], lambda: step(number, list(map(Wire.shaped, now, shapes)))
+    )
     dtypes = [y.dtype for y in body.outputs[1:]]
     made = graph.new_node("Loop", [steps, starts, *carry], dtypes, {"body": body})
-    for last, first in zip(made, carry):
-        last.shaped(first.shape)
+    for last, shape, after in zip(made, shapes, body.outputs[1:]):
+        if shape is not None and after.sizes is not None and len(shape) != after.ndim:
+            raise Unexportable("a step changes the number of axes of its carry")
+        last.shaped(shape)
     return made, body.outputs[1:]
 
 
@@ -94,7 +105,7 @@ def _scan(
 
     made, outputs = _loop(graph, steps, always, operands[:carries], one_step)
     for place, y in enumerate(outputs[carries:], carries):
-        shape = (count, *_portable_shape(y.shape))
+        shape = (count, *(_portable_shape(y.shape) or ()))
         # After no steps a runtime cannot know the free sizes of what the steps would have given.
         stacked = made[place] if None in shape else made[place].reshape(shape)
         stacked = stacked.op("Slice", [-1], [-(2**63)], [0], [-1]) if reverse else stacked
@@ -111,6 +122,7 @@ def _while_loop(
     carries: int,
     max_steps: int,
     dtypes: Any,
+    growing: tuple[int, ...] = (),
 ) -> list[Wire]:
     first, outside = operands[:carries], operands[carries:]
 
@@ -121,7 +133,7 @@ def _while_loop(
         new = lower(body, [*now, *outside])
         return [goes_on(new), *new]
 
-    return _loop(graph, graph.scalar(max_steps), goes_on(first), first, one_step)[0]
+    return _loop(graph, graph.scalar(max_steps), goes_on(first), first, one_step, growing)[0]
 
 
 def _draw(operator: str, zero: Wire, shape: Any, dtype: str | None) -> Wire:

@@ -242,8 +242,6 @@ class _Lowering:
             complexes.cast(wire.shaped(shape), value.spec.dtype)
             for value, wire, shape in zip(step.writes, wires, shapes, strict=True)
         ]
-        if any(wire.sizes is None for wire in results):
-            raise Unexportable("the number of axes of its result depends on the input")
         return results
 
     def _operand(self, op: Op, position: int, leaf: Any, dtype: str, working: str) -> Any:

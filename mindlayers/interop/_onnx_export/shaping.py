@@ -9,13 +9,19 @@ from mindlayers.compat.reference.windows import Pads
 from mindlayers.interop._onnx_export.wires import (
     ENDLESS,
     Rules,
-    Unexportable,
     Wire,
     concatenate,
     rules_for,
 )
 from mindlayers.ops._axes import as_tuple, checked_axes, replaced
 from mindlayers.ops._joining import _edges, _paired
+
+
+def _reshape(x: Wire, *, shape: Any) -> Wire:
+    sizes = as_tuple(shape)
+    if x.sizes is not None:
+        return x.reshape(sizes)
+    return x.reshape(sizes).shaped(tuple(n if known(n) and n >= 0 else None for n in sizes))
 
 
 def _flatten(x: Wire, *, start_dim: int, end_dim: int) -> Wire:
@@ -29,9 +35,11 @@ def _flatten(x: Wire, *, start_dim: int, end_dim: int) -> Wire:
 
 def _squeeze(x: Wire, *, axis: Any) -> Wire:
     if axis is not None:
-        return x.squeeze(*checked_axes(axis, x.shape))
-    if not known(*x.shape):
-        raise Unexportable(f"expected the axes to drop, since shape {x.shape} has free sizes")
+        return x.squeeze(*(as_tuple(axis) if x.sizes is None else checked_axes(axis, x.shape)))
+    if x.sizes is None or not known(*x.shape):
+        squeezed = x.op("Squeeze")
+        squeezed.likely_rank = x.rank_to_declare - (x.sizes or ()).count(1)
+        return squeezed
     return x.squeeze(*(place for place, size in enumerate(x.shape) if size == 1))
 
 
@@ -132,7 +140,7 @@ def _source(places: Wire, size: Any, mode: str) -> Any:
 
 RULES: Rules = rules_for(
     {
-        "reshape": lambda x, shape: x.reshape(as_tuple(shape)),
+        "reshape": _reshape,
         "flatten": _flatten,
         "unflatten": lambda x, axis, sizes: x.reshape(replaced(x.shape, axis, *as_tuple(sizes))),
         "squeeze": _squeeze,

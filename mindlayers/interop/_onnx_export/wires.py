@@ -68,6 +68,7 @@ class Wire:
     ) -> None:
         self.graph, self.dtype, self.sizes, self.array = graph, dtype, shape, array
         self.name = ""  # of an input, an output or a weight
+        self.likely_rank = 0  # for one whose rank depends on the input
         self.role = "constant"  # of stored values: that, "weight" or "frozen"
 
     @property
@@ -79,6 +80,11 @@ class Wire:
     @property
     def ndim(self) -> int:
         return len(self.shape)
+
+    @property
+    def rank_to_declare(self) -> int:
+        """ONNX wants a rank for each output of a model. Runtimes do not hold a model to it."""
+        return self.likely_rank if self.sizes is None else len(self.sizes)
 
     def shaped(self, shape: Shape | None) -> Wire:
         """Note the shape, if there is none yet. None is a size that depends on values."""
@@ -278,6 +284,8 @@ class Builder:
     ) -> list[Wire]:
         """A node that is never merged with an equal one, as a random draw must not be."""
         outputs = [Wire(self, dtype) for dtype in dtypes]
+        for output in outputs:
+            output.likely_rank = max((x.rank_to_declare for x in inputs if x), default=0)
         self.nodes.append(Node(name, inputs, outputs, attributes, self.scope))
         return list(outputs)
 
@@ -288,7 +296,7 @@ class Builder:
         try:
             # ONNX wants each output to come from a node of the subgraph's own.
             outputs = [
-                self.new_node("Identity", [y], [y.dtype], {})[0].shaped(y.shape) for y in build()
+                self.new_node("Identity", [y], [y.dtype], {})[0].shaped(y.sizes) for y in build()
             ]
             return Subgraph(inputs, needed(self.nodes, outputs), outputs)
         finally:

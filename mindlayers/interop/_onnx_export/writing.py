@@ -82,7 +82,8 @@ def _graph(builder: Builder, title: str) -> tuple[GraphProto, list[tuple[TensorP
     nodes, outputs = list(builder.nodes), []
     for name, wire in builder.outputs:
         if wire in names or wire.array is not None:
-            source, wire = wire, Wire(builder, wire.dtype, wire.shape)
+            source, wire = wire, Wire(builder, wire.dtype, wire.sizes)
+            wire.likely_rank = source.likely_rank
             nodes.append(Node("Identity", [source], [wire], {}, ""))
         names[wire] = namer.unique(name)
         outputs.append(wire)
@@ -98,10 +99,12 @@ def _graph(builder: Builder, title: str) -> tuple[GraphProto, list[tuple[TensorP
                 tensor.doc_string = to_notes({ROLE: stored.role})
             tensors.append((tensor, stored))
     graph = GraphProto(name=_Names().unique(title), doc_string=to_notes(builder.differences))
-    return _fill(graph, Subgraph(builder.inputs, nodes, outputs), names, namer), tensors
+    return _fill(graph, Subgraph(builder.inputs, nodes, outputs), names, namer, True), tensors
 
 
-def _fill(graph: GraphProto, parts: Subgraph, names: dict[Wire, str], namer: _Names) -> GraphProto:
+def _fill(
+    graph: GraphProto, parts: Subgraph, names: dict[Wire, str], namer: _Names, is_main: bool = False
+) -> GraphProto:
     """Write the nodes, inputs and outputs of the main graph or of a subgraph."""
     names.update((wire, namer.unique("carried")) for wire in parts.inputs if wire not in names)
     for node in parts.nodes:
@@ -121,7 +124,9 @@ def _fill(graph: GraphProto, parts: Subgraph, names: dict[Wire, str], namer: _Na
         graph.node.append(made)
     for listed, wires in (graph.input, parts.inputs), (graph.output, parts.outputs):
         for wire in wires:
-            sizes = list(map(_declared_size, wire.shape))
+            sizes = wire.sizes and list(map(_declared_size, wire.sizes))
+            if sizes is None and is_main:
+                sizes = [None] * wire.likely_rank
             listed.append(
                 helper.make_tensor_value_info(names[wire], element_type(wire.dtype), sizes)
             )

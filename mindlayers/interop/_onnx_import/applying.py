@@ -1,5 +1,6 @@
 """Choosing whether a call is computed during the import or recorded in the graph."""
 
+from dataclasses import replace
 from typing import Any
 
 from mindlayers.interop._onnx_import.call import OPERATORS, Call
@@ -12,7 +13,7 @@ def apply(call: Call) -> list[Any]:
     """The outputs of a call: values where they can be computed now, and else recorded tensors."""
     rule = OPERATORS[call.operator]
     given = [value for value in call.inputs if value is not None]
-    if all(isinstance(value, Known) for value in given):
+    if not rule.never_folds and all(isinstance(value, Known) for value in given):
         if any(value.is_free for value in given):
             if (folded := fold_sizes(call, rule)) is not None:
                 return folded
@@ -22,7 +23,9 @@ def apply(call: Call) -> list[Any]:
             (result,) = fold(call)
             if not given[0].is_weight or not result.is_float:
                 return [result]
-            return [given[0].like(result.array, result.dtype)]
+            # A node inside a loop or a branch may be converted again, and must give the same weight.
+            form = f"after {call.operator} {call.node.outputs}"
+            return [given[0].forms.setdefault(form, given[0].like(result.array, result.dtype))]
     return as_values(rule.convert(call))
 
 
@@ -30,4 +33,12 @@ def apply_and_remember(call: Call) -> Any:
     """The one output of a made-up call, which patterns can later look back at."""
     (result,) = apply(call)
     call.workspace.remember(call, result)
+    return result
+
+
+def applied(call: Call, operator: str, *inputs: Any, **attributes: Any) -> Any:
+    """The first output of a standard operator, as one step of the work of `call`."""
+    step = replace(call.made_up(operator, *inputs, **attributes), node=call.node.step())
+    result = apply(step)[0]
+    call.workspace.remember(step, result)
     return result

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +12,7 @@ from mindlayers import ops
 from mindlayers._core.cast import cast
 from mindlayers._core.tensor import Constant, Tensor
 from mindlayers._layer.layer import Layer
+from mindlayers.interop._onnx_import.late_sizes import LateSizes
 from mindlayers.interop._onnx_import.model import Body, Known, Node, Unsupported, Value
 from mindlayers.interop._onnx_import.parts import Parts
 from mindlayers.interop._onnx_import.schemas import NEWEST_OPSET, schema_of
@@ -30,6 +31,9 @@ class Operator:
     moves: bool = False
     # Whether a weight is still that weight afterwards, so that it can be applied on import.
     keeps_weight: bool = False
+    # Whether it is recorded even if its inputs are constants, as a random draw or a loop is.
+    never_folds: bool = False
+    reads_4_bits: bool = False  # whether its inputs may be integers of half a byte
 
 
 OPERATORS: dict[str, Operator] = {}
@@ -50,7 +54,9 @@ class Workspace:
     """What all the calls of one model share."""
 
     readers: dict[str, list[tuple[Any, ...]]]  # for each value's name, how the nodes read it
-    convert_body: Callable[[Body], list[Value]]  # converts a nested graph, and gives its outputs
+    # Converts a nested graph for these inputs, and gives its outputs.
+    convert_body: Callable[[Body, Sequence[Value]], list[Value]]
+    late_sizes: LateSizes = field(default_factory=LateSizes)
     parts: Parts = field(default_factory=Parts)
     sources: dict[int, Call] = field(default_factory=dict)  # by the id of the first output
     _seen: dict[int, Any] = field(default_factory=dict)  # kept alive, so that no id is used twice

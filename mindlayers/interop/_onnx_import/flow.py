@@ -14,6 +14,11 @@ MOVES = {
     "Cast", "CastLike", "DequantizeLinear", "Dropout", "Expand", "Flatten", "Identity", "Pad",
     "Reshape", "Slice", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze",
 }  # fmt: skip
+NESTING = ("If", "Loop", "Scan")
+RANDOM = (
+    "Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform",
+    "RandomUniformLike",
+)  # fmt: skip
 
 
 class Read(NamedTuple):
@@ -59,10 +64,12 @@ class Flow:
         nodes, body.nodes = body.nodes, []
         for node in nodes:
             node.inputs = tuple(seen.get(name, name) for name in node.inputs)
+            inside, after = _drop_unchanged_state(node)
             for inner in node.bodies():
-                self._gather(inner, seen)
+                self._gather(inner, seen.new_child(inside))
+            seen.update(after)
             node.outputs = tuple(define(name, may_hide=False) for name in node.outputs)
-            if not self._hoisted(node):
+            if (node.outputs or not after) and not self._hoisted(node):
                 body.nodes.append(node)
                 self._homes[node] = body
         body.outputs = [seen.get(name, name) for name in body.outputs]
@@ -95,7 +102,7 @@ class Flow:
         for position, name in enumerate(node.inputs):
             self.reads[name].append(Read(node, position))
         carried = node.inputs[:1] if node.operator in MOVES else node.inputs
-        if node.operator == "If" or (
+        if node.operator in (*NESTING, *RANDOM) or (
             node.operator not in ("Shape", "Size") and not self.data.isdisjoint(carried)
         ):
             self.data.update(filter(None, node.outputs))
@@ -141,3 +148,27 @@ class Flow:
             if name in self._copies and self.reads[name]:
                 known.array = known.array.copy()  # training changes a weight's array in place
             self.body.initializers[name] = known
+
+
+def _drop_unchanged_state(node: Node) -> tuple[dict[str, str], dict[str, str]]:
+    """Take out of a Loop the state that no step changes, such as the weights that tf2onnx passes.
+
+    Gives what its names stand for, inside the body and after the loop.
+    """
+    body = node.attributes.get("body")
+    inside: dict[str, str] = {}
+    after: dict[str, str] = {}
+    if node.operator != "Loop" or node.faults or not isinstance(body, Body):
+        return inside, after
+    count = len(node.inputs) - 2
+    if len(body.inputs) - 2 != count or not count <= len(node.outputs) < len(body.outputs):
+        return inside, after
+    for place in reversed(range(count)):
+        given = body.inputs[place + 2].name
+        if body.origin_of(body.outputs[place + 1]) == given:
+            inside[given] = after[node.outputs[place]] = node.inputs[place + 2]
+            del body.inputs[place + 2], body.outputs[place + 1]
+            node.inputs = node.inputs[: place + 2] + node.inputs[place + 3 :]
+            node.outputs = node.outputs[:place] + node.outputs[place + 1 :]
+    after.pop("", None)
+    return inside, after

@@ -4,54 +4,81 @@ While a model is converted each is a free axis like any other, so that converter
 shape to work with. At the end, every mention of one is replaced by a measurement of its tensor.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import reduce
+from itertools import count
 from typing import Any
-
-from onnx import checker, helper, numpy_helper, shape_inference
 
 from mindlayers import ops
 from mindlayers._core import symbolic
 from mindlayers._core.linearize import calls_behind
 from mindlayers._core.tensor import Tensor
-from mindlayers._ir.dims import Dim, Expression, axis_names, evaluate
+from mindlayers._ir.dims import Dim, Expression, axis_names, evaluate, expression_of
 from mindlayers._ir.program import Spec
 from mindlayers._tree import map_leaves
-from mindlayers.interop._onnx_import.call import Call
-from mindlayers.interop._onnx_import.model import DTYPES, Body, Known
-from mindlayers.interop._onnx_import.schemas import schema_of
 
-_CODES = {dtype: code for code, dtype in DTYPES.items()}
-_LONGEST_SETTING = 64
+_PREFIX = "<size "
+
+# A shape in which None is a size that depends on values. It is None itself for an unknown rank.
+Outline = Sequence[Any] | None
+
+
+def is_late(size: Any) -> bool:
+    return any(name.startswith(_PREFIX) for name in axis_names([expression_of(size)]))
 
 
 class LateSizes:
     def __init__(self) -> None:
+        self._numbers = count()
         self._axes: dict[str, tuple[Tensor, int]] = {}
         self._measured: dict[Expression, Any] = {}
+        self._first_call = -1
 
-    def name_unknown_sizes(self, call: Call, outputs: list[Any]) -> None:
-        """Give a shape to each output that has none, if ONNX can at least tell its rank."""
-        unknown = [i for i, y in enumerate(outputs) if isinstance(y, Tensor) and y._shape is None]
-        inferred = _inferred_shapes(call) if unknown else {}
-        for position in unknown:
-            if position in inferred:
-                tensor, sizes = outputs[position], enumerate(inferred[position])
-                tensor._shape = tuple(self._new(tensor, i) if n is None else n for i, n in sizes)
+    def shaped(self, tensor: Tensor, outline: Outline) -> Tensor:
+        """Give a shape to a tensor that has none."""
+        if tensor._shape is None and outline is not None:
+            sizes = enumerate(outline)
+            tensor._shape = tuple(self._new(tensor, i) if n is None else n for i, n in sizes)
+        return tensor
+
+    def as_size(self, number: Any) -> Any:
+        """A count as a size, even if it is a tensor."""
+        if not isinstance(number, Tensor):
+            return number
+        return self.shaped(ops.arange(number), [None]).shape[0]
 
     def _new(self, tensor: Tensor, axis: int) -> Dim:
-        name = f"<size {len(self._axes)}>"
+        name = f"{_PREFIX}{next(self._numbers)}>"
         self._axes[name] = tensor, axis
         return Dim(name)
+
+    @contextmanager
+    def of_a_body(self) -> Iterator[None]:
+        """Keep apart the sizes that arise in a branch or a loop, which has to resolve them."""
+        around = self._axes, self._measured, self._first_call
+        self._axes, self._measured, self._first_call = {}, {}, next(symbolic._serials)
+        try:
+            yield
+        finally:
+            self._axes, self._measured, self._first_call = around
+
+    def outline(self, tensor: Tensor) -> Outline:
+        """What is known of a tensor's shape outside the present body."""
+        return tensor._shape and tuple(None if self._is_late(n) else n for n in tensor._shape)
 
     def resolve(self, outputs: list[Tensor]) -> None:
         if not self._axes:
             return
         sources = [tensor for tensor, _ in self._axes.values()]
         for node in calls_behind([outputs, sources]):
-            node.args, node.kwargs = map_leaves(self._resolved, (node.args, node.kwargs))
-            node.results = map_leaves(self._forgotten, node.results)
-            node.serial = next(symbolic._serials)  # after the measurements that it now reads
+            if node.serial > self._first_call:
+                node.args, node.kwargs = map_leaves(self._resolved, (node.args, node.kwargs))
+                node.results = map_leaves(self._forgotten, node.results)
+                node.serial = next(symbolic._serials)  # after the measurements that it now reads
+        for tensor in (*sources, *outputs):
+            if any(map(self._is_late, tensor._shape or ())):
+                tensor._shape = None
 
     def _is_late(self, size: Any) -> bool:
         names = axis_names([size.expression]) if isinstance(size, Dim) else ()
@@ -85,57 +112,3 @@ _OPS: dict[str, Callable[[Any, Any], Any]] = {
     "max": ops.maximum,
     "min": ops.minimum,
 }
-
-
-def _inferred_shapes(call: Call) -> dict[int, list[Any]]:
-    """By output, the sizes that ONNX's own rules give, with None for those they leave open."""
-    schema = schema_of(call.operator, call.opset)
-    attributes = call.node.attributes
-    if schema is None or any(isinstance(value, list) for value in call.inputs):
-        return {}
-    free: dict[str, Dim] = {}
-    types, data = {}, {}
-    names = ["" if value is None else f"x{i}" for i, value in enumerate(call.inputs)]
-    for name, value in zip(names, call.inputs):
-        if value is None:
-            continue
-        shape = value.shape if isinstance(value, Known) else value._shape
-        free.update((str(size), size) for size in shape or () if isinstance(size, Dim))
-        spelt = shape and [str(size) if isinstance(size, Dim) else size for size in shape]
-        types[name] = helper.make_tensor_type_proto(_CODES[value.dtype], spelt)
-        if isinstance(value, Known) and not value.is_free and value.array.size <= _LONGEST_SETTING:
-            data[name] = numpy_helper.from_array(value.array)
-    outputs = [f"y{i}" for i in range(len(call.node.outputs))]
-    plain = {k: v for k, v in attributes.items() if not isinstance(v, Known | Body) and v != ()}
-    try:
-        node = helper.make_node(call.operator, names, outputs, **plain)
-        opsets = [helper.make_opsetid("", call.opset)]
-        found = shape_inference.infer_node_outputs(
-            schema.definition, node, types, data, opset_imports=opsets
-        )
-    except (checker.ValidationError, shape_inference.InferenceError):
-        found = {}
-    shapes = {
-        outputs.index(name): [
-            axis.dim_value if axis.HasField("dim_value") else free.get(axis.dim_param)
-            for axis in kind.tensor_type.shape.dim
-        ]
-        for name, kind in found.items()
-        if kind.tensor_type.HasField("shape")
-    }
-    if (rank := _evident_rank(call)) is not None:
-        shapes.setdefault(0, [None] * rank)
-    return shapes
-
-
-def _evident_rank(call: Call) -> int | None:
-    """Ranks that ONNX's rules miss, in some opsets or in all."""
-    x, listed = call.input(0), call.input(1)
-    shape = x.shape if isinstance(x, Known) else getattr(x, "_shape", None)
-    if call.operator in ("Reshape", "Squeeze", "Unsqueeze") and listed is not None:
-        count = len(call.numbers(1) or ())
-        if call.operator == "Reshape":
-            return count
-        return None if shape is None else len(shape) + count * (-1) ** (call.operator == "Squeeze")
-    same = call.operator in ("Pad", "Resize", "Slice", "Tile", "Upsample") or call["keepdims"]
-    return len(shape) if same and shape is not None else None

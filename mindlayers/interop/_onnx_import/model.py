@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -29,6 +29,9 @@ DTYPES: dict[int, str] = {
         for bits in (8, 16, 32, 64)
     },
 }
+CODES = {dtype: code for code, dtype in DTYPES.items()}
+# Integers of 4 bits are read as these types, for the operators that dequantise them.
+NIBBLES = {TensorProto.INT4: "int8", TensorProto.UINT4: "uint8"}
 
 
 SINGLE_BIAS = "single bias"  # a note on a recurrent node whose second bias may be mere filling
@@ -36,6 +39,10 @@ SINGLE_BIAS = "single bias"  # a note on a recurrent node whose second bias may 
 
 class Unsupported(FormatError):
     """One part of a model cannot be imported. The parts are collected into one error."""
+
+
+class AlreadyReported(Exception):
+    """A branch or a loop's body has a fault that is already in the list."""
 
 
 def named_twice(name: str) -> FormatError:
@@ -62,6 +69,7 @@ class Known:
     notes: dict[str, str] = field(default_factory=dict)  # what the file says about it
     readers: tuple[tuple[Any, ...], ...] = ()  # for each node that reads it, the way it does
     forms: dict[str, Any] = field(default_factory=dict)  # what has been made of it so far
+    has_4_bits: bool = False  # whether the file holds its integers in half a byte each
 
     @classmethod
     def of(cls, values: Any, dtype: str | None = None) -> Known:
@@ -105,8 +113,15 @@ class Known:
         return not self.is_weight and not self.is_free and bool((self.array == number).all())
 
 
+@dataclass(eq=False)
+class Stacked:
+    """A sequence whose length is not known on import. Its items lie along a tensor's first axis."""
+
+    tensor: Tensor
+
+
 # A list is one of ONNX's sequences, and None an optional input that is left out.
-Value: TypeAlias = Known | Tensor | list[Any] | None
+Value: TypeAlias = Known | Tensor | list[Any] | Stacked | None
 FAILED: Any = object()  # stands for a value that cannot be imported, and is already reported
 
 
@@ -122,12 +137,22 @@ class Node:
     notes: dict[str, str] = field(default_factory=dict)  # what the file or a pass says about it
     stops_gradient: bool = False  # for an Identity
     repeat: int = 0  # how often its module had been called before
+    made: list[Known] = field(default_factory=list)  # the weights that its attributes have become
+    opset: int | None = None  # if it is not the model's, as inside the definition of an operator
 
     def input(self, position: int) -> str:
         return self.inputs[position] if position < len(self.inputs) else ""
 
     def bodies(self) -> Iterator[Body]:
         return (value for value in self.attributes.values() if isinstance(value, Body))
+
+    def step(self) -> Node:
+        """A node for a part of this one's work. It has the same module, and one nameless output."""
+        return Node("", (), ("",), {}, self.label, self.scope, [])
+
+    def reads(self) -> set[str]:
+        """Its inputs, and the values around it that its nested graphs use."""
+        return set(self.inputs).union(*(body.reads() for body in self.bodies())) - {""}
 
 
 class GraphInput(NamedTuple):
@@ -145,6 +170,29 @@ class Body:
     nodes: list[Node]
     outputs: list[str]
     faults: dict[str, tuple[str, str]]  # by value: "input" or "initializer", and the reason
+
+    def reads(self) -> set[str]:
+        """The values that it takes from the graphs around it."""
+        own = {given.name for given in self.inputs}.union(
+            self.initializers, self.faults, *(node.outputs for node in self.nodes)
+        )
+        return set(self.outputs).union(*(node.reads() for node in self.nodes)) - own
+
+    def origin_of(self, name: str) -> str:
+        """The value of which this one is a copy, or else the value itself."""
+        for node in reversed(self.nodes):
+            if node.operator == "Identity" and node.outputs == (name,) and not node.stops_gradient:
+                name = node.input(0)
+        return name
+
+    def leading_to(self, outputs: Sequence[str]) -> Body:
+        """The graph with other outputs, and with only the nodes that these need."""
+        wanted, kept = set(outputs), []
+        for node in reversed(self.nodes):
+            if not wanted.isdisjoint(node.outputs):
+                wanted |= node.reads()
+                kept.append(node)
+        return replace(self, nodes=kept[::-1], outputs=list(outputs))
 
     def all_nodes(self) -> Iterator[Node]:
         for node in self.nodes:

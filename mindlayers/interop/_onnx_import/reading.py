@@ -11,7 +11,7 @@ import onnx
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto
 
 from mindlayers._errors import FormatError
-from mindlayers.interop._onnx_import import functions, origins, schemas, tensors
+from mindlayers.interop._onnx_import import classifiers, functions, origins, schemas, tensors
 from mindlayers.interop._onnx_import.model import (
     Body,
     GraphInput,
@@ -21,10 +21,13 @@ from mindlayers.interop._onnx_import.model import (
     dtype_named,
     named_twice,
 )
+from mindlayers.interop._onnx_import.ordering import in_running_order
+from mindlayers.interop._onnx_import.runtime_signatures import RUNTIME
 from mindlayers.interop._onnx_import.wire import parse
 from mindlayers.interop._onnx_metadata import STOP, from_notes, from_properties
 
 _TENSOR_ATTRIBUTES = {AttributeProto.TENSOR: "t", AttributeProto.SPARSE_TENSOR: "sparse_tensor"}
+_SAME_AS_STANDARD = (f"{RUNTIME}DequantizeLinear", f"{RUNTIME}QuantizeLinear")
 _NOT_NAMES = ("", "?", "None", "-1")  # what exporters write for any free axis, equal or not
 _OTHER_FORMATS = {
     b"\x80": "a pickle, which is never opened; use from_torch on the module, or safetensors",
@@ -64,8 +67,10 @@ def read_proto(proto: ModelProto, path: Path | None = None, weights: Sequence[An
         "description": str(proto.doc_string),
         "properties": others,
     }
-    body = _Reader(opset, path).body(proto.graph, weights)
-    metadata = {"onnx": {k: v for k, v in facts.items() if v}, **own}
+    body = Reader(opset, path).body(proto.graph, weights)
+    labels = classifiers.read_labels(body, proto.graph)
+    facts["outputs"] = list(body.outputs)
+    metadata = {"onnx": {k: v for k, v in facts.items() if v}, **labels, **own}
     return Model(body, opset, metadata, str(proto.producer_name), _notes(proto.graph))
 
 
@@ -92,14 +97,14 @@ def _opset(proto: ModelProto) -> int:
 
 
 @dataclass
-class _Reader:
+class Reader:
     """Names pass through `str`, since one that is not valid UTF-8 arrives as bytes."""
 
     opset: int
     path: Path | None
 
-    def body(self, graph: GraphProto, weights: Sequence[Any] = ()) -> Body:
-        nodes = [self.node(node, position) for position, node in enumerate(graph.node)]
+    def body(self, graph: GraphProto, weights: Sequence[Any] = (), nested: bool = False) -> Body:
+        nodes = in_running_order([self.node(node, place) for place, node in enumerate(graph.node)])
         body = Body([], {}, nodes, [str(output.name) for output in graph.output], {})
         stored: list[tuple[str, Any]] = [(str(tensor.name), tensor) for tensor in graph.initializer]
         stored += [(str(sparse.values.name), sparse) for sparse in graph.sparse_initializer]
@@ -114,8 +119,11 @@ class _Reader:
             except Unsupported as error:
                 body.faults[name] = "initializer", str(error)
         for declared in graph.input:
+            name = str(declared.name)
+            if nested:  # these take their types from the values that they are given
+                body.inputs.append(GraphInput(name, None, ""))
             # Older files list their weights among the inputs too.
-            if (name := str(declared.name)) not in body.initializers and name not in body.faults:
+            elif name not in body.initializers and name not in body.faults:
                 try:
                     body.inputs.append(_graph_input(declared))
                 except Unsupported as error:
@@ -130,9 +138,11 @@ class _Reader:
         notes = _notes(proto)
         scope = origins.scope_of(str(proto.name), notes)
         node = Node(operator, inputs, outputs, {}, label, scope, [], notes, STOP in notes)
-        schema = schemas.schema_of(operator, self.opset) if standard else None
+        schema = schemas.schema_of(operator, self.opset)
         if schema is not None:
             node.faults.extend(schemas.departures(proto, schema))
+        if operator in _SAME_AS_STANDARD and not node.faults:
+            node.operator, node.opset = str(proto.op_type), 21
         for attribute in proto.attribute:
             try:
                 node.attributes[attribute.name] = self.attribute(attribute)
@@ -144,7 +154,7 @@ class _Reader:
         if attribute.ref_attr_name:
             raise Unsupported(f"{attribute.name!r} refers to an attribute of a function")
         if attribute.type == AttributeProto.GRAPH:
-            return self.body(attribute.g)
+            return self.body(attribute.g, nested=True)
         if attribute.type in _TENSOR_ATTRIBUTES:
             return tensors.decode(getattr(attribute, _TENSOR_ATTRIBUTES[attribute.type]), self.path)
         return schemas.plain_value(attribute)

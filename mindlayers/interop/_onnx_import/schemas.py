@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from onnx import AttributeProto, NodeProto, defs, helper
 
+from mindlayers.interop._onnx_import.runtime_signatures import REQUIRED, SIGNATURES, Kind, Signature
+
 STANDARD_DOMAINS = ("", "ai.onnx")
 OLDEST_OPSET = 7
 # An operator that changed after this may mean something that its converter does not know of.
@@ -14,18 +16,26 @@ NEWEST_OPSET = 29
 
 
 class Schema(NamedTuple):
-    definition: Any
+    definition: Any  # None for ONNX Runtime's own operators
     version: int
     attribute_types: dict[str, int]
     defaults: dict[str, Any]  # None where there is no default
     required_attributes: tuple[str, ...]
-    required_inputs: tuple[int, ...]
+    required_inputs: dict[int, str]  # their names, by position
+    most_inputs: int
+    most_outputs: int
 
 
 @cache
 def schema_of(operator: str, opset: int) -> Schema | None:
+    """`operator` has its domain in front, unless that is the standard one."""
+    if operator in SIGNATURES:
+        return _from_signature(SIGNATURES[operator])
+    domain, _, name = operator.rpartition(".")
+    if operator == "LayerNormalization":
+        opset = max(opset, 17)  # ONNX Runtime's optimisers wrote it before the standard had it
     try:
-        definition = defs.get_schema(operator, opset)
+        definition = defs.get_schema(name, domain) if domain else defs.get_schema(name, opset)
     except (defs.SchemaError, TypeError):
         return None
     attributes = definition.attributes
@@ -36,7 +46,33 @@ def schema_of(operator: str, opset: int) -> Schema | None:
         {name: int(attribute.type) for name, attribute in attributes.items()},  # type: ignore[call-overload]
         {name: plain_value(attribute.default_value) for name, attribute in attributes.items()},
         tuple(name for name, attribute in attributes.items() if attribute.required),
-        tuple(i for i, formal in enumerate(definition.inputs) if formal.option != optional),
+        {
+            position: formal.name
+            for position, formal in enumerate(definition.inputs)
+            # A loop may have no state, although its definition lists one input for that.
+            if formal.option != optional and position < definition.min_input
+        },
+        definition.max_input,
+        definition.max_output,
+    )
+
+
+def _from_signature(signature: Signature) -> Schema:
+    types, defaults = {}, {}
+    for name, given in signature.attributes.items():
+        is_kind = isinstance(given, Kind)
+        types[name] = given.type if is_kind else helper.make_attribute(name, given).type
+        defaults[name] = None if is_kind else given
+    names = signature.inputs.split()
+    return Schema(
+        None,
+        1,
+        types,
+        defaults,
+        tuple(name for name, given in signature.attributes.items() if given in REQUIRED),
+        {position: name.rstrip("!*") for position, name in enumerate(names) if "?" not in name},
+        2**31 - 1 if names[-1].endswith("*") else len(names),
+        signature.outputs,
     )
 
 
@@ -54,16 +90,15 @@ def plain_value(attribute: AttributeProto) -> Any:
 
 def departures(node: NodeProto, schema: Schema) -> Iterator[str]:
     """The ways in which a node does not fit its operator's definition."""
-    definition = schema.definition
     if schema.version > NEWEST_OPSET:
         yield f"its definition of opset {schema.version} is not supported"
-    for position in schema.required_inputs:
+    for position, name in schema.required_inputs.items():
         if position >= len(node.input) or not node.input[position]:
-            yield f"the input {definition.inputs[position].name} is missing"
-    if len(node.input) > definition.max_input:
-        yield f"expected at most {definition.max_input} inputs, found {len(node.input)}"
-    if not 0 < len(node.output) <= definition.max_output:
-        yield f"expected from 1 to {definition.max_output} outputs, found {len(node.output)}"
+            yield f"the input {name} is missing"
+    if len(node.input) > schema.most_inputs:
+        yield f"expected at most {schema.most_inputs} inputs, found {len(node.input)}"
+    if not 0 < len(node.output) <= schema.most_outputs:
+        yield f"expected from 1 to {schema.most_outputs} outputs, found {len(node.output)}"
     given = {attribute.name: attribute.type for attribute in node.attribute}
     for name, kind in given.items():
         if name not in schema.attribute_types:

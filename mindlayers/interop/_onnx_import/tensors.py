@@ -12,7 +12,7 @@ from onnx import SparseTensorProto, TensorProto, helper
 
 from mindlayers._dtypes import IN_MEMORY, stored_size
 from mindlayers._errors import FormatError
-from mindlayers.interop._onnx_import.model import Known, dtype_named
+from mindlayers.interop._onnx_import.model import NIBBLES, Known, dtype_named
 
 _FIELD_TYPES = {
     "float_data": "<f4",
@@ -31,8 +31,9 @@ def decode(
     """`raw` is the tensor's raw data, where that was lifted out of it."""
     if isinstance(tensor, SparseTensorProto):
         return _densified(tensor, model_path)
-    dtype, shape = dtype_named(tensor.data_type), tuple(tensor.dims)
-    size = math.prod(shape) * stored_size(dtype)
+    has_4_bits, shape = tensor.data_type in NIBBLES, tuple(tensor.dims)
+    dtype, count = NIBBLES.get(tensor.data_type) or dtype_named(tensor.data_type), math.prod(shape)
+    size = (count + 1) // 2 if has_4_bits else count * stored_size(dtype)
     try:
         if min(shape, default=0) < 0:
             raise FormatError(f"expected sizes from 0, found the shape {shape}")
@@ -42,7 +43,10 @@ def decode(
             raw = np.frombuffer(tensor.raw_data, np.uint8)
         elif raw is None:
             raw = _listed_bytes(tensor, dtype)
-        return Known(_from_bytes(raw, size, dtype).reshape(shape), dtype, str(tensor.name))
+        values = _from_bytes(raw, size, dtype)
+        if has_4_bits:  # shifting a signed byte to the right keeps its sign
+            values = np.stack([values << 4 >> 4, values >> 4], -1).reshape(-1)[:count]
+        return Known(values.reshape(shape), dtype, str(tensor.name), has_4_bits=has_4_bits)
     except ValueError as error:
         raise FormatError(f"tensor {tensor.name!r}: {error}") from None
 

@@ -12,6 +12,7 @@ from mindlayers.interop import _onnx_metadata as marks
 from mindlayers.interop._onnx_import import formulas, origins
 from mindlayers.interop._onnx_import.flow import Flow
 from mindlayers.interop._onnx_import.model import SINGLE_BIAS, Known, Model, Node
+from mindlayers.interop._onnx_import.runtime_signatures import RUNTIME
 from mindlayers.interop._onnx_import.ties import Ties
 from mindlayers.interop._onnx_import.torch_record import SIGNATURE, TorchRecord
 from mindlayers.interop._onnx_import.weights import Judge
@@ -19,7 +20,8 @@ from mindlayers.interop._onnx_import.weights import Judge
 _CLASSES = "pkg.torch.onnx.class_hierarchy"
 _ROUNDING = {
     "ConvInteger", "DynamicQuantizeLinear", "MatMulInteger", "QLinearConv", "QLinearMatMul",
-    "QuantizeLinear",
+    "QuantizeLinear", "DynamicQuantizeLSTM", "DynamicQuantizeMatMul", "GatherBlockQuantized",
+    "MatMulIntegerToFloat", "QAttention", "QEmbedLayerNormalization",
 }  # fmt: skip
 
 
@@ -167,7 +169,7 @@ def _losses(flow: Flow) -> dict[str, str]:
 def _cuts_gradient(flow: Flow, node: Node) -> bool:
     if node.operator == "DequantizeLinear":  # of rows that were looked up in a table of integers
         return flow.maker(node.input(0), "Gather") is not None
-    return node.operator in _ROUNDING and any(
+    return node.operator.removeprefix(RUNTIME) in _ROUNDING and any(
         name in flow.data or (name in flow.stored and flow.stored[name].is_weight)
         for name in node.inputs
     )

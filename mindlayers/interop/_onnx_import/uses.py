@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from mindlayers.interop._onnx_import.flow import MOVES, Flow
 from mindlayers.interop._onnx_import.model import Known, Node
+from mindlayers.interop._onnx_import.runtime_signatures import SIGNATURES
 
 
 class Role(Enum):
@@ -32,6 +33,9 @@ _PARTS = {
     ),
     **dict.fromkeys(("GRU", "LSTM", "RNN"), (1, 2, 3, 7)),
     "PRelu": (1,),
+    "CausalConvWithState": (1, 2),
+    "GroupedMatMul": (1,),
+    **{name: signature.weights for name, signature in SIGNATURES.items()},
 }
 _AVERAGES = ("GlobalAveragePool", "ReduceL2", "ReduceMean", "ReduceSum", "ReduceSumSquare")
 _TOWARDS_A_SPREAD = ("Add", "Clip", "Div", "Max", "Mul", "Pow", "Reciprocal", "Sqrt", "Sub")
@@ -94,7 +98,7 @@ def _role(flow: Flow, node: Node, position: int, known: Known) -> Role:
         return Role.SETTING
     if operator in ("Clip", "Max", "Min", "Pow", "Where"):
         return Role.NUMBER if is_single else Role.TERM
-    is_state = operator in ("GRU", "LSTM", "RNN", "Attention")
+    is_state = operator in ("GRU", "LSTM", "RNN", "Attention", "Loop", "Scan")
     is_operand = position == 0 and operator not in _WITHOUT_GRADIENT
     return Role.TERM if is_state or is_operand or operator in ("Concat", "Sum") else Role.SETTING
 

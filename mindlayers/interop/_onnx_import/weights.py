@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mindlayers.interop._onnx_import import formulas, origins
-from mindlayers.interop._onnx_import.flow import MOVES, Flow
+from mindlayers.interop._onnx_import.flow import MOVES, NESTING, Flow
 from mindlayers.interop._onnx_import.model import Known, Node
 from mindlayers.interop._onnx_import.uses import Role, Use, gives_angles, uses_of
 
@@ -47,7 +47,7 @@ class Judge:
                     unsure += [name] * (not verdicts[name].is_sure)
                 if verdicts[name].is_weight:
                     self._learned.update(node.outputs)
-            if node.operator == "If" or not self._is_raw(node):
+            if node.operator in NESTING or not self._is_raw(node):
                 self._learned.update(flow.data.intersection(node.outputs))
         # A module's own tensor that meets no data is given as an output, whatever it is.
         unused = (name for name in tensors if not uses[name])

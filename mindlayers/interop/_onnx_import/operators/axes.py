@@ -49,3 +49,13 @@ def lined_up(vector: Tensor, axis: int, rank: int) -> Tensor:
 
 def swapped_last(rank: int) -> tuple[int, ...]:
     return (*range(rank - 2), rank - 1, rank - 2)
+
+
+def as_first_axis(x: Tensor, axis: int) -> Tensor:
+    axis = axis and checked_axis(axis, x.shape)
+    return ops.transpose(x, (axis, *range(axis), *range(axis + 1, x.ndim))) if axis else x
+
+
+def with_first_axis_at(x: Tensor, axis: int) -> Tensor:
+    axis = axis and checked_axis(axis, x.shape)
+    return ops.transpose(x, (*range(1, axis + 1), 0, *range(axis + 1, x.ndim))) if axis else x

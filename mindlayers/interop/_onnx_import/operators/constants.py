@@ -29,7 +29,7 @@ def _constant(call: Call) -> Any:
     known = call["value"] or call["sparse_value"]
     if known is None:
         raise Unsupported("expected a value")
-    return Known(known.array, known.dtype, call.node.outputs[0])
+    return Known(known.array, known.dtype, call.node.outputs[0], has_4_bits=known.has_4_bits)
 
 
 @operator("ConstantOfShape")

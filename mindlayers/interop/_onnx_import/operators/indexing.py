@@ -151,3 +151,15 @@ def _reverse_sequence(call: Call) -> Any:
     lengths = lined_up(call.tensor(1), call["batch_axis"], x.ndim)
     sources = ops.where(ops.less(steps, lengths), lengths - 1 - steps, steps)
     return ops.take_along_axis(x, sources, time)
+
+
+@operator("TensorScatter", allowed={"mode": ("linear", "circular")})
+def _write_to_cache(call: Call) -> Any:
+    cache, update = call.tensor(), call.tensor(1)
+    axis = checked_axis(call["axis"], cache.shape)
+    places = positions(update.shape[axis], axis, cache.ndim)
+    if call.has(2):
+        places = places + lined_up(call.tensor(2), 0, cache.ndim)
+    if call["mode"] == "circular":
+        places = ops.remainder(places, cache.shape[axis])
+    return ops.scatter_along_axis(cache, ops.broadcast_to(places, update.shape), update, axis)
