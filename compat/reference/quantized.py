@@ -1,10 +1,14 @@
 """Products of quantised matrices, and the rounding of floats to the integers that they take."""
 
+import math
+
 import numpy as np
 
 from mindlayers._dtypes import Array
 from mindlayers.compat.kernel import Context, exact_kernel, kernel
+from mindlayers.compat.reference.convolution import convolve
 from mindlayers.compat.reference.linear import matmul
+from mindlayers.compat.reference.windows import Window
 
 
 @kernel
@@ -92,3 +96,33 @@ def block_linear(
         weight = dequantize_blocks(k, codes[rows], scales[rows], own_zeros, bits, x.shape[1])
         y[:, rows] = matmul(k, x, weight.astype(x.dtype, copy=False).T)
     return y
+
+
+@exact_kernel
+def integer_convolve(
+    k: Context,
+    x: Array,
+    weight: Array,
+    x_zero: Array | None,
+    weight_zero: Array | None,
+    window: Window,
+    groups: int,
+) -> Array:
+    """The convolution of `x - x_zero` with `weight - weight_zero`, as int32.
+
+    `x_zero` is one value, and `weight_zero` one or one for each output channel.
+    """
+    if groups > 1:  # each product would be too small to gain from integers
+        per_filter = None if weight_zero is None else weight_zero.reshape(-1, *(1,) * (x.ndim - 1))
+        sums = convolve(k, _centred(x, x_zero), _centred(weight, per_filter), None, window, groups)
+        return k.xp.rint(sums).astype(np.int64).astype(np.int32)
+    size, taps = window.output_size(x.shape[2:]), math.prod(window.kernel)
+    patches = k.xp.zeros((len(x), *size, x.shape[1], taps), x.dtype)
+    if x_zero is not None:
+        patches[...] = x_zero  # the padding stands for 0
+    channels_first = k.xp.moveaxis(patches, -2, 1)
+    for tap, (outputs, inputs) in enumerate(window.taps(x.shape[2:])):
+        channels_first[..., tap][outputs] = x[inputs]
+    rows, filters = patches.reshape(-1, x.shape[1] * taps), weight.reshape(len(weight), -1)
+    sums = integer_matmul(k, rows, filters.T, x_zero, weight_zero)
+    return k.xp.moveaxis(sums.reshape(len(x), *size, len(weight)), -1, 1)

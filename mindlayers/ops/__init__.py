@@ -12,6 +12,7 @@ from mindlayers.ops._control import *
 from mindlayers.ops._convolution import *
 from mindlayers.ops._creation import *
 from mindlayers.ops._ctc import *
+from mindlayers.ops._detection import *
 from mindlayers.ops._einsum import *
 from mindlayers.ops._embedding import *
 from mindlayers.ops._gathering import *

@@ -430,8 +430,8 @@ def _while_loop(
     body: Body,
     carries: Count,
     max_steps: Steps,
-    dtypes: tuple[str, ...],
     growing: tuple[Count, ...] = (),
+    dtypes: tuple[str, ...],
 ) -> Sequence[Array]:
     carry: Sequence[Array] = operands[:carries]
     for _ in range(max_steps):

@@ -13,9 +13,12 @@ from mindlayers._ir.shapes import broadcast
 from mindlayers.compat.kernel import Context, widen
 from mindlayers.compat.reference import quantized
 from mindlayers.compat.reference.linear import matmul
+from mindlayers.ops._convolution import _conv_shape, conv_window
 from mindlayers.ops._products import _as_rows, _matmul_shape
+from mindlayers.ops._windows import Padding, PaddingLike, PerAxis, SizesLike
+from mindlayers.serialization.fields import Size
 
-__all__ = ["block_linear", "dynamic_quantize", "integer_matmul", "quantized_matmul"]
+__all__ = ["block_linear", "dynamic_quantize", "integer_conv", "integer_matmul", "quantized_matmul"]
 
 
 @op(shape=lambda x: [x, (), ()], result=lambda dtype: ["uint8", "float32", "uint8"])
@@ -74,6 +77,61 @@ def integer_matmul(
     A zero point is one value, or broadcasts as one for each row of `a` or each column of `b`.
     """
     return _integer_matmul(a, b, a_zero, b_zero)
+
+
+def _integer_conv_shape(
+    x: Shape, weight: Shape, x_zero: Shape | None, weight_zero: Shape | None, **settings: Any
+) -> Shape:
+    if x_zero or (weight_zero and shapes_differ(weight_zero, weight[:1])):
+        raise InputError(
+            "expected one zero point for x, and one for the weight or for each of its filters, "
+            f"found {x_zero} and {weight_zero}"
+        )
+    return _conv_shape(x, weight, None, **settings)
+
+
+@op(
+    shape=_integer_conv_shape,
+    domain="real",
+    exact=range(4),
+    result="int32",
+    batch=batching.first_axis_of_first_operand,
+)
+def _integer_conv(
+    k: Context,
+    x: Array,
+    weight: Array,
+    x_zero: Array | None,
+    weight_zero: Array | None,
+    *,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    groups: Size = 1,
+) -> Array:
+    _check_bytes(x, weight)
+    if any(z is not None and z.dtype != v.dtype for v, z in ((x, x_zero), (weight, weight_zero))):
+        raise InputError("expected each zero point to have the type of its values")
+    window = conv_window(x.shape, weight.shape, stride, padding, dilation)
+    return quantized.integer_convolve(k, x, weight, x_zero, weight_zero, window, groups)
+
+
+def integer_conv(
+    x: TensorLike,
+    weight: TensorLike,
+    x_zero: TensorLike | None = None,
+    weight_zero: TensorLike | None = None,
+    stride: SizesLike = 1,
+    padding: PaddingLike = 0,
+    dilation: SizesLike = 1,
+    groups: int = 1,
+) -> Tensor:
+    """`conv(x - x_zero, weight - weight_zero)` for int8 or uint8 tensors, summed exactly as int32.
+
+    The weight may have a zero point for each output channel.
+    """
+    settings = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
+    return _integer_conv(x, weight, x_zero, weight_zero, **settings)
 
 
 def _quantized_shape(

@@ -10,7 +10,6 @@ from mindlayers.interop._onnx_export.wires import (
     MADE_UP,
     Builder,
     Rules,
-    Subgraph,
     Unexportable,
     Wire,
     rules_for,
@@ -45,16 +44,33 @@ def _cond(
     if_false: Body,
     dtypes: Any,
 ) -> list[Wire]:
-    def branch(body: Body) -> Subgraph:
-        return graph.subgraph([], lambda: [y.to(t) for y, t in zip(lower(body, outside), dtypes)])
+    def branch(body: Body) -> Callable[[], list[Wire]]:
+        return lambda: [y.to(t) for y, t in zip(lower(body, outside), dtypes)]
 
-    first, second = branch(if_true), branch(if_false)
+    return _if(_as_truth(graph.scalar(predicate, "bool")), branch(if_true), branch(if_false))
+
+
+def _if(truth: Wire, *branches: Callable[[], list[Wire]]) -> list[Wire]:
+    first, second = (truth.graph.subgraph([], branch) for branch in branches)
     attributes = {"then_branch": first, "else_branch": second}
-    made = graph.new_node("If", [_as_truth(graph.scalar(predicate, "bool"))], dtypes, attributes)
-    pairs = zip(made, first.outputs, second.outputs)
-    for y, a, b in pairs:
-        y.shaped(_portable_shape(a.sizes, b.sizes)).likely_rank = a.rank_to_declare
-    return made
+    made = truth.graph.new_node("If", [truth], [y.dtype for y in first.outputs], attributes)
+    return [
+        y.shaped(_portable_shape(a.sizes, b.sizes)).of_rank_among(a.ranks | b.ranks)
+        for y, a, b in zip(made, first.outputs, second.outputs)
+    ]
+
+
+def for_each_rank(x: Wire, ranks: list[int], lower: Callable[[Wire], list[Wire]]) -> list[Wire]:
+    """Write an op once for each rank that its operand may have, as rules need to know that."""
+
+    def with_first_rank() -> list[Wire]:
+        sizes = tuple(x.graph.new_size(x.size(axis)) for axis in range(ranks[0]))
+        return lower(x.reshape(sizes).shaped(sizes))
+
+    if len(ranks) == 1:
+        return with_first_rank()
+    rank = x.op("Shape", dtype="int64").op("Size")
+    return _if(rank.equals(ranks[0]), with_first_rank, lambda: for_each_rank(x, ranks[1:], lower))
 
 
 def _loop(
@@ -68,6 +84,8 @@ def _loop(
     """A Loop node's results, and one step's outputs. `step` gives first whether to go on."""
     number, goes_on = Wire(graph, "int64", ()), Wire(graph, "bool", ())
     now = [Wire(graph, x.dtype) for x in carry]
+    for inner, x in zip(now, carry):
+        inner.open_ranks = x.ranks
     shapes = [
         x.sizes and (None,) * x.ndim if i in growing else x.sizes for i, x in enumerate(carry)
     ]
@@ -76,10 +94,10 @@ def _loop(
     )
     dtypes = [y.dtype for y in body.outputs[1:]]
     made = graph.new_node("Loop", [steps, starts, *carry], dtypes, {"body": body})
-    for last, shape, after in zip(made, shapes, body.outputs[1:]):
-        if shape is not None and after.sizes is not None and len(shape) != after.ndim:
+    for last, first, shape, after in zip(made, carry, shapes, body.outputs[1:]):
+        if not after.ranks <= first.ranks:
             raise Unexportable("a step changes the number of axes of its carry")
-        last.shaped(shape)
+        last.shaped(shape).of_rank_among(first.ranks)
     return made, body.outputs[1:]
 
 

@@ -11,7 +11,7 @@ from mindlayers._core.op import Op
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.tensor import Tensor
 from mindlayers._dtypes import COMPLEXES, HALVES, INTEGERS
-from mindlayers._errors import FormatError, TraceError, printable
+from mindlayers._errors import FormatError, InputError, SettingError, TraceError, printable
 from mindlayers._ir.dims import Dim, Shape
 from mindlayers._ir.program import Spec, Step, Value
 from mindlayers._layer.layer import Layer
@@ -20,6 +20,7 @@ from mindlayers._tree import leaves, map_leaves, named_leaves
 from mindlayers.interop._onnx_export import (
     complexes,
     control,
+    detection,
     elementwise,
     indexing,
     losses,
@@ -47,8 +48,8 @@ from mindlayers.ops._norms import _batch_norm
 from mindlayers.ops._resizing import _resize
 
 _FAMILIES = (
-    complexes, control, elementwise, indexing, losses, networks, quantized, recurrent, reductions,
-    resizing, shaping, windows,
+    complexes, control, detection, elementwise, indexing, losses, networks, quantized, recurrent,
+    reductions, resizing, shaping, windows,
 )  # fmt: skip
 RULES: Rules = {op: rule for family in _FAMILIES for op, rule in family.RULES.items()}
 
@@ -214,6 +215,9 @@ class _Lowering:
         """The results of one op, in their declared types and with their shapes."""
         op, dtype = step.target, step.dtype
         assert dtype is not None
+        place = next((i for i, x in enumerate(args) if self._has_open_rank(x)), None)
+        if place is not None and not op.is_control:
+            return self._for_each_rank(step, list(args), place, kwargs, shapes)
         all_tensors = all(leaf is None or isinstance(leaf, _TENSORS) for leaf in args)
         stays = op.style == "movement" or (op in _SAFE_IN_FLOAT16 and all_tensors)
         working = "float32" if dtype in HALVES and not (stays and dtype == "float16") else dtype
@@ -242,7 +246,34 @@ class _Lowering:
             complexes.cast(wire.shaped(shape), value.spec.dtype)
             for value, wire, shape in zip(step.writes, wires, shapes, strict=True)
         ]
+        if not all(wire.sizes is not None or wire.ranks for wire in results):
+            raise Unexportable("the number of axes of its result depends on the input")
         return results
+
+    def _has_open_rank(self, leaf: Any) -> bool:
+        wire = self._wire(leaf) if isinstance(leaf, Value | Wire) else None
+        return isinstance(wire, Wire) and wire.sizes is None
+
+    def _for_each_rank(
+        self, step: Step, args: list[Any], place: int, kwargs: dict[str, Any], shapes: list[Any]
+    ) -> list[Wire]:
+        x = self._real_wire(args[place])
+
+        def call(ranked: Wire) -> list[Wire]:
+            given = [ranked if leaf is args[place] else leaf for leaf in args]
+            return list(map(self._real_wire, self._call(step, given, kwargs, shapes)))
+
+        def fits(rank: int) -> bool:
+            try:
+                self.builder.subgraph([], partial(control.for_each_rank, x, [rank], call))
+            except (InputError, SettingError, IndexError):
+                return False
+            return True
+
+        if not (ranks := list(filter(fits, sorted(x.ranks, reverse=True)))):
+            raise Unexportable("it fits no number of axes that its input can have")
+        made = control.for_each_rank(x, ranks, call)
+        return [y.to(value.spec.dtype) for y, value in zip(made, step.writes)]
 
     def _operand(self, op: Op, position: int, leaf: Any, dtype: str, working: str) -> Any:
         if leaf is None:

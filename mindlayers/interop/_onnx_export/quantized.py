@@ -5,8 +5,11 @@ from typing import Any
 import numpy as np
 
 from mindlayers._ir.dims import known
+from mindlayers._tree import leaves
 from mindlayers.interop._onnx_export.shaping import pad_node
+from mindlayers.interop._onnx_export.windows import padded, unpadded, window_attributes
 from mindlayers.interop._onnx_export.wires import Rules, Unexportable, Wire, rules_for
+from mindlayers.ops._convolution import conv_window
 
 
 def _dynamic_quantize(x: Wire) -> list[Wire]:
@@ -24,6 +27,24 @@ def _integer_matmul(a: Wire, b: Wire, a_zero: Wire | None, b_zero: Wire | None) 
         return a.op("MatMulInteger", b, a_zero, b_zero, dtype="int32")
     left, right = (x.to("int32") - zero.to("int32") if zero else x.to("int32") for x, zero in sides)
     return left @ right
+
+
+def _integer_conv(
+    x: Wire, weight: Wire, x_zero: Wire | None, weight_zero: Wire | None, groups: int, **rest: Any
+) -> Any:
+    window, rank = conv_window(x.shape, weight.shape, **rest), x.ndim - 2
+    if not known(*leaves(window.pads)):
+        x, window = padded(x, window.pads, x_zero or 0), unpadded(window)
+
+    def sums(filters: Wire, zero: Wire | None) -> Wire:
+        settings = window_attributes(window)
+        return x.op("ConvInteger", filters, x_zero, zero, dtype="int32", group=groups, **settings)
+
+    if weight_zero is None or not weight_zero.ndim:
+        return sums(weight, weight_zero)
+    # ONNX Runtime takes one zero point for all filters, so theirs are taken off afterwards.
+    totals = sums(weight.like(1).expand(weight.shape), None)
+    return sums(weight, None) - totals * weight_zero.to("int32").trailed(rank)
 
 
 def _quantized_matmul(*operands: Any) -> Any:
@@ -71,6 +92,7 @@ def _zero_points(zeros: Wire, bits: int) -> Wire:
 RULES: Rules = rules_for(
     {
         "dynamic_quantize": _dynamic_quantize,
+        "integer_conv": _integer_conv,
         "integer_matmul": _integer_matmul,
         "quantized_matmul": _quantized_matmul,
         "block_linear": _block_linear,

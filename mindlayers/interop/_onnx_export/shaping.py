@@ -17,13 +17,6 @@ from mindlayers.ops._axes import as_tuple, checked_axes, replaced
 from mindlayers.ops._joining import _edges, _paired
 
 
-def _reshape(x: Wire, *, shape: Any) -> Wire:
-    sizes = as_tuple(shape)
-    if x.sizes is not None:
-        return x.reshape(sizes)
-    return x.reshape(sizes).shaped(tuple(n if known(n) and n >= 0 else None for n in sizes))
-
-
 def _flatten(x: Wire, *, start_dim: int, end_dim: int) -> Wire:
     shape: Any = OPS["flatten"].shape(x.shape, start_dim=start_dim, end_dim=end_dim)
     if len(shape) == x.ndim:
@@ -35,11 +28,11 @@ def _flatten(x: Wire, *, start_dim: int, end_dim: int) -> Wire:
 
 def _squeeze(x: Wire, *, axis: Any) -> Wire:
     if axis is not None:
-        return x.squeeze(*(as_tuple(axis) if x.sizes is None else checked_axes(axis, x.shape)))
-    if x.sizes is None or not known(*x.shape):
-        squeezed = x.op("Squeeze")
-        squeezed.likely_rank = x.rank_to_declare - (x.sizes or ()).count(1)
-        return squeezed
+        return x.squeeze(*checked_axes(axis, x.shape))
+    if not known(*x.shape):  # each free size may be 1
+        fixed = [size for size in x.shape if known(size)]
+        least, most = len(fixed) - fixed.count(1), x.ndim - fixed.count(1)
+        return x.op("Squeeze").of_rank_among(set(range(least, most + 1)))
     return x.squeeze(*(place for place, size in enumerate(x.shape) if size == 1))
 
 
@@ -140,7 +133,7 @@ def _source(places: Wire, size: Any, mode: str) -> Any:
 
 RULES: Rules = rules_for(
     {
-        "reshape": _reshape,
+        "reshape": lambda x, shape: x.reshape(as_tuple(shape)),
         "flatten": _flatten,
         "unflatten": lambda x, axis, sizes: x.reshape(replaced(x.shape, axis, *as_tuple(sizes))),
         "squeeze": _squeeze,

@@ -17,7 +17,7 @@ from mindlayers.ops._pooling import pool_window
 from mindlayers.ops._windows import fit_window
 
 
-def _attributes(window: Window) -> dict[str, Any]:
+def window_attributes(window: Window) -> dict[str, Any]:
     return {
         "kernel_shape": window.kernel,
         "strides": window.stride,
@@ -26,31 +26,31 @@ def _attributes(window: Window) -> dict[str, Any]:
     }
 
 
-def _unpadded(window: Window) -> Window:
+def unpadded(window: Window) -> Window:
     return window._replace(pads=((0, 0),) * len(window.pads))
 
 
-def _padded(x: Wire, pads: Pads, value: Any = 0) -> Wire:
+def padded(x: Wire, pads: Pads, value: Any = 0) -> Wire:
     return pad_node(x, ((0, 0), (0, 0), *pads), value)
 
 
 def _conv(x: Wire, weight: Wire, bias: Wire | None, *, groups: int, **settings: Any) -> Wire:
     window = conv_window(x.shape, weight.shape, **settings)
     if not known(*leaves(window.pads)):
-        x, window = _padded(x, window.pads), _unpadded(window)
-    return x.op("Conv", weight, bias, group=groups, **_attributes(window))
+        x, window = padded(x, window.pads), unpadded(window)
+    return x.op("Conv", weight, bias, group=groups, **window_attributes(window))
 
 
 def _conv_transpose(x: Wire, weight: Wire, bias: Wire | None, *, groups: int, **rest: Any) -> Any:
     window = transposed_window(weight.shape, **rest)
     if all(a >= 0 and -b < stride for (a, b), stride in zip(window.pads, window.stride)):
         extra = [max(-after, 0) for _, after in window.pads]
-        attributes = _attributes(
+        attributes = window_attributes(
             window._replace(pads=tuple((a, max(b, 0)) for a, b in window.pads))
         )
         return x.op("ConvTranspose", weight, bias, group=groups, output_padding=extra, **attributes)
-    whole = x.op("ConvTranspose", weight, group=groups, **_attributes(_unpadded(window)))
-    y = _padded(whole, tuple((-before, -after) for before, after in window.pads))
+    whole = x.op("ConvTranspose", weight, group=groups, **window_attributes(unpadded(window)))
+    y = padded(whole, tuple((-before, -after) for before, after in window.pads))
     return y + bias.trailed(x.ndim - 2) if bias else y
 
 
@@ -77,12 +77,14 @@ def _pads_itself(window: Window) -> bool:
 def _max_pool_node(x: Wire, settings: dict[str, Any], outputs: int) -> tuple[Wire, Pads]:
     """The last output of MaxPool, and the padding that its input was given first."""
     _, window = _pool_windows(x, settings)
-    added = _unpadded(window).pads
+    added = unpadded(window).pads
     if not _pads_itself(window):
         lowest = np.iinfo(x.dtype).min if x.dtype in INTEGERS else -math.inf * (x.dtype in FLOATS)
-        x = _padded(x, window.pads, x.dtype != "bool" and lowest)
-        added, window = window.pads, _unpadded(window)
-    return x.several("MaxPool", [x.dtype, "int64"][:outputs], **_attributes(window))[-1], added
+        x = padded(x, window.pads, x.dtype != "bool" and lowest)
+        added, window = window.pads, unpadded(window)
+    return x.several("MaxPool", [x.dtype, "int64"][:outputs], **window_attributes(window))[
+        -1
+    ], added
 
 
 def _positions(x: Wire) -> Wire:
@@ -96,7 +98,7 @@ def _max_pool_indices(x: Wire, **settings: Any) -> Any:
     found %= count(tuple(size + sum(pair) for size, pair in zip(x.shape[2:], added)))
     if all(pair == (0, 0) for pair in added):
         return found
-    return _padded(_positions(x), added).reshape([-1]).op("Gather", found)
+    return padded(_positions(x), added).reshape([-1]).op("Gather", found)
 
 
 def _avg_pool(x: Wire, *, count_include_pad: bool, divisor_override: Any, **settings: Any) -> Any:
@@ -106,8 +108,10 @@ def _avg_pool(x: Wire, *, count_include_pad: bool, divisor_override: Any, **sett
     def means(values: Wire, counting_pads: bool = True) -> Wire:
         own = window
         if not _pads_itself(window):
-            values, own = _padded(values, window.pads), _unpadded(window)
-        return values.op("AveragePool", count_include_pad=int(counting_pads), **_attributes(own))
+            values, own = padded(values, window.pads), unpadded(window)
+        return values.op(
+            "AveragePool", count_include_pad=int(counting_pads), **window_attributes(own)
+        )
 
     counts_pads = count_include_pad and any(pair != (0, 0) for pair in given.pads)
     if divisor_override is not None:
@@ -116,9 +120,9 @@ def _avg_pool(x: Wire, *, count_include_pad: bool, divisor_override: Any, **sett
         return means(x)
     if not counts_pads and _pads_itself(window) and max(window.dilation) == 1:
         return means(x, False)
-    counted = _padded(x.like(1).expand((1, 1, *x.shape[2:])), given.pads, counts_pads)
-    counted = _padded(counted, tuple((0, b - a) for (_, a), (_, b) in zip(given.pads, window.pads)))
-    shares = counted.op("AveragePool", **_attributes(_unpadded(window)))
+    counted = padded(x.like(1).expand((1, 1, *x.shape[2:])), given.pads, counts_pads)
+    counted = padded(counted, tuple((0, b - a) for (_, a), (_, b) in zip(given.pads, window.pads)))
+    shares = counted.op("AveragePool", **window_attributes(unpadded(window)))
     return means(x) / shares.at_least(1 / taps)
 
 

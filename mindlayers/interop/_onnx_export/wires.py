@@ -68,7 +68,7 @@ class Wire:
     ) -> None:
         self.graph, self.dtype, self.sizes, self.array = graph, dtype, shape, array
         self.name = ""  # of an input, an output or a weight
-        self.likely_rank = 0  # for one whose rank depends on the input
+        self.open_ranks: set[int] = set()  # the ranks that it may have, if the input decides
         self.role = "constant"  # of stored values: that, "weight" or "frozen"
 
     @property
@@ -82,9 +82,16 @@ class Wire:
         return len(self.shape)
 
     @property
-    def rank_to_declare(self) -> int:
-        """ONNX wants a rank for each output of a model. Runtimes do not hold a model to it."""
-        return self.likely_rank if self.sizes is None else len(self.sizes)
+    def ranks(self) -> set[int]:
+        return self.open_ranks if self.sizes is None else {len(self.sizes)}
+
+    def of_rank_among(self, ranks: set[int]) -> Wire:
+        """Note the ranks that it may have, if it has no shape yet."""
+        self.open_ranks = ranks
+        return self.shaped((None,) * min(ranks)) if len(ranks) == 1 else self
+
+    def shaped_like(self, other: Wire) -> Wire:
+        return self.shaped(other.sizes).of_rank_among(other.ranks)
 
     def shaped(self, shape: Shape | None) -> Wire:
         """Note the shape, if there is none yet. None is a size that depends on values."""
@@ -121,7 +128,7 @@ class Wire:
         if self.array is not None and not self.name and self.array.size <= _SMALL:
             with np.errstate(all="ignore"):
                 return self.graph.constant(convert(Context(), self.array, dtype), dtype)
-        return self.op("Cast", dtype=dtype, to=element_type(dtype)).shaped(self.sizes)
+        return self.op("Cast", dtype=dtype, to=element_type(dtype)).shaped_like(self)
 
     def reshape(self, shape: Sequence[Any]) -> Wire:
         return self.op("Reshape", tuple(shape), allowzero=1)
@@ -284,8 +291,6 @@ class Builder:
     ) -> list[Wire]:
         """A node that is never merged with an equal one, as a random draw must not be."""
         outputs = [Wire(self, dtype) for dtype in dtypes]
-        for output in outputs:
-            output.likely_rank = max((x.rank_to_declare for x in inputs if x), default=0)
         self.nodes.append(Node(name, inputs, outputs, attributes, self.scope))
         return list(outputs)
 
@@ -296,7 +301,7 @@ class Builder:
         try:
             # ONNX wants each output to come from a node of the subgraph's own.
             outputs = [
-                self.new_node("Identity", [y], [y.dtype], {})[0].shaped(y.sizes) for y in build()
+                self.new_node("Identity", [y], [y.dtype], {})[0].shaped_like(y) for y in build()
             ]
             return Subgraph(inputs, needed(self.nodes, outputs), outputs)
         finally:

@@ -82,8 +82,7 @@ def _graph(builder: Builder, title: str) -> tuple[GraphProto, list[tuple[TensorP
     nodes, outputs = list(builder.nodes), []
     for name, wire in builder.outputs:
         if wire in names or wire.array is not None:
-            source, wire = wire, Wire(builder, wire.dtype, wire.sizes)
-            wire.likely_rank = source.likely_rank
+            source, wire = wire, Wire(builder, wire.dtype).shaped_like(wire)
             nodes.append(Node("Identity", [source], [wire], {}, ""))
         names[wire] = namer.unique(name)
         outputs.append(wire)
@@ -125,8 +124,8 @@ def _fill(
     for listed, wires in (graph.input, parts.inputs), (graph.output, parts.outputs):
         for wire in wires:
             sizes = wire.sizes and list(map(_declared_size, wire.sizes))
-            if sizes is None and is_main:
-                sizes = [None] * wire.likely_rank
+            if sizes is None and is_main:  # ONNX wants a rank here, which runtimes do not enforce
+                sizes = [None] * max(wire.ranks)
             listed.append(
                 helper.make_tensor_value_info(names[wire], element_type(wire.dtype), sizes)
             )

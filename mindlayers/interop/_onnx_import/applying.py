@@ -23,7 +23,7 @@ def apply(call: Call) -> list[Any]:
             (result,) = fold(call)
             if not given[0].is_weight or not result.is_float:
                 return [result]
-            # A node inside a loop or a branch may be converted again, and must give the same weight.
+            # A node in a loop or a branch may be converted again, and must give the same weight.
             form = f"after {call.operator} {call.node.outputs}"
             return [given[0].forms.setdefault(form, given[0].like(result.array, result.dtype))]
     return as_values(rule.convert(call))

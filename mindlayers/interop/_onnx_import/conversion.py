@@ -20,6 +20,7 @@ from mindlayers.interop._onnx_import import operators, patterns  # noqa: F401
 from mindlayers.interop._onnx_import.applying import apply
 from mindlayers.interop._onnx_import.call import OPERATORS, Call, Workspace
 from mindlayers.interop._onnx_import.inference import name_unknown_sizes
+from mindlayers.interop._onnx_import.integer_patterns import of_dequantized
 from mindlayers.interop._onnx_import.model import (
     FAILED,
     AlreadyReported,
@@ -214,6 +215,8 @@ class Conversion:
         is_packed = (isinstance(value, Known) and value.has_4_bits for value in call.inputs)
         if any(is_packed) and not OPERATORS[call.operator].reads_4_bits:
             raise Unsupported("integers of 4 bits are supported only where they are dequantised")
+        if (narrow := of_dequantized(call)) is not None:
+            return [narrow]
         outputs = apply(call)
         if any(call.wants(position) for position in range(len(outputs), len(call.node.outputs))):
             raise Unsupported(f"outputs after the first {len(outputs)} are not supported")

@@ -2,10 +2,24 @@
 
 from collections.abc import Iterator
 
+import numpy as np
+
+from mindlayers import ops
+from mindlayers._core.cast import cast
+from mindlayers._core.tensor import Tensor
+from mindlayers.interop._onnx_import.applying import applied
 from mindlayers.interop._onnx_import.call import Call
 from mindlayers.interop._onnx_import.matching import both_ways
 from mindlayers.interop._onnx_import.model import Known
-from mindlayers.interop._onnx_import.operators.quantization import SCALED_PRODUCT
+from mindlayers.interop._onnx_import.operators.axes import lined_up
+from mindlayers.interop._onnx_import.operators.quantization import (
+    DEQUANTIZED_BY,
+    SCALED_PRODUCT,
+    convolution_sums,
+    pack_bits,
+    setting,
+    transposed_once,
+)
 
 
 def scaled_product(call: Call) -> Iterator[Call]:
@@ -26,3 +40,72 @@ def biased_product(call: Call) -> Iterator[Call]:
         product = call.source(first, SCALED_PRODUCT)
         if product and not product.has(6) and product.is_read_once() and isinstance(bias, Known):
             yield call.made_up(SCALED_PRODUCT, *map(product.input, range(6)), bias)
+
+
+def of_dequantized(call: Call) -> Tensor | None:
+    """A Conv, Gemm or MatMul whose weight comes from DequantizeLinear, on the integers themselves.
+
+    That is possible if its input is dequantised too, or if the weight has 4 bits. Otherwise None.
+    """
+    weight = call.input(1)
+    stored = weight.forms.get(DEQUANTIZED_BY) if isinstance(weight, Known) else None
+    if call.operator not in ("Conv", "Gemm", "MatMul") or stored is None:
+        return None
+    if stored.input(0).has_4_bits:
+        return _in_blocks(call, stored)
+    given = call.source(call.input(0), "DequantizeLinear")
+    if given is None or not {given.input(0).dtype, stored.input(0).dtype} <= {"int8", "uint8"}:
+        return None
+    is_matrix = call.operator != "Conv"
+    outputs_axis = int(is_matrix and not call["transB"])
+    is_per_output = not stored["block_size"] and (stored["axis"] or 0) % weight.ndim == outputs_axis
+    if not _is_single(given.input(1)) or not (_is_single(stored.input(1)) or is_per_output):
+        return None
+    x, a_scale, a_zero = map(given.input, range(3))
+    codes, b_scale, b_zero = map(stored.input, range(3))
+    if not is_matrix:
+        product = call.made_up("ConvInteger", x, codes, a_zero, b_zero, **call.attributes)
+        sums = convolution_sums(product, 1, (2, 3))
+        y = cast(sums, "float32") * (setting(given, 1) * setting(stored, 1, 1, sums))
+        y = y + lined_up(call.tensor(2), 1, y.ndim) if call.has(2) else y
+        return cast(y, weight.dtype)
+    bias, is_plain = (
+        call.input(2),
+        not call["transA"] and {call["alpha"], call["beta"]} <= {None, 1},
+    )
+    if (
+        weight.ndim != 2
+        or not is_plain
+        or (call.has(2) and bias.shape != (weight.shape[outputs_axis],))
+    ):
+        return None
+    codes = transposed_once(codes) if call["transB"] else codes
+    y = applied(call, SCALED_PRODUCT, x, codes, a_scale, b_scale, a_zero, b_zero, bias)
+    return cast(y, weight.dtype)
+
+
+def _is_single(scale: Known | Tensor) -> bool:
+    return (scale.shape if isinstance(scale, Known) else scale._shape) in ((), (1,))
+
+
+def _in_blocks(call: Call, stored: Call) -> Tensor | None:
+    codes, size = stored.input(0), stored["block_size"]
+    if call.operator != "MatMul" or codes.ndim != 2 or stored["axis"] not in (0, -2):
+        return None
+    if not size or size < 16 or size & (size - 1):
+        return None
+    if "blocks" not in codes.forms:
+        shift = 8 * (codes.dtype == "int8")  # the op takes codes from 0
+        rows = np.pad(codes.array.T + shift, [(0, 0), (0, -len(codes.array) % size)])
+        scales = stored.input(1).array.T
+        zeros = stored.input(2).array.T if stored.has(2) else np.zeros(scales.shape, np.uint8)
+        codes.forms["blocks"] = (
+            Known(pack_bits(rows.reshape(len(rows), -1, size), 4), "uint8", codes.name),
+            Known(scales.copy(), stored.input(1).dtype),
+            None
+            if (zeros + shift == 8).all()
+            else Known((zeros + shift).astype(np.uint8), "uint8"),
+        )
+    packed, *others = codes.forms["blocks"]
+    settings = (value and call.as_tensor(value) for value in others)
+    return ops.block_linear(call.tensor(), call.workspace.parts.parameter(packed), *settings)

@@ -21,7 +21,7 @@ _CLASSES = "pkg.torch.onnx.class_hierarchy"
 _ROUNDING = {
     "ConvInteger", "DynamicQuantizeLinear", "MatMulInteger", "QLinearConv", "QLinearMatMul",
     "QuantizeLinear", "DynamicQuantizeLSTM", "DynamicQuantizeMatMul", "GatherBlockQuantized",
-    "MatMulIntegerToFloat", "QAttention", "QEmbedLayerNormalization",
+    "MatMulIntegerToFloat", "MatMulNBits", "QAttention", "QEmbedLayerNormalization",
 }  # fmt: skip
 
 
@@ -167,8 +167,9 @@ def _losses(flow: Flow) -> dict[str, str]:
 
 
 def _cuts_gradient(flow: Flow, node: Node) -> bool:
-    if node.operator == "DequantizeLinear":  # of rows that were looked up in a table of integers
-        return flow.maker(node.input(0), "Gather") is not None
+    if node.operator == "DequantizeLinear":  # of rows of a table of integers, or of 4-bit weights
+        stored = flow.body.initializers.get(node.input(0))
+        return flow.maker(node.input(0), "Gather") is not None or bool(stored and stored.has_4_bits)
     return node.operator.removeprefix(RUNTIME) in _ROUNDING and any(
         name in flow.data or (name in flow.stored and flow.stored[name].is_weight)
         for name in node.inputs

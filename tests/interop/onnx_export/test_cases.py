@@ -35,8 +35,7 @@ def test_every_op_of_inference_has_a_rule():
 @every_case
 def test_from_example_arrays_and_back(case, tmp_path):
     exported = Exported(case.build(), tmp_path, case.inputs).agrees(*case.inputs)
-    if not {"Loop", "MatMulNBits"} & {*exported.operators}:  # which from_onnx refuses
-        assert_same(ml.interop.from_onnx(exported.path)(*case.inputs), exported.model(*case.inputs))
+    assert_same(ml.interop.from_onnx(exported.path)(*case.inputs), exported.model(*case.inputs))
     if case.options.get("batch_independent", True):
         assert {shape[0] for shape in exported.inputs.values()} == {"batch"}
     for batch in 1, 5:

@@ -8,10 +8,12 @@ from onnx import numpy_helper
 import mindlayers as ml
 from mindlayers.interop import from_onnx
 
+DOMAINS = '"com.microsoft": 1, "ai.onnx.ml": 3'
+
 
 def model_of(text, opset=18, **weights):
     """`text` is `(inputs) => (outputs) { nodes }`. A weight is an array, or a shape to fill."""
-    header = f'<ir_version: 10, opset_import: ["": {opset}, "acme": 1]> model '
+    header = f'<ir_version: 10, opset_import: ["": {opset}, "acme": 1, {DOMAINS}]> model '
     model = onnx.parser.parse_model(header + text)
     for name, weight in weights.items():
         array = normal(*weight, seed=name) if isinstance(weight, tuple) else np.asarray(weight)
@@ -47,6 +49,18 @@ def checked(model, *examples, tolerance=1e-5):
             for ours, theirs in zip(outputs, wanted, strict=True):
                 np.testing.assert_allclose(ours, theirs, tolerance, tolerance, strict=True)
     return loaded
+
+
+def checked_both_ways(model, folder, *examples, tolerance=1e-5):
+    """As `checked`. The import is also exported again, and has to give the same in onnxruntime."""
+    imported, path = checked(model, *examples, tolerance=tolerance), folder / "again.onnx"
+    ml.interop.to_onnx(imported, path)
+    onnx.checker.check_model(path)
+    for inputs in map(as_tuple, examples):
+        pairs = zip(reference(onnx.load(path), *inputs), reference(model, *inputs), strict=True)
+        for again, original in pairs:
+            np.testing.assert_allclose(again, original, tolerance, tolerance, strict=True)
+    return imported
 
 
 def steps(graph):

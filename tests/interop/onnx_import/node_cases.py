@@ -15,6 +15,8 @@ import mindlayers as ml
 from mindlayers._dtypes import IN_MEMORY
 from mindlayers.interop import from_onnx
 from mindlayers.interop._onnx_import import conversion
+from mindlayers.interop._onnx_import.flow import RANDOM
+from mindlayers.interop._onnx_import.runtime_signatures import SIGNATURES
 
 ROOT = Path(__file__).parents[3]
 DOCS = ROOT / "docs" / "onnx.md"
@@ -32,7 +34,8 @@ COMMON = """
     Slice Gather GatherElements Expand Tile Shape Identity Constant ConstantOfShape Range Cast
     SoftmaxCrossEntropyLoss NegativeLogLikelihoodLoss Adam Adagrad Momentum
 """.split()  # noqa: SIM905
-SUPPORTED = sorted((name for name in conversion.OPERATORS if name[0] != "<"), key=str.lower)
+_STANDARD = (name for name in conversion.OPERATORS if name[0] != "<" and name not in SIGNATURES)
+SUPPORTED = sorted((name.rpartition(".")[2] for name in _STANDARD), key=str.lower)
 
 
 @cache
@@ -50,7 +53,9 @@ def cases():
         path.parent.mkdir(exist_ok=True)
         with atomic_write(path) as file:
             pickle.dump(generated, file)
-    return pickle.loads(path.read_bytes())
+    # The expected values of a random case are one draw, which no other generator repeats.
+    every = pickle.loads(path.read_bytes())
+    return [c for c in every if all(node.op_type not in RANDOM for node in c.model.graph.node)]
 
 
 def operator_of(case):

@@ -14,7 +14,7 @@ from mindlayers.interop._onnx_import.operators.axes import fixed, lined_up, posi
 _MASK, _PAST_KEY, _PAST_VALUE, _LENGTHS = 3, 4, 5, 6
 
 
-def _split_heads(x: Tensor, heads: int | None) -> Tensor:
+def split_heads(x: Tensor, heads: int | None) -> Tensor:
     """`(batch, heads, length, features)`, from that or from `(batch, length, all features)`."""
     if x.ndim == 4:
         return x
@@ -23,7 +23,7 @@ def _split_heads(x: Tensor, heads: int | None) -> Tensor:
     return ops.transpose(ops.unflatten(x, 2, (heads, x.shape[2] // heads)), (0, 2, 1, 3))
 
 
-def _join_heads(x: Tensor) -> Tensor:
+def join_heads(x: Tensor) -> Tensor:
     return ops.flatten(ops.transpose(x, (0, 2, 1, 3)), 2)
 
 
@@ -37,8 +37,8 @@ def _join_heads(x: Tensor) -> Tensor:
     },
 )
 def _attention(call: Call) -> Any:
-    query = _split_heads(call.tensor(), call["q_num_heads"])
-    key, value = (_split_heads(call.tensor(i), call["kv_num_heads"]) for i in (1, 2))
+    query = split_heads(call.tensor(), call["q_num_heads"])
+    key, value = (split_heads(call.tensor(i), call["kv_num_heads"]) for i in (1, 2))
     if call.has(_PAST_KEY):
         key = ops.concatenate([call.tensor(_PAST_KEY), key], 2)
         value = ops.concatenate([call.tensor(_PAST_VALUE), value], 2)
@@ -55,7 +55,7 @@ def _attention(call: Call) -> Any:
         stage = None
     else:
         y, stage = _in_stages(call, query, key, value, mask)
-    return _join_heads(y) if call.tensor().ndim == 3 else y, *present, stage
+    return join_heads(y) if call.tensor().ndim == 3 else y, *present, stage
 
 
 def _mask(call: Call, query: Tensor, keys: Any, already_causal: bool) -> Tensor | None:
@@ -113,7 +113,7 @@ def _in_stages(
 
 @operator("RotaryEmbedding")
 def _rotary_embedding(call: Call) -> Any:
-    x = _split_heads(call.tensor(), call["num_heads"])
+    x = split_heads(call.tensor(), call["num_heads"])
     cos, sin = (call.as_tensor(call.input(i), trainable=False) for i in (1, 2))
     if call.has(3):
         cos, sin = (ops.take(table, call.tensor(3), 0) for table in (cos, sin))
@@ -129,4 +129,4 @@ def _rotary_embedding(call: Call) -> Any:
     if width != x.shape[3]:
         parts.append(x[..., width:])
     y = ops.concatenate(parts, -1)
-    return _join_heads(y) if call.tensor().ndim == 3 else y
+    return join_heads(y) if call.tensor().ndim == 3 else y

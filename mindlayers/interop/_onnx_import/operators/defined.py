@@ -1,4 +1,4 @@
-"""Operators that are converted through the definition that the standard gives in other operators."""
+"""Operators that are converted through their standard definitions in other operators."""
 
 from typing import Any
 

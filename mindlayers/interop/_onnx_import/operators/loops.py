@@ -27,6 +27,10 @@ def _true() -> Known:
     return Known(np.array(True), "bool")
 
 
+def _starts(call: Call) -> Value:
+    return call.input(1) if call.has(1) else _true()
+
+
 def _is_true(value: Value) -> bool:
     return value is None or (isinstance(value, Known) and value.is_all(1))
 
@@ -85,7 +89,7 @@ def _limit(call: Call) -> Any:
 
 def _steps_now(call: Call, body: Body, state: list[Value]) -> list[list[Value]] | None:
     """Each step's outputs, converted one after another. None unless constants decide how many."""
-    limit, goes_on, steps = _limit(call), call.input(1) or _true(), []
+    limit, goes_on, steps = _limit(call), _starts(call), []
     while isinstance(limit, int) and isinstance(goes_on, Known):
         if len(steps) == limit or not goes_on.array.all():
             return steps
@@ -141,7 +145,7 @@ def _run(call: Call, body: Body, state: list[Value]) -> list[Tensor]:
 
 
 def _settled_shapes(call: Call, body: Body, state: list[Value]) -> tuple[list[Outline], bool]:
-    """What holds for the shapes of the outputs in every step, and whether the loop never stops early.
+    """The shapes that the outputs have in every step, and whether the loop never stops early.
 
     The body is converted for trial until no more sizes of the state turn out to vary.
     """
@@ -224,7 +228,7 @@ def _while(call: Call, body: Body, first: list[Tensor], shapes: list[Outline]) -
             carry[1] if type(limit) is int else ops.logical_and(carry[1], ops.less(carry[0], limit))
         )
 
-    start = [ops.zeros((), "int64"), _truth(call, call.input(1) or _true()), *first]
+    start = [ops.zeros((), "int64"), _truth(call, _starts(call)), *first]
     grows = [shape is None or None in shape for shape in shapes[:held]] + [True] * len(gathered)
     count, _, *last = ops.while_loop(
         goes_on,

@@ -1,0 +1,94 @@
+"""Files from scikit-learn's converter, against the estimators themselves."""
+
+import numpy as np
+import onnx
+import pytest
+from skl2onnx import to_onnx
+from sklearn import impute, linear_model, neural_network, preprocessing, svm, tree
+from sklearn.compose import make_column_transformer
+from sklearn.datasets import load_iris
+from sklearn.decomposition import PCA
+from sklearn.pipeline import make_pipeline
+
+import mindlayers as ml
+from mindlayers.interop import from_onnx
+from tests.interop.onnx_import.building import as_tuple, checked_both_ways, reference
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+X, KINDS = load_iris(return_X_y=True)
+X = X.astype(np.float32)
+LABELS = {
+    "numbers": np.array([10, -3, 7])[KINDS],
+    "two numbers": np.array([5, 2, 5])[KINDS],
+    "text": np.array(["setosa", "versicolor", "virginica"])[KINDS],
+    "two texts": np.array(["yes", "yes", "no"])[KINDS],
+}
+CLASSIFIERS = {
+    "logistic": linear_model.LogisticRegression,
+    "ridge": linear_model.RidgeClassifier,
+    "margin": svm.LinearSVC,
+    "descent": lambda: linear_model.SGDClassifier("log_loss", random_state=0),
+    "network": lambda: neural_network.MLPClassifier(5, max_iter=30, random_state=0),
+}
+
+
+@pytest.mark.parametrize("labels", LABELS)
+@pytest.mark.parametrize("name", CLASSIFIERS)
+def test_classifiers_keep_their_labels(name, labels, tmp_path):
+    fitted = CLASSIFIERS[name]()
+    if name != "margin":  # the converter cannot put that one into a pipeline
+        fitted = make_pipeline(preprocessing.StandardScaler(), fitted)
+    proto = to_onnx(fitted.fit(X, LABELS[labels]), X[:1])
+    model = ml.from_json(from_onnx(proto).to_json())
+    np.testing.assert_array_equal(model.classify(X), fitted.predict(X))
+    *found, scores = as_tuple(model.predict(X))
+    theirs = reference(proto, X)[1]
+    theirs = (
+        [[row[c] for c in fitted.classes_] for row in theirs] if type(theirs) is list else theirs
+    )
+    np.testing.assert_allclose(scores, theirs, atol=1e-5)
+    assert [y.tolist() for y in found] == [fitted.predict(X).tolist()] * ("numbers" in labels)
+    ml.interop.to_onnx(model, tmp_path / "again.onnx")
+    np.testing.assert_allclose(
+        reference(onnx.load(tmp_path / "again.onnx"), X)[-1], scores, atol=1e-5
+    )
+    np.testing.assert_array_equal(from_onnx(tmp_path / "again.onnx").classify(X), fitted.predict(X))
+
+
+@pytest.mark.parametrize(
+    "first",
+    [
+        preprocessing.MinMaxScaler(clip=True),
+        preprocessing.RobustScaler(),
+        preprocessing.MaxAbsScaler(),
+        preprocessing.Binarizer(threshold=3),
+        *(preprocessing.Normalizer(norm) for norm in ("l1", "l2", "max")),
+        preprocessing.PolynomialFeatures(),
+        impute.SimpleImputer(),
+        PCA(2),
+        make_column_transformer((preprocessing.StandardScaler(), [0, 2]), remainder="passthrough"),
+    ],
+    ids=lambda first: type(first).__name__,
+)
+def test_regressors_after_each_kind_of_preparation(first, tmp_path):
+    x = X - np.float32(3)
+    if isinstance(first, impute.SimpleImputer):
+        x[::7, 1] = np.nan
+    fitted = make_pipeline(first, linear_model.Ridge()).fit(x, X[:, :2])
+    model = checked_both_ways(to_onnx(fitted, x[:1]), tmp_path, x, tolerance=1e-4)
+    assert [weight.ndim for weight in model.parameters() if weight.trainable][-2:] == [2, 1]
+
+
+@pytest.mark.parametrize("unknown", ["ignore", "error"])
+def test_categories(unknown, tmp_path):
+    x = X.astype(np.int64)
+    encoder = preprocessing.OneHotEncoder(handle_unknown=unknown, sparse_output=False).fit(x)
+    model = checked_both_ways(to_onnx(encoder, x[:1]), tmp_path, x)
+    if unknown == "ignore":
+        assert not model.predict(x + 50).any()
+
+
+def test_trees_are_refused():
+    with pytest.raises(ml.FormatError, match="decision trees are not neural networks"):
+        from_onnx(to_onnx(tree.DecisionTreeClassifier().fit(X, KINDS), X[:1]))
