@@ -71,8 +71,10 @@ def test_a_wrapped_layer_gets_the_raw_input(wrapper, tmp_path, monkeypatch):
     assert "(16, 2)" in model.summary(FRAME) and "Columns" in model.summary()
     with pytest.raises(ml.InputError, match=r"lacks the columns .'shop'"):
         model.predict({"table": 1.0, "other": 2})
-    with pytest.raises(ml.FormatError, match=r"takes raw input.*model\[1:\]"):
-        ml.interop.to_onnx(model, tmp_path / "model.onnx")
+    ml.interop.to_onnx(model, tmp_path / "model.onnx")
+    assert_allclose(
+        ml.interop.from_onnx(tmp_path / "model.onnx").predict(FRAME), expected, atol=1e-6
+    )
 
     model.save(tmp_path / "model.json", examples=TABLE, portable=True)
     model.save(tmp_path / "bare.json", portable=True)

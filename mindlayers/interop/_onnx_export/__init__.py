@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 from mindlayers._errors import (
@@ -12,10 +13,13 @@ from mindlayers._errors import (
     with_article,
 )
 from mindlayers._layer.layer import Layer
+from mindlayers._module.columns import input_name
 from mindlayers._module.raw_input import RawInput
+from mindlayers._module.raw_routes import raw_readers, symbolic_inputs
 from mindlayers._module.walk import walk
 from mindlayers._persistence.examples import stored_examples
 from mindlayers._persistence.loading import build_model
+from mindlayers.layers._columns import Columns
 from mindlayers.serialization.errors import naming_file
 from mindlayers.serialization.reader import Document, read_document
 from mindlayers.serialization.sources import name_of
@@ -56,19 +60,40 @@ def _read_with_examples(source: str) -> tuple[Layer, Any]:
     return read_document(source, True, use)
 
 
-def _refuse_raw_input(model: Layer) -> None:
+def _numeric_tables(model: Layer) -> dict[str, Columns]:
+    """The layer that reads each input that is a table of numbers. Other raw input is refused."""
+    from mindlayers.interop._onnx_export.tables import not_numeric
+
+    readers = raw_readers(model)
     for name, part in walk(model):
-        if isinstance(part, RawInput):
-            raise FormatError(
-                f"{part._describe()}{f' at {name!r}' if name else ''} takes raw input "
-                f"({with_article(part._raw_kind)}), which an ONNX file cannot. Export the part "
-                "after it, as in to_onnx(model[1:], path, model[0].predict(rows)) for a "
-                "Sequential, and give that file what this layer's predict gives"
-            )
+        if not isinstance(part, RawInput):
+            continue
+        others = not_numeric(part) if isinstance(part, Columns) else None
+        if others == [] and any(part is reader for reader in readers.values()):
+            continue
+        what = with_article(part._raw_kind) + (f" with text or dates in {others}" if others else "")
+        raise FormatError(
+            f"{part._describe()}{f' at {name!r}' if name else ''} takes raw input ({what}), "
+            "which an ONNX file cannot. Export the part after it, as in "
+            "to_onnx(model[1:], path, model[0].predict(rows)) for a Sequential, and give that "
+            "file what this layer's predict gives"
+        )
+    return {name: reader for name, reader in readers.items() if isinstance(reader, Columns)}
+
+
+def _with_tables(model: Layer, examples: Any, tables: dict[str, Columns]) -> Any:
+    """The examples, with the form in which a table reaches `forward` in place of each table."""
+    declared = symbolic_inputs(model)
+    if declared is not None and (examples is None or len(declared) == len(tables)):
+        return declared
+    if isinstance(examples, Mapping | None):
+        return {**(examples or {}), **{name: layer.input(name) for name, layer in tables.items()}}
+    given = examples if isinstance(examples, tuple) else (examples,)
+    names = (input_name(model, place) for place in range(len(given)))
+    return tuple(tables[n].input(n) if n in tables else x for n, x in zip(names, given))
 
 
 def _export(model: Layer, path: str, examples: Any, free_all: bool) -> None:
-    _refuse_raw_input(model)
     try:
         import onnx  # noqa: F401
     except ImportError:
@@ -80,10 +105,12 @@ def _export(model: Layer, path: str, examples: Any, free_all: bool) -> None:
     from mindlayers.interop._onnx_export.lowering import lower
     from mindlayers.interop._onnx_export.writing import write
 
+    if tables := _numeric_tables(model):
+        examples = _with_tables(model, examples, tables)
     with naming_file(path, "written"):
         for signature in signatures(model, examples, free_all):
             try:
-                graph = lower(model, signature)
+                graph = lower(model, signature, tables)
                 break
             except TraceError as error:
                 failure = FormatError(

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Container, Sequence
 from functools import partial
+from itertools import combinations
 from typing import Any
 
 from mindlayers._core.body import Body
@@ -71,6 +72,22 @@ def for_each_rank(x: Wire, ranks: list[int], lower: Callable[[Wire], list[Wire]]
         return with_first_rank()
     rank = x.op("Shape", dtype="int64").op("Size")
     return _if(rank.equals(ranks[0]), with_first_rank, lambda: for_each_rank(x, ranks[1:], lower))
+
+
+def for_each_choice(
+    axes: Wire, rank: int, lower: Callable[[tuple[int, ...]], list[Wire]]
+) -> list[Wire]:
+    """Write an op once for each set of axes that a computed vector may name, in any order."""
+    chosen = (axes.like(2) ** (axes % rank)).reduce("Sum", [0], keepdims=False)
+    choices = {sum(2**a for a in some): some for some in combinations(range(rank), axes.shape[0])}
+
+    def among(keys: list[int]) -> list[Wire]:
+        if len(keys) == 1:
+            return lower(choices[keys[0]])
+        low, high = keys[: len(keys) // 2], keys[len(keys) // 2 :]
+        return _if(chosen < high[0], partial(among, low), partial(among, high))
+
+    return among(sorted(choices))
 
 
 def _loop(

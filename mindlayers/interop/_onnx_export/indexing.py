@@ -34,11 +34,18 @@ def _slice(x: Wire, *, key: tuple[Any, ...]) -> Wire:
         if not isinstance(item, tuple):
             x = x.op("Gather", x.graph.scalar(item), axis=axis)
     remaining = [item for item in items if item is None or isinstance(item, tuple)]
-    return x.unsqueeze(*(place for place, item in enumerate(remaining) if item is None))
+    y = x.unsqueeze(*(place for place, item in enumerate(remaining) if item is None))
+    return y if known(*(step for *_, step in ranges)) else y.shaped((None,) * len(remaining))
 
 
 def _bounds(size: Any, start: Any, stop: Any, step: Any) -> tuple[Any, Any, Any]:
     step = 1 if step is None else step
+    if not known(step):  # its sign chooses between the bounds of the two directions
+        goes_back = smaller(larger(-step, 0), 1)
+        forwards = _bounds(size, start, size if stop is None else stop, 1)
+        pairs = zip(forwards, _bounds(size, start, stop, -1)[:2])
+        first, last = (ahead + (back - ahead) * goes_back for ahead, back in pairs)
+        return first, last, step
     if step > 0:
         return 0 if start is None else start, ENDLESS if stop is None else stop, step
     start, stop = -1 if start is None else start, -size - 1 if stop is None else smaller(stop, size)

@@ -1,6 +1,6 @@
 """From a traced program to ONNX nodes: types, shapes and names around each op's rule."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -30,6 +30,7 @@ from mindlayers.interop._onnx_export import (
     reductions,
     resizing,
     shaping,
+    tables,
     windows,
 )
 from mindlayers.interop._onnx_export.complexes import Pair
@@ -43,8 +44,11 @@ from mindlayers.interop._onnx_export.wires import (
     Wire,
     ops_named,
 )
+from mindlayers.layers._columns import Columns
+from mindlayers.ops._axes import as_tuple
 from mindlayers.ops._creation import _arange
 from mindlayers.ops._norms import _batch_norm
+from mindlayers.ops._padding import _pad
 from mindlayers.ops._resizing import _resize
 
 _FAMILIES = (
@@ -59,14 +63,18 @@ _SAFE_IN_FLOAT16 = ops_named(
     "add subtract multiply relu gelu silu sigmoid tanh"
 )
 # Settings that may be floats which the graph computes.
-_COMPUTED = {_arange: ("start", "stop", "step"), _resize: ("scale",)}
+_COMPUTED = {_arange: ("start", "stop", "step"), _resize: ("scale",), _pad: ("value",)}
+_TAKE_SETS_OF_AXES = ops_named(
+    "sum prod mean max min any all logsumexp norm var std cumsum cumprod flip squeeze expand_dims"
+)
 _TENSORS = Value, Tensor, Wire, Pair
 _MOST_LISTED = 5
 _NO_COMPLEX = "ONNX Runtime has no complex tensors, so pass the real and imaginary parts apart"
 
 
-def lower(model: Layer, signature: Signature) -> Builder:
-    return _Lowering(model, signature).graph(signature.names)
+def lower(model: Layer, signature: Signature, readers: Mapping[str, Columns]) -> Builder:
+    """`readers` has the layer that reads each input that is a table, by the input's name."""
+    return _Lowering(model, signature).graph(signature.names, readers)
 
 
 class _Lowering:
@@ -79,9 +87,9 @@ class _Lowering:
         self.stored: dict[int, Wire | Pair] = {}
         self.faults: dict[str, dict[str, None]] = {}  # for each reason, the places
 
-    def graph(self, input_names: list[str]) -> Builder:
+    def graph(self, input_names: list[str], readers: Mapping[str, Columns]) -> Builder:
         for name, value in zip(input_names, self.traced.values):
-            self._input(value.index, name, value.spec)
+            self._input(value.index, name, value.spec, readers.get(name))
         for step in self.traced.steps:
             layer = next((x for x in reversed(step.layers) if id(x) in self.paths), self.model)
             self.builder.scope = path = self.paths[id(layer)]
@@ -118,9 +126,12 @@ class _Lowering:
         if spec.shape is not None:
             self.values[index] = complexes.cast(Wire(self.builder, "bool", spec.shape), spec.dtype)
 
-    def _input(self, index: int, name: str, spec: Spec) -> None:
+    def _input(self, index: int, name: str, spec: Spec, reader: Columns | None) -> None:
         assert spec.shape is not None
         wire = Wire(self.builder, _outside(spec.dtype), spec.shape)
+        if reader is not None:
+            wire = tables.table_input(self.builder, reader, spec.shape[0])
+            self.builder.columns[name] = reader._raw_columns()
         wire.name = name
         self.builder.inputs.append(wire)
         for axis, size in enumerate(spec.shape):
@@ -130,6 +141,7 @@ class _Lowering:
             self._refuse(_NO_COMPLEX, f"input {name!r}")
             self._stand_in(index, spec)
         else:
+            wire = wire if reader is None else tables.encoded(wire, reader)
             self.values[index] = wire.to(spec.dtype)
 
     def _named_outputs(self) -> list[tuple[str, Any]]:
@@ -218,6 +230,10 @@ class _Lowering:
         place = next((i for i, x in enumerate(args) if self._has_open_rank(x)), None)
         if place is not None and not op.is_control:
             return self._for_each_rank(step, list(args), place, kwargs, shapes)
+        if op in _TAKE_SETS_OF_AXES and any(
+            isinstance(a, _TENSORS) for a in leaves(kwargs["axis"])
+        ):
+            return self._for_each_axis(step, args, kwargs, shapes)
         all_tensors = all(leaf is None or isinstance(leaf, _TENSORS) for leaf in args)
         stays = op.style == "movement" or (op in _SAFE_IN_FLOAT16 and all_tensors)
         working = "float32" if dtype in HALVES and not (stays and dtype == "float16") else dtype
@@ -249,6 +265,26 @@ class _Lowering:
         if not all(wire.sizes is not None or wire.ranks for wire in results):
             raise Unexportable("the number of axes of its result depends on the input")
         return results
+
+    def _for_each_axis(
+        self, step: Step, args: Any, kwargs: dict[str, Any], shapes: list[Any]
+    ) -> list[Wire]:
+        named = map_leaves(partial(self._setting, step.target, "axis"), kwargs["axis"])
+        axes = as_tuple(named)
+        rank = self._wire(args[0]).ndim + len(axes) * (step.target.name == "expand_dims")
+
+        if step.target.name == "squeeze":  # other axes than the chosen ones cannot be dropped
+            x = self._real_wire(args[0]).op("Squeeze", axes)
+            return [x.shaped((None,) * (rank - len(axes))).to(step.writes[0].spec.dtype)]
+
+        def call(chosen: tuple[int, ...]) -> list[Wire]:
+            axis = chosen if isinstance(named, tuple) else chosen[0]
+            return list(
+                map(self._real_wire, self._call(step, args, kwargs | {"axis": axis}, shapes))
+            )
+
+        made = control.for_each_choice(self.builder.vector(axes).shaped((len(axes),)), rank, call)
+        return [y.to(value.spec.dtype) for y, value in zip(made, step.writes)]
 
     def _has_open_rank(self, leaf: Any) -> bool:
         wire = self._wire(leaf) if isinstance(leaf, Value | Wire) else None
@@ -314,6 +350,8 @@ def _outside(dtype: str) -> str:
 
 def _late_shapes(op: Op, operands: list[Any], settings: dict[str, Any]) -> list[Any] | None:
     """Shapes that the trace lacks, now that every rank is known. None if the rule must say."""
+    if op is _pad:  # its fill has no bearing on the shape
+        settings = {**settings, "value": 0}
     if any(isinstance(leaf, Wire) for leaf in leaves(settings)):
         return None
     try:

@@ -53,7 +53,7 @@ def _arange(zero: Wire, *, start: Any, stop: Any, step: Any, dtype: str | None) 
         for number in (start, stop, step)
     )
     if not inexact:
-        return first.op("Range", last, by)
+        return first.op("Range", last, by).shaped(None if known(step) else (None,))
     # Range adds up its steps, and with them their rounding errors.
     values = zero.graph.count_to(((last - first) / by).op("Ceil"), "float64") * by + first
     fixed = all(isinstance(number, int | float) for number in (start, stop, step))
@@ -100,6 +100,7 @@ def pad_node(x: Wire, pads: Pads, value: Any = 0, mode: str = "constant") -> Wir
 def _pad(x: Wire, *, pads: Pads, mode: str, value: Any) -> Wire:
     pads = ((0, 0),) * (x.ndim - len(pads)) + pads
     shape, graph = x.shape, x.graph
+    value = value.to(x.dtype) if isinstance(value, Wire) else value
     amounts = [(amount, size) for pair, size in zip(pads, shape) for amount in pair]
     grows = all(known(amount) and amount >= 0 for amount, _ in amounts)
     if mode == "constant":

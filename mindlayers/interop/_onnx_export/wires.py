@@ -250,6 +250,7 @@ class Builder:
         self.scope = ""
         self.narrowed: set[str] = set()  # operators that lose precision for want of a kernel
         self.differences: dict[str, str] = {}  # how the model trains, where the file cannot say
+        self.columns: dict[str, list[str]] = {}  # of each input that stands for a table
         self.axes: dict[str, Wire] = {}  # each free size, as a vector of one
         self._made: dict[Any, Any] = {}
 

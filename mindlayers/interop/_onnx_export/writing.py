@@ -58,7 +58,7 @@ class _Names:
 
 def write(builder: Builder, model: Layer, path: str) -> None:
     graph, tensors = _graph(builder, model.name or type(model).__name__)
-    header = _header(model)
+    header = _header(model, builder)
     if _RUNTIME_DOMAIN in _domains(graph):
         header.opset_import.append(helper.make_opsetid(_RUNTIME_DOMAIN, 1))
     pieces = _pieces(header, graph, tensors)
@@ -143,7 +143,7 @@ def _declared_size(size: Any) -> int | str | None:
     return None if MADE_UP in str(size) or UNNAMED_AXIS in str(size) else str(size)
 
 
-def _header(model: Layer) -> ModelProto:
+def _header(model: Layer, builder: Builder) -> ModelProto:
     header = ModelProto(
         ir_version=IR_VERSION,
         opset_import=[helper.make_opsetid("", OPSET)],
@@ -151,6 +151,9 @@ def _header(model: Layer) -> ModelProto:
         producer_version=__version__,
     )
     metadata, inherited = dict(model.metadata), {}
+    if builder.columns:
+        is_alone = len(builder.inputs) == 1
+        metadata["columns"] = next(iter(builder.columns.values())) if is_alone else builder.columns
     if "columns" not in metadata and (columns := expected_columns(model)):
         metadata["columns"] = columns  # a layer inside names them, and the file has no layers
     if "classes" not in metadata and (classes := classes_of(model)) is not None:

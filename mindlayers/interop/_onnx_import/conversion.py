@@ -169,12 +169,12 @@ class Conversion:
                 call = Call(node.operator, opset, inputs, attributes, node, self._workspace)
                 outputs = self._outputs_of(call)
             except AlreadyReported:
-                self._check_bodies(node)
+                pass
             except TraceError as error:
                 reasons.append(f"it needs a shape that is not known on import ({error})")
             except (MindLayersError, *_MISFITS) as error:
                 reasons.append(str(error))
-        else:
+        if any(value is FAILED for value in outputs):
             self._check_bodies(node)
         for reason in reasons:
             self._refuse(node, reason)

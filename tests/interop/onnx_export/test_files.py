@@ -125,7 +125,7 @@ def test_a_failed_write_leaves_the_old_files(limit, tmp_path, monkeypatch):
 def test_all_that_cannot_go_is_named_at_once(tmp_path):
     class Odd(ml.Layer, type="tests.export.Odd"):
         def forward(self, x):
-            return ops.log(ops.fft(x)).real + ops.pad(x, [(0, 0)], value=x.max())
+            return ops.log(ops.fft(x)).real + ops.leaky_relu(x, x.max())
 
     x = ml.Input(("batch", 1))
     model = ml.Graph(x, {"a": Odd(name="odd")(x) * 2, "b": x.squeeze() + 1, "c": ops.fft(x)})
@@ -133,8 +133,8 @@ def test_all_that_cannot_go_is_named_at_once(tmp_path):
         to_onnx(model, tmp_path / "model.onnx")
     heading, *lines = str(caught.value).splitlines()
     assert heading.endswith("model.onnx: cannot be exported:")
-    assert [line.split()[0] for line in lines] == ["log:", "pad:", "squeeze:", "ONNX"]
-    assert "at 'odd'" in lines[0] and "output 'c'" in lines[3]
+    assert [line.split()[0] for line in lines] == ["log:", "leaky_relu:", "ONNX"]
+    assert "at 'odd'" in lines[0] and "output 'c'" in lines[2]
     assert not list(tmp_path.iterdir())
 
 

@@ -36,6 +36,7 @@ def test_cases_of_one_node():
     passed, count = node_cases.totals(COMMON)
     assert count == 821
     assert passed >= 807
+    assert node_cases.totals(verdicts())[0] >= 1305
     is_current = node_cases.DOCS.read_text("utf-8") == node_cases.page_with_table()
     assert is_current, "run `python -m tests.interop.onnx_import.node_cases`"
 

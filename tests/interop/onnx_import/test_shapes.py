@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from mindlayers.interop import from_onnx
-from tests.interop.onnx_import.building import checked, model_of, normal, steps
+from tests.interop.onnx_import.building import checked, checked_both_ways, model_of, normal, steps
 
 INTEGERS = " ".join(f"n{n} = Constant<value_ints = [{n}]>()" for n in range(6))
 
@@ -137,3 +137,20 @@ def test_inputs_by_name_and_metadata():
     difference, same = graph.predict(a=np.float32([1]), b=np.float32([5]))
     assert (difference, same) == (4, 1)
     assert graph.metadata["onnx"] == {"opset": 18, "outputs": ["d", "same"]}
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "y = ReduceMax<keepdims = 0>(x, given)",
+        "y = Unsqueeze(x, given)",
+        "y = Slice(x, given, ends, axes, given)",
+        "one = Gather(given, zero) y = CumSum<reverse = 1>(x, one)",
+        "one = Gather(given, zero) fill = Cast<to = 1>(one) y = Pad(x, ends, fill, last)",
+    ],
+)
+def test_computed_settings_go_out_again(nodes, tmp_path):
+    text = f"(float[n, 3, 4] x, int64[2] given) => (float[] y) {{ {nodes} }}"
+    model = model_of(text, zero=0, ends=[3, 0], axes=[1, 2], last=[-1])
+    examples = [(normal(2, 3, 4), np.array(given)) for given in ([1, -1], [-2, 2], [2, 1])]
+    checked_both_ways(model, tmp_path, *examples)
