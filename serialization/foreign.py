@@ -25,6 +25,7 @@ class Kind(NamedTuple):
 
 
 GZIP = Kind("data", "a gzip file")
+HDF5 = Kind("model", "an HDF5 file", "if it is from Keras, use ml.interop.from_keras")
 ONNX = Kind("model", "an ONNX model", "use ml.interop.from_onnx")
 SAFETENSORS = Kind(
     "model", "a safetensors file", "it has no layers, so use ml.interop.load_safetensors"
@@ -52,12 +53,12 @@ _BY_START = {  # the first pattern that matches counts
         "model", "a DL4J model", "use ml.interop.from_dl4j"
     ),
     _ZIP + rb"(keras_version|metadata\.json)": Kind(
-        "model", "a Keras model", "export it to ONNX first"
+        "model", "a Keras model", "use ml.interop.from_keras"
     ),
     _ZIP + rb"model\.json": Kind(
         "model", "a zip archive", "if it is MindsEye's, use ml.interop.from_mindseye"
     ),
-    rb"\x89HDF": Kind("model", "an HDF5 file", "if it is from Keras, export it to ONNX first"),
+    rb"\x89HDF": HDF5,
     rb"GGUF": Kind("model", "a GGUF model"),
     rb".{4}TFL3": Kind("model", "a TensorFlow Lite model"),
     rb"\x08[\x01-\x20][\x12\x1a\x22\x28\x32\x3a\x42]": ONNX,  # an IR version, then another field
@@ -77,7 +78,7 @@ _ONNX_JSON = Kind("model", "an ONNX model as JSON", ONNX.advice)
 _DL4J_JSON = Kind("model", "a DL4J configuration", "use ml.interop.from_dl4j on the whole zip")
 _BY_KEYS = {
     ("class_name", "config"): Kind(
-        "model", "a Keras model's JSON", "export the model to ONNX first"
+        "model", "a Keras model's JSON", "use ml.interop.from_keras on the whole .keras file"
     ),
     ("modelTopology",): Kind("model", "a TensorFlow.js model"),
     ("irVersion",): _ONNX_JSON,

@@ -55,7 +55,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "source",
         metavar="IN",
         help="hf:NAME or hf:FOLDER for a model of transformers; "
-        "or a mindlayers, ONNX, MindsEye or DL4J model, or an ND4J array",
+        "or a mindlayers, ONNX, Keras, MindsEye or DL4J model, or an ND4J array",
     )
     parser.add_argument("target", metavar="OUT", help=_TARGETS)
     parser.add_argument("--weights", choices=ENCODINGS, help="the encoding (default: base64)")

@@ -42,6 +42,7 @@ from mindlayers._module.frozen import frozen
 from mindlayers._module.module import Module, Outputs, Place
 from mindlayers._module.walk import layers_reading, parts_of, walk
 from mindlayers._tree import leaves, map_leaves
+from mindlayers.ops._shaping import _transpose
 
 _WATCHED = "watched scopes"
 
@@ -69,6 +70,9 @@ class Graph(Layer, type="Graph"):
     scopes: dict[str, tuple[int, int]] = {}
     # The inputs that a call may leave out. Each is then filled with a number, in another's shape.
     optional_inputs: dict[str, tuple[str, int]] = {}
+    # Where one layer of a converted model became several parts, `up_to` ends at the last of them.
+    # Each name maps to that part, and to the order in which the original has its axes, if any.
+    part_ends: dict[str, tuple[str, tuple[int, ...]]] = {}
 
     _inline = ("parts",)
     _program_fields = ("program",)
@@ -168,14 +172,20 @@ class Graph(Layer, type="Graph"):
 
     def _up_to(self, ends: Ends, call: Call | None) -> Layer:
         steps = list(self.program.steps)
+        lasts = {name: self.part_ends.get(name, (name, ())) for name in leaves(ends)}
         parts = [name for name in leaves(ends) if name not in self.scopes]
-        found = {name: step_that_runs(self, self.program, name) for name in parts}
+        found = {name: step_that_runs(self, self.program, lasts[name][0]) for name in parts}
         outputs = {
             name: steps[found[name][0]].results
             if name in found
             else result_of(self.program, self.scopes[name])
             for name in leaves(ends)
         }
+        new_value = value_maker(self.program)
+        for name, (_, axes) in lasts.items():
+            if axes:
+                steps.append(Step(_transpose, (outputs[name],), {"axes": axes}, new_value(UNKNOWN)))
+                outputs[name] = steps[-1].results
         if not any(rest for _, rest in found.values()):
             return self._giving(outputs[ends] if isinstance(ends, str) else outputs, steps)
         if isinstance(ends, str):  # The part is inside a layer, which is cut short in its turn.
@@ -187,7 +197,6 @@ class Graph(Layer, type="Graph"):
                 self.parts.get(key) is layer
                 and (seen := outputs_or_none(shorter, inner)) is not None
             ):
-                new_value = value_maker(self.program)
                 results = map_leaves(
                     lambda y: new_value(UNKNOWN) if isinstance(y, Tensor) else None, seen
                 )
@@ -203,6 +212,7 @@ class Graph(Layer, type="Graph"):
         program = renumbered(Program(self.program.inputs, tuple(compress(steps, kept)), outputs))
         parts = parts_in_use({**self.parts, **(changed or {})}, program)
         values = {"parts": name_parts(program, parts), "program": program, "name": None}
+        values["part_ends"] = {k: end for k, end in self.part_ends.items() if end[0] in parts}
         scopes = moved(self.scopes, positions_of(kept))
         return Graph._restore({**self._values(), **values, "scopes": scopes})
 
@@ -235,7 +245,7 @@ class Graph(Layer, type="Graph"):
 
     def _saved_settings(self) -> dict[str, Any]:
         settings = self._values()
-        for name in "training_differences", "scopes", "optional_inputs":
+        for name in "training_differences", "scopes", "optional_inputs", "part_ends":
             if not settings[name]:
                 del settings[name]  # Readers older than this setting refuse it.
         return settings
@@ -253,6 +263,9 @@ class Graph(Layer, type="Graph"):
     def _with_optional_inputs(self, optional: Mapping[str, tuple[str, int]]) -> Self:
         self.__dict__["optional_inputs"] = frozen(dict(optional))
         return self
+
+    def _set_part_ends(self, ends: dict[str, tuple[str, tuple[int, ...]]]) -> None:
+        self.__dict__["part_ends"] = frozen(ends)
 
     def _forget_training_differences(self) -> None:
         self.__dict__["training_differences"] = frozen({})

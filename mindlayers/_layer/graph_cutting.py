@@ -35,6 +35,15 @@ def step_that_runs(graph: Module, program: Program, name: str) -> tuple[int, str
     return runs[0]
 
 
+def end_of(model: Module, name: str) -> tuple[str, tuple[int, ...]]:
+    """The entry of `Graph.part_ends` for a part at any depth, with the whole dotted name."""
+    if find(model, name) is None:  # one of `Graph.scopes`
+        return name, ()
+    owner, key = route_to(model, name)[-1]
+    last, axes = getattr(owner, "part_ends", {}).get(key, (key, ()))
+    return name.removesuffix(key) + last, axes
+
+
 def needed_for(program: Program, outputs: Any) -> list[bool]:
     """For each step, whether a program that gives these outputs keeps it."""
     needed = {value.index for value in values_in(outputs)}

@@ -4,9 +4,11 @@ import dataclasses
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Self
 
+from mindlayers import ops
 from mindlayers._context import scope
 from mindlayers._core.symbolic import Input
 from mindlayers._errors import SettingError
+from mindlayers._layer.graph_cutting import end_of
 from mindlayers._layer.layer import Ends, Layer
 from mindlayers._layer.probing import Call
 from mindlayers._layer.rebuilding import carry_over, scope_at
@@ -63,7 +65,10 @@ class Truncated(Layer, type="Truncated"):
                 if stop is not finished:
                     raise
                 stop.__traceback__ = None  # Its frames hold the tensors of the call.
-        outputs = _outputs(parts, seen)
+        outputs = {
+            name: ops.transpose(y, axes) if (axes := end_of(self.whole, name)[1]) else y
+            for name, y in _outputs(parts, seen).items()
+        }
         return outputs[self.ends] if isinstance(self.ends, str) else outputs
 
     def _find_members(self) -> dict[str, Any]:
@@ -106,8 +111,8 @@ def _parts_at(whole: Layer, ends: Ends) -> dict[str, object]:
         if found := scope_at(whole, name):
             path, scope_name = found
             parts[name] = (whole[path] if path else whole)._watched_scope(scope_name)
-        elif isinstance(part := find(whole, name), Module):
-            parts[name] = part
+        elif isinstance(find(whole, name), Module):
+            parts[name] = whole[end_of(whole, name)[0]]
         else:
             raise SettingError(f"expected a layer named {name!r} to end at, found none")
     return parts

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from mindlayers.interop import nd4j
     from mindlayers.interop._dl4j import from_dl4j
+    from mindlayers.interop._keras import from_keras
     from mindlayers.interop._mindseye import from_mindseye
     from mindlayers.interop._onnx_export import to_onnx
     from mindlayers.interop._onnx_import import from_onnx
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "from_dl4j",
+    "from_keras",
     "from_mindseye",
     "from_onnx",
     "from_pretrained",
@@ -27,6 +29,7 @@ __all__ = [
 
 _MODULES = {
     "from_dl4j": "_dl4j",
+    "from_keras": "_keras",
     "from_mindseye": "_mindseye",
     "from_onnx": "_onnx_import",
     "from_pretrained": "_pretrained",

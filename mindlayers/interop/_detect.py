@@ -22,7 +22,7 @@ from mindlayers.interop.nd4j._read import is_binary_array, read
 from mindlayers.serialization import foreign
 
 Path: TypeAlias = str | os.PathLike[str]
-Format: TypeAlias = Literal["MindsEye", "DL4J", "ND4J", "ONNX"]
+Format: TypeAlias = Literal["MindsEye", "DL4J", "ND4J", "ONNX", "Keras"]
 
 _OURS = re.compile(rb'"format"\s*:\s*"mindlayers"')
 
@@ -35,9 +35,13 @@ def detect(path: Path, max_bytes: int | None = None) -> Format | None:
             archive = Archive(file)
             if "configuration.json" in archive:
                 return "DL4J"
+            if "model.weights.h5" in archive:
+                return "Keras"
             return "MindsEye" if "model.json" in archive else None
         if looks_like_json(head):
             return None if _OURS.search(head) else _detect_json(file)
+    if foreign.identify(head) is foreign.HDF5:
+        return "Keras"
     if is_binary_array(head):
         return "ND4J"
     return "ONNX" if foreign.identify(head) is foreign.ONNX else None
@@ -91,6 +95,10 @@ def import_foreign(
         return from_mindseye(path, dense_order, pooling=pooling, max_bytes=max_bytes)
     if kind == "DL4J":
         return from_dl4j(path, normalize=normalize, max_bytes=max_bytes)
+    if kind == "Keras":
+        from mindlayers.interop._keras import from_keras
+
+        return from_keras(path, max_bytes=max_bytes)
     if kind == "ND4J":
         return Tensor(read(path, key, max_bytes=max_bytes))
     if kind == "ONNX":

@@ -10,6 +10,7 @@ from mindlayers.layers._attention import *
 from mindlayers.layers._audio import *
 from mindlayers.layers._augment_colour import *
 from mindlayers.layers._augment_geometry import *
+from mindlayers.layers._augment_warp import *
 from mindlayers.layers._columns import *
 from mindlayers.layers._convolution import *
 from mindlayers.layers._embedding import *

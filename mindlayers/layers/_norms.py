@@ -8,7 +8,7 @@ from mindlayers._context.scope import is_training
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.tensor import Tensor
 from mindlayers._errors import InputError, SettingError
-from mindlayers._ir.dims import Shape, count, differ
+from mindlayers._ir.dims import Shape, count, differ, shapes_differ
 from mindlayers._layer.layer import Layer
 from mindlayers._module.fields import OrArray, param
 from mindlayers.ops._axes import as_tuple
@@ -72,28 +72,61 @@ class _RunningNorm(Layer):
         trainable=False,
     )
 
-    def forward(self, x: Tensor) -> Tensor:
+    def _by_running_statistics(self, x: Tensor) -> Tensor | None:
+        """The result, or None if this call has to use the statistics of `x` itself."""
         _check_channels(x, self.num_features, *self._layouts)
         mean, variance = self.running_mean, self.running_var
         if mean is None or variance is None or (is_training() and not mean._frozen):
-            return self._by_own_statistics(x)
+            return None
         return ops.batch_norm(x, mean, variance, self.weight, self.bias, eps=self.eps)
 
-    def _by_own_statistics(self, x: Tensor) -> Tensor:
-        y, mean, variance = _batch_norm_training.several(x, self.weight, self.bias, eps=self.eps)
-        if self.track_running_stats:
-            self._track(mean, variance, values_per_channel(x.shape))
-        return y
-
-    def _track(self, mean: Tensor, variance: Tensor, values: int) -> None:
+    def _track(self, mean: Tensor, variance: Tensor, values: int, unbias: bool = True) -> None:
         batches, shared = self.num_batches_tracked, {"momentum": self.momentum, "values": values}
         _moving_average(self.running_mean, mean, batches, unbias=False, **shared)
-        _moving_average(self.running_var, variance, batches, unbias=True, **shared)
+        _moving_average(self.running_var, variance, batches, unbias=unbias, **shared)
         if batches is not None:
             _count_batch(batches)
 
 
-class BatchNorm1d(_RunningNorm, type="BatchNorm1d"):
+class _BatchNorm(_RunningNorm):
+    _: KW_ONLY
+    unbiased: bool = True
+
+    def _saved_settings(self) -> dict[str, Any]:
+        settings = self._values()
+        if self.unbiased:
+            del settings["unbiased"]  # Readers older than this setting refuse it.
+        return settings
+
+    def forward(self, x: Tensor, *, counted: Tensor | None = None) -> Tensor:
+        if (y := self._by_running_statistics(x)) is not None:
+            return y
+        if counted is not None:
+            return self._by_counted_statistics(x, counted)
+        y, mean, variance = _batch_norm_training.several(x, self.weight, self.bias, eps=self.eps)
+        if self.track_running_stats:
+            self._track(mean, variance, values_per_channel(x.shape), self.unbiased)
+        return y
+
+    def _by_counted_statistics(self, x: Tensor, counted: Tensor) -> Tensor:
+        wanted, axes = (x.shape[0], *x.shape[2:]), (0, *range(2, x.ndim))
+        if shapes_differ(counted.shape, wanted):
+            raise InputError(f"expected counted of shape {wanted}, found {counted.shape}")
+        wide = x if x.dtype == "float64" else x.astype("float32")
+        counted = ops.expand_dims(ops.astype(counted, "bool"), 1)
+        values = ops.maximum(ops.sum(ops.astype(counted, wide.dtype)), 1)
+        mean = ops.sum(ops.where(counted, wide, 0), axes, keepdims=True) / values
+        variance = ops.sum(ops.square(ops.where(counted, wide - mean, 0)), axes) / values
+        mean = ops.reshape(mean, (self.num_features,))
+        if self.track_running_stats:
+            tracked = (
+                variance * (values / ops.maximum(values - 1, 1)) if self.unbiased else variance
+            )
+            self._track(ops.stop_gradient(mean), ops.stop_gradient(tracked), 1, unbias=False)
+        return ops.batch_norm(x, mean, variance, self.weight, self.bias, eps=self.eps)
+
+
+class BatchNorm1d(_BatchNorm, type="BatchNorm1d"):
     """`BatchNorm2d` for `(batch, num_features)` or `(batch, num_features, length)` inputs.
 
     >>> BatchNorm1d(1, eps=0, running_mean=[1], running_var=[4]).predict([[5]])
@@ -103,18 +136,21 @@ class BatchNorm1d(_RunningNorm, type="BatchNorm1d"):
     _layouts = ((), ("length",))
 
 
-class BatchNorm2d(_RunningNorm, type="BatchNorm2d"):
+class BatchNorm2d(_BatchNorm, type="BatchNorm2d"):
     """`(x - mean) / sqrt(variance + eps) * weight + bias` for each channel of a batch of images.
 
     In training the statistics are the batch's, and the running ones move towards them by
     `momentum` (None averages all batches evenly). Outside training, and whenever the layer is
     frozen, the running statistics are used and kept.
+
+    The running variance has Bessel's correction unless `unbiased` is False. A call's `counted`, of
+    the input's shape without its channels, says which positions go into the batch's statistics.
     """
 
     _layouts = (("height", "width"),)
 
 
-class BatchNorm3d(_RunningNorm, type="BatchNorm3d"):
+class BatchNorm3d(_BatchNorm, type="BatchNorm3d"):
     """`BatchNorm2d` for `(batch, num_features, depth, height, width)` inputs."""
 
     _layouts = (("depth", "height", "width"),)
@@ -131,7 +167,9 @@ class InstanceNorm2d(_RunningNorm, type="InstanceNorm2d"):
     affine: bool = False
     track_running_stats: bool = False
 
-    def _by_own_statistics(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor) -> Tensor:
+        if (y := self._by_running_statistics(x)) is not None:
+            return y
         if self.track_running_stats and x.shape[0] != 0:
             pixels = count(x.shape[2:])
             if pixels == 1:

@@ -4,13 +4,15 @@ from dataclasses import KW_ONLY
 from typing import Any, ClassVar
 
 from mindlayers import init, ops
+from mindlayers._context.scope import is_training
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.tensor import Tensor
 from mindlayers._errors import InputError, SettingError
 from mindlayers._ir.dims import Shape, differ, shapes_differ
 from mindlayers._layer.layer import Layer
 from mindlayers._module.fields import OrArray, param
-from mindlayers.compat.reference.cells import Nonlinearity
+from mindlayers.compat.reference.cells import Nonlinearity, Recurrence
+from mindlayers.ops._unrolling import GATES, unrolled
 from mindlayers.serialization.fields import Count, Probability, Size
 
 __all__ = ["GRU", "LSTM", "RNN"]
@@ -31,6 +33,7 @@ class _Recurrent(_Sized):
     dropout: Probability = 0.0
     bidirectional: bool = False
     _: KW_ONLY
+    gate_dropout: tuple[Probability, Probability] = (0.0, 0.0)
     weights: OrArray[dict[str, Parameter]] = param(
         lambda s: s._weight_shapes(), init.per_layer(lambda s: init.uniform(s.hidden_size**-0.5))
     )
@@ -40,6 +43,12 @@ class _Recurrent(_Sized):
             raise SettingError(
                 f"num_layers: expected at most {_MOST_LAYERS}, found {self.num_layers}"
             )
+
+    def _saved_settings(self) -> dict[str, Any]:
+        settings = self._values()
+        if not any(self.gate_dropout):
+            del settings["gate_dropout"]  # Readers older than this setting refuse it.
+        return settings
 
     def _directions(self) -> tuple[str, ...]:
         return ("", "_reverse") if self.bidirectional else ("",)
@@ -65,6 +74,15 @@ class _Recurrent(_Sized):
     def _pass(self, x: Tensor, **arguments: Any) -> tuple[Tensor, ...]:
         """One layer in one direction."""
         raise NotImplementedError
+
+    def _pass_with_dropout(self, x: Tensor, **given: Any) -> tuple[Tensor, ...]:
+        """`_pass` step by step, as the kernels have no masks for their gates."""
+        kind: Any = next(kind for kind, gates in GATES.items() if gates == self._gates)
+        settings = {k: v for k, v in self._values().items() if k in Recurrence._fields}
+        names = ["lengths", "hidden", "weight_ih", "weight_hh", "bias_ih", "bias_hh"]
+        names += ["peepholes", "weight_hr", "cell"] * (kind == "lstm")
+        how = Recurrence(kind, given["reverse"], **settings)
+        return unrolled(how, x, *map(given.get, names), dropout=self.gate_dropout)
 
     def _check(self, x: Tensor, first: dict[str, Tensor]) -> None:
         shape = x._shape
@@ -92,6 +110,7 @@ class _Recurrent(_Sized):
         """The top layer's outputs, and then each part of the last state."""
         self._check(x, first)
         names = list(self._shapes_of_one(self.input_size))
+        run = self._pass_with_dropout if any(self.gate_dropout) and is_training() else self._pass
         last: list[list[Tensor]] = []
         for depth in range(self.num_layers):
             if depth and self.dropout:
@@ -100,9 +119,7 @@ class _Recurrent(_Sized):
             for direction in self._directions():
                 weights = {name: self.weights[f"{name}_l{depth}{direction}"] for name in names}
                 state = {name: states[len(last)] for name, states in first.items()}
-                y, *end = self._pass(
-                    x, **weights, **state, lengths=lengths, reverse=bool(direction)
-                )
+                y, *end = run(x, **weights, **state, lengths=lengths, reverse=bool(direction))
                 outputs.append(y)
                 last.append(end)
             x = ops.concatenate(outputs, axis=2) if self.bidirectional else outputs[0]
@@ -127,7 +144,8 @@ class RNN(_Recurrent, _NonlinearityFourth, type="RNN"):
     `layer(x, hx=None, lengths=None)` gives `(outputs, hx)`. The outputs are `(batch, steps,
     directions * hidden_size)`, and a state is `(num_layers * directions, batch, hidden_size)`.
     Beyond its entry in `lengths`, a sequence's outputs are zero and its state stands still.
-    `dropout` acts between layers.
+    `dropout` acts between layers. `gate_dropout` has two more rates, at which each gate loses parts
+    of its input and of the hidden state. Those masks stay the same along a sequence.
 
     `nonlinearity` is "tanh", "relu", "sigmoid", "identity", "softsign", "softplus", "elu",
     "leaky_relu", "hardtanh", or "ramp", which is `0.2 * x + 0.5` held between 0 and 1.

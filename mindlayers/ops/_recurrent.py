@@ -20,11 +20,10 @@ from mindlayers._ir.dims import Shape, shapes_differ
 from mindlayers.compat.kernel import Context
 from mindlayers.compat.reference.cells import Nonlinearity, Recurrence, Weights
 from mindlayers.compat.reference.recurrent import recur, recur_backward
-from mindlayers.ops._unrolling import unrolled
+from mindlayers.ops._unrolling import GATES, unrolled
 
 __all__ = ["gru", "lstm", "rnn"]
 
-GATES = {"rnn": 1, "gru": 3, "lstm": 4}
 Optional = TensorLike | None
 
 # The inputs of all three ops start alike, and the LSTM's go on to the end.

@@ -1,0 +1,80 @@
+"""A layer that turns, zooms and shifts pictures at random, and can fill the gaps from the edges."""
+
+import math
+from dataclasses import KW_ONLY
+from typing import Any, Literal
+
+from mindlayers import ops
+from mindlayers._core.tensor import Tensor
+from mindlayers._dtypes import FLOATS
+from mindlayers._errors import SettingError
+from mindlayers.layers._augment import Augmentation, draw
+from mindlayers.layers._augment_geometry import _from_centre, _pixels, _whole, _within
+from mindlayers.layers._image import image_size
+
+__all__ = ["RandomWarp"]
+
+Range = tuple[float, float]
+
+
+class RandomWarp(Augmentation, type="RandomWarp"):
+    """In training, zoom, turn and shift each picture by amounts from `(lowest, highest)` pairs.
+
+    `height` and `width` say how much of the picture comes into view, so 2 zooms out to half the
+    size. Without `width`, both get the same draw. `degrees` count anticlockwise, and `down` and
+    `right` are fractions of the picture's size. What lies outside the picture is `fill`, or is
+    taken from the picture as by NumPy's `pad` in that `padding_mode`.
+    """
+
+    _: KW_ONLY
+    height: Range = (1.0, 1.0)
+    width: Range | None = None
+    degrees: Range = (0.0, 0.0)
+    down: Range = (0.0, 0.0)
+    right: Range = (0.0, 0.0)
+    interpolation: Literal["nearest", "bilinear"] = "bilinear"
+    padding_mode: Literal["constant", "edge", "symmetric", "wrap"] = "constant"
+    fill: float = 0.0
+
+    def validate(self) -> None:
+        for name in ("height", "width", "degrees", "down", "right"):
+            pair = getattr(self, name)
+            if pair and not -math.inf < pair[0] <= pair[1] < math.inf:
+                raise SettingError(f"{name}: expected a finite (lowest, highest), found {pair}")
+
+    def _varied(self, x: Tensor) -> Tensor:
+        height, width = image_size(x)
+        angle = draw(x, *map(math.radians, self.degrees))
+        cos, sin = ops.cos(angle), ops.sin(angle)
+        tall = draw(x, *self.height)
+        wide = tall if self.width is None else draw(x, *self.width)
+        down = _from_centre(height, angle)[:, None] - draw(x, *self.down) * height
+        across = _from_centre(width, angle) - draw(x, *self.right) * width
+        # Where each pixel comes from.
+        rows = (2 * tall * (sin * across + cos * down) + (height - 1)) / 2
+        columns = (2 * wide * (cos * across - sin * down) + (width - 1)) / 2
+        is_framed = self.padding_mode == "constant"
+        source = ops.pad(x, [(1, 1), (1, 1)], value=self.fill) if is_framed else x
+
+        def at(row: Tensor, column: Tensor) -> Tensor:
+            return _pixels(source, self._inside(row, height), self._inside(column, width))
+
+        if self.interpolation == "nearest":
+            return at(_whole(rows + 0.5), _whole(columns + 0.5))
+        top, left = _whole(rows), _whole(columns)
+        lower, further = rows - ops.floor(rows), columns - ops.floor(columns)
+        above = at(top, left) * (1 - further) + at(top, left + 1) * further
+        below = at(top + 1, left) * (1 - further) + at(top + 1, left + 1) * further
+        mixed = above * (1 - lower) + below * lower
+        return ops.astype(mixed if x.dtype in FLOATS else ops.round(mixed), x.dtype)
+
+    def _inside(self, places: Tensor, size: Any) -> Tensor:
+        """The pixel that stands for each place along an axis, which may lie outside the picture."""
+        if self.padding_mode == "constant":
+            return _within(places + 1, size + 1)
+        if self.padding_mode == "edge":
+            return _within(places, size - 1)
+        if self.padding_mode == "wrap":
+            return places % size
+        folded = places % (2 * size)
+        return ops.minimum(folded, (2 * size - 1) - folded)
