@@ -1,0 +1,54 @@
+"""Greedy tokens equal those of transformers, for small random models of published designs."""
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+import mindlayers as ml
+from mindlayers._generation.network import Network
+
+COMMON = {"vocab_size": 61, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
+ROTARY = {
+    **COMMON,
+    **{"hidden_size": 24, "intermediate_size": 16, "num_hidden_layers": 2},
+    **{"num_attention_heads": 6, "num_key_value_heads": 2, "initializer_range": 0.5},
+}
+DESIGNS = {
+    "gpt2": {**COMMON, "n_embd": 16, "n_layer": 1, "n_head": 2, "initializer_range": 0.5},
+    "mistral": {**ROTARY, "sliding_window": 5},
+    "t5": {
+        **COMMON,
+        **{"d_model": 16, "d_kv": 4, "d_ff": 16, "num_layers": 1, "num_heads": 2},
+        **{"decoder_start_token_id": 0, "initializer_factor": 4.0},
+    },
+}
+RULES = [
+    {},
+    {"repetition_penalty": 1.7, "min_new_tokens": 9, "forced_eos_token_id": 2},
+    {"no_repeat_ngram_size": 2, "suppress_tokens": [*range(5, 55)], "bad_words_ids": [[3, 4]]},
+    {"forced_bos_token_id": 7, "min_length": 12, "begin_suppress_tokens": [*range(8, 40)]},
+]
+
+
+@pytest.mark.parametrize("design", DESIGNS)
+def test_greedy_tokens_equal_those_of_transformers(design, tmp_path, monkeypatch):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(design, **DESIGNS[design])
+    kind = "AutoModelForSeq2SeqLM" if config.is_encoder_decoder else "AutoModelForCausalLM"
+    original = getattr(transformers, kind).from_config(config).eval()
+    original.save_pretrained(tmp_path)
+    model = ml.from_json(ml.interop.from_pretrained(tmp_path).to_json())
+    published, prompts = (
+        dict(model.metadata["generation"]),
+        [[5, 6, 7, 8, 9, 10, 11], [12, 13], [3]],
+    )
+    monkeypatch.delattr(Network, "last_logits")  # so every token has to come from the cache
+    for rules in RULES:
+        model.metadata["generation"] = published | rules
+        for prompt, found in zip(prompts, ml.generate(model, prompts, 14)):
+            ids = torch.tensor([prompt])
+            options = {"attention_mask": torch.ones_like(ids), "max_new_tokens": 14, **rules}
+            expected = original.generate(ids, do_sample=False, **options)[0].numpy()
+            expected = expected[1 if config.is_encoder_decoder else len(prompt) :]
+            np.testing.assert_array_equal(found, np.pad(expected, (0, len(found) - len(expected))))
