@@ -46,7 +46,10 @@ def constrain(logits: Scores, tokens: Sequence[int], new: int, left: int, rules:
         forced = among(rules.forced_bos_token_id)
     if forced:
         logits[:], logits[forced] = -np.inf, 0
-    logits[among([rules.suppress_tokens, () if new else rules.begin_suppress_tokens])] = -np.inf
+    opened = rules.forced_bos_token_id is not None and len(tokens) - new == 1
+    if new == int(opened):  # the first token that is freely chosen
+        logits[among(rules.begin_suppress_tokens)] = -np.inf
+    logits[among(rules.suppress_tokens)] = -np.inf
 
 
 class Sampler(NamedTuple):
