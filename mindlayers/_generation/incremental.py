@@ -13,10 +13,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import mindlayers.ops  # noqa: F401 (importing it declares the ops)
-from mindlayers._compile.matching import spec_of_operand
+from mindlayers._compile.matching import is_pure, spec_of_operand
 from mindlayers._compile.write_cache import write_cache
 from mindlayers._core.op import OPS, Op
-from mindlayers._core.tensor import Tensor
 from mindlayers._generation.positions import (
     COUNT,
     LENGTH,
@@ -26,7 +25,7 @@ from mindlayers._generation.positions import (
     position_axes,
     shortened,
 )
-from mindlayers._ir.dims import Shape
+from mindlayers._ir.dims import Dim, Shape
 from mindlayers._ir.program import Program, Spec, Step, Value, value_maker
 from mindlayers._tree import map_leaves
 
@@ -63,10 +62,37 @@ def _shape(operand: Any) -> Shape:
     return shape
 
 
+def _identity(step: Step) -> Any:
+    """What two steps share if they compute the same."""
+
+    def plain(leaf: Any) -> Any:
+        is_plain = leaf is None or type(leaf) in (Value, Dim, bool, int, float, str)
+        return leaf if is_plain else {"object": id(leaf)}
+
+    return step.target, repr(map_leaves(plain, (step.args, step.kwargs))), step.dtype
+
+
+def _without_repeats(program: Program) -> Program:
+    """Compute once what each layer works out for itself, such as a mask or a table of rotations."""
+    firsts: dict[Any, Step] = {}
+    same: dict[Value, Value] = {}
+
+    def substitute(leaf: Any) -> Any:
+        return same.get(leaf, leaf) if type(leaf) is Value else leaf
+
+    for step in program.steps:
+        args, kwargs = map_leaves(substitute, (step.args, step.kwargs))
+        step = step._replace(args=args, kwargs=kwargs)
+        first = firsts.setdefault(_identity(step) if is_pure(step) else len(firsts), step)
+        same.update(zip(step.writes, first.writes))
+    return Program(program.inputs, tuple(firsts.values()), substitute(program.outputs))
+
+
 class Incremental:
     """The old steps and the new ones in one list. Only those that lead to `logits` are needed."""
 
     def __init__(self, program: Program, ids: Value) -> None:
+        program = _without_repeats(program)
         self.steps = list(program.steps)
         self.buffers: list[Buffer] = []
         self.states: list[State] = []
@@ -309,10 +335,7 @@ class Incremental:
 
     def _emit(self, step: Step) -> list[Value]:
         """Add a step whose results are still specs, unless an equal one has been added."""
-        operands = [id(x) if isinstance(x, Tensor) else repr(x) for x in step.args]
-        is_tensor = [isinstance(x, Tensor) for x in step.args]
-        key = step.target, repr((operands, is_tensor, step.kwargs)), step.dtype
-        if key not in self._emitted:
+        if (key := _identity(step)) not in self._emitted:
             self.steps.append(
                 step := step._replace(results=map_leaves(self._new_value, step.results))
             )

@@ -101,9 +101,14 @@ def _slice(step: Step, shapes: list[Shape], result: Shape, axis: int) -> Axes | 
     """A slice that keeps every position, in order."""
     cuts = [item for item in step.kwargs["key"] if type(item) is tuple]
     lengths = [[size for size in shape if has_length(size)] for shape in (shapes[0], result)]
-    if lengths[0] != lengths[1] or any(cut[2] not in (None, 1) for cut in cuts):
+    if lengths[0] != lengths[1] or any(type(c[2]) is Dim or (c[2] or 1) < 0 for c in cuts):
         return None
     return _in_order(step, shapes, result, axis)
+
+
+def _tile(step: Step, shapes: list[Shape], result: Shape, axis: int) -> Axes | None:
+    is_kept = [n for n in shapes[0] if has_length(n)] == [n for n in result if has_length(n)]
+    return _in_order(step, shapes, result, axis) if is_kept else None
 
 
 def _transpose(step: Step, shapes: list[Shape], result: Shape, axis: int) -> Axes:
@@ -168,6 +173,7 @@ _RULES: dict[str, _Rule] = {
     **_named(_softmax, "softmax masked_softmax"),
     **_named(_recurrent, "rnn gru lstm"),
     "stack": _in_order,
+    "tile": _tile,
     "slice": _slice,
     "transpose": _transpose,
     "embedding": _lookup(1),

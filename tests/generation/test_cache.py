@@ -69,6 +69,7 @@ CACHED = {
     "window": lambda: language_model(lambda x: attend(x, x, x, distances(x) < 9, is_causal=True)),
     "grouped": lambda: language_model(grouped),
     "grouped with slopes": lambda: language_model(lambda x: grouped(x, np.arange(4.0) / 9)),
+    "strided": lambda: language_model(lambda x: by_hand(ops.tile(x[..., ::2], 2))),
     "flattened": lambda: language_model(flattened, L.Linear(WIDTH, WIDTH)),
     "weights": lambda: language_model(
         lambda x, attention: attention(x, is_causal=True)[0], L.MultiheadAttention(WIDTH, 2)

@@ -11,16 +11,25 @@ from mindlayers._generation.network import Network
 COMMON = {"vocab_size": 61, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
 ROTARY = {
     **COMMON,
-    **{"hidden_size": 24, "intermediate_size": 16, "num_hidden_layers": 2},
-    **{"num_attention_heads": 6, "num_key_value_heads": 2, "initializer_range": 0.5},
+    "hidden_size": 24,
+    "intermediate_size": 16,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "initializer_range": 0.5,
 }
 DESIGNS = {
     "gpt2": {**COMMON, "n_embd": 16, "n_layer": 1, "n_head": 2, "initializer_range": 0.5},
     "mistral": {**ROTARY, "sliding_window": 5},
     "t5": {
         **COMMON,
-        **{"d_model": 16, "d_kv": 4, "d_ff": 16, "num_layers": 1, "num_heads": 2},
-        **{"decoder_start_token_id": 0, "initializer_factor": 4.0},
+        "d_model": 16,
+        "d_kv": 4,
+        "d_ff": 16,
+        "num_layers": 1,
+        "num_heads": 2,
+        "decoder_start_token_id": 0,
+        "initializer_factor": 4.0,
     },
 }
 RULES = [
