@@ -35,7 +35,9 @@ def run(arguments: argparse.Namespace) -> int:
         raise InputError(f"{arguments.model}: expected a model with a Tokenizer, found none")
     if prompt == "-":
         try:
-            prompt = sys.stdin.read().removesuffix("\n")
+            prompt = (
+                sys.stdin.read().removeprefix("\ufeff").replace("\r\n", "\n").removesuffix("\n")
+            )
         except UnicodeDecodeError:
             raise InputError(f"standard input: expected text in {sys.stdin.encoding}") from None
     if arguments.chat or arguments.system is not None:

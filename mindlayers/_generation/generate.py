@@ -14,10 +14,10 @@ from mindlayers._core.random import next_noise_draw
 from mindlayers._errors import InputError, SettingError
 from mindlayers._generation.loop import Column, Job, columns
 from mindlayers._generation.network import Network
-from mindlayers._generation.prompts import Prompts, read_prompts, refuse_empty
+from mindlayers._generation.prompts import Prompts, is_one_input, read_prompts, refuse_empty
 from mindlayers._generation.sampling import Sampler
 from mindlayers._generation.settings import Settings, Token, checked, settings_in
-from mindlayers._generation.text import Speller
+from mindlayers._generation.text import Speller, transcripts
 from mindlayers._layer.layer import Layer
 from mindlayers._module import withheld
 from mindlayers.serialization.fields import Above, Count, Max, Min, Size
@@ -109,6 +109,10 @@ def generate(
             settings, stop_tokens=checked("stop_tokens", stop_tokens, tuple[Token, ...])
         )
     context = _context_for(model)
+    if settings.blank_token is not None and network.tokenizer is not None:
+        heard = context.run(transcripts, model, network.tokenizer, prompt)
+        answer = heard[0] if is_one_input(prompt) else heard
+        return iter([answer]) if stream else answer
     prompts = context.run(read_prompts, prompt, network, settings)
     refuse_empty(prompts.rows)
     job = Job(network, settings, sampler, _most_new(given, prompts, settings), given is not None)

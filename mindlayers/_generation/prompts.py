@@ -1,7 +1,7 @@
 """Reads what a user gives as a prompt: texts, conversations, ids, or an encoder's raw input."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from numbers import Number
 from typing import Any, NamedTuple
 
@@ -101,10 +101,17 @@ def _encoder_inputs(
     else:  # a model that takes pictures prepares them itself
         found = calling.as_inputs(network.model, (prompt,), {})[0][0].numpy()
     named = found if isinstance(found, dict) else {name: found}
-    is_batch = isinstance(prompt, list | tuple) and not isinstance(prompt[0], Number)
-    is_single = not (is_batch or (is_numeric(prompt) and _rank(prompt) > 1))
     used = {key: array for key, array in named.items() if key in network.inputs}
-    return used, network.tokenizer is not None, is_single
+    return used, network.tokenizer is not None, is_one_input(prompt)
+
+
+def is_one_input(raw: Any) -> bool:
+    """Whether this is one clip or picture, and not a list or a column of them."""
+    if isinstance(raw, str | Mapping) or not isinstance(raw, Iterable):
+        return True
+    return isinstance(first := next(iter(raw), None), Number) or (
+        is_numeric(first) and not _rank(first)
+    )
 
 
 def _holds_tokens(prompt: Any) -> bool:

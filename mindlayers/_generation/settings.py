@@ -29,6 +29,7 @@ class Settings:
     min_new_tokens: Count = 0
     forced_bos_token_id: Token | None = None
     forced_eos_token_id: Token | tuple[Token, ...] = ()
+    blank_token: Token | None = None  # of a speech model that was trained with CTC
     chat_template: str | None = None
     special_tokens: dict[str, Any] = field(default_factory=dict)
 

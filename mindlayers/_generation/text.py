@@ -3,6 +3,9 @@
 from collections.abc import Sequence
 
 from mindlayers._errors import FormatError, InputError
+from mindlayers._generation.network import logits_among
+from mindlayers._layer.layer import Layer
+from mindlayers.layers._audio_clips import listed
 from mindlayers.layers._tokenizer import Tokenizer, _as_texts
 from mindlayers.layers._tokenizer_library import naming_damage
 
@@ -12,15 +15,22 @@ _UNFINISHED = "\ufffd"
 
 def encoded(tokenizer: Tokenizer, texts: object, add_marks: bool, may_cut: bool) -> list[list[int]]:
     """The ids of each text. `add_marks` adds the tokeniser's own marks of a start or an end."""
-    encoder, listed = tokenizer._encoder(), _as_texts(texts)
+    encoder, given = tokenizer._encoder(), _as_texts(texts)
     with naming_damage(FormatError):
-        encodings = [encoder.encode(text, add_special_tokens=add_marks) for text in listed]
+        encodings = [encoder.encode(text, add_special_tokens=add_marks) for text in given]
     if not may_cut and any(encoding.overflowing for encoding in encodings):
         raise InputError(
             f"expected a prompt within the model's context length of {tokenizer.max_length} "
             "tokens, found a longer one: shorten it"
         )
     return [encoding.ids for encoding in encodings]
+
+
+def transcripts(model: Layer, tokenizer: Tokenizer, clips: object) -> list[str]:
+    """What a CTC model hears in each clip. They run one by one, as padding would change that."""
+    rows = [logits_among(model.predict([clip]))[0].argmax(-1).tolist() for clip in listed(clips)]
+    with naming_damage(FormatError):  # the tokeniser's decoder merges repeats and drops blanks
+        return [tokenizer._encoder().decode(ids, skip_special_tokens=False) for ids in rows]
 
 
 class Speller:

@@ -7,6 +7,8 @@ import transformers
 
 import mindlayers as ml
 from mindlayers._generation.network import Network
+from tests.cases import floats
+from tests.interop.pretrained.tiny import saved
 
 COMMON = {"vocab_size": 61, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
 ROTARY = {
@@ -61,3 +63,30 @@ def test_greedy_tokens_equal_those_of_transformers(design, tmp_path, monkeypatch
             expected = original.generate(ids, do_sample=False, **options)[0].numpy()
             expected = expected[1 if config.is_encoder_decoder else len(prompt) :]
             np.testing.assert_array_equal(found, np.pad(expected, (0, len(found) - len(expected))))
+
+
+def test_whisper_transcribes_sound(tmp_path, monkeypatch):
+    model = ml.interop.from_pretrained(saved("whisper", tmp_path, init_std=0.5))
+    original = transformers.WhisperForConditionalGeneration.from_pretrained(tmp_path)
+    clips = floats(2, 3000)
+    features = model["audio"].predict(clips)["input_features"]
+    expected = original.generate(torch.tensor(features), max_new_tokens=5)
+    texts = transformers.AutoTokenizer.from_pretrained(tmp_path).batch_decode(
+        expected, skip_special_tokens=True
+    )
+    monkeypatch.delattr(Network, "last_logits")
+    assert ml.generate(model, features, 5).tolist() == expected.tolist()
+    assert (
+        ml.generate(model, list(clips), 5) == texts and ml.generate(model, clips[1], 5) == texts[1]
+    )
+
+
+def test_a_ctc_model_gives_its_transcript(tmp_path):
+    model = ml.interop.from_pretrained(saved("wav2vec2", tmp_path))
+    original = transformers.Wav2Vec2ForCTC.from_pretrained(tmp_path)
+    processor = transformers.Wav2Vec2Processor.from_pretrained(tmp_path)
+    clips, texts = [floats(3000), floats(2000, seed=1)], []
+    for clip in clips:
+        logits = original(**processor(clip, sampling_rate=16000, return_tensors="pt")).logits
+        texts += processor.batch_decode(logits.argmax(-1))
+    assert ml.generate(model, clips) == texts and ml.generate(model, clips[0]) == texts[0] != ""
