@@ -5,6 +5,7 @@ python -m mindlayers._backends.native.build [OUTPUT]
 
 import os
 import platform
+import runpy
 import shlex
 import shutil
 import subprocess
@@ -14,9 +15,8 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-HERE = Path(__file__).resolve().parent
-SOURCES = HERE / "csrc"
-FILE_NAME = "engine.dll" if os.name == "nt" else "engine.so"
+_FILES = runpy.run_path(str(Path(__file__).with_name("files.py")))  # as nothing is installed yet
+SOURCES, LIBRARY = Path(_FILES["SOURCES"]), Path(_FILES["LIBRARY"])
 
 # Floats keep their IEEE meaning: nothing here lets the compiler assume that they are finite.
 _FLAGS = "-std=gnu11 -O2 -fPIC -fvisibility=hidden -fno-math-errno -ffp-contract=fast".split()
@@ -48,6 +48,7 @@ def build(
 ) -> None:
     """Write the library to `output`. A cross-compiler needs the `machine` that it compiles for."""
     command = [*(compiler or find_compiler()), *_FLAGS, *options]
+    command.append(f"-DFINGERPRINT={_FILES['fingerprint']()}")
     is_x86 = (machine or platform.machine()).lower() in ("x86_64", "amd64")
     units = [
         [str(SOURCES / "kernels.c"), f"-DTABLE={name}_kernels", *flags]
@@ -75,6 +76,6 @@ def _run(command: list[str]) -> None:
 
 if __name__ == "__main__":
     try:
-        build(Path(sys.argv[1]) if sys.argv[1:] else HERE / FILE_NAME)
+        build(Path(sys.argv[1]) if sys.argv[1:] else LIBRARY)
     except BuildError as problem:
         sys.exit(str(problem))

@@ -85,8 +85,8 @@ static void attention_task(const void *given, idx item, int worker) {
     }
 }
 
-/* From `first` on come the query, the key, the value and a mask. The integers say whether it is
- * causal, and then give a draw if there is dropout. The reals are the scale and that of survivors. */
+/* From `first` on come the query, the key, the value, a mask, and a draw for dropout. The first
+ * integer says whether it is causal. The reals are the scale and that of survivors. */
 static attention_job plan_attention(call *c, const array *y, idx first) {
     attention_job job = {.query = with_rows(c, operand(c, first, F32, 4)), .key = with_rows(c, operand(c, first + 1, F32, 4)),
                          .value = with_rows(c, operand(c, first + 2, F32, 4)), .y = with_rows(c, y)};
@@ -102,9 +102,9 @@ static attention_job plan_attention(call *c, const array *y, idx first) {
         across.shape[3] = job.keys, across = spread_over(c, mask, &across), across = with_rows(c, &across);
         job.mask = spread_over(c, &across, &(array){.rank = 4, .shape = {q[0], q[1], q[2], k[2]}});
     }
-    job.is_causal = (int)integer(c, 0, 0, 1), job.has_dropout = c->integer_count > 1;
+    job.is_causal = (int)integer(c, 0, 0, 1), job.has_dropout = optional(c, first + 4, U64, 1) != 0;
     job.scale = (float)real(c, 0), job.survivor_scale = (float)real(c, 1);
-    if (job.has_dropout) job.d = read_draw(c, 1);
+    if (job.has_dropout) job.d = read_draw(c, first + 4);
     job.queries_each = CEIL(job.queries, CEIL(job.queries, QUERIES_AT_ONCE));
     if (job.queries_each < job.queries) job.queries_each = ROUND_UP(job.queries_each, 6);
     times(c, job.keys + 64, MAX(MAX(job.features, job.values) + 80, job.queries_each));

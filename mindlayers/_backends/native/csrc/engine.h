@@ -29,7 +29,7 @@ enum { DONE, DONE_IN_OTHER_ORDER, PAUSED, DECLINED, NO_MEMORY };
 enum {
     F16 = TYPE('f', 2), F32 = TYPE('f', 4), F64 = TYPE('f', 8), BOOL = TYPE('b', 1),
     I8 = TYPE('i', 1), I16 = TYPE('i', 2), I32 = TYPE('i', 4), I64 = TYPE('i', 8),
-    U8 = TYPE('u', 1), U16 = TYPE('u', 2), U32 = TYPE('u', 4),
+    U8 = TYPE('u', 1), U16 = TYPE('u', 2), U32 = TYPE('u', 4), U64 = TYPE('u', 8),
 };
 
 /* Strides count elements, and may be zero or negative. */
@@ -150,7 +150,7 @@ void broadcast_view(call *c, const array *from, array *to);
 #define KERNELS(X) \
     X(copy) X(map) X(check_range) X(matmul) X(quantize) X(integer_matmul) X(convolve) \
     X(convolve_input_gradient) X(convolve_weight_gradient) X(pool) X(pool_backward) X(resample) \
-    X(pad) X(take_rows) X(scatter_add_rows) X(sum) X(channel_norm) X(channel_norm_backward) \
+    X(pad) X(pick) X(take_rows) X(scatter_add_rows) X(sum) X(channel_norm) X(channel_norm_backward) \
     X(fixed_norm) X(layer_norm) X(layer_norm_backward) X(softmax) X(softmax_backward) \
     X(cross_entropy) X(count_labels) X(attention) X(attention_backward) X(recur) \
     X(recur_backward) X(keep_mask) X(update) X(squared_norm)

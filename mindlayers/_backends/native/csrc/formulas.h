@@ -7,7 +7,7 @@
 enum {
     F_COPY, F_ADD, F_SUBTRACT, F_MULTIPLY, F_DIVIDE, F_MAXIMUM, F_MINIMUM, F_LESS, F_LESS_EQUAL,
     F_EQUAL, F_NOT_EQUAL, F_WHERE, F_KEPT, F_NEGATIVE, F_ABS, F_SIGN, F_SQRT, F_EXP, F_LOG, F_LOG1P,
-    F_TANH, F_SIGMOID, F_SILU, F_GELU, F_GELU_SLOPE, F_COUNT
+    F_TANH, F_SIGMOID, F_SILU, F_GELU, F_GELU_SLOPE, F_BFLOAT16, F_COUNT
 };
 enum { RUN = 256, MOST_INPUTS = MOST_WALKED - 1, MOST_CONSTANTS = 24, MOST_STEPS = 48, RUNS_HELD = 8 };
 enum { MOST_SLOTS = MOST_INPUTS + MOST_CONSTANTS + RUNS_HELD };
@@ -64,6 +64,7 @@ static void apply_step(int op, float *to, slot first, slot second, slot third, i
         STEP(F_NOT_EQUAL, truth(a != b)) STEP(F_WHERE, choose(a != 0, b, other))
         STEP(F_KEPT, only(b != 0, a)) STEP(F_NEGATIVE, -a) STEP(F_ABS, vabs(a))
         STEP(F_SIGN, choose(a != a, a, truth(a > 0) - truth(a < 0))) STEP(F_SQRT, vsqrt(a))
+        STEP(F_BFLOAT16, rounded_to_bfloat16(a))
         LONG_STEP(F_EXP, vexp(a)) LONG_STEP(F_LOG, vlog(a)) LONG_STEP(F_LOG1P, vlog1p(a))
         LONG_STEP(F_TANH, vtanh(a)) LONG_STEP(F_SIGMOID, vsigmoid(a)) LONG_STEP(F_SILU, a / (1.f + vexp(-a)))
         LONG_STEP(F_GELU, vgelu(a)) LONG_STEP(F_GELU_SLOPE, gelu_slope(a))

@@ -4,6 +4,12 @@
 
 INLINE vf nearest_whole(vf x) { return (x + ROUNDER) - ROUNDER; }
 
+/* Ties go to even. Rounding could carry a NaN into infinity, so a NaN is cut, and stays one. */
+INLINE vf rounded_to_bfloat16(vf x) {
+    const vu bits = (vu)x, cut = bits & 0xffff0000;
+    return choose(x != x, (vf)(cut | ((vu)(cut != bits) & 0x400000)), (vf)((bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000));
+}
+
 /* Split x into n * log(2) + r, and give exp(r) - 1. The low bits of `shifted` hold n. */
 INLINE vf exp_remainder(vf x, vf *shifted) {
     *shifted = x * 1.44269504f + ROUNDER;

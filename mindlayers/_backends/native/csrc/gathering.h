@@ -131,6 +131,20 @@ static idx *checked_ids(call *c, const array *given, idx rows) {
     return ids;
 }
 
+/* A dense array, a larger one, and positions along an axis of the larger. The integers are that
+ * axis, and whether the dense array is put there, and not taken from there. */
+static void pick(call *c) {
+    const array *part = operand(c, 0, ANY, ANY), *whole = operand(c, 1, ANY, part->rank), *given = operand(c, 2, ANY, 1);
+    const int axis = (int)integer(c, 0, 0, part->rank - 1), puts = (int)integer(c, 1, 0, 1);
+    const idx *positions = checked_ids(c, given, whole->shape[axis]), count = given->shape[0];
+    REQUIRE(part->shape[axis] == count);
+    for (idx i = 0, run; i < count; i += run) {
+        for (run = 1; i + run < count && positions[i + run] == positions[i] + run;) run++;
+        const array here = narrowed(part, axis, i, run, 1), there = narrowed(whole, axis, positions[i], run, 1);
+        puts ? copy_array(c, &there, &here) : copy_array(c, &here, &there);
+    }
+}
+
 static void take_task(const void *given, idx item, int worker) {
     const table_job job = *(const table_job *)given;
     for (idx i = item * job.each; i < MIN((item + 1) * job.each, job.count); i++) {

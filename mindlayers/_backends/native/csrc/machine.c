@@ -24,6 +24,7 @@ enum { MOST_OPERANDS = 64, MOST_NUMBERS = 512, NO_EXPORT = -1, LAYOUT_ONLY = -2 
 _Noreturn void fail(call *c, int status) { longjmp(c->escape, status); }
 
 EXPORT const char *ml_instructions(void) { return KERNELS(NAME) MACHINE_OPS(NAME); }
+EXPORT idx ml_fingerprint(void) { return FINGERPRINT; }
 
 /* Choosing the instruction set */
 
@@ -61,12 +62,13 @@ EXPORT const char *ml_choose(int level) { return (void)level, "NEON"; }
 
 typedef struct { char *data; int rank; const intptr_t *shape, *strides; void *base; char *type; } ndarray;
 typedef struct { void *scalar; char kind, letter, order, unused; int number; uint64_t flags; intptr_t size; } ndtype;
-static idx header_bytes, address_of_none;
+static idx header_bytes, address_of_none, array_class;
 
-EXPORT void ml_start(idx header, idx none) { header_bytes = header, address_of_none = none; }
+EXPORT void ml_start(idx header, idx none, idx ndarray) { header_bytes = header, address_of_none = none, array_class = ndarray; }
 
 static int read_array(idx address, array *a) {
     const ndarray *given = (const ndarray *)(intptr_t)(address + header_bytes);
+    if (((const intptr_t *)given)[-1] != array_class) return 0; /* The header ends with the class. */
     const ndtype *type = (const ndtype *)(given->type + header_bytes);
     const idx size = type->size;
     if (given->rank > MOST_AXES || type->order == '>' || size < 1 || size > 16 || (size & (size - 1))
@@ -186,17 +188,23 @@ static array output_like(run *r, idx place, const array *wanted) {
     return made;
 }
 
-/* The integers are a type, the output whose memory it takes if any, and the shape. */
+/* The integers are a type; the output whose memory it takes, if any; the order of its axes, four
+ * bits for each, or -1 for the order of the other operands; and the shape. */
 static void allocate(run *r, value *v) {
     call *c = &r->call;
     int order[MOST_AXES];
     const idx type = integer(c, 0, 0, 0xffff), size = SIZE_OF(type);
     const idx place = integer(c, 1, LAYOUT_ONLY, r->counts->outputs - 1);
     REQUIRE(size && size <= 16 && !(size & (size - 1)));
-    read_shape(c, 2, &v->view);
+    read_shape(c, 3, &v->view);
     v->view.type = (int)type;
     for (idx i = 1; i < c->array_count; i++) REQUIRE(maybe_empty(c, i)->rank <= v->view.rank);
     axis_order(v->view.rank, c->arrays + 1, c->array_count - 1, order);
+    for (idx i = 0, seen = 0, packed = c->integers[2]; packed >= 0 && i < v->view.rank; i++, packed >>= 4) {
+        order[i] = packed & 15;
+        REQUIRE(order[i] < v->view.rank && !(seen >> order[i] & 1));
+        seen |= 1 << order[i];
+    }
     set_dense_strides(&v->view, order);
     if (place == NO_EXPORT) give_memory(c, v);
     if (place >= 0) {

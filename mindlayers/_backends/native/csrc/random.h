@@ -2,11 +2,11 @@
 
 typedef struct { uint64_t seed, purpose, step, number, start; uint32_t threshold; } draw;
 
-/* Five integers name the draw, and a sixth is the least word that is kept. */
-static draw read_draw(call *c, idx first) {
-    const uint32_t threshold = (uint32_t)integer(c, first + 5, 0, UINT32_MAX);
-    const idx *words = c->integers + first;
-    return (draw){words[0], words[1], words[2], words[3], words[4], threshold};
+/* An operand of five words names the draw, and the last integer is the least word that is kept. */
+static draw read_draw(call *c, idx place) {
+    const uint64_t *words = values_of(c, place, U64, 5);
+    REQUIRE(words && c->integer_count);
+    return (draw){words[0], words[1], words[2], words[3], words[4], (uint32_t)integer(c, c->integer_count - 1, 0, UINT32_MAX)};
 }
 
 /* Two blocks of eight words at once, as each multiplication waits for the one before. */
@@ -44,6 +44,6 @@ static void mask_task(const void *given, idx item, int worker) {
 
 static void keep_mask(call *c) {
     const idx count = count_of(operand(c, 0, BOOL, ANY));
-    const mask_job job = {read_draw(c, 0), result_of(c, 0, BOOL, count), count};
+    const mask_job job = {read_draw(c, 1), result_of(c, 0, BOOL, count), count};
     share(threads_for(c, 100. * count), CEIL(count, MASK_TASK), mask_task, &job);
 }

@@ -1,0 +1,185 @@
+"""Turns recorded instructions into the words that the engine runs, and calls it.
+
+machine.c describes the words. They hold no address and no free size, so one routine serves every
+shape, and any number of threads at once.
+"""
+
+import ctypes
+import struct
+import weakref
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import numpy as np
+
+from mindlayers._backends.native.fusion import RESULT
+from mindlayers._backends.native.library import (
+    DONE_IN_OTHER_ORDER,
+    MOST_AXES,
+    PAUSED,
+    Library,
+    failure,
+    type_code,
+)
+from mindlayers._backends.native.recorder import Instruction
+from mindlayers._backends.native.register import Fresh, Outside, Register, View
+from mindlayers._dtypes import Array
+from mindlayers._host.threads import available_threads
+from mindlayers._ir.dims import Dim
+
+_NO_EXPORT, _LAYOUT_ONLY = -1, -2
+_STORE_WORDS = 16  # memory.c has the same number
+_COUNTS = 6  # the words before the first instruction
+
+# It takes the inputs, new row-major arrays for the outputs, and the free sizes. It gives the outputs.
+Call = Callable[[Sequence[Array], Sequence[Array], Sequence[int]], Sequence[Array]]
+
+
+def new_store(library: Library) -> Array:
+    """Where the kernels keep one weight in their own layouts, for as long as this array lives."""
+    memory = (ctypes.c_int64 * _STORE_WORDS)()
+    store = np.frombuffer(memory, np.int64)
+    weakref.finalize(store, library.release_prepared, memory).atexit = False
+    return store
+
+
+class Routine:
+    """A stretch of instructions. Its `outputs` are roots that it makes.
+
+    Those in `row_major` are given in that order. The others keep the order that they have.
+    """
+
+    def __init__(
+        self,
+        library: Library,
+        instructions: list[Instruction],
+        outputs: list[Register],
+        row_major: Collection[Register],
+    ) -> None:
+        writer = _Writer(library, instructions, outputs, row_major)
+        self.inputs, self.constants = writer.inputs, writer.constants
+        self.sizes = list(writer.sizes.values())
+        self.names = [instruction.name for instruction in instructions]
+        self._library, self._code, self._outputs = library, writer.finish(), len(outputs)
+
+    def with_constants(self, constants: Sequence[Array]) -> Call:
+        addresses = struct.pack(f"{len(constants)}q", *map(id, constants))
+        given = 2 + len(self.inputs) + self._outputs + len(self.sizes)
+        new_request = ctypes.c_int64 * (given + MOST_AXES * self._outputs)
+        fill, code = struct.Struct(f"{given - 1}q").pack_into, self._code
+        run, abandon = self._library.run, self._library.abandon
+
+        def call(
+            inputs: Sequence[Array],
+            outputs: Sequence[Array],
+            sizes: Sequence[int],
+            _kept_alive: Sequence[Array] = constants,
+        ) -> Sequence[Array]:
+            request = new_request()
+            fill(request, 8, available_threads(), *map(id, inputs), *map(id, outputs), *sizes)
+            try:
+                while (status := run(code, addresses, request)) == PAUSED:
+                    pass
+            except BaseException:
+                abandon(request)
+                raise
+            if not status:
+                return outputs
+            if status != DONE_IN_OTHER_ORDER:
+                raise failure(status)
+            starts = range(given, len(request), MOST_AXES)
+            return [_with_strides(y, request[s : s + y.ndim]) for y, s in zip(outputs, starts)]
+
+        return call
+
+
+def _with_strides(y: Array, strides: list[int]) -> Array:
+    if not y.size or tuple(strides) == y.strides:
+        return y
+    return np.ndarray(y.shape, y.dtype, y, 0, strides)
+
+
+class _Writer:
+    """Loads, allocates or views each array just before the first instruction that needs it."""
+
+    def __init__(
+        self,
+        library: Library,
+        instructions: list[Instruction],
+        outputs: list[Register],
+        row_major: Collection[Register],
+    ) -> None:
+        self.inputs: list[Register] = []
+        self.constants: list[Register] = []
+        self.sizes: dict[str, Dim] = {}
+        self._codes, self._outputs = library.codes, {y: n for n, y in enumerate(outputs)}
+        self._row_major = row_major
+        self._has_values = {x.root for i in instructions for x in i.registers}
+        self._numbers: dict[Register, int] = {}
+        self._rows: list[tuple[list[int], list[int]]] = []  # each one's words and registers
+        for instruction in instructions:
+            self._add_kernel(instruction)
+        for y, place in self._outputs.items():
+            self._add("export", [self._number(y)], (place, y not in row_major))
+
+    def _add_kernel(self, instruction: Instruction) -> None:
+        arrays, integers, reals = instruction.arrays, instruction.integers, instruction.reals
+        if (formula := instruction.formula) is not None:
+            read = formula.arrays() if instruction.name == "map" else []
+            steps, constants = formula.numbers(read if instruction.name == "map" else [RESULT])
+            arrays, integers, reals = [*arrays, *read], [*integers, *steps], [*reals, *constants]
+        registers = [-1 if x is None else self._number(x) for x in arrays]
+        self._add(instruction.name, registers, integers, reals)
+
+    def _number(self, x: Register) -> int:
+        if x in self._numbers:
+            return self._numbers[x]
+        origin = x.origin
+        if type(origin) is View and origin.kind == "same":
+            return self._number(origin.parent)
+        if type(origin) is View:
+            name, read, integers = origin.kind, [origin.parent], origin.numbers
+        elif type(origin) is Outside:
+            listed = self.constants if origin.is_constant else self.inputs
+            name, read, integers = "load", [], (origin.is_constant, len(listed))
+            listed.append(x)
+        else:
+            assert type(origin) is Fresh
+            name, read, integers = "allocate", list(origin.like), self._allocation(x, origin)
+        registers = list(map(self._number, read))
+        self._numbers[x] = number = len(self._numbers)
+        self._add(name, [number, *registers], integers)
+        return number
+
+    def _allocation(self, x: Register, origin: Fresh) -> tuple[Any, ...]:
+        """A value that fusion has removed still gives its layout to those that follow it."""
+        place = self._outputs.get(x, _NO_EXPORT) if x in self._has_values else _LAYOUT_ONLY
+        if origin.order and x in self._row_major:
+            place = _NO_EXPORT
+        packed = sum(axis << 4 * n for n, axis in enumerate(reversed(origin.order)))
+        return type_code(x.dtype), place, packed if origin.order else -1, *x.shape
+
+    def _add(
+        self, name: str, registers: list[int], integers: Sequence[Any] = (), reals: Sequence[Any] = ()
+    ) -> None:
+        words = [self._codes[name], len(registers), len(integers), len(reals), *registers]
+        for n in integers:
+            words += self._size(n) if type(n) is Dim else (0, int(n))
+        for n in reals:
+            words += self._size(n) if type(n) is Dim else (0, *struct.unpack("q", struct.pack("d", n)))
+        self._rows.append((words, registers))
+
+    def _size(self, size: Dim) -> tuple[int, int]:
+        self.sizes.setdefault(str(size), size)
+        return 1, list(self.sizes).index(str(size))
+
+    def finish(self) -> bytes:
+        """The words, in which each register is dropped after its last use."""
+        last_use = {r: place for place, (_, used) in enumerate(self._rows) for r in used if r >= 0}
+        words: list[int] = []
+        for place, (row, used) in enumerate(self._rows):
+            words += row
+            if dead := [r for r in dict.fromkeys(used) if last_use.get(r) == place]:
+                words += [self._codes["drop"], len(dead), 0, 0, *dead]
+        counted = self._numbers, self.constants, self.inputs, self._outputs, self.sizes
+        return struct.pack(f"{_COUNTS + len(words)}q", _COUNTS + len(words), *map(len, counted), *words)
