@@ -12,8 +12,8 @@ from mindlayers.compat.reference.formulas import elementwise, kept
 SELU_ALPHA = 1.6732632423543772848170429916717
 SELU_SCALE = 1.0507009873554804934193349852946
 _NO_TAIL = 40  # the normal distribution's tail is zero from here on
-_GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
-_GELU_CUBIC = 0.044715 * _GELU_LINEAR
+GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
+GELU_CUBIC = 0.044715 * GELU_LINEAR
 
 
 def _positive(xp: Any, x: Array) -> Array:
@@ -69,14 +69,14 @@ def _gelu_backward(xp: Any, grad: Array, x: Array) -> Array:
 
 
 def _gelu_tanh(xp: Any, x: Array) -> Array:
-    return special.times_sigmoid(xp, x, x * (_GELU_LINEAR + _GELU_CUBIC * (x * x)))
+    return special.times_sigmoid(xp, x, x * (GELU_LINEAR + GELU_CUBIC * (x * x)))
 
 
 def _gelu_tanh_backward(xp: Any, grad: Array, x: Array) -> Array:
     x = xp.clip(x, -30, 30)  # the slope is flat out there, and the cube could overflow
     square = x * x
-    gate = special.sigmoid(xp, x * (_GELU_LINEAR + _GELU_CUBIC * square))
-    return grad * gate * (1 + (1 - gate) * x * (_GELU_LINEAR + 3 * _GELU_CUBIC * square))
+    gate = special.sigmoid(xp, x * (GELU_LINEAR + GELU_CUBIC * square))
+    return grad * gate * (1 + (1 - gate) * x * (GELU_LINEAR + 3 * GELU_CUBIC * square))
 
 
 def _sigmoid_backward(xp: Any, grad: Array, x: Array) -> Array:

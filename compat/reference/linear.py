@@ -27,6 +27,15 @@ def compact_linear(k: Context, x: Array, weight: Compact) -> Array:
 
 
 @exact_kernel
+def linear(k: Context, x: Array, weight: Array | Compact, bias: Array | None) -> Array:
+    """`x @ weight.T + bias`, for a matrix `x`."""
+    y = compact_linear(k, x, weight) if type(weight) is Compact else matmul(k, x, weight.T)
+    if bias is not None:
+        y += bias
+    return y
+
+
+@exact_kernel
 def linear_backward(k: Context, grad: Array, x: Array, weight: Array) -> list[Array]:
     """Both gradients of `x @ weight.T`, for matrices."""
     return [matmul(k, grad, weight), matmul(k, grad.T, x)]

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from mindlayers._dtypes import Array
-from mindlayers.compat.kernel import Context, exact_kernel, kernel
+from mindlayers.compat.kernel import Context, exact_kernel, kernel, widen
 from mindlayers.compat.reference import special
 from mindlayers.compat.reference.formulas import elementwise, kept, zero_unless
 from mindlayers.compat.reference.linear import scaled_row_sums
@@ -119,6 +119,33 @@ def label_weights(
     if weight is None:
         return counted.astype(dtype)
     return (weight[labels * counted] * counted).astype(dtype, copy=False)
+
+
+@exact_kernel
+def divided_total(k: Context, losses: Array, divisor: Any) -> Array:
+    """The sum of all the losses over a number."""
+    return losses.sum(dtype="float64") / divisor
+
+
+@exact_kernel
+def mean_over_labels(
+    k: Context, losses: Array, labels: Array, weight: Array | None, ignore_index: int
+) -> tuple[Array, Array]:
+    """The sum of the losses over that of the labels' weights, and that divisor, which is never 0."""
+    if weight is None:
+        divisor = k.xp.count_nonzero(labels != ignore_index)
+    else:
+        divisor = label_weights(k, labels, weight, ignore_index, "float64").sum()
+    divisor = divisor + (divisor == 0)
+    return divided_total(k, losses, divisor), divisor
+
+
+@exact_kernel
+def share_of_each_label(k: Context, grad: Array, shape: tuple[int, ...], divisor: Any) -> Array:
+    """The gradient of a reduced loss for each of the labels, which have this shape, as a vector."""
+    each = k.xp.empty(shape, widen(grad).dtype)
+    each[...] = grad / divisor
+    return each.reshape(-1)
 
 
 def _is_label(k: Context, labels: Array, classes: int) -> Array:

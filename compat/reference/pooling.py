@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from mindlayers._dtypes import Array
-from mindlayers.compat.kernel import Context, kernel
+from mindlayers.compat.kernel import Context, exact_kernel, kernel
 from mindlayers.compat.reference.formulas import kept
 from mindlayers.compat.reference.windows import Sizes, Window
 
@@ -32,6 +32,12 @@ def max_pool_winners(k: Context, x: Array, y: Array, window: Window) -> Array:
         wins = (x[inputs] == y[outputs]) | (x[inputs] != x[inputs])
         winners[outputs] = k.xp.where(wins, winners.dtype.type(tap), winners[outputs])
     return winners
+
+
+@exact_kernel
+def max_pool_and_winners(k: Context, x: Array, window: Window) -> tuple[Array, Array]:
+    y = max_pool(k, x, window)
+    return y, max_pool_winners(k, x, y, window)
 
 
 @kernel

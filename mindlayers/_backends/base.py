@@ -120,6 +120,10 @@ class Backend(ABC):
         """For a device that can record launches. It does so for a call's `patience`-th coming."""
         return None
 
+    def new_recorder(self, is_exact: bool) -> Any:
+        """For an engine that runs whole stretches of a program: what records them, else None."""
+        return None
+
     def under_check(self) -> AbstractContextManager[None]:
         """A block in which every override runs as it is, even one that the device distrusts."""
         return nullcontext()

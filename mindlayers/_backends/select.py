@@ -29,7 +29,7 @@ class Device:
 
     After a fall back to the CPU, `remedy` says what would make a GPU work. `index` is the number
     of the card, and `tf32` tells whether its float32 products may be rounded to TF32. `engine`
-    names what runs the kernels: "numpy" or "cuda".
+    names what runs the kernels: "native" for the compiled CPU engine, "numpy" or "cuda".
     """
 
     name: str
@@ -114,7 +114,7 @@ def current_backend() -> Backend:
         pinned_backend.get()
         or (_block_choice.get() or _process.choice or _process.choose()).backend
     )
-    if backend is not HOST:
+    if not backend.shares_host_memory:
         backend.select()
     return backend
 
@@ -130,7 +130,9 @@ def current_device() -> Device:
 
 
 def use_device(name: str, *, tf32: bool = False) -> AbstractContextManager[Device]:
-    """Run models on "auto", "cpu", "cuda" or a numbered card such as "cuda:1".
+    """Run models on "auto", "cpu", "numpy", "cuda" or a numbered card such as "cuda:1".
+
+    "cpu" uses the compiled engine where it is installed, and "numpy" never does.
 
     A bare call sets the device for the whole process. A `with` block sets it until the block ends,
     and only for its own thread or task. Models follow at their next use. "auto" falls back to the
@@ -148,10 +150,10 @@ def use_device(name: str, *, tf32: bool = False) -> AbstractContextManager[Devic
 
 
 def trim_memory() -> None:
-    """Give the GPU memory that CuPy keeps for reuse back to the driver, for other programs."""
+    """Give back the memory that the CPU engine and CuPy keep for reuse, for other programs."""
     from mindlayers._backends.cuda.probe import started_backends
 
-    for backend in started_backends():
+    for backend in _fastest_on_host(), *started_backends():
         backend.trim_memory()
 
 
@@ -195,9 +197,9 @@ def _from_environment() -> _Request:
 
 def _resolve(request: _Request) -> _Choice:
     name = request.name
-    if not isinstance(name, str) or not re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,4})?", name):
+    if not isinstance(name, str) or not re.fullmatch(r"auto|cpu|numpy|cuda(:[0-9]{1,4})?", name):
         raise SettingError(
-            f"{request.source}: expected a device ('auto', 'cpu', 'cuda' or 'cuda:N'), "
+            f"{request.source}: expected a device ('auto', 'cpu', 'numpy', 'cuda' or 'cuda:N'), "
             f"found {name!r}"
         )
 
@@ -209,8 +211,8 @@ def _resolve(request: _Request) -> _Choice:
         return _Choice(device, backend, request)
 
     asked = f"{request.source} asked for {name!r}"
-    if name == "cpu":
-        return chosen(HOST, asked)
+    if name in ("cpu", "numpy"):
+        return chosen(HOST if name == "numpy" else _fastest_on_host(), asked)
 
     from mindlayers._backends.cuda.probe import Failure, probe
 
@@ -220,8 +222,14 @@ def _resolve(request: _Request) -> _Choice:
         reason = f"{found.description} passed the self-check" if name == "auto" else asked
         return chosen(found, reason, index=found.index)
     if name == "auto" and not found.out_of_memory:
-        return chosen(HOST, found.reason, found.remedy)
+        return chosen(_fastest_on_host(), found.reason, found.remedy)
     raise DeviceError(f"{asked}, but {found.reason}. {found.remedy}") from found.cause
+
+
+def _fastest_on_host() -> Backend:
+    from mindlayers._backends.native.backend import native_backend
+
+    return found if isinstance(found := native_backend(), Backend) else HOST
 
 
 def _choose_again_in_child() -> None:
@@ -229,11 +237,11 @@ def _choose_again_in_child() -> None:
     global _process
     inherited = _process.calls[-1].choice if _process.calls else _process.default
     in_block = _block_choice.get()
-    if in_block is not None and in_block.backend is not HOST:
+    if in_block is not None and not in_block.backend.shares_host_memory:
         inherited = in_block
         _block_choice.set(None)
     _process = _Process(_process.request if inherited is None else inherited.request)
-    if inherited is not None and inherited.backend is HOST:
+    if inherited is not None and inherited.backend.shares_host_memory:
         _process.default = inherited
 
 

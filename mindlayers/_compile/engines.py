@@ -60,6 +60,13 @@ class NumpyEngine:
         return min(batch, parts)
 
 
+class NativeEngine(NumpyEngine):
+    """It fuses and prepares at the level of its own instructions, so it needs few passes."""
+
+    passes: Sequence[Pass] = fold_affine, insert_casts, fold_constants
+    allocating_ops: Collection[Op] = ()
+
+
 class CudaEngine:
     passes: Sequence[Pass] = (
         fold_affine,
@@ -76,7 +83,11 @@ class CudaEngine:
         return min(batch, math.ceil(load.largest / self.part_bytes))
 
 
-_ENGINES: dict[str, Engine] = {"numpy": NumpyEngine(), "cuda": CudaEngine()}
+_ENGINES: dict[str, Engine] = {
+    "numpy": NumpyEngine(),
+    "native": NativeEngine(),
+    "cuda": CudaEngine(),
+}
 
 
 def engine_of(backend: Backend) -> Engine:

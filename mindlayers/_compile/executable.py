@@ -5,15 +5,19 @@ costs one call of its kernel and one look at its result's type.
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
+from functools import cache, partial
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
 from mindlayers._backends import Backend, IndexRange
+from mindlayers._backends.native.library import Declined
+from mindlayers._backends.native.routine import Routine
 from mindlayers._compile.casts import insert_casts
 from mindlayers._compile.matching import is_settled, spec_of_operand
 from mindlayers._compile.source import Source, as_function
+from mindlayers._compile.stretches import Stretched, in_stretches, noise_draw, stretch, view
+from mindlayers._compile.transcript import array_of_constant
 from mindlayers._core import eager
 from mindlayers._core.body import Body
 from mindlayers._core.op import Op
@@ -26,12 +30,19 @@ from mindlayers._ir.program import Program, Spec, Step, Value, last_uses
 from mindlayers._tree import leaves, map_leaves
 from mindlayers.compat.kernel import Context, widen
 
+_Compile: TypeAlias = Callable[[], "Executable"]
+
 
 class Executable:
     """A compiled program. It keeps nothing between calls, so many threads may run it at once."""
 
-    def __init__(self, program: Program, backend: Backend, writer: "_Writer") -> None:
-        self.program, self.backend = program, backend
+    def __init__(
+        self, program: Program, stretched: Stretched, writer: "_Writer", plain: _Compile | None
+    ) -> None:
+        self.program, self.backend, self._plain = program, writer.backend, plain
+        self.steps, self.new_outputs = stretched.program.steps, stretched.new_outputs
+        self.is_all_native = all(step.target in (stretch, view, noise_draw) for step in self.steps)
+        self._routines = writer.routines
         self._code, self._objects = writer.compile(writer.parameters), writer.objects
         self._constants, self._constant_indices = writer.constants, writer.constant_indices
         self.read_constants()
@@ -41,8 +52,14 @@ class Executable:
         for indices, allowed in self._constant_indices:
             self.backend.check_indices(indices._readable(), allowed)
         arrays = {name: x._on(self.backend) for name, x in self._constants.items()}
+        for name, routine in self._routines.items():
+            constants = [array_of_constant(x, self.backend) for x in routine.constants]
+            arrays[name] = routine.with_constants(constants)
+        run = as_function(self._code, self._objects | arrays)
+        if self._routines and self._plain is not None:
+            run = partial(_unless_declined, run, cache(self._plain))
         # This takes the inputs one by one, and leaves NumPy's warnings to its caller.
-        self.run: Callable[..., list[Array]] = as_function(self._code, self._objects | arrays)
+        self.run: Callable[..., list[Array]] = run
 
     @np.errstate(all="ignore")
     def __call__(self, inputs: Sequence[Array]) -> list[Array]:
@@ -54,26 +71,52 @@ class Executable:
             raise
 
 
+def _unless_declined(run: Callable[..., list[Array]], plain: _Compile, *given: Any) -> list[Array]:
+    """The engine declines an empty array or a bad index. Plain steps take the one, and name the other."""
+    try:
+        return run(*given)
+    except Declined:
+        pass
+    return plain().run(*given)
+
+
 def compile_program(
-    program: Program, backend: Backend, *, fixed_weights: bool = False, numbers: Sequence[str] = ()
+    program: Program,
+    backend: Backend,
+    *,
+    fixed_weights: bool = False,
+    numbers: Sequence[str] = (),
+    stretches: Literal["always", "unless declined", "never"] = "unless declined",
 ) -> Executable:
-    """Compile an inline trace. The result computes what eager calls do, bit for bit.
+    """Compile an inline trace. Without `fixed_weights` it computes what eager calls do, bit for bit.
 
     The steps run in order, and none is dropped. An op whose role is "update" only gives its result.
     A parameter's array is read at each use, unless `fixed_weights` makes it a constant. The caller
     makes sure that the inputs have the declared types and shapes. A free size is read from the
     first input that has it; those named in `numbers` are passed after the inputs.
+
+    An engine that can runs whole `stretches` of steps. With "always", a call that it declines raises.
     """
     program = insert_casts(program)
     writer = _Writer(program, backend, fixed_weights, numbers)
+    new_recorder, stretched = (
+        partial(backend.new_recorder, not fixed_weights),
+        Stretched(program, set()),
+    )
     with np.errstate(all="ignore"):
-        for step, dead in zip(program.steps, last_uses(program)):
+        if stretches != "never" and new_recorder() is not None:
+            stretched = in_stretches(program, backend, new_recorder, writer.axes)
+        for step, dead in zip(stretched.program.steps, last_uses(stretched.program)):
             writer.write_step(step)
             if dropped := [f"v{index}" for index in dead if index >= len(program.inputs)]:
                 writer.lines.append(f"del {', '.join(dropped)}")
     outputs = [leaf for leaf in leaves(program.outputs) if isinstance(leaf, (Value, Tensor))]
     writer.lines.append(f"return [{', '.join(map(writer.array, outputs))}]")
-    return Executable(program, backend, writer)
+    settings: Any = {"fixed_weights": fixed_weights, "numbers": numbers, "stretches": "never"}
+    plain = (
+        None if stretches == "always" else partial(compile_program, program, backend, **settings)
+    )
+    return Executable(program, stretched, writer, plain)
 
 
 def run_checked(op: Op, operands: Sequence[Any], settings: dict[str, Any], dtype: str) -> list[Any]:
@@ -90,6 +133,7 @@ class _Writer(Source):
         super().__init__()
         self.backend, self.fixed_weights, self.inputs = backend, fixed_weights, len(program.inputs)
         self.constants: dict[str, Tensor] = {}
+        self.routines: dict[str, Routine] = {}
         self.constant_indices: list[tuple[Tensor, IndexRange]] = []
         self._finishers: dict[tuple[bool, str], Callable[[Array], Array]] = {}
         self.axes = {name: f"n{place}" for place, name in enumerate(numbers)}
@@ -98,7 +142,8 @@ class _Writer(Source):
             for axis, size in enumerate(declared.shape or ()):
                 if type(size) is Dim and isinstance(size.expression, str):
                     self.axes.setdefault(size.expression, f"v{index}.shape[{axis}]")
-        self.lines.append(self.call(backend.select))
+        if not backend.shares_host_memory:
+            self.lines.append(self.call(backend.select))
 
     def array(self, operand: Value | Tensor) -> str:
         """Code for the array of a value or a tensor."""
@@ -113,6 +158,9 @@ class _Writer(Source):
         op, results, dtype = step.target, step.writes, step.dtype
         assert isinstance(op, Op) and dtype is not None, "expected an inline trace"
         targets = "".join(f"v{value.index}, " for value in results)
+        if op is stretch:
+            self.lines.append(f"[{targets}] = {self._stretch(step)}")
+            return
         if op.is_control:
             step = step._replace(kwargs=map_leaves(self._compiled, step.kwargs))
         elif not is_settled(step):
@@ -136,6 +184,27 @@ class _Writer(Source):
             if value.spec.dtype != RESIDUAL:
                 name = f"v{value.index}"
                 self.lines.append(f"{name} = {self._finished(op, k, value, name)}")
+
+    def _stretch(self, step: Step) -> str:
+        """Code that makes the outputs, and has the engine fill them."""
+        routine = step.kwargs["routine"]
+        self.routines[name := f"{self.refer(routine)}_call"] = routine
+        inputs = "".join(f"{self._adopted(x)}, " for x in step.args)
+        shapes = (
+            (self.tree(y.spec.shape), self.refer(IN_MEMORY[y.spec.dtype])) for y in step.writes
+        )
+        outputs = "".join(f"{self.call(np.empty, *arguments)}, " for arguments in shapes)
+        return f"{name}(({inputs}), ({outputs}), {self.tree(tuple(routine.sizes))})"
+
+    def _adopted(self, operand: Value | Tensor) -> str:
+        """Code for an array on the device. An input may still be on another."""
+        is_input = type(operand) is Value and operand.index < self.inputs
+        code = self.array(operand)
+        return (
+            self.call(self.backend.adopt, code)
+            if is_input and operand.spec.dtype != RESIDUAL
+            else code
+        )  # type: ignore[union-attr]
 
     def _compiled(self, setting: Any) -> Any:
         """A body as a function from arrays to arrays. Any other setting stays as it is."""
@@ -166,9 +235,7 @@ class _Writer(Source):
             return self.call(partial(op.prepare, self.backend, k, position, operand))
         if not isinstance(operand, (Value, Tensor)):
             return self.refer(op.prepare(self.backend, k, position, operand))
-        code, dtype = self.array(operand), spec_of_operand(operand).dtype
-        if type(operand) is Value and operand.index < self.inputs and dtype != RESIDUAL:
-            code = self.call(self.backend.adopt, code)
+        code, dtype = self._adopted(operand), spec_of_operand(operand).dtype
         return self.call(widen, code) if op.widens and dtype == "float16" else code
 
     def _finished(self, op: Op, k: Context, result: Value, code: str) -> str:

@@ -48,6 +48,7 @@ class Plan:
         weights = {id(x): x for s in traced.steps for x in s.args if isinstance(x, Parameter)}
         self._weight_bytes = 4 * sum(weight.size for weight in weights.values())
         new = [s.results for s in program.steps if s.target in self._engine.allocating_ops]
+        new += self._executable.new_outputs
         returned = values_in(program.outputs)
         self._is_new = [
             type(y) is Value and y in new and returned.count(y) == 1
@@ -75,6 +76,8 @@ class Plan:
                 outputs = self._executable.run(*inputs, *numbers)
             elif len(parts := self.parts(sizes, extent)) > 1:
                 return self._run_in_parts(inputs, numbers, sizes, parts)
+            elif self._executable.is_all_native:
+                outputs = self._executable.run(*inputs, *numbers)
             else:
                 with limited_blas():
                     outputs = self._executable.run(*inputs, *numbers)

@@ -9,7 +9,7 @@ import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import copy_context
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from mindlayers._backends import Backend, IndexRange, to_host
 from mindlayers._backends.base import Replays
@@ -119,7 +119,7 @@ class CapturedStep:
         wanted = values_in((self._reported, [step.args for step in self._updates]))
         self._wanted = list(dict.fromkeys(wanted))
         self._steps = [step for step in self.program.steps if step.target.role != "update"]
-        self._run = self._with_layers() if runs_once else self._compiled(self._steps)
+        self._run = self._with_layers if runs_once else self._compiled(self._steps, "always")
         self._replay = replays and StepReplay(
             replays, backend, self._run, self.program, self._wanted
         )
@@ -149,7 +149,7 @@ class CapturedStep:
             arrays = None
         if arrays is None:
             noise.drawn = drawn
-            arrays = copy_context().run(self._with_layers(), inputs)
+            arrays = copy_context().run(self._with_layers, inputs)
         gradients = GradientArrays(self._trace, arrays[len(self._wanted) :])
         if type(self._reported) is Value and not self._updates:  # the usual case, kept short
             return Tensor._wrap(arrays[0], self._reported.spec.dtype), gradients
@@ -162,11 +162,12 @@ class CapturedStep:
             step.target.update(list(map(resolved, step.args)), step.kwargs, step.dtype)
         return map_leaves(resolved, self._reported), gradients
 
-    def _compiled(self, steps: Sequence[Step]) -> _Stage:
+    def _compiled(self, steps: Sequence[Step], stretches: Literal["always", "never"]) -> _Stage:
         """These steps as the first stage. It sets context variables, so give it its own context."""
         inputs = tuple(given for given in self.program.inputs if given.dtype != RESIDUAL)
         program = Program(inputs, tuple(steps), [*self._wanted, *self.program.outputs[1]])
-        executable, current = compile_program(program, self._backend), self._pass
+        with scope.using(scope.tape, current := self._pass):  # kernels ask it for the mode
+            executable = compile_program(program, self._backend, stretches=stretches)
 
         def run(tensors: Sequence[Tensor]) -> list[Array]:
             scope.tape.set(current)
@@ -174,6 +175,7 @@ class CapturedStep:
 
         return run
 
+    @cached_property
     def _with_layers(self) -> _Stage:
         """The first stage, in which each kernel finds its layers in force, and errors name them.
 
@@ -195,7 +197,7 @@ class CapturedStep:
             nothing = new_value(Spec((), RESIDUAL))
             steps.append(Step(_enter, tuple(computed), {"place": place}, nothing, "float32"))
             steps.append(step._replace(target=_unchecked(step.target)))
-        run_steps = self._compiled(steps)
+        run_steps = self._compiled(steps, "never")
 
         def run(tensors: Sequence[Tensor]) -> list[Array]:
             try:

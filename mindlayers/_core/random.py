@@ -3,11 +3,12 @@
 import math
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from numbers import Integral
+from typing import Any
 
 from mindlayers._context import scope
 from mindlayers._errors import SettingError
@@ -40,6 +41,8 @@ state = State(int.from_bytes(os.urandom(8)))
 _SEED_OF_CHANCE = state.seed
 _lock = threading.Lock()
 _fixed_stream: ContextVar[NoiseStream | None] = ContextVar("fixed_stream", default=None)
+# While a program is recorded, this gives a stand-in for each draw that its runs will make.
+postponed_draws: ContextVar[Callable[[int], Any] | None] = ContextVar("postponed", default=None)
 
 
 def chosen_seed() -> int | None:
@@ -105,7 +108,8 @@ def _draw(stream: NoiseStream, count: int) -> Draw:
 
 def next_noise_draw(count: int) -> Draw:
     """The draw for `count` random values that are laid out batch first."""
-    return _draw(_current_stream(), count)
+    stand_in = postponed_draws.get()
+    return _draw(_current_stream(), count) if stand_in is None else stand_in(count)
 
 
 def next_draw_for(shape: tuple[int, ...]) -> Draw:

@@ -97,23 +97,11 @@ def _total(
     k: Context, losses: Array, labels: Array, weight: Array, ignore_index: int, reduction: str
 ) -> tuple[Array, Any]:
     """The reduction of each row's loss, and the number that it is divided by."""
-    losses, divisor = widen(losses), 1
-    if reduction == "none":
-        return losses.reshape(labels.shape), divisor
+    losses = widen(losses)
     if reduction == "mean":
-        flat = labels.reshape(-1)
-        if weight is None:
-            divisor = k.xp.count_nonzero(flat != ignore_index)
-        else:
-            divisor = kernels.label_weights(k, flat, weight, ignore_index, "float64").sum()
-        divisor = divisor + (divisor == 0)
-    return losses.sum(dtype="float64") / divisor, divisor
-
-
-def _for_each_row(k: Context, g: Array, labels: Array, divisor: Any) -> Array:
-    each = k.xp.empty(labels.shape, widen(g).dtype)
-    each[...] = g / divisor
-    return each.reshape(-1)
+        return kernels.mean_over_labels(k, losses, labels.reshape(-1), weight, ignore_index)
+    is_summed = reduction == "sum"
+    return kernels.divided_total(k, losses, 1) if is_summed else losses.reshape(labels.shape), 1
 
 
 def _from_rows(k: Context, rows: Array, labels: Array) -> Array:
@@ -176,7 +164,7 @@ def _nll_loss_backward(
     if needs[2]:
         _refuse_weight_gradient()
     divisor, classes = residual
-    each = _for_each_row(k, g, labels, divisor)
+    each = kernels.share_of_each_label(k, g, labels.shape, divisor)
     rows = kernels.nll_backward(k, each, labels.reshape(-1), weight, ignore_index, classes)
     return _from_rows(k, rows, labels)
 
@@ -232,7 +220,7 @@ def _cross_entropy_backward(
     if needs[2]:
         _refuse_weight_gradient()
     divisor, odds, rows = residual
-    each = _for_each_row(k, g, labels, divisor)
+    each = kernels.share_of_each_label(k, g, labels.shape, divisor)
     if odds:
         return _from_rows(k, odds[0] * (each * odds[1])[:, None], labels)
     given = rows, labels.reshape(-1), weight, ignore_index, label_smoothing

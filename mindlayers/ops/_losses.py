@@ -78,7 +78,7 @@ def _compare(
     losses = losses if weight is None else losses * weight
     if reduction == "none":
         return losses
-    return losses.sum(dtype="float64") / _divisor(losses.shape, reduction)
+    return kernels.divided_total(k, losses, _divisor(losses.shape, reduction))
 
 
 def _slopes(

@@ -70,8 +70,10 @@ def _window_on(
 
 def maxima(k: Context, x: Array, window: Window) -> tuple[Array, Any]:
     """Max pooling, and its residual, which takes a byte for each output in place of `x`."""
-    y = kernels.max_pool(k, x, window)
-    return y, (kernels.max_pool_winners(k, x, y, window),) if k.taped else ()
+    if not k.taped:
+        return kernels.max_pool(k, x, window), ()
+    y, winners = kernels.max_pool_and_winners(k, x, window)
+    return y, (winners,)
 
 
 def values_at(x: Tensor, positions: Tensor) -> Tensor:
@@ -80,7 +82,7 @@ def values_at(x: Tensor, positions: Tensor) -> Tensor:
 
 
 def positions_of_maxima(k: Context, x: Array, window: Window) -> Array:
-    winners = kernels.max_pool_winners(k, x, kernels.max_pool(k, x, window), window)
+    winners = kernels.max_pool_and_winners(k, x, window)[1]
     return kernels.max_pool_positions(k, winners, x.shape[2:], window)
 
 

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from mindlayers._compact import Compact
 from mindlayers._core.fused import backward_of
 from mindlayers._core.op import op
 from mindlayers._core.tensor import Tensor, TensorLike
@@ -40,12 +39,7 @@ def _linear_shape(x: Shape, weight: Shape, bias: Shape | None) -> Shape:
     batch=batching.first_axis_of_first_operand,
 )
 def _linear(k: Context, x: Array, weight: Array, bias: Array | None) -> Array:
-    if type(weight) is Compact:
-        y = products.compact_linear(k, _as_rows(x), weight)
-    else:
-        y = products.matmul(k, _as_rows(x), weight.T)
-    if bias is not None:
-        y += bias
+    y = products.linear(k, _as_rows(x), weight, bias)
     return y if x.ndim == 2 else y.reshape(*x.shape[:-1], len(weight))
 
 

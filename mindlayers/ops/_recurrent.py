@@ -102,7 +102,7 @@ def _run(k: Context, how: Recurrence, inputs: Sequence[Array]) -> tuple[Any, Any
     weights = Weights(*rest[:6])
     rows, width = weights.hidden.shape
     given = [(hidden, width), *((cell, rows // 4) for cell in rest[6:])]
-    first = tuple(k.xp.zeros((len(x), n), x.dtype) if s is None else s for s, n in given)
+    first = tuple(k.xp.zeros((x.shape[0], n), x.dtype) if s is None else s for s, n in given)
     y, last, history = recur(k, x, first, weights, lengths, how)
     return (y, *last), (weights, history, how)
 

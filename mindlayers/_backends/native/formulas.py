@@ -42,7 +42,9 @@ class Node:
 
     def arrays(self) -> list[Any]:
         operands = (x for node in self.in_order() for x in node.operands)
-        return list({id(x): x for x in operands if type(x) is not Node and not is_number(x)}.values())
+        return list(
+            {id(x): x for x in operands if type(x) is not Node and not is_number(x)}.values()
+        )
 
     def replaced(self, new: dict[int, Any]) -> Node:
         """The same formula with other operands in the place of those that have these ids."""
@@ -56,7 +58,11 @@ class Node:
         """The integers and the reals that describe the formula to the engine."""
         nodes = list(self.in_order())
         constants = {repr(x): x for node in nodes for x in node.operands if is_number(x)}
-        if len(arrays) > _MOST_INPUTS or len(constants) > _MOST_CONSTANTS or len(nodes) > _MOST_STEPS:
+        if (
+            len(arrays) > _MOST_INPUTS
+            or len(constants) > _MOST_CONSTANTS
+            or len(nodes) > _MOST_STEPS
+        ):
             raise Declined("")
         slots: dict[Any, int] = {key: n for n, key in enumerate([*map(id, arrays), *constants])}
         free = list(range(len(slots), len(slots) + _RUNS_HELD))
@@ -130,7 +136,12 @@ class Operators:
         return id(self)
 
 
-for _symbol, _name in {"add": "add", "sub": "subtract", "mul": "multiply", "truediv": "divide"}.items():
+for _symbol, _name in {
+    "add": "add",
+    "sub": "subtract",
+    "mul": "multiply",
+    "truediv": "divide",
+}.items():
     setattr(Operators, f"__{_symbol}__", partialmethod(Operators._forward, _name))
     setattr(Operators, f"__r{_symbol}__", partialmethod(Operators._reflected, _name))
 for _symbol, _name in {

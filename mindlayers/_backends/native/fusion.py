@@ -36,7 +36,9 @@ def fused(
     return instructions
 
 
-def _joined(instructions: list[Instruction], needed: Collection[Register], join: _Join) -> list[Instruction]:
+def _joined(
+    instructions: list[Instruction], needed: Collection[Register], join: _Join
+) -> list[Instruction]:
     """A joined instruction runs where its last member did, as that may read later values."""
     mentions = Counter(root for i in instructions for root in {x.root for x in i.registers})
     mentions.update(needed)
@@ -50,7 +52,11 @@ def _joined(instructions: list[Instruction], needed: Collection[Register], join:
                 continue
             read = {y.root for y in writer.registers}
             is_only_view = sum(y.root is x.root for y in current.registers) == 1
-            if current.name != "map" or not is_only_view or any(changed_at.get(y, -1) >= place for y in read):
+            if (
+                current.name != "map"
+                or not is_only_view
+                or any(changed_at.get(y, -1) >= place for y in read)
+            ):
                 continue
             shared, result = read & {y.root for y in current.registers}, current.registers[0]
             if (joined := join(writer, current, x)) is not None:
@@ -91,7 +97,9 @@ def _into_product(
     if is_exact and not all(z is x for z in y.origin.like):
         if not is_row_major or not any(z is x for z in y.origin.like):
             return None
-    joined = Instruction(product.name, [*product.arrays], product.integers, product.reals, product.formula)
+    joined = Instruction(
+        product.name, [*product.arrays], product.integers, product.reals, product.formula
+    )
     is_open = product.formula is None and product.reals == _NO_LIMITS
     others = [z for z in formula.arrays() if z is not x]
     if others:

@@ -71,7 +71,9 @@ def load() -> Library | Unavailable:
     is_checkout = os.path.isdir(files.SOURCES)
     remedy = _REBUILD if is_checkout else _REINSTALL
     if not os.path.exists(path):
-        return Unavailable("the compiled engine was not built when mindlayers was installed", remedy)
+        return Unavailable(
+            "the compiled engine was not built when mindlayers was installed", remedy
+        )
     try:
         loaded = ctypes.CDLL(path)
         loaded.ml_fingerprint.restype = ctypes.c_int64

@@ -21,11 +21,17 @@ class Machine(Protocol):
     def empty(self, shape: Sequence[Any], dtype: Any = FLOAT32, order: Order = ()) -> Array:
         """A new array, in row-major order unless another is given."""
 
-    def like(self, *arrays: Array, shape: Sequence[Any] | None = None, dtype: Any = FLOAT32) -> Array:
+    def like(
+        self, *arrays: Array, shape: Sequence[Any] | None = None, dtype: Any = FLOAT32
+    ) -> Array:
         """A new array with the first one's shape, whose axes are ordered as NumPy would."""
 
     def run(
-        self, name: str, arrays: Sequence[Any], integers: Sequence[Any] = (), reals: Sequence[Any] = ()
+        self,
+        name: str,
+        arrays: Sequence[Any],
+        integers: Sequence[Any] = (),
+        reals: Sequence[Any] = (),
     ) -> None:
         """Run the C kernel of this name. Its comment in `csrc/` lists its operands."""
 
@@ -51,7 +57,9 @@ class Immediate:
         places = [order.index(axis) for axis in range(len(order))]
         return np.empty([shape[axis] for axis in order], dtype).transpose(places)
 
-    def like(self, *arrays: Array, shape: Sequence[Any] | None = None, dtype: Any = FLOAT32) -> Array:
+    def like(
+        self, *arrays: Array, shape: Sequence[Any] | None = None, dtype: Any = FLOAT32
+    ) -> Array:
         first = arrays[0]
         if first.flags.c_contiguous and (shape is None or len(arrays) == 1):
             return np.empty(first.shape if shape is None else shape, dtype)
@@ -63,7 +71,11 @@ class Immediate:
         return self.empty(shape, dtype, order)
 
     def run(
-        self, name: str, arrays: Sequence[Any], integers: Sequence[Any] = (), reals: Sequence[Any] = ()
+        self,
+        name: str,
+        arrays: Sequence[Any],
+        integers: Sequence[Any] = (),
+        reals: Sequence[Any] = (),
     ) -> None:
         a, i, r = len(arrays), len(integers), len(reals)
         head = self._codes[name], available_threads(), a, i, r

@@ -96,7 +96,9 @@ class Recorder:
     def empty(self, shape: Sequence[Any], dtype: Any = FLOAT32, order: Order = ()) -> Register:
         return self._fresh(shape, dtype, Fresh(order, (), self._step))
 
-    def like(self, *arrays: Any, shape: Sequence[Any] | None = None, dtype: Any = FLOAT32) -> Register:
+    def like(
+        self, *arrays: Any, shape: Sequence[Any] | None = None, dtype: Any = FLOAT32
+    ) -> Register:
         need(len(arrays) < _MOST_OPERANDS)
         origin = Fresh((), tuple(map(self.as_register, arrays)), self._step)
         return self._fresh(arrays[0].shape if shape is None else shape, dtype, origin)
@@ -106,7 +108,11 @@ class Recorder:
         return Register(self, shape, dtype, origin)
 
     def run(
-        self, name: str, arrays: Sequence[Any], integers: Sequence[Any] = (), reals: Sequence[Any] = ()
+        self,
+        name: str,
+        arrays: Sequence[Any],
+        integers: Sequence[Any] = (),
+        reals: Sequence[Any] = (),
     ) -> None:
         registers = [None if x is None else self.as_register(x) for x in arrays]
         takes_empty = name in ("copy", "check_range")
@@ -121,7 +127,8 @@ class Recorder:
     def store_of(self, weight: Any) -> Register | None:
         """A reshape may copy, and a copy has no address by which a prepared weight is found."""
         origin = weight.root.origin if type(weight) is Register else None
-        return origin.store if type(origin) is Outside and "reshape" not in weight.views else None
+        has_store = type(origin) is Outside and origin.store and "reshape" not in weight.views
+        return origin.store() if has_store else None  # type: ignore[misc,union-attr]
 
     def words_of(self, draw: Any) -> Register:
         need(type(draw) is Register)

@@ -7,7 +7,7 @@ and the op that asked for it then stays in Python.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,7 +27,7 @@ class Outside(NamedTuple):
 
     source: Any
     is_constant: bool
-    store: Register | None = None
+    store: Callable[[], Register] | None = None  # gives the place for its prepared forms
 
 
 class Fresh(NamedTuple):
@@ -164,7 +164,11 @@ class Register(Operators):
         *whole, last = key if type(key) is tuple else (key,)
         if type(last) is Register:
             need(all(item == slice(None) for item in whole) and value.ndim == self.ndim)
-            need(last.ndim == 1 and last.dtype.kind == "i" and value.shape[len(whole)] == last.shape[0])
+            need(
+                last.ndim == 1
+                and last.dtype.kind == "i"
+                and value.shape[len(whole)] == last.shape[0]
+            )
             self.recorder.write(self, "pick", (value, self, last), (len(whole), 1))
         else:
             target = self[key]

@@ -160,13 +160,19 @@ class _Writer:
         return type_code(x.dtype), place, packed if origin.order else -1, *x.shape
 
     def _add(
-        self, name: str, registers: list[int], integers: Sequence[Any] = (), reals: Sequence[Any] = ()
+        self,
+        name: str,
+        registers: list[int],
+        integers: Sequence[Any] = (),
+        reals: Sequence[Any] = (),
     ) -> None:
         words = [self._codes[name], len(registers), len(integers), len(reals), *registers]
         for n in integers:
             words += self._size(n) if type(n) is Dim else (0, int(n))
         for n in reals:
-            words += self._size(n) if type(n) is Dim else (0, *struct.unpack("q", struct.pack("d", n)))
+            words += (
+                self._size(n) if type(n) is Dim else (0, *struct.unpack("q", struct.pack("d", n)))
+            )
         self._rows.append((words, registers))
 
     def _size(self, size: Dim) -> tuple[int, int]:
@@ -182,4 +188,6 @@ class _Writer:
             if dead := [r for r in dict.fromkeys(used) if last_use.get(r) == place]:
                 words += [self._codes["drop"], len(dead), 0, 0, *dead]
         counted = self._numbers, self.constants, self.inputs, self._outputs, self.sizes
-        return struct.pack(f"{_COUNTS + len(words)}q", _COUNTS + len(words), *map(len, counted), *words)
+        return struct.pack(
+            f"{_COUNTS + len(words)}q", _COUNTS + len(words), *map(len, counted), *words
+        )

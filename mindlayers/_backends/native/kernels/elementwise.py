@@ -152,7 +152,9 @@ def keep_mask(m: Machine, k: Context, draw: random.Draw, count: int, rate: float
 
 
 @replaces(dropout.dropout)
-def dropped(m: Machine, k: Context, x: Array, draw: random.Draw, rate: float) -> tuple[Array, Array]:
+def dropped(
+    m: Machine, k: Context, x: Array, draw: random.Draw, rate: float
+) -> tuple[Array, Array]:
     need_floats(x)
     keep = keep_mask(m, k, draw, x.size, rate).reshape(x.shape)
     return scale_kept(m, k, x, keep, dropout.survivor_scale(rate)), keep

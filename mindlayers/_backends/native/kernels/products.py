@@ -66,7 +66,9 @@ def dynamic_quantize(m: Machine, k: Context, x: Array) -> tuple[Array, Array, Ar
 
 def _integer_product(m: Machine, dtype: Any, a: Array, b: Array, *operands: Any) -> Array:
     a_zero, b_zero, a_scale, b_scale, bias = operands
-    need(b.ndim == 2 and (a_zero is None or not a_zero.ndim) and (b_zero is None or b_zero.ndim < 2))
+    need(
+        b.ndim == 2 and (a_zero is None or not a_zero.ndim) and (b_zero is None or b_zero.ndim < 2)
+    )
     y = m.empty((*a.shape[:-1], b.shape[1]), dtype)
     arrays = y, a, b, bias, None, m.store_of(b), a_scale, b_scale, a_zero, b_zero
     m.run("integer_matmul", arrays, (), NO_LIMITS)

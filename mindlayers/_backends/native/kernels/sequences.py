@@ -58,7 +58,13 @@ class Saved(NamedTuple):
 
 @replaces(recurrent.recur)
 def recur(
-    m: Machine, k: Context, x: Array, state: Arrays, weights: Weights, lengths: Array, how: Recurrence
+    m: Machine,
+    k: Context,
+    x: Array,
+    state: Arrays,
+    weights: Weights,
+    lengths: Array,
+    how: Recurrence,
 ) -> tuple[Array, Arrays, Saved]:
     cell = _CELLS.get((how.kind, how.nonlinearity))
     need(cell is not None and how.gate_nonlinearity == "sigmoid" and how.linear_before_reset)
@@ -73,7 +79,16 @@ def recur(
     before = m.empty(y.shape) if k.taped else None
     kept = m.empty(y.shape) if k.taped and how.kind != "rnn" else None
     last = tuple(m.empty(first.shape) for first in state)
-    arrays = y, *(*last, None)[:2], gates, before, kept, weights.hidden, lengths, *(*state, None)[:2]
+    arrays = (
+        y,
+        *(*last, None)[:2],
+        gates,
+        before,
+        kept,
+        weights.hidden,
+        lengths,
+        *(*state, None)[:2],
+    )
     extras = weights.hidden_bias, m.store_of(weights.hidden)
     m.run("recur", (*arrays, *extras), (cell, how.reverse))
     return y, last, Saved(x, lengths, gates, before, kept)

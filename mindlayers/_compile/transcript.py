@@ -1,0 +1,216 @@
+"""Runs each step's own kernel on a recorder's registers, to learn which instructions it makes.
+
+Nothing here knows any op. A step is recorded if its kernel asks only for what the engine has.
+"""
+
+import logging
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from mindlayers._backends import Backend
+from mindlayers._backends.native.library import Declined
+from mindlayers._backends.native.machine import need
+from mindlayers._backends.native.recorder import Instruction, Recorder
+from mindlayers._backends.native.register import Outside, Register
+from mindlayers._backends.native.routine import new_store
+from mindlayers._compact import Compact
+from mindlayers._compile.derived import Derived, derive
+from mindlayers._compile.known_ops import LINEAR, MATMUL
+from mindlayers._compile.matching import is_settled, spec_of_operand
+from mindlayers._context import scope
+from mindlayers._core import random
+from mindlayers._core.parameter import Parameter
+from mindlayers._core.tensor import Tensor
+from mindlayers._dtypes import IN_MEMORY, RESIDUAL, Array
+from mindlayers._ir.dims import Dim, axis_names
+from mindlayers._ir.program import Program, Step, Value, values_in
+from mindlayers._tree import leaves
+from mindlayers.compat.kernel import Context, widen
+from mindlayers.compat.reference.rounding import convert
+
+# A model whose dense weights take more than this many bytes has them laid out anew at each call.
+# That costs a few percent, where a second copy would double the model's memory.
+_MOST_PREPARED_DENSE = 384 << 20
+
+
+class Noise(NamedTuple):
+    """The source of a draw of random bits, which Python makes just before the engine runs."""
+
+    values: Any
+
+
+class Recorded(NamedTuple):
+    instructions: list[Instruction]
+    draws: list[Register]
+
+
+class Transcript(NamedTuple):
+    steps: list[Recorded | None]  # None for a step that stays in Python
+    registers: dict[Value, Any]  # a residual is a tuple that holds registers
+
+
+def transcribe(
+    program: Program, backend: Backend, new_recorder: Callable[[], Recorder], axes: Collection[str]
+) -> Transcript:
+    """`axes` names the free sizes that a call can tell.
+
+    A residual passes only between two recorded steps or two others, so a step may have to stay in
+    Python for its partner's sake.
+    """
+    barred: set[int] = set()
+    while True:
+        scribe = _Scribe(program, backend, new_recorder(), axes)
+        steps = [None if n in barred else scribe.record(s) for n, s in enumerate(program.steps)]
+        read = [step.args for step, recorded in zip(program.steps, steps) if recorded is None]
+        stranded = {v for v in values_in((read, program.outputs)) if v.spec.dtype == RESIDUAL}
+        stranded &= scribe.registers.keys()
+        if not stranded:
+            return Transcript(steps, scribe.registers)
+        barred |= {
+            n for n, step in enumerate(program.steps) if not stranded.isdisjoint(step.writes)
+        }
+
+
+class _Scribe:
+    def __init__(
+        self, program: Program, backend: Backend, recorder: Recorder, axes: Collection[str]
+    ) -> None:
+        self._backend, self._recorder, self._axes = backend, recorder, set(axes)
+        self._has_fixed_weights = not recorder.is_exact
+        self.registers: dict[Value, Any] = {}
+        self._outside: dict[Any, Any] = {}
+        products = (s for s in program.steps if s.target in (LINEAR, MATMUL))
+        dense = {id(x): x.size for s in products for x in s.args if isinstance(x, Tensor)}
+        self._unprepared = set(dense) if 4 * sum(dense.values()) > _MOST_PREPARED_DENSE else set()
+
+    def record(self, step: Step) -> Recorded | None:
+        op, draws = step.target, list[Register]()
+        if op.is_control or op.role in ("random", "update") or not is_settled(step):
+            return None
+
+        def draw(values: Any) -> Register:
+            draws.append(self._recorder.outside(Noise(values), (5,), "uint64", False))
+            return draws[-1]
+
+        try:
+            with scope.using(random.postponed_draws, draw):
+                self.registers.update(self._results(step))
+        except MemoryError:
+            raise
+        except Exception as error:  # if the fault is real, the step raises it when it runs
+            logging.getLogger("mindlayers").debug("%s runs outside the engine: %r", op.name, error)
+            return None
+        return Recorded(self._recorder.instructions, draws)
+
+    def _results(self, step: Step) -> dict[Value, Any]:
+        op, recorder, values = step.target, self._recorder, step.writes
+        assert step.dtype is not None
+        shapes = [None if x is None else spec_of_operand(x).shape for x in step.args]
+        mentioned = leaves((shapes, step.args, step.kwargs, [y.spec.shape for y in values]))
+        need(self._axes.issuperset(axis_names(n.expression for n in mentioned if type(n) is Dim)))
+        k = recorder.begin_op(step.dtype, op.is_taped)
+        operands = [self._operand(step, k, *item) for item in enumerate(step.args)]
+        for position, allowed in (op.indices(*shapes, **step.kwargs) if op.indices else {}).items():
+            recorder.check_range(operands[position], allowed)
+        found = op.run(k, *operands, **step.kwargs)
+        is_single = isinstance(op.result_dtypes(step.dtype, step.kwargs), str)
+        results = {}
+        for value, y in zip(values, [found] if is_single else found, strict=True):
+            if value.spec.dtype != RESIDUAL:
+                y = self._with_shape(op.finish(k, y, value.spec.dtype), value.spec.shape or ())
+            results[value] = y
+        written = {x.root for instruction in recorder.instructions for x in instruction.registers}
+        for y in leaves(list(results.values())):
+            need(type(y) is not Register or y.root in written or not recorder.is_own(y))
+        return results
+
+    def _with_shape(self, y: Register, shape: Sequence[Any]) -> Register:
+        """The shape rule knows more of free sizes than a register does."""
+        y = self._recorder.as_register(y)
+        need(y.ndim == len(shape))
+        need(all(a == b or Dim in (type(a), type(b)) for a, b in zip(y.shape, shape)))
+        return y if y.shape == tuple(shape) else y.viewed("same", shape)
+
+    def _operand(self, step: Step, k: Context, position: int, x: Any) -> Any:
+        """An operand in the form that `Op.prepare` gives it."""
+        op = step.target
+        if type(x) is Dim:
+            need(op.style == "elementwise" and step.dtype == "float32")
+            return x
+        if not isinstance(x, Value | Tensor):
+            return op.prepare(
+                self._backend, self._backend.contexts[k.precision, False], position, x
+            )
+        if op.compact_operand(position, x, step.dtype):
+            need(self._has_fixed_weights)
+            return self._compact(x, partial(op.compact_operand, position, x, step.dtype))
+        array = self.registers[x] if type(x) is Value and x in self.registers else self._given(x)
+        dtype = spec_of_operand(x).dtype
+        if dtype == RESIDUAL:
+            return array
+        if dtype != k.precision and position not in op.exact and isinstance(x, Tensor):
+            need(IN_MEMORY[dtype] == IN_MEMORY[k.precision] or dtype == "float16")
+            array = array if dtype == "float16" else convert(k, array, k.precision)
+        return widen(array) if op.widens else array
+
+    def _given(self, x: Value | Tensor) -> Any:
+        key, spec = x if type(x) is Value else id(x), spec_of_operand(x)
+        if key not in self._outside:
+            need(spec.dtype != RESIDUAL)
+            is_constant = isinstance(x, Tensor) and (
+                self._has_fixed_weights or not isinstance(x, Parameter)
+            )
+            # A compact weight that is widened for each call must not be widened a stretch ahead.
+            need(is_constant or type(getattr(x, "_data", None)) is not Compact)
+            dtype = x._on(self._backend).dtype if is_constant else IN_MEMORY[spec.dtype]  # type: ignore[union-attr]
+            has_store = is_constant and self._has_fixed_weights and key not in self._unprepared
+            store = partial(self._store, x) if has_store else None
+            self._outside[key] = self._recorder.outside(
+                x, spec.shape or (), dtype, is_constant, store
+            )
+        return self._outside[key]
+
+    def _compact(self, weight: Any, read: Callable[[], Compact]) -> Compact:
+        def part(name: str) -> Register | None:
+            if (array := getattr(read(), name)) is None:
+                return None
+            source = partial(_part_of, read, name)
+            return self._recorder.outside(source, array.shape, array.dtype, True)
+
+        if (key := ("compact", id(weight))) not in self._outside:
+            self._outside[key] = Compact(part("values"), part("scales"))
+        found: Compact = self._outside[key]
+        return found
+
+    def _store(self, weight: Tensor) -> Register:
+        """All plans share a weight's store, and a change of the weight replaces it."""
+        store = derive(_store_for, weight, self._recorder.library)
+        return self._recorder.outside(partial(_refreshed, store), store._data.shape, "int64", True)
+
+
+def _store_for(weight: Tensor, library: Any) -> Array:
+    return new_store(library)
+
+
+def _refreshed(store: Derived) -> Array:
+    store.refresh()
+    return store._data
+
+
+def _part_of(read: Callable[[], Compact], name: str) -> Array:
+    return getattr(read(), name)
+
+
+def array_of_constant(x: Register, backend: Backend) -> Array:
+    """The present array of a constant register."""
+    if type(origin := x.origin) is not Outside:
+        raise Declined("")
+    source = origin.source
+    return (
+        source._on(backend)
+        if isinstance(source, Tensor)
+        else source()
+        if callable(source)
+        else source
+    )
