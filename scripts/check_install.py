@@ -13,6 +13,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 SHIPPED = {".py", ".json", ".cu", ".cuh", ".css", ".typed"}
+ENGINE = f"mindlayers/_backends/native/engine.{'dll' if os.name == 'nt' else 'so'}"
 
 
 def files_to_ship() -> set[str]:
@@ -35,7 +36,7 @@ def requirement(route: str, folder: Path) -> str:
     (wheel,), (sdist,) = folder.glob("*.whl"), folder.glob("*.tar.gz")
     with zipfile.ZipFile(wheel) as archive:
         packed = {name for name in archive.namelist() if ".dist-info/" not in name}
-    if different := packed ^ files_to_ship():
+    if different := packed ^ {*files_to_ship(), ENGINE}:
         sys.exit(f"The wheel and the tree differ in: {sorted(different)}")
     return f"{wheel if route == 'wheel' else sdist}[demo]"
 

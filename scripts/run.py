@@ -4,6 +4,7 @@ python3 scripts/run.py demo [demo options]
 python3 scripts/run.py test [pytest options]
 """
 
+import hashlib
 import os
 import shutil
 import subprocess
@@ -21,8 +22,9 @@ JOBS = {
 
 
 def install(extra: str) -> None:
-    """Install the package with one extra, unless that was done since setup.cfg last changed."""
-    wanted = (ROOT / "setup.cfg").read_bytes()
+    """Install the package with one extra, unless that was done since its sources last changed."""
+    sources = [ROOT / "setup.cfg", *sorted(ROOT.glob("mindlayers/_backends/native/csrc/*.[ch]"))]
+    wanted = hashlib.sha256(b"".join(map(Path.read_bytes, sources))).digest()
     stamp = ENVIRONMENT / f"installed-{extra}"
     if stamp.exists() and stamp.read_bytes() == wanted:
         return

@@ -14,6 +14,7 @@ import numpy as np
 
 from mindlayers._backends import current_backend, current_device
 from mindlayers._backends.checks.report import Finding, check_overrides
+from mindlayers._backends.native.library import Unavailable, load
 from mindlayers._cli._output import say, say_json
 from mindlayers._version import __version__
 
@@ -30,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     device, card = current_device(), current_backend().description
+    engine_reason, engine_remedy = _about_engine(device.engine)
     versions = {
         "mindlayers": __version__,
         "python": platform.python_version(),
@@ -40,10 +42,12 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.json:
         fields = dataclasses.asdict(device)
         report = {"device": fields.pop("name"), **fields, "card": card, "versions": versions}
+        report |= {"engine_reason": engine_reason, "engine_remedy": engine_remedy}
         checks = [finding._asdict() for finding in findings]
         say_json(report | {"checks": checks} if arguments.check else report)
         return int(any(check["verdict"] == "wrong" for check in checks))
     lines = {"device": device, "reason": device.reason, "remedy": device.remedy, "card": card}
+    lines |= {"engine": f"{device.engine}: {engine_reason}", "engine fix": engine_remedy}
     if card is not None:
         lines["tf32"] = "on" if device.tf32 else "off"
     lines |= {name: version or "not installed" for name, version in versions.items()}
@@ -51,6 +55,17 @@ def run(arguments: argparse.Namespace) -> int:
         if value is not None:
             print(f"{name:<12}{value}")
     return _report(findings) if arguments.check else 0
+
+
+def _about_engine(engine: str) -> tuple[str, str | None]:
+    """Why this engine runs the kernels, and what would give a faster one."""
+    if engine == "cuda":
+        return "CuPy and our own kernels run on the card", None
+    if isinstance(library := load(), Unavailable):
+        return library
+    if engine == "native":
+        return f"the compiled engine is installed, and uses {library.instruction_set}", None
+    return "the device 'numpy' was asked for", "Use the device 'cpu' for the compiled engine"
 
 
 def _report(findings: Iterable[Finding]) -> int:

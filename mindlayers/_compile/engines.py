@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from typing import NamedTuple, Protocol, TypeAlias
 
 from mindlayers._backends import Backend
@@ -61,10 +62,16 @@ class NumpyEngine:
 
 
 class NativeEngine(NumpyEngine):
-    """It fuses and prepares at the level of its own instructions, so it needs few passes."""
+    """It fuses and prepares its own instructions. NumPy's passes serve float64, which it lacks."""
 
-    passes: Sequence[Pass] = fold_affine, insert_casts, fold_constants
-    allocating_ops: Collection[Op] = ()
+    passes: Sequence[Pass] = (
+        fold_affine,
+        partial(fuse_epilogues, dtypes=["float64"]),
+        partial(prepare_lstms, dtypes=["float64"]),
+        insert_casts,
+        fold_constants,
+        widen_weights,
+    )
 
 
 class CudaEngine:

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from collections.abc import Collection
 from typing import Any
 
 from mindlayers._backends import current_backend
@@ -37,12 +38,12 @@ def fused_conv(
     return weights(x, residual, clamp)
 
 
-def fuse_epilogues(program: Program) -> Program:
+def fuse_epilogues(program: Program, dtypes: Collection[str] | None = None) -> Program:
     """Turn each product with constant weights, and the sum and clamp after it, into one step."""
     readers = sole_readers(program)
     replaced: dict[int, Step | None] = {}  # by the step's id
     for step in program.steps:
-        if not _can_prepare(step):
+        if not _can_prepare(step) or (dtypes and step.dtype not in dtypes):
             continue
         members, residual, clamp = [step], None, None
         reader = readers.get(step.results)

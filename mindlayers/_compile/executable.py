@@ -5,6 +5,7 @@ costs one call of its kernel and one look at its result's type.
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from functools import cache, partial
 from typing import Any, Literal, TypeAlias
 
@@ -99,13 +100,11 @@ def compile_program(
     """
     program = insert_casts(program)
     writer = _Writer(program, backend, fixed_weights, numbers)
-    new_recorder, stretched = (
-        partial(backend.new_recorder, not fixed_weights),
-        Stretched(program, set()),
-    )
+    stretched = Stretched(program, set())
     with np.errstate(all="ignore"):
-        if stretches != "never" and new_recorder() is not None:
-            stretched = in_stretches(program, backend, new_recorder, writer.axes)
+        if stretches != "never" and (recorder := backend.new_recorder(not fixed_weights)):
+            with closing(recorder):
+                stretched = in_stretches(program, backend, recorder, writer.axes)
         for step, dead in zip(stretched.program.steps, last_uses(stretched.program)):
             writer.write_step(step)
             if dropped := [f"v{index}" for index in dead if index >= len(program.inputs)]:

@@ -1,5 +1,6 @@
 """A NumPy pass that lays out a standard LSTM's weights once, for its short route."""
 
+from collections.abc import Collection
 from functools import partial
 from typing import Any
 
@@ -24,8 +25,10 @@ def prepared_lstm(
     return weights(x, hidden, cell, reverse)
 
 
-def prepare_lstms(program: Program) -> Program:
-    return program.with_steps(_prepared(s) if _is_standard(s) else s for s in program.steps)
+def prepare_lstms(program: Program, dtypes: Collection[str] = ("float32", "float64")) -> Program:
+    return program.with_steps(
+        _prepared(s) if s.dtype in dtypes and _is_standard(s) else s for s in program.steps
+    )
 
 
 def _operands(step: Step, *names: str) -> list[Any]:
@@ -35,7 +38,6 @@ def _operands(step: Step, *names: str) -> list[Any]:
 def _is_standard(step: Step) -> bool:
     return (
         calls(step, LSTM)
-        and step.dtype in ("float32", "float64")
         and step.kwargs["nonlinearity"] == "tanh"
         and step.kwargs["gate_nonlinearity"] == "sigmoid"
         and all(x is None for x in _operands(step, "lengths", "peepholes", "weight_hr"))

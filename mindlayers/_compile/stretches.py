@@ -5,7 +5,7 @@ views of that, so a slice or a transpose is never copied on the way.
 """
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -59,16 +59,18 @@ class _Run:
     def __init__(self) -> None:
         self.instructions: list[Instruction] = []
         self.draws: list[Register] = []
-        self.touched: set[Register] = set()  # the roots that it makes or changes
+        self.touched: set[Register] = set()  # the engine's own memory that it mentions
+        self.changes_an_input = False
 
     def add(self, recorded: Recorded) -> None:
         self.instructions += recorded.instructions
         self.draws += recorded.draws
         for instruction in recorded.instructions:
+            if (target := instruction.changes) is not None and type(target.origin) is Outside:
+                self.changes_an_input = True
             self.touched.update(
                 x.root for x in instruction.registers if type(x.root.origin) is Fresh
             )
-            self.touched.update(filter(_is_given, [instruction.changes]))
 
     def roots(self) -> set[Register]:
         """All that it mentions, and whatever lends those their layout."""
@@ -76,42 +78,31 @@ class _Run:
         return own | {x.root for y in own if type(y.origin) is Fresh for x in y.origin.like}
 
 
-def _is_given(x: Register | None) -> bool:
-    return x is not None
-
-
 def in_stretches(
-    program: Program, backend: Backend, new_recorder: Callable[[], Recorder], axes: Collection[str]
+    program: Program, backend: Backend, recorder: Recorder, axes: Collection[str]
 ) -> Stretched:
-    transcript = transcribe(program, backend, new_recorder, axes)
+    transcript = transcribe(program, backend, recorder, axes)
     registers = transcript.registers
     parts = list(_parts(program, transcript.steps, registers))
     if not any(type(part) is _Run and part.instructions for part in parts):
         return Stretched(program, set())
-    return _Assembly(program, registers, parts, new_recorder()).result()
+    return _Assembly(program, registers, parts, recorder).result()
 
 
 def _parts(
     program: Program, steps: list[Recorded | None], registers: dict[Value, Any]
 ) -> Iterator[Step | _Run]:
     """Steps that work out masks or indices go before the open run if they can, and do not end it."""
-    run, changed = _Run(), set[Value]()
+    run = _Run()
     for step, recorded in zip(program.steps, steps):
         if recorded is not None:
             run.add(recorded)
-            targets = (i.changes.origin for i in recorded.instructions if i.changes is not None)
-            changed.update(
-                x.source for x in targets if type(x) is Outside and type(x.source) is Value
-            )
             continue
-        waits = any(
-            x in changed or (x in registers and registers[x].root in run.touched)
-            for x in step.reads
-        )
+        waits = any(x in registers and registers[x].root in run.touched for x in step.reads)
         is_small = all(y.spec.dtype not in INEXACT or y.spec.shape == () for y in step.writes)
-        if waits or changed or not is_small or not is_pure(step):
+        if waits or run.changes_an_input or not is_small or not is_pure(step):
             yield run
-            run, changed = _Run(), set()
+            run = _Run()
         yield step
     yield run
 
@@ -179,7 +170,7 @@ class _Assembly:
             x for x in outputs if not self._recorder.is_exact and names.get(x) in self._returned
         }
         routine = Routine(self._recorder.library, instructions, outputs, row_major)
-        inputs = tuple(x.origin.source for x in routine.inputs if type(x.origin) is Outside)
+        inputs = tuple(routine.inputs)
         results = [names.get(x) or self._new_value(Spec(x.shape, x.dtype.name)) for x in outputs]
         self._steps.append(Step(stretch, inputs, {"routine": routine}, results, "float32"))
         self._available.update(results)

@@ -9,10 +9,9 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from mindlayers._backends import Backend
-from mindlayers._backends.native.library import Declined
 from mindlayers._backends.native.machine import need
 from mindlayers._backends.native.recorder import Instruction, Recorder
-from mindlayers._backends.native.register import Outside, Register
+from mindlayers._backends.native.register import Register
 from mindlayers._backends.native.routine import new_store
 from mindlayers._compact import Compact
 from mindlayers._compile.derived import Derived, derive
@@ -51,7 +50,7 @@ class Transcript(NamedTuple):
 
 
 def transcribe(
-    program: Program, backend: Backend, new_recorder: Callable[[], Recorder], axes: Collection[str]
+    program: Program, backend: Backend, recorder: Recorder, axes: Collection[str]
 ) -> Transcript:
     """`axes` names the free sizes that a call can tell.
 
@@ -60,7 +59,7 @@ def transcribe(
     """
     barred: set[int] = set()
     while True:
-        scribe = _Scribe(program, backend, new_recorder(), axes)
+        scribe = _Scribe(program, backend, recorder, axes)
         steps = [None if n in barred else scribe.record(s) for n, s in enumerate(program.steps)]
         read = [step.args for step, recorded in zip(program.steps, steps) if recorded is None]
         stranded = {v for v in values_in((read, program.outputs)) if v.spec.dtype == RESIDUAL}
@@ -122,7 +121,9 @@ class _Scribe:
             results[value] = y
         written = {x.root for instruction in recorder.instructions for x in instruction.registers}
         for y in leaves(list(results.values())):
-            need(type(y) is not Register or y.root in written or not recorder.is_own(y))
+            if type(y) is Register:  # Python has to be able to reach it
+                need(y.root in written or not recorder.is_own(y))
+                need(not callable(getattr(y.root.origin, "source", None)))
         return results
 
     def _with_shape(self, y: Register, shape: Sequence[Any]) -> Register:
@@ -165,7 +166,7 @@ class _Scribe:
             need(is_constant or type(getattr(x, "_data", None)) is not Compact)
             dtype = x._on(self._backend).dtype if is_constant else IN_MEMORY[spec.dtype]  # type: ignore[union-attr]
             has_store = is_constant and self._has_fixed_weights and key not in self._unprepared
-            store = partial(self._store, x) if has_store else None
+            store = partial(_store, self._recorder, x) if has_store else None
             self._outside[key] = self._recorder.outside(
                 x, spec.shape or (), dtype, is_constant, store
             )
@@ -183,10 +184,11 @@ class _Scribe:
         found: Compact = self._outside[key]
         return found
 
-    def _store(self, weight: Tensor) -> Register:
-        """All plans share a weight's store, and a change of the weight replaces it."""
-        store = derive(_store_for, weight, self._recorder.library)
-        return self._recorder.outside(partial(_refreshed, store), store._data.shape, "int64", True)
+
+def _store(recorder: Recorder, weight: Tensor) -> Register:
+    """All plans share a weight's store, and a change of the weight replaces it."""
+    store = derive(_store_for, weight, recorder.library)
+    return recorder.outside(partial(_refreshed, store), store._data.shape, "int64", True)
 
 
 def _store_for(weight: Tensor, library: Any) -> Array:
@@ -202,15 +204,8 @@ def _part_of(read: Callable[[], Compact], name: str) -> Array:
     return getattr(read(), name)
 
 
-def array_of_constant(x: Register, backend: Backend) -> Array:
-    """The present array of a constant register."""
-    if type(origin := x.origin) is not Outside:
-        raise Declined("")
-    source = origin.source
-    return (
-        source._on(backend)
-        if isinstance(source, Tensor)
-        else source()
-        if callable(source)
-        else source
-    )
+def array_of_constant(source: Tensor | Callable[[], Array] | Array, backend: Backend) -> Array:
+    """The present array of a routine's constant."""
+    if isinstance(source, Tensor):
+        return source._on(backend)
+    return source() if callable(source) else source

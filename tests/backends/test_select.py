@@ -48,7 +48,9 @@ def test_a_back_end_must_say_how_it_runs_kernels_and_takes_arrays():
 
 
 def test_a_device_names_its_engine():
-    assert ml.current_device().engine == "numpy"
+    for name, engine in ("cpu", "native"), ("numpy", "numpy"):
+        with ml.use_device(name) as device:
+            assert (device.name, device.engine) == ("cpu", engine)
     with ml.use_device("cuda") as device:
         assert device.engine == current_backend().engine == "cuda"
 

@@ -46,7 +46,7 @@ def test_every_layer_gets_a_plan_and_agrees_with_it_in_parts(case, small_parts):
 def test_batch_norm_residual_and_activation_are_folded_into_convolutions():
     model, x = residual_block(), floats(2, 4, 9, 7)
     found = model.predict(x)
-    if ml.current_device().name == "cpu":
+    if ml.current_device().engine == "numpy":
         assert (
             str(latest(model).program).count("fused_conv(") == len(latest(model).program.steps) == 3
         )
@@ -267,5 +267,5 @@ def test_a_prepared_lstm_matches_pytorch(monkeypatch, states, dtype, use_bias, s
     given = None if states == "none" else tuple(torch.tensor(state).double() for state in first)
     for ours, theirs in zip(found, flatten(module(torch.tensor(x).double(), given)), strict=True):
         assert_close(ours, theirs, 1e-4 if dtype == "float32" else 1e-11)
-    if ml.current_device().name == "cpu":
+    if ml.current_device().engine == "numpy":
         assert str(latest(model).program).count("prepared_lstm(") == 4

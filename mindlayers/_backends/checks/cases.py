@@ -5,6 +5,7 @@ tiles of a CPU. A backward kernel's cases follow from those of its forward kerne
 """
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any, TypeAlias, get_args
 
 import numpy as np
@@ -12,6 +13,7 @@ import numpy as np
 from mindlayers._backends.checks.values import CASES, Arguments, Rounded, Values, cases_of
 from mindlayers._compact import Compact
 from mindlayers._dtypes import Array
+from mindlayers.compat.kernel import Context
 from mindlayers.compat.reference import (
     activations,
     attention,
@@ -30,6 +32,7 @@ from mindlayers.compat.reference import (
     pooling,
     quantized,
     random,
+    recurrent,
     reductions,
     resampling,
     rounding,
@@ -37,6 +40,7 @@ from mindlayers.compat.reference import (
     softmax,
     statistics,
 )
+from mindlayers.compat.reference.cells import Recurrence, Weights
 from mindlayers.compat.reference.windows import Window
 
 __all__ = ["CASES"]
@@ -170,6 +174,15 @@ def _matmul(v: Values) -> Each:
     yield v.floats(3, 131, 259), v.floats(259, 197)
 
 
+@cases_of(linear.linear, multiplies=True)
+def _linear(v: Values) -> Each:
+    single = Values("float32")
+    codes = Compact((v.ids(255, 45, 131) - 127).astype(np.int8), single.between(0.01, 0.02, 45))
+    for rows in 1, 3, 67:
+        yield v.floats(rows, 131), v.floats(45, 131), v.floats(45)
+        yield v.floats(rows, 131), codes, None
+
+
 @cases_of(linear.linear_backward, multiplies=True)
 def _linear_backward(v: Values) -> Each:
     yield v.floats(67, 45), v.floats(67, 131), v.floats(45, 131)
@@ -188,6 +201,19 @@ def _quantized_matmul(v: Values) -> Each:
     single = Values("float32")
     for case in _integer_matmul(v):
         yield *case, single.between(0.01, 0.02), single.between(0.01, 0.02, 45), single.floats(45)
+
+
+@cases_of(quantized.dynamic_quantize)
+def _dynamic_quantize(v: Values) -> Each:
+    yield (v.floats(67, 331, offset=1),)
+
+
+@cases_of(quantized.block_linear, multiplies=True)
+def _block_linear(v: Values) -> Each:
+    for rows, bits in (1, 4), (19, 4), (3, 2), (19, 8):
+        codes, zeros = v.ids(256, 45, 5, 4 * bits), v.ids(2**bits, 45, 5).astype(np.uint8)
+        scales = v.between(0.01, 0.02, 45, 5)
+        yield v.floats(rows, 131), codes.astype(np.uint8), scales, zeros if rows > 1 else None, bits
 
 
 @cases_of(contraction.contract, multiplies=True)
@@ -297,6 +323,42 @@ def _cross_entropy(v: Values) -> Each:
         logits, labels = v.floats(rows, classes, scale=2), v.ids(77, rows)
         yield logits, labels, None, -100, 0.0
         yield logits, labels, v.between(0.5, 2, classes), int(labels[1]), 0.2
+
+
+@cases_of(losses.divided_total)
+def _divided_total(v: Values) -> Each:
+    yield v.between(0, 2, 23, 77), 1771
+
+
+@cases_of(losses.mean_over_labels)
+def _mean_over_labels(v: Values) -> Each:
+    for weight in None, v.between(0.5, 2, 7):
+        yield v.between(0, 2, 131), v.ids(7, 131), weight, 3
+
+
+@cases_of(losses.share_of_each_label)
+def _share_of_each_label(v: Values) -> Each:
+    yield v.floats(), (23, 7), np.full((), 131.0)
+    yield v.floats(23, 7), (23, 7), 1
+
+
+@cases_of(recurrent.recur, compared=lambda result: result[:2])
+def _recur(v: Values) -> Each:
+    for kind, gates, lengths in ("rnn", 1, None), ("gru", 3, v.ids(8, 5)), ("lstm", 4, None):
+        rows, state = gates * 37, tuple(v.floats(5, 37) for _ in range(1 + (kind == "lstm")))
+        shapes = (rows, 11), (rows, 37), (rows,), (rows,)
+        weights = Weights(*(v.floats(*shape, scale=0.2) for shape in shapes))
+        yield v.floats(5, 7, 11), state, weights, lengths, Recurrence(kind, kind == "gru")
+
+
+def _after_recur(k: Context, x: Array, state: Any, weights: Weights, *rest: Any) -> Any:
+    """Only the back end that ran the forward pass can read its history, so each runs both."""
+    y, last, history = recurrent.recur(replace(k, taped=True), x, state, weights, *rest)
+    return recurrent.recur_backward(k, y, last, weights, history, rest[1], True, True)
+
+
+_after_recur.__name__ = "recur_backward"
+CASES["recur_backward"] = CASES["recur"]._replace(kernel=_after_recur, compared=None)
 
 
 @cases_of(losses.cross_entropy_backward)
@@ -425,7 +487,7 @@ def _convolve_weight_gradient(v: Values) -> Each:
         yield gradient, x, window, groups
 
 
-@cases_of(pooling.max_pool)
+@cases_of(pooling.max_pool, pooling.max_pool_and_winners)
 def _max_pool(v: Values) -> Each:
     yield v.floats(3, 5, 23, 19), _window((3, 3), stride=2, pad=1)._replace(ceil_mode=True)
     yield v.floats(3, 5, 22, 18), _window((2, 2), stride=2)

@@ -57,6 +57,10 @@ class Recorder:
         self.instructions, self._step = [], self._step + 1
         return Context(self.numpy, precision, taped, self._overrides)
 
+    def close(self) -> None:
+        """Registers refer back to this. Forgetting them lets a model's memory go at once."""
+        vars(self).clear()
+
     def outside(
         self, source: Any, shape: Sequence[Any], dtype: Any, is_constant: bool, store: Any = None
     ) -> Register:

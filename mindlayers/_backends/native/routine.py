@@ -14,6 +14,7 @@ import numpy as np
 
 from mindlayers._backends.native.fusion import RESULT
 from mindlayers._backends.native.library import (
+    DECLINED,
     DONE_IN_OTHER_ORDER,
     MOST_AXES,
     PAUSED,
@@ -57,8 +58,8 @@ class Routine:
         row_major: Collection[Register],
     ) -> None:
         writer = _Writer(library, instructions, outputs, row_major)
-        self.inputs, self.constants = writer.inputs, writer.constants
-        self.sizes = list(writer.sizes.values())
+        self.inputs, self.constants = writer.inputs, writer.constants  # their sources
+        self.sizes, self._forms = list(writer.sizes.values()), [form for _, form in writer.sizes]
         self.names = [instruction.name for instruction in instructions]
         self._library, self._code, self._outputs = library, writer.finish(), len(outputs)
 
@@ -66,7 +67,10 @@ class Routine:
         addresses = struct.pack(f"{len(constants)}q", *map(id, constants))
         given = 2 + len(self.inputs) + self._outputs + len(self.sizes)
         new_request = ctypes.c_int64 * (given + MOST_AXES * self._outputs)
-        fill, code = struct.Struct(f"{given - 1}q").pack_into, self._code
+        fill, code = (
+            struct.Struct(f"{given - 1 - len(self.sizes)}q{''.join(self._forms)}").pack_into,
+            self._code,
+        )
         run, abandon = self._library.run, self._library.abandon
 
         def call(
@@ -76,10 +80,12 @@ class Routine:
             _kept_alive: Sequence[Array] = constants,
         ) -> Sequence[Array]:
             request = new_request()
-            fill(request, 8, available_threads(), *map(id, inputs), *map(id, outputs), *sizes)
             try:
+                fill(request, 8, available_threads(), *map(id, inputs), *map(id, outputs), *sizes)
                 while (status := run(code, addresses, request)) == PAUSED:
                     pass
+            except struct.error:  # a number that no word can hold
+                status = DECLINED
             except BaseException:
                 abandon(request)
                 raise
@@ -109,9 +115,9 @@ class _Writer:
         outputs: list[Register],
         row_major: Collection[Register],
     ) -> None:
-        self.inputs: list[Register] = []
-        self.constants: list[Register] = []
-        self.sizes: dict[str, Dim] = {}
+        self.inputs: list[Any] = []
+        self.constants: list[Any] = []
+        self.sizes: dict[tuple[str, str], Dim] = {}  # by their text, and how they are packed
         self._codes, self._outputs = library.codes, {y: n for n, y in enumerate(outputs)}
         self._row_major = row_major
         self._has_values = {x.root for i in instructions for x in i.registers}
@@ -142,7 +148,7 @@ class _Writer:
         elif type(origin) is Outside:
             listed = self.constants if origin.is_constant else self.inputs
             name, read, integers = "load", [], (origin.is_constant, len(listed))
-            listed.append(x)
+            listed.append(origin.source)
         else:
             assert type(origin) is Fresh
             name, read, integers = "allocate", list(origin.like), self._allocation(x, origin)
@@ -168,16 +174,14 @@ class _Writer:
     ) -> None:
         words = [self._codes[name], len(registers), len(integers), len(reals), *registers]
         for n in integers:
-            words += self._size(n) if type(n) is Dim else (0, int(n))
+            words += self._size(n, "q") if type(n) is Dim else (0, int(n))
         for n in reals:
-            words += (
-                self._size(n) if type(n) is Dim else (0, *struct.unpack("q", struct.pack("d", n)))
-            )
+            words += self._size(n, "d") if type(n) is Dim else (0, _bits_of(n))
         self._rows.append((words, registers))
 
-    def _size(self, size: Dim) -> tuple[int, int]:
-        self.sizes.setdefault(str(size), size)
-        return 1, list(self.sizes).index(str(size))
+    def _size(self, size: Dim, form: str) -> tuple[int, int]:
+        self.sizes.setdefault((str(size), form), size)
+        return 1, list(self.sizes).index((str(size), form))
 
     def finish(self) -> bytes:
         """The words, in which each register is dropped after its last use."""
@@ -191,3 +195,7 @@ class _Writer:
         return struct.pack(
             f"{_COUNTS + len(words)}q", _COUNTS + len(words), *map(len, counted), *words
         )
+
+
+def _bits_of(real: float) -> int:
+    return int(struct.unpack("q", struct.pack("d", real))[0])

@@ -118,11 +118,12 @@ static void sum(call *c) {
     deliver(c, y, &room);
 }
 
-/* y = (x - centre) * x_factor + g * g_factor + offset, with these four for each channel. */
+/* y = (x - centre) * rstd * x_factor + g * g_factor + offset, with these five for each channel.
+ * The product of rstd and x_factor could be too small for a float. */
 typedef struct {
     grid g;
     const float *x, *gradient;
-    float *y, *centre, *x_factor, *g_factor, *offset;
+    float *y, *centre, *rstd, *x_factor, *g_factor, *offset;
     idx step, rows, each; /* `step` lies between the numbers of two chunks */
 } affine_job;
 
@@ -133,13 +134,13 @@ static void affine_task(const void *given, idx item, int worker) {
     for (idx row = item * job.each; row < MIN((item + 1) * job.each, job.rows); row++) {
         const idx at = chunk * job.step + (job.g.is_planar ? within : 0), start = row * width;
 #define AFFINE(NUMBER) EACH_VECTOR(width, \
-            vf y = (load_part(job.x + start + j, left) - NUMBER(centre)) * NUMBER(x_factor) + NUMBER(offset); \
+            vf y = (load_part(job.x + start + j, left) - NUMBER(centre)) * NUMBER(rstd) * NUMBER(x_factor) + NUMBER(offset); \
             if (job.gradient) y += load_part(job.gradient + start + j, left) * NUMBER(g_factor); \
             store_part(job.y + start + j, y, left))
 #define ONE(name) name
 #define EACH(name) load_part(job.name + at + j, left)
         if (job.g.is_planar) {
-            const float centre = job.centre[at], x_factor = job.x_factor[at], g_factor = job.g_factor[at], offset = job.offset[at];
+            const float centre = job.centre[at], rstd = job.rstd[at], x_factor = job.x_factor[at], g_factor = job.g_factor[at], offset = job.offset[at];
             AFFINE(ONE);
         } else AFFINE(EACH);
 #undef EACH
@@ -172,16 +173,16 @@ static norm plan_norm(call *c, const array *y, const array *x, idx groups, idx w
     for (int i = 0; i < x->rank && is_planar; i++) n.order[i] = x->rank - 1 - i;
     job->g = is_planar || groups ? (grid){samples, channels, pixels, samples * pixels, is_planar} : rows_in_chunks(samples * pixels, channels);
     n.room = room_like(c, y, n.order), job->y = FLOATS(&n.room), job->x = (const float *)dense(c, x, n.order).data;
-    job->step = groups ? channels : 0, job->centre = zeros(c, 4 * n.sets * channels);
+    job->step = groups ? channels : 0, job->centre = zeros(c, 5 * n.sets * channels);
     job->x_factor = job->centre + n.sets * channels, job->g_factor = job->x_factor + n.sets * channels;
-    job->offset = job->g_factor + n.sets * channels;
+    job->offset = job->g_factor + n.sets * channels, job->rstd = job->offset + n.sets * channels;
     return n;
 }
 
 /* The centre is rounded to a float, and the offset makes up for that. */
-static void set_affine(affine_job *job, idx at, double centre, double x_factor, double g_factor, double offset) {
-    job->centre[at] = (float)centre, job->x_factor[at] = (float)x_factor, job->g_factor[at] = (float)g_factor;
-    job->offset[at] = (float)(job->centre[at] == centre ? offset : offset + (job->centre[at] - centre) * x_factor);
+static void set_affine(affine_job *job, idx at, double centre, double rstd, double x_factor, double g_factor, double offset) {
+    job->centre[at] = (float)centre, job->rstd[at] = (float)rstd, job->x_factor[at] = (float)x_factor, job->g_factor[at] = (float)g_factor;
+    job->offset[at] = (float)(job->centre[at] == centre ? offset : offset + (job->centre[at] - centre) * rstd * x_factor);
 }
 
 static void finish_norm(call *c, norm *n, const array *y) {
@@ -194,7 +195,7 @@ static void finish_norm(call *c, norm *n, const array *y) {
 
 static void set_normalising(norm *n, idx at, double mean, double variance, double eps) {
     const idx channel = at % n->affine.g.channels;
-    set_affine(&n->affine, at, mean, (n->weight ? n->weight[channel] : 1) / sqrt(variance + eps), 0, n->bias ? n->bias[channel] : 0);
+    set_affine(&n->affine, at, mean, 1 / sqrt(variance + eps), n->weight ? n->weight[channel] : 1, 0, n->bias ? n->bias[channel] : 0);
 }
 
 /* y, the means, the variances, x, a weight and a bias. The integer is the groups, the real is eps. */
@@ -247,7 +248,7 @@ static void channel_norm_backward(call *c) {
             totals[at % channels] += job.second[at] * rstd, totals[channels + at % channels] += job.first[at];
         }
         for (idx at = first; at < end; at++)
-            set_affine(&n.affine, at, means[s], -stretch * rstd * rstd * rstd / n.terms,
+            set_affine(&n.affine, at, means[s], rstd, -stretch * rstd * rstd / n.terms,
                        (n.weight ? n.weight[at % channels] : 1) * rstd, -pull * rstd / n.terms);
     }
     for (idx i = 0; i < channels; i++) d_weight[i] = (float)totals[i], d_bias[i] = (float)totals[channels + i];

@@ -10,7 +10,13 @@
 
 typedef int64_t idx;
 
+#ifdef CHECKED_MEMORY /* for the sanitizers, which would take minutes over fully expanded code */
+#define INLINE static inline
+#define UNROLL
+#else
 #define INLINE static inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+#endif
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define ABS(a) ((a) < 0 ? -(a) : (a))

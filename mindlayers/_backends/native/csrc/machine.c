@@ -2,8 +2,8 @@
  *
  * An instruction is a row of 64-bit words: its code; the numbers of its arrays, integers and
  * reals; a register for each array, or -1; and two words for each number. The first of those says
- * whether the second is the value itself or its place among the numbers of the call. recording.py
- * writes instructions, and routine.py writes the calls.
+ * whether the second is the value itself or its place among the numbers of the call. routine.py
+ * writes the instructions and the calls.
  */
 #include <stdlib.h>
 #ifdef __x86_64__
@@ -288,9 +288,7 @@ static void run_instruction(run *r, const idx *end) {
         arrays[i] = v ? &v->view : 0;
     }
     for (uint64_t i = 0; i < wholes; i++, word += 2) integers[i] = number_at(r, word);
-    for (uint64_t i = 0; i < fractions; i++, word += 2)
-        if (word[0]) reals[i] = (double)number_at(r, word);
-        else memcpy(&reals[i], &word[1], sizeof(double));
+    for (uint64_t i = 0; i < fractions; i++, word += 2) memcpy(&reals[i], &(idx){number_at(r, word)}, sizeof(double));
     r->next = word;
     c->arrays = arrays, c->integers = integers, c->reals = reals;
     c->array_count = count, c->integer_count = wholes, c->real_count = fractions;

@@ -36,7 +36,11 @@ static void take_step(const recurrent_job *job, idx step, idx top, idx bottom, i
         float *gates = job->driven + (row * job->steps + t) * all + first, *y = job->y + place, *hidden = job->hidden[~step & 1] + state;
         const float *fed = job->fed + row * all + first;
         if (job->before) copy_floats(job->before + place, old + state, count);
-        if (job->lengths && t >= job->lengths[row]) { copy_floats(hidden, old + state, count), fill_floats(y, 0, count); continue; }
+        if (job->lengths && t >= job->lengths[row]) {
+            copy_floats(hidden, old + state, count), fill_floats(y, 0, count);
+            if (job->kept) fill_floats(job->kept + place, 0, count);
+            continue;
+        }
 #define GATE(i) load_part(gates + (i) * width + j, left)
 #define FED(i) load_part(fed + (i) * width + j, left)
 #define SET_GATE(i, value) store_part(gates + (i) * width + j, value, left)

@@ -30,7 +30,6 @@
 #define MANY_REGISTERS 0
 #endif
 
-#define UNROLL _Pragma("GCC unroll 16")
 #define NOINLINE static __attribute__((noinline))
 
 typedef float vf __attribute__((vector_size(4 * VL)));
