@@ -131,7 +131,7 @@ def divided_total(k: Context, losses: Array, divisor: Any) -> Array:
 def mean_over_labels(
     k: Context, losses: Array, labels: Array, weight: Array | None, ignore_index: int
 ) -> tuple[Array, Array]:
-    """The sum of the losses over that of the labels' weights, and that divisor, which is never 0."""
+    """The sum of the losses over that of the labels' weights, and that divisor, or 1 for 0."""
     if weight is None:
         divisor = k.xp.count_nonzero(labels != ignore_index)
     else:

@@ -74,6 +74,8 @@ class Backend(ABC):
     shares_host_memory: bool
     # Whether its kernels run on the threads of `_host.threads`, so that work may be shared there.
     uses_host_threads: bool
+    # Whether it is the pure-NumPy layer, on which a `compatibility_layer()` has to run.
+    is_pure_numpy = False
     # Whether its kernels read float16 as it is. Otherwise they widen it again on every call.
     reads_float16: bool
 
@@ -115,6 +117,10 @@ class Backend(ABC):
         It gives an array or a tuple of them, each in the shape that its arrays broadcast to.
         """
         return function
+
+    def about_engine(self) -> tuple[str, str | None]:
+        """Why this engine runs the kernels, and what would give a faster one, if anything."""
+        return "it is the only one for this device", None
 
     def replays(self, patience: int) -> Replays | None:
         """For a device that can record launches. It does so for a call's `patience`-th coming."""

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from mindlayers._backends.base import Backend, download
+from mindlayers._backends.native.library import Unavailable, load
 from mindlayers._dtypes import Array
 from mindlayers.compat.kernel import Context
 from mindlayers.compat.tuned.overrides import OVERRIDES
@@ -25,6 +26,7 @@ class NumpyBackend(Backend):
     shares_host_memory = True
     uses_host_threads = True
     reads_float16 = False
+    is_pure_numpy = True
 
     def __init__(self, overrides: Mapping[str, Callable[..., Any]] = OVERRIDES) -> None:
         self.overrides = overrides
@@ -32,6 +34,11 @@ class NumpyBackend(Backend):
 
     def _make_context(self, precision: str, taped: bool) -> Context:
         return Context(np, precision, taped, self.overrides)
+
+    def about_engine(self) -> tuple[str, str | None]:
+        if isinstance(library := load(), Unavailable):
+            return library
+        return "the device 'numpy' was asked for", "Use the device 'cpu' for the compiled engine"
 
     def adopt(self, array: Array) -> Array:
         return array if isinstance(array, np.ndarray) else download(array)

@@ -14,7 +14,6 @@ import numpy as np
 
 from mindlayers._backends import current_backend, current_device
 from mindlayers._backends.checks.report import Finding, check_overrides
-from mindlayers._backends.native.library import Unavailable, load
 from mindlayers._cli._output import say, say_json
 from mindlayers._version import __version__
 
@@ -31,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     device, card = current_device(), current_backend().description
-    engine_reason, engine_remedy = _about_engine(device.engine)
+    engine_reason, engine_remedy = current_backend().about_engine()
     versions = {
         "mindlayers": __version__,
         "python": platform.python_version(),
@@ -55,17 +54,6 @@ def run(arguments: argparse.Namespace) -> int:
         if value is not None:
             print(f"{name:<12}{value}")
     return _report(findings) if arguments.check else 0
-
-
-def _about_engine(engine: str) -> tuple[str, str | None]:
-    """Why this engine runs the kernels, and what would give a faster one."""
-    if engine == "cuda":
-        return "CuPy and our own kernels run on the card", None
-    if isinstance(library := load(), Unavailable):
-        return library
-    if engine == "native":
-        return f"the compiled engine is installed, and uses {library.instruction_set}", None
-    return "the device 'numpy' was asked for", "Use the device 'cpu' for the compiled engine"
 
 
 def _report(findings: Iterable[Finding]) -> int:

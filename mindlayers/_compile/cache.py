@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from mindlayers._backends import HOST, Backend
+from mindlayers._backends import Backend
 from mindlayers._compile.admission import Extent, Scope, compile_admission
 from mindlayers._compile.backoff import Backoff
 from mindlayers._compile.plan import Plan
@@ -64,7 +64,7 @@ class Plans:
         self.backoff = Backoff()
         layers = layers_in(model)
         self._precisions = [(weakref.ref(layer), layer.precision) for layer in layers]
-        self._spans_devices = backend is not HOST and any(x._host_only for x in layers)
+        self._spans_devices = not backend.is_pure_numpy and any(x._host_only for x in layers)
         self._versions: dict[int, tuple[weakref.ref[Tensor], int, str]] = {}  # by the tensor's key
         self._watch(model.parameters())
         # Tracing works out at once whatever follows from a small constant alone.

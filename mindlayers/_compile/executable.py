@@ -73,7 +73,7 @@ class Executable:
 
 
 def _unless_declined(run: Callable[..., list[Array]], plain: _Compile, *given: Any) -> list[Array]:
-    """The engine declines an empty array or a bad index. Plain steps take the one, and name the other."""
+    """Plain steps take an empty array that the engine has declined, and name a bad index."""
     try:
         return run(*given)
     except Declined:
@@ -89,14 +89,14 @@ def compile_program(
     numbers: Sequence[str] = (),
     stretches: Literal["always", "unless declined", "never"] = "unless declined",
 ) -> Executable:
-    """Compile an inline trace. Without `fixed_weights` it computes what eager calls do, bit for bit.
+    """Compile an inline trace. Without `fixed_weights` it gives the very bits of eager calls.
 
     The steps run in order, and none is dropped. An op whose role is "update" only gives its result.
     A parameter's array is read at each use, unless `fixed_weights` makes it a constant. The caller
     makes sure that the inputs have the declared types and shapes. A free size is read from the
     first input that has it; those named in `numbers` are passed after the inputs.
 
-    An engine that can runs whole `stretches` of steps. With "always", a call that it declines raises.
+    The CPU engine runs whole `stretches` of steps. With "always", a call that it declines raises.
     """
     program = insert_casts(program)
     writer = _Writer(program, backend, fixed_weights, numbers)

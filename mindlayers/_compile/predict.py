@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from mindlayers._backends import HOST, current_backend, host_only
+from mindlayers._backends import current_backend, host_only
 from mindlayers._compile.cache import Plans, Sizes, TraceAt
 from mindlayers._compile.collected import outline_of, tracer_of_collected
 from mindlayers._compile.deferral import Deferral
@@ -39,7 +39,7 @@ def predict(layer: Module, args: Arguments, kwargs: Keywords) -> Any:
     if scope.tape.get() is not None or scope.running.get() is not None:
         _note_in_surroundings(layer, args, kwargs)
         return contextvars.copy_context().run(_predict_apart, layer, args, kwargs)
-    if layer._host_only and current_backend() is not HOST:
+    if layer._host_only and not current_backend().is_pure_numpy:
         with host_only():
             return predict(layer, args, kwargs)
     if layer._freed_at is not None or scope.tracer.get() is not None:

@@ -92,7 +92,7 @@ def in_stretches(
 def _parts(
     program: Program, steps: list[Recorded | None], registers: dict[Value, Any]
 ) -> Iterator[Step | _Run]:
-    """Steps that work out masks or indices go before the open run if they can, and do not end it."""
+    """A step that works out a mask or an index goes before the open run, if it can."""
     run = _Run()
     for step, recorded in zip(program.steps, steps):
         if recorded is not None:

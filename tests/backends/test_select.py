@@ -18,6 +18,7 @@ class Card(NumpyBackend):
     """Passes for a GPU, and notes the products that it is asked for."""
 
     name = engine = "cuda"
+    index = 0
 
     def __init__(self):
         self.products = []

@@ -128,6 +128,16 @@ def test_large_and_awkward_shapes(case):
     assert_agree(case, "float32")
 
 
+def test_compact_weights(backend=TUNED):
+    layer = L.Linear(397, 131)
+    layer.set_precision("float32", storage="int8")
+    found = []
+    for each in REFERENCE, backend:
+        with Setting(pinned_backend, each):
+            found.append(layer(ROWS).numpy())
+    np.testing.assert_allclose(*found, atol=1e-4)
+
+
 RULES = {
     "sgd": (optimizers.sgd_rule, {"weight_decay": 0.1}, 0),
     "momentum": (optimizers.sgd_rule, {"momentum": 0.9, "dampening": 0.2}, 1),
@@ -195,6 +205,7 @@ def test_every_override_is_reached_by_these_tests():
 
     backend = NumpyBackend({name: functools.partial(watched, name) for name in OVERRIDES})
     test_updates("sgd", backend)
+    test_compact_weights(backend)
     test_a_pooled_norm_of_two_equal_parts_is_the_norm_of_the_whole(backend)
     assert_agree(next(c for c in LARGE if "BatchNorm" in c.name), "float32", backend, False)
     for case in (*SMALL, *LARGE):

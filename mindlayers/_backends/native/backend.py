@@ -15,11 +15,15 @@ from mindlayers.compat.tuned.overrides import OVERRIDES
 
 class NativeBackend(NumpyBackend):
     engine = "native"
+    is_pure_numpy = False
 
     def __init__(self, library: Library) -> None:
         self.library, machine = library, Immediate(library)
         own = {name: _or_else(machine, f, OVERRIDES.get(name)) for name, f in KERNELS.items()}
         super().__init__({**OVERRIDES, **own})
+
+    def about_engine(self) -> tuple[str, None]:
+        return f"the compiled engine is installed, and uses {self.library.instruction_set}", None
 
     def new_recorder(self, is_exact: bool) -> Recorder:
         return Recorder(self.library, is_exact)

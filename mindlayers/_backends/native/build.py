@@ -19,7 +19,8 @@ _FILES = runpy.run_path(str(Path(__file__).with_name("files.py")))  # as nothing
 SOURCES, LIBRARY = Path(_FILES["SOURCES"]), Path(_FILES["LIBRARY"])
 
 # Floats keep their IEEE meaning: nothing here lets the compiler assume that they are finite.
-_FLAGS = "-std=gnu11 -O2 -fPIC -fvisibility=hidden -fno-math-errno -ffp-contract=fast".split()
+_FLAGS = ["-std=gnu11", "-O2", "-fPIC", "-fvisibility=hidden"]
+_FLAGS += ["-fno-math-errno", "-ffp-contract=fast"]
 _FLAGS += ["-fno-strict-aliasing", "-fwrapv", "-Wall", "-Wno-psabi", "-Wno-unused-value"]
 _AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 _AVX512 = [*_AVX2, "-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl"]

@@ -145,9 +145,17 @@ for _symbol, _name in {
     setattr(Operators, f"__{_symbol}__", partialmethod(Operators._forward, _name))
     setattr(Operators, f"__r{_symbol}__", partialmethod(Operators._reflected, _name))
 for _symbol, _name in {
-    **{"lt": "less", "le": "less_equal", "gt": "greater", "ge": "greater_equal"},
-    **{"eq": "equal", "ne": "not_equal", "neg": "negative", "abs": "abs"},
-    **{"and": "logical_and", "or": "logical_or", "invert": "logical_not"},
+    "lt": "less",
+    "le": "less_equal",
+    "gt": "greater",
+    "ge": "greater_equal",
+    "eq": "equal",
+    "ne": "not_equal",
+    "neg": "negative",
+    "abs": "abs",
+    "and": "logical_and",
+    "or": "logical_or",
+    "invert": "logical_not",
 }.items():
     setattr(Operators, f"__{_symbol}__", partialmethod(Operators._forward, _name))
 

@@ -94,9 +94,9 @@ def _into_product(
     if not x.dtype == y.dtype == FLOAT32 or (not is_row_major and "reshape" in x.views):
         return None
     # The result takes over the product's layout, which has to be the one that NumPy would choose.
-    if is_exact and not all(z is x for z in y.origin.like):
-        if not is_row_major or not any(z is x for z in y.origin.like):
-            return None
+    follows = [z is x for z in y.origin.like]
+    if is_exact and not (all(follows) or (is_row_major and any(follows))):
+        return None
     joined = Instruction(
         product.name, [*product.arrays], product.integers, product.reals, product.formula
     )

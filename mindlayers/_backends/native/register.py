@@ -90,7 +90,7 @@ class Register(Operators):
         return self.recorder.numpy.apply(name, *operands)
 
     def _in_place(self, name: str, other: Any) -> Any:
-        """Gives a new array. Whoever still holds this one would miss the change, so it is spoilt."""
+        """Give a new array. This one is then spoilt, as its holders would miss the change."""
         need(self.recorder.is_own(self) and not self.views)
         result = self.recorder.numpy.apply(name, self, other, like=(self,))
         need(result.shape == self.shape and result.dtype == self.dtype)

@@ -32,7 +32,7 @@ _NO_EXPORT, _LAYOUT_ONLY = -1, -2
 _STORE_WORDS = 16  # memory.c has the same number
 _COUNTS = 6  # the words before the first instruction
 
-# It takes the inputs, new row-major arrays for the outputs, and the free sizes. It gives the outputs.
+# It takes the inputs, new row-major arrays for the outputs and the free sizes, and gives outputs.
 Call = Callable[[Sequence[Array], Sequence[Array], Sequence[int]], Sequence[Array]]
 
 
@@ -66,12 +66,15 @@ class Routine:
     def with_constants(self, constants: Sequence[Array]) -> Call:
         addresses = struct.pack(f"{len(constants)}q", *map(id, constants))
         given = 2 + len(self.inputs) + self._outputs + len(self.sizes)
-        new_request = ctypes.c_int64 * (given + MOST_AXES * self._outputs)
-        fill, code = (
-            struct.Struct(f"{given - 1 - len(self.sizes)}q{''.join(self._forms)}").pack_into,
-            self._code,
+        new_request, code = (ctypes.c_int64 * (given + MOST_AXES * self._outputs + 1)), self._code
+        # Python 3.11 never reuses a tuple of exactly 20 items, so one word more is packed then.
+        spare = [0] * (given + 1 == 20)
+        forms = f"{given - 1 - len(self.sizes)}q{''.join(self._forms)}{len(spare)}q"
+        fill, run, abandon = (
+            struct.Struct(forms).pack_into,
+            self._library.run,
+            self._library.abandon,
         )
-        run, abandon = self._library.run, self._library.abandon
 
         def call(
             inputs: Sequence[Array],
@@ -81,7 +84,15 @@ class Routine:
         ) -> Sequence[Array]:
             request = new_request()
             try:
-                fill(request, 8, available_threads(), *map(id, inputs), *map(id, outputs), *sizes)
+                fill(
+                    request,
+                    8,
+                    available_threads(),
+                    *map(id, inputs),
+                    *map(id, outputs),
+                    *sizes,
+                    *spare,
+                )
                 while (status := run(code, addresses, request)) == PAUSED:
                     pass
             except struct.error:  # a number that no word can hold
@@ -93,7 +104,7 @@ class Routine:
                 return outputs
             if status != DONE_IN_OTHER_ORDER:
                 raise failure(status)
-            starts = range(given, len(request), MOST_AXES)
+            starts = range(given, len(request) - 1, MOST_AXES)
             return [_with_strides(y, request[s : s + y.ndim]) for y, s in zip(outputs, starts)]
 
         return call
