@@ -19,6 +19,7 @@ from mindlayers._ir.dims import Dim, shapes_differ
 from mindlayers._layer.graph import Graph
 from mindlayers._layer.layer import Layer
 from mindlayers._tree import leaves, map_leaves
+from mindlayers.interop._torch.aliases import View, place_of
 from mindlayers.interop._torch.calls import PLAIN_FORWARDS, call_layer, sizes_required
 from mindlayers.interop._torch.draws import is_random
 from mindlayers.interop._torch.example import (
@@ -32,6 +33,7 @@ from mindlayers.interop._torch.example import (
 )
 from mindlayers.interop._torch.following import Follower
 from mindlayers.interop._torch.gradients import intercepting_functions
+from mindlayers.interop._torch.packing import is_packed
 from mindlayers.interop._torch.recording import (
     CannotStandAlone,
     Concessions,
@@ -54,6 +56,11 @@ def _announced() -> Iterator[None]:
         yield
     finally:
         torch.compiler._is_compiling_flag = before
+
+
+def _is_opaque(argument: Any) -> bool:
+    """Whether an argument holds more than a graph's inputs can."""
+    return has_free_size(argument) or is_packed([argument])
 
 
 class Attempt:
@@ -126,10 +133,12 @@ class Attempt:
         if any(self._changed_state(module)):  # our layer would read the stored weights
             return forward(*args, **kwargs)
         layer = self.parts.layers[id(module)]
+        if is_packed(args):
+            return self.follower.packing.through(module, layer, *args, **kwargs)
         inputs, keywords = self.follower.read((args, kwargs))
         first = next(leaves((inputs, keywords)))
-        if not isinstance(first, Tensor) or isinstance(next(iter(args), None), tuple):
-            raise Unsupported("it is given a packed sequence")
+        if not isinstance(first, Tensor):
+            return forward(*args, **kwargs)
         if first._shape is not None:
             self.sizes.require(*sizes_required(layer, first.shape))
         result = self.follower.detached_if_asked(call_layer(module, layer, inputs, keywords))
@@ -137,7 +146,9 @@ class Attempt:
             return self.follower.changed(args[0], result)
         result = self.follower.stand_in(result)
         if args and isinstance(module, _GIVE_VIEWS):
-            self.follower.aliases.share(args[0], result)
+            place = place_of("flatten") if isinstance(module, nn.Flatten) else None
+            view = View(args[0], layer, isinstance(module, nn.Identity), place=place)
+            self.follower.aliases.add(result, view)
         return result
 
     def _call_module(self, module: Any, forward: Any, args: Any, kwargs: Any) -> Any:
@@ -148,14 +159,16 @@ class Attempt:
         # A tensor passed twice is one input, and constants stay inside.
         given = {id(x): (name, x) for name, x in reversed(named) if follower.involves(x)}
         given = dict(reversed(given.items()))
-        if id(module) in self.built or has_free_size((args, kwargs)):
+        if id(module) in self.built or any(map(_is_opaque, (*args, *kwargs.values()))):
             raise CannotStandAlone(module)
-        outer = {key: follower.ours(x) for key, (_, x) in given.items()}
+        outer = {key: follower.read(x) for key, (_, x) in given.items()}
         inner = {key: self._input_like(x) for key, x in outer.items()}
         follower.values.update(inner)
         earlier = tuple(map(len, self._findings()))
         returned = forward(*args, **kwargs)
         inputs = {given[key][0]: x for key, x in inner.items()}
+        if any(id(x) in follower.aliases.unreadable for x in tensors_in(returned)):
+            raise CannotStandAlone(module)
         try:
             outputs = only_tensors(follower.read(returned), (NoneType, int, float, str))
             graph = self._record(module, inputs, outputs, earlier)
@@ -170,8 +183,12 @@ class Attempt:
             self.tracer.updates += [y._origin[0] for y in leaves(results)][:1]
         each = leaves(follower.stand_in(results))
         results = with_tensors(lambda _: next(each), returned)
+        # A change in place cannot cross the edge of a graph.
+        roots = [follower.aliases.root_of(x) for x in tensors_in(((args, kwargs), returned))]
         for original, result in zip(tensors_in(returned), tensors_in(results)):
-            follower.aliases.share(original, result)
+            root = follower.aliases.root_of(original)
+            if id(root) in self.parts.parameters or sum(root is other for other in roots) > 1:
+                follower.aliases.add(result, View(original, CannotStandAlone(module)))
         return results
 
     def _input_like(self, x: Tensor) -> Input:

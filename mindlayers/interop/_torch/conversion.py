@@ -1,6 +1,5 @@
-"""Converting a module by the first route that passes the checks against PyTorch."""
+"""Converting a module draft after draft, until one passes the checks against PyTorch."""
 
-import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,7 +20,6 @@ from mindlayers.interop._safetensors import STALE_WEIGHTS
 from mindlayers.interop._torch.assembly import Assembly, Differences, Verdicts
 from mindlayers.interop._torch.checking import Checker
 from mindlayers.interop._torch.example import Example, Unsupported
-from mindlayers.interop._torch.exporting import Exporting
 from mindlayers.interop._torch.original import Original
 from mindlayers.interop._torch.parts import Parts
 from mindlayers.interop._torch.probing import Prober, samples
@@ -35,19 +33,11 @@ def convert(module: Any, example_inputs: Any) -> Layer:
     with _neutral_settings(), _without_caches(module), preserved(module) as snapshot:
         original = Original(module, Example(module, example_inputs), snapshot)
         original.require_repeatable()
-        name = type(module).__name__
         try:
-            return _Conversion(original, Rebuilding).run()
-        except Unsupported as unsupported:
-            reason = str(unsupported)
-        logging.getLogger("mindlayers").info("from_torch exports %s, as %s", name, reason)
-        try:
-            return _Conversion(original, Exporting, f" (it was exported, as {reason})").run()
+            return _Conversion(original).run()
         except Unsupported as error:
-            raise FormatError(
-                f"from_torch: {name} cannot be rebuilt from layers ({reason}), "
-                f"nor through an exported graph ({error})"
-            ) from error
+            name = type(module).__name__
+            raise FormatError(f"from_torch: {name} cannot be converted: {error}") from error
 
 
 def _require_convertible(module: Any) -> None:
@@ -100,10 +90,8 @@ def _without_caches(module: Any) -> Iterator[None]:
 
 
 class _Conversion:
-    def __init__(
-        self, original: Original, route: type[Rebuilding | Exporting], note: str = ""
-    ) -> None:
-        self.original, self.note = original, note
+    def __init__(self, original: Original) -> None:
+        self.original = original
         example = original.example
         original.enter_settled_training(example.variant(next(samples(example, set()))))
         try:
@@ -112,17 +100,17 @@ class _Conversion:
             raise Unsupported(str(error)) from error
         self.checker = Checker(original, self.parts)
         self.containers: list[Layer] = []
-        self.route = route(original, self.parts, self.containers)
-        self.fixes_axes = route is Exporting
+        self.rebuilding = Rebuilding(original, self.parts, self.containers)
+        self.fixes_axes = False
 
     def run(self) -> Layer:
         model = None
         while model is None:
-            draft = self.route.draft()
+            draft = self.rebuilding.draft()
             try:
                 model = self._checked(draft)
             except (Unsupported, ModuleFault, MindLayersError) as error:
-                self.route.concede(error)
+                self.rebuilding.concede(error)
         self._detach_discarded(model)
         return model
 
@@ -132,7 +120,7 @@ class _Conversion:
 
     def _checked(self, draft: Draft) -> Layer | None:
         """The draft as a model that is never wrong, or None after fixing more of its axes."""
-        arguments, fixed = self.original.example.arguments, self.route.concessions.fixed_axes
+        arguments, fixed = self.original.example.arguments, self.rebuilding.concessions.fixed_axes
         # A shortcut for size 1 seldom changes the result, so the checks get to see those sizes.
         inference, training = (
             [c for found in mode.values() for c in found.conditions if c.fails_only_at_one()]
@@ -142,7 +130,7 @@ class _Conversion:
         verdicts = Verdicts(texts, texts, fixes_axes=True)
         model = self._assembled(draft, verdicts).accept_training_differences()
         self.checker.check(model, arguments)
-        prober, resting = Prober(self.checker, model, fixed), self.route.resting()
+        prober, resting = Prober(self.checker, model, fixed), self.rebuilding.resting()
         every = [c for mode in draft for found in mode.values() for c in found.conditions]
         # Where a gradient is known to be lost, comparing them would only hide where.
         gradients = not any(r.lost_gradients for mode in draft for r in mode.values())
@@ -152,9 +140,9 @@ class _Conversion:
                 fixed |= axes
                 self.fixes_axes = True
                 return None
-            skips = isinstance(self.route, Rebuilding) and self.route.skips_layers
+            skips = self.rebuilding.skips_layers
             if skips and not self.checker.skips_alike(model, prober.sample(), resting):
-                self.route.concessions.skips_layers = False
+                self.rebuilding.concessions.skips_layers = False
                 return None
             verdicts = replace(verdicts, fixes_axes=self.fixes_axes)
             verdicts.waived = prober.waived(inference, prober.at_one.get)
@@ -180,8 +168,8 @@ class _Conversion:
         """The differences of the modules that act in training as they do in inference."""
         modules = list(self.parts.root.modules())
         return [
-            (cause + self.note, "training", [m for m in modules if kind_of(m) == kind])
-            for kind, cause in self.route.concessions.inference_only.items()
+            (cause, "training", [m for m in modules if kind_of(m) == kind])
+            for kind, cause in self.rebuilding.concessions.inference_only.items()
         ]
 
     def _compared(self, prober: Prober, gradients: bool, *, training: bool) -> Differences:
@@ -190,10 +178,10 @@ class _Conversion:
         try:
             if training or gradients:
                 self.checker.check(
-                    prober.model, prober.sample(), resting=self.route.resting(), **mode
+                    prober.model, prober.sample(), resting=self.rebuilding.resting(), **mode
                 )
         except Unsupported as error:
-            cause = f"{'in training, ' * training}{error}{self._hooks()}{self.note}"
+            cause = f"{'in training, ' * training}{error}{self._hooks()}"
             return [(cause, "training" if training else "gradients", None)]
         return []
 

@@ -21,7 +21,11 @@ _COMPANIONS = {
 
 
 class Unsupported(Exception):
-    """Why a module cannot be converted in the way that is being tried."""
+    """Why a module cannot be converted as it is being tried."""
+
+
+class Untranslated(Unsupported):
+    """No op of ours takes the place of this function, with these arguments."""
 
 
 def dtype_name(dtype: Any) -> str:

@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,12 +16,19 @@ from mindlayers._dtypes import FLOATS
 from mindlayers._ir.dims import known
 from mindlayers._tree import leaves, map_leaves
 from mindlayers.interop._torch import gradients
-from mindlayers.interop._torch.aliases import Aliases, may_give_views
+from mindlayers.interop._torch.aliases import Aliases, View, may_give_views, place_of
 from mindlayers.interop._torch.draws import RANDOM
-from mindlayers.interop._torch.example import READS_VALUES, Unsupported, dtype_name, tensors_in
+from mindlayers.interop._torch.example import (
+    READS_VALUES,
+    Unsupported,
+    Untranslated,
+    dtype_name,
+    tensors_in,
+)
 from mindlayers.interop._torch.functional import FUNCTIONAL, vast_window
-from mindlayers.interop._torch.functions import FUNCTIONS, assign, squeezed_axes
+from mindlayers.interop._torch.functions import FUNCTIONS, Table, assign, squeezed_axes
 from mindlayers.interop._torch.fusing import fused
+from mindlayers.interop._torch.packing import Packing
 from mindlayers.interop._torch.parts import Parts
 from mindlayers.interop._torch.recording import Concessions
 from mindlayers.interop._torch.sizes import FreeSize, Sizes
@@ -56,13 +64,18 @@ _QUERIES: dict[str, Callable[..., Any]] = {
     "requires_grad": lambda x: (
         _has_gradient(x) and (type(x) is Parameter or torch.is_grad_enabled())
     ),
-    **dict.fromkeys(("is_cuda", "is_nested", "is_sparse"), lambda x: False),
+    "layout": lambda x: torch.strided,
+    "is_cpu": lambda x: True,
+    "nelement": lambda x: x.size,
+    "ndimension": lambda x: x.ndim,
+    **dict.fromkeys(
+        ("is_cuda", "is_meta", "is_quantized", "is_nested", "is_sparse"), lambda x: False
+    ),
 }
 _TABLE = {**FUNCTIONS, **FUNCTIONAL, **RANDOM}
 _IN_PLACE = {"iand": "and", "ior": "or", "ixor": "xor", "ipow": "pow", "idiv": "div"}
-_READS_VALUES = frozenset(
-    ("item", "tolist", "numpy", "__array__", "__float__", "__index__", "__int__")
-)
+_RESHAPING = frozenset(("squeeze", "swapaxes", "t", "transpose", "unsqueeze"))
+_READS_VALUES = frozenset(("tolist", "numpy", "__array__", "__float__", "__index__", "__int__"))
 # Where the values go and how they are laid out does not change them.
 _IGNORED = frozenset(("device", "layout", "memory_format", "non_blocking", "out", "pin_memory"))
 
@@ -76,13 +89,13 @@ class Follower(TorchFunctionMode):  # type: ignore[misc]
         super().__init__()
         self.follows_constants = concessions.follows_constants
         self.skips = Skips(concessions.skips_layers)
-        self.parts, self.sizes, self.aliases = parts, sizes, Aliases()
+        self.parts, self.sizes, self.aliases = parts, sizes, Aliases(concessions.sharing)
         self.kinds = kinds  # of the custom gradients tried so far
         self.values: dict[int, Tensor] = dict(parts.parameters)
         self.written: set[int] = set()  # the tensors that were changed in place
         self.lost_gradients: list[str] = []  # why gradients will differ from PyTorch's
         self.squeezed: set[str] = set()  # the shapes left by `squeeze()` that have free sizes
-        self._detached_from: dict[int, Any] = {}
+        self.packing = Packing(self, concessions.keeps_packed_shapes)
         self._alive: list[Any] = []  # so that no id is used twice
 
     def stand_in(self, value: Any) -> Any:
@@ -118,8 +131,19 @@ class Follower(TorchFunctionMode):  # type: ignore[misc]
 
     def read(self, value: Any) -> Any:
         """`ours`, for tensors whose values are about to be used."""
-        self.aliases.require_current(value)
+        self._refresh(value)
         return self.ours(value)
+
+    def _refresh(self, value: Any) -> None:
+        """Take each view afresh whose source has been changed in place."""
+        aliases = self.aliases
+        for leaf in leaves(value) if aliases.outdated or aliases.unreadable else ():
+            if id(leaf) in aliases.unreadable:
+                raise aliases.unreadable[id(leaf)]
+            if id(leaf) in aliases.outdated:
+                aliases.outdated.remove(id(leaf))
+                view: Any = aliases.view_of(leaf)
+                self.bind(leaf, view.take(self.read(view.source)))
 
     def involves(self, value: Any) -> bool:
         return any(
@@ -135,20 +159,22 @@ class Follower(TorchFunctionMode):  # type: ignore[misc]
             return result
         return map_leaves(lambda x: ops.stop_gradient(x) if isinstance(x, Tensor) else x, result)
 
-    def changed(self, tensor: Any, value: Tensor, *, unseen: bool = False) -> Any:
-        """The effect of an operation in place.
+    def changed(self, tensor: Any, value: Tensor, unseen: bool = False, through: Any = None) -> Any:
+        """The effect of an operation in place, on the tensor and on those that share its memory.
 
         Autograd does not see one under `no_grad` or through `.data`, so the gradient passes it.
         """
-        self.aliases.note_change(tensor)
-        old = self.ours(tensor)
+        old, view = self.read(tensor), self.aliases.view_of(tensor)
         value = value if value.dtype == old.dtype else ops.astype(value, old.dtype)
-        if (source := self._detached_from.get(id(tensor))) is not None:
-            self.changed(source, value, unseen=True)
-            self.aliases.note_same(tensor, source)
-        elif unseen or not torch.is_grad_enabled():
+        if view is not None and isinstance(view.take, Exception):
+            self.aliases.spoil(self.aliases.root_of(tensor), view.take, but=tensor)
+        elif view is not None:
+            whole = view.written_back(self.read(view.source), value)
+            self.changed(view.source, whole, unseen or view.is_detached, tensor)
+        if unseen or not torch.is_grad_enabled():
             value = ops.stop_gradient(value)
             value = gradients.with_slope(value, old, 1) if _has_gradient(old) else value
+        self.aliases.note_change(tensor, through)
         self.written.add(id(tensor))
         return self.bind(tensor, value)
 
@@ -159,10 +185,12 @@ class Follower(TorchFunctionMode):  # type: ignore[misc]
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         name, kwargs = _name_of(function), kwargs or {}
-        if name == "setitem":
-            self.aliases.note_assignment(*args)
+        if self.packing.handles(name, args):
+            return self.packing.follow(name, args)
+        if name == "setitem" and self.aliases.is_item(args[2], *args[:2]):
+            return None
         if name not in _QUERIES:
-            self.aliases.require_current((args, kwargs))
+            self._refresh((args, kwargs))
         if name not in RANDOM and not self.involves((args, kwargs)):
             result = self._constant(function, args, kwargs)
         elif function.__name__ == "__bool__":
@@ -172,18 +200,49 @@ class Follower(TorchFunctionMode):  # type: ignore[misc]
         elif (answer := self.skips.answer_for(name, args)) is not None:
             if not args[1]:  # a chance of zero, as LayerDrop's often is
                 return torch.tensor(answer)
-            result = self._follow(name, args, kwargs)
+            result = self._follow(name, args, kwargs, _TABLE)
             self.skips.note_toss(result, answer)
         else:
-            result = self._follow(name, args, kwargs)
+            try:
+                result = self._follow(name, args, kwargs, _TABLE)
+            except Untranslated:
+                return self._decomposed(function, args, kwargs)
         if name == "rand" and not self.ours(result).ndim:
             self.skips.draws.add(id(result))
-        if name in ("data", "detach") and id(result) in self.values:
-            self._detached_from[id(result)] = args[0]
-        if args and may_give_views(name, args):
-            self.aliases.share(args[0], result)
-            if name == "getitem":
-                self.aliases.note_item(args[0], args[1], result)
+        self._note_views(name, args, kwargs, result, _TABLE)
+        return result
+
+    def _note_views(self, name: str, args: Any, kwargs: Any, result: Any, table: Table) -> None:
+        if (
+            not args
+            or name not in table
+            or not may_give_views(name, self.ours(args) if name == "getitem" else args)
+        ):
+            return
+        has_gradient, place = torch.is_grad_enabled(), place_of(name)
+
+        def take(position: int, source: Tensor) -> Tensor:
+            others, settings = self.ours((args[1:], _heeded(kwargs)))
+            view: Tensor = [*leaves(table[name](source, *others, **settings))][position]
+            return view if has_gradient else ops.stop_gradient(view)
+
+        is_detached, key = name in ("data", "detach"), args[1] if name == "getitem" else None
+        is_whole = is_detached or name in ("alias", "contiguous")
+        for position, view in enumerate(tensors_in(result)):
+            how = View(args[0], partial(take, position), is_whole, is_detached, place, key)
+            self.aliases.add(view, how)
+
+    def _decomposed(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        from mindlayers.interop._torch.decomposing import Decomposition  # it takes a while to load
+
+        with torch._C.DisableTorchFunction():
+            return Decomposition(self).run(function, args, kwargs)
+
+    def translated(self, name: str, args: Any, kwargs: dict[str, Any], table: Table) -> Any:
+        """Stand-ins for the results of a call, by a table of functions. Raises `Untranslated`."""
+        self._refresh((args, kwargs))
+        result = self._follow(name, args, kwargs, table)
+        self._note_views(name, args, kwargs, result, table)
         return result
 
     def _constant(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -200,9 +259,8 @@ class Follower(TorchFunctionMode):  # type: ignore[misc]
                 return self.stand_in(FUNCTIONS["to"](exact, dtype_name(result.dtype)))
         return result
 
-    def _follow(self, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-        inputs, settings = self.ours((args, kwargs))
-        settings = {key: value for key, value in settings.items() if key not in _IGNORED}
+    def _follow(self, name: str, args: Any, kwargs: dict[str, Any], table: Table) -> Any:
+        inputs, settings = self.ours((args, _heeded(kwargs)))
         if name in _QUERIES:
             return self.stand_in(_QUERIES[name](*inputs, **settings))
         self.progress()
@@ -210,6 +268,8 @@ class Follower(TorchFunctionMode):  # type: ignore[misc]
         if name == "tensor" and isinstance(inputs[0], Tensor):  # a copy of a tensor
             name = "as_tensor"
             inputs = (ops.stop_gradient(inputs[0]),)
+        if name == "where" and getattr(inputs[0], "dtype", "") != "bool":  # `x.where(mask, y)`
+            inputs = (*inputs[1:2], inputs[0], *inputs[2:])
         if name == "len":
             return inputs[0].shape[0]
         if name in ("setitem", "set data"):
@@ -220,19 +280,25 @@ class Follower(TorchFunctionMode):  # type: ignore[misc]
             return None
         if name == "register_hook":
             return self._hook(*args)
+        if name.endswith("_") and name[:-1] in _RESHAPING:  # the tensor becomes a view of itself
+            self.aliases.move(args[0], former := self.stand_in(inputs[0]))
+            view = self._follow(name[:-1], (former, *args[1:]), kwargs, table)
+            self._note_views(name[:-1], (former, *args[1:]), kwargs, args[0], table)
+            return self.bind(args[0], self.ours(view))
         in_place = settings.pop("inplace", False) or name.endswith("_") or name in _IN_PLACE
-        translate = _TABLE.get(name) or _TABLE.get(_IN_PLACE.get(name, name.removesuffix("_")))
-        if name == "batch_norm":
+        translate = table.get(name) or table.get(_IN_PLACE.get(name, name.removesuffix("_")))
+        if name == "unfold" and "dilation" in settings:  # that of images, not that of a tensor
+            translate = None
+        if name == "batch_norm" and table is _TABLE:
             translate = self.parts.batch_norm
         if translate is None:
-            raise Unsupported(f"it calls {name}")
+            raise Untranslated
         try:
             result = translate(*inputs, **settings)
         except TypeError as error:
-            raise Unsupported(f"it calls {name} with arguments that we do not have") from error
+            raise Untranslated from error
         # Such as a cast to the type that it has: a later change in place must reach both names.
-        may_be_copy = name == "contiguous" and self.aliases.is_shared(args[0])
-        if inputs and result is inputs[0] and not may_be_copy:
+        if inputs and result is inputs[0] and name != "contiguous":
             return args[0]
         result = self.detached_if_asked(fused(result))
         if in_place or kwargs.get("out") is not None:
@@ -302,6 +368,10 @@ class Follower(TorchFunctionMode):  # type: ignore[misc]
             if key not in self.kinds or function is gradients.Hook:
                 self.kinds[key] = gradients.kind_of_gradient(function, examples)
         return self.kinds[key]
+
+
+def _heeded(settings: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in settings.items() if key not in _IGNORED}
 
 
 def _name_of(function: Any) -> str:

@@ -7,16 +7,16 @@ from typing import Any
 from mindlayers import layers, ops
 from mindlayers._ir.dims import known
 from mindlayers._tree import leaves
-from mindlayers.interop._torch.example import Unsupported
+from mindlayers.interop._torch.example import Unsupported, Untranslated
 from mindlayers.interop._torch.functions import Table, by_name
 from mindlayers.ops._resizing import SMALL_IMAGE, scaled
 from mindlayers.ops._windows import per_axis
 
-_SAME = (
-    ops.linear, ops.relu, ops.relu6, ops.leaky_relu, ops.elu, ops.selu, ops.gelu, ops.silu,
-    ops.mish, ops.softplus, ops.hardtanh, ops.hardsigmoid, ops.hardswish, ops.prelu, ops.layer_norm,
-    ops.rms_norm, ops.group_norm, ops.local_response_norm,
+ACTIVATIONS = by_name(
+    ops.relu, ops.relu6, ops.leaky_relu, ops.elu, ops.selu, ops.gelu, ops.silu, ops.mish,
+    ops.softplus, ops.hardtanh, ops.hardsigmoid, ops.hardswish, ops.prelu,
 )  # fmt: skip
+_SAME = ops.linear, ops.layer_norm, ops.rms_norm, ops.group_norm, ops.local_response_norm
 _LOSSES = (
     ops.cross_entropy, ops.nll_loss, ops.binary_cross_entropy, ops.binary_cross_entropy_with_logits,
     ops.mse_loss, ops.l1_loss, ops.huber_loss, ops.kl_div,
@@ -92,14 +92,17 @@ def _interpolate(
     recompute_scale_factor: bool | None = None,
     antialias: bool = False,
 ) -> Any:
-    if antialias:
-        raise Unsupported("it calls interpolate with antialias")
     if scale_factor is not None and (recompute_scale_factor or mode == "area"):
         scales = per_axis("scale_factor", scale_factor, x.ndim - 2)
         size, scale_factor = tuple(map(scaled, x.shape[2:], scales)), None
     if mode == "area":
         return ops.adaptive_avg_pool(x, size)
     resize: Any = partial(ops.resize, x, size, scale_factor)
+    if antialias:
+        if align_corners:
+            raise Unsupported("it calls interpolate with both antialias and align_corners")
+        method = "cubic" if mode == "bicubic" else "linear"
+        return resize(method=method, cubic_coefficient=-0.5, exclude_outside=True, antialias=True)
     differs = differs_from_upsample(mode, scale_factor, align_corners)
     if not mode.startswith("nearest"):
         usual = "align_corners" if align_corners else "half_pixel"
@@ -147,6 +150,12 @@ def _attention(
 
 def _normalize(x: Any, p: float = 2, dim: Any = 1, eps: float = 1e-12) -> Any:
     return x / ops.maximum(ops.norm(x, p, dim, keepdims=True), eps)
+
+
+def _instance_norm(x: Any, *, weight: Any, bias: Any, eps: float, **statistics: Any) -> Any:
+    if statistics["running_mean"] is not None or not statistics["use_input_stats"]:
+        raise Untranslated
+    return ops.instance_norm(x, weight=weight, bias=bias, eps=eps)
 
 
 def _glu(x: Any, dim: int = -1) -> Any:
@@ -203,8 +212,10 @@ _BY_RANK: Table = {
 
 FUNCTIONAL: Table = {
     **by_name(*_SAME),
+    **ACTIVATIONS,
     **{f"{name}{rank}d": function for name, function in _BY_RANK.items() for rank in (1, 2, 3)},
     **{name: _loss(function) for name, function in by_name(*_LOSSES).items()},
+    "instance_norm": _instance_norm,
     "avg_pool2d": _avg_pool2d,
     "dropout": _dropout(ops.dropout),
     "dropout1d": _dropout(lambda x, p: _channel_dropout(x, p, 1)),

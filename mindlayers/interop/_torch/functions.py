@@ -15,7 +15,7 @@ from mindlayers._core import recording
 from mindlayers._core.cast import _astype
 from mindlayers._core.tensor import Constant, Tensor
 from mindlayers._dtypes import COMPLEXES, FLOATS, HALVES
-from mindlayers._ir.dims import count, known
+from mindlayers._ir.dims import count, known, larger, smaller
 from mindlayers.interop._torch.example import dtype_name
 from mindlayers.ops._axes import along
 
@@ -29,7 +29,8 @@ _SAME = (
     ops.ceil, ops.trunc, ops.round, ops.erf, ops.sigmoid, ops.isnan, ops.isinf, ops.isfinite,
     ops.logical_not, ops.logical_and, ops.logical_or, ops.logical_xor, ops.maximum, ops.minimum,
     ops.matmul, ops.remainder, ops.fmod, ops.floor_divide, ops.invert, ops.clip, ops.getitem,
-    ops.flatten, ops.unflatten, ops.broadcast_to, ops.where,
+    ops.flatten, ops.unflatten, ops.broadcast_to, ops.where, ops.bitwise_and, ops.bitwise_or,
+    ops.bitwise_xor, ops.real, ops.imag, ops.angle,
 )  # fmt: skip
 _REDUCTIONS = (
     ops.sum, ops.mean, ops.prod, ops.argmax, ops.argmin, ops.any, ops.all, ops.logsumexp,
@@ -42,7 +43,9 @@ _RENAMED: Table = {
     "and": ops.bitwise_and, "or": ops.bitwise_or, "xor": ops.bitwise_xor, "asin": ops.arcsin,
     "acos": ops.arccos, "atan": ops.arctan, "atan2": ops.arctan2, "clone": ops.copy,
     "detach": ops.stop_gradient, "clamp": ops.clip, "data": ops.stop_gradient, "T": ops.transpose,
-    "t": ops.transpose,
+    "t": ops.transpose, "asinh": ops.arcsinh, "acosh": ops.arccosh, "atanh": ops.arctanh,
+    "bitwise_not": ops.invert, "bitwise_left_shift": ops.left_shift, "lshift": ops.left_shift,
+    "bitwise_right_shift": ops.right_shift, "rshift": ops.right_shift,
 }  # fmt: skip
 _CASTS = {
     "float": "float32", "double": "float64", "half": "float16", "bfloat16": "bfloat16",
@@ -119,6 +122,14 @@ def _spread(function: Callable[..., Any]) -> Callable[..., Any]:
         return function(x, dim, ddof=ddof, keepdims=keepdim)
 
     return spread
+
+
+def _with_mean(spread: Callable[..., Any]) -> Callable[..., Any]:
+    def both(x: Any, dim: Any = None, *, keepdim: bool = False, **settings: Any) -> Any:
+        axes = None if isinstance(dim, bool) else dim
+        return spread(x, dim, keepdim=keepdim, **settings), ops.mean(x, axes, keepdims=keepdim)
+
+    return both
 
 
 def _extreme(
@@ -209,6 +220,54 @@ def _einsum(equation: str, *operands: Any) -> Any:
     return ops.einsum(equation, *_together(operands))
 
 
+def _linspace(start: Any, end: Any, steps: Any, *, dtype: Any = None) -> Any:
+    shares = ops.arange(steps, dtype="float64") / larger(steps - 1, 1)
+    return ops.astype(start + shares * (end - start), dtype or "float32")
+
+
+def _sort(x: Any, dim: int = -1, descending: bool = False, *, stable: Any = None) -> Any:
+    order = ops.argsort(x, dim, descending=descending)
+    return Picked(ops.take_along_axis(x, order, dim), order)
+
+
+def _windows(x: Any, dimension: int, size: Any, step: Any) -> Any:
+    starts = ops.arange((x.shape[dimension] - size) // step + 1) * step
+    windows = ops.take(x, starts[:, None] + ops.arange(size), dimension)
+    return ops.moveaxis(windows, dimension % x.ndim + 1, -1)
+
+
+def _diagonal(x: Any, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Any:
+    x = ops.moveaxis(x, (dim1, dim2), (-2, -1))[..., max(-offset, 0) :, max(offset, 0) :]
+    places = ops.arange(smaller(*x.shape[-2:]))
+    return x[..., places, places]
+
+
+def _scatter_reduce(
+    x: Any, dim: int, index: Any, src: Any, reduce: str, *, include_self: bool = True
+) -> Any:
+    kinds: Any = {
+        "sum": "add",
+        "mean": "add",
+        "prod": "multiply",
+        "amax": "maximum",
+        "amin": "minimum",
+    }
+    ones = ops.ones_like(index)
+    counts = ops.scatter_along_axis(ops.zeros_like(x, "int64"), index, ones, dim, "add")
+    start = x
+    if not include_self:
+        neutral = {"prod": 1, "amax": src.min(), "amin": src.max()}.get(reduce, 0)
+        neutral = ops.stop_gradient(neutral) - (reduce == "amax") + (reduce == "amin")
+        start = ops.where(counts > 0, neutral.astype(x.dtype), x)
+    y = ops.scatter_along_axis(start, index, src, dim, kinds[reduce])
+    return y / ops.maximum(counts + int(include_self), 1) if reduce == "mean" else y
+
+
+def _nonzero(x: Any, *, as_tuple: bool = False) -> Any:
+    places = ops.argwhere(x)
+    return tuple(places[:, axis] for axis in range(x.ndim)) if as_tuple else places
+
+
 def assign(x: Any, key: Any, value: Any) -> Any:
     """`x` after `x[key] = value`."""
     is_mask = isinstance(key, Tensor) and key.dtype == "bool"
@@ -290,6 +349,23 @@ FUNCTIONS: Table = {
     "gather": lambda x, dim, index: ops.gather(x, index, dim),
     "scatter": lambda x, dim, index, src: ops.scatter_along_axis(x, index, src, dim),
     "scatter_add": lambda x, dim, index, src: ops.scatter_along_axis(x, index, src, dim, "add"),
+    "item": lambda x: ops.stop_gradient(ops.reshape(x, ())),
+    "linspace": _linspace,
+    "var_mean": _with_mean(_spread(ops.var)),
+    "std_mean": _with_mean(_spread(ops.std)),
+    "sort": _sort,
+    "unfold": _windows,
+    "diagonal": _diagonal,
+    "narrow": lambda x, dim, start, length: ops.take(x, ops.arange(length) + start, dim),
+    "scatter_reduce": _scatter_reduce,
+    "nonzero": _nonzero,
+    "where": lambda x, *choices: ops.where(x, *choices) if choices else _nonzero(x, as_tuple=True),
+    "masked_select": lambda x, mask: x[ops.broadcast_to(mask, x.shape)],
+    "complex": lambda real, imag: real + imag * 1j,
+    "polar": lambda abs, angle: abs * ops.exp(angle * 1j),
+    "conj": lambda x: ops.conj(x) if x.dtype in COMPLEXES else x,
+    "view_as_complex": lambda x: x[..., 0] + x[..., 1] * 1j,
+    "view_as_real": lambda x: ops.stack([ops.real(x), ops.imag(x)], -1),
     "as_tensor": lambda x, dtype=None: _as(x, dtype),
     "arange": _arange,
     **dict.fromkeys(("zeros", "empty"), _filled(0.0)),

@@ -12,6 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from mindlayers._core.tensor import as_array
 from mindlayers._errors import FormatError, InputError
 from mindlayers._tree import map_leaves
+from mindlayers.interop._torch.aliases import Sharing, SharingWatch
 from mindlayers.interop._torch.chance import Chance
 from mindlayers.interop._torch.draws import FixedDraws, pattern
 from mindlayers.interop._torch.example import Example, copied, dtype_name, tensors_in
@@ -193,6 +194,19 @@ class Original:
         finally:
             for leaf, gradient in before.items():
                 leaf.grad = gradient
+
+    def sharing(self, sizes: dict[str, int]) -> Sharing:
+        """Which calls of `reshape` and its like give views, at these sizes or the example's."""
+        for arguments in self.example.variant(sizes), self.example.arguments:
+            watch, has_run = SharingWatch(), False
+            for training in False, True:
+                self.enter(training)
+                with suppress(Exception), torch.no_grad(), watch:
+                    self._call(arguments, fixed=False)
+                    has_run = True
+            if has_run:
+                break
+        return watch.sharing
 
     def _has_drawn(self) -> bool:
         return self._chance.was_used or self.snapshot.has_drawn()

@@ -1,4 +1,4 @@
-"""The usual route: following a module's code, attempt after attempt, each conceding a little."""
+"""Following a module's code, attempt after attempt, each conceding a little."""
 
 from functools import partial
 from typing import Any
@@ -6,7 +6,9 @@ from typing import Any
 from torch import nn
 
 from mindlayers._dtypes import HALVES
+from mindlayers._errors import TraceError
 from mindlayers._layer.layer import Layer
+from mindlayers.interop._torch.aliases import NeedsSharing
 from mindlayers.interop._torch.attempt import Attempt
 from mindlayers.interop._torch.example import Unsupported
 from mindlayers.interop._torch.following import Follower
@@ -71,7 +73,13 @@ class Rebuilding:
         switch = partial(self.original.switch, False, resting)
         try:
             attempt.run(example, switch if follows and not training else lambda: None)
+        except NeedsSharing:
+            self.concessions.sharing = self.original.sharing(sizes.typical)
+            return self._attempt(inference)
         except Exception as error:  # the module's own code may raise anything
+            if follower.packing.was_cut and isinstance(error, TraceError):
+                self.concessions.keeps_packed_shapes = True
+                return self._attempt(inference)
             return attempt, error
         finally:
             self.containers += attempt.built.values()

@@ -1,4 +1,4 @@
-"""What either route learns about a module, before it is assembled into a model."""
+"""What is learnt about a module, before it is assembled into a model."""
 
 from dataclasses import dataclass, field
 from types import NoneType
@@ -10,6 +10,7 @@ from mindlayers._core.symbolic import Input
 from mindlayers._core.tensor import Tensor
 from mindlayers._ir.program import Program
 from mindlayers._tree import leaves
+from mindlayers.interop._torch.aliases import Sharing
 from mindlayers.interop._torch.conditions import Condition
 from mindlayers.interop._torch.example import Example, dtype_name
 
@@ -38,6 +39,8 @@ class Concessions:
     literal_axes: set[str] = field(default_factory=set)  # of size 1, which is not taken for 2
     # Whether to follow what `eval()` computes from weights, and the making of 16-bit constants.
     follows_constants: bool = False
+    sharing: Sharing | None = None  # which calls give views, once that has had to be found out
+    keeps_packed_shapes: bool = False  # whether unpacked sequences must fill their padding
     skips_layers: bool = True  # whether a branch on a random number is taken for LayerDrop
     merged: set[Any] = field(default_factory=set)  # kinds that join their caller's graph
     # The kinds of module that act in training as in inference, each with the reason.

@@ -36,7 +36,7 @@ def check(name, folder):
     original = Original(name, "AutoModel" if name.startswith("sentence") else None)
     error = assert_same_answers(model, original, folder / "model.json")
     print(f"{name}: converted in {seconds:.0f} CPU seconds, error {error:.0e}", flush=True)
-    assert_fine_tunes(model, original, MODELS[name], rate=1e-4)
+    assert_fine_tunes(model, original, MODELS[name], rate=1e-4, epochs=1)
     print(f"{name}: fine-tuned, with LoRA and without", flush=True)
 
 

@@ -278,10 +278,16 @@ def with_view(view_of, change_view=True):
         with_view(lambda m, y: y.select(1, 0).transpose(0, 1)),
         with_view(lambda m, y: m.flat(m.same(y))),
         with_view(lambda m, y: m.first(y), change_view=False),
+        with_view(lambda m, y: m.first(y)),
+        with_view(lambda m, y: y.mT.reshape(-1)),  # a copy
+        with_view(lambda m, y: y.mT.contiguous(), change_view=False),
+        with_view(lambda m, y: y.contiguous().reshape(-1, 2).chunk(2, 1)[1]),
+        with_view(lambda m, y: y[:, 1].unsqueeze_(0)),
+        with_view(lambda m, y: y.diagonal(1, 1, 2)),
     ],
 )
 def test_a_change_through_a_view_is_not_lost(module):
-    model = converted(module, randn(2, 3, 4) / 9, exported=True)
+    model = converted(module, randn(2, 3, 4) / 9)
     assert_same_outputs(model, module, randn(5, 3, 4) * 9)
 
 
@@ -313,7 +319,7 @@ def test_types_and_options_that_the_example_does_not_show(forward):
 
 def test_a_branch_on_values_is_refused():
     module = Function(lambda _, x: x if x.sum() > 0 else -x)
-    with pytest.raises(ml.FormatError, match=r"reads a tensor's values.*could not export"):
+    with pytest.raises(ml.FormatError, match="reads a tensor's values"):
         from_torch(module, (torch.ones(2, 3),))
 
 

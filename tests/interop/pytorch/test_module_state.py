@@ -52,10 +52,10 @@ def everything(module):
     "activation",
     [
         lambda m, h: F.dropout(h, 0.5, m.training),
-        lambda _, h: torch.asinh(h),
+        lambda _, h: F.celu(h),
         lambda m, h: h + m.count,
     ],
-    ids=["followed", "exported", "refused"],
+    ids=["followed", "decomposed", "refused"],
 )
 def test_the_module_and_the_example_are_left_alone(activation):
     module, x = Busy(activation), torch.randn(3, 4)

@@ -127,18 +127,15 @@ LOSSES = {
 }
 
 
-@pytest.mark.parametrize(
-    ("name", "exported"),
-    [*((name, False) for name in LOSSES), ("smoothed", True), ("saturated", True)],
-)
-def test_a_loss_keeps_its_settings(name, exported):
+@pytest.mark.parametrize("name", LOSSES)
+def test_a_loss_keeps_its_settings(name):
     def forward(m, x, y):
-        return LOSSES[name](m.head(x.asinh() if exported else x), y.detach())
+        return LOSSES[name](m.head(x), y.detach())
 
     module, inputs = Function(forward, head=nn.Linear(4, 4)), (randn(6, 4), randn(6, 4).sigmoid())
     for weight in module.parameters():
         nn.init.zeros_(weight)
-    model = converted(module, *inputs, exported=exported)
+    model = converted(module, *inputs)
     retrain(model, module)
     assert_same_outputs(model, module, *inputs, tolerance=1e-6)
     assert_same_training(model, module, *inputs)

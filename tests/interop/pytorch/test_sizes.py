@@ -1,4 +1,4 @@
-"""At every size a converted model gives PyTorch's answer or refuses, by either route."""
+"""At every size a converted model gives PyTorch's answer or refuses."""
 
 import numpy as np
 import onnxruntime
@@ -41,14 +41,11 @@ BRANCHES = {
 }
 
 
-@pytest.mark.parametrize(
-    ("name", "exported"),
-    [*((name, False) for name in BRANCHES), *((name, True) for name in list(BRANCHES)[:4])],
-)
-def test_a_branch_on_sizes_holds_for_every_size_accepted(name, exported):
+@pytest.mark.parametrize("name", BRANCHES)
+def test_a_branch_on_sizes_holds_for_every_size_accepted(name):
     function, accepted, refused = BRANCHES[name]
-    module = Function(lambda _, x: function(torch.asinh(x) if exported else x))
-    model = ml.from_json(converted(module, randn(2, 6), exported=exported).to_json())
+    module = Function(lambda _, x: function(x))
+    model = ml.from_json(converted(module, randn(2, 6)).to_json())
     for shape in accepted:
         assert_same_outputs(model, module, randn(*shape))
     for shape in refused:
@@ -132,13 +129,13 @@ def test_resizing_reads_pytorchs_pixels_at_every_size(settings):
         assert_same_outputs(model, module, torch.randn(1, 1, side, 4), tolerance=1e-4)
 
 
-@pytest.mark.parametrize("exported", [False, True])
-def test_a_size_that_must_be_fixed_leaves_the_batch_free(exported):
+@pytest.mark.parametrize("resizes", [False, True])
+def test_a_size_that_must_be_fixed_leaves_the_batch_free(resizes):
     def forward(m, x):
-        if exported:
+        if resizes:
             return F.interpolate(x.asinh(), scale_factor=0.7)[..., ::2].flatten(1)
         return m.a(x.view(-1, 2, 2).reshape(x.size(0) * x.size(2) // 2, 2, -1))
 
     module = Function(forward, a=nn.Linear(4, 4))
-    model = converted(module, randn(2, 1, 8, 4), exported=exported)
+    model = converted(module, randn(2, 1, 8, 4))
     assert_same_outputs(model, module, randn(5, 1, 8, 4))
