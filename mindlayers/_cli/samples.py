@@ -83,6 +83,10 @@ class Inputs:
         """Read the files in order. Several files for a model of one input are joined."""
         if all(map(is_picture, paths)):
             self.args.append(Pictures(paths, self._model, self._sample))
+        elif getattr(raw_reader(self._model, 0), "_raw_kind", None) == "audio":
+            self.args.append(clips := self._raw_samples(0))
+            assert isinstance(clips, Texts)  # the reader takes each path as a tokenizer does a text
+            clips.add_lines(iter(paths), TableOptions())
         else:
             for path in paths:
                 with naming_file(path, "read"), open(path, "rb") as file:

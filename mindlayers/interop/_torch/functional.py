@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from mindlayers import layers, ops
-from mindlayers._ir.dims import known
+from mindlayers._ir.dims import known, larger
 from mindlayers._tree import leaves
 from mindlayers.interop._torch.example import Unsupported, Untranslated
 from mindlayers.interop._torch.functions import Table, by_name
@@ -158,6 +158,16 @@ def _instance_norm(x: Any, *, weight: Any, bias: Any, eps: float, **statistics: 
     return ops.instance_norm(x, weight=weight, bias=bias, eps=eps)
 
 
+def _affine_grid(theta: Any, size: Any, align_corners: bool | None = None) -> Any:
+    columns = ops.expand_dims(theta, tuple(range(1, len(size) - 1)))
+    grid = columns[..., -1]
+    for axis, length in enumerate(size[:1:-1]):  # the last axis is the first coordinate
+        span = larger(length - 1, 1) if align_corners else length
+        places = (2 * ops.arange(length, dtype=theta.dtype) - (length - 1)) / span
+        grid = grid + places.reshape(length, *[1] * (axis + 1)) * columns[..., axis]
+    return grid
+
+
 def _glu(x: Any, dim: int = -1) -> Any:
     values, gates = ops.split(x, 2, dim)
     return values * ops.sigmoid(gates)
@@ -215,6 +225,7 @@ FUNCTIONAL: Table = {
     **ACTIVATIONS,
     **{f"{name}{rank}d": function for name, function in _BY_RANK.items() for rank in (1, 2, 3)},
     **{name: _loss(function) for name, function in by_name(*_LOSSES).items()},
+    "affine_grid": _affine_grid,
     "instance_norm": _instance_norm,
     "avg_pool2d": _avg_pool2d,
     "dropout": _dropout(ops.dropout),

@@ -70,11 +70,10 @@ class Packing:
             more = self._follower.ours(total) - steps.shape[1]
             steps = ops.pad(steps, [(0, more), *[(0, 0)] * (steps.ndim - 2)], value=value)
         elif self._keeps_shapes:
-            unused = Input((), "int64")  # steps, of which a table of one row allows none
-            check = Graph(unused, ops.embedding(unused, ops.zeros((1, 1))).sum(), name=_CHECK)
-            steps = steps + check(steps.shape[1] - lengths.max().astype("int64")).astype(
-                steps.dtype
-            )
+            parts = self._follower.parts
+            parts.padding_check = parts.padding_check or _padding_check()
+            zero = parts.padding_check(steps.shape[1] - lengths.max().astype("int64"))
+            steps = steps + zero.astype(steps.dtype)
         else:
             self.was_cut = True
             steps = steps if batch_first else ops.swapaxes(steps, 0, 1)
@@ -82,6 +81,12 @@ class Packing:
             return self._follower.stand_in((cut, lengths))
         steps = steps if batch_first else ops.swapaxes(steps, 0, 1)
         return self._follower.stand_in((steps, lengths))
+
+
+def _padding_check() -> Graph:
+    """Gives zero, or refuses any other number of unused steps, as its table has only one row."""
+    unused = Input((), "int64")
+    return Graph(unused, ops.embedding(unused, ops.zeros((1, 1))).sum(), name=_CHECK)
 
 
 def is_packed(args: Any) -> bool:

@@ -100,6 +100,7 @@ class Parts:
         self.state = {id(module): own_state(module) for module in root.modules()}
         # A layer for each module's own call of `batch_norm`, by the id of its running mean.
         self.norms: dict[int, Any] = {}
+        self.padding_check: Layer | None = None  # see `packing.py`; both modes must use one
         for state in self.state.values():
             for tensor in state.values():
                 if id(tensor) not in self.parameters:

@@ -18,7 +18,7 @@ from tests.interop.pytorch.comparing import (
 
 
 def sampled(x):
-    grid = F.affine_grid(x[:, :2, 0, :3].tanh(), (x.size(0), 3, 5, 5), False)
+    grid = F.affine_grid(x[:, :2, 0, :3].tanh(), x.shape, False)
     return F.grid_sample(x, grid, align_corners=False)
 
 
