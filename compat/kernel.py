@@ -5,7 +5,7 @@ overflow on the way to a right answer, so callers run them under `np.errstate(al
 """
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
@@ -16,8 +16,6 @@ from mindlayers._dtypes import Array
 P = ParamSpec("P")
 R = TypeVar("R")
 F = TypeVar("F", bound=Callable[..., Any])
-
-_HALF = np.dtype(np.float16)
 
 
 def _unchanged(array: Array) -> Array:
@@ -42,6 +40,8 @@ class Context:
     reads_float16: bool = False  # whether the overrides take float16 arrays as they are
     upload: Callable[[Array], Array] = _unchanged  # brings a host array to the device
     run_in_numpy: Callable[..., Any] = _call  # runs a `host_kernel`, moving arrays if it must
+    # If the device holds bfloat16 results in two bytes, the ops that take those as they are.
+    bfloat16_readers: Collection[str] = ()
 
 
 class Overrides(dict[str, Callable[..., Any]]):
@@ -58,9 +58,9 @@ class Overrides(dict[str, Callable[..., Any]]):
 
 
 def widen(value: Any) -> Any:
-    """A float16 array as float32; anything else as it is."""
+    """An array of float16, or a GPU's array of bfloat16, as float32; anything else as it is."""
     dtype = getattr(value, "dtype", None)
-    return value.astype(np.float32) if dtype is not None and dtype == _HALF else value
+    return value.astype(np.float32) if dtype is not None and dtype.char in "eE" else value
 
 
 def exact_kernel(

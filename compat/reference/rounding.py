@@ -23,6 +23,12 @@ def round_to_bfloat16(k: Context, x: Array) -> Array:
     return k.xp.where(single != single, nan, rounded).view(np.float32)
 
 
+@exact_kernel
+def store_bfloat16(k: Context, x: Array) -> Array:
+    """Round to bfloat16, in the form in which the device holds the result of an op."""
+    return round_to_bfloat16(k, x)
+
+
 @kernel
 def saturate(k: Context, x: Array, dtype: str) -> Array:
     """Floats as integers, cut towards zero. Those out of range become the nearest, and NaN zero.
@@ -43,7 +49,7 @@ def convert(k: Context, x: Array, dtype: str) -> Array:
     wanted = IN_MEMORY[dtype]
     if x.dtype is wanted or x.dtype == wanted:
         return x
-    if wanted.kind in "iu" and x.dtype.kind == "f":
+    if wanted.kind in "iu" and x.dtype.char in "Eefd":  # "E" is a GPU's bfloat16
         return saturate(k, x, dtype)
     if dtype == "float16" and (seen := overflows.get()) is not None:
         with np.errstate(over="call", call=lambda *_: seen.append(True)):

@@ -134,7 +134,7 @@ class _Writer(Source):
         self.constants: dict[str, Tensor] = {}
         self.routines: dict[str, Routine] = {}
         self.constant_indices: list[tuple[Tensor, IndexRange]] = []
-        self._finishers: dict[tuple[bool, str], Callable[[Array], Array]] = {}
+        self._finishers: dict[tuple[bool, bool, str], Callable[[Array], Array]] = {}
         self.axes = {name: f"n{place}" for place, name in enumerate(numbers)}
         self.parameters = [*(f"v{index}" for index in range(self.inputs)), *self.axes.values()]
         for index, declared in enumerate(program.inputs):
@@ -235,11 +235,12 @@ class _Writer(Source):
         if not isinstance(operand, (Value, Tensor)):
             return self.refer(op.prepare(self.backend, k, position, operand))
         code, dtype = self._adopted(operand), spec_of_operand(operand).dtype
-        return self.call(widen, code) if op.widens and dtype == "float16" else code
+        widens = (op.widens and dtype == "float16") or op.widens_bfloat16(k, dtype)
+        return self.call(widen, code) if widens else code
 
     def _finished(self, op: Op, k: Context, result: Value, code: str) -> str:
         """Code that rounds a kernel's result to its declared type."""
-        key = op.style == "movement", result.spec.dtype
+        key = op.style == "movement", op.widens_bfloat16(k, result.spec.dtype), result.spec.dtype
         if key not in self._finishers:
             self._finishers[key] = _finisher(op, k, result.spec.dtype)
         return self.call(self._finishers[key], code)
@@ -288,7 +289,9 @@ def _checked_arrays(op: Op, dtype: str, operands: Any, settings: dict[str, Any])
 
 def _finisher(op: Op, k: Context, dtype: str) -> Callable[[Array], Array]:
     """`op.finish`, with a short cut for a result that already has its type."""
-    if dtype == RESIDUAL or (dtype == "bfloat16" and op.style != "movement"):
+    if dtype == RESIDUAL or (
+        dtype == "bfloat16" and (op.style != "movement" or k.bfloat16_readers)
+    ):
         return partial(op.finish, k, dtype=dtype)
     array_type, in_memory = k.xp.ndarray, IN_MEMORY[dtype]
 

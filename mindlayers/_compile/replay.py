@@ -17,6 +17,7 @@ from mindlayers._core.tensor import Tensor
 from mindlayers._dtypes import Array
 from mindlayers._ir.program import Program, Step, Value, values_in
 from mindlayers._tree import leaves
+from mindlayers.compat.kernel import widen
 
 # With more bytes of activations than this, extra rows would cost more than the launches do.
 LARGEST_PADDED = 256 << 20
@@ -163,7 +164,7 @@ class StepReplay:
             *(results[n] for n in self._reported),
             *(inputs[n]._on(self._backend) for n in sent),
             *(x._data for x in moved.values()),
-            *results[len(self._wanted) :],
+            *map(widen, results[len(self._wanted) :]),  # as the optimiser takes them
         ]
 
 

@@ -25,7 +25,7 @@ from mindlayers._core.parameter import Parameter
 from mindlayers._core.random import NoiseStream
 from mindlayers._core.tape import NoGradient, Tape
 from mindlayers._core.tensor import Tensor, as_tensor
-from mindlayers._dtypes import RESIDUAL, Array
+from mindlayers._dtypes import IN_MEMORY, RESIDUAL, Array
 from mindlayers._errors import MindLayersError
 from mindlayers._ir.program import Program, Spec, Step, Value, value_maker, values_in
 from mindlayers._tree import map_leaves
@@ -45,7 +45,10 @@ class GradientArrays(Mapping[Tensor, Tensor]):
 
     @cached_property
     def _tensors(self) -> dict[Tensor, Tensor]:
-        found = {w: Tensor._wrap(array, w._dtype) for w, array in zip(self.reached, self.arrays)}
+        found = {
+            w: Tensor._wrap(array.astype(IN_MEMORY[w._dtype], copy=False), w._dtype)
+            for w, array in zip(self.reached, self.arrays)
+        }
         return {w: found[w] if w in found else _no_gradient(w) for w in self._sources}
 
     def __getitem__(self, weight: Tensor) -> Tensor:

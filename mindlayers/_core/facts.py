@@ -20,7 +20,7 @@ from mindlayers._errors import InputError
 from mindlayers._ir import batching
 from mindlayers._ir.dims import Shape
 from mindlayers.compat.kernel import Context, widen
-from mindlayers.compat.reference.rounding import convert
+from mindlayers.compat.reference.rounding import convert, store_bfloat16
 from mindlayers.serialization.fields import FieldType, field_type
 
 # Takes the result's gradient, and which inputs need one, and gives a gradient or None for each
@@ -182,6 +182,11 @@ class Facts:
         fits = dtype in ("float32", found.kind) or (found.kind == "int8" and dtype in HALVES)
         return found if fits else None
 
+    def widens_bfloat16(self, k: Context, dtype: str) -> bool:
+        """Whether an operand of `dtype` may be a two-byte array that this kernel cannot take."""
+        readers = k.bfloat16_readers
+        return dtype == "bfloat16" and bool(readers) and self.name not in readers
+
     def prepare(self, backend: Backend, k: Context, position: int, operand: Any) -> Any:
         """An operand in the form that the kernel takes."""
         if operand is None:
@@ -190,10 +195,11 @@ class Facts:
             if self.compact and self.compact_operand(position, operand, k.precision):
                 held = operand._held_on(backend)
                 return held if type(held) is Compact else Compact(held)
-            array = operand._on(backend)
-            if operand._dtype != k.precision and position not in self.exact:
-                array = convert(k, array, k.precision)
-            return widen(array) if self.widens else array
+            array, dtype = operand._on(backend), operand._dtype
+            if dtype != k.precision and position not in self.exact:
+                array, dtype = _rounded(k, array, k.precision), k.precision
+            widens = self.widens or (k.bfloat16_readers and self.widens_bfloat16(k, dtype))
+            return widen(array) if widens else array
         if position in self.exact:
             return operand if self.style == "elementwise" else k.xp.full((), operand)
         if k.precision in INTEGERS:
@@ -217,6 +223,14 @@ class Facts:
             return data
         if not isinstance(data, k.xp.ndarray):
             data = k.xp.asarray(data)
-        if self.style == "movement" and data.dtype == IN_MEMORY[dtype]:
+        is_ready = self.style == "movement" and data.dtype == IN_MEMORY[dtype]
+        # What an op had to be given wide, such as the parts that it joins, is narrowed again.
+        if is_ready and not (k.bfloat16_readers and self.widens_bfloat16(k, dtype)):
             return data
-        return convert(k, data, dtype)
+        return _rounded(k, data, dtype)
+
+
+def _rounded(k: Context, array: Array, dtype: str) -> Array:
+    if dtype != "bfloat16":
+        return convert(k, array, dtype)
+    return array if array.dtype.char == "E" else store_bfloat16(k, array)

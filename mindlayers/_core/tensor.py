@@ -256,7 +256,7 @@ class Tensor(Operators, Referenced):
         self._refuse_to_lose_gradient("another library")
         if options.get("copy") is False:
             raise BufferError("a tensor may change later, so it can only be shared as a copy")
-        return self._checked_values().copy().__dlpack__(**options)
+        return own_copy(self._checked_values(), self._dtype).__dlpack__(**options)
 
     def __dlpack_device__(self) -> Any:
         return self._readable().__dlpack_device__()

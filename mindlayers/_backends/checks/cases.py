@@ -117,6 +117,11 @@ def _round_to_bfloat16(v: Values) -> Each:
     yield (np.append(v.floats(1501), np.float32([np.inf, 3.4e38, 1 + 2**-8, 1 + 3 * 2**-8])),)
 
 
+@cases_of(rounding.store_bfloat16)
+def _store_bfloat16(v: Values) -> Each:
+    yield from _round_to_bfloat16(v)
+
+
 @cases_of(rounding.saturate)
 def _saturate(v: Values) -> Each:
     edges = v.rounded(np.array([np.nan, np.inf, -np.inf, -1, 255.5, 256]))
@@ -616,6 +621,8 @@ def _(v: Values) -> Each:
     for rows in (1, 3, 23) if v.precision != "float64" else ():
         for weight in _compact_weights(v, 131, 77):
             yield v.floats(rows, 77), weight
+    for weight in _compact_weights(v, 5, 1301) if v.precision != "float64" else ():
+        yield v.floats(2, 1301), weight
 
 
 @cases_of(embedding.take_compact_rows)

@@ -45,7 +45,7 @@ def mismatch(
         with np.errstate(all="ignore"):
             result = cases.kernel(context, *given)
         result = result if cases.compared is None else cases.compared(result)
-        outcomes.append((list(_arrays_in(result)), list(_arrays_in(given))))
+        outcomes.append([list(map(as_numpy, _arrays_in(part))) for part in (result, given)])
     for part, found, expected in zip(("result", "argument"), *outcomes):
         if len(found) != len(expected):
             return f"expected {len(expected)} arrays, found {len(found)}"
@@ -86,14 +86,19 @@ def wrong_elements(found: Array, expected: Array, tolerance: float) -> Array:
 
 
 def _arrays_in(tree: Any) -> Iterator[Array]:
-    """The arrays in nested tuples and lists, on the host."""
+    """The arrays in nested tuples and lists."""
     if isinstance(tree, tuple | list):
         for item in tree:
             yield from _arrays_in(item)
-    elif isinstance(tree, np.ndarray | np.generic):
-        yield np.asarray(tree)
-    elif hasattr(tree, "__cuda_array_interface__"):
-        yield tree.get()  # `to_host` would raise the errors of the user's own pending work
+    elif hasattr(tree, "strides"):
+        yield tree
+
+
+def as_numpy(array: Array) -> Array:
+    """The array on the host, with bfloat16 as float32."""
+    # `to_host` would raise the errors of the user's own pending work.
+    host = array.get() if hasattr(array, "get") else np.asarray(array)
+    return host.astype(np.float32) if host.dtype.char == "E" else host
 
 
 def _copied(tree: Any, xp: Any) -> Any:

@@ -11,7 +11,16 @@ import cupy
 import numpy as np
 
 from mindlayers._backends.base import Backend, Batch, IndexRange, Locate, Replays, download
-from mindlayers._backends.cuda import blas, cards, faults, memory, proofs, recording, verdicts
+from mindlayers._backends.cuda import (
+    bfloat16,
+    blas,
+    cards,
+    faults,
+    memory,
+    proofs,
+    recording,
+    verdicts,
+)
 from mindlayers._backends.cuda.fusion import Fused
 from mindlayers._backends.cuda.overrides import OVERRIDES
 from mindlayers._backends.cuda.overrides.tables import forget_tables
@@ -59,7 +68,14 @@ class CudaBackend(Backend):
         )
         overrides = {**self._guards, matmul.__name__: self._guarded(matmul.__name__, multiply)}
         return Context(
-            cupy, precision, taped, overrides, self.reads_float16, self.adopt, self._round_trip
+            cupy,
+            precision,
+            taped,
+            overrides,
+            self.reads_float16,
+            self.adopt,
+            self._round_trip,
+            bfloat16.READERS,
         )
 
     def _round_trip(self, kernel: Callable[..., Any], k: Context, *args: Any, **kwargs: Any) -> Any:
@@ -200,4 +216,4 @@ def _read(array: Array, card: int) -> np.ndarray[Any, Any]:
     except Exception as error:
         memory.raise_if_exhausted(error, card)
         raise
-    return host
+    return host.astype(np.float32) if bfloat16.is_bfloat16(host.dtype) else host

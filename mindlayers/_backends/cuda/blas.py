@@ -12,6 +12,7 @@ import cupy
 import numpy as np
 
 from mindlayers._backends.cuda import cublas, proofs
+from mindlayers._backends.cuda.bfloat16 import is_bfloat16
 from mindlayers._backends.cuda.launch import accumulator, steps
 from mindlayers._backends.cuda.memory import with_room
 from mindlayers._dtypes import Array
@@ -21,7 +22,7 @@ from mindlayers.compat.kernel import Context
 # float32 operands, which loses nothing where those hold 16-bit values.
 FLOAT32, FLOAT64, FAST_FLOAT16, FAST_BFLOAT16, FAST_TF32 = 68, 70, 74, 75, 77
 
-_DATA_TYPES = {np.dtype("float32"): 0, np.dtype("float64"): 1, np.dtype("float16"): 2}
+_DATA_TYPES = {"f": 0, "d": 1, "e": 2, "E": 14}  # cudaDataType, by NumPy's code; "E" is bfloat16
 _DEFAULT_ALGORITHM = -1
 _LARGEST_SIZE = 2**31 - 1
 
@@ -35,9 +36,9 @@ class _Operand(NamedTuple):
 
 def multiply(k: Context, a: Array, b: Array, float32_compute: int, scale: float = 1.0) -> Array:
     """`scale * a @ b` in float32 or float64, or `NotImplemented` for what cuBLAS cannot take."""
-    if a.dtype not in _DATA_TYPES or b.dtype not in _DATA_TYPES or min(a.ndim, b.ndim) < 2:
+    if not {a.dtype.char, b.dtype.char} <= _DATA_TYPES.keys() or min(a.ndim, b.ndim) < 2:
         return NotImplemented
-    dtype = np.promote_types(a.dtype, b.dtype)
+    dtype = _common_type(a.dtype, b.dtype, float32_compute)
     batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2]) if a.ndim + b.ndim > 4 else ()
     shape = (*batch, a.shape[-2], b.shape[-1])
     if a.shape[-1] != b.shape[-2] or max(math.prod(shape[:-1]), *b.shape[-2:]) > _LARGEST_SIZE:
@@ -53,6 +54,15 @@ def multiply(k: Context, a: Array, b: Array, float32_compute: int, scale: float 
     result = cupy.empty(shape, accumulator(dtype))
     with_room(_gemm, left, right, result, math.prod(batch), compute, scale)
     return result
+
+
+def _common_type(a: np.dtype[Any], b: np.dtype[Any], float32_compute: int) -> np.dtype[Any]:
+    """Beside bfloat16, float32 is narrowed if tensor cores would round it to that anyway."""
+    if not (is_bfloat16(a) or is_bfloat16(b)):
+        return np.promote_types(a, b)
+    if float32_compute == FAST_BFLOAT16 and max(a.itemsize, b.itemsize) <= 4:
+        return a if is_bfloat16(a) else b
+    return np.promote_types(accumulator(a), accumulator(b))
 
 
 def _described_route(variant: proofs.Variant) -> str:
@@ -114,4 +124,4 @@ def _gemm(
 
 
 def _described(array: Array, leading: int) -> tuple[Any, ...]:
-    return array.data.ptr, _DATA_TYPES[array.dtype], leading
+    return array.data.ptr, _DATA_TYPES[array.dtype.char], leading

@@ -74,7 +74,7 @@ class Fused:
         if not all(isinstance(symbol, Symbol) for symbol in results):
             return None
         inputs = _declared("in", dtypes) + _declared("c", [c.dtype for c in code.constants])
-        outputs = _declared("out", [symbol.dtype for symbol in results])
+        outputs = _declared("out", [symbol.stored for symbol in results])
         stores = "".join(f"\nout{i} = {symbol.name};" for i, symbol in enumerate(results))
         parts = ", ".join(inputs), ", ".join(outputs), code.text() + stores, code.preamble()
         kernel, constants, text = _kernel(*parts), code.constants, "\n".join(parts)

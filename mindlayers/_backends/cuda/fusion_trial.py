@@ -6,7 +6,13 @@ from typing import Any
 import cupy
 import numpy as np
 
-from mindlayers._backends.checks.comparison import TOLERANCES, copy_to, difference, wrong_elements
+from mindlayers._backends.checks.comparison import (
+    TOLERANCES,
+    as_numpy,
+    copy_to,
+    difference,
+    wrong_elements,
+)
 from mindlayers._dtypes import Array
 from mindlayers.compat.kernel import Context
 
@@ -28,15 +34,15 @@ def problem_of(
     """
     on_host = _awkward(like)
     on_card = [copy_to(cupy, x) if isinstance(x, np.ndarray) else x for x in on_host]
-    found = [y.get() for y in _listed(run([x for x in on_card if isinstance(x, cupy.ndarray)]))]
+    found = [as_numpy(y) for y in _listed(run([x for x in on_card if isinstance(x, cupy.ndarray)]))]
     tolerance = TOLERANCES["float32" if "const float v" in text else "float64"]
     for number, y in enumerate(_listed(function(Context(np, precision), *on_host))):
-        expected = np.broadcast_to(y, found[number].shape)
+        expected = np.broadcast_to(as_numpy(y), found[number].shape)
         if (share := wrong_elements(found[number], expected, tolerance).mean()) == 0:
             continue
         if share < 0.25:
-            y = _listed(function(Context(cupy, precision), *on_card))[number].get()
-            expected = np.broadcast_to(y, found[number].shape)
+            y = _listed(function(Context(cupy, precision), *on_card))[number]
+            expected = np.broadcast_to(as_numpy(y), found[number].shape)
         if (problem := difference(found[number], expected, tolerance)) is not None:
             return problem
     return None

@@ -15,6 +15,7 @@ import cupy
 import numpy as np
 
 from mindlayers._backends.cuda import proofs
+from mindlayers._backends.cuda.bfloat16 import BFLOAT16
 from mindlayers._backends.cuda.memory import with_room
 from mindlayers._dtypes import Array
 
@@ -47,6 +48,8 @@ C_TYPES = {
         "float64": "double",
     }.items()
 }
+if BFLOAT16 is not None:
+    C_TYPES[BFLOAT16] = "Bfloat16"
 _NULL = np.uint64(0)
 
 
@@ -149,6 +152,8 @@ def source(file: str, **constants: Any) -> str:
         else:
             lines.append(f"constexpr int {name} = {value:d};")
     text = "\n".join([*lines, read(file)])
+    if "typedef Bfloat16" in text:
+        text = read("two_bytes.cuh") + text
     return f"#include <cuda_fp16.h>\n{text}" if "__half" in text else text
 
 

@@ -11,9 +11,10 @@ from typing import Any
 
 import numpy as np
 
+from mindlayers._backends.cuda.bfloat16 import BFLOAT16, is_bfloat16
 from mindlayers._backends.cuda.launch import C_TYPES, read
 from mindlayers.compat.kernel import Context
-from mindlayers.compat.reference.rounding import round_to_bfloat16
+from mindlayers.compat.reference.rounding import round_to_bfloat16, store_bfloat16
 
 _FOR_ANY_TYPE = {
     "add": "{0} + {1}",
@@ -74,10 +75,11 @@ class Symbol:
 
     def __init__(self, code: "Code", name: str, dtype: np.dtype[Any], weak: bool = False) -> None:
         self.code, self.name, self.dtype, self.weak = code, name, dtype, weak
+        self.stored = dtype  # of the array that holds it; a float32 symbol may stand for bfloat16
 
     @property
     def itemsize(self) -> int:
-        return self.dtype.itemsize
+        return self.stored.itemsize
 
     def astype(self, dtype: Any, copy: bool = True) -> "Symbol":
         return self.code.emit(self.name, np.dtype(dtype))
@@ -131,7 +133,10 @@ class Code:
         self.constants: list[np.generic] = []
 
     def context(self, precision: str) -> Context:
-        overrides = {round_to_bfloat16.__name__: self._round_to_bfloat16}
+        overrides = {
+            round_to_bfloat16.__name__: self._round_to_bfloat16,
+            store_bfloat16.__name__: self._store_bfloat16,
+        }
         return Context(self, precision, overrides=overrides, reads_float16=True)
 
     def text(self) -> str:
@@ -144,6 +149,10 @@ class Code:
 
     def load(self, expression: str, dtype: np.dtype[Any]) -> Symbol:
         """A symbol for a value that is already of `dtype`."""
+        if is_bfloat16(dtype):
+            symbol = self.load(expression, _SINGLE)
+            symbol.stored = dtype
+            return symbol
         name, c_type = f"{self.prefix}{len(self.lines)}", C_TYPES[variable_type(dtype)]
         self.lines.append(f"const {c_type} {name} = ({c_type})({expression});")
         return Symbol(self, name, dtype)
@@ -169,7 +178,7 @@ class Code:
         result = self.emit(form.format(*map(self.operand, operands, inputs)), dtype)
         if out is None:
             return result
-        out.name = self.operand(result, out.dtype)
+        out.name, out.stored = self.operand(result, out.dtype), out.dtype
         return out
 
     def __getattr__(self, name: str) -> Any:
@@ -201,6 +210,10 @@ class Code:
 
     def _round_to_bfloat16(self, k: Context, x: Symbol) -> Symbol:
         return self.load(f"round_to_bfloat16({self.operand(x, _SINGLE)})", _SINGLE)
+
+    def _store_bfloat16(self, k: Context, x: Symbol) -> Symbol:
+        rounded = self._round_to_bfloat16(k, x)
+        return rounded if BFLOAT16 is None else self.load(rounded.name, BFLOAT16)
 
 
 def _type_of(operand: Any) -> Any:

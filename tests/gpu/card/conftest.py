@@ -1,4 +1,5 @@
 import os
+import warnings
 from collections import Counter
 from contextlib import contextmanager
 
@@ -10,6 +11,13 @@ from tests.gpu.cupy_on_cpu import card
 
 if os.environ.get("MINDLAYERS_TEST_POOL") == "off":
     cupy.cuda.set_allocator(None)
+
+
+@pytest.fixture(autouse=True)
+def _no_fallback_hides_a_fault():
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*(failed its check|graph gave other numbers)")
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -102,6 +102,15 @@ def test_a_plan_moves_only_its_inputs_and_outputs(case, traffic):
 
 
 @each_case
+def test_a_replay_equals_plain_launches(case):
+    layer, results = case.build(), []
+    for _ in range(4):
+        ml.seed(0)
+        results.append(read(layer.predict(*case.inputs)))
+    assert difference(results[0], results[3], 0) is None
+
+
+@each_case
 def test_saving_leaves_the_model_on_the_card_and_names_no_device(case):
     with ml.use_device("cpu"):
         expected = case.build().to_json()

@@ -12,11 +12,12 @@ from cupy_backends.cuda.libs import nvrtc
 
 from mindlayers._backends import current_backend
 from mindlayers._backends.cuda import fusion, launch, proofs
+from mindlayers._backends.cuda.bfloat16 import BFLOAT16
 from mindlayers._backends.cuda.overrides import copies
 from mindlayers._backends.cuda.overrides.optimizers import CHUNK, NORM_CAPACITY, STEP_CAPACITY
 from mindlayers._backends.cuda.rules import compile_rule
 from mindlayers.compat.reference import activations, optimizers
-from mindlayers.compat.reference.rounding import convert
+from mindlayers.compat.reference.rounding import store_bfloat16
 
 ARCHITECTURES = ["sm_75", "sm_80", "sm_90"]
 CUPY_HEADERS = Path(cupy.__file__).parent / "_core/include"
@@ -31,8 +32,8 @@ FILES = sorted(
     for path in files("mindlayers._backends.cuda").joinpath("kernels").iterdir()
     if path.name.endswith(".cu")
 )
-# bfloat16 is held as float32, so it differs in the optimiser's kernel alone.
 VARIANTS = [("float16", "int32"), ("bfloat16", "int32"), ("float64", "int64")]
+TAKE_BFLOAT16 = ["channel_norm", "columns", "compact", "layer_norm", "random", "softmax"]
 FULLEST_ADAM = optimizers.Settings(
     0.1, 1.0, True, 0.1, 0.1, 0.1, beta1=0.9, beta2=0.9, amsgrad=True
 )
@@ -43,6 +44,7 @@ def constants_of(file, precision, index):
     rule = compile_rule(optimizers.adam_rule, FULLEST_ADAM, precision, 3)
     own = {
         "channel_norm.cu": {"Variance": np.dtype("float64")},
+        "compact.cu": {"Stored": np.dtype({2: "int8", 4: "uint16"}.get(element.itemsize, "e"))},
         "copies.cu": {"CHUNK": copies.CHUNK, "CAPACITY": copies.CAPACITY},
         "cross_entropy.cu": {"Label": index},
         "embedding.cu": {"Id": index},
@@ -87,12 +89,18 @@ def test_files(file, precision, index, architecture):
     )
 
 
+@pytest.mark.parametrize("name", TAKE_BFLOAT16)
+def test_files_with_bfloat16_in_two_bytes(name):
+    constants = constants_of(f"{name}.cu", "bfloat16", "int32") | {"T": BFLOAT16}
+    assert_compiles_cleanly(launch.source(f"{name}.cu", **constants), "sm_80")
+
+
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_a_generated_kernel(architecture, monkeypatch):
     def chain(k, x, bias, flags):
         y = activations.activate(k, x + bias, "gelu") ** 1.5
         y = k.xp.where(flags | k.xp.isnan(y) | ~k.xp.isfinite(y), k.xp.log1p(abs(y)), k.xp.sign(y))
-        return convert(k, y, "bfloat16"), y.astype(np.float16), y.astype(np.int32)
+        return store_bfloat16(k, y), y.astype(np.float16), y.astype(np.int32)
 
     class Captured(Exception):
         pass
@@ -101,7 +109,7 @@ def test_a_generated_kernel(architecture, monkeypatch):
         raise Captured(source)
 
     k = current_backend().contexts["float32", False]
-    arrays = cupy.empty((3, 4), "float16").T, cupy.empty(3, "float32"), cupy.empty((), bool)
+    arrays = cupy.empty((3, 4), "float16").T, cupy.empty(3, BFLOAT16), cupy.empty((), bool)
     monkeypatch.setattr(cupy.cuda.compiler, "_compile_module_with_cache", capture)
     with proofs.unguarded(), pytest.raises(Captured) as caught:
         fusion.Fused(chain)(k, *arrays)

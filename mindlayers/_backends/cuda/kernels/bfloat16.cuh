@@ -1,6 +1,9 @@
-// Rounds to the nearest bfloat16, ties to even, bit for bit as compat/rounding.py does.
+#ifndef ROUND_TO_BFLOAT16
+#define ROUND_TO_BFLOAT16
+// Rounds to the nearest bfloat16, ties to even, bit for bit as compat/reference/rounding.py does.
 __device__ inline float round_to_bfloat16(float value) {
   unsigned bits = __float_as_uint(value), cut = bits & 0xffff0000u;
   if (value != value) return __uint_as_float(cut == bits ? cut : cut | 0x00400000u);
   return __uint_as_float((bits + 0x7fffu + (bits >> 16 & 1u)) & 0xffff0000u);
 }
+#endif

@@ -2,6 +2,7 @@
 
 from mindlayers._backends.cuda.overrides import (  # noqa: F401
     attention,
+    compact,
     contraction,
     copies,
     elementwise,

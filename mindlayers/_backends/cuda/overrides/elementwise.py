@@ -3,20 +3,28 @@
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from mindlayers._backends.cuda.fusion import Fused
 from mindlayers._backends.cuda.overrides.registry import overrides
+from mindlayers._dtypes import HALVES
 from mindlayers.compat.kernel import Context
 from mindlayers.compat.reference import activations, dropout, losses, rounding
 
 
+def as_result(k: Context, result: Any, operand: Any) -> Any:
+    """The result in 16 bits if the operand is, which saves the op a second pass over it."""
+    if operand.itemsize != 2 or k.precision not in HALVES:
+        return result
+    return (
+        rounding.store_bfloat16(k, result)
+        if k.precision == "bfloat16"
+        else result.astype("float16")
+    )
+
+
 def _generated(reference: Callable[..., Any]) -> Fused:
     def narrowed(k: Context, *operands: Any) -> Any:
-        result = reference(k, *operands)
-        # Rounding here saves the op a second pass over the result.
         first = next(operand for operand in operands if isinstance(operand, k.xp.ndarray))
-        return result.astype(np.float16) if first.dtype == k.precision == "float16" else result
+        return as_result(k, reference(k, *operands), first)
 
     return Fused(narrowed, reference.__name__)
 
@@ -39,5 +47,6 @@ for _reference in (
     losses.pointwise_loss_backward,
     rounding.round_to_bfloat16,
     rounding.saturate,
+    rounding.store_bfloat16,
 ):
     overrides(_reference)(Fused(_reference, _reference.__name__))

@@ -8,6 +8,7 @@ import numpy as np
 
 from mindlayers._backends.cuda.fusion import Fused
 from mindlayers._backends.cuda.launch import accumulator, each_element, launch, packed, steps
+from mindlayers._backends.cuda.overrides.elementwise import as_result
 from mindlayers._backends.cuda.overrides.registry import overrides
 from mindlayers._backends.cuda.overrides.sums import is_long, long_sums
 from mindlayers._dtypes import Array
@@ -18,7 +19,7 @@ from mindlayers.compat.reference.windows import Sizes, Window
 _AXES = 3
 _UNUSED_AXIS = (1, 1, 1, 1, 1, 0, 0)
 
-_add_bias = Fused(lambda k, y, bias: (y + bias).astype(bias.dtype), "add_bias")
+_add_bias = Fused(lambda k, y, bias: as_result(k, y + bias, bias), "add_bias")
 
 
 @overrides(convolution.convolve)
@@ -26,7 +27,7 @@ def convolve(
     k: Context, x: Array, weight: Array, bias: Array | None, window: Window, groups: int
 ) -> Array:
     """Adds the bias, rounds, and puts the batch first again, all in one pass."""
-    if bias is None or bias.dtype != x.dtype or not x.size:
+    if bias is None or not x.size or (bias.dtype != x.dtype and k.precision != "bfloat16"):
         return NotImplemented
     y = columns.forward(k, x, weight, window, groups)
     return _add_bias(k, y, bias.reshape(-1, *(1,) * (x.ndim - 2)))
@@ -130,7 +131,7 @@ def _pool(name: str, window: Window, result: Array, source: Array, *arguments: A
 
 
 def _suits(array: Array, window: Window) -> bool:
-    return array.dtype.kind == "f" and len(window.kernel) <= _AXES
+    return array.dtype.char in "Eefd" and len(window.kernel) <= _AXES
 
 
 def _is_global(x: Array, window: Window) -> bool:
