@@ -9,6 +9,7 @@ from mindlayers._backends import current_backend
 from mindlayers._compile.derived import derive
 from mindlayers._compile.known_ops import ADD, ASTYPE, CONV, LINEAR
 from mindlayers._compile.matching import calls, is_constant, is_pure, is_settled, spec_of_operand
+from mindlayers._core.facts import compact_form
 from mindlayers._core.op import op
 from mindlayers._core.tensor import Tensor
 from mindlayers._dtypes import COMPLEXES, HALVES, Array
@@ -47,6 +48,27 @@ def _bias_column(bias: Any, trailing: int, dtype: str) -> Tensor:
     backend = current_backend()
     array = LINEAR.prepare(backend, backend.contexts[dtype, False], 2, bias)
     return Tensor._wrap(array.reshape(-1, *(1,) * trailing), dtype)
+
+
+def narrow_weights(program: Program) -> Program:
+    """Put the bfloat16 constants of products in two bytes once, or every call would do so."""
+
+    def narrowed(step: Step, x: Any) -> Any:
+        is_wide = isinstance(x, Tensor) and x._dtype == "bfloat16" and x.ndim > 1
+        return derive(_in_two_bytes, x) if is_wide and not compact_form(x, step.dtype) else x
+
+    return program.with_steps(
+        step._replace(args=tuple(narrowed(step, x) for x in step.args))
+        if step.target.is_product and step.dtype == "bfloat16"
+        else step
+        for step in program.steps
+    )
+
+
+def _in_two_bytes(constant: Tensor) -> Tensor:
+    backend = current_backend()
+    k, array = backend.contexts["bfloat16", False], backend.adopt(constant._readable())
+    return Tensor._wrap(ASTYPE.finish(k, array, "bfloat16"), "bfloat16")
 
 
 class Chain:

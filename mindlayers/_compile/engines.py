@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol, TypeAlias
 from mindlayers._backends import Backend
 from mindlayers._compile.affine import fold_affine
 from mindlayers._compile.casts import insert_casts, upload_inputs
-from mindlayers._compile.chains import fuse_chains, split_biases
+from mindlayers._compile.chains import fuse_chains, narrow_weights, split_biases
 from mindlayers._compile.constants import fold_constants, widen_weights
 from mindlayers._compile.epilogues import fuse_epilogues, fused_conv, fused_linear
 from mindlayers._compile.recurrences import prepare_lstms
@@ -81,6 +81,7 @@ class CudaEngine:
         split_biases,
         insert_casts,
         fold_constants,
+        narrow_weights,
         fuse_chains,
     )
     allocating_ops: Collection[Op] = ()
