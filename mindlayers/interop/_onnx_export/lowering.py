@@ -262,7 +262,7 @@ class _Lowering:
             complexes.cast(wire.shaped(shape), value.spec.dtype)
             for value, wire, shape in zip(step.writes, wires, shapes, strict=True)
         ]
-        if not all(wire.sizes is not None or wire.ranks for wire in results):
+        if not all(isinstance(y, Pair) or y.ranks for y in results):
             raise Unexportable("the number of axes of its result depends on the input")
         return results
 
@@ -271,7 +271,7 @@ class _Lowering:
     ) -> list[Wire]:
         named = map_leaves(partial(self._setting, step.target, "axis"), kwargs["axis"])
         axes = as_tuple(named)
-        rank = self._wire(args[0]).ndim + len(axes) * (step.target.name == "expand_dims")
+        rank = len(self._wire(args[0]).shape) + len(axes) * (step.target.name == "expand_dims")
 
         if step.target.name == "squeeze":  # other axes than the chosen ones cannot be dropped
             x = self._real_wire(args[0]).op("Squeeze", axes)

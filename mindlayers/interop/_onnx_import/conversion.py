@@ -20,7 +20,7 @@ from mindlayers.interop._onnx_import import operators, patterns  # noqa: F401
 from mindlayers.interop._onnx_import.applying import apply
 from mindlayers.interop._onnx_import.call import OPERATORS, Call, Workspace
 from mindlayers.interop._onnx_import.inference import name_unknown_sizes
-from mindlayers.interop._onnx_import.integer_patterns import of_dequantized
+from mindlayers.interop._onnx_import.integer_patterns import kept_narrow, of_dequantized
 from mindlayers.interop._onnx_import.model import (
     FAILED,
     AlreadyReported,
@@ -35,7 +35,7 @@ from mindlayers.interop._onnx_import.model import (
 from mindlayers.interop._onnx_import.operators.branches import Fork, RanksDiffer
 from mindlayers.interop._onnx_import.schemas import OLDEST_OPSET, schema_of
 from mindlayers.interop._onnx_import.scopes import Scopes, beyond_parts, of_several_layers
-from mindlayers.interop._onnx_import.training import Answers, prepare
+from mindlayers.interop._onnx_import.training import QUANTISED, Answers, prepare
 
 Names = MutableMapping[str, Any]
 
@@ -59,6 +59,7 @@ class Conversion:
         self.names: Names = {}  # the values that the node being converted can see
         self._late_sizes = self._workspace.late_sizes
         self._open_forks = 0
+        self._is_quantised = any(cause.startswith(QUANTISED) for cause in self._differences)
         self._scopes = Scopes(model.body.nodes)
         self._problems: dict[tuple[str, str], list[str]] = defaultdict(list)
 
@@ -217,6 +218,8 @@ class Conversion:
             raise Unsupported("integers of 4 bits are supported only where they are dequantised")
         if (narrow := of_dequantized(call)) is not None:
             return [narrow]
+        if self._is_quantised:  # its weights cannot be trained, so floats would gain nothing
+            call.inputs = list(map(kept_narrow, call.inputs))
         outputs = apply(call)
         if any(call.wants(position) for position in range(len(outputs), len(call.node.outputs))):
             raise Unsupported(f"outputs after the first {len(outputs)} are not supported")

@@ -1,6 +1,7 @@
 """Recognising the integer products that quantisers spell out with several operators."""
 
 from collections.abc import Iterator
+from typing import Literal
 
 import numpy as np
 
@@ -8,9 +9,9 @@ from mindlayers import ops
 from mindlayers._core.cast import cast
 from mindlayers._core.tensor import Tensor
 from mindlayers.interop._onnx_import.applying import applied
-from mindlayers.interop._onnx_import.call import Call
+from mindlayers.interop._onnx_import.call import OPERATORS, Call
 from mindlayers.interop._onnx_import.matching import both_ways
-from mindlayers.interop._onnx_import.model import Known
+from mindlayers.interop._onnx_import.model import Known, Value
 from mindlayers.interop._onnx_import.operators.axes import lined_up
 from mindlayers.interop._onnx_import.operators.quantization import (
     DEQUANTIZED_BY,
@@ -45,13 +46,13 @@ def biased_product(call: Call) -> Iterator[Call]:
 def of_dequantized(call: Call) -> Tensor | None:
     """A Conv, Gemm or MatMul whose weight comes from DequantizeLinear, on the integers themselves.
 
-    That is possible if its input is dequantised too, or if the weight has 4 bits. Otherwise None.
+    That is possible if its input is dequantised too, or if the weight is in blocks. Otherwise None.
     """
     weight = call.input(1)
     stored = weight.forms.get(DEQUANTIZED_BY) if isinstance(weight, Known) else None
     if call.operator not in ("Conv", "Gemm", "MatMul") or stored is None:
         return None
-    if stored.input(0).has_4_bits:
+    if stored["block_size"]:
         return _in_blocks(call, stored)
     given = call.source(call.input(0), "DequantizeLinear")
     if given is None or not {given.input(0).dtype, stored.input(0).dtype} <= {"int8", "uint8"}:
@@ -92,20 +93,34 @@ def _in_blocks(call: Call, stored: Call) -> Tensor | None:
     codes, size = stored.input(0), stored["block_size"]
     if call.operator != "MatMul" or codes.ndim != 2 or stored["axis"] not in (0, -2):
         return None
-    if not size or size < 16 or size & (size - 1):
+    if size < 16 or size & (size - 1) or codes.array.itemsize > 1:
         return None
+    bits: Literal[4, 8] = 4 if codes.has_4_bits else 8
+    middle = 2 ** (bits - 1)
     if "blocks" not in codes.forms:
-        shift = 8 * (codes.dtype == "int8")  # the op takes codes from 0
+        shift = np.int16(middle * (codes.dtype == "int8"))  # the op takes codes from 0
         rows = np.pad(codes.array.T + shift, [(0, 0), (0, -len(codes.array) % size)])
         scales = stored.input(1).array.T
         zeros = stored.input(2).array.T if stored.has(2) else np.zeros(scales.shape, np.uint8)
         codes.forms["blocks"] = (
-            Known(pack_bits(rows.reshape(len(rows), -1, size), 4), "uint8", codes.name),
+            Known(pack_bits(rows.reshape(len(rows), -1, size), bits), "uint8", codes.name),
             Known(scales.copy(), stored.input(1).dtype),
             None
-            if (zeros + shift == 8).all()
+            if (zeros + shift == middle).all()
             else Known((zeros + shift).astype(np.uint8), "uint8"),
         )
     packed, *others = codes.forms["blocks"]
     settings = (value and call.as_tensor(value) for value in others)
-    return ops.block_linear(call.tensor(), call.workspace.parts.parameter(packed), *settings)
+    weight = call.workspace.parts.parameter(packed)
+    return ops.block_linear(call.tensor(), weight, *settings, bits=bits)
+
+
+def kept_narrow(value: Value) -> Value:
+    """A dequantised matrix or kernel as a step of the graph, so that its integers are saved."""
+    if not isinstance(value, Known) or DEQUANTIZED_BY not in value.forms or value.ndim < 2:
+        return value
+    if "recorded" not in value.forms:
+        stored = value.forms[DEQUANTIZED_BY]
+        value.forms["recorded"] = OPERATORS[stored.operator].convert(stored)
+    recorded: Tensor = value.forms["recorded"]
+    return recorded

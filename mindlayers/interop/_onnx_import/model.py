@@ -31,7 +31,7 @@ DTYPES: dict[int, str] = {
 }
 CODES = {dtype: code for code, dtype in DTYPES.items()}
 # Integers of 4 bits are read as these types, for the operators that dequantise them.
-NIBBLES = {TensorProto.INT4: "int8", TensorProto.UINT4: "uint8"}
+NIBBLES: dict[int, str] = {TensorProto.INT4: "int8", TensorProto.UINT4: "uint8"}
 
 
 SINGLE_BIAS = "single bias"  # a note on a recurrent node whose second bias may be mere filling

@@ -35,7 +35,7 @@ class Signature(NamedTuple):
         return tuple(i for i, name in enumerate(self.inputs.split()) if "!" in name)
 
 
-def _takes(inputs: str, outputs: int = 1, **attributes: Any) -> Signature:
+def _takes(inputs: str, outputs: int = 1, /, **attributes: Any) -> Signature:
     return Signature(inputs, outputs, attributes)
 
 

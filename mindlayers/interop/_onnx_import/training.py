@@ -17,6 +17,7 @@ from mindlayers.interop._onnx_import.ties import Ties
 from mindlayers.interop._onnx_import.torch_record import SIGNATURE, TorchRecord
 from mindlayers.interop._onnx_import.weights import Judge
 
+QUANTISED = "it is quantised"
 _CLASSES = "pkg.torch.onnx.class_hierarchy"
 _ROUNDING = {
     "ConvInteger", "DynamicQuantizeLinear", "MatMulInteger", "QLinearConv", "QLinearMatMul",
@@ -153,7 +154,7 @@ def _losses(flow: Flow) -> dict[str, str]:
     """What the file shows to be missing from it."""
     losses = {}
     if rounding := next((node for node in flow.nodes if _cuts_gradient(flow, node)), None):
-        cause = f"it is quantised, and no gradient passes the integers at node {rounding.label}"
+        cause = f"{QUANTISED}, and no gradient passes the integers at node {rounding.label}"
         losses[cause] = "gradients"
     # An export in training mode removes only the dropout that does nothing.
     kept = (node.notes.get(_CLASSES, "") for node in flow.nodes if node.operator == "Dropout")
@@ -167,9 +168,10 @@ def _losses(flow: Flow) -> dict[str, str]:
 
 
 def _cuts_gradient(flow: Flow, node: Node) -> bool:
-    if node.operator == "DequantizeLinear":  # of rows of a table of integers, or of 4-bit weights
+    if node.operator == "DequantizeLinear":  # of a table's rows, or of a weight that stays packed
         stored = flow.body.initializers.get(node.input(0))
-        return flow.maker(node.input(0), "Gather") is not None or bool(stored and stored.has_4_bits)
+        is_packed = stored and (stored.has_4_bits or node.attributes.get("block_size"))
+        return bool(is_packed) or flow.maker(node.input(0), "Gather") is not None
     return node.operator.removeprefix(RUNTIME) in _ROUNDING and any(
         name in flow.data or (name in flow.stored and flow.stored[name].is_weight)
         for name in node.inputs

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from mindlayers.interop._onnx_import.flow import MOVES, Flow
 from mindlayers.interop._onnx_import.model import Known, Node
-from mindlayers.interop._onnx_import.runtime_signatures import SIGNATURES
+from mindlayers.interop._onnx_import.runtime_signatures import RUNTIME, SIGNATURES
 
 
 class Role(Enum):
@@ -27,6 +27,10 @@ class Use(NamedTuple):
 
 _PRODUCTS = ("Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul")
 _INTEGER_PRODUCTS = ("ConvInteger", "MatMulInteger")
+_RUNTIME_PRODUCTS = [
+    RUNTIME + name
+    for name in ("DynamicQuantizeMatMul", "FusedMatMul", "MatMulIntegerToFloat", "MatMulNBits")
+]
 _PARTS = {
     **dict.fromkeys(
         (f"{kind}Normalization" for kind in ("Batch", "Group", "Instance", "Layer", "RMS")), (1, 2)
@@ -160,6 +164,8 @@ def _layer_before(flow: Flow, name: str) -> Node | None:
 
 
 def _lacks_bias(flow: Flow, name: str) -> bool:
+    if flow.maker(name, *_RUNTIME_PRODUCTS):
+        return True
     if scaled := flow.maker(name, "Mul"):
         return any(flow.maker(factor, *_INTEGER_PRODUCTS) for factor in scaled.inputs)
     product = _layer_before(flow, name)

@@ -153,7 +153,7 @@ def test_quantised_weights():
     whole = (normal(4, 3) * 20).astype(np.int8)
     model = model_of(text, whole=whole, other=-whole, scales=abs(normal(3)))
     graph = checked(model, normal(5, 4))
-    assert sorted(p.dtype for p in graph.parameters()) == ["float32", "int8"]
+    assert sorted(p.dtype for p in graph.parameters()) == ["int8", "int8"]
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float64", "bfloat16"])

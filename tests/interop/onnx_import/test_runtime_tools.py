@@ -257,6 +257,23 @@ def test_matrices_of_4_bits_stay_packed(kind, tmp_path):
         from_onnx(model)
 
 
+def test_matrices_in_blocks_of_bytes_stay_narrow(tmp_path):
+    text = """(float[n, 40] x) => (float[] y) {
+        w = DequantizeLinear<axis = 0, block_size = 16>(q, scales) y = MatMul(x, w) }"""
+    model = model_of(text, 21, q=codes(40, 6, dtype="int8"), scales=normal(3, 6) / 100)
+    graph = checked_both_ways(model, tmp_path, normal(3, 40), tolerance=1e-4)
+    assert steps(graph) == ["block_linear"]
+
+
+def test_weights_with_no_integer_product_are_saved_narrow(tmp_path):
+    text = """(float[n, 2, 5] x) => (float[] y) {
+        codes = QuantizeLinear(x, s, z) real = DequantizeLinear(codes, s, z)
+        w = DequantizeLinear(q, t) y = ConvTranspose(real, w) }"""
+    model = model_of(text, 21, q=codes(2, 6, 3, dtype="int8"), **Q)
+    graph = checked_both_ways(model, tmp_path, normal(3, 2, 5), tolerance=1e-4)
+    assert [weight.dtype for weight in graph.parameters()] == ["int8"]
+
+
 NETWORK = """(float[n, 4, 8, 8] x) => (float[n, 3] y) {
     a = Conv<pads = [1, 1, 1, 1]>(x, w1, b1) r = Relu(a) d = Conv<group = 4>(r, w2) g = Sigmoid(d)
     m = Mul(d, g) p = GlobalAveragePool(m) f = Flatten(p) h = MatMul(f, w3)

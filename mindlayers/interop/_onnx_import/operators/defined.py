@@ -52,7 +52,9 @@ def _definition(call: Call, node: NodeProto) -> FunctionProto:
     text = schema.definition.get_context_dependent_function(node.SerializeToString(), types)
     if not text:
         raise Unsupported("ONNX gives no definition for these inputs and attributes")
-    return FunctionProto.FromString(text)
+    function = FunctionProto()
+    function.ParseFromString(text)
+    return function
 
 
 def _fill_in(graph: GraphProto, given: dict[str, AttributeProto]) -> None:

@@ -89,7 +89,8 @@ def _limit(call: Call) -> Any:
 
 def _steps_now(call: Call, body: Body, state: list[Value]) -> list[list[Value]] | None:
     """Each step's outputs, converted one after another. None unless constants decide how many."""
-    limit, goes_on, steps = _limit(call), _starts(call), []
+    limit, goes_on = _limit(call), _starts(call)
+    steps: list[list[Value]] = []
     while isinstance(limit, int) and isinstance(goes_on, Known):
         if len(steps) == limit or not goes_on.array.all():
             return steps
@@ -156,7 +157,7 @@ def _settled_shapes(call: Call, body: Body, state: list[Value]) -> tuple[list[Ou
             now = [
                 late_sizes.shaped(Tensor._symbolic(None, x.dtype), s) for x, s in zip(first, shapes)
             ]
-            inputs = [Tensor._symbolic((), "int64"), _true(), *now]
+            inputs: list[Value] = [Tensor._symbolic((), "int64"), _true(), *now]
             goes_on, *outputs = call.workspace.convert_body(body, inputs)
             found = [late_sizes.outline(call.as_tensor(y)) for y in outputs]
         wider = list(map(common_outline, shapes, found))

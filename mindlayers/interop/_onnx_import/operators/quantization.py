@@ -62,7 +62,7 @@ def _quantize(call: Call) -> Any:
 
 @operator("DequantizeLinear", allowed=_TYPES, keeps_weight=True, reads_4_bits=True)
 def _dequantize(call: Call) -> Any:
-    x, axis = call.tensor(), call["axis"]
+    x, axis = stored(call, call.input(0)), call["axis"]
     y = _centred(x, setting(call, 2, axis, x), "float32") * setting(call, 1, axis, x)
     y = cast(y, dtype_named(call["output_dtype"]) if call["output_dtype"] else call.input(1).dtype)
     if call.folding and call.node.notes.get(ROLE) == "weight":
@@ -146,9 +146,9 @@ def _quantized_product(call: Call) -> Any:
 
 def convolution_sums(call: Call, weight: int, zeros: tuple[int, int]) -> Tensor:
     filters = stored(call, call.input(weight))
-    points = (zero_point(call, position) for position in zeros)
+    x_zero, weight_zero = (zero_point(call, position) for position in zeros)
     settings = {**window(call, filters.ndim - 2), "groups": call["group"]}
-    return ops.integer_conv(call.tensor(), filters, *points, **settings)
+    return ops.integer_conv(call.tensor(), filters, x_zero, weight_zero, **settings)
 
 
 @operator("ConvInteger", allowed=AUTO_PAD)

@@ -33,7 +33,7 @@ def _visible(padding: Tensor, batch: Any, keys: Any) -> Tensor:
 
 
 def _attend(call: Call, heads: list[Tensor], padding: Tensor | None, bias: Tensor | None) -> Tensor:
-    query, key, _ = heads
+    query, key, value = heads
     mask, queries, keys = bias, query.shape[2], key.shape[2]
     if padding is not None:
         visible = _visible(padding, query.shape[0], keys)
@@ -43,7 +43,7 @@ def _attend(call: Call, heads: list[Tensor], padding: Tensor | None, bias: Tenso
         seen = ops.less_equal(ops.arange(keys), positions(queries, 0, 2) + (keys - queries))
         mask = seen if mask is None else ops.where(seen, mask, -math.inf)
     scale = call["scale"] or None
-    return join_heads(ops.scaled_dot_product_attention(*heads, mask, scale=scale))
+    return join_heads(ops.scaled_dot_product_attention(query, key, value, mask, scale=scale))
 
 
 def _from_packed(call: Call, packed: Tensor, masks: list[Any], past: Tensor | None) -> Any:
@@ -122,6 +122,8 @@ def _grouped_attention(call: Call) -> Any:
     past = ops.maximum(lengths - count, 0)
     places = past + ops.arange(count)
     if call["do_rotary"]:
+        if not call.has(7) or not call.has(8):
+            raise Unsupported("do_rotary needs the inputs cos_cache and sin_cache")
         cos, sin, at = call.input(7), call.input(8), call.tensor(9) if call.has(9) else places
         how = {"interleaved": call["rotary_interleaved"], "rotary_embedding_dim": 2 * cos.shape[1]}
         query, key = (
