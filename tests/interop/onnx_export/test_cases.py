@@ -13,7 +13,7 @@ from tests.cases import all_cases
 from tests.interop.onnx_export.running import Exported, assert_same
 
 # Random ops are in test_control.py, and a layer that takes raw input cannot be exported.
-RAW = "Columns", "Tokenizer"
+RAW = "Columns", "LogMelSpectrogram", "Tokenizer", "Waveform"
 CASES = [c for c in all_cases() if "random" not in c.name and c.name not in RAW]
 every_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 NEEDS_FIXED_SIZES = {"ImgTileSubnet"}
