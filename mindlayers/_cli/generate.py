@@ -1,6 +1,7 @@
 """`mindlayers generate`: prints a model's answer as it is made."""
 
 import argparse
+import re
 import sys
 
 from mindlayers._cli._output import shown
@@ -35,9 +36,8 @@ def run(arguments: argparse.Namespace) -> int:
         raise InputError(f"{arguments.model}: expected a model with a Tokenizer, found none")
     if prompt == "-":
         try:
-            prompt = (
-                sys.stdin.read().removeprefix("\ufeff").replace("\r\n", "\n").removesuffix("\n")
-            )
+            prompt = re.sub(r"\r\n?", "\n", sys.stdin.read()).removesuffix("\n")
+            prompt = prompt.removeprefix("\ufeff")
         except UnicodeDecodeError:
             raise InputError(f"standard input: expected text in {sys.stdin.encoding}") from None
     if arguments.chat or arguments.system is not None:

@@ -187,7 +187,7 @@ def test_a_template_is_confined(template, message):
 def test_the_command_prints_text_that_stays_text(tmp_path, capsys, monkeypatch):
     path = str(tmp_path / "model.json")
     reciting(">a\n\x1b[b.", chat_template=TEMPLATE + ">").save(path)
-    monkeypatch.setattr("sys.stdin", io.StringIO(">a\n"))
+    monkeypatch.setattr("sys.stdin", io.StringIO("\ufeff>a\r\n"))
     assert main(["generate", path, "hi", "--system", "be brief"]) == 0
     assert main(["generate", path, "-", "--max-new-tokens", "1"]) == 0
     assert capsys.readouterr().out == "a\n\\x1b[b\n\n\n"
