@@ -123,9 +123,9 @@ class CapturedStep:
         self._wanted = list(dict.fromkeys(wanted))
         self._steps = [step for step in self.program.steps if step.target.role != "update"]
         self._run = self._with_layers if runs_once else self._compiled(self._steps, "always")
-        self._replay = replays and StepReplay(
-            replays, backend, self._run, self.program, self._wanted
-        )
+        self._replay: StepReplay | None = None
+        if replays is not None:
+            self._replay = StepReplay(replays, backend, self._run, self.program, self._wanted)
 
     def is_current(self) -> bool:
         """Whether the program's constants still follow from the tensors that they were made of."""

@@ -29,9 +29,17 @@ READ_VALUES = {"ops.argwhere", "ops.masked", "ops.cond", "ops.while_loop"}
 READ_SIZES = {"ops.arange", "ops.ones"}
 # C's division, shifts and integer powers differ from NumPy's, so these keep CuPy's own kernels.
 NOT_GENERATED = {"ops.bits", "ops.integers", "ops.remainders"}
+# Their kernels run on the host. For any other op, that is an error.
+ON_HOST = {"ops.non_max_suppression", "ops.roi_align"}
 
-pytestmark = pytest.mark.filterwarnings("error:.* has no GPU route")
-each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+
+def with_rule_for_the_host(case):
+    action = "ignore" if case.name in ON_HOST else "error"
+    rule = pytest.mark.filterwarnings(f"{action}:.* has no GPU route")
+    return pytest.param(case, id=case.name, marks=rule)
+
+
+each_case = pytest.mark.parametrize("case", list(map(with_rule_for_the_host, CASES)))
 
 
 def prepared(case, precision=None):
@@ -84,7 +92,7 @@ def test_a_step_stays_on_the_card(case, traffic):
     with traffic() as seen:
         weighings, gradients = step()
     assert all(isinstance(g._data, cupy.ndarray) for g in gradients.values())
-    if case.name not in READ_VALUES | READ_SIZES:
+    if case.name not in READ_VALUES | READ_SIZES | ON_HOST:
         assert (seen["downloads"], seen["syncs"]) == (0, 0)
         assert seen["uploads"] <= weighings
 
@@ -95,6 +103,9 @@ def test_a_plan_moves_only_its_inputs_and_outputs(case, traffic):
     layer.predict(*case.inputs)
     with traffic() as seen:
         outputs = read(layer.predict(*case.inputs))
+    if case.name in ON_HOST:
+        assert seen["downloads"] > len(outputs)
+        return
     # Indices go up once for each op that checks them.
     assert seen["uploads"] <= len(case.inputs) or any(x.dtype.kind in "iu" for x in case.inputs)
     if case.name not in READ_VALUES:
