@@ -84,7 +84,8 @@ def replacement_rule(replacement: Callable[..., Any]) -> Rule:
                 f"it has {len(spec.arrays)} weight(s), which its replacement would lose: "
                 "pass a function with a keyword `weights`"
             )
-        if spec.kind != "Lambda" and "mask" not in asks and any(x.mask is not None for x in flows):
+        drops_mask = spec.kind == "Lambda" and not spec.config.get("mask")
+        if not drops_mask and "mask" not in asks and any(x.mask is not None for x in flows):
             raise SettingError(
                 "a mask reaches it, and the file does not say what becomes of that: pass a "
                 "function with a keyword `mask` that returns (output, mask or None)"

@@ -96,12 +96,9 @@ def _problems(spec: Spec, replacements: Mapping[str, Any], file: KerasFile) -> I
     holds_integers = spec.kind in ("InputLayer", "Embedding", "Discretization") or "." in spec.kind
     if policy not in (None, *_POLICIES, *_INTEGERS * holds_integers):
         yield f"{spec.class_name} with dtype={policy!r:.60}"
-    for setting in activations.settings_of(spec):
-        name = activations.name_of(setting)
-        if spec.kind in recurrent.CELLS:
-            if recurrent.nonlinearity(name, file.version) is None:
-                yield f"{spec.class_name} with the activation {name:.80}"
-        elif name not in activations.FUNCTIONS and name not in replacements:
+    known = activations.ELEMENTWISE if "return_sequences" in spec.config else activations.FUNCTIONS
+    for name in map(activations.name_of, activations.settings_of(spec)):
+        if name not in known and name not in replacements:
             yield f"the activation {name:.80}"
     if file.backend == "theano" and "Conv" in spec.kind:
         yield "a convolution of Theano, whose kernels are mirrored"

@@ -24,6 +24,9 @@ def build_graph(model: Spec, build: Build) -> Graph:
         outputs = _run(Site(build, scope, model, ""), [Flow(x) for x in inputs.values()])
         tensors = _as_tuples(map_leaves(lambda y: y.plain, outputs))
         graph = scope.graph(inputs, tensors, build.precision)
+    for spec in model.walk():
+        if spec.kind == "AddLoss":
+            build.omissions.setdefault("loss", {})[spec.name] = None
     for what, layers in build.omissions.items():
         names = ", ".join(map(repr, list(layers)[:_NAMES_SHOWN]))
         more = f" and {len(layers) - _NAMES_SHOWN} more" if len(layers) > _NAMES_SHOWN else ""
@@ -173,6 +176,9 @@ RULES = {
     "Sequential": _MODEL,
     "Functional": _MODEL,
     "Model": _MODEL,
+    # Keras 2 records `add_loss` and `add_metric` as layers, which lead to no output.
+    "AddLoss": Rule(lambda site, x: x, "unconditional"),
+    "AddMetric": Rule(lambda site, x: x, "aggregation metric_name"),
     "InputLayer": Rule(
         lambda site, x: x, only={"sparse": (False,), "ragged": (False,), "optional": (False,)}
     ),

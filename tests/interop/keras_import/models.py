@@ -286,6 +286,23 @@ def masks(keras, K):
 
 
 @model()
+def unusual_cells(keras, K):
+    ids, clips = keras.Input((6,), name="ids"), keras.Input((3, 4, 5, 2))
+    x = K.Embedding(5, 3, mask_zero=True)(ids)
+    both = {"return_sequences": True, "return_state": True}
+    outputs = [
+        *K.LSTM(2, "selu", "hard_sigmoid", **both)(x),
+        K.GRU(2, "gelu", go_backwards=True)(x),
+        K.GRU(2, "swish", reset_after=False)(x),
+        K.Bidirectional(K.SimpleRNN(2, "mish", return_sequences=True))(x),
+        *K.ConvLSTM2D(2, (3, 2), strides=2, padding="same", **both)(clips),
+        K.Bidirectional(K.ConvLSTM2D(2, 2))(clips),
+        K.ConvLSTM1D(2, 2, use_bias=False)(K.Reshape((3, 4, 10))(clips)),
+    ]
+    return keras.Model([ids, clips], outputs)
+
+
+@model()
 def time_distributed(keras, K):
     inner = keras.Sequential([K.Conv1D(2, 2), K.Flatten(), K.Dense(2)])
     chains = K.TimeDistributed(inner), K.TimeDistributed(K.Dense(2, "relu"))

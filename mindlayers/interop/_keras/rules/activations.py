@@ -45,7 +45,8 @@ _FORMULAS: dict[str, Callable[[Tensor], Tensor]] = {
     "sparse_sigmoid": lambda x: ops.hardtanh((x + 1) / 2, 0.0, 1.0),
     "sparse_plus": lambda x: ops.where(x < 1, ops.square(ops.relu(x + 1)) / 4, x),
 }
-FUNCTIONS = {*_LAYERS, *_FORMULAS, "softmax", "log_softmax", "glu"}
+ELEMENTWISE = {*_LAYERS, *_FORMULAS}
+FUNCTIONS = {*ELEMENTWISE, "softmax", "log_softmax", "glu"}
 _AS_LAYERS = ("ReLU", "LeakyReLU", "ELU")  # the layers that people pass as an `activation`
 
 
@@ -105,6 +106,16 @@ def by_name(site: Site, name: str, x: Flow, part: str = "") -> Flow:
     if name in _FORMULAS:
         return x.like(site.formula(lambda y: _FORMULAS[name](y), tensor, part=part))
     return x.like(site.apply(_LAYERS[name](), tensor, part=part))
+
+
+def as_function(site: Site, setting: str) -> Callable[[Tensor], Tensor]:
+    """An activation that treats each value on its own, for use inside a loop."""
+    name = name_of(site.get(setting, "linear"))
+    if name in site.build.replacements:
+        return site.build.replacements[name]
+    if name == "hard_sigmoid" and not site.is_keras_3:
+        return _ramp
+    return _FORMULAS[name] if name in _FORMULAS else _LAYERS[name]()
 
 
 def _ramp(x: Tensor) -> Tensor:

@@ -27,9 +27,10 @@ def _project(site: Site, name: str, x: Tensor) -> Tensor:
     return ops.unflatten(y, -1, sizes) if len(sizes) > 1 else y
 
 
-def _distances(queries: Any, keys: Any) -> Tensor:
-    """How many steps each query lies after each key."""
-    return ops.expand_dims(ops.arange(queries), 1) - ops.arange(keys)
+def _distances(query: Tensor, key: Tensor) -> Tensor:
+    """How many steps each query lies after each key. Counting keeps a table out of the file."""
+    rows, columns = (ops.cumsum(ops.ones_like(x[..., 0], "int64"), -1) for x in (query, key))
+    return ops.expand_dims(rows, -1) - ops.expand_dims(columns, -2)
 
 
 def _attention_axes(site: Site, rank: int) -> tuple[int, ...]:
@@ -65,7 +66,7 @@ def _attend(
     rate = site.get("dropout", 0.0)
     drops = rate and site.is_random()
     if masks or window or drops or gives_scores:
-        distances = _distances(q.shape[-2], k.shape[-2])
+        distances = _distances(q[:, :1], k[:, :1])
         masks = [ops.expand_dims(m, -3) if m.ndim < 4 else m for m in masks]
         masks += [distances >= 0] * is_causal + ([ops.abs(distances) < window] if window else [])
         scores = (q / math.sqrt(q.shape[-1])) @ ops.swapaxes(k, -1, -2)
@@ -136,7 +137,7 @@ def _weigh(site: Site, inputs: list[Flow], is_causal: bool, gives_scores: bool) 
     query, value, key = (*inputs, inputs[1])[:3]
     scores = _scores(site, query.tensor, key.tensor)
     masks = [] if value.mask is None else [ops.expand_dims(value.mask, -2)]
-    masks += [_distances(*scores.shape[-2:]) >= 0] * is_causal
+    masks += [_distances(query.tensor, key.tensor) >= 0] * is_causal
     shares = (
         masked_softmax(site, scores, reduce(operator.and_, masks)) if masks else ops.softmax(scores)
     )

@@ -22,12 +22,12 @@ def per_axis(value: Any, rank: int) -> tuple[Any, ...]:
     return tuple(value) if isinstance(value, list) else (value,) * rank
 
 
-def _channels_in_front(kernel: NDArray[Any]) -> NDArray[Any]:
+def channels_in_front(kernel: NDArray[Any]) -> NDArray[Any]:
     return np.moveaxis(kernel, (-1, -2), (0, 1))
 
 
 def _one_input_each(kernel: NDArray[Any]) -> NDArray[Any]:
-    return _channels_in_front(kernel.reshape(*kernel.shape[:-2], 1, -1))
+    return channels_in_front(kernel.reshape(*kernel.shape[:-2], 1, -1))
 
 
 def _convolution(site: Site, weight: Parameter, bias: Parameter | None, groups: int) -> Any:
@@ -44,7 +44,7 @@ def _convolution(site: Site, weight: Parameter, bias: Parameter | None, groups: 
 
 
 def _conv(site: Site, x: Flow) -> Flow:
-    weight = site.required("kernel", _channels_in_front)
+    weight = site.required("kernel", channels_in_front)
     layer = _convolution(site, weight, site.weight("bias"), site.get("groups", 1))
     x = site.channels_first(x)
     return activate(site, x.like(site.apply(layer, x.tensor)))
@@ -62,7 +62,7 @@ def _depthwise(site: Site, x: Flow) -> Flow:
 
 
 def _separable(site: Site, x: Flow) -> Flow:
-    weight, bias = site.required("pointwise", _channels_in_front), site.weight("bias")
+    weight, bias = site.required("pointwise", channels_in_front), site.weight("bias")
     pointwise = getattr(L, f"Conv{weight.ndim - 2}d")(
         weight.shape[1], site["filters"], 1, use_bias=bias is not None, weight=weight, bias=bias
     )
@@ -79,7 +79,7 @@ def _surplus(span: int, stride: int, padding: str, extra: int | None) -> int:
 
 
 def _transposed(site: Site, x: Flow) -> Flow:
-    weight, bias = site.required("kernel", _channels_in_front), site.weight("bias")
+    weight, bias = site.required("kernel", channels_in_front), site.weight("bias")
     rank, size = weight.ndim - 2, weight.shape[2:]
     strides, dilations = (
         per_axis(site["strides"], rank),

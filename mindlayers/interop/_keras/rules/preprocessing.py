@@ -16,6 +16,7 @@ from mindlayers.interop._keras.rules.noise import in_training, ones_in_shape
 from mindlayers.interop._keras.site import Config, Flow, Rule, Site
 
 _LEAST_DEVIATION = 1e-7
+_MOST_CATEGORIES = 2**20
 
 
 def _rescaling(site: Site, x: Flow) -> Flow:
@@ -33,9 +34,9 @@ def _normalization(site: Site, x: Flow) -> Flow:
 
     def statistic(name: str) -> Any:
         values = site.constant(site.array(name) if site.get("mean") is None else site[name])
-        values = values.reshape(sizes) if values.size == math.prod(sizes) else values
-        values = np.broadcast_to(values, sizes)
-        return values.reshape([n if i in axes else 1 for i, n in enumerate(x.plain.shape)])
+        own = sizes if values.size == math.prod(sizes) else values.shape
+        by_axis = dict(zip(reversed(axes), reversed(own)))
+        return values.reshape([by_axis.get(axis, 1) for axis in range(x.ndim)])
 
     mean, deviation = (
         statistic("mean"),
@@ -97,6 +98,8 @@ def _encoded(site: Site, ids: Tensor, depth: int) -> Tensor:
     mode = site["output_mode"]
     if mode == "int":
         return ids
+    if not 0 < depth <= _MOST_CATEGORIES:
+        raise SettingError(f"expected from 1 to {_MOST_CATEGORIES:,} categories, found {depth}")
     if mode == "one_hot" and ids.ndim > 1 and ids.shape[-1] == 1:
         ids = ids[..., 0]
     if mode != "one_hot" and ids.ndim != 2:

@@ -12,20 +12,24 @@ from mindlayers._core.tensor import Tensor
 from mindlayers._errors import SettingError
 from mindlayers._tree import leaves, map_leaves
 from mindlayers.interop._keras.calling import call_layer
-from mindlayers.interop._keras.files import Version
 from mindlayers.interop._keras.rules.activations import name_of
+from mindlayers.interop._keras.rules.convolution import LAYOUTS
 from mindlayers.interop._keras.rules.dense import kernel_and_bias
 from mindlayers.interop._keras.rules.noise import shared_dropout
+from mindlayers.interop._keras.rules.stepwise import run_cell
 from mindlayers.interop._keras.site import Config, Flow, Rule, Site
 
-CELLS = {"SimpleRNN": L.RNN, "LSTM": L.LSTM, "GRU": L.GRU}
+_CELLS = {"SimpleRNN": L.RNN, "LSTM": L.LSTM, "GRU": L.GRU}
 
 _SAME_NAMES = ("tanh", "sigmoid", "relu", "softsign", "softplus", "elu")
 
 
-def nonlinearity(activation: str, version: Version) -> str | None:
+def _nonlinearity(site: Site, setting: str) -> str | None:
     """Our name for an activation inside a cell, or None if our cells lack it."""
-    if activation == "hard_sigmoid" and version < (3, 0):
+    activation = name_of(site.get(setting, "linear"))
+    if activation in site.build.replacements:
+        return None
+    if activation == "hard_sigmoid" and not site.is_keras_3:
         return "ramp"
     others = {"linear": "identity", "hard_tanh": "hardtanh"}
     return activation if activation in _SAME_NAMES else others.get(activation)
@@ -55,14 +59,13 @@ def _our_layer(site: Site, gate_dropout: tuple[float, float]) -> Any:
     if kind != "SimpleRNN":
         curves["gate_nonlinearity"] = "recurrent_activation"
     settings: dict[str, Any] = {
-        ours: nonlinearity(name_of(site.get(theirs, "linear")), site.build.version)
-        for ours, theirs in curves.items()
+        ours: _nonlinearity(site, theirs) for ours, theirs in curves.items()
     }
     if kind == "GRU":
         settings["linear_before_reset"] = site.get("reset_after", False)
     features = weights["weight_ih_l0"].shape[-1]
     settings.update(use_bias=site["use_bias"], gate_dropout=gate_dropout, weights=weights)
-    return CELLS[kind](features, units, **settings)
+    return _CELLS[kind](features, units, **settings)
 
 
 def _passes_mask(site: Site) -> bool:
@@ -96,6 +99,12 @@ def _recurrent(site: Site, sequences: Any, initial_state: Any = None) -> Any:
     rates = site.get("dropout", 0.0), site.get("recurrent_dropout", 0.0)
     if any(rates) and not site.is_random():
         rates = 0.0, 0.0
+    curves = [_nonlinearity(site, key) for key in ("activation", "recurrent_activation")]
+    if site.spec.kind not in _CELLS or None in curves:
+        if any(rates):
+            site.leave_out("dropout")
+        y, last = site.group(run_cell, steps, mask, [site.floats(state.plain) for state in first])
+        return _outputs(site, y, x.mask, last)
     if rates[0] and not rates[1] and _drops_anew_at_each_step(site):
         steps = site.apply(L.Dropout(rates[0]), steps, part="dropout")
         rates = 0.0, 0.0
@@ -116,10 +125,12 @@ def _recurrent(site: Site, sequences: Any, initial_state: Any = None) -> Any:
         y = site.formula(_in_their_places, y, mask, zeros, gives_steps, part="output")
     elif not gives_steps:
         y = site.formula(lambda outputs: outputs[:, -1], y, part="output")
-    output = Flow(y, mask=x.mask if gives_steps and _passes_mask(site) else None)
-    if not site.get("return_state"):
-        return output
-    return [site.mark_end(output), *(Flow(state[0]) for state in leaves(last))]
+    return _outputs(site, y, x.mask, [state[0] for state in leaves(last)])
+
+
+def _outputs(site: Site, y: Tensor, mask: Tensor | None, states: list[Tensor]) -> Any:
+    output = Flow(y, mask=mask if site.get("return_sequences") and _passes_mask(site) else None)
+    return [site.mark_end(output), *map(Flow, states)] if site.get("return_state") else output
 
 
 def _in_their_places(y: Tensor, mask: Tensor, zeros: bool, gives_steps: bool) -> Tensor:
@@ -218,6 +229,15 @@ RULES = {
     "SimpleRNN": Rule(_recurrent, _READS, _ONLY, _cell_weights),
     "LSTM": Rule(_recurrent, f"{_READS} recurrent_activation", _ONLY, _cell_weights),
     "GRU": Rule(_recurrent, f"{_READS} recurrent_activation reset_after", _ONLY, _cell_weights),
+    **dict.fromkeys(
+        ("ConvLSTM1D", "ConvLSTM2D", "ConvLSTM3D"),
+        Rule(
+            _recurrent,
+            f"{_READS} recurrent_activation filters kernel_size strides dilation_rate",
+            {**_ONLY, **LAYOUTS, "padding": ("valid", "same")},
+            _cell_weights,
+        ),
+    ),
     "Bidirectional": Rule(_bidirectional, only={"merge_mode": tuple(_DIRECTION_MERGES)}),
     "TimeDistributed": Rule(_time_distributed),
 }
