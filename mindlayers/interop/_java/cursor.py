@@ -32,6 +32,10 @@ class Budget:
         self._limit = max_bytes
         self._spent = 0
 
+    @property
+    def left(self) -> int:
+        return self._limit - self._spent
+
     def check(self, size: int, place: str) -> None:
         if self._spent + size > self._limit:
             raise FormatError(

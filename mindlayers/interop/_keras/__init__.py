@@ -8,7 +8,7 @@ from mindlayers._layer.graph import Graph
 from mindlayers._module import precision
 from mindlayers.interop._java.cursor import Source, open_source
 from mindlayers.interop._keras.config import read_model
-from mindlayers.interop._keras.files import open_keras_file
+from mindlayers.interop._keras.files import read_keras_file
 from mindlayers.interop._keras.site import Build, as_format_errors
 from mindlayers.interop._keras.support import choose_rules, precision_of
 from mindlayers.interop._keras.weights import assign_weights
@@ -33,15 +33,16 @@ def from_keras(
         raise SettingError(
             f"replacements: expected a dict of layers or functions by name, found {given!r:.60}"
         )
-    with open_source(path, max_bytes) as source, open_keras_file(source) as file:
-        try:
-            with as_format_errors(f"{file.place}: the model's description"):
-                model = read_model(file.description, file.version)
-                rules = choose_rules(model, given, file)
-            with as_format_errors(f"{file.place}: the weights"):
-                assign_weights(model, rules, file)
-            build = Build(file.place, file.version, precision_of(model), rules, given)
-            with precision.inheriting():
-                return build_graph(model, build)
-        except RecursionError:
-            raise FormatError(f"{file.place}: the model is nested too deeply") from None
+    with open_source(path, max_bytes) as source:
+        file = read_keras_file(source)
+    try:
+        with as_format_errors(f"{file.place}: the model's description"):
+            model = read_model(file.description, file.version)
+            rules = choose_rules(model, given, file)
+        with as_format_errors(f"{file.place}: the weights"):
+            assign_weights(model, rules, file)
+        build = Build(file.place, file.version, precision_of(model), rules, given)
+        with precision.inheriting():
+            return build_graph(model, build)
+    except RecursionError:
+        raise FormatError(f"{file.place}: the model is nested too deeply") from None

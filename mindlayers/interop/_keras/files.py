@@ -1,16 +1,13 @@
 """The two containers of a Keras model: a zip, or the older single HDF5 file."""
 
-import io
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeAlias
 
 from mindlayers._errors import FormatError
 from mindlayers.interop._java.archive import Archive, is_zip
 from mindlayers.interop._java.cursor import Cursor
 from mindlayers.interop._java.records import decode, parse
-from mindlayers.interop._keras.hdf5 import SIGNATURE, Hdf5, open_hdf5
+from mindlayers.interop._keras.hdf5 import SIGNATURE, Hdf5, read_hdf5
 
 Version: TypeAlias = tuple[int, int]
 
@@ -24,35 +21,31 @@ class KerasFile(NamedTuple):
     backend: str | None = None
 
 
-@contextmanager
-def open_keras_file(source: Cursor) -> Iterator[KerasFile]:
+def read_keras_file(source: Cursor) -> KerasFile:
     place = source.place
     if is_zip(source):
         archive = Archive(source)
         description, metadata = _json(archive, "config.json"), _json(archive, "metadata.json")
         version = _version(isinstance(metadata, dict) and metadata.get("keras_version"), place)
-        # HDF5 reads in no order, so the entry is read first, which also checks its checksum.
         with archive.open("model.weights.h5") as entry:
-            stream = io.BytesIO(entry.rest())
-        with open_hdf5(stream, entry.place, source.budget) as weights:
-            yield KerasFile(place, description, version, weights, is_zip=True)
-        return
+            data = entry.rest()
+        weights = read_hdf5(data, entry.place, source.budget)
+        return KerasFile(place, description, version, weights, is_zip=True)
     if source.peek(len(SIGNATURE)) != SIGNATURE:
         raise source.wrong_kind("a Keras model, as .keras or .h5")
-    whole = io.BytesIO(source.rest()) if source.file.tell() else source.file
-    with open_hdf5(whole, place, source.budget) as weights:
-        text = weights.attribute("/", "model_config")
-        if not isinstance(text, str):
-            raise FormatError(
-                f"{place}: this HDF5 file describes no model. If it comes from Keras's "
-                'save_weights(), load it in Keras and call model.save("model.keras")'
-            )
-        stated, backend = (
-            weights.attribute("/", name) or weights.attribute("model_weights", name)
-            for name in ("keras_version", "backend")
+    weights = read_hdf5(source.rest(), place, source.budget)
+    text = weights.attribute("/", "model_config")
+    if not isinstance(text, str):
+        raise FormatError(
+            f"{place}: this HDF5 file describes no model. If it comes from Keras's "
+            'save_weights(), load it in Keras and call model.save("model.keras")'
         )
-        description = parse(text, f"{place}: model_config")
-        yield KerasFile(place, description, _version(stated, place), weights, False, backend)
+    stated, backend = (
+        weights.attribute("/", name) or weights.attribute("model_weights", name)
+        for name in ("keras_version", "backend")
+    )
+    description = parse(text, f"{place}: model_config")
+    return KerasFile(place, description, _version(stated, place), weights, False, backend)
 
 
 def _json(archive: Archive, name: str) -> Any:

@@ -11,6 +11,8 @@ import numpy as np
 import pytest
 
 import mindlayers as ml
+from mindlayers.interop._java.cursor import Budget
+from mindlayers.interop._keras.hdf5 import read_hdf5
 from tests.interop.keras_import.against_tensorflow import KEPT_FILES, ROOT
 
 h5py = pytest.importorskip("h5py")
@@ -110,6 +112,14 @@ def test_a_changed_byte_in_an_archive():
         from_keras(data)
 
 
+def test_damage_that_makes_the_hdf5_library_loop():
+    data = bytearray(kept("classifier.h5"))
+    heap = data.index(b"GCOL")
+    data[heap + 16 : heap + 32] = bytes(16)  # an object of no size, which is never passed
+    with pytest.raises(ml.FormatError, match="damaged"):
+        from_keras(data)
+
+
 def test_weights_alone_and_other_releases():
     with pytest.raises(ml.FormatError, match="save_weights"):
         from_keras(entries()["model.weights.h5"])
@@ -152,8 +162,12 @@ def test_the_folders_of_keras_2_13(separator):
 
 
 @pytest.mark.parametrize("name", ["classifier.keras", "nested_and_shared.keras"])
-def test_any_wrong_value_in_the_description_gives_our_error(name):
+def test_any_wrong_value_in_the_description_gives_our_error(name, monkeypatch):
     files, chance, refused = entries(name), random.Random(0), 0
+    weights = read_hdf5(files["model.weights.h5"], name, Budget(0, None))
+    monkeypatch.setattr(
+        "mindlayers.interop._keras.files.read_hdf5", lambda *_: weights
+    )  # for speed
     for _ in range(60):
         model = value = json.loads(files["config.json"])
         while isinstance(value, dict | list) and value and chance.random() < 0.93:
