@@ -75,6 +75,6 @@ class RandomWarp(Augmentation, type="RandomWarp"):
         if self.padding_mode == "edge":
             return _within(places, size - 1)
         if self.padding_mode == "wrap":
-            return places % size
+            return ops.remainder(places, size)
         folded = places % (2 * size)
         return ops.minimum(folded, (2 * size - 1) - folded)

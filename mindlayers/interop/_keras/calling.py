@@ -100,7 +100,10 @@ def replacement_rule(replacement: Callable[..., Any]) -> Rule:
         else:
             known = {"config": dict(spec.config), "weights": list(spec.arrays.values())}
             extras = {key: value for key, value in known.items() if key in asks}
-            outputs = site.formula(lambda a, k: replacement(*a, **k, **extras), args, kwargs)
+            try:
+                outputs = site.formula(lambda a, k: replacement(*a, **k, **extras), args, kwargs)
+            except Exception as error:
+                raise SettingError(f"its replacement failed: {error!r}") from error
             if not spec.trains:
                 site.scope.parts[site.name].freeze()  # type: ignore[union-attr]
         if "mask" in asks:

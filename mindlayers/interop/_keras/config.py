@@ -112,6 +112,10 @@ def _read(entry: dict[str, Any], version: Version, may_train: bool, depth: int) 
         # In Keras 3 a layer can be thawed inside a frozen model, unless that is the outermost.
         may_train = may_train if version >= (3, 0) and depth else spec.trains
         _read_layers(spec, version, may_train, depth)
+        if spec.kind == "Sequential" and not config.get("build_input_shape"):
+            config["build_input_shape"] = (entry.get("build_config") or {}).get("input_shape")
+    elif ".applications." in entry.get("module", ""):  # Users' own layers may have these names.
+        spec.kind = f"applications:{class_name}"
     elif class_name in _TF_OPERATIONS:
         spec.kind = f"tf.{config.pop('function')}"
     elif version >= (3, 0) and _is_operation(entry):

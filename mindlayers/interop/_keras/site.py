@@ -120,7 +120,7 @@ def as_format_errors(place: str) -> Iterator[None]:
     except FormatError:
         raise
     except MindLayersError as error:
-        raise FormatError(f"{place}: {error}") from None
+        raise FormatError(f"{place}: {error}") from error.__cause__
     except KeyError as error:
         raise FormatError(f"{place}: {error} is missing") from None
     except (TypeError, ValueError, IndexError, AttributeError, ArithmeticError) as error:
@@ -236,7 +236,7 @@ class Site:
         def with_site(site: Site, *inner: Any) -> Any:
             return function(*inner)
 
-        with_site.__qualname__ = function.__qualname__
+        with_site.__qualname__ = getattr(function, "__qualname__", "")
         return self.group(with_site, *args, part=part)
 
     def mark_end(self, output: Flow) -> Flow:

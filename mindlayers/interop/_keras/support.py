@@ -12,6 +12,7 @@ from mindlayers.interop._keras.config import Spec, policy_of
 from mindlayers.interop._keras.files import KerasFile
 from mindlayers.interop._keras.rules import (
     activations,
+    applications,
     attention,
     convolution,
     dense,
@@ -28,7 +29,7 @@ from mindlayers.interop._keras.site import Rule
 _FAMILIES = (activations, attention, convolution, dense, merging, noise, norms, operations)
 RULES: dict[str, Rule] = {
     kind: rule
-    for family in (*_FAMILIES, preprocessing, recurrent, shaping, wiring)
+    for family in (*_FAMILIES, applications, preprocessing, recurrent, shaping, wiring)
     for kind, rule in family.RULES.items()
 }
 

@@ -40,11 +40,9 @@ def python_with_tensorflow(folder):
 def check(folder, name, release):
     """Print the largest errors, and say whether they are small enough."""
     record, is_fine = dict(np.load(folder / f"{name}.npz")), True
-    # In a deep network, rounding moves a few values across the corner of a ReLU.
-    limits = (1e-3, 5e-2) if name in APPLICATIONS else ()
     for suffix in suffixes(name, release):
         try:
-            errors = compare(ml.interop.from_keras(folder / f"{name}{suffix}"), record, *limits)
+            errors = compare(ml.interop.from_keras(folder / f"{name}{suffix}"), record)
             outcome = ", ".join(f"{key} {error:.0e}" for key, error in errors.items())
         except (AssertionError, ml.MindLayersError) as error:
             outcome, is_fine = f"FAILED: {error}", False

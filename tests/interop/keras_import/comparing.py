@@ -22,19 +22,18 @@ def largest_error(found, record, key):
     return np.max(errors), int(np.argmax(errors)) - 1
 
 
-def compare(model, record, tolerance=1e-4, of_gradients=None):
+def compare(model, record, tolerance=1e-4):
     """Check the outputs, the gradients and a step of training. Gives each largest error."""
     errors = {}
 
     def check(found, key):
         errors[key], position = largest_error(found, record, key)
-        limit = of_gradients or tolerance if "gradient" in key else tolerance
-        assert errors[key] < limit, f"{key} {position} differs by {errors[key]:.2g}"
+        assert errors[key] < tolerance, f"{key} {position} differs by {errors[key]:.2g}"
 
     arrays = listed(record, "input")
     check(model.predict(*arrays), "output")
     inputs = list(map(ml.Tensor, arrays))
-    floats = [x for x in inputs if x.dtype == "float32"]
+    floats = [x for x in inputs if x.dtype.startswith("float")]
     weights = [weight for weight in model.parameters() if weight.trainable]
     trains = "training_output.0" in record
     with ml.Tape(training=trains) as tape:

@@ -49,7 +49,7 @@ def example_inputs(model, rng, batch=4):
             ids[0, :2] = ids[1, -2:] = ids[2, 1::2] = 0
             arrays.append(ids.astype(getattr(x.dtype, "name", x.dtype)))
         else:
-            arrays.append(rng.normal(size=shape).astype("float32"))
+            arrays.append(rng.normal(size=shape).astype(getattr(x.dtype, "name", x.dtype)))
     return arrays
 
 
@@ -132,7 +132,10 @@ def record_small(keras, name, folder):
 
 
 def record_application(keras, name, folder):
+    """These are float64, as in float32 rounding moves values across the corners of deep ReLUs."""
     keras.utils.set_random_seed(0)
+    keras.backend.set_floatx("float64")
+    keras.mixed_precision.set_global_policy("float64")
     size = APPLICATIONS[name]
     settings = {"weights": None, "classes": 10, "classifier_activation": None}
     model = getattr(keras.applications, name)(input_shape=(size, size, 3), **settings)
@@ -140,7 +143,7 @@ def record_application(keras, name, folder):
     for layer in model.layers:
         if isinstance(layer, keras.layers.BatchNormalization):
             layer.momentum = 0.0
-    run(model, example_inputs(model, np.random.default_rng(2), 32), training=True)
+    run(model, example_inputs(model, np.random.default_rng(2), 8), training=True)
     paths = folder / f"{name}.keras", folder / f"{name}.h5"
     inputs = example_inputs(model, np.random.default_rng(0))
     for path in paths:
@@ -158,7 +161,7 @@ def main(package, folder, *names):
     warnings.simplefilter("ignore")
     keras, folder = importlib.import_module(package), Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
-    for name in names:
+    for name in sorted(names, key=lambda name: name in APPLICATIONS):
         make = record_small if name in MODELS else record_application
         np.savez_compressed(folder / f"{name}.npz", **make(keras, name, folder))
 

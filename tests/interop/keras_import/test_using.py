@@ -126,6 +126,27 @@ def test_precisions(keras, saved, policy):
     assert_close(y, ROWS @ as_array(layer.kernel.value.double()))
 
 
+def test_the_layers_of_keras_applications(keras, saved):
+    from keras.src.applications import convnext, inception_resnet_v2
+
+    x = keras.Input((4,))
+    y = convnext.StochasticDepth(0.5)(convnext.LayerScale(0.3, 4)(keras.layers.Dense(4)(x)))
+    original = keras.Model(x, inception_resnet_v2.CustomScaleLayer(0.2)([x, y]))
+    model = from_keras(saved(original))
+    assert_close(model.predict(ROWS), original(ROWS))
+    with ml.Tape(training=True):
+        varied = model(ROWS).numpy()
+    kept = (varied - ROWS) / (model.predict(ROWS) - ROWS)
+    assert {tuple(row) for row in kept.round(2)} == {(0, 0, 0, 0), (2, 2, 2, 2)}
+
+
+def test_activations_that_are_layers(keras, saved):
+    K = keras.layers
+    layers = [K.Dense(4, K.LeakyReLU(0.1)), K.Dense(4, K.ReLU(0.5)), K.Dense(2, K.ELU(2.0))]
+    original = keras.Sequential([keras.Input((4,)), *layers])
+    assert_close(from_keras(saved(original)).predict(ROWS), original(ROWS))
+
+
 def test_copies_of_one_network_stay_apart(keras, saved):
     def tower(name):
         return keras.Sequential([keras.Input((4,)), keras.layers.Dense(2, name="dense")], name=name)

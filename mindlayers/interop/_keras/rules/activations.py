@@ -47,6 +47,7 @@ _FORMULAS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 ELEMENTWISE = {*_LAYERS, *_FORMULAS}
 FUNCTIONS = {*ELEMENTWISE, "softmax", "log_softmax", "glu"}
+_TENSORFLOW_NAMES = {"softmax_v2": "softmax", "log_softmax_v2": "log_softmax"}
 _AS_LAYERS = ("ReLU", "LeakyReLU", "ELU")  # the layers that people pass as an `activation`
 
 
@@ -72,9 +73,11 @@ def _is_from_keras(setting: dict[str, Any]) -> bool:
 def name_of(setting: Any) -> str:
     """The name of an activation. That of a custom one cannot be mistaken for one of Keras's."""
     if not isinstance(setting, dict):
-        return str(setting)
+        return _TENSORFLOW_NAMES.get(str(setting), str(setting))
     is_function = setting.get("class_name") == "function"
     name = str(setting.get("config") if is_function else setting.get("class_name"))
+    if name in _TENSORFLOW_NAMES:
+        return _TENSORFLOW_NAMES[name]
     return f"custom {name}" if name in FUNCTIONS and not _is_from_keras(setting) else name
 
 

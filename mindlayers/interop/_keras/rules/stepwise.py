@@ -87,4 +87,4 @@ def _step_of(site: Site, fed_back: Callable[[Tensor], Tensor]) -> Callable[..., 
             new = curve(own[2] + ops.split(fed_back(reset * hidden), 3, 1)[2])
         return [new + update * (hidden - new)]
 
-    return {"SimpleRNN": simple, "GRU": gru}.get(site.spec.kind, lstm)  # type: ignore[return-value]
+    return {"SimpleRNN": simple, "GRU": gru}.get(site.spec.kind, lstm)
