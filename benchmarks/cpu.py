@@ -1,222 +1,218 @@
-"""Whole networks on the CPU, against PyTorch and ONNX Runtime, at 1 and 2 threads.
+"""Whole networks on the CPU at 1 and 2 threads: `predict` against ONNX Runtime, `fit` against PyTorch.
 
-python -m benchmarks.cpu [words that pick rows] [--threads 1] [--rounds 15]
+python -m benchmarks.cpu [words that pick rows] [--threads 1] [--rounds 9]
 """
 
 import argparse
 import copy
-import io
-import tracemalloc
+import itertools
+import tempfile
 import warnings
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnxruntime
 import torch
-from threadpoolctl import threadpool_limits
-from torch.utils.flop_counter import FlopCounterMode
+from huggingface_hub import hf_hub_download
+from onnxruntime.transformers.optimizer import optimize_model
 
 import mindlayers as ml
-from benchmarks import networks, start
+from benchmarks import networks
 from benchmarks.harness import against, duration, print_table, race
+from mindlayers._backends import current_backend
 
-
-@dataclass(frozen=True)
-class Work:
-    name: str
-    network: Callable[[], torch.nn.Module]
-    shape: tuple[int, ...]
-    of_pytorch: tuple[float, float]  # the targets at 1 and at 2 threads
-    of_onnxruntime: tuple[float | None, float | None] = (None, None)
-    trains: bool = False
-    calls: int = 1
-
-
+FOLDER = tempfile.TemporaryDirectory()
 IMAGE = 3, 224, 224
-WORK = [
-    Work("ResNet-18, batch 16", lambda: networks.resnet(18), (16, *IMAGE), (0.7, 0.7), (1.1, 1.1)),
-    Work(
-        "ResNet-18, batch 1",
-        lambda: networks.resnet(18),
-        (1, *IMAGE),
-        (0.9, 1.1),
-        (1.5, 2),
-        calls=3,
-    ),
-    Work("MiniLM-shaped, 8 x 128 tokens", networks.minilm, (8, 128), (1.45, 1.45), (1.25, 1.25)),
-    Work(
-        "Training step, small CNN, batch 128",
-        networks.small_cnn,
-        (128, 1, 28, 28),
-        (1, 1),
-        trains=True,
-    ),
-    Work(
-        "Training step, 784-512-512-10, batch 128",
-        lambda: networks.dense(784, 512, 512, 10),
-        (128, 784),
-        (1.15, 1.15),
-        trains=True,
-        calls=10,
-    ),
-    Work("ResNet-50, batch 8", lambda: networks.resnet(50), (8, *IMAGE), (1, 1)),
-    Work("MobileNetV2-shaped, batch 8", networks.mobilenet_v2, (8, *IMAGE), (2, 2)),
-    Work("2-layer LSTM, 256 wide, 32 x 100", networks.Lstm, (32, 100, 256), (1.5, 1.5)),
-    Work(
-        "One sample, 64-64-64-10",
-        lambda: networks.dense(64, 64, 64, 10),
-        (1, 64),
-        (0.7, 0.7),
-        calls=1000,
-    ),
-]
+Feed = dict[str, np.ndarray]
 Contestants = dict[str, Callable[[], Any]]
 
 
-def example(work: Work) -> torch.Tensor:
-    return (
-        torch.randint(30522, work.shape)
-        if work.network is networks.minilm
-        else torch.randn(work.shape)
-    )
+class Subject(NamedTuple):
+    """A model, and the same as ONNX files. The peer is the quickest of those."""
+
+    model: ml.Layer
+    files: list[str]
 
 
-def channels_last(module: Any, x: torch.Tensor) -> tuple[Any, torch.Tensor]:
-    layout = torch.channels_last if x.ndim == 4 else torch.preserve_format
-    return copy.deepcopy(module).to(memory_format=layout), x.to(memory_format=layout)
+def from_torch(make: Callable[[], torch.nn.Module], *shape: int) -> Callable[[], Subject]:
+    @cache
+    def subject() -> Subject:
+        torch.manual_seed(0)
+        module, x = make().eval(), torch.randn(2, *shape)
+        path = str(Path(tempfile.mkdtemp(dir=FOLDER.name), "model.onnx"))
+        free = {"x": {0: "batch"}}
+        torch.onnx.export(module, (x[:1],), path, input_names=["x"], dynamic_axes=free, dynamo=False)
+        return Subject(ml.interop.from_torch(module, (x,)), [path])
+
+    return subject
 
 
-def predictors(module: Any, model: ml.Layer, x: torch.Tensor, threads: int) -> Contestants:
-    exported = io.BytesIO()
-    torch.onnx.export(module, (x,), exported, input_names=["x"], dynamo=False)
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
-    session = onnxruntime.InferenceSession(exported.getvalue(), options)
-    array, (tuned, tuned_x) = x.numpy(), channels_last(module, x)
-    return {
-        "ours": lambda: model.predict(array),
-        "pytorch": lambda: module(x),
-        "tuned": lambda: tuned(tuned_x),
-        "onnxruntime": lambda: session.run(None, {"x": array})[0],
-    }
+@cache
+def minilm(name: str) -> Subject:
+    """ONNX Runtime also gets the file with its own fused attention."""
+    path, fused = hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{name}"), f"{FOLDER.name}/{name}"
+    optimize_model(path, num_heads=12, hidden_size=384, opt_level=0).save_model_to_file(fused)
+    return Subject(ml.interop.from_onnx(path), [path, fused])
 
 
-def trainers(module: Any, model: ml.Layer, x: torch.Tensor) -> Contestants:
-    labels, adam = torch.randint(10, x.shape[:1]), ml.training.Adam(lr=1e-4)
-
-    def ours() -> float:
-        with ml.Tape(training=True) as tape:
-            loss = ml.ops.cross_entropy(model(x.numpy()), labels.numpy())
-        adam.step(tape.gradients(loss, model.parameters()))
-        return float(loss)
-
-    def theirs(network: Any, inputs: torch.Tensor, fused: bool | None) -> Callable[[], float]:
-        optimizer = torch.optim.Adam(network.parameters(), lr=1e-4, fused=fused)
-
-        def step() -> float:
-            optimizer.zero_grad()
-            loss = torch.nn.functional.cross_entropy(network(inputs), labels)
-            loss.backward()
-            optimizer.step()
-            return loss.item()
-
-        return step
-
-    return {
-        "ours": ours,
-        "tuned": theirs(*channels_last(module, x), True),
-        "pytorch": theirs(module, x, None),
-    }
+def floats(*shape: int) -> list[Feed]:
+    return [{"x": np.random.default_rng(0).standard_normal(shape, np.float32)}]
 
 
-def sgemm_rate() -> float:
-    a = np.ones((1536, 1536), np.float32)
-    return 2 * 1536**3 / min(race({"sgemm": lambda: a @ a}, rounds=5).seconds["sgemm"])
-
-
-def measure(work: Work, threads: int, rounds: int, peak_rate: float) -> list[str]:
-    torch.manual_seed(0)
-    module, x = work.network().eval(), example(work)
-    model = ml.interop.from_torch(module, (x[:2],))
-    with torch.set_grad_enabled(work.trains):
-        contestants = (
-            trainers(module, model, x) if work.trains else predictors(module, model, x, threads)
-        )
-        for _ in range(1 + work.trains):  # a second step's loss shows the first one's update
-            results = {name: np.asarray(run()) for name, run in contestants.items()}
-        times = race(contestants, rounds, work.calls, pause=0.15 * (threads > 1))
-        with FlopCounterMode(display=False) as counter:
-            contestants["pytorch"]()
-    error = (
-        max(abs(y - results["ours"]).max() for y in results.values())
-        / abs(results["pytorch"]).max()
-    )
-    if not error < 1e-4:
-        raise AssertionError(f"{work.name}: outputs differ by {error:.1e} of their scale")
-    column, flops = min(threads, 2) - 1, counter.get_total_flops()
+def texts(batch: int, lengths: Sequence[int]) -> list[Feed]:
+    every = (np.random.default_rng(n).integers(30522, size=(batch, n)) for n in lengths)
     return [
-        work.name,
-        duration(times.median("ours")),
-        against(times.ratio("ours", "pytorch"), work.of_pytorch[column]),
-        ""
-        if work.trains
-        else against(times.ratio("ours", "onnxruntime"), work.of_onnxruntime[column]),
-        against(times.ratio("ours", "tuned"), None),
-        f"{flops / times.median('ours') / peak_rate:.0%}" if flops else "",
-        f"{error:.0e}",
+        {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
+        for ids in every
     ]
 
 
-def scaling() -> Iterator[list[str]]:
-    """ResNet-18 at ten times the batch."""
-    model = ml.interop.from_torch(networks.resnet(18).eval(), (torch.randn(2, *IMAGE),))
-    batches = {
-        name: np.ones((n, *IMAGE), np.float32) for name, n in (("small", 20), ("large", 200))
-    }
-    times = race({name: lambda x=x: model.predict(x) for name, x in batches.items()}, rounds=3)
-    peaks = []
-    for x in batches.values():
-        tracemalloc.start()
-        model.predict(x)
-        peaks.append(f"{tracemalloc.get_traced_memory()[1] / 2**20:.0f} MiB")
-        tracemalloc.stop()
-    yield [
-        "ResNet-18, batch 200 over batch 20",
-        against(times.ratio("large", "small"), 11),
-        " over ".join(peaks[::-1]),
-    ]
+class Inference(NamedTuple):
+    name: str
+    subject: Callable[[], Subject]
+    feeds: list[Feed]  # a round makes one call for each
+    target: float | None
+    tolerance: float = 1e-4
+
+
+RESNET = from_torch(partial(networks.resnet, 18), *IMAGE)
+MOBILENET = from_torch(networks.mobilenet_v2, *IMAGE)
+MINILM, MINILM_INT8 = partial(minilm, "model.onnx"), partial(minilm, "model_quantized.onnx")
+LENGTHS = np.random.default_rng(0).permutation(range(5, 60)).tolist()
+
+
+def recurrent(kind: str, width: int, layers: int, both: bool, batch: int, steps: int) -> Inference:
+    name = f"{'Bidirectional ' * both}{kind}, {layers} x {width}, {batch} x {steps} steps"
+    subject = from_torch(partial(networks.Recurrent, kind, width, layers, both), steps, width)
+    return Inference(name, subject, floats(batch, steps, width) * (1 if batch > 1 else 10), 1.0)
+
+
+INFERENCE = [
+    Inference("ResNet-18, batch 1", RESNET, floats(1, *IMAGE) * 4, 0.6),
+    Inference("ResNet-18, batch 16", RESNET, floats(16, *IMAGE), 0.6),
+    Inference("ResNet-50, batch 4", from_torch(partial(networks.resnet, 50), *IMAGE), floats(4, *IMAGE), None),
+    Inference("MobileNetV2, batch 1", MOBILENET, floats(1, *IMAGE) * 10, 0.9),
+    Inference("MobileNetV2, batch 8", MOBILENET, floats(8, *IMAGE), 0.9),
+    Inference("U-Net, 128 x 128", from_torch(networks.UNet, 3, 128, 128), floats(1, 3, 128, 128) * 5, 1.0),
+    Inference("MiniLM, 8 x 128 tokens", MINILM, texts(8, [128]), 0.95),
+    Inference("MiniLM, 5 to 59 tokens", MINILM, texts(1, LENGTHS), 0.85),
+    # One value that rounds to the other side changes a quantised model's output by a whole step.
+    Inference("MiniLM in int8, 8 x 128 tokens", MINILM_INT8, texts(8, [128]), 1.2, 0.1),
+    Inference("MiniLM in int8, 5 to 59 tokens", MINILM_INT8, texts(1, LENGTHS), 1.2, 0.1),
+    recurrent("LSTM", 256, 2, False, 32, 100),
+    recurrent("LSTM", 256, 2, False, 1, 100),
+    recurrent("GRU", 256, 2, False, 32, 100),
+    recurrent("LSTM", 32, 1, False, 1, 50),
+    recurrent("GRU", 32, 1, True, 1, 50),
+    Inference(
+        "One sample, 64-64-64-10",
+        from_torch(partial(networks.dense, 64, 64, 64, 10), 64),
+        floats(1, 64) * 2000,
+        0.7,
+    ),
+]
+
+
+def predictors(work: Inference, threads: int) -> Contestants:
+    (model, files), options = work.subject(), onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = threads, 3
+    sessions = [onnxruntime.InferenceSession(path, options) for path in files]
+    arrays = [tuple(feed.values()) for feed in work.feeds]
+    peers = {path: lambda s=s: [s.run(None, feed)[0] for feed in work.feeds] for path, s in zip(files, sessions)}
+    return {"ours": lambda: [model.predict(*given) for given in arrays], **peers}
+
+
+class Training(NamedTuple):
+    name: str
+    network: Callable[[], torch.nn.Module]
+    shape: tuple[int, ...]
+    steps: int
+    target: float
+
+
+TRAINING = [
+    Training("Small CNN with batch norm, batch 128", networks.small_cnn_with_batch_norm, (128, 1, 28, 28), 10, 0.6),
+    Training("784-512-512-10, batch 128", partial(networks.dense, 784, 512, 512, 10), (128, 784), 100, 0.9),
+    Training("Transformer encoder, 4 x 128, 32 x 64 tokens", networks.TextClassifier, (32, 64), 8, 0.9),
+    Training("64-64-64-10, batch 32", partial(networks.dense, 64, 64, 64, 10), (32, 64), 1000, 0.3),
+]
+
+
+def trainers(work: Training) -> Contestants:
+    """Whole calls of `fit`, against PyTorch's plain loop with fused Adam. Each gives its mean loss."""
+    torch.manual_seed(0)
+    module, (batch, *rest) = work.network(), work.shape
+    shape = batch * work.steps, *rest
+    x = torch.randint(5000, shape) if work.network is networks.TextClassifier else torch.randn(shape)
+    labels, model = torch.randint(10, shape[:1]), ml.interop.from_torch(module.eval(), (x[:2],))
+    trainer = ml.training.Trainer(model, ml.layers.CrossEntropyLoss(), ml.training.Adam(1e-4))
+
+    def ours() -> list[float]:
+        history = trainer.fit(x.numpy(), labels.numpy(), batch_size=batch, shuffle=False, progress=False)
+        return [history[-1]["loss"]]
+
+    def theirs(layout: torch.memory_format) -> Callable[[], list[float]]:
+        network = copy.deepcopy(module).train().to(memory_format=layout)
+        optimizer = torch.optim.Adam(network.parameters(), lr=1e-4, fused=True)
+        batches = list(zip(x.to(memory_format=layout).split(batch), labels.split(batch)))
+
+        def epoch() -> list[float]:
+            total = 0.0
+            for inputs, targets in batches:
+                optimizer.zero_grad()
+                loss = torch.nn.functional.cross_entropy(network(inputs), targets)
+                loss.backward()
+                optimizer.step()
+                total += loss.item()
+            return [total / len(batches)]
+
+        return epoch
+
+    layouts = [torch.preserve_format, torch.channels_last][: 1 + (x.ndim == 4)]
+    return {"ours": ours, **{str(layout): theirs(layout) for layout in layouts}}
+
+
+def measure(name: str, contestants: Contestants, tolerance: float, rounds: int) -> tuple[float, float]:
+    """Our time, and its ratio to the quickest peer's. The answers have to agree first."""
+    ours, theirs, *_ = (run() for run in contestants.values())
+    error = max(np.abs(np.subtract(a, b)).max() / np.abs(b).max() for a, b in zip(ours, theirs))
+    if not error < tolerance:
+        raise AssertionError(f"{name}: outputs differ by {error:.1e} of their scale")
+    times = race(contestants, rounds, pause=0.06 * (ml.get_threads() > 1))
+    return times.median("ours"), max(times.ratio("ours", peer) for peer in list(contestants)[1:])
+
+
+def row(work: Inference | Training, thread_counts: Sequence[int], rounds: int) -> Iterator[str]:
+    yield work.name
+    for threads in thread_counts:
+        torch.set_num_threads(threads)
+        ml.set_threads(threads)
+        if isinstance(work, Inference):
+            contestants, calls, tolerance = predictors(work, threads), len(work.feeds), work.tolerance
+        else:
+            contestants, calls, tolerance = trainers(work), work.steps, 1e-3
+        seconds, ratio = measure(work.name, contestants, tolerance, rounds)
+        yield from (duration(seconds / calls), against(ratio, work.target))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("words", nargs="*")
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--device", choices=["cpu", "numpy"], default="cpu")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
-    ml.use_device("cpu")
-    chosen = [w for w in WORK if not options.words or any(word in w.name for word in options.words)]
-    for threads in options.threads:
-        torch.set_num_threads(threads)
-        ml.set_threads(threads)
-        with threadpool_limits(threads, "blas"):
-            rate = sgemm_rate()
-            print(f"{threads} thread{'s' * (threads > 1)}; sgemm {rate / 1e9:.0f} GFLOP/s\n")
-            headings = [
-                "Work",
-                "Time",
-                "Of PyTorch",
-                "Of ONNX Runtime",
-                "Of tuned PyTorch",
-                "Of sgemm",
-                "Error",
-            ]
-            print_table(headings, (measure(work, threads, options.rounds, rate) for work in chosen))
-    if not options.words:
-        print_table(["Work", "Time", "Peak memory"], scaling())
-        start.main()
+    ml.use_device(options.device)
+    print(f"Engine: {current_backend().about_engine()[0]}.\n")
+    for title, peer, table in ("`predict`", "ONNX Runtime", INFERENCE), ("A step of `fit`", "PyTorch", TRAINING):
+        chosen = [w for w in table if not options.words or any(word in w.name for word in options.words)]
+        columns = ((f"{n} thread{'s' * (n > 1)}", f"Of {peer}") for n in options.threads)
+        rows = (list(row(work, options.threads, options.rounds)) for work in chosen)
+        print_table([title, *itertools.chain(*columns)], rows)
 
 
 if __name__ == "__main__":

@@ -55,7 +55,7 @@ WORK = [
     Work("Training step, 784-512-512-10, batch 128", dense, (128, 784), 0.5, trains=True),
     Work(
         "Training step, small CNN, batch 128",
-        networks.small_cnn,
+        networks.small_cnn_with_batch_norm,
         (128, 1, 28, 28),
         0.5,
         trains=True,

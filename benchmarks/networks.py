@@ -100,21 +100,57 @@ def bert() -> nn.Module:
     return nn.Sequential(nn.Embedding(30522, 768), nn.LayerNorm(768), *encoder)
 
 
-class Lstm(nn.Module):
-    def __init__(self) -> None:
-        super().__init__()
-        self.lstm = nn.LSTM(256, 256, 2, batch_first=True)
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return self.lstm(x)[0]
-
-
-def small_cnn() -> nn.Module:
-    features = nn.Conv2d(1, 32, 3), nn.ReLU(), nn.Conv2d(32, 64, 3), nn.ReLU(), nn.MaxPool2d(2)
-    head = nn.Flatten(), nn.Linear(64 * 12 * 12, 128), nn.ReLU(), nn.Linear(128, 10)
-    return nn.Sequential(*features, *head)
-
-
 def dense(*widths: int) -> nn.Module:
     layers = [part for a, b in pairwise(widths) for part in (nn.Linear(a, b), nn.ReLU())]
     return nn.Sequential(*layers[:-1])
+
+
+class Recurrent(nn.Module):
+    def __init__(self, kind: str, width: int, layers: int, bidirectional: bool = False) -> None:
+        super().__init__()
+        self.cell = getattr(nn, kind)(width, width, layers, batch_first=True, bidirectional=bidirectional)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.cell(x)[0]
+
+
+class UNet(nn.Module):
+    def __init__(self, widths: tuple[int, ...] = (16, 32, 64, 128)) -> None:
+        super().__init__()
+
+        def block(inputs: int, out: int) -> nn.Module:
+            return nn.Sequential(_conv_norm(inputs, out, 3), nn.ReLU(), _conv_norm(out, out, 3), nn.ReLU())
+
+        self.down = nn.ModuleList(block(a, b) for a, b in pairwise((3, *widths)))
+        self.grow = nn.ModuleList(nn.ConvTranspose2d(a, b, 2, 2) for a, b in pairwise(widths[::-1]))
+        self.up = nn.ModuleList(block(a, b) for a, b in pairwise(widths[::-1]))
+        self.head = nn.Conv2d(widths[0], 2, 1)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        skipped = []
+        for depth, down in enumerate(self.down):
+            x = down(nn.functional.max_pool2d(x, 2) if depth else x)
+            skipped.append(x)
+        for grow, up, earlier in zip(self.grow, self.up, skipped[-2::-1]):
+            x = up(torch.cat([earlier, grow(x)], 1))
+        return self.head(x)
+
+
+def small_cnn_with_batch_norm() -> nn.Module:
+    def stage(inputs: int, out: int) -> list[nn.Module]:
+        return [nn.Conv2d(inputs, out, 3, padding=1), nn.BatchNorm2d(out), nn.ReLU(), nn.MaxPool2d(2)]
+
+    head = nn.Flatten(), nn.Linear(64 * 7 * 7, 128), nn.ReLU(), nn.Linear(128, 10)
+    return nn.Sequential(*stage(1, 32), *stage(32, 64), *head)
+
+
+class TextClassifier(nn.Module):
+    """A transformer encoder of 4 layers, 128 wide."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        encoder = [_EncoderLayer(128, 4) for _ in range(4)]
+        self.body, self.head = nn.Sequential(nn.Embedding(5000, 128), *encoder), nn.Linear(128, 10)
+
+    def forward(self, ids: torch.Tensor) -> torch.Tensor:
+        return self.head(self.body(ids).mean(1))

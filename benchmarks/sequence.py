@@ -16,7 +16,7 @@ from benchmarks.harness import against, duration, print_table, race
 from mindlayers import layers, ops
 from mindlayers._host.threads import limited_blas
 
-TARGET = 3
+TARGET = 1.0
 
 
 @dataclass

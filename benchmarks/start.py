@@ -63,7 +63,7 @@ def first_prediction() -> list[str]:
         times = race(runs, 11)
     ratios = (
         against(times.ratio("ours", "pytorch"), 0.2),
-        against(times.ratio("ours", "onnxruntime"), 1.5),
+        against(times.ratio("ours", "onnxruntime"), 1.15),
     )
     return ["Process start to first prediction", duration(times.median("ours")), *ratios]
 

@@ -13,7 +13,7 @@ import mindlayers as ml
 from benchmarks.harness import against, duration, print_table, race
 from mindlayers import layers, ops
 
-TARGET = 3
+TARGET = 1.0
 # A layer's name, its settings, and the input's shape.
 WORK: list[tuple[str, tuple[Any, ...], tuple[int, ...]]] = [
     ("Conv2d", (3, 64, 7, 2, 3), (8, 3, 112, 112)),

@@ -18,18 +18,22 @@ class Card(NumpyBackend):
     """Passes for a GPU, and notes the products that it is asked for."""
 
     name = engine = "cuda"
-    index = 0
+
 
     def __init__(self):
         self.products = []
         super().__init__({"matmul": lambda k, a, b: self.products.append(a.shape) or a @ b})
+
+    def numbered(self, index):
+        self.index = index
+        return self
 
 
 @pytest.fixture(autouse=True)
 def card(monkeypatch):
     card = Card()
     monkeypatch.setattr(select, "_process", select._Process())
-    monkeypatch.setattr(probe, "probe", lambda *_, **__: card)
+    monkeypatch.setattr(probe, "probe", lambda index, *_, **__: card.numbered(index or 0))
     monkeypatch.setenv("MINDLAYERS_DEVICE", "cpu")
     return card
 
