@@ -44,7 +44,9 @@ def from_torch(make: Callable[[], torch.nn.Module], *shape: int) -> Callable[[],
         module, x = make().eval(), torch.randn(2, *shape)
         path = str(Path(tempfile.mkdtemp(dir=FOLDER.name), "model.onnx"))
         free = {"x": {0: "batch"}}
-        torch.onnx.export(module, (x[:1],), path, input_names=["x"], dynamic_axes=free, dynamo=False)
+        torch.onnx.export(
+            module, (x[:1],), path, input_names=["x"], dynamic_axes=free, dynamo=False
+        )
         return Subject(ml.interop.from_torch(module, (x,)), [path])
 
     return subject
@@ -53,7 +55,10 @@ def from_torch(make: Callable[[], torch.nn.Module], *shape: int) -> Callable[[],
 @cache
 def minilm(name: str) -> Subject:
     """ONNX Runtime also gets the file with its own fused attention."""
-    path, fused = hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{name}"), f"{FOLDER.name}/{name}"
+    path, fused = (
+        hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{name}"),
+        f"{FOLDER.name}/{name}",
+    )
     optimize_model(path, num_heads=12, hidden_size=384, opt_level=0).save_model_to_file(fused)
     return Subject(ml.interop.from_onnx(path), [path, fused])
 
@@ -65,7 +70,11 @@ def floats(*shape: int) -> list[Feed]:
 def texts(batch: int, lengths: Sequence[int]) -> list[Feed]:
     every = (np.random.default_rng(n).integers(30522, size=(batch, n)) for n in lengths)
     return [
-        {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
+        {
+            "input_ids": ids,
+            "attention_mask": np.ones_like(ids),
+            "token_type_ids": np.zeros_like(ids),
+        }
         for ids in every
     ]
 
@@ -93,10 +102,17 @@ def recurrent(kind: str, width: int, layers: int, both: bool, batch: int, steps:
 INFERENCE = [
     Inference("ResNet-18, batch 1", RESNET, floats(1, *IMAGE) * 4, 0.6),
     Inference("ResNet-18, batch 16", RESNET, floats(16, *IMAGE), 0.6),
-    Inference("ResNet-50, batch 4", from_torch(partial(networks.resnet, 50), *IMAGE), floats(4, *IMAGE), None),
+    Inference(
+        "ResNet-50, batch 4",
+        from_torch(partial(networks.resnet, 50), *IMAGE),
+        floats(4, *IMAGE),
+        None,
+    ),
     Inference("MobileNetV2, batch 1", MOBILENET, floats(1, *IMAGE) * 10, 0.9),
     Inference("MobileNetV2, batch 8", MOBILENET, floats(8, *IMAGE), 0.9),
-    Inference("U-Net, 128 x 128", from_torch(networks.UNet, 3, 128, 128), floats(1, 3, 128, 128) * 5, 1.0),
+    Inference(
+        "U-Net, 128 x 128", from_torch(networks.UNet, 3, 128, 128), floats(1, 3, 128, 128) * 5, 1.0
+    ),
     Inference("MiniLM, 8 x 128 tokens", MINILM, texts(8, [128]), 0.95),
     Inference("MiniLM, 5 to 59 tokens", MINILM, texts(1, LENGTHS), 0.85),
     # One value that rounds to the other side changes a quantised model's output by a whole step.
@@ -121,7 +137,10 @@ def predictors(work: Inference, threads: int) -> Contestants:
     options.intra_op_num_threads, options.log_severity_level = threads, 3
     sessions = [onnxruntime.InferenceSession(path, options) for path in files]
     arrays = [tuple(feed.values()) for feed in work.feeds]
-    peers = {path: lambda s=s: [s.run(None, feed)[0] for feed in work.feeds] for path, s in zip(files, sessions)}
+    peers = {
+        path: lambda s=s: [s.run(None, feed)[0] for feed in work.feeds]
+        for path, s in zip(files, sessions)
+    }
     return {"ours": lambda: [model.predict(*given) for given in arrays], **peers}
 
 
@@ -134,9 +153,23 @@ class Training(NamedTuple):
 
 
 TRAINING = [
-    Training("Small CNN with batch norm, batch 128", networks.small_cnn_with_batch_norm, (128, 1, 28, 28), 10, 0.6),
-    Training("784-512-512-10, batch 128", partial(networks.dense, 784, 512, 512, 10), (128, 784), 100, 0.9),
-    Training("Transformer encoder, 4 x 128, 32 x 64 tokens", networks.TextClassifier, (32, 64), 8, 0.9),
+    Training(
+        "Small CNN with batch norm, batch 128",
+        networks.small_cnn_with_batch_norm,
+        (128, 1, 28, 28),
+        10,
+        0.6,
+    ),
+    Training(
+        "784-512-512-10, batch 128",
+        partial(networks.dense, 784, 512, 512, 10),
+        (128, 784),
+        100,
+        0.9,
+    ),
+    Training(
+        "Transformer encoder, 4 x 128, 32 x 64 tokens", networks.TextClassifier, (32, 64), 8, 0.9
+    ),
     Training("64-64-64-10, batch 32", partial(networks.dense, 64, 64, 64, 10), (32, 64), 1000, 0.3),
 ]
 
@@ -146,12 +179,18 @@ def trainers(work: Training) -> Contestants:
     torch.manual_seed(0)
     module, (batch, *rest) = work.network(), work.shape
     shape = batch * work.steps, *rest
-    x = torch.randint(5000, shape) if work.network is networks.TextClassifier else torch.randn(shape)
+    x = (
+        torch.randint(5000, shape)
+        if work.network is networks.TextClassifier
+        else torch.randn(shape)
+    )
     labels, model = torch.randint(10, shape[:1]), ml.interop.from_torch(module.eval(), (x[:2],))
     trainer = ml.training.Trainer(model, ml.layers.CrossEntropyLoss(), ml.training.Adam(1e-4))
 
     def ours() -> list[float]:
-        history = trainer.fit(x.numpy(), labels.numpy(), batch_size=batch, shuffle=False, progress=False)
+        history = trainer.fit(
+            x.numpy(), labels.numpy(), batch_size=batch, shuffle=False, progress=False
+        )
         return [history[-1]["loss"]]
 
     def theirs(layout: torch.memory_format) -> Callable[[], list[float]]:
@@ -175,7 +214,9 @@ def trainers(work: Training) -> Contestants:
     return {"ours": ours, **{str(layout): theirs(layout) for layout in layouts}}
 
 
-def measure(name: str, contestants: Contestants, tolerance: float, rounds: int) -> tuple[float, float]:
+def measure(
+    name: str, contestants: Contestants, tolerance: float, rounds: int
+) -> tuple[float, float]:
     """Our time, and its ratio to the quickest peer's. The answers have to agree first."""
     ours, theirs, *_ = (run() for run in contestants.values())
     error = max(np.abs(np.subtract(a, b)).max() / np.abs(b).max() for a, b in zip(ours, theirs))
@@ -191,7 +232,11 @@ def row(work: Inference | Training, thread_counts: Sequence[int], rounds: int) -
         torch.set_num_threads(threads)
         ml.set_threads(threads)
         if isinstance(work, Inference):
-            contestants, calls, tolerance = predictors(work, threads), len(work.feeds), work.tolerance
+            contestants, calls, tolerance = (
+                predictors(work, threads),
+                len(work.feeds),
+                work.tolerance,
+            )
         else:
             contestants, calls, tolerance = trainers(work), work.steps, 1e-3
         seconds, ratio = measure(work.name, contestants, tolerance, rounds)
@@ -208,8 +253,13 @@ def main() -> None:
     warnings.simplefilter("ignore")
     ml.use_device(options.device)
     print(f"Engine: {current_backend().about_engine()[0]}.\n")
-    for title, peer, table in ("`predict`", "ONNX Runtime", INFERENCE), ("A step of `fit`", "PyTorch", TRAINING):
-        chosen = [w for w in table if not options.words or any(word in w.name for word in options.words)]
+    for title, peer, table in (
+        ("`predict`", "ONNX Runtime", INFERENCE),
+        ("A step of `fit`", "PyTorch", TRAINING),
+    ):
+        chosen = [
+            w for w in table if not options.words or any(word in w.name for word in options.words)
+        ]
         columns = ((f"{n} thread{'s' * (n > 1)}", f"Of {peer}") for n in options.threads)
         rows = (list(row(work, options.threads, options.rounds)) for work in chosen)
         print_table([title, *itertools.chain(*columns)], rows)

@@ -108,7 +108,9 @@ def dense(*widths: int) -> nn.Module:
 class Recurrent(nn.Module):
     def __init__(self, kind: str, width: int, layers: int, bidirectional: bool = False) -> None:
         super().__init__()
-        self.cell = getattr(nn, kind)(width, width, layers, batch_first=True, bidirectional=bidirectional)
+        self.cell = getattr(nn, kind)(
+            width, width, layers, batch_first=True, bidirectional=bidirectional
+        )
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return self.cell(x)[0]
@@ -119,7 +121,9 @@ class UNet(nn.Module):
         super().__init__()
 
         def block(inputs: int, out: int) -> nn.Module:
-            return nn.Sequential(_conv_norm(inputs, out, 3), nn.ReLU(), _conv_norm(out, out, 3), nn.ReLU())
+            return nn.Sequential(
+                _conv_norm(inputs, out, 3), nn.ReLU(), _conv_norm(out, out, 3), nn.ReLU()
+            )
 
         self.down = nn.ModuleList(block(a, b) for a, b in pairwise((3, *widths)))
         self.grow = nn.ModuleList(nn.ConvTranspose2d(a, b, 2, 2) for a, b in pairwise(widths[::-1]))
@@ -138,7 +142,12 @@ class UNet(nn.Module):
 
 def small_cnn_with_batch_norm() -> nn.Module:
     def stage(inputs: int, out: int) -> list[nn.Module]:
-        return [nn.Conv2d(inputs, out, 3, padding=1), nn.BatchNorm2d(out), nn.ReLU(), nn.MaxPool2d(2)]
+        return [
+            nn.Conv2d(inputs, out, 3, padding=1),
+            nn.BatchNorm2d(out),
+            nn.ReLU(),
+            nn.MaxPool2d(2),
+        ]
 
     head = nn.Flatten(), nn.Linear(64 * 7 * 7, 128), nn.ReLU(), nn.Linear(128, 10)
     return nn.Sequential(*stage(1, 32), *stage(32, 64), *head)

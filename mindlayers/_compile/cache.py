@@ -34,6 +34,7 @@ Sizes: TypeAlias = Sequence[Any]
 TraceAt: TypeAlias = Callable[[Sizes], Program]  # traces a call with these sizes, which may be free
 
 _MOST_PLANS = 32
+_MOST_SHORTCUTS = 64
 # A model that needs this many plans has sizes that keep changing, and compiling for each would cost
 # more than it saves. From then on a small call gets a plan only if it keeps coming.
 _MANY_PLANS = 8
@@ -73,6 +74,8 @@ class Plans:
         self._by_signature: dict[Hashable, list[_Entry]] = {}
         self._calls_without_plan: Counter[int] = Counter()  # by a hash of signature and sizes
         self._bytes_per_element = 0.0  # the most activations that an input's element has led to
+        # For small calls of one array, by its shape and type: a function that gives a new array.
+        self.shortcuts: dict[Hashable, Callable[[Any], list[Any]]] = {}
         self._locks: dict[int, threading.RLock] = {}
 
     @property
@@ -103,6 +106,8 @@ class Plans:
                     if not isinstance(tensor, Parameter) or tensor._dtype != dtype:
                         return False
                     changed[key] = reference, tensor._version, dtype
+            if changed:
+                self.shortcuts = {}
             try:
                 for plan in filter(None, self.plans if changed else ()):
                     plan.follow_weights()
@@ -118,6 +123,13 @@ class Plans:
             if (extent := admit(*sizes)) is not None:
                 return plan, extent
         return None
+
+    def note_shortcut(self, key: Hashable, plan: Plan, extent: Extent) -> None:
+        if self.has_raw_input or self.has_halves or not plan.has_shortcut(extent):
+            return
+        with self._lock:  # so that it is not that of weights which have just been replaced
+            if len(self.shortcuts) < _MOST_SHORTCUTS:
+                self.shortcuts[key] = plan.shortcut
 
     def add(
         self, signature: Hashable, sizes: Sizes, layout: Layout, trace_at: TraceAt

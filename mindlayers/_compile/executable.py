@@ -56,7 +56,7 @@ class Executable:
         for name, routine in self._routines.items():
             constants = [array_of_constant(x, self.backend) for x in routine.constants]
             arrays[name] = routine.with_constants(constants)
-        run = as_function(self._code, self._objects | arrays)
+        run = self.run_or_raise = as_function(self._code, self._objects | arrays)
         if self._routines and self._plain is not None:
             run = partial(_unless_declined, run, cache(self._plain))
         # This takes the inputs one by one, and leaves NumPy's warnings to its caller.
@@ -188,7 +188,8 @@ class _Writer(Source):
         """Code that makes the outputs, and has the engine fill them."""
         routine = step.kwargs["routine"]
         self.routines[name := f"{self.refer(routine)}_call"] = routine
-        inputs = "".join(f"{self._adopted(x)}, " for x in step.args)
+        # The engine declines an input that is on another device, and plain steps then fetch it.
+        inputs = "".join(f"{self.array(x)}, " for x in step.args)
         shapes = (
             (self.tree(y.spec.shape), self.refer(IN_MEMORY[y.spec.dtype])) for y in step.writes
         )

@@ -1,6 +1,6 @@
 """A model compiled for all the sizes that one trace holds for, and how it runs a batch."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -26,6 +26,7 @@ from mindlayers._tree import leaves
 
 # BLAS starts no threads if no value has more elements, so it need not be told how many it may use.
 _TINY = 512
+_NEVER_SPLIT = 1 << 20  # bytes of activations
 
 
 class Plan:
@@ -85,6 +86,17 @@ class Plan:
         except Exception as error:
             self._backend.raise_if_out_of_memory(error)
             raise
+
+    @property
+    def shortcut(self) -> Callable[[Array], list[Array]]:
+        """The compiled function alone. It raises for a call that the engine declines."""
+        return self._executable.run_or_raise
+
+    def has_shortcut(self, extent: Extent) -> bool:
+        """Whether calls of this extent need nothing that `__call__` adds to that function."""
+        is_plain = type(self.program.outputs) is Value and self._is_new[0]
+        is_native = self._executable.is_all_native and not self._number_places
+        return is_plain and is_native and extent[2] <= _NEVER_SPLIT
 
     @cached_property
     def _batch_axes(self) -> BatchAxes | None:

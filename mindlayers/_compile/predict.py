@@ -45,6 +45,12 @@ def predict(layer: Module, args: Arguments, kwargs: Keywords) -> Any:
     if layer._freed_at is not None or scope.tracer.get() is not None:
         return _op_by_op(layer, args, kwargs)
     plans = _plans_of(layer)
+    if plans.shortcuts and len(args) == 1 and type(x := args[0]) is np.ndarray and not kwargs:
+        try:
+            y = plans.shortcuts[x.shape, x.dtype](x)[0]
+            return y if y.flags.c_contiguous else y.copy()
+        except (KeyError, MindLayersError):
+            pass  # the usual route takes it, or names the fault
     if plans.has_raw_input:
         args, kwargs = _as_inputs(layer, args, kwargs)
     run = _deferring if plans.has_custom_code else _by_plan
@@ -114,6 +120,8 @@ def _by_plan(layer: Module, plans: Plans, args: Arguments, kwargs: Keywords) -> 
                 signature, sizes, *_tracer_of(layer, args, kwargs)
             )
             if plan is not None:
+                if inputs is args:
+                    plans.note_shortcut((x.shape, x.dtype), plan, extent)
                 return _in_structure(plan.program.outputs, plan(inputs, sizes, extent))
     except MemoryError:
         raise

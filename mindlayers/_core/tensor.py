@@ -148,6 +148,8 @@ class Tensor(Operators, Referenced):
 
     def _on(self, backend: Backend) -> Array:
         """Like `_readable`, after moving the values to `backend` if they are elsewhere."""
+        if type(self._data) is np.ndarray and backend.shares_host_memory:
+            return self._data
         if type(held := self._held()) is Compact:
             return expanded(self._held_on(backend))
         self._data = data = backend.adopt(held)
@@ -174,8 +176,9 @@ class Tensor(Operators, Referenced):
         scope.Changes.values += 1
 
     def _overwritten(self) -> None:
-        """Call `_changed`, and tell open tapes that values they may have kept were overwritten."""
-        self._changed()
+        """Do as `_changed`, and tell open tapes that values they may have kept were overwritten."""
+        self._version += 1
+        scope.Changes.values += 1
         if self._owner is not None:
             self._owner._overwritten()
         elif scope.open_tapes:

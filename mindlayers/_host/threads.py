@@ -27,7 +27,14 @@ R = TypeVar("R")
 _QUOTA_FILES = (("cpu.max",), ("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"))
 
 _chosen: int | None = None
-_local = threading.local()
+
+
+class _Local(threading.local):
+    working = False
+    blas_limit: ThreadLimit | None = None
+
+
+_local = _Local()
 
 
 def set_threads(count: int | None) -> None:
@@ -50,12 +57,12 @@ def get_threads() -> int:
 
 def among_threads() -> bool:
     """Whether this code is work of `run_parallel`, with other threads busy beside it."""
-    return getattr(_local, "working", False)
+    return _local.working
 
 
 def available_threads() -> int:
     """How many threads `run_parallel` would use if it were called here: 1 inside its work."""
-    return 1 if among_threads() else get_threads()
+    return 1 if _local.working else _chosen or _default_threads()
 
 
 def split_evenly(length: int, parts: int) -> list[slice]:
@@ -88,7 +95,7 @@ def run_in_threads(work: Callable[[T], R], items: Sequence[T], most_threads: int
 
 def _limit_own_blas() -> None:
     """Keep a helper's BLAS to one thread for good, in libraries with a limit for each thread."""
-    if not hasattr(_local, "blas_limit"):
+    if _local.blas_limit is None:
         _local.blas_limit = ThreadLimit(1)
         _local.blas_limit.__enter__()
 

@@ -120,10 +120,9 @@ class Stepper:
         return Outcome(loss, own, weight, self._halted)
 
     def _refuse_unless_finite(self, totals: Array, gradients: list[Array]) -> None:
-        if self._backend.shares_host_memory:
-            # The usual case is kept short. These squares may overflow, so they only raise a doubt.
-            squares = sum([float(np.vdot(gradient, gradient)) for gradient in gradients])
-            if math.isfinite(totals.item(0) + squares):
+        if self._backend.shares_host_memory:  # the usual case, kept short
+            squares = squared_norm(self._backend.contexts["float32", False], gradients)
+            if math.isfinite(totals.item(0) + squares.item()):
                 return
         flag = self._flag_unless_finite(totals, gradients)
         loss, is_bad = to_host(self._backend.xp.concatenate([totals[:1], flag])).tolist()

@@ -19,7 +19,6 @@ class Card(NumpyBackend):
 
     name = engine = "cuda"
 
-
     def __init__(self):
         self.products = []
         super().__init__({"matmul": lambda k, a, b: self.products.append(a.shape) or a @ b})

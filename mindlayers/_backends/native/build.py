@@ -21,7 +21,7 @@ SOURCES, LIBRARY = Path(_FILES["SOURCES"]), Path(_FILES["LIBRARY"])
 # Floats keep their IEEE meaning: nothing here lets the compiler assume that they are finite.
 _FLAGS = ["-std=gnu11", "-O2", "-fPIC", "-fvisibility=hidden"]
 _FLAGS += ["-fno-math-errno", "-ffp-contract=fast"]
-_FLAGS += ["-fno-strict-aliasing", "-fwrapv", "-Wall", "-Wno-psabi", "-Wno-unused-value"]
+_FLAGS += ["-fwrapv", "-Wall", "-Wno-psabi", "-Wno-unused-value"]
 _AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 _AVX512 = [*_AVX2, "-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl"]
 _X86_SETS = {"avx512": _AVX512, "avx2": _AVX2, "baseline": []}

@@ -8,14 +8,16 @@ from collections import Counter
 from collections.abc import Callable, Collection
 from typing import Any
 
+from mindlayers._backends.native.bands import in_bands
 from mindlayers._backends.native.formulas import Node
 from mindlayers._backends.native.library import Declined
 from mindlayers._backends.native.machine import FLOAT32
-from mindlayers._backends.native.recorder import Instruction
+from mindlayers._backends.native.recorder import RESULT, Instruction
 from mindlayers._backends.native.register import Fresh, Register, View
 
-RESULT = object()  # stands for a product's own result in the formula that follows it
 _PRODUCTS = "matmul", "integer_matmul", "convolve", "convolve_input_gradient"
+_NORMS = "channel_norm", "fixed_norm"  # these only clamp
+_NOTHING = Instruction("", [])
 _ADDEND = 4  # its place among a product's arrays
 _NO_LIMITS = [-math.inf, math.inf]
 
@@ -33,7 +35,7 @@ def fused(
 
     for join in into_product, _into_map, into_product:
         instructions = _joined(instructions, needed, join)
-    return instructions
+    return instructions if is_exact else in_bands(instructions, needed)
 
 
 def _joined(
@@ -63,14 +65,17 @@ def _joined(
                 mentions.subtract(shared)
                 if result.root is not result:  # it is now a view of the product's result
                     mentions[result.root] = mentions[result]
-                done[place], current = None, joined
-                writers.pop(x.root)
+                if writer.name in _NORMS:  # its statistics may be read before the clamp
+                    done[place], current = joined, _NOTHING
+                else:
+                    done[place], current = None, joined
+                    writers.pop(x.root)
         if current.changes is not None:
             changed_at[current.changes] = len(done)
         for y in current.registers:
             writers.setdefault(y.root, len(done))
         done.append(current)
-    return [instruction for instruction in done if instruction is not None]
+    return [instruction for instruction in done if instruction is not None and instruction is not _NOTHING]
 
 
 def _into_map(writer: Instruction, reader: Instruction, x: Register) -> Instruction | None:
@@ -87,7 +92,7 @@ def _into_product(
 ) -> Instruction | None:
     """A product may add one array, clamp, and then apply a formula of its result, in this order."""
     y, own, formula = reader.registers[0], x.root, reader.formula
-    if product.name not in _PRODUCTS or set(x.views) - {"same", "reshape"} or x.shape != y.shape:
+    if product.name not in _PRODUCTS + _NORMS or set(x.views) - {"same", "reshape"} or x.shape != y.shape:
         return None
     assert formula is not None and type(y.origin) is Fresh
     is_row_major = "matmul" in product.name
@@ -100,8 +105,10 @@ def _into_product(
     joined = Instruction(
         product.name, [*product.arrays], product.integers, product.reals, product.formula
     )
-    is_open = product.formula is None and product.reals == _NO_LIMITS
+    is_open = product.formula is None and product.reals[:2] == _NO_LIMITS
     others = [z for z in formula.arrays() if z is not x]
+    if product.name in _NORMS and (not is_open or _limits(formula, x) is None):
+        return None
     if others:
         is_sum = formula.step == "add" and all(type(z) is Register for z in formula.operands)
         if not is_sum or not is_open or product.arrays[_ADDEND] is not None:
@@ -110,7 +117,7 @@ def _into_product(
             return None
         joined.arrays[_ADDEND] = addend
     elif is_open and (limits := _limits(formula, x)) is not None:
-        joined.reals = limits
+        joined.reals = [*limits, *product.reals[2:]]
     else:
         joined.formula = formula.replaced({id(x): product.formula or RESULT})
         if not _fits(joined.formula):

@@ -19,6 +19,7 @@ from mindlayers.compat.kernel import Context
 from mindlayers.compat.tuned.overrides import OVERRIDES
 
 _MOST_OPERANDS = 64  # machine.c has the same limit
+RESULT = object()  # stands for a product's own result in the formula that follows it
 
 
 @dataclass(eq=False)
@@ -37,6 +38,14 @@ class Instruction:
         """Every array that it reads or writes."""
         given = [*self.arrays, *(self.formula.arrays() if self.formula else ())]
         return [x for x in given if type(x) is Register]
+
+    def operands(self) -> tuple[list[Register | None], list[Any], list[Any]]:
+        """The arrays, the integers and the reals, with those of the formula at the end of each."""
+        if self.formula is None:
+            return self.arrays, self.integers, self.reals
+        read = self.formula.arrays() if self.name == "map" else []
+        steps, constants = self.formula.numbers(read if self.name == "map" else [RESULT])
+        return [*self.arrays, *read], [*self.integers, *steps], [*self.reals, *constants]
 
 
 class Recorder:

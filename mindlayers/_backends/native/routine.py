@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 
-from mindlayers._backends.native.fusion import RESULT
 from mindlayers._backends.native.library import (
     DECLINED,
     DONE_IN_OTHER_ORDER,
@@ -28,7 +27,8 @@ from mindlayers._dtypes import Array
 from mindlayers._host.threads import available_threads
 from mindlayers._ir.dims import Dim
 
-_NO_EXPORT, _LAYOUT_ONLY = -1, -2
+_NO_EXPORT, _LAYOUT_ONLY, _MAY_TAKE_OVER = -1, -2, -3
+_ELEMENTWISE = "map", "fixed_norm", "channel_norm_backward"  # each reads a value before it writes it
 _STORE_WORDS = 16  # memory.c has the same number
 _COUNTS = 6  # the words before the first instruction
 
@@ -133,6 +133,7 @@ class _Writer:
         self._row_major = row_major
         self._has_values = {x.root for i in instructions for x in i.registers}
         self._numbers: dict[Register, int] = {}
+        self._overwriters: list[int] = []  # the rows that allocate an elementwise result
         self._rows: list[tuple[list[int], list[int]]] = []  # each one's words and registers
         for instruction in instructions:
             self._add_kernel(instruction)
@@ -140,12 +141,13 @@ class _Writer:
             self._add("export", [self._number(y)], (place, y not in row_major))
 
     def _add_kernel(self, instruction: Instruction) -> None:
-        arrays, integers, reals = instruction.arrays, instruction.integers, instruction.reals
-        if (formula := instruction.formula) is not None:
-            read = formula.arrays() if instruction.name == "map" else []
-            steps, constants = formula.numbers(read if instruction.name == "map" else [RESULT])
-            arrays, integers, reals = [*arrays, *read], [*integers, *steps], [*reals, *constants]
-        registers = [-1 if x is None else self._number(x) for x in arrays]
+        arrays, integers, reals = instruction.operands()
+        # The result comes last, so that every view of what it might overwrite exists by then.
+        registers = [-1 if x is None else self._number(x) for x in reversed(arrays)][::-1]
+        words, used = self._rows[-1]
+        is_just_made = words[0] == self._codes["allocate"] and used[0] == registers[0]
+        if instruction.name in _ELEMENTWISE and is_just_made and len(used) > 1:
+            self._overwriters.append(len(self._rows) - 1)
         self._add(instruction.name, registers, integers, reals)
 
     def _number(self, x: Register) -> int:
@@ -196,7 +198,18 @@ class _Writer:
 
     def finish(self) -> bytes:
         """The words, in which each register is dropped after its last use."""
-        last_use = {r: place for place, (_, used) in enumerate(self._rows) for r in used if r >= 0}
+        last_use = {r: place for place, (_, used) in enumerate(self._rows) for r in used}
+        for place in self._overwriters:
+            row, used = self._rows[place]
+            export = 4 + len(used) + 3  # the word that holds its second integer
+            if row[export] == _NO_EXPORT and last_use[used[1]] <= place + 1:
+                row[export] = _MAY_TAKE_OVER
+        for x, number in self._numbers.items():
+            if (
+                x.root in self._outputs or type(x.root.origin) is Outside
+            ) and "reshape" not in x.views:
+                del last_use[number]  # it holds none of the engine's memory
+        last_use.pop(-1, None)
         words: list[int] = []
         for place, (row, used) in enumerate(self._rows):
             words += row

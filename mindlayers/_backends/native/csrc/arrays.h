@@ -192,7 +192,7 @@ static array with_rows(call *c, const array *a) {
 static void *values_of(call *c, idx place, int type, idx count) {
     const array *a = optional(c, place, type, ANY);
     REQUIRE(!a || count_of(a) == count);
-    return a ? dense(c, a, 0).data : 0;
+    return !a ? 0 : a->rank == 1 && a->stride[0] == 1 ? a->data : dense(c, a, 0).data;
 }
 
 /* The same for a result, which has to be row-major already. */

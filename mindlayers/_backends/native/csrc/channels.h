@@ -124,6 +124,7 @@ typedef struct {
     grid g;
     const float *x, *gradient;
     float *y, *centre, *rstd, *x_factor, *g_factor, *offset;
+    float low, high;
     idx step, rows, each; /* `step` lies between the numbers of two chunks */
 } affine_job;
 
@@ -136,7 +137,7 @@ static void affine_task(const void *given, idx item, int worker) {
 #define AFFINE(NUMBER) EACH_VECTOR(width, \
             vf y = (load_part(job.x + start + j, left) - NUMBER(centre)) * NUMBER(rstd) * NUMBER(x_factor) + NUMBER(offset); \
             if (job.gradient) y += load_part(job.gradient + start + j, left) * NUMBER(g_factor); \
-            store_part(job.y + start + j, y, left))
+            store_part(job.y + start + j, vmin(splat(job.high), vmax(splat(job.low), y)), left))
 #define ONE(name) name
 #define EACH(name) load_part(job.name + at + j, left)
         if (job.g.is_planar) {
@@ -158,8 +159,10 @@ typedef struct {
     int order[MOST_AXES];
     idx groups, sets, per_group, statistics, terms;
     const float *weight, *bias;
+    double eps;
 } norm;
 
+/* The reals of the call are the limits of a clamp on the result, and eps. */
 static norm plan_norm(call *c, const array *y, const array *x, idx groups, idx weight_place) {
     REQUIRE(x->rank >= 2 && same_shape(x, y));
     const idx samples = x->shape[0], channels = x->shape[1], pixels = count_of(x) / (samples * channels);
@@ -168,6 +171,7 @@ static norm plan_norm(call *c, const array *y, const array *x, idx groups, idx w
     n.statistics = n.sets * channels / n.per_group, n.terms = count_of(x) / n.statistics;
     n.weight = values_of(c, weight_place, F32, channels), n.bias = values_of(c, weight_place + 1, F32, channels);
     affine_job *job = &n.affine;
+    job->low = (float)real(c, 0), job->high = (float)real(c, 1), n.eps = real(c, 2);
     const int is_planar = pixels > 1 && (channels == 1 || y->stride[1] != 1);
     channels_last_order(x->rank, n.order);
     for (int i = 0; i < x->rank && is_planar; i++) n.order[i] = x->rank - 1 - i;
@@ -193,12 +197,12 @@ static void finish_norm(call *c, norm *n, const array *y) {
     deliver(c, y, &n->room);
 }
 
-static void set_normalising(norm *n, idx at, double mean, double variance, double eps) {
+static void set_normalising(norm *n, idx at, double mean, double variance) {
     const idx channel = at % n->affine.g.channels;
-    set_affine(&n->affine, at, mean, 1 / sqrt(variance + eps), n->weight ? n->weight[channel] : 1, 0, n->bias ? n->bias[channel] : 0);
+    set_affine(&n->affine, at, mean, 1 / sqrt(variance + n->eps), n->weight ? n->weight[channel] : 1, 0, n->bias ? n->bias[channel] : 0);
 }
 
-/* y, the means, the variances, x, a weight and a bias. The integer is the groups, the real is eps. */
+/* y, the means, the variances, x, a weight and a bias. The integer is the groups. */
 static void channel_norm(call *c) {
     const array *y = operand(c, 0, F32, ANY), *x = operand(c, 3, F32, ANY);
     norm n = plan_norm(c, y, x, integer(c, 0, 0, MOST_VALUES), 4);
@@ -219,7 +223,7 @@ static void channel_norm(call *c) {
         for (idx at = first; at < end; at++) total += job.first[at], squares += job.second[at];
         const double shift = total / n.terms, variance = squares / n.terms - shift * shift;
         means[s] = centres[first] + shift, variances[s] = variance < 0 ? 0 : variance;
-        for (idx at = first; at < end; at++) set_normalising(&n, at, means[s], variances[s], real(c, 0));
+        for (idx at = first; at < end; at++) set_normalising(&n, at, means[s], variances[s]);
     }
     finish_norm(c, &n, y);
 }
@@ -240,7 +244,7 @@ static void channel_norm_backward(call *c) {
     sum_channels(c, &job, !n.groups);
     for (idx s = 0; s < n.statistics; s++) {
         const idx first = s * n.per_group, end = first + n.per_group;
-        const double rstd = 1 / sqrt(variances[s] + real(c, 0));
+        const double rstd = 1 / sqrt(variances[s] + n.eps);
         double pull = 0, stretch = 0;
         for (idx at = first; at < end; at++) {
             const double weight = n.weight ? n.weight[at % channels] : 1;
@@ -261,6 +265,6 @@ static void fixed_norm(call *c) {
     norm n = plan_norm(c, y, operand(c, 1, F32, ANY), 0, 4);
     const float *means = values_of(c, 2, F32, n.statistics), *variances = values_of(c, 3, F32, n.statistics);
     REQUIRE(means && variances);
-    for (idx at = 0; at < n.statistics; at++) set_normalising(&n, at, means[at], variances[at], real(c, 0));
+    for (idx at = 0; at < n.statistics; at++) set_normalising(&n, at, means[at], variances[at]);
     finish_norm(c, &n, y);
 }

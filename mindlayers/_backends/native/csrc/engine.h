@@ -67,6 +67,9 @@ typedef void kernel(call *);
 _Noreturn void fail(call *c, int status);
 #define REQUIRE(condition) ((condition) ? (void)0 : fail(c, DECLINED))
 
+/* Run a kernel, and give how it ended. A task may run one, on a call of its own. */
+int attempt(kernel *run, call *c);
+
 /* memory.c */
 block *take_block(idx bytes);
 void release_block(block *b);
@@ -155,6 +158,7 @@ void broadcast_view(call *c, const array *from, array *to);
 /* Every kernel, in the order of its number. Python asks the library for these names. */
 #define KERNELS(X) \
     X(copy) X(map) X(check_range) X(matmul) X(quantize) X(integer_matmul) X(convolve) \
+    X(convolve_in_bands) \
     X(convolve_input_gradient) X(convolve_weight_gradient) X(pool) X(pool_backward) X(resample) \
     X(pad) X(pick) X(take_rows) X(scatter_add_rows) X(sum) X(channel_norm) X(channel_norm_backward) \
     X(fixed_norm) X(layer_norm) X(layer_norm_backward) X(softmax) X(softmax_backward) \

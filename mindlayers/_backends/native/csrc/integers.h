@@ -58,10 +58,10 @@ INLINE void integer_tile(const int has_vnni, const int vectors, const integer_jo
     for (idx k = 0; k < job->words; k++, b += job->width) {
         vu weights[MOST_VECTORS];
         __builtin_prefetch((const char *)((uintptr_t)b + 2048));
-        UNROLL for (int j = 0; j < vectors; j++) weights[j] = (vu)load(b + j * VL);
+        UNROLL for (int j = 0; j < vectors; j++) weights[j] = load_words(b + j * VL);
         EACH_SUM sums[i][j] = add_byte_products(has_vnni, sums[i][j], a[i][k] + (vu){0}, weights[j]);
     }
-    EACH_SUM found[i][j] = sums[i][j] - job->a_zero * (vu)load(b + j * VL);
+    EACH_SUM found[i][j] = sums[i][j] - job->a_zero * load_words(b + j * VL);
 }
 
 static void integer_task(const void *given, idx item, int worker) {
@@ -89,7 +89,7 @@ static void integer_task(const void *given, idx item, int worker) {
             const float *scales = job->scales;
             for (idx i = 0; i < rows; i++) EACH_VECTOR(MIN(job->width, end - n),
                 vu sum = sums[i][j / VL];
-                if (b_zeros) sum -= (vu)load_part((const float *)b_zeros + n + j, left) * job->row_sums[row + i];
+                if (b_zeros) sum -= load_words(b_zeros + n + j) * job->row_sums[row + i];
                 store_part(y[i] + n + j, scales ? to_floats((vi)sum) * load_part(scales + n + j, left) : (vf)sum, left));
         }
         for (idx i = 0; i < rows; i++) finish_row(&p->then, y[i], addends[i], first, end);
@@ -113,8 +113,8 @@ static void integer_pack_task(const void *given, idx item, int worker) {
             if (b->stride[1] == 1) codes = (vu)load_uint8(from + j, count - j);
             else for (idx i = 0; i < MIN(VL, count - j); i++) codes[i] = (uint8_t)from[(j + i) * b->stride[1]];
             codes ^= flip;
-            store(to + j, (vf)((vu)load(to + j) | codes << k % 4 * 8));
-            store(sums + j, (vf)((vu)load(sums + j) + (codes ^ 128) - 128));
+            store_words(to + j, load_words(to + j) | codes << k % 4 * 8);
+            store_words(sums + j, load_words(sums + j) + (codes ^ 128) - 128);
         }
     }
 }
@@ -185,7 +185,7 @@ static void integer_matmul(call *c) {
     }
     const idx *b_zeros = for_each_column(c, 9, ANY, columns, &spread) ? integers_of(c, &spread) : 0;
     if (b_zeros || b->type == U8) {
-        uint32_t *shifted = temporary(c, columns, 4);
+        uint32_t *shifted = temporary(c, columns + VL, 4);
         for (idx n = 0; n < columns; n++) shifted[n] = (uint32_t)(b_zeros ? b_zeros[n] : 0) - (b->type == U8 ? 128 : 0);
         job.b_zeros = shifted;
     }

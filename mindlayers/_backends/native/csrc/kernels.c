@@ -14,6 +14,7 @@
 #include "winograd.h"
 #include "depthwise.h"
 #include "convolution.h"
+#include "bands.h"
 #include "pooling.h"
 #include "gathering.h"
 #include "channels.h"

@@ -18,7 +18,7 @@
 enum { BEFORE_OPS = KERNEL_COUNT - 1, MACHINE_OPS(MACHINE_NUMBER) OP_COUNT };
 #define NAME(name) #name " "
 
-enum { MOST_OPERANDS = 64, MOST_NUMBERS = 512, NO_EXPORT = -1, LAYOUT_ONLY = -2 };
+enum { MOST_OPERANDS = 64, MOST_NUMBERS = 1024, NO_EXPORT = -1, LAYOUT_ONLY = -2, MAY_TAKE_OVER = -3 };
 #define SECONDS_BETWEEN_PAUSES 0.05
 
 _Noreturn void fail(call *c, int status) { longjmp(c->escape, status); }
@@ -71,9 +71,8 @@ static int read_array(idx address, array *a) {
     if (((const intptr_t *)given)[-1] != array_class) return 0; /* The header ends with the class. */
     const ndtype *type = (const ndtype *)(given->type + header_bytes);
     const idx size = type->size;
-    if (given->rank > MOST_AXES || type->order == '>' || size < 1 || size > 16 || (size & (size - 1))
-        || !memchr("fiubc", type->kind, 5))
-        return 0;
+    if (given->rank > MOST_AXES || type->order == '>' || size < 1 || size > 16 || (size & (size - 1))) return 0;
+    if (type->kind != 'f' && type->kind != 'i' && type->kind != 'u' && type->kind != 'b' && type->kind != 'c') return 0;
     const int shift = __builtin_ctzll(size);
     a->data = given->data, a->rank = given->rank, a->type = TYPE(type->kind, size);
     idx misfit = (intptr_t)a->data, count = 1;
@@ -112,7 +111,7 @@ EXPORT void ml_trim(void) { forget_spare_blocks(); }
 
 /* One kernel. The words are its code, the threads, three counts, and then arrays and numbers. */
 
-static __attribute__((noinline)) int attempt(kernel *run, call *c) {
+__attribute__((noinline)) int attempt(kernel *run, call *c) {
     switch (setjmp(c->escape)) {
     case 0: return run(c), DONE;
     case NO_MEMORY: return NO_MEMORY;
@@ -172,6 +171,16 @@ static void give_memory(call *c, value *v) {
     v->view.data = v->owner->data;
 }
 
+/* Let a result overwrite an operand that nothing else will read, while that is in the cache. */
+static int take_over(value *v, const value *old) {
+    const array *a = &v->view, *b = &old->view;
+    if (!old->owner || old->owner->users != 1 || a->type != b->type || a->rank != b->rank) return 0;
+    for (int i = 0; i < a->rank; i++)
+        if (a->shape[i] != b->shape[i] || (a->shape[i] > 1 && a->stride[i] != b->stride[i])) return 0;
+    v->owner = old->owner, v->owner->users++, v->view.data = b->data;
+    return 1;
+}
+
 static void copy_between(call *c, array *to, array *from) {
     array *const pair[] = {to, from};
     c->arrays = pair, c->array_count = 2;
@@ -194,7 +203,7 @@ static void allocate(run *r, value *v) {
     call *c = &r->call;
     int order[MOST_AXES];
     const idx type = integer(c, 0, 0, 0xffff), size = SIZE_OF(type);
-    const idx place = integer(c, 1, LAYOUT_ONLY, r->counts->outputs - 1);
+    const idx place = integer(c, 1, MAY_TAKE_OVER, r->counts->outputs - 1);
     REQUIRE(size && size <= 16 && !(size & (size - 1)));
     read_shape(c, 3, &v->view);
     v->view.type = (int)type;
@@ -206,7 +215,7 @@ static void allocate(run *r, value *v) {
         seen |= 1 << order[i];
     }
     set_dense_strides(&v->view, order);
-    if (place == NO_EXPORT) give_memory(c, v);
+    if (place == NO_EXPORT || (place == MAY_TAKE_OVER && !take_over(v, (value *)maybe_empty(c, 1)))) give_memory(c, v);
     if (place >= 0) {
         array made;
         REQUIRE(read_array(r->outputs[place], &made) && made.type == type);
@@ -260,7 +269,10 @@ static void make_view(call *c, idx code, value *v, value *from) {
     if ((v->owner = from->owner)) v->owner->users++;
 }
 
-static void drop(value *v) { release_block(v->owner), v->owner = 0, v->state = UNSET; }
+static void drop(value *v) {
+    if (v->owner) release_block(v->owner);
+    v->owner = 0, v->state = UNSET;
+}
 
 static idx number_at(run *r, const idx *pair) {
     call *c = &r->call;
@@ -272,12 +284,12 @@ static void run_instruction(run *r, const idx *end) {
     call *c = &r->call;
     array *arrays[MOST_OPERANDS];
     idx integers[MOST_NUMBERS];
-    double reals[MOST_OPERANDS];
+    double reals[MOST_NUMBERS];
     const idx *word = r->next;
     REQUIRE(end - word >= 4);
     const uint64_t code = word[0], count = word[1], wholes = word[2], fractions = word[3];
     REQUIRE(code < OP_COUNT && count <= MOST_OPERANDS && wholes <= MOST_NUMBERS);
-    REQUIRE(fractions <= MOST_OPERANDS && (uint64_t)(end - word) >= 4 + count + 2 * (wholes + fractions));
+    REQUIRE(fractions <= MOST_NUMBERS && (uint64_t)(end - word) >= 4 + count + 2 * (wholes + fractions));
     word += 4;
     const int makes_value = code >= OP_load && code <= OP_broadcast;
     for (uint64_t i = 0; i < count; i++, word++) {
@@ -314,7 +326,7 @@ static void run_for_a_while(call *c) {
     for (int kernels_run = 0; r->next < end;) {
         const int is_kernel = *r->next < KERNEL_COUNT;
         run_instruction(r, end);
-        release_temporaries(c, 0);
+        if (c->temporaries) release_temporaries(c, 0);
         if (!is_kernel || ++kernels_run % 4) continue;
         const double now = seconds_now();
         if (!pause_at) pause_at = now + SECONDS_BETWEEN_PAUSES;
@@ -327,7 +339,7 @@ EXPORT void ml_abandon(idx *request) {
     run *r = (run *)(intptr_t)request[0];
     if (!r) return;
     release_temporaries(&r->call, 0);
-    for (idx i = 0; i < r->counts->registers; i++) release_block(r->registers[i].owner);
+    for (idx i = 0; i < r->counts->registers; i++) drop(&r->registers[i]);
     free(r), request[0] = 0;
 }
 

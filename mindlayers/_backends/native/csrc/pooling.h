@@ -26,17 +26,22 @@ static float divisor_at(const pool_job *job, const idx *at) {
 }
 
 /* The first tap that holds the maximum wins, and so does the first NaN. Padding never does. */
-INLINE vi first_winner(const pool_job *job, const float *const *taps, vf most, idx j, idx left) {
-    vf winner = (vf)splat_int((int32_t)job->w.taps - 1);
-    for (idx t = job->w.taps; t--;) if (taps[t] != job->outside) {
-        const vf v = load_part(taps[t] + j, left);
-        winner = choose((v == most) | (v != v), (vf)splat_int((int32_t)t), winner);
-    }
-    return (vi)winner;
+INLINE void find_winners(const pool_job *job, const float *const *taps, float *y, char *winners, idx channels) {
+    const idx count = job->w.taps;
+    idx first = 0;
+    while (first < count - 1 && taps[first] == job->outside) first++;
+    EACH_VECTOR(channels,
+        vf most = load_part(taps[first] + j, left), winner = (vf)splat_int((int32_t)first);
+        for (idx t = first + 1; t < count; t++) {
+            const vf v = load_part(taps[t] + j, left);
+            const vi stays = (v <= most) | (most != most);
+            most = choose(stays, most, v), winner = choose(stays, winner, (vf)splat_int((int32_t)t));
+        }
+        store_part(y + j, most, left), store_bytes(winners + j, (vi)winner, left));
 }
 
 static void pool_task(const void *given, idx item, int worker) {
-    const pool_job *job = given;
+    const pool_job own = *(const pool_job *)given, *job = &own;
     const idx count = job->w.taps, channels = job->y.shape[1];
     const float **taps = job->taps + worker * ROUND_UP(count, 16);
     for (idx row = item * job->rows_each; row < MIN((item + 1) * job->rows_each, job->rows); row++) {
@@ -46,12 +51,11 @@ static void pool_task(const void *given, idx item, int worker) {
             move_taps(&job->w, &job->x, n, at, column, job->outside, taps);
             float *y = FLOATS(&job->y) + pixel_offset(&job->y, n, at);
             if (job->kind == POOL_MAX) {
-                char *winners = job->winners.data ? job->winners.data + pixel_offset(&job->winners, n, at) : 0;
-                EACH_VECTOR(channels,
+                if (job->winners.data) find_winners(job, taps, y, job->winners.data + pixel_offset(&job->winners, n, at), channels);
+                else EACH_VECTOR(channels,
                     vf most = load_part(taps[0] + j, left);
                     for (idx t = 1; t < count; t++) most = maximum(load_part(taps[t] + j, left), most);
-                    store_part(y + j, most, left);
-                    if (winners) store_bytes(winners + j, first_winner(job, taps, most, j, left), left));
+                    store_part(y + j, most, left));
                 continue;
             }
             const float divisor = divisor_at(job, at);

@@ -99,6 +99,7 @@ INLINE void tile(const int rows, const int vectors, strip *s, const float *b, id
         _Pragma("GCC unroll 2") do {
             __asm__("" : "+r"(at)); /* Otherwise the compiler steps a pointer for each row. */
             __builtin_prefetch(ahead, 0, 2);
+            if (vectors * VL > 32) __builtin_prefetch(ahead + 64, 0, 2);
             vf weights[MOST_VECTORS];
             UNROLL for (int j = 0; j < vectors; j++) weights[j] = load(b + j * VL);
             EACH_SUM sums[i][j] += splat(a[i][at]) * weights[j];
@@ -160,7 +161,7 @@ static void multiply_block(const product *p, const panels *ready, const matrix *
         s.depth_step = block.depth_step;
         const idx next = k + depth < p->depth ? depth * block.depth_step : CEIL(end - n, width) * block.panel_step - k * block.depth_step;
         s.ahead = (const char *)((uintptr_t)block.data + 4 * next);
-        s.ahead_step = ready && p->has_cold_panels ? MIN(CEIL(4 * width, strips), 64) : 0;
+        s.ahead_step = ready && p->has_cold_panels ? MIN(CEIL(4 * width, strips), width > 32 ? 128 : 64) : 0;
         if (!s.ahead_step) s.ahead = (const char *)block.data;
         row_cursor at = cursor_at(p, top);
         for (idx row = top, rows; row < bottom; row += rows) {
@@ -209,8 +210,10 @@ INLINE void dots_of(const int type, const int rows, const float *const *a, float
             const vf weights = column_values(type, b, column[r], j, left);
             UNROLL for (int i = 0; i < rows; i++) sums[i][r] += load_part(a[i] + j, left) * weights;
         });
-        UNROLL for (int i = 0; i < rows; i++) UNROLL for (int r = 0; r < 4; r++)
-            y[i][column[r]] = sum_lanes(sums[i][r]) * (type == I8 ? b->scales[column[r]] : 1);
+        UNROLL for (int i = 0; i < rows; i++) {
+            const four totals = sum_each(sums[i]);
+            UNROLL for (int r = 0; r < 4; r++) y[i][column[r]] = totals[r] * (type == I8 ? b->scales[column[r]] : 1);
+        }
     }
 }
 
@@ -289,9 +292,10 @@ static int threads_for_product(const call *c, const product *p) {
 /* A whole product over the threads, from panels if they are `ready`, and otherwise from `b`. */
 static void multiply(call *c, const product *p, const panels *ready, const matrix *b) {
     const int threads = threads_for_product(c, p);
+    if (!ready && threads == 1 && p->rows <= FEW_ROWS && suits_dots(p, b, 0)) { multiply_by_dots(p, b, 0, p->columns); return; }
     product_job job = {.p = p, .ready = ready, .b = b};
     if (!ready && suits_dots(p, b, 0)) {
-        job.columns_each = threads == 1 && p->rows <= FEW_ROWS ? p->columns : ROUND_UP(CEIL(p->columns, 2 * threads), VL);
+        job.columns_each = ROUND_UP(CEIL(p->columns, 2 * threads), VL);
         if (p->rows > FEW_ROWS) job.columns_each = MIN(job.columns_each, ROUND_UP(CEIL(BLOCK_FLOATS, p->depth), VL));
         share(threads, CEIL(p->columns, job.columns_each), dots_task, &job);
         return;

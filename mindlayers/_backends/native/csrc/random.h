@@ -26,10 +26,10 @@ INLINE void philox(const draw *d, uint64_t block, uint32_t *words) {
 static void fill_mask(const draw *d, uint64_t first, idx count, uint8_t *keep) {
     first += d->start;
     for (idx done = 0; done < count;) {
-        uint32_t words[256];
+        uint32_t words[256 + VL];
         const idx skipped = (first + done) % 8, run = MIN(256 - skipped, count - done);
         for (idx at = 0; at < skipped + run; at += 16) philox(d, (first + done) / 8 + at / 8, words + at);
-        EACH_VECTOR(run, store_bytes(keep + done + j, ((vu)load_part((float *)words + skipped + j, left) >= d->threshold) & 1, left));
+        EACH_VECTOR(run, store_bytes(keep + done + j, (load_words(words + skipped + j) >= d->threshold) & 1, left));
         done += run;
     }
 }

@@ -8,9 +8,10 @@ enum { CELL_TANH, CELL_RELU, CELL_GRU, CELL_LSTM };
 
 typedef struct {
     int cell, is_reverse;
-    idx batch, steps, width, gates, rows_each, units_each, across, step;
+    idx batch, steps, width, gates, rows_each, units_each, columns_each, blocks, step;
     const idx *lengths;
-    const float *bias, *weights;
+    const float *bias;
+    panels weights;
     float *y; /* the outputs, or else their gradients */
     float *driven; /* the inputs' share of the gates, which their values replace */
     float *before, *kept; /* each step's earlier output, and its earlier memory or gated product */
@@ -24,12 +25,12 @@ INLINE idx time_of(const recurrent_job *job, idx step) { return job->is_reverse 
 static void take_step(const recurrent_job *job, idx step, idx top, idx bottom, idx first, idx end) {
     const idx width = job->width, all = job->gates * width, t = time_of(job, step), count = end - first;
     const float *old = job->hidden[step & 1];
-    for (idx turn = 0; turn < job->gates; turn++) { /* Going back and forth finds the last weights still in the cache. */
-        const idx gate = step & 1 ? job->gates - 1 - turn : turn, columns = MAX(BLOCK_FLOATS / width / (12 * VL), 1) * 12 * VL;
-        product p = plain_product(old, width, job->fed + gate * width, all, job->batch, width, width);
-        const panels weights = packed_at(job->weights + gate * packed_count(width, width), width, width);
-        p.then.bias = job->bias ? job->bias + gate * width : 0;
-        for (idx n = first; n < end; n += columns) multiply_block(&p, &weights, 0, 0, top, bottom, n, MIN(n + columns, end));
+    product p = plain_product(old, width, job->fed, all, job->batch, all, width);
+    p.then.bias = job->bias;
+    const idx parts = count == width ? job->blocks : job->gates;
+    for (idx turn = 0; turn < parts; turn++) { /* Going back and forth finds the last weights still in the cache. */
+        const idx part = step & 1 ? parts - 1 - turn : turn, n = count == width ? part * job->columns_each : part * width + first;
+        multiply_block(&p, &job->weights, 0, 0, top, bottom, n, count == width ? MIN(n + job->columns_each, all) : n + count);
     }
     for (idx row = top; row < bottom; row++) {
         const idx state = row * width + first, place = (row * job->steps + t) * width + first;
@@ -103,25 +104,24 @@ static int threads_for_a_step(const call *c, const recurrent_job *job) {
 static void recur(call *c) {
     recurrent_job job = plan_recurrence(c);
     const array *weight = c->arrays[6], *store = optional(c, 11, I64, 1);
-    const idx width = job.width, state = job.batch * width, each = packed_count(width, width), panel = panel_width(width);
+    const idx width = job.width, state = job.batch * width, all = job.gates * width, each = packed_count(width, all), panel = panel_width(all);
     float *last = result_of(c, 1, F32, state), *weights = find_prepared(c, store, weight, FORM_PANELS + 16);
     job.y = result_of(c, 0, F32, state * job.steps), job.memory = result_of(c, 2, F32, state), job.bias = values_of(c, 10, F32, job.gates * width);
     REQUIRE(job.y && last && (job.memory || job.cell != CELL_LSTM));
     if (job.memory) first_state(c, 9, state, job.memory);
     job.hidden[0] = first_state(c, 8, state, temporary(c, state, 4)), job.hidden[1] = temporary(c, state, 4), job.fed = temporary(c, state, 4 * job.gates);
     if (!weights) {
-        weights = store ? room_for_prepared(c, each, 4 * job.gates) : temporary(c, each, 4 * job.gates);
-        for (idx gate = 0; gate < job.gates; gate++) {
-            const matrix b = floats_as_matrix(FLOATS(weight) + gate * width * weight->stride[0], width, width, weight->stride[1], weight->stride[0]);
-            pack_together(c, &b, weights + gate * each);
-        }
+        weights = store ? room_for_prepared(c, each, 4) : temporary(c, each, 4);
+        const matrix b = floats_as_matrix(FLOATS(weight), width, all, weight->stride[1], weight->stride[0]);
+        pack_together(c, &b, weights);
         if (store) keep_prepared(c, store, weight, FORM_PANELS + 16, weights);
     }
-    job.weights = weights;
+    job.weights = packed_at(weights, width, all);
+    job.columns_each = MAX(BLOCK_FLOATS / 2 / (width * panel), 1) * panel, job.blocks = CEIL(all, job.columns_each);
     /* Threads that take their own units each keep only a share of the weights in their cache. */
-    const int by_units = (int)MIN(threads_for_a_step(c, &job), CEIL(width, panel));
+    const int by_units = width % panel ? 1 : (int)MIN(threads_for_a_step(c, &job), width / panel);
     const int by_rows = (int)MIN(threads_for(c, (double)state * job.steps * job.gates * (width + 64)), job.batch);
-    if (by_units > 1 && (by_units > by_rows || (by_units == by_rows && each * job.gates > 2 * BLOCK_FLOATS && CEIL(width, panel) % by_units == 0))) {
+    if (by_units > 1 && (by_units > by_rows || (by_units == by_rows && each > 2 * BLOCK_FLOATS && CEIL(width, panel) % by_units == 0))) {
         job.units_each = CEIL(CEIL(width, panel), by_units) * panel;
         for (job.step = 0; job.step < job.steps; job.step++) share(by_units, CEIL(width, job.units_each), units_task, &job);
     } else {
@@ -165,13 +165,12 @@ static void step_back(const recurrent_job *job, idx row, idx t) {
 static void sequences_backward_task(const void *given, idx item, int worker) {
     const recurrent_job *job = given;
     const idx top = item * job->rows_each, rows = MIN(job->rows_each, job->batch - top), all = job->gates * job->width;
-    const panels weights = packed_at(job->weights, all, job->width);
     for (idx step = job->steps; step--;) {
         const idx t = time_of(job, step);
         for (idx row = top; row < top + rows; row++) step_back(job, row, t);
         product p = plain_product(job->d_fed + (top * job->steps + t) * all, job->steps * all, job->hidden[0] + top * job->width, job->width, rows, job->width, all);
         p.accumulates = 1;
-        multiply_panels(&p, &weights, 0, 0);
+        multiply_panels(&p, &job->weights, 0, 0);
     }
 }
 
@@ -188,7 +187,7 @@ static void recur_backward(call *c) {
     first_state(c, 8, state, job.hidden[0]);
     if (job.memory) first_state(c, 9, state, job.memory);
     const matrix b = floats_as_matrix(FLOATS(weight), weight->shape[0], job.width, weight->stride[0], weight->stride[1]);
-    job.weights = pack_together(c, &b, temporary(c, packed_count(b.depth, b.columns), 4)).data;
+    job.weights = pack_together(c, &b, temporary(c, packed_count(b.depth, b.columns), 4));
     const int threads = (int)MIN(threads_for(c, (double)count * job.gates * (job.width + 64)), job.batch);
     job.rows_each = MIN(CEIL(job.batch, threads), 96);
     share(threads, CEIL(job.batch, job.rows_each), sequences_backward_task, &job);

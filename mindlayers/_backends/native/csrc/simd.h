@@ -33,6 +33,7 @@
 #define NOINLINE static __attribute__((noinline))
 
 typedef float vf __attribute__((vector_size(4 * VL)));
+typedef float four __attribute__((vector_size(16)));
 typedef int32_t vi __attribute__((vector_size(4 * VL)));
 typedef uint32_t vu __attribute__((vector_size(4 * VL)));
 typedef int16_t vs __attribute__((vector_size(4 * VL)));
@@ -60,8 +61,12 @@ typedef double vd __attribute__((vector_size(4 * VL)));
 INLINE vf splat(float x) { return x - (vf){0}; }
 INLINE vi splat_int(int32_t x) { return x + (vi){0}; }
 INLINE vi lanes(void) { return (vi){LANES}; }
-INLINE vf load(const void *p) { vf v; memcpy(&v, p, sizeof v); return v; }
-INLINE void store(void *p, vf v) { memcpy(p, &v, sizeof v); }
+/* Unlike memcpy, these tell the compiler that no size or pointer can have changed. */
+typedef vf unaligned __attribute__((aligned(4)));
+INLINE vf load(const float *p) { return *(const unaligned *)p; }
+INLINE void store(float *p, vf v) { *(unaligned *)p = v; }
+INLINE vu load_words(const uint32_t *p) { vu v; memcpy(&v, p, sizeof v); return v; }
+INLINE void store_words(uint32_t *p, vu v) { memcpy(p, &v, sizeof v); }
 INLINE vf choose(vi mask, vf a, vf b) { return (vf)((mask & (vi)a) | (~mask & (vi)b)); }
 INLINE vf only(vi mask, vf a) { return (vf)(mask & (vi)a); }
 INLINE vf vabs(vf x) { return (vf)((vi)x & 0x7fffffff); }
@@ -165,7 +170,6 @@ INLINE vd low_half(vf v) { return (vd){v[0], v[1]}; }
 INLINE vd high_half(vf v) { return (vd){v[2], v[3]}; }
 #endif
 INLINE float sum_lanes(vf v) {
-    typedef float four __attribute__((vector_size(16)));
     four part[VL / 4];
     memcpy(part, &v, sizeof v);
     UNROLL for (int i = 1; i < VL / 4; i++) part[0] += part[i];
@@ -181,6 +185,17 @@ INLINE double sum_doubles(vd v) {
     double sum = 0;
     UNROLL for (int i = 0; i < VL / 2; i++) sum += v[i];
     return sum;
+}
+
+/* The sums of the lanes of four vectors, for little more than the cost of one. */
+INLINE four sum_each(const vf *v) {
+#define FOLD(a, b) (SHUFFLE(a, b, ZIP_LOW) + SHUFFLE(a, b, ZIP_HIGH))
+    const vf even = FOLD(v[0], v[2]), odd = FOLD(v[1], v[3]), all = FOLD(even, odd);
+#undef FOLD
+    four part[VL / 4];
+    memcpy(part, &all, sizeof all);
+    UNROLL for (int half = VL / 8; half; half /= 2) UNROLL for (int i = 0; i < half; i++) part[i] += part[i + half];
+    return part[0];
 }
 
 /* Swap the rows and the columns of a square. */

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from mindlayers._backends.native.kernels.products import NO_LIMITS
 from mindlayers._backends.native.kernels.registry import replaces
 from mindlayers._backends.native.machine import Machine, need, need_floats
 from mindlayers._dtypes import Array
@@ -48,7 +49,7 @@ def group_norm(
     need_floats(x, weight, bias)
     shape = (x.shape[0], groups) if groups else x.shape[1:2]
     results = m.like(x), m.empty(shape, np.float64), m.empty(shape, np.float64)
-    m.run("channel_norm", (*results, x, weight, bias), (groups,), (eps,))
+    m.run("channel_norm", (*results, x, weight, bias), (groups,), (*NO_LIMITS, eps))
     return results
 
 
@@ -75,7 +76,7 @@ def channel_norm_backward(
     need(mean.dtype == variance.dtype == np.float64)
     results = m.like(x), m.empty(x.shape[1:2]), m.empty(x.shape[1:2])
     groups = mean.shape[1] if mean.ndim == 2 else 0
-    m.run("channel_norm_backward", (*results, grad, x, mean, variance, weight), (groups,), (eps,))
+    m.run("channel_norm_backward", (*results, grad, x, mean, variance, weight), (groups,), (*NO_LIMITS, eps))
     return results
 
 
@@ -84,7 +85,7 @@ def batch_norm_inference(m: Machine, k: Context, x: Array, *vectors_and_eps: Any
     *vectors, eps = vectors_and_eps
     need_floats(x, *vectors)
     y = m.like(x)
-    m.run("fixed_norm", (y, x, *vectors), (), (eps,))
+    m.run("fixed_norm", (y, x, *vectors), (), (*NO_LIMITS, eps))
     return y
 
 

@@ -89,14 +89,21 @@ def quantized_matmul(m: Machine, k: Context, a: Array, b: Array, *operands: Any)
 @replaces(reductions.total)
 def total(m: Machine, k: Context, x: Array, axes: tuple[int, ...], divisor: Any = 1) -> Array:
     need_floats(x)
-    y = m.empty([1 if axis in axes else size for axis, size in enumerate(x.shape)])
+    y = m.empty(_kept(x, axes))
     m.run("sum", (y, x), (), (divisor,))
     return y
 
 
 @replaces(linear.sum_over)
-def sum_over(m: Machine, k: Context, x: Array, axes: tuple[int, ...]) -> Array:
-    return total(m, k, x, axes).reshape([n for axis, n in enumerate(x.shape) if axis not in axes])
+def sum_over(m: Machine, k: Context, x: Array, axes: tuple[int, ...], divisor: Any = 1) -> Array:
+    need_floats(x)
+    y = m.empty([size for axis, size in enumerate(x.shape) if axis not in axes])
+    m.run("sum", (y.reshape(_kept(x, axes)), x), (), (divisor,))
+    return y
+
+
+def _kept(x: Array, axes: tuple[int, ...]) -> list[Any]:
+    return [1 if axis in axes else size for axis, size in enumerate(x.shape)]
 
 
 @replaces(convolution.convolve_bias_gradient)

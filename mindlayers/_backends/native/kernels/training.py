@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from mindlayers._backends.native.formulas import Formula
-from mindlayers._backends.native.kernels.products import total
+from mindlayers._backends.native.kernels.products import sum_over
 from mindlayers._backends.native.kernels.registry import replaces
 from mindlayers._backends.native.machine import Machine, need, need_floats
 from mindlayers._dtypes import Array
@@ -46,7 +46,7 @@ def cross_entropy_with_odds(
 
 @replaces(losses.divided_total)
 def divided_total(m: Machine, k: Context, each: Array, divisor: Any) -> Array:
-    return total(m, k, each, tuple(range(each.ndim)), divisor).reshape(())
+    return sum_over(m, k, each, tuple(range(each.ndim)), divisor)
 
 
 @replaces(losses.mean_over_labels)
