@@ -28,7 +28,7 @@ _Join = Callable[[Instruction, Instruction, Register], Instruction | None]
 def fused(
     instructions: list[Instruction], needed: Collection[Register], is_exact: bool
 ) -> list[Instruction]:
-    """`needed` holds the roots that something outside these instructions reads."""
+    """`needed` holds the arrays that something outside these instructions reads."""
 
     def into_product(product: Instruction, reader: Instruction, x: Register) -> Instruction | None:
         return _into_product(product, reader, x, is_exact)
@@ -43,7 +43,7 @@ def _joined(
 ) -> list[Instruction]:
     """A joined instruction runs where its last member did, as that may read later values."""
     mentions = Counter(root for i in instructions for root in {x.root for x in i.registers})
-    mentions.update(needed)
+    mentions.update(x.root for x in needed)
     done: list[Instruction | None] = []
     writers: dict[Register, int] = {}  # the place in `done` of the first to mention each root
     changed_at: dict[Register, int] = {}
@@ -75,7 +75,11 @@ def _joined(
         for y in current.registers:
             writers.setdefault(y.root, len(done))
         done.append(current)
-    return [instruction for instruction in done if instruction is not None and instruction is not _NOTHING]
+    return [
+        instruction
+        for instruction in done
+        if instruction is not None and instruction is not _NOTHING
+    ]
 
 
 def _into_map(writer: Instruction, reader: Instruction, x: Register) -> Instruction | None:
@@ -92,7 +96,11 @@ def _into_product(
 ) -> Instruction | None:
     """A product may add one array, clamp, and then apply a formula of its result, in this order."""
     y, own, formula = reader.registers[0], x.root, reader.formula
-    if product.name not in _PRODUCTS + _NORMS or set(x.views) - {"same", "reshape"} or x.shape != y.shape:
+    if (
+        product.name not in _PRODUCTS + _NORMS
+        or set(x.views) - {"same", "reshape"}
+        or x.shape != y.shape
+    ):
         return None
     assert formula is not None and type(y.origin) is Fresh
     is_row_major = "matmul" in product.name

@@ -28,7 +28,11 @@ from mindlayers._host.threads import available_threads
 from mindlayers._ir.dims import Dim
 
 _NO_EXPORT, _LAYOUT_ONLY, _MAY_TAKE_OVER = -1, -2, -3
-_ELEMENTWISE = "map", "fixed_norm", "channel_norm_backward"  # each reads a value before it writes it
+_ELEMENTWISE = (
+    "map",
+    "fixed_norm",
+    "channel_norm_backward",
+)  # each reads a value before it writes it
 _STORE_WORDS = 16  # memory.c has the same number
 _COUNTS = 6  # the words before the first instruction
 

@@ -76,7 +76,12 @@ def channel_norm_backward(
     need(mean.dtype == variance.dtype == np.float64)
     results = m.like(x), m.empty(x.shape[1:2]), m.empty(x.shape[1:2])
     groups = mean.shape[1] if mean.ndim == 2 else 0
-    m.run("channel_norm_backward", (*results, grad, x, mean, variance, weight), (groups,), (*NO_LIMITS, eps))
+    m.run(
+        "channel_norm_backward",
+        (*results, grad, x, mean, variance, weight),
+        (groups,),
+        (*NO_LIMITS, eps),
+    )
     return results
 
 
