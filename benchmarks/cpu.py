@@ -1,4 +1,4 @@
-"""Whole networks on the CPU at 1 and 2 threads: `predict` against ONNX Runtime, `fit` against PyTorch.
+"""Whole networks on the CPU: `predict` against ONNX Runtime, and `fit` against PyTorch.
 
 python -m benchmarks.cpu [words that pick rows] [--threads 1] [--rounds 9]
 """
@@ -175,7 +175,7 @@ TRAINING = [
 
 
 def trainers(work: Training) -> Contestants:
-    """Whole calls of `fit`, against PyTorch's plain loop with fused Adam. Each gives its mean loss."""
+    """Whole calls of `fit`, against PyTorch's loop with fused Adam. Each gives its mean loss."""
     torch.manual_seed(0)
     module, (batch, *rest) = work.network(), work.shape
     shape = batch * work.steps, *rest

@@ -23,6 +23,18 @@ def kept(xp: Any, values: Array, keep: Array) -> Array:
 
 
 @exact_kernel
+def arithmetic(k: Context, name: str, a: Any, b: Any) -> Array:
+    """NumPy's function of this name, such as `add`, of two arrays or numbers."""
+    return getattr(k.xp, name)(a, b)
+
+
+@exact_kernel
+def reshaped(k: Context, x: Array, shape: tuple[int, ...]) -> Array:
+    """A view in another shape, or else a row-major copy."""
+    return x.reshape(shape)
+
+
+@exact_kernel
 def zero_unless(k: Context, values: Array, keep: Array) -> Array:
     """`kept` as a kernel, for whole arrays outside a formula."""
     return kept(k.xp, values, keep)

@@ -17,6 +17,7 @@ from mindlayers._dtypes import IN_MEMORY, Array, promote
 from mindlayers._ir.dims import Shape
 from mindlayers._ir.shapes import same_shape
 from mindlayers.compat.kernel import Context
+from mindlayers.compat.reference.formulas import arithmetic
 from mindlayers.compat.reference.linear import sum_to_shape
 
 
@@ -69,7 +70,7 @@ def _sum_to(k: Context, x: Array, *, shape: Shape) -> Array:
 
 @op(shape=same_shape, is_private=True, style="elementwise")
 def _accumulate(k: Context, total: Array, more: Array) -> Array:
-    return total + more
+    return arithmetic(k, "add", total, more)
 
 
 @op(shape=same_shape, is_private=True, style="movement")

@@ -9,6 +9,7 @@ from mindlayers._dtypes import INEXACT, Array
 from mindlayers._errors import InputError
 from mindlayers._ir.shapes import broadcast
 from mindlayers.compat.kernel import Context
+from mindlayers.compat.reference.formulas import arithmetic
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -89,7 +90,7 @@ def binary(
     **rules: Any,
 ) -> Binary:
     """The function `name` of NumPy and CuPy, unless `kernel` replaces it."""
-    compute = kernel or (lambda k, a, b: getattr(k.xp, name)(a, b))
+    compute = kernel or (lambda k, a, b: arithmetic(k, name, a, b))
     declared = _declare(name, compute, {"domain": "any", **rules})
     if gradient is not None:
         declared.gradient(gradient)

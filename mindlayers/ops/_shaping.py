@@ -13,6 +13,7 @@ from mindlayers._ir import batching
 from mindlayers._ir.dims import Shape, broadcasts_to, count, differ
 from mindlayers._ir.shapes import checked_axis
 from mindlayers.compat.kernel import Context
+from mindlayers.compat.reference.formulas import reshaped
 from mindlayers.ops._axes import Axes, Integers, as_tuple, checked_axes, possible, replaced
 from mindlayers.serialization.fields import Count, FieldType, Min, field_type
 
@@ -61,7 +62,7 @@ def _reshape_shape(x: Shape, *, shape: Any) -> Shape:
 
 @moved(_reshape_shape, batch=batching.same_place, takes_shape=True)
 def _reshape(k: Context, x: Array, *, shape: Sizes) -> Array:
-    return x.reshape(as_tuple(shape))
+    return reshaped(k, x, as_tuple(shape))
 
 
 _reshape.gradient(_reshape_back)
@@ -84,7 +85,7 @@ def _flatten_shape(x: Shape, *, start_dim: int, end_dim: int) -> Shape:
 
 @moved(_flatten_shape, batch=batching.same_place)
 def _flatten(k: Context, x: Array, *, start_dim: int, end_dim: int) -> Array:
-    return x.reshape(_flatten_shape(x.shape, start_dim=start_dim, end_dim=end_dim))
+    return reshaped(k, x, _flatten_shape(x.shape, start_dim=start_dim, end_dim=end_dim))
 
 
 _flatten.gradient(_reshape_back)

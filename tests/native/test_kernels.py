@@ -211,7 +211,8 @@ def test_convolutions(c):
     size = c.pick(c.sizes(1), c.sizes(2, 33), c.sizes(2, 17), c.sizes(3, 7))
     (ins, outs), groups = c.sizes(2, 33), c.pick(1, 1, 1, 2, 5)
     if c.pick(True, False, False):
-        ins, outs, groups = 1, c.pick(1, 1, 1, 2), c.sizes(1)[0]
+        ins, outs = c.pick((1, 1), (1, 1), (1, 2), (2, 2), (4, 4), (8, 8))
+        groups = c.sizes(1, 130 // ins)[0]
     x = c.floats(c.pick(1, 2, 3), ins * groups, *size)
     check_convolution(c, x, outs * groups, any_window(c, size, 0), groups)
 

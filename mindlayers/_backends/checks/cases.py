@@ -107,6 +107,18 @@ def _prelu_backward_slope(v: Values) -> Each:
     yield v.floats(7, 5, 41, offset=1), v.floats(7, 5, 41), (1, 5, 1)
 
 
+@cases_of(formulas.arithmetic)
+def _arithmetic(v: Values) -> Each:
+    yield "add", v.floats(259, 197), v.floats(197, 259).T
+    yield "divide", v.floats(259, 197), v.between(0.5, 2, 259, 1)
+    yield "subtract", 1.5, v.floats(259, 197)
+
+
+@cases_of(formulas.reshaped)
+def _reshaped(v: Values) -> Each:
+    yield v.floats(3, 67, 197).swapaxes(1, 2), (3, -1)
+
+
 @cases_of(formulas.zero_unless)
 def _zero_unless(v: Values) -> Each:
     yield v.floats(137, 141), v.flags(137, 141)

@@ -1,6 +1,6 @@
 """Joins a depthwise convolution with its neighbours, to run them all on one band of rows at a time.
 
-Such layers do little arithmetic on much memory, so what lies between them is best kept in the cache.
+Such layers do little arithmetic on much memory, so their results are best kept in the cache.
 """
 
 from collections import Counter

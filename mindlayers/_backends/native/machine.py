@@ -1,5 +1,6 @@
 """What a kernel of the engine is written against, and the machine that runs it at once."""
 
+import math
 import struct
 from collections.abc import Sequence
 from typing import Any, Protocol
@@ -9,9 +10,11 @@ import numpy as np
 from mindlayers._backends.native.formulas import Formula
 from mindlayers._backends.native.library import Declined, Library, failure
 from mindlayers._dtypes import Array
+from mindlayers._host.allocator import keep_freed_memory
 from mindlayers._host.threads import available_threads
 
 FLOAT32 = np.dtype(np.float32)
+LARGE = 1 << 15  # values, from which a few microseconds of preparation pay
 Order = tuple[int, ...]  # the axes of an array from the outermost in memory
 
 
@@ -53,16 +56,16 @@ class Immediate:
 
     def empty(self, shape: Sequence[Any], dtype: Any = FLOAT32, order: Order = ()) -> Array:
         if not order:
-            return np.empty(shape, dtype)
+            return _aligned(shape, dtype)
         places = [order.index(axis) for axis in range(len(order))]
-        return np.empty([shape[axis] for axis in order], dtype).transpose(places)
+        return _aligned([shape[axis] for axis in order], dtype).transpose(places)
 
     def like(
         self, *arrays: Array, shape: Sequence[Any] | None = None, dtype: Any = FLOAT32
     ) -> Array:
         first = arrays[0]
         if first.flags.c_contiguous and (shape is None or len(arrays) == 1):
-            return np.empty(first.shape if shape is None else shape, dtype)
+            return _aligned(first.shape if shape is None else shape, dtype)
         shape = first.shape if shape is None else shape
         words = struct.pack(f"{2 + len(arrays)}q", len(shape), len(arrays), *map(id, arrays))
         if (packed := self._axis_order(words)) < 0:
@@ -95,6 +98,17 @@ class Immediate:
 
     def words_of(self, draw: Any) -> Array:
         return np.array(draw, np.uint64)
+
+
+def _aligned(shape: Sequence[int], dtype: Any) -> Array:
+    """A large array starts on a cache line, so that no vector has to be split between two."""
+    count = math.prod(shape)
+    if count < LARGE or dtype is not FLOAT32:
+        return np.empty(shape, dtype)
+    keep_freed_memory()
+    room = np.empty(count + 15, dtype)
+    start = -room.ctypes.data % 64 // 4
+    return room[start : start + count].reshape(shape)
 
 
 def need_floats(*arrays: Any) -> None:

@@ -76,7 +76,7 @@ static void attention_task(const void *given, idx item, int worker) {
                                                 scores, job->stride, count, seen, job->features);
         const product to_result = plain_product(scores, job->stride, head_of(job, &job->y, head) + first * job->y.stride[2],
                                                 job->y.stride[2], count, job->values, seen);
-        packs ? multiply_panels(&to_scores, &key_panels, 0, 0) : multiply_by_dots(&to_scores, &keys, 0, seen);
+        packs ? multiply_panels(&to_scores, &key_panels, 0, 0) : multiply_by_dots(&to_scores, &keys, 0, count, 0, seen);
         weigh_scores(job, head, first, count, seen, scores);
         for (idx r = 0; r < count && job->has_dropout; r++)
             drop_weights(job, head, first + r, seen, scores + r * job->stride, scores + r * job->stride, 0, (uint8_t *)(scores + each * job->stride));

@@ -48,6 +48,11 @@ static void convolve_directly(call *c, const convolution *v) {
     if (x.stride[4] * v->w.dilation[2] == job.ins) /* A row of taps is then one run. */
         p->run *= segments.kernel[2], segments.taps /= segments.kernel[2], segments.kernel[2] = 1;
     p->segments = tap_offsets(c, &segments, &x);
+    if (v->groups == 1 && has_few_columns(p)) {
+        const matrix b = floats_as_matrix((const float *)dense(c, &v->weight, CHANNELS_LAST).data, p->depth, job.outs, 1, p->depth);
+        multiply(c, p, 0, &b);
+        return;
+    }
     job.weights = packed_filters(c, v, p->depth, job.outs), job.weights_each = packed_count(p->depth, job.outs);
     p->has_cold_panels = v->store && job.weights_each > BLOCK_FLOATS / 4;
     if (v->groups == 1) {
@@ -60,15 +65,20 @@ static void convolve_directly(call *c, const convolution *v) {
     share(threads, CEIL(p->rows, job.rows_each) * v->groups, group_task, &job);
 }
 
-INLINE int is_depthwise(const convolution *v) { return v->groups >= 4 && v->groups == v->x.shape[1] && v->groups == v->y.shape[1]; }
+/* Whether whole groups fit side by side in one vector, each with as many outputs as inputs. */
+INLINE int has_narrow_groups(const convolution *v) {
+    return v->groups >= 4 && v->x.shape[1] == v->y.shape[1] && v->weight.shape[1] < VL && VL % v->weight.shape[1] == 0;
+}
+
+INLINE int is_depthwise(const convolution *v) { return has_narrow_groups(v) && v->weight.shape[1] == 1; }
 
 /* `y` and the addend have their channels innermost already. */
 static void run_convolution(call *c, const convolution *given) {
     const block *kept = c->temporaries;
     convolution v = *given;
     const int size = winograd_size(&v);
-    if (size || is_depthwise(&v)) v.x = with_channels_last(c, &v.x);
-    if (is_depthwise(&v)) convolve_depthwise(c, &v);
+    if (size || has_narrow_groups(&v)) v.x = with_channels_last(c, &v.x);
+    if (has_narrow_groups(&v)) convolve_depthwise(c, &v);
     else if (!size || !convolve_by_winograd(c, &v, size)) convolve_directly(c, &v);
     release_temporaries(c, kept);
 }

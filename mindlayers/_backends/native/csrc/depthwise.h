@@ -1,28 +1,35 @@
-/* Convolution in which each channel has a filter of its own. */
+/* Convolution in which each channel, or each group of a few channels, has a filter of its own. */
 
 typedef struct {
     const convolution *v;
     const float *zeros, **taps;
-    float *weights; /* (taps, channels) */
+    float *weights; /* (taps, inputs of a group, channels) */
     idx rows, rows_each;
 } depthwise_job;
 
 /* Any window, one output at a time. */
 static void filter_row(const depthwise_job *job, idx n, idx *at, float *y, const float **taps) {
     const convolution *v = job->v;
-    const idx channels = v->y.shape[1], count = v->w.taps;
+    const idx channels = v->y.shape[1], count = v->w.taps, ins = v->weight.shape[1];
+    const vi group = lanes() & (int32_t)-ins;
     for (idx column = 0; column < v->y.shape[4]; column++, y += v->y.stride[4]) {
         move_taps(&v->w, &v->x, n, at, column, job->zeros, taps);
         idx first = 0;
         for (; first + 4 * VL <= channels; first += 4 * VL) {
             vf sums[4] = {{0}};
-            for (idx t = 0; t < count; t++) UNROLL for (int i = 0; i < 4; i++)
-                sums[i] += load(taps[t] + first + i * VL) * load(job->weights + t * channels + first + i * VL);
+            const float *weights = job->weights + first;
+            for (idx t = 0; t < count; t++) {
+                vf x[4];
+                UNROLL for (int i = 0; i < 4; i++) x[i] = load(taps[t] + first + i * VL);
+                for (int32_t in = 0; in < ins; in++, weights += channels) UNROLL for (int i = 0; i < 4; i++)
+                    sums[i] += (ins == 1 ? x[i] : permute(x[i], group + in)) * load(weights + i * VL);
+            }
             UNROLL for (int i = 0; i < 4; i++) store(y + first + i * VL, sums[i]);
         }
         EACH_VECTOR(channels - first,
             vf sum = {0};
-            for (idx t = 0; t < count; t++) sum += load_part(taps[t] + first + j, left) * load_part(job->weights + t * channels + first + j, left);
+            for (idx t = 0; t < count; t++) for (int32_t in = 0; in < ins; in++)
+                sum += permute(load_part(taps[t] + first + j, left), group + in) * load_part(job->weights + (t * ins + in) * channels + first + j, left);
             store_part(y + first + j, sum, left));
         finish_row(&v->then, y, v->then.addend ? pixel_offset(&v->addend, n, at) : 0, 0, channels);
     }
@@ -85,7 +92,7 @@ static void depthwise_task(const void *given, idx item, int worker) {
     const convolution *v = job->v;
     const window *w = &v->w;
     const int has_nine = w->kernel[0] == 1 && !w->before[0] && v->y.shape[2] == 1 && w->kernel[1] == 3 && w->kernel[2] == 3
-        && w->stride[2] <= 2 && w->dilation[2] == 1;
+        && w->stride[2] <= 2 && w->dilation[2] == 1 && v->weight.shape[1] == 1;
     for (idx row = item * job->rows_each; row < MIN((item + 1) * job->rows_each, job->rows); row++) {
         idx at[3];
         const idx n = row_place(&v->y, row, at);
@@ -102,7 +109,7 @@ static depthwise_job plan_depthwise(call *c, const convolution *v, int threads) 
 }
 
 static void convolve_depthwise(call *c, const convolution *v) {
-    const int threads = threads_for(c, (double)count_of(&v->y) * (2 * v->w.taps + MOVING_COST));
+    const int threads = threads_for(c, (double)count_of(&v->y) * (2 * v->w.taps * v->weight.shape[1] + MOVING_COST));
     depthwise_job job = plan_depthwise(c, v, threads);
     if (!(job.weights = find_prepared(c, v->store, &v->weight, FORM_DEPTHWISE))) {
         array taps_first = v->weight;

@@ -169,6 +169,14 @@ static void map(call *c) {
     REQUIRE(job.f.count);
     plan_walk(c, &job.w, count, job.arrays);
     if (!job.w.count) return;
+    array copies[MOST_WALKED];
+    int order[MOST_AXES], has_copies = 0;
+    for (int i = 1; i < count; i++) /* A transposing copy is far quicker than reading across rows. */
+        if (job.arrays[i]->type == F32 && ABS(job.w.stride[i][0]) > 4 && job.w.count >= 1024 && same_shape(job.arrays[i], job.arrays[0])) {
+            axis_order(job.arrays[0]->rank, c->arrays, 1, order);
+            copies[i] = dense(c, job.arrays[i], order), job.arrays[i] = &copies[i], has_copies = 1;
+        }
+    if (has_copies) plan_walk(c, &job.w, count, job.arrays);
     for (idx i = 0, stride = 1; i < job.w.rank; stride *= job.w.shape[i++]) REQUIRE(job.w.stride[0][i] == stride);
     share(threads_for(c, (double)job.w.count * MOVING_COST * count), CEIL(job.w.count, MAP_TASK), map_task, &job);
 }

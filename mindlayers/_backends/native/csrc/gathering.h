@@ -149,6 +149,8 @@ static void take_task(const void *given, idx item, int worker) {
     const table_job job = *(const table_job *)given;
     for (idx i = item * job.each; i < MIN((item + 1) * job.each, job.count); i++) {
         float *y = job.rows + i * job.table.depth;
+        const idx size = SIZE_OF(job.table.type), later = job.ids[MIN(i + 2, job.count - 1)] * job.table.column_step * size;
+        for (idx at = 0; at < MIN(job.table.depth * size, 2048); at += 64) __builtin_prefetch(job.table.data + later + at);
 #define TAKE(kind) if (job.table.type == kind) EACH_VECTOR(job.table.depth, \
             const vf v = column_values(kind, &job.table, job.ids[i], j, left); \
             store_part(y + j, kind == I8 ? v * job.table.scales[job.ids[i]] : v, left));

@@ -198,18 +198,23 @@ static void multiply_panels(const product *p, const panels *ready, const matrix 
 
 /* A few rows times weights that run along the depth. Memory bounds this, so narrow weights are
  * widened in registers, and four distant columns are read at once to draw more bandwidth. */
-INLINE void dots_of(const int type, const int rows, const float *const *a, float *const *y, const matrix *b, idx n, idx end) {
+INLINE void dots_of(const int type, const int rows, const product *p, const float *const *a, float *const *y, const matrix *b, idx n, idx end) {
     const idx quarter = CEIL(end - n, 4), bits = type <= CODES_8 ? type : 8 * SIZE_OF(type);
     for (idx first = n; first < n + quarter; first++) {
         idx column[4];
         vf sums[FEW_ROWS][4];
         UNROLL for (int r = 0; r < 4; r++) column[r] = MIN(first + r * quarter, end - 1);
         UNROLL for (int i = 0; i < rows; i++) UNROLL for (int r = 0; r < 4; r++) sums[i][r] = splat(0);
-        EACH_VECTOR(b->depth, UNROLL for (int r = 0; r < 4; r++) {
-            __builtin_prefetch((const char *)((uintptr_t)b->data + ((uint64_t)(column[r] * b->column_step + j) * bits >> 3) + 1024));
-            const vf weights = column_values(type, b, column[r], j, left);
-            UNROLL for (int i = 0; i < rows; i++) sums[i][r] += load_part(a[i] + j, left) * weights;
-        });
+        const idx *segment = type == F32 ? p->segments : 0;
+        idx k = 0;
+        do {
+            const idx start = segment ? *segment++ : 0;
+            EACH_VECTOR(p->run, UNROLL for (int r = 0; r < 4; r++) {
+                __builtin_prefetch((const char *)((uintptr_t)b->data + ((uint64_t)(column[r] * b->column_step + k + j) * bits >> 3) + 2048));
+                const vf weights = column_values(type, b, column[r], k + j, left);
+                UNROLL for (int i = 0; i < rows; i++) sums[i][r] += load_part(a[i] + start + j, left) * weights;
+            });
+        } while (segment && (k += p->run) < p->depth);
         UNROLL for (int i = 0; i < rows; i++) {
             const four totals = sum_each(sums[i]);
             UNROLL for (int r = 0; r < 4; r++) y[i][column[r]] = totals[r] * (type == I8 ? b->scales[column[r]] : 1);
@@ -227,29 +232,31 @@ static void finish_row(const epilogue *then, float *y, idx addend, idx n, idx en
     if (then->formula) transform_rows(then->formula, &y, 1, n, end - n);
 }
 
-static void multiply_by_dots(const product *p, const matrix *given, idx n, idx end) {
+static void multiply_by_dots(const product *p, const matrix *given, idx top, idx bottom, idx n, idx end) {
     const matrix b = *given;
-    row_cursor at = cursor_at(p, 0);
-    for (idx row = 0, rows; row < p->rows; row += rows) {
+    row_cursor at = cursor_at(p, top);
+    for (idx row = top, rows; row < bottom; row += rows) {
         const float *a[FEW_ROWS];
         float *y[FEW_ROWS];
         idx addends[FEW_ROWS];
-        rows = MIN(p->rows - row, FEW_ROWS);
+        rows = MIN(bottom - row, FEW_ROWS);
         for (idx i = 0; i < rows; i++, next_row(p, &at)) a[i] = p->a + at.a, y[i] = p->y + at.y, addends[i] = at.addend;
         for (idx i = rows; i < FEW_ROWS; i++) a[i] = a[0], y[i] = y[0];
-#define DOTS(type) if (rows == 1) dots_of(type, 1, a, y, &b, n, end); \
-        else if (rows == 2 || FEW_ROWS == 2) dots_of(type, 2, a, y, &b, n, end); \
-        else dots_of(type, FEW_ROWS, a, y, &b, n, end)
+#define DOTS(type) if (rows == 1) dots_of(type, 1, p, a, y, &b, n, end); \
+        else if (rows == 2 || FEW_ROWS == 2) dots_of(type, 2, p, a, y, &b, n, end); \
+        else dots_of(type, FEW_ROWS, p, a, y, &b, n, end)
         FOR_TYPE(b.type, DOTS)
 #undef DOTS
         for (idx i = 0; i < rows; i++) finish_row(&p->then, y[i], addends[i], n, end);
     }
 }
 
+INLINE int has_few_columns(const product *p) { return p->columns <= 4 && p->depth >= 4 * VL && p->run >= VL; }
+
 /* Panels cost more than they save for a few rows, or for a few long columns. */
 static int suits_dots(const product *p, const matrix *b, int is_prepared) {
-    const int is_small = p->rows <= (is_prepared ? FEW_ROWS : 2 * FEW_ROWS) || (p->columns <= 4 && p->depth >= 4 * VL);
-    return is_small && b->depth_step == 1 && p->step == 1 && !p->segments && !p->accumulates;
+    const int is_small = p->rows <= (is_prepared ? FEW_ROWS : 2 * FEW_ROWS) || has_few_columns(p);
+    return is_small && b->depth_step == 1 && p->step == 1 && !p->accumulates;
 }
 
 static int suits_in_place(const product *p, const matrix *b) {
@@ -260,7 +267,7 @@ static int suits_in_place(const product *p, const matrix *b) {
 /* A whole product on this thread, by the quickest route. */
 static void multiply_alone(const product *p, const matrix *b, float *room) {
     const panels where_it_lies = in_place(b);
-    if (suits_dots(p, b, 0)) multiply_by_dots(p, b, 0, p->columns);
+    if (suits_dots(p, b, 0)) multiply_by_dots(p, b, 0, p->rows, 0, p->columns);
     else multiply_panels(p, suits_in_place(p, b) ? &where_it_lies : 0, b, room);
 }
 
@@ -281,8 +288,8 @@ static void product_task(const void *given, idx item, int worker) {
 
 static void dots_task(const void *given, idx item, int worker) {
     const product_job *job = given;
-    const idx n = item * job->columns_each;
-    multiply_by_dots(job->p, job->b, n, MIN(n + job->columns_each, job->p->columns));
+    const idx top = item / job->across * job->rows_each, n = item % job->across * job->columns_each;
+    multiply_by_dots(job->p, job->b, top, MIN(top + job->rows_each, job->p->rows), n, MIN(n + job->columns_each, job->p->columns));
 }
 
 static int threads_for_product(const call *c, const product *p) {
@@ -292,12 +299,13 @@ static int threads_for_product(const call *c, const product *p) {
 /* A whole product over the threads, from panels if they are `ready`, and otherwise from `b`. */
 static void multiply(call *c, const product *p, const panels *ready, const matrix *b) {
     const int threads = threads_for_product(c, p);
-    if (!ready && threads == 1 && p->rows <= FEW_ROWS && suits_dots(p, b, 0)) { multiply_by_dots(p, b, 0, p->columns); return; }
+    if (!ready && threads == 1 && p->rows <= FEW_ROWS && suits_dots(p, b, 0)) { multiply_by_dots(p, b, 0, p->rows, 0, p->columns); return; }
     product_job job = {.p = p, .ready = ready, .b = b};
     if (!ready && suits_dots(p, b, 0)) {
         job.columns_each = ROUND_UP(CEIL(p->columns, 2 * threads), VL);
         if (p->rows > FEW_ROWS) job.columns_each = MIN(job.columns_each, ROUND_UP(CEIL(BLOCK_FLOATS, p->depth), VL));
-        share(threads, CEIL(p->columns, job.columns_each), dots_task, &job);
+        job.across = CEIL(p->columns, job.columns_each), job.rows_each = 16 * FEW_ROWS;
+        share(threads, CEIL(p->rows, job.rows_each) * job.across, dots_task, &job);
         return;
     }
     const idx width = panel_width(p->columns), tile_rows = TILE_ROWS(width / VL);

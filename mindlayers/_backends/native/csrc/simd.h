@@ -198,6 +198,17 @@ INLINE four sum_each(const vf *v) {
     return part[0];
 }
 
+/* The lanes of `v` that `places` name. */
+INLINE vf permute(vf v, vi places) {
+#if VL == 16
+    return _mm512_permutexvar_ps((__m512i)places, v);
+#elif VL == 8
+    return _mm256_permutevar8x32_ps(v, (__m256i)places);
+#else
+    return (vf){v[places[0]], v[places[1]], v[places[2]], v[places[3]]};
+#endif
+}
+
 /* Swap the rows and the columns of a square. */
 INLINE void transpose_square(vf *rows) {
 #if VL == 8 /* AVX2 is slow at moving single values between the halves of a vector. */

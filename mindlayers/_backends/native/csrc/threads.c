@@ -56,7 +56,8 @@ static void take_items(int worker) {
 static idx await_job(idx last) {
     idx open;
     const double bedtime = seconds_now() + SPIN_SECONDS;
-    for (int spins = 1; spins % 64 || seconds_now() < bedtime; spins++, relax())
+    /* Giving way costs little, and matters if the system has put the caller on this very core. */
+    for (int spins = 1; spins % 256 || (give_way(), seconds_now() < bedtime); spins++, relax())
         if ((open = pool.open) && open != last) return open;
     lock(&bedroom);
     pool.sleepers++;
@@ -129,6 +130,6 @@ void share(int threads, idx items, task *work, const void *job) {
     if (pool.sleepers) lock(&bedroom), unlock(&bedroom), ring(&bell);
     take_items(0);
     pool.open = 0;
-    for (unsigned spins = 1; pool.inside; spins++) spins % 4096 ? relax() : (void)give_way();
+    for (unsigned spins = 1; pool.inside; spins++) spins % 256 ? relax() : (void)give_way();
     pool.taken = 0;
 }

@@ -4,9 +4,11 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
+import numpy as np
+
 from mindlayers._backends.native.formulas import Formula
 from mindlayers._backends.native.kernels.registry import replaces
-from mindlayers._backends.native.machine import Machine, need, need_floats
+from mindlayers._backends.native.machine import FLOAT32, LARGE, Machine, need, need_floats
 from mindlayers._dtypes import Array
 from mindlayers.compat.kernel import Context
 from mindlayers.compat.reference import activations, dropout, formulas, losses, random, rounding
@@ -51,6 +53,40 @@ def _slope_times(xp: Any, *rest: Any) -> Any:
     """The gradient of a loss, from its gradient, its arrays, its settings and its formula."""
     grad, *given, slope = rest
     return slope(xp, *given) * grad
+
+
+_ARITHMETIC = {
+    name: Formula(lambda xp, a, b, name=name: getattr(xp, name)(a, b), 2)
+    for name in ("add", "subtract", "multiply", "divide")
+}
+
+
+def _is_large(x: Any) -> bool:
+    """A register never is, as NumPy's own functions are recorded well for it."""
+    return type(x) is np.ndarray and x.size >= LARGE and x.dtype == FLOAT32
+
+
+@replaces(formulas.arithmetic)
+def arithmetic(m: Machine, k: Context, name: str, a: Any, b: Any) -> Array:
+    if k.xp is not np or not (_is_large(a) or _is_large(b)) or name not in _ARITHMETIC:
+        return getattr(k.xp, name)(a, b)
+    arrays = [np.asarray(x, FLOAT32) if type(x) is float else x for x in (a, b)]
+    need(all(type(x) is np.ndarray and x.dtype == FLOAT32 for x in arrays))
+    y = m.like(*arrays, shape=np.broadcast_shapes(*(x.shape for x in arrays)))
+    return m.map(_ARITHMETIC[name], y, *arrays)
+
+
+@replaces(formulas.reshaped)
+def reshaped(m: Machine, k: Context, x: Array, shape: tuple[int, ...]) -> Array:
+    if _is_large(x) and not x.flags.c_contiguous:
+        try:
+            return x.reshape(shape, copy=False)
+        except ValueError:
+            x, given = m.empty(x.shape), x
+            m.run("copy", (x, given))
+        except TypeError:  # NumPy 2.0 cannot be told not to copy
+            pass
+    return x.reshape(shape)
 
 
 @replaces(activations.activate)

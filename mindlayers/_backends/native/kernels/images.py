@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from mindlayers._backends.native.kernels.elementwise import formula
 from mindlayers._backends.native.kernels.products import NO_LIMITS, total
 from mindlayers._backends.native.kernels.registry import replaces
 from mindlayers._backends.native.machine import FLOAT32, Machine, channels_last, need, need_floats
@@ -103,12 +104,20 @@ def max_pool_backward(
     return result
 
 
+def _covers(window: Window, size: Sizes) -> bool:
+    is_plain = set(window.dilation) == {1} and all(pads == (0, 0) for pads in window.pads)
+    return is_plain and window.kernel == size
+
+
+def _share(xp: Any, gradient: Any, count: int) -> Any:
+    return gradient / count
+
+
 @replaces(pooling.avg_pool)
 def avg_pool(
     m: Machine, k: Context, x: Array, window: Window, count_padding: bool, divisor: int | None
 ) -> Array:
-    is_plain = set(window.dilation) == {1} and all(pads == (0, 0) for pads in window.pads)
-    if is_plain and window.kernel == x.shape[2:]:
+    if _covers(window, x.shape[2:]):
         return total(m, k, x, tuple(range(2, x.ndim)), divisor or math.prod(window.kernel))
     numbers, y = _pooling(x, window, _AVERAGE + count_padding, divisor), _pooled(m, x, window)
     m.run("pool", (y, None, x), numbers)
@@ -127,6 +136,10 @@ def avg_pool_backward(
 ) -> Array:
     numbers = _pooling(gradient, window, _AVERAGE + count_padding, divisor)
     result = _image(m, *gradient.shape[:2], size)
+    if _covers(window, size):
+        shares = m.map(formula(_share, 1, divisor or math.prod(size)), m.like(gradient), gradient)
+        m.run("copy", (result, shares))
+        return result
     m.run("pool_backward", (result, None, gradient), numbers)
     return result
 
