@@ -174,7 +174,8 @@ class CapturedStep:
 
         def run(tensors: Sequence[Tensor]) -> list[Array]:
             scope.tape.set(current)
-            return executable([x._on(current.backend) for x in tensors])
+            arrays = [x._on(current.backend) for x in tensors]
+            return executable.run(*arrays) if executable.is_all_native else executable(arrays)
 
         return run
 

@@ -379,7 +379,7 @@ def as_tensor(value: TensorLike, kind: type[Tensor] = Tensor) -> Tensor:
     if isinstance(value, Tensor):
         return value
     tensor = kind._wrap(as_array(value))
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         tensor._lineage = descent_from(_tensors_inside(value))
     else:
         tensor._borrowed = True

@@ -241,12 +241,11 @@ class Descent(Optimizer):
     def _launches(self, tensors: list[Tensor]) -> dict[Settings, list[int] | None]:
         """The settings as they stand now, each with the positions of the tensors that have them."""
         factor = self._factor()
-        shared = {"clip_value": self.clip_value, "maximize": self.maximize, **self._rule_settings()}
+        shared = self.clip_value, self.maximize
+        of_rule = self._rule_settings()
 
         def settings(lr: float, l1: float, l2: float, decay: float) -> Settings:
-            return Settings(
-                lr * factor, l1=l1 or None, l2=l2 or None, weight_decay=decay or None, **shared
-            )
+            return Settings(lr * factor, *shared, l1 or None, l2 or None, decay or None, **of_rule)
 
         if not self.groups:
             return {settings(*_grouped_settings(self)): None} if tensors else {}

@@ -54,7 +54,7 @@ def uninterrupted(work: Callable[..., None], *arguments: Any) -> None:
     # `signal` wraps these functions to look each handler up in an enum, which takes far longer
     # than they do, and this runs at every step.
     earlier = _signal.getsignal(_signal.SIGINT)
-    if not callable(earlier) or threading.current_thread() is not threading.main_thread():
+    if not callable(earlier) or threading.get_ident() != threading.main_thread().ident:
         return work(*arguments)
     holding, held = True, False
 

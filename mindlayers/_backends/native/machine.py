@@ -2,7 +2,8 @@
 
 import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any, Protocol
 
 import numpy as np
@@ -81,9 +82,9 @@ class Immediate:
         reals: Sequence[Any] = (),
     ) -> None:
         a, i, r = len(arrays), len(integers), len(reals)
-        head = self._codes[name], available_threads(), a, i, r
+        head, pack = (self._codes[name], available_threads(), a, i, r), _packer(5 + a + i, r)
         try:
-            words = struct.pack(f"{5 + a + i}q{r}d", *head, *map(id, arrays), *integers, *reals)
+            words = pack(*head, *map(id, arrays), *integers, *reals)
         except struct.error:  # a number that no word can hold
             raise Declined("") from None
         if status := self._call(words):
@@ -98,6 +99,11 @@ class Immediate:
 
     def words_of(self, draw: Any) -> Array:
         return np.array(draw, np.uint64)
+
+
+@lru_cache(maxsize=256)
+def _packer(integers: int, reals: int) -> Callable[..., bytes]:
+    return struct.Struct(f"{integers}q{reals}d").pack
 
 
 def _aligned(shape: Sequence[int], dtype: Any) -> Array:

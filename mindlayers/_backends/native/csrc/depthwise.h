@@ -54,7 +54,7 @@ INLINE void slide_filter(const int stride, const convolution *v, const float *co
 #define ADD(sum, s) ((sum) + a * f[s] + b * f[3 + (s)] + d * f[6 + (s)])
 #define BEGIN (a * f[0] + b * f[3] + d * f[6])
     NEXT_COLUMN;
-    vf now = BEGIN, next;
+    vf now = BEGIN, next = now;
     if (stride == 1) { NEXT_COLUMN; now = ADD(now, 1), next = BEGIN; }
     y += j;
     for (idx o = 0; o < outputs; o++, y += y_step) {

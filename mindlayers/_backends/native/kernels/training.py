@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import chain
 from typing import Any
 
@@ -68,6 +69,11 @@ def share_of_each_label(
     return m.map(_QUOTIENT, m.empty(shape), grad, k.xp.asarray(divisor)).reshape(-1)
 
 
+@lru_cache(maxsize=16)
+def _reals(settings: Settings, gain: float) -> list[float]:
+    return [gain, *(math.nan if term is None else term for term in settings)]
+
+
 @replaces(optimizers.apply_updates)
 def apply_updates(
     m: Machine,
@@ -85,9 +91,13 @@ def apply_updates(
     """The engine checks every array before it changes any, so it may still decline."""
     need(rule in _RULES and "bfloat16" not in storage)
     if skip is None or not skip.item():
-        reals = [math.nan if term is None else term for term in settings]
         arrays = [*weights, *gradients, *steps, *chain.from_iterable(states)]
-        m.run("update", arrays, (_RULES[rule],), [1.0 if factor is None else factor.item(), *reals])
+        m.run(
+            "update",
+            arrays,
+            (_RULES[rule],),
+            _reals(settings, 1.0 if factor is None else factor.item()),
+        )
 
 
 @replaces(optimizers.squared_norm)
