@@ -126,7 +126,7 @@ def _zero_unless(v: Values) -> Each:
 
 @cases_of(rounding.round_to_bfloat16, compared=lambda y: y.view(np.uint32))
 def _round_to_bfloat16(v: Values) -> Each:
-    yield (np.append(v.floats(1501), np.float32([np.inf, 3.4e38, 1 + 2**-8, 1 + 3 * 2**-8])),)
+    yield (np.append(v.floats(1501), np.array([np.inf, 3.4e38, 1 + 2**-8, 1 + 3 * 2**-8], "f")),)
 
 
 @cases_of(rounding.store_bfloat16)

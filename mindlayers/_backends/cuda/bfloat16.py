@@ -36,4 +36,4 @@ READERS = frozenset(
 
 
 def is_bfloat16(dtype: np.dtype[np.generic]) -> bool:
-    return dtype.char == "E"
+    return str(dtype.char) == "E"
