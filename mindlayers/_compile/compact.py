@@ -20,6 +20,8 @@ from mindlayers.compat.kernel import Context
 @op(shape=same_shape, style="movement", compact=(0,), is_private=True)
 def expand_weight(k: Context, weight: Array) -> Array:
     """Widen a weight for one call. Unlike any other step that reads no input, it is not folded."""
+    if k.bfloat16_readers and type(weight) is Compact and weight.kind == "bfloat16":
+        return weight.values.view("bfloat16")  # the device has that type
     return expanded(weight)
 
 

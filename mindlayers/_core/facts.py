@@ -198,7 +198,7 @@ class Facts:
             array, dtype = operand._on(backend), operand._dtype
             if dtype != k.precision and position not in self.exact:
                 array, dtype = _rounded(k, array, k.precision), k.precision
-            widens = self.widens or (k.bfloat16_readers and self.widens_bfloat16(k, dtype))
+            widens = self.widens_bfloat16(k, dtype) if dtype == "bfloat16" else self.widens
             return widen(array) if widens else array
         if position in self.exact:
             return operand if self.style == "elementwise" else k.xp.full((), operand)

@@ -1,6 +1,8 @@
 """Launches, transfers and peak memory of whole models: python -m tests.gpu -m tests.gpu.counts"""
 
+import copy
 from collections import Counter
+from unittest import mock
 
 import cupy
 import numpy as np
@@ -9,6 +11,7 @@ import mindlayers as ml
 from benchmarks.harness import print_table
 from mindlayers import layers as L
 from mindlayers import training as T
+from mindlayers._backends.cuda.backend import CudaBackend
 from tests.gpu.cupy_on_cpu import card
 from tests.gpu.networks import resnet18
 
@@ -53,11 +56,18 @@ def row(name, work, network, shape, precision):
     with ml.use_device("cpu"):
         model = network()
         model.set_precision(precision, storage="float32" if work is steps else precision)
+    x = np.random.default_rng(0).standard_normal(shape, np.float32)
+    with Peak() as plain, mock.patch.object(CudaBackend, "replays", lambda *_, **__: None):
+        work(copy.deepcopy(model), x)
     with Peak() as peak:
-        seen = work(model, np.random.default_rng(0).standard_normal(shape, np.float32))
+        seen = work(model, x)
     others = sum(seen[kind] for kind in ("launches", "products", "fills", "device_copies"))
     numbers = seen["graphs"], seen["replayed"], others, seen["uploads"], seen["downloads"]
-    return [f"{name}, {precision}", *map(str, numbers), f"{peak.most / 2**20:.1f} MiB"]
+    return [
+        f"{name}, {precision}",
+        *map(str, numbers),
+        f"{plain.most / 2**20:.0f}, {peak.most / 2**20:.0f}",
+    ]
 
 
 if __name__ == "__main__":
@@ -66,6 +76,14 @@ if __name__ == "__main__":
         ("Training step, 784-512-512-10, batch 2048", steps, dense, (2048, 784)),
     ]
     print_table(
-        ["Work", "Graphs", "Launches in it", "Other launches", "Uploads", "Reads", "Peak"],
+        [
+            "Work",
+            "Graphs",
+            "Launches in it",
+            "Other launches",
+            "Uploads",
+            "Reads",
+            "Peak MiB without graphs, and with",
+        ],
         (row(*work, precision) for work in works for precision in ("float32", "bfloat16")),
     )

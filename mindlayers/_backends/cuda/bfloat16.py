@@ -18,20 +18,20 @@ def _dtype() -> np.dtype[np.generic] | None:
 
 BFLOAT16 = _dtype()
 
-_VIEWS = (
+_WITHOUT_BACKWARD = (
     *("reshape", "flatten", "unflatten", "squeeze", "expand_dims", "transpose", "broadcast_to"),
     *("slice", "split", "flip", "detached", "stop_gradient", "unshared", "own_copy", "copy"),
     *("upload", "astype", "fused_chain", "dropout", "scale_kept"),
 )
 _WITH_BACKWARD = (
     *("linear", "matmul", "conv", "attention", "softmax", "log_softmax"),
-    *("layer_norm", "rms_norm", "batch_norm", "batch_norm_training", "group_norm"),
+    *("relu", "layer_norm", "rms_norm", "batch_norm", "batch_norm_training", "group_norm"),
 )
 # The ops that take such arrays as they are.
 READERS = frozenset(
     ()
     if BFLOAT16 is None
-    else (*_VIEWS, *_WITH_BACKWARD, *(f"{n}_backward" for n in _WITH_BACKWARD))
+    else (*_WITHOUT_BACKWARD, *_WITH_BACKWARD, *(f"{n}_backward" for n in _WITH_BACKWARD))
 )
 
 
