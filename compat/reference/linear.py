@@ -29,7 +29,7 @@ def compact_linear(k: Context, x: Array, weight: Compact) -> Array:
 @exact_kernel
 def linear(k: Context, x: Array, weight: Array | Compact, bias: Array | None) -> Array:
     """`x @ weight.T + bias`, for a matrix `x`."""
-    y = compact_linear(k, x, weight) if type(weight) is Compact else matmul(k, x, weight.T)
+    y = compact_linear(k, x, weight) if isinstance(weight, Compact) else matmul(k, x, weight.T)
     if bias is not None:
         y += bias
     return y

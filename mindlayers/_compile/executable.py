@@ -198,13 +198,13 @@ class _Writer(Source):
 
     def _adopted(self, operand: Value | Tensor) -> str:
         """Code for an array on the device. An input may still be on another."""
-        is_input = type(operand) is Value and operand.index < self.inputs
-        code = self.array(operand)
-        return (
-            self.call(self.backend.adopt, code)
-            if is_input and operand.spec.dtype != RESIDUAL
-            else code
-        )  # type: ignore[union-attr]
+        if (
+            type(operand) is Value
+            and operand.index < self.inputs
+            and operand.spec.dtype != RESIDUAL
+        ):
+            return self.call(self.backend.adopt, self.array(operand))
+        return self.array(operand)
 
     def _compiled(self, setting: Any) -> Any:
         """A body as a function from arrays to arrays. Any other setting stays as it is."""

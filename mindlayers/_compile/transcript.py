@@ -156,21 +156,22 @@ class _Scribe:
         return widen(array) if op.widens else array
 
     def _given(self, x: Value | Tensor) -> Any:
-        key, spec = x if type(x) is Value else id(x), spec_of_operand(x)
+        """The register of an array that comes from outside the engine."""
+        key = x if type(x) is Value else id(x)
         if key not in self._outside:
-            need(spec.dtype != RESIDUAL)
-            is_constant = isinstance(x, Tensor) and (
-                self._has_fixed_weights or not isinstance(x, Parameter)
-            )
-            # A compact weight that is widened for each call must not be widened a stretch ahead.
-            need(is_constant or type(getattr(x, "_data", None)) is not Compact)
-            dtype = x._on(self._backend).dtype if is_constant else IN_MEMORY[spec.dtype]  # type: ignore[union-attr]
-            has_store = is_constant and self._has_fixed_weights and key not in self._unprepared
-            store = partial(_store, self._recorder, x) if has_store else None
-            self._outside[key] = self._recorder.outside(
-                x, spec.shape or (), dtype, is_constant, store
-            )
+            self._outside[key] = self._new_register(x)
         return self._outside[key]
+
+    def _new_register(self, x: Value | Tensor) -> Register:
+        recorder, spec = self._recorder, spec_of_operand(x)
+        need(spec.dtype != RESIDUAL)
+        if isinstance(x, Tensor) and (self._has_fixed_weights or not isinstance(x, Parameter)):
+            has_store = self._has_fixed_weights and id(x) not in self._unprepared
+            store = partial(_store, recorder, x) if has_store else None
+            return recorder.outside(x, x.shape, x._on(self._backend).dtype, True, store)
+        # A compact weight that is widened for each call must not be widened a stretch ahead.
+        need(type(getattr(x, "_data", None)) is not Compact)
+        return recorder.outside(x, spec.shape or (), IN_MEMORY[spec.dtype], False)
 
     def _compact(self, weight: Any, read: Callable[[], Compact]) -> Compact:
         def part(name: str) -> Register | None:

@@ -361,11 +361,11 @@ def _share_of_each_label(v: Values) -> Each:
 
 @cases_of(recurrent.recur, compared=lambda result: result[:2])
 def _recur(v: Values) -> Each:
-    for kind, gates, lengths in ("rnn", 1, None), ("gru", 3, v.ids(8, 5)), ("lstm", 4, None):
-        rows, state = gates * 37, tuple(v.floats(5, 37) for _ in range(1 + (kind == "lstm")))
+    for how, gates in (Recurrence("rnn"), 1), (Recurrence("gru", True), 3), (Recurrence("lstm"), 4):
+        rows, state = gates * 37, tuple(v.floats(5, 37) for _ in range(1 + (how.kind == "lstm")))
         shapes = (rows, 11), (rows, 37), (rows,), (rows,)
         weights = Weights(*(v.floats(*shape, scale=0.2) for shape in shapes))
-        yield v.floats(5, 7, 11), state, weights, lengths, Recurrence(kind, kind == "gru")
+        yield v.floats(5, 7, 11), state, weights, v.ids(8, 5) if how.reverse else None, how
 
 
 def _after_recur(k: Context, x: Array, state: Any, weights: Weights, *rest: Any) -> Any:

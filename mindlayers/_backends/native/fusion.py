@@ -50,7 +50,7 @@ def _joined(
     for current in instructions:
         for x in current.formula.arrays() if current.name == "map" and current.formula else ():
             writer = done[place] if (place := writers.get(x.root, -1)) >= 0 else None
-            if writer is None or writer.arrays[0] is not x.root or mentions[x.root] != 2:
+            if writer is None or mentions[x.root] != 2 or writer.registers[0] is not x.root:
                 continue
             read = {y.root for y in writer.registers}
             is_only_view = sum(y.root is x.root for y in current.registers) == 1

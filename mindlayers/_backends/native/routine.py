@@ -43,7 +43,7 @@ Call = Callable[[Sequence[Array], Sequence[Array], Sequence[int]], Sequence[Arra
 def new_store(library: Library) -> Array:
     """Where the kernels keep one weight in their own layouts, for as long as this array lives."""
     memory = (ctypes.c_int64 * _STORE_WORDS)()
-    store = np.frombuffer(memory, np.int64)
+    store = np.frombuffer(memoryview(memory), np.int64)
     weakref.finalize(store, library.release_prepared, memory).atexit = False
     return store
 

@@ -99,7 +99,10 @@ def max_pool_backward(
     m: Machine, k: Context, gradient: Array, winners: Array, size: Sizes, window: Window
 ) -> Array:
     need(winners.dtype == np.uint8)
-    numbers, result = _pooling(gradient, window, _MAX), _image(m, *gradient.shape[:2], size)
+    numbers, result = (
+        _pooling(gradient, window, _MAX),
+        _image(m, gradient.shape[0], gradient.shape[1], size),
+    )
     m.run("pool_backward", (result, winners, gradient), numbers)
     return result
 
@@ -135,7 +138,7 @@ def avg_pool_backward(
     divisor: int | None,
 ) -> Array:
     numbers = _pooling(gradient, window, _AVERAGE + count_padding, divisor)
-    result = _image(m, *gradient.shape[:2], size)
+    result = _image(m, gradient.shape[0], gradient.shape[1], size)
     if _covers(window, size):
         shares = m.map(formula(_share, 1, divisor or math.prod(size)), m.like(gradient), gradient)
         m.run("copy", (result, shares))

@@ -28,7 +28,7 @@ def matmul(m: Machine, k: Context, a: Array, b: Array, bias: Array | None = None
 
 @replaces(linear.linear)
 def dense(m: Machine, k: Context, x: Array, weight: Array | Compact, bias: Array | None) -> Array:
-    if type(weight) is not Compact:
+    if not isinstance(weight, Compact):
         return matmul(m, k, x, weight.T, bias)
     x, bias = widen(x), widen(bias)
     need_floats(x, bias)

@@ -17,7 +17,7 @@ from mindlayers.compat.kernel import Context, widen
 from mindlayers.compat.reference import losses, optimizers
 from mindlayers.compat.reference.optimizers import Rule, Settings, States
 
-_RULES = {
+_RULES: dict[Rule, int] = {
     optimizers.sgd_rule: 0,
     optimizers.adam_rule: 1,
     optimizers.rmsprop_rule: 2,
