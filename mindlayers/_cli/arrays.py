@@ -59,9 +59,10 @@ class _Archive(Mapping[str, Any]):
         return len(self._archive)
 
 
-def load_numpy(file: io.BufferedReader, start: bytes) -> Any:
+def load_numpy(file: Any, start: bytes) -> Any:
     """An array, or a mapping of them that needs `file` open. `start` has been read already."""
-    source = file if os.path.isfile(file.name) else io.BytesIO(start + file.read())
+    is_on_disk = isinstance(file, io.BufferedReader) and os.path.isfile(file.name)
+    source = file if is_on_disk else io.BytesIO(start + file.read())
     size = source.seek(0, os.SEEK_END)
     source.seek(0)
     with _reading_numpy():

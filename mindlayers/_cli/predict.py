@@ -15,12 +15,12 @@ from mindlayers._cli.answers import TEXT_SUFFIXES, Answers
 from mindlayers._cli.batches import Batches
 from mindlayers._cli.choice import Kept, TableOptions
 from mindlayers._cli.classes import Ranking
+from mindlayers._cli.containers import inputs_at
 from mindlayers._cli.doubts import counts
 from mindlayers._cli.pictures import Pictures
 from mindlayers._cli.samples import Inputs
 from mindlayers._layer.labels import classes_of, meaning_of, plain_names
 from mindlayers._layer.scores import KINDS, kind_of_scores
-from mindlayers._module.picture_files import files_of
 from mindlayers._persistence.loading import build_model
 from mindlayers.serialization.reader import Document, read_document
 
@@ -114,7 +114,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    paths = [file for path in arguments.inputs for file in files_of(path)]
+    paths = [file for path in arguments.inputs for file in inputs_at(path)]
     if arguments.output is not None:
         _check_output(arguments.output, [arguments.model, *paths])
     if arguments.keep and arguments.output is not None and not _can_hold_text(arguments.output):
@@ -151,7 +151,7 @@ def run(arguments: argparse.Namespace) -> int:
     if ranking is not None:
         (ranking.show_json if arguments.json else ranking.show)(arguments.top or 5)
         return 0
-    if any(map(os.path.isdir, arguments.inputs)):
+    if pictures and any(map(os.path.isdir, arguments.inputs)):
         # The results hold only numbers, and the user did not choose the order of the pictures.
         with redirect_stdout(sys.stderr if prints else sys.stdout):
             for row, path in enumerate(paths, 1):

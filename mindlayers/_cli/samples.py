@@ -5,11 +5,11 @@ import inspect
 import io
 import json
 import math
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain
-from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
@@ -18,11 +18,18 @@ from mindlayers import Graph, Layer, Sequential
 from mindlayers._cli import arrays, workbooks
 from mindlayers._cli.cells import read_lines
 from mindlayers._cli.choice import Kept, TableOptions, Wanted
+from mindlayers._cli.containers import opened, parquet_parts
 from mindlayers._cli.pictures import Pictures
 from mindlayers._cli.raw_samples import RawSamples, Rows, Texts
 from mindlayers._cli.spool import blocks, spooled
 from mindlayers._cli.tables import read_table
-from mindlayers._cli.typed_tables import PARQUET_START, keep_named, parquet_blocks, read_parquet
+from mindlayers._cli.typed_tables import (
+    PARQUET_START,
+    Parts,
+    keep_named,
+    parquet_blocks,
+    read_parquet,
+)
 from mindlayers._core.frames import comparable_name
 from mindlayers._errors import FormatError, InputError, SettingError
 from mindlayers._ir.dims import Shape, known
@@ -89,8 +96,8 @@ class Inputs:
             clips.add_lines(iter(paths), TableOptions())
         else:
             for path in paths:
-                with naming_file(path, "read"), open(path, "rb") as file:
-                    self._read_file(file)
+                with naming_file(path, "read"):
+                    self._read_input(path)
         if not all(map(len, self._raw.values())):
             raise FormatError(f"{paths[0]}: expected samples, found none")
         if self.kept.picked and not len(self.kept.rows):
@@ -107,11 +114,20 @@ class Inputs:
         if len(self._declared) == 1 and len(self.args) == len(paths) > 1:
             self.args = [_joined(self.args, paths, lone_rows=self._shape(0) is None)]
 
-    def _read_file(self, file: io.BufferedReader) -> None:
-        if is_picture(file.name):
+    def _read_input(self, path: str) -> None:
+        if is_picture(path):
             raise FormatError("pictures cannot be mixed with other inputs")
-        start, suffix = file.read(_CHUNK), Path(file.name).suffix.lower()
-        options, place = self._options[file.name], self._next_place
+        raw = self._raw_samples(self._next_place)
+        if os.path.isdir(path):
+            self._add_parquet(self._next_place, raw, parquet_parts(path))
+        else:
+            with opened(path) as (file, suffix):
+                self._read_file(file, path, suffix)
+        if raw is not None and not any(raw is x for x in [*self.args, *self.named.values()]):
+            self.args.append(raw)
+
+    def _read_file(self, file: io.BufferedIOBase, path: str, suffix: str) -> None:
+        start, options, place = file.read(_CHUNK), self._options[path], self._next_place
         raw, is_csv = self._raw_samples(place), suffix in (".csv", ".tsv")
         is_lines = isinstance(raw, Texts) and not (is_csv or self._asks_for_a_table(options))
         is_lines = is_lines and (suffix == ".txt" or not arrays.starts_with_record(start))
@@ -124,9 +140,9 @@ class Inputs:
             wanted = self._wanted(place) if raw is None else raw.wanted
             with workbooks.sheet_lines(_rewound(file, start), options, wanted) as (lines, options):
                 self._add_lines(place, raw, lines, options)
-            self.workbooks.add(file.name)
+            self.workbooks.add(path)
         elif suffix == ".parquet" or (start.startswith(PARQUET_START) and b"\0" in start):
-            self._add_parquet(place, raw, _rewound(file, start))
+            self._add_parquet(place, raw, [_rewound(file, start)])
         elif start.startswith(arrays.NUMPY_STARTS):
             self._add_content(arrays.load_numpy(file, start))
         elif suffix == ".json" or has_records or (opens_json and not is_csv and not is_lines):
@@ -134,7 +150,7 @@ class Inputs:
         elif b"\0" in start and not (is_text or encoding == "utf-16"):
             raise FormatError(
                 "expected .npy, .npz, JSON, CSV, Parquet, Excel, text or a picture, found other "
-                "binary data"
+                "binary data; unpack any archive but gzip first"
             )
         else:
             lines = chain.from_iterable(read_lines(chunks, encoding))
@@ -142,9 +158,7 @@ class Inputs:
                 raw.add_lines(lines, options)
             else:
                 self._add_lines(place, raw, lines, options)
-            self.csv_files.add(file.name)
-        if raw is not None and not any(raw is x for x in [*self.args, *self.named.values()]):
-            self.args.append(raw)
+            self.csv_files.add(path)
 
     def _asks_for_a_table(self, options: TableOptions) -> bool:
         return bool(self._picked or self.kept.picked or options.delimiter or options.header)
@@ -169,11 +183,11 @@ class Inputs:
         else:
             raw.add_table(lines, options)
 
-    def _add_parquet(self, place: Place, raw: RawSamples | None, file: IO[bytes]) -> None:
+    def _add_parquet(self, place: Place, raw: RawSamples | None, parts: Parts) -> None:
         if raw is None:
-            self._add_table(place, *read_parquet(file, self._wanted(place)))
+            self._add_table(place, *read_parquet(parts, self._wanted(place)))
         else:
-            for block in parquet_blocks(file, raw.wanted):
+            for block in parquet_blocks(parts, raw.wanted):
                 raw.add(block)
 
     @property
@@ -272,9 +286,9 @@ class Inputs:
         )
 
 
-def _rewound(file: io.BufferedReader, start: bytes) -> IO[bytes]:
+def _rewound(file: io.BufferedIOBase, start: bytes) -> IO[bytes]:
     """The whole file, for a reader that seeks in it. `start` has been read already."""
-    if not file.seekable():
+    if not isinstance(file, io.BufferedReader) or not file.seekable():
         return io.BytesIO(start + file.read())
     file.seek(0)
     return file

@@ -2,8 +2,8 @@
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import IO, Any, NamedTuple
+from contextlib import contextmanager, nullcontext
+from typing import IO, Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,8 +12,10 @@ from mindlayers._cli.choice import Wanted
 from mindlayers._cli.spool import BLOCK, Spool, spooled
 from mindlayers._cli.workbooks import NEEDS_EXTRA
 from mindlayers._errors import FormatError, MindLayersError, SettingError
+from mindlayers.serialization.errors import naming_file
 
 PARQUET_START = b"PAR1"
+Parts: TypeAlias = Sequence[IO[bytes] | str]  # the files of one Parquet table
 
 
 class Block(NamedTuple):
@@ -32,24 +34,36 @@ class Block(NamedTuple):
         return f"line {self.rows[row]}, column {self.positions[column] + 1}{named}"
 
 
-def parquet_blocks(file: IO[bytes], wanted: Wanted) -> Iterator[Block]:
+def parquet_blocks(parts: Parts, wanted: Wanted) -> Iterator[Block]:
     """The wanted columns, or else all but pandas' index and those that are only kept."""
-    with _reading_parquet() as parquet:
-        source = parquet.ParquetFile(file)
-        header = source.schema_arrow.names
-        index = (source.schema_arrow.pandas_metadata or {}).get("index_columns", [])
-        kept = wanted.kept.positions(header)
-        usual = [c for c, name in enumerate(header) if name not in index]
-        names = [header[c] for c in wanted.chosen(header, usual)]
-        read, first = [*dict.fromkeys([*names, *(header[c] for c in kept)])], 1
-        if not names or not source.metadata.num_rows:
-            raise FormatError("expected rows of samples, found none")
-        if repeated := [name for name in read if header.count(name) > 1]:
-            raise FormatError(f"expected each column once, found {repeated[0]!r} again")
-        for batch in source.iter_batches(max(BLOCK // len(read), 1), columns=read):
-            wanted.kept.add(zip(*(batch.column(header[c]).to_pylist() for c in kept)))
-            yield Block([*map(batch.column, names)], names, range(first, first + len(batch)))
-            first += len(batch)
+    header: list[str] | None = None
+    first = 1  # Rows are counted through all the parts.
+    for part in parts:
+        named = naming_file(part, "read") if isinstance(part, str) else nullcontext()
+        with named, _reading_parquet() as parquet:
+            source = parquet.ParquetFile(part)
+            if header is None:
+                header = source.schema_arrow.names
+                index = (source.schema_arrow.pandas_metadata or {}).get("index_columns", [])
+                kept = [header[c] for c in wanted.kept.positions(header)]
+                usual = [c for c, name in enumerate(header) if name not in index]
+                names = [header[c] for c in wanted.chosen(header, usual)]
+                read = [*dict.fromkeys([*names, *kept])]
+            if not names:
+                break
+            for name in read:
+                if (count := source.schema_arrow.names.count(name)) != 1:
+                    raise FormatError(
+                        f"expected each column once, found {name!r} again"
+                        if count
+                        else f"expected the column {name!r:.60}, which the first file has"
+                    )
+            for batch in source.iter_batches(max(BLOCK // len(read), 1), columns=read):
+                wanted.kept.add(zip(*(batch.column(name).to_pylist() for name in kept)))
+                yield Block([*map(batch.column, names)], names, range(first, first + len(batch)))
+                first += len(batch)
+    if first == 1:
+        raise FormatError("expected rows of samples, found none")
 
 
 @contextmanager
@@ -67,15 +81,15 @@ def _reading_parquet() -> Iterator[Any]:
         raise FormatError(f"expected a Parquet file: {error}") from None
 
 
-def read_parquet(file: IO[bytes], wanted: Wanted) -> tuple[Spool, list[str]]:
-    """The numbers of a Parquet file, and the names of their columns."""
+def read_parquet(parts: Parts, wanted: Wanted) -> tuple[Spool, list[str]]:
+    """The numbers of a Parquet table, and the names of their columns."""
     names: list[str] = []
 
     def numbers(block: Block) -> NDArray[Any]:
         names[:] = block.names
         return np.column_stack([_numbers(block, c) for c in range(len(names))])
 
-    return spooled(map(numbers, parquet_blocks(file, wanted))), names
+    return spooled(map(numbers, parquet_blocks(parts, wanted))), names
 
 
 def _numbers(block: Block, column: int) -> NDArray[Any]:

@@ -46,12 +46,17 @@ def pictures_and_others(folder: str) -> tuple[list[str], list[str]]:
     """The pictures of a folder at any depth, of which there must be one, and its other files."""
     pictures: list[str] = []
     others: list[str] = []
-    for file in _entries(Path(folder), set()):
+    for file in entries_of(folder):
         is_sample = not file.name.startswith(".") and not file.is_dir() and is_picture(str(file))
         (pictures if is_sample else others).append(str(file))
     if not pictures:
         raise FormatError(f"{folder}: expected a folder of pictures, found none in it")
     return pictures, others
+
+
+def entries_of(folder: str) -> Iterator[Path]:
+    """The files of a folder at any depth, in order of name."""
+    return _entries(Path(folder), set())
 
 
 def _entries(folder: Path, above: set[Path]) -> Iterator[Path]:

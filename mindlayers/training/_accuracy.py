@@ -1,21 +1,49 @@
 """The metric "accuracy", which is counted batch by batch on the device."""
 
-from typing import Any
+import warnings
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from mindlayers._backends import current_backend
 from mindlayers._core.tensor import Tensor
 from mindlayers._dtypes import Array
+from mindlayers._errors import MindLayersWarning, SettingError
 from mindlayers.compat.kernel import widen
-from mindlayers.training._classes import Classes
+from mindlayers.training._classes import Classes, Evidence
+
+
+class Counting(NamedTuple):
+    """Which accuracy is asked for. `whole_rows` is None unless its name says how to count."""
+
+    top: int
+    whole_rows: bool | None = None
 
 
 class Accuracy:
-    """The share of labels that are among the `top` best scores, or on the right side of a cut."""
+    """The share of labels that are among the `top` best scores, or on the right side of a cut.
 
-    def __init__(self, top: int, classes: Classes) -> None:
-        self._top, self._classes = top, classes
+    With `whole_rows`, a row of several yes-or-no labels is right only if they all are.
+    """
+
+    def __init__(self, name: str, kind: Counting, evidence: Evidence) -> None:
+        self._top, self._classes = kind.top, Classes(name, evidence, kind.top > 1)
+        shape, has_cut = evidence.outputs.shape, self._classes.cut is not None
+        if kind.whole_rows is False and not has_cut:
+            raise SettingError(
+                f"{name}: binary_accuracy is for yes-or-no outputs, but these are classes that "
+                'exclude one another. Use "accuracy"'
+            )
+        is_multilabel = has_cut and len(shape) == 2 and shape[1] > 1
+        self.whole_rows = is_multilabel if kind.whole_rows is None else kind.whole_rows and has_cut
+        if is_multilabel and kind.whole_rows is None:
+            warnings.warn(
+                f"{name}: a row counts as right only if all its {shape[1]} labels are, as in "
+                'scikit-learn. Name the metric "subset_accuracy" to confirm that, or '
+                '"binary_accuracy" to count each label, as mindlayers 0.1 did',
+                MindLayersWarning,
+                stacklevel=1,
+            )
 
     def __call__(self, outputs: Tensor, targets: Tensor, given: Array) -> tuple[Array, Any]:
         """How many answers are right, which is NaN if one is, and how many count."""
@@ -23,7 +51,9 @@ class Accuracy:
         xp, scores, labels = backend.xp, widen(outputs._on(backend)), targets._on(backend)
         if classes.cut is not None:
             right = (scores.reshape(labels.shape) > classes.cut) == classes.are_yes(labels)
-            return xp.where(xp.isnan(scores).any(), np.nan, right.sum()), labels.size
+            if self.whole_rows:
+                right = right.reshape(len(right), -1).all(axis=1)
+            return xp.where(xp.isnan(scores).any(), np.nan, right.sum()), right.size
         scores = scores if classes.axis == 1 else xp.moveaxis(scores, -1, 1)
         if labels.ndim == scores.ndim:
             labels = classes.numbers_of(xp, labels)

@@ -18,6 +18,7 @@ from mindlayers.training._configured import checked_argument
 from mindlayers.training._descent import Descent
 from mindlayers.training._evaluation import find_undefined
 from mindlayers.training._fit import Fit
+from mindlayers.training._fixed_batch import fixed_batch
 from mindlayers.training._functions import functions_in
 from mindlayers.training._given import Data
 from mindlayers.training._hooks import check_hooks
@@ -35,15 +36,34 @@ _TRIED_ROWS = 64  # of the validation rows that are not finite
 def layout_of(data: Data, state: RunState, **given: object) -> Layout:
     """How the data is cut into batches. A setting that is None stays as it last was."""
     earlier = state.layout[1:] if state.layout else (32, True, False)
+    if (fixed := fixed_batch(data.samples.source.reading.model)) is not None:
+        earlier = (fixed, *earlier[1:])
     batching = [old if new is None else new for old, new in zip(earlier, given.values())]
     if data.stream is None:
-        return Layout.checked(data.samples.size, *batching)
+        layout = Layout.checked(data.samples.size, *batching)
+        if fixed is not None:
+            _check_fixed_batch(layout, fixed)
+        return layout
     for name, value in given.items():
         if value is not None and (value is not False or name == "batch_size"):
             raise SettingError(
                 f"{name}: the data comes in batches, so set this where they are made"
             )
     return Layout(UNCOUNTED, *earlier)
+
+
+def _check_fixed_batch(layout: Layout, fixed: int) -> None:
+    if layout.batch_size != fixed:
+        raise SettingError(
+            f"batch_size: the model takes batches of exactly {fixed}, found {layout.batch_size}. "
+            "Leave batch_size out, or make the model with a free batch axis, as "
+            "torch.onnx.export does when it is given dynamic_shapes or dynamic_axes"
+        )
+    if layout.size % fixed and not layout.drop_last:
+        raise SettingError(
+            f"the model takes batches of exactly {fixed}, but the last batch of {layout.size:,} "
+            f"rows would have {layout.size % fixed}: pass drop_last=True"
+        )
 
 
 def check_file_settings(checkpoint: Any, every: Any, resume: Any, overwrite: Any) -> None:
@@ -70,11 +90,12 @@ def check(fit: Fit, scan_labels: bool) -> None:
     _check_monitors(fit)
     check_hooks(fit.hooks)
     _remaining.check_weights_would_move(fit)
-    check_data(setup.model, fit.scorer, fit.samples, scan_labels, training=True)
+    size = layout.batch_size if fit.stream is None else fit.samples.size
+    check_data(setup.model, fit.scorer, fit.samples, size, scan_labels, training=True)
     _check_all_weights_are_owned(setup)
     _check_groups(setup)
     if fit.validation is not None:
-        check_data(setup.model, *fit.validation, scan_labels, training=False)
+        check_data(setup.model, *fit.validation, size, scan_labels, training=False)
         # The model is the judge, as it may take NaN to mean a missing value.
         rows = rows_not_finite(fit.validation[1], _TRIED_ROWS)
         batches = np.array_split(rows, -(-len(rows) // layout.batch_size)) if len(rows) else []

@@ -19,6 +19,7 @@ from mindlayers.compat.reference.rounding import convert
 from mindlayers.ops._norms import _moving_average
 from mindlayers.serialization.fields import Count, Size
 from mindlayers.training._configured import Configured, Fraction, checked_argument
+from mindlayers.training._fixed_batch import fixed_batch
 from mindlayers.training._samples import apply, unlabelled
 from mindlayers.training._slots import working_dtype
 from mindlayers.training._sources import Reading
@@ -114,6 +115,9 @@ def _measure_statistics(model: Layer, x: Any, batch_size: int) -> None:
     # Sorted rows would hide some variance, and a last batch of one row would have none.
     order = np.random.default_rng(0).permutation(samples.size)
     batch_count = max(1, min(-(-samples.size // batch_size), samples.size // 2))
+    if (fixed := fixed_batch(model)) is not None:
+        batch_count = max(1, samples.size // fixed)
+        order = order[: batch_count * fixed]
     rows_seen: dict[int, int] = {}  # by each statistic's key
     for number, rows in enumerate(np.array_split(order, batch_count)):
         with Tape(training=True) as tape:

@@ -20,6 +20,7 @@ from mindlayers._tree import leaves, map_leaves
 from mindlayers.serialization.fields import Size
 from mindlayers.training._configured import checked_argument
 from mindlayers.training._digests import digest
+from mindlayers.training._fixed_batch import fixed_batch, for_any_rows
 from mindlayers.training._given import data_of
 from mindlayers.training._metrics import Metrics
 from mindlayers.training._mpi import ranks_for
@@ -29,6 +30,7 @@ from mindlayers.training._samples import Columns, Samples, apply, unlabelled
 from mindlayers.training._scores import Scorer
 from mindlayers.training._sources import Reading
 from mindlayers.training._streams import Stream, inputs_in, is_stream
+from mindlayers.training._trials import is_list_of_batches
 
 T = TypeVar("T")
 
@@ -38,10 +40,10 @@ Tally: TypeAlias = tuple[list[float], list[Piece]]  # the totals and the kept ro
 
 def tally(model: Layer, scorer: Scorer, samples: Samples, batches: Iterable[Columns]) -> Tally:
     """Score some batches, without dropout or batch statistics."""
-    totals, kept = scorer.zeros(), []
+    totals, kept, call = scorer.zeros(), [], for_any_rows(model, fixed_batch(model))
     for columns in current_backend().prefetch(batches):
         (inputs, given), rows = samples.split(columns), samples.scored_rows(columns)
-        outputs, targets = apply(model, inputs), map_leaves(as_tensor, given)
+        outputs, targets = apply(call, inputs), map_leaves(as_tensor, given)
         if scorer.form is None:
             samples.check_head(outputs, given)
             scorer.study(model, inputs, outputs, given, rows, samples.weights_in(columns))
@@ -61,6 +63,8 @@ def own_tally(
     stream: Stream | None = None,
 ) -> Tally:
     """The tally of this rank's share of the samples, or of each batch of a stream."""
+    fixed = fixed_batch(model)
+    batch_size = fixed or batch_size
     if scorer.form is None and ranks.count > 1:  # so that all ranks study the same rows
         with side_effects_undone(model, *scorer.layers):
             tally(model, scorer, samples, [samples.take(np.arange(min(batch_size, samples.size)))])
@@ -68,7 +72,7 @@ def own_tally(
     def own_batches() -> Iterator[Columns]:
         for part in [samples] if stream is None else stream.batches(0):
             own, size = ranks.share(part.size), batch_size if stream is None else part.size
-            yield from map(part.take, part.in_order(own.start, own.stop, size))
+            yield from map(part.take, part.in_order(own.start, own.stop, fixed or size))
 
     return tally(model, scorer, samples, own_batches())
 
@@ -161,7 +165,7 @@ def predict(
         is_padded.append(samples.is_padded)
         return samples, list(_outputs(model, samples, ranks.share(samples.size), size))
 
-    has_batches = is_stream(x) and isinstance(model, Layer)
+    has_batches = isinstance(model, Layer) and (is_stream(x) or _has_batches(x, model))
     outputs = [
         output
         for rows in (inputs_in(x, model) if has_batches else [x])
@@ -172,6 +176,15 @@ def predict(
     arrays = zip(*map(leaves, outputs))
     joined = map(_joined, map(_of_one_length, arrays) if differ_in_steps else arrays)
     return map_leaves(lambda _: next(joined), outputs[0])
+
+
+def _has_batches(x: Any, model: Layer) -> bool:
+    """Whether a list holds batches with their targets. Parts of one shape are those of a row."""
+    first = x[0] if isinstance(x, list) and x else None
+    if not isinstance(first, tuple | list):
+        return False
+    shapes = {tuple(getattr(part, "shape", ())) for part in first}
+    return len(shapes) > 1 and is_list_of_batches(x, model)
 
 
 def _parts(ranks: Ranks, purpose: str, own_part: Callable[[], tuple[Samples, T]]) -> list[T]:
@@ -211,8 +224,9 @@ def _joined(batches: Sequence[Array]) -> Array:
 
 
 def _outputs(model: Layer, samples: Samples, own: slice, batch_size: int) -> Iterator[Any]:
-    for rows in samples.in_order(own.start, own.stop, batch_size):
-        outputs = apply(model.predict, samples.split(samples.take(rows))[0])
+    fixed = fixed_batch(model)
+    for rows in samples.in_order(own.start, own.stop, fixed or batch_size):
+        outputs = apply(for_any_rows(model.predict, fixed), samples.split(samples.take(rows))[0])
         for array in leaves(outputs):
             if np.shape(array)[:1] != rows.shape:
                 raise InputError(

@@ -12,6 +12,7 @@ from mindlayers.training._order import random_order
 from mindlayers.training._samples import Samples, labelled
 from mindlayers.training._sources import Reading
 from mindlayers.training._streams import Stream, is_stream
+from mindlayers.training._trials import find_one_hot, is_list_of_batches
 from mindlayers.training._weights import ClassWeights, classes_in
 
 
@@ -29,15 +30,21 @@ def data_of(
     prefix: str = "",
     sample_weight: Any = None,
     may_be_endless: bool = False,
+    prefers_rows: bool = False,
 ) -> Data:
-    if y is not None or not is_stream(x):
-        return Data(labelled(x, y, reading, prefix, sample_weight))
+    """Rows or batches. `prefers_rows` decides for a list whose items could be either."""
+    prefers_rows |= sample_weight is not None
+    if y is not None or not (is_stream(x) or is_list_of_batches(x, reading.model, prefers_rows)):
+        samples = labelled(x, y, reading, prefix, sample_weight)
+        find_one_hot(samples)
+        return Data(samples)
     if sample_weight is not None:
         raise SettingError(
-            f"{prefix}sample_weight: expected data that is indexed by row, found batches. Use "
-            "class_weight, or give the weights among the targets to a loss of your own"
+            f"{prefix}sample_weight: expected data that is indexed by row, found batches. Give "
+            "each batch its weights, as (x, y, weights)"
         )
     stream = Stream(x, reading, prefix, may_be_endless)
+    find_one_hot(stream.first)
     return Data(stream.first, stream)
 
 
@@ -61,7 +68,10 @@ def with_validation(
         used, held = (data.samples.subset(np.flatnonzero(rows)) for rows in (~is_held, is_held))
         return Data(used), Data(held)
     x, y, weights = (*validation, None)[:3] if _is_columns(validation) else (validation, None, None)
-    return data, data_of(x, y, reading, "validation ", weights)
+    # Only rows that are matrices themselves could be mistaken for batches.
+    prefers_rows = isinstance(x, list) and y is None and data.stream is None
+    prefers_rows = prefers_rows and data.samples.take(np.arange(1))[0].ndim > 2
+    return data, data_of(x, y, reading, "validation ", weights, prefers_rows=prefers_rows)
 
 
 def _is_columns(validation: Any) -> bool:

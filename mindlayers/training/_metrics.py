@@ -14,6 +14,7 @@ from mindlayers._errors import InputError, SettingError
 from mindlayers._layer.layer import Layer
 from mindlayers._tree import leaves, map_leaves
 from mindlayers.training import _formulas
+from mindlayers.training._accuracy import Counting
 from mindlayers.training._classes import Classes, Evidence
 from mindlayers.training._functions import Function, without_partial
 from mindlayers.training._weighting import is_own
@@ -33,9 +34,9 @@ class Formula(NamedTuple):
 
 
 class Metric(NamedTuple):
-    """What is computed, and for which output. A number stands for a top-k accuracy."""
+    """What is computed, and for which output."""
 
-    kind: Layer | int | Formula | Function
+    kind: Layer | Counting | Formula | Function
     output: str | None = None
 
     @classmethod
@@ -55,7 +56,7 @@ class Metric(NamedTuple):
         return None if isinstance(self.kind, Function) else True
 
 
-def _built_in(name: str) -> Layer | int | Formula:
+def _built_in(name: str) -> Layer | Counting | Formula:
     if name in ("mae", "mse"):
         return layers.L1Loss() if name == "mae" else layers.MSELoss()
     if name in _OF_VALUES:
@@ -63,11 +64,14 @@ def _built_in(name: str) -> Layer | int | Formula:
     if found := re.fullmatch(r"(auc|f1|precision|recall)(?:_(macro|micro|weighted))?", name):
         return Formula(found[1], found[2])
     if top := re.fullmatch(r"(?:top([1-9][0-9]{0,5})_)?accuracy", name):
-        return int(top[1] or 1)
+        return Counting(int(top[1] or 1))
+    if name in ("binary_accuracy", "subset_accuracy"):
+        return Counting(1, whole_rows=name == "subset_accuracy")
     raise SettingError(
-        "metrics: expected 'accuracy', 'top5_accuracy' (or any other number), 'mae', 'mse', "
-        "'rmse', 'r2', or 'auc', 'f1', 'precision' or 'recall', which may end in '_macro', "
-        f"'_micro' or '_weighted'; or a function or a layer; found {name!r:.60}"
+        "metrics: expected 'accuracy', 'top5_accuracy' (or any other number), 'binary_accuracy', "
+        "'subset_accuracy', 'mae', 'mse', 'rmse', 'r2', or 'auc', 'f1', 'precision' or 'recall', "
+        "which may end in '_macro', '_micro' or '_weighted'; or a function or a layer; "
+        f"found {name!r:.60}"
     )
 
 

@@ -2,7 +2,11 @@
 
 import math
 
-from mindlayers.training._evaluation import own_tally, scores_of
+import numpy as np
+
+from mindlayers._errors import SettingError
+from mindlayers._module.side_effects import side_effects_undone
+from mindlayers.training._evaluation import own_tally, scores_of, tally
 from mindlayers.training._fit import Fit
 from mindlayers.training._ranks import ALONE
 from mindlayers.training._run import Run
@@ -35,9 +39,29 @@ def _is_old(basis: str | None) -> bool:
 def _recognised(fit: Fit, basis: str | None) -> str | None:
     if basis is not None and _is_old(basis):
         prefix = "val_" if basis.startswith("val_") else ""
-        if prefix in fit.digests and _is_same_data(fit, prefix):
+        if (
+            prefix in fit.digests
+            and not _has_new_meaning(fit, basis)
+            and _is_same_data(fit, prefix)
+        ):
             return f"{basis.removesuffix(UNKNOWN)}{fit.digests[prefix]}"
     return basis
+
+
+def _has_new_meaning(fit: Fit, basis: str) -> bool:
+    """Whether the score is an accuracy of whole rows, of which version 1 counted each label."""
+    setup, name = fit.run.setup, basis.rsplit(" ", 2)[0].removeprefix("val_")
+    if name == "loss":
+        return False
+    scorer, rows = Scorer(setup.loss, setup.metrics), np.arange(min(2, fit.samples.size))
+    with side_effects_undone(setup.model, *scorer.layers):
+        tally(setup.model, scorer, fit.samples, [fit.samples.take(rows)])
+    if scorer.counts_whole_rows(name) and fit.state.best_model is not None and not fit.new_epoch:
+        raise SettingError(
+            f"this run's best model was chosen by a {name!r} that counted each label, which now "
+            "counts whole rows. Save best_model(), and pass new_epoch=True to look for a new best"
+        )
+    return scorer.counts_whole_rows(name)
 
 
 def _is_same_data(fit: Fit, prefix: str) -> bool:
@@ -53,6 +77,6 @@ def _is_same_data(fit: Fit, prefix: str) -> bool:
         return not fit.new_epoch
     samples = fit.validation[1]
     scorer = Scorer(setup.loss, (), samples.size)
-    tally = own_tally(model, scorer, samples, fit.layout.batch_size, ALONE)
-    found = scores_of(scorer, samples, [tally])["loss"]
+    own = own_tally(model, scorer, samples, fit.layout.batch_size, ALONE)
+    found = scores_of(scorer, samples, [own])["loss"]
     return math.isclose(found, losses[epoch]["val_loss"], rel_tol=1e-3, abs_tol=1e-7)

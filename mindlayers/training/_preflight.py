@@ -16,9 +16,10 @@ from mindlayers._core.tensor import as_tensor
 from mindlayers._dtypes import Array
 from mindlayers._errors import InputError, SettingError
 from mindlayers._layer.layer import Layer
-from mindlayers._module.attributes import attributes_restored
+from mindlayers._module.attributes import attributes_restored, has_custom_code
 from mindlayers._module.side_effects import side_effects_undone
 from mindlayers._tree import leaves, map_leaves
+from mindlayers.training._fixed_batch import fixed_batch
 from mindlayers.training._readings import traced
 from mindlayers.training._samples import Samples, apply
 from mindlayers.training._scores import Scorer
@@ -57,13 +58,30 @@ def check_single_row(model: Layer, samples: Samples) -> None:
 
 
 def check_data(
-    model: Layer, scorer: Scorer, samples: Samples, scan_labels: bool, training: bool
+    model: Layer, scorer: Scorer, samples: Samples, batch: int, scan_labels: bool, training: bool
 ) -> None:
-    """Try the model and the loss on two rows, and then the loss on every label that may be bad.
+    """Try the model and the loss on a few rows, and then the loss on every label that may be bad.
 
     The loss is the judge, so this serves losses of the user's own too.
     """
-    rows = np.arange(_TRIAL_ROWS) % samples.size
+    check = partial(_check_rows, model, scorer, samples, scan_labels, training)
+    count = fixed_batch(model) or _TRIAL_ROWS
+    try:
+        check(count)
+    except Exception as error:  # a user's code may raise anything for a size that it does not take
+        is_custom = has_custom_code(model) or any(map(has_custom_code, scorer.layers))
+        if count == batch or not is_custom:
+            raise
+        try:
+            check(batch)
+        except Exception:
+            raise error from error.__cause__
+
+
+def _check_rows(
+    model: Layer, scorer: Scorer, samples: Samples, scan_labels: bool, training: bool, count: int
+) -> None:
+    rows = np.arange(count) % samples.size
     columns = list(samples.take(rows))
     inputs, targets = samples.split(columns)
     with rehearsal([model, *scorer.layers], NoiseStream(0, 0)) as tape:

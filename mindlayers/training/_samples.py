@@ -145,9 +145,24 @@ class Samples:
                 parts.append(np.flatnonzero(is_real))
         elif self.source.are_tokens or isinstance(parts[-1], Ragged):
             parts[-1] = self._token_labels(parts, rows)
+        for place in self.source.reading.one_hot:
+            owners = rows if lengths is None else np.repeat(rows, lengths)
+            parts[place] = self._one_hot(parts[place], place, owners)
         if self.sample_weight is not None or self.class_weights is not None:
             parts.append(self._weights(parts[self.input_count], rows, lengths))
         return tuple(parts)
+
+    def _one_hot(self, targets: Array, place: int, rows: Array) -> Array:
+        """Integer one-hot rows as the probabilities that a loss takes."""
+        is_bad = ~np.isin(targets, (0, 1)).all(1) | (targets.sum(1) > 1)
+        if is_bad.any():
+            index = is_bad.reshape(len(rows), -1).any(1).argmax()
+            raise InputError(
+                f"{self.names[place]}, row {rows[index]}: expected a one-hot row, found "
+                f"{targets[index].tolist()!r:.60}. If a row may have several labels, use "
+                "BCEWithLogitsLoss"
+            )
+        return targets.astype(np.float32)
 
     def _token_labels(self, parts: list[Any], rows: Array) -> Array:
         """The labels of a batch, as wide as its tokens."""
@@ -193,9 +208,12 @@ class Samples:
         """The targets of these rows, and the user's row for each entry of their first axis."""
         rows = self.original(rows)
         parts = self.source.read(rows, self.input_count)
-        if not self.is_by_step and not isinstance(parts[0], Ragged):
-            return parts, rows
-        return [part.steps for part in parts], np.repeat(rows, parts[0].lengths)
+        if self.is_by_step or isinstance(parts[0], Ragged):
+            parts, rows = [part.steps for part in parts], np.repeat(rows, parts[0].lengths)
+        for place in self.source.reading.one_hot:
+            index = place - self.input_count
+            parts[index] = self._one_hot(parts[index], place, rows)
+        return parts, rows
 
     def all_targets(self) -> list[Array]:
         """The first target of every row, in some pieces."""
@@ -279,9 +297,13 @@ def labelled(
             f"expected {prefix}targets as y, or data whose items are (input, target), "
             "found only inputs"
         )
-    samples = Samples(Items(x, prefix, reading) if y is None else Parallel(x, y, prefix, reading))
+    source = Items(x, prefix, reading) if y is None else Parallel(x, y, prefix, reading)
+    samples, name = Samples(source), f"{prefix}sample_weight"
+    if isinstance(source, Items) and source.has_weights:
+        if sample_weight is not None:
+            raise InputError(f"{name}: the items have weights of their own, so leave this out")
+        sample_weight = source.weights()
     if sample_weight is not None:
-        name = f"{prefix}sample_weight"
         samples.sample_weight = checked_sample_weight(sample_weight, samples.size, name)
     return samples
 

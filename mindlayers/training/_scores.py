@@ -23,8 +23,8 @@ from mindlayers._module.side_effects import side_effects_undone
 from mindlayers._tree import map_leaves
 from mindlayers.layers._losses import _Loss
 from mindlayers.training import _readings
-from mindlayers.training._accuracy import Accuracy
-from mindlayers.training._classes import Classes, Evidence
+from mindlayers.training._accuracy import Accuracy, Counting
+from mindlayers.training._classes import Evidence
 from mindlayers.training._functions import Function
 from mindlayers.training._metrics import Metric, Metrics, WholeSet
 from mindlayers.training._named_outputs import (
@@ -86,6 +86,10 @@ class Scorer:
         """Whether more of a metric is better. None for a user's own."""
         return self._metrics[self.names.index(name)].rises
 
+    def counts_whole_rows(self, name: str) -> bool:
+        """Whether a metric is an accuracy that asks for all of a row's labels to be right."""
+        return any(a.whole_rows for p, a in self._accuracies.items() if self.names[p] == name)
+
     def study(
         self, model: Layer, inputs: Any, outputs: Any, given: Any, rows: int, weights: Any = None
     ) -> None:
@@ -120,8 +124,8 @@ class Scorer:
                     raise self._not_at_once(place, obstacle)
                 continue
             evidence = partial(self._evidence, name, output, outputs, targets, activations)
-            if isinstance(kind, int):
-                self._accuracies[place] = Accuracy(kind, Classes(name, evidence(), kind > 1))
+            if isinstance(kind, Counting):
+                self._accuracies[place] = Accuracy(name, kind, evidence())
             elif form.values_per_row * self._size > MOST_KEPT:
                 raise SettingError(
                     f"metrics: {name!r} has to be given all rows at once, but {self._size:,} rows "

@@ -18,6 +18,7 @@ from mindlayers._module.raw_input import RawInput, RawRows, encode
 from mindlayers._module.raw_routes import is_one_raw_input, reaches_users_code, reader_for
 from mindlayers.layers import CTCLoss
 from mindlayers.training._columns import Form, length, naming, numbers, on_host, rows_of, stacked
+from mindlayers.training._items import ends_in_weights
 from mindlayers.training._labels import OVER_CLASSES, Labels, as_labels
 from mindlayers.training._named_outputs import LossPerOutput
 from mindlayers.training._tables import Tables
@@ -30,6 +31,7 @@ class Reading:
     def __init__(self, model: Layer | None, loss: Layer | None = None, records: bool = False):
         self.model, self.loss, self.records = model, loss, records
         self.tables, self.labels = Tables(model, records), Labels(model, loss, records)
+        self.one_hot: set[int] = set()  # the places of integer targets that are one-hot rows
         self.expects_lengths = False  # the rows are one batch, and others may differ in length
 
     def form_of_inputs(self, x: Any) -> tuple[Form, list[Any]]:
@@ -343,11 +345,15 @@ def _by_output(table: Any, outputs: list[str]) -> Any:
 
 
 class Items(Source):
-    """A data set whose items are `(x, y)`, or `(x1, x2, ..., y)`. A batch reads each item once."""
+    """A data set whose items are `(x, y)`, `(x, y, weight)` or `(x1, x2, ..., y)`.
+
+    A batch reads each item once.
+    """
 
     def __init__(self, items: Any, prefix: str, reading: Reading) -> None:
         self._items, self._prefix, self.reading = items, prefix, reading
         self.size = length(items, f"{prefix}data")
+        self.has_weights: bool | None = None  # the first item tells
         inputs, targets, first = self._item(0)
         super().__init__(inputs, targets, prefix, reading)
         self.columns = [None] * len(self.names)
@@ -361,10 +367,22 @@ class Items(Source):
                 f"expected {self._prefix}targets as y, or data whose items are (input, target), "
                 f"found {type(item).__name__} as item {row}"
             )
+        if self.has_weights is None:
+            self.has_weights = ends_in_weights(item, self.reading.model, is_batch=False)
+        if self.has_weights and len(item) != 3:
+            raise InputError(f"expected item {row} to be (input, target, weight) like the first")
+        item = item[:2] if self.has_weights else item
         x = item[0] if len(item) == 2 else tuple(item[:-1])
         inputs, parts = self.reading.form_of_inputs(x)
         targets, target_parts = Form.of(item[-1])
         return inputs, targets, parts + target_parts
+
+    def weights(self) -> Array:
+        """The weight of every item."""
+        rows, name = np.arange(self.size), f"{self._prefix}sample_weight"
+        with naming(name):
+            cells = [on_host(self._items[row][-1]).copy() for row in rows.tolist()]
+        return stacked(cells, rows, name)
 
     def _row(self, row: int, places: Sequence[int]) -> list[Any]:
         inputs, targets, parts = self._item(row)

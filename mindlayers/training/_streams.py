@@ -16,10 +16,11 @@ from mindlayers._module.masks import takes_steps
 from mindlayers._tree import leaves
 from mindlayers.training._columns import naming
 from mindlayers.training._digests import digest
+from mindlayers.training._items import ends_in_weights
 from mindlayers.training._labels import as_labels
 from mindlayers.training._samples import Samples, labelled
 from mindlayers.training._sources import Reading
-from mindlayers.training._weights import ClassWeights
+from mindlayers.training._weights import ClassWeights, checked_sample_weight
 
 _END = object()
 GIVE_A_FUNCTION = "Give a function that makes a new one for each epoch, as in lambda: batches()"
@@ -38,7 +39,7 @@ def _is_iterable(data: Any) -> bool:
 
 
 class Stream:
-    """Batches of `(inputs, targets)`. `first` is the first of them, and stands for all in checks.
+    """Batches of `(inputs, targets)`, perhaps with weights. `first` stands for all in checks.
 
     Reading it costs nothing extra, as the first epoch goes on from there.
     """
@@ -75,15 +76,10 @@ class Stream:
             raise InputError(f"these batches cannot all be read beforehand, so {remedy}")
         return self._opened(0)
 
-    def _pair(self, item: Any) -> tuple[Any, Any]:
-        if not isinstance(item, tuple | list) or len(item) < 2 or item[-1] is None:
-            raise InputError(f"expected (inputs, targets), found {type(item).__name__}")
-        return _as_inputs(item[:-1], self._reading.model), _uncollated(item[-1])
-
     def _names_in(self, item: Any) -> list[Any]:
         """The labels of a batch, if they are names."""
         with naming(f"{self._prefix}batch 0"):
-            targets = self._pair(item)[1]
+            targets = parts_of(item, self._reading.model)[1]
         parts = targets.values() if isinstance(targets, Mapping) else targets
         found: list[Any] = []
         for part in parts if isinstance(targets, tuple | Mapping) else [targets]:
@@ -93,7 +89,12 @@ class Stream:
 
     def _samples(self, item: Any, number: int) -> Samples:
         with naming(f"{self._prefix}batch {number}"):
-            samples = labelled(*self._pair(item), self._reading)
+            x, y, weights = parts_of(item, self._reading.model)
+            samples = labelled(x, y, self._reading)
+            if weights is not None:
+                samples.sample_weight = checked_sample_weight(
+                    weights, samples.size, "weights", is_batch=True
+                )
         samples.class_weights = self.class_weights
         return samples
 
@@ -110,6 +111,10 @@ class Stream:
                     f"{self._prefix}batch {number}: expected {form} like the first batch, found "
                     f"{_form(samples)}. Give unpadded sequences as a list in every batch"
                 )
+            if (samples.sample_weight is None) != (self.first.sample_weight is None):
+                raise InputError(
+                    f"{self._prefix}batch {number}: expected weights in every batch or in none"
+                )
             yield samples
 
     def all_targets(self) -> list[Any]:
@@ -123,14 +128,28 @@ class Stream:
         return digest(self._samples(next(self._opened(0)), 0)) == digest(self.first)
 
 
+def parts_of(item: Any, model: Layer | None) -> tuple[Any, Any, Any]:
+    """The inputs of a batch, its targets, and its weights or None."""
+    if isinstance(item, tuple | list) and len(item) > 1:
+        has_weights = ends_in_weights(item, model, is_batch=True)
+        *inputs, targets = item[:2] if has_weights else item
+        if targets is not None:
+            return _as_inputs(inputs, model), _uncollated(targets), item[2] if has_weights else None
+    raise InputError(
+        f"expected (inputs, targets) or (inputs, targets, weights), found {type(item).__name__}"
+    )
+
+
 def inputs_in(given: Any, model: Layer) -> Iterator[Any]:
-    """The inputs of each batch, which is `inputs`, `(inputs,)` or `(inputs, targets)`."""
+    """The inputs of each batch, which is `inputs`, `(inputs,)` or a batch that `fit` takes."""
     # PyTorch's own collation turns tuples into lists. Any other list is taken for rows.
     lists_parts = getattr(getattr(given, "collate_fn", None), "__name__", "") == "default_collate"
+    lists_parts |= isinstance(given, list)  # of batches with targets, or it would count as rows
     for item in _opened(given, 0, ""):
         has_parts = isinstance(item, tuple) or (lists_parts and isinstance(item, list))
         if has_parts and item and not isinstance(item[0], str):
-            yield _as_inputs(item[:-1] or item, model)
+            has_weights = ends_in_weights(item, model, is_batch=True)
+            yield _as_inputs(item[: -1 - has_weights] or item, model)
         else:
             yield _uncollated(item)
 

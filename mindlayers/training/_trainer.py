@@ -30,6 +30,7 @@ from mindlayers.training._lineage import Lineage
 from mindlayers.training._loop import Loop
 from mindlayers.training._mpi import ranks_for
 from mindlayers.training._optimizer import Optimizer
+from mindlayers.training._order import UNCOUNTED
 from mindlayers.training._progress import Progress
 from mindlayers.training._ranks import ALONE
 from mindlayers.training._run import SAVED_STATE, Run, RunState
@@ -214,12 +215,13 @@ class Trainer(Setup, Counted, type="Trainer"):
         Both count from the start of the run, so a second call goes on where the first stopped,
         and one that would take no step is refused. With neither, the current epoch is finished.
         `batch_size`, `shuffle` and `drop_last` stay as they last were, and are at first 32, true
-        and false.
+        and false. A model that declares a fixed batch size is trained with that.
 
         `x` and `y` are arrays, tables or anything indexable by row; several go in a tuple, or in
         a dict by name. Without `y`, each item of `x` is `(input, target)`. Raw input is taken if
         the model takes it, and sequences of different lengths are padded within each batch. `x`
-        may also be an iterable of batches, or a function that gives one for each epoch.
+        may also be an iterable of `(x, y)` or `(x, y, weights)` batches, or a function that gives
+        one for each epoch.
 
         Labels that are text or booleans are matched to the model's `metadata["classes"]`, which
         is set if there is none. Each row's loss is multiplied by its `sample_weight` and by its
@@ -252,7 +254,11 @@ class Trainer(Setup, Counted, type="Trainer"):
 
         def new_fit() -> Fit:
             is_endless = epochs is None and max_steps is not None
-            data = data_of(x, y, Reading(model, self.loss, True), "", sample_weight, is_endless)
+            earlier = (saved.run.state if saved else state).layout
+            wants_rows = any([batch_size, shuffle, drop_last, isinstance(validation, float)])
+            wants_rows |= earlier is not None and earlier[0] != UNCOUNTED
+            reading = Reading(model, self.loss, True)
+            data = data_of(x, y, reading, "", sample_weight, is_endless, wants_rows)
             data, held = with_validation(data, validation, Reading(model, self.loss), self.seed)
             weigh_classes(data, class_weight)
             samples, held_out = data.samples, held and held.samples

@@ -61,16 +61,26 @@ def one_number(layer: Layer, outputs: Any, targets: Any, weights: Any = None) ->
     if losses.shape and weights.shape == (*losses.shape, 1):
         weights = weights.reshape(losses.shape)
     if losses.shape[: weights.ndim] != weights.shape:
-        found = f"shape {losses.shape}" if losses.shape else "one number for the whole batch"
-        raise InputError(
-            f"weights of shape {weights.shape} need a loss for each row, but {layer._describe()} "
-            f'gives {found}. Let it leave out the mean, as in reduction="none": the trainer then '
-            "weights the rows and takes the mean"
-        )
+        raise _cannot_weigh(layer, losses, weights)
     if losses.ndim > weights.ndim:
         weights = weights.reshape((*weights.shape, *[1] * (losses.ndim - weights.ndim)))
     total: Tensor = (losses * weights).sum()
     return total if sums(layer) else total / _divisor(layer, outputs, targets, losses)
+
+
+def _cannot_weigh(layer: Layer, losses: Tensor, weights: Tensor) -> InputError:
+    if losses.size != 1 and weights.ndim > 1:
+        return InputError(
+            f"weights of shape {weights.shape} do not fit the losses of shape {losses.shape} that "
+            f"{layer._describe()} gives. Give one weight for each row"
+        )
+    return InputError(
+        f"sample_weight and class_weight need a loss for each row, but {layer._describe()} gives "
+        "one number for the whole batch. Leave out its last .mean() or .sum(), and pass "
+        'reduction="none" to any loss of ops that it calls, as in lambda outputs, targets: '
+        'ops.cross_entropy(outputs, targets, reduction="none"). The trainer then weights the rows '
+        "and takes the mean"
+    )
 
 
 def _unreduced(layer: Layer) -> Layer:

@@ -13,8 +13,8 @@ from mindlayers._errors import InputError, SettingError
 from mindlayers.training._labels import OF_AMOUNTS, YES_OR_NO, Labels
 
 
-def checked_sample_weight(given: Any, size: int, name: str) -> Array:
-    """One finite number, zero or more, for each row."""
+def checked_sample_weight(given: Any, size: int, name: str, is_batch: bool = False) -> Array:
+    """One finite number, zero or more, for each row. Only those of a batch may all be zero."""
     try:
         weights = to_host(as_array(given))
     except InputError as error:
@@ -30,7 +30,7 @@ def checked_sample_weight(given: Any, size: int, name: str) -> Array:
     if not is_valid.all():
         row = int(is_valid.argmin())
         raise InputError(f"{name}, row {row}: expected a finite number >= 0, found {weights[row]}")
-    if not weights.any():
+    if not is_batch and not weights.any():
         raise InputError(f"{name}: expected some row to count, found only zeros")
     return weights
 

@@ -55,7 +55,7 @@ ON_LOGITS = [
 @pytest.mark.parametrize("loss", ON_LOGITS)
 @pytest.mark.parametrize(("z", "y"), [(Z, YES), (X[:, :3], SEVERAL)])
 def test_accuracy_cuts_the_logits_of_a_users_loss_at_zero(loss, z, y):
-    assert scored(own(loss), z, y)["it"] == pytest.approx(((z > 0) == y).mean())
+    assert scored(own(loss), z, y, "binary_accuracy")["it"] == pytest.approx(((z > 0) == y).mean())
 
 
 @pytest.mark.parametrize("loss", [of_probabilities, ops.binary_cross_entropy, ops.mse_loss])

@@ -120,7 +120,7 @@ def test_scores_are_those_of_the_whole_data_whatever_the_batches():
     ("loss", "metric", "outputs", "targets", "expected"),
     [
         (L.BCEWithLogitsLoss(), "accuracy", [[0.2], [-1.0], [0.3]], [[1.0], [0.0], [0.0]], 2 / 3),
-        (L.BCELoss(), "accuracy", [[0.2, 0.7], [0.1, 0.2]], [[0.0, 1.0], [0.0, 1.0]], 3 / 4),
+        (L.BCELoss(), "binary_accuracy", [[0.2, 0.7], [0.1, 0.2]], [[0.0, 1], [0.0, 1]], 3 / 4),
         (L.CrossEntropyLoss(), "accuracy", [[1.0, 2.0], [1.0, 0.0]], [[0.1, 0.9], [0.0, 1.0]], 0.5),
         (L.MSELoss(), "mae", [[1.0], [2.0], [0.0]], [[0.0], [5.0], [2.0]], 2.0),
         (L.MSELoss(), L.HuberLoss("sum"), [[1.0], [2.0], [0.0]], [[0.0], [5.0], [2.0]], 1.5),

@@ -89,3 +89,14 @@ def test_a_weighted_loss_of_the_users_is_that_of_the_whole_set():
     trainer = T.Trainer(L.Identity(), lambda z, y: (z - z.mean(0) - y) ** 2, T.SGD())
     expected = ((Z - Z.mean(0) - P) ** 2 * W[:, None]).mean()
     assert trainer.evaluate(Z, P, sample_weight=W, batch_size=4)["loss"] == pytest.approx(expected)
+
+
+def test_the_function_that_the_refusal_spells_out_is_weighted_as_the_layer_is():
+    with pytest.raises(ml.InputError, match=r"Leave out its last \.mean\(\)") as refusal:
+        runs.trainer(loss=ml.ops.cross_entropy).fit(*runs.data(), class_weight={0: 3})
+    advised = "lambda" + str(refusal.value).partition("lambda")[2].partition(". The")[0]
+    found, expected = (
+        runs.trainer(loss=loss).fit(*runs.data(), class_weight={0: 3})[0]["loss"]
+        for loss in (eval(advised, {"ops": ml.ops}), L.CrossEntropyLoss())
+    )
+    assert found == pytest.approx(expected, 1e-5)
