@@ -27,8 +27,8 @@ from mindlayers._core.tensor import Tensor
 from mindlayers._dtypes import IN_MEMORY, RESIDUAL, Array
 from mindlayers._errors import TraceError
 from mindlayers._ir.dims import Dim, known
-from mindlayers._ir.program import Program, Spec, Step, Value, last_uses
-from mindlayers._tree import leaves, map_leaves
+from mindlayers._ir.program import Program, Step, Value, last_uses
+from mindlayers._tree import leaves
 from mindlayers.compat.kernel import Context, widen
 
 _Compile: TypeAlias = Callable[[], "Executable"]
@@ -46,10 +46,16 @@ class Executable:
         self._routines = writer.routines
         self._code, self._objects = writer.compile(writer.parameters), writer.objects
         self._constants, self._constant_indices = writer.constants, writer.constant_indices
-        self.read_constants()
+        self._bodies = writer.bodies
+        self._link()
 
     def read_constants(self) -> None:
         """Take the present arrays of the constant tensors."""
+        for body in self._bodies:
+            body.read_constants()
+        self._link()
+
+    def _link(self) -> None:
         for indices, allowed in self._constant_indices:
             self.backend.check_indices(indices._readable(), allowed)
         arrays = {name: x._on(self.backend) for name, x in self._constants.items()}
@@ -133,6 +139,7 @@ class _Writer(Source):
         self.backend, self.fixed_weights, self.inputs = backend, fixed_weights, len(program.inputs)
         self.constants: dict[str, Tensor] = {}
         self.routines: dict[str, Routine] = {}
+        self.bodies: list[Executable] = []
         self.constant_indices: list[tuple[Tensor, IndexRange]] = []
         self._finishers: dict[tuple[bool, bool, str], Callable[[Array], Array]] = {}
         self.axes = {name: f"n{place}" for place, name in enumerate(numbers)}
@@ -160,9 +167,7 @@ class _Writer(Source):
         if op is stretch:
             self.lines.append(f"[{targets}] = {self._stretch(step)}")
             return
-        if op.is_control:
-            step = step._replace(kwargs=map_leaves(self._compiled, step.kwargs))
-        elif not is_settled(step):
+        if not op.is_control and not is_settled(step):
             arguments = (self.tree(part, self._tensor) for part in (step.args, step.kwargs))
             call = self.call(partial(_checked_arrays, op, dtype), *arguments)
             self.lines.append(f"[{targets}] = {call}")
@@ -171,7 +176,10 @@ class _Writer(Source):
         if op.indices is not None:
             self._write_index_checks(step)
         operands = [self._operand(op, k, *item) for item in enumerate(step.args)]
-        if step.kwargs:
+        if op.is_control:
+            named = (f"{self.refer(key)}: {self._compiled(x)}" for key, x in step.kwargs.items())
+            operands.append(f"**{{{', '.join(named)}}}")
+        elif step.kwargs:
             operands.append(f"**{self._settings(step)}")
         kernel = op.run if op.has_residual else op.function
         call = self.call(kernel, self.refer(k), *operands)
@@ -206,16 +214,17 @@ class _Writer(Source):
             return self.call(self.backend.adopt, self.array(operand))
         return self.array(operand)
 
-    def _compiled(self, setting: Any) -> Any:
-        """A body as a function from arrays to arrays. Any other setting stays as it is."""
+    def _compiled(self, setting: Any) -> str:
+        """Code for a setting of a branch or a loop. A body becomes a function of arrays."""
         if type(setting) is Value:
             raise TraceError("the length of a compiled loop cannot depend on values")
         if not isinstance(setting, Body):
-            return setting
-        inner = setting.program
-        inputs = tuple(declared._replace(shape=None) for declared in inner.inputs)
-        program = Program(inputs, tuple(map(_checking_indices, inner.steps)), inner.outputs)
-        return compile_program(program, self.backend).run
+            return self.tree(setting)
+        body = compile_program(
+            setting.program, self.backend, fixed_weights=self.fixed_weights, numbers=[*self.axes]
+        )
+        self.bodies.append(body)
+        return self.call(_with_sizes, self.refer(body), *self.axes.values())
 
     def _tensor(self, leaf: Any) -> str:
         if type(leaf) is Value:
@@ -276,12 +285,9 @@ class _Writer(Source):
         return self.refer(np.asarray(operand))
 
 
-def _checking_indices(step: Step) -> Step:
-    """Have a body's step check its indices against real shapes, as a body knows no free size."""
-    if step.target.indices is None:
-        return step
-    unknown = map_leaves(lambda y: Value(y.index, Spec(None, y.spec.dtype)), step.results)
-    return step._replace(results=unknown)
+def _with_sizes(body: Executable, *sizes: int) -> Callable[..., list[Array]]:
+    run = body.run
+    return lambda *inputs: run(*inputs, *sizes)
 
 
 def _checked_arrays(op: Op, dtype: str, operands: Any, settings: dict[str, Any]) -> list[Array]:

@@ -9,6 +9,7 @@ import numpy as np
 from mindlayers._backends import Backend, to_host
 from mindlayers._compile.admission import Extent, Scope, compile_admission
 from mindlayers._compile.batching import BatchAxes, batch_axes
+from mindlayers._compile.bodies import rewrite_bodies, with_bodies
 from mindlayers._compile.compact import keep_weights_compact
 from mindlayers._compile.constants import fold_constants
 from mindlayers._compile.derived import derived_in
@@ -35,17 +36,18 @@ class Plan:
     @np.errstate(all="ignore")
     def __init__(self, traced: Program, scope: Scope, layout: Layout, backend: Backend) -> None:
         self.scope, self._backend, self._engine = scope, backend, engine_of(backend)
-        self._unfused = program = fold_constants(keep_weights_compact(traced))
+        self._unfused = program = self._folded(traced)
         # Gives the extent of a call from its sizes, or None if this plan does not hold for them.
         self.admit = compile_admission(scope, program)
-        for rewrite in self._engine.passes:
-            program = rewrite(program)
+        program = self._fused(program)
         numbers = {name: place for name, place in scope.positions.items() if place >= layout.axes}
         self._number_places = list(numbers.values())
         self._executable = compile_program(program, backend, fixed_weights=True, numbers=[*numbers])
         self.program = self._executable.program
         self._replay = PlanReplay.on(backend, self.program)
-        self._derived = derived_in([program.outputs, *((s.args, s.kwargs) for s in program.steps)])
+        self._derived = derived_in(
+            [(p.outputs, [(s.args, s.kwargs) for s in p.steps]) for p in with_bodies(program)]
+        )
         weights = {id(x): x for s in traced.steps for x in s.args if isinstance(x, Parameter)}
         self._weight_bytes = 4 * sum(weight.size for weight in weights.values())
         new = [s.results for s in program.steps if s.target in self._engine.allocating_ops]
@@ -56,6 +58,15 @@ class Plan:
             for y in leaves(program.outputs)
             if isinstance(y, Value | Tensor)
         ]
+
+    def _folded(self, program: Program) -> Program:
+        program = rewrite_bodies(program, lambda body: self._fused(self._folded(body)))
+        return fold_constants(keep_weights_compact(program))
+
+    def _fused(self, program: Program) -> Program:
+        for rewrite in self._engine.passes:
+            program = rewrite(program)
+        return program
 
     @np.errstate(all="ignore")
     def follow_weights(self) -> None:

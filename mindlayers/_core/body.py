@@ -228,7 +228,10 @@ class ControlOp(Op):
     """
 
     def __init__(
-        self, function: Callable[..., list[Tensor]], counts: Callable[..., dict[str, Counts]]
+        self,
+        function: Callable[..., list[Tensor]],
+        counts: Callable[..., dict[str, Counts]],
+        is_private: bool = False,
     ) -> None:
         self.counts = counts
         super().__init__(
@@ -239,6 +242,7 @@ class ControlOp(Op):
             exact=range(2**31),  # each operand keeps its own type
             style="movement",
             is_control=True,
+            is_private=is_private,
         )
 
     def check_step(self, operands: int, results: int, settings: dict[str, Any]) -> None:
@@ -273,6 +277,8 @@ class ControlOp(Op):
         return list(node.outputs())
 
 
-def control_op(counts: Callable[..., dict[str, Counts]]) -> Callable[[Any], ControlOp]:
+def control_op(
+    counts: Callable[..., dict[str, Counts]], is_private: bool = False
+) -> Callable[[Any], ControlOp]:
     """Declare a control op. `counts(operands, results, **settings)` is for `check_step`."""
-    return lambda function: ControlOp(function, counts)
+    return lambda function: ControlOp(function, counts, is_private)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from typing import Any
 
+from mindlayers._core.body import Body
 from mindlayers._core.symbolic import UNNAMED_AXIS, Node, is_symbolic, spec_of
 from mindlayers._core.tensor import Constant, Tensor
 from mindlayers._errors import SettingError
@@ -36,6 +37,8 @@ def linearize(inputs: dict[str, Tensor], outputs: Any, updates: Sequence[Node] =
     steps = []
     for node in calls_behind(outputs, updates, set(values)):
         args, kwargs = map_leaves(refer, (node.args, node.kwargs))
+        if node.dtype is not None:  # an inline trace, whose bodies are compiled for its sizes
+            kwargs = {name: _renamed_body(x, axes) for name, x in kwargs.items()}
         first = len(specs)
 
         def number(result: Any, node: Node = node, first: int = first) -> Any:
@@ -76,6 +79,25 @@ def _free_axes(inputs: dict[str, Tensor]) -> dict[str, Dim]:
             unnamed = name.startswith(UNNAMED_AXIS)
             axes.setdefault(name, Dim(f"{UNNAMED_AXIS}{len(axes)}" if unnamed else name))
     return axes
+
+
+def _renamed_body(setting: Any, axes: dict[str, Dim]) -> Any:
+    """A body whose shapes name the free axes as the program does. Any other setting as it is."""
+    if not isinstance(setting, Body):
+        return setting
+
+    def renamed(leaf: Any) -> Any:
+        if type(leaf) is Value:
+            return Value(leaf.index, _renamed_spec(leaf.spec, axes))
+        return _renamed_body(leaf, axes)
+
+    def renamed_step(step: Step) -> Step:
+        args, kwargs, results = map_leaves(renamed, (step.args, step.kwargs, step.results))
+        return step._replace(args=args, kwargs=kwargs, results=results)
+
+    old = setting.program
+    inputs = [_renamed_spec(Spec(x.shape, x.dtype), axes) for x in old.inputs]
+    return Body(inputs, list(map(renamed_step, old.steps)), map_leaves(renamed, old.outputs))
 
 
 def _renamed_spec(spec: Spec, axes: dict[str, Dim]) -> Spec:

@@ -178,19 +178,51 @@ def cond(
             chosen: T = _like(result, _chosen_by(may_differ, _flat(result)))
             return chosen
     _refuse_under_tape("cond")
-    first = trace_function(lambda: if_true(*given), [], _flat)
+    chooser = predicate if isinstance(predicate, Dim) else truth
+    first = _traced_branch(lambda: if_true(*given), _flat)
+    if first is None:
+        return _only_branch(False, chooser, if_false, given)
 
     def like_first(result: Any) -> list[Tensor]:
         return _in_order_of(first.result, result, "the result of if_false")
 
-    second = trace_function(lambda: if_false(*given), [], like_first)
+    second = _traced_branch(lambda: if_false(*given), like_first)
+    if second is None:
+        return _only_branch(True, chooser, if_true, given)
     specs = list(map(_either, first.outputs, second.outputs))
     outside = distinct(first.outside, second.outside)
     bodies = {"if_true": first.body(outside), "if_false": second.body(outside)}
-    chooser = predicate if isinstance(predicate, Dim) else truth
     found = _cond.record([chooser, *outside], specs, **bodies)
     recorded: T = _like(first.result, list(map(_as_weak_as, found, first.outputs, second.outputs)))
     return recorded
+
+
+def _traced_branch(branch: Callable[[], Any], outputs_of: Callable[[Any], Any]) -> Traced | None:
+    """None if a plan is being made for sizes that the branch does not take."""
+    tracer = scope.tracer.get()
+    earlier = len(tracer.updates) if tracer else 0
+    try:
+        return trace_function(branch, [], outputs_of)
+    except InputError:
+        if tracer is None or not tracer.for_plan:
+            raise
+        del tracer.updates[earlier:]
+        return None
+
+
+@control_op(lambda *_, **__: {}, is_private=True)
+def _expect(k: Context, predicate: Array, *, holds: bool, dtypes: tuple[str, ...]) -> list[Array]:
+    if _holds(predicate) != holds:
+        raise InputError("cond: the chosen branch does not take inputs of these sizes")
+    return []
+
+
+def _only_branch(holds: bool, chooser: Any, branch: Callable[..., T], given: Any) -> T:
+    """Trace the one branch that fits as ordinary steps, after a check that it is the chosen one."""
+    _expect.record([chooser], [], holds=holds)
+    result = branch(*given)
+    only: T = _like(result, _flat(result))
+    return only
 
 
 def _either(first: Tensor, second: Tensor) -> Spec:
