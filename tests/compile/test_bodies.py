@@ -31,7 +31,7 @@ def test_a_branch_that_does_not_take_these_sizes_leaves_the_other_a_plan():
 
 
 def test_nested_bodies_follow_changed_weights_and_free_sizes():
-    x, layer, norm = ml.Input(("time", "batch", 3)), L.Linear(3, 3), L.BatchNorm(3)
+    x, layer, norm = ml.Input(("time", "batch", 3)), L.Linear(3, 3), L.BatchNorm1d(3)
 
     def step(total, row):
         def mixed():
