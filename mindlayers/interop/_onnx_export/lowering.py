@@ -63,7 +63,7 @@ _SAFE_IN_FLOAT16 = ops_named(
     "add subtract multiply relu gelu silu sigmoid tanh"
 )
 # Settings that may be floats which the graph computes.
-_COMPUTED = {_arange: ("start", "stop", "step"), _resize: ("scale",), _pad: ("value",)}
+_COMPUTED = {_arange: ("start", "stop", "step"), _resize: ("scale", "region"), _pad: ("value",)}
 _TAKE_SETS_OF_AXES = ops_named(
     "sum prod mean max min any all logsumexp norm var std cumsum cumprod flip squeeze expand_dims"
 )

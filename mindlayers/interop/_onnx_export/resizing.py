@@ -125,7 +125,7 @@ def _positions(
         "pytorch_half_pixel": outputs.equals(1).where(numbers, centred),
         "align_corners": cornered,
         "asymmetric": unscaled(numbers),
-        "tf_crop_and_resize": (length - 1) * start + along * (stop - start),
+        "tf_crop_and_resize": (length - 1) * start + along * (length.like(0) + stop - start),
     }[coordinates]
 
 

@@ -26,6 +26,7 @@ from mindlayers.interop._onnx_import.model import (
     AlreadyReported,
     Body,
     GraphInput,
+    ItemKind,
     Known,
     Model,
     Node,
@@ -197,6 +198,8 @@ class Conversion:
         """Why a node cannot be imported, whatever its inputs are."""
         rule, opset = OPERATORS.get(node.operator), node.opset or self.model.opset
         schema, oldest = schema_of(node.operator, opset), schema_of(node.operator, OLDEST_OPSET)
+        if isinstance(attributes.get("kind"), ItemKind):  # a node that the import has made
+            return
         if rule is None:
             advice = (text for start, text in _ADVICE.items() if node.operator.startswith(start))
             yield "this operator is not supported" + next(advice, "")

@@ -70,6 +70,7 @@ class Known:
     readers: tuple[tuple[Any, ...], ...] = ()  # for each node that reads it, the way it does
     forms: dict[str, Any] = field(default_factory=dict)  # what has been made of it so far
     has_4_bits: bool = False  # whether the file holds its integers in half a byte each
+    scales: NDArray[Any] | None = None  # by which stored integers were multiplied to give it
 
     @classmethod
     def of(cls, values: Any, dtype: str | None = None) -> Known:
@@ -85,7 +86,9 @@ class Known:
     def like(self, array: NDArray[Any], dtype: str | None = None, name: str | None = None) -> Known:
         """Other values that are a weight, a frozen weight or a constant as these are."""
         name = self.name if name is None else name
-        return Known(array, dtype or self.dtype, name, self.is_weight, self.is_frozen)
+        return Known(
+            array, dtype or self.dtype, name, self.is_weight, self.is_frozen, scales=self.scales
+        )
 
     @property
     def shape(self) -> Shape:
@@ -120,8 +123,27 @@ class Stacked:
     tensor: Tensor
 
 
+class ItemKind(NamedTuple):
+    """What all the items of a sequence have in common."""
+
+    dtype: str
+    sizes: tuple[Any, ...]  # None for one that may differ from item to item
+
+
+@dataclass(eq=False)
+class Ragged:
+    """A sequence whose length is not known on import, and whose items may differ in shape."""
+
+    values: Tensor  # of all the items, in one vector
+    shapes: Tensor  # a row for each item
+    kind: ItemKind
+
+
+# These carry such a sequence through a loop. No file can name them, as they have no definition.
+JOIN_SEQUENCE, PART_SEQUENCE = "<join sequence>", "<part sequence>"
+
 # A list is one of ONNX's sequences, and None an optional input that is left out.
-Value: TypeAlias = Known | Tensor | list[Any] | Stacked | None
+Value: TypeAlias = Known | Tensor | list[Any] | Stacked | Ragged | None
 FAILED: Any = object()  # stands for a value that cannot be imported, and is already reported
 
 

@@ -7,11 +7,13 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
+from mindlayers._compact import Compact
 from mindlayers._core.parameter import Parameter
 from mindlayers._layer.layer import Layer
 from mindlayers._module.module import Module
 from mindlayers.interop._onnx_import.model import Known
 from mindlayers.interop._onnx_import.origins import is_made_up
+from mindlayers.serialization.quantization import is_vector
 
 _WEIGHT_SUFFIX = re.compile(
     r"(.+?)[._/](weights?|bias(es)?|kernel|gamma|beta|scale|running_mean|running_var|[wWbB])"
@@ -28,7 +30,8 @@ class Parts:
     def parameter(self, known: Known) -> Parameter:
         """The one parameter that holds these values. A constant becomes a buffer."""
         if "parameter" not in known.forms:
-            made = known.forms["parameter"] = Parameter._wrap(self._own(known), known.dtype)
+            values = _as_int8(known) or self._own(known)
+            made = known.forms["parameter"] = Parameter._wrap(values, known.dtype)
             made._frozen, made._buffer = known.is_frozen, not known.is_weight
             self._made[id(made)], self._names[id(made)] = made, [known.name]
         parameter: Parameter = known.forms["parameter"]
@@ -105,6 +108,20 @@ def _within(scope: str, layer: Layer) -> str:
         layer.parameters() or leaf.isdigit() or leaf.replace("_", "") in kind or kind in leaf
     )
     return scope if is_module else f"{scope}.{kind}"
+
+
+def _as_int8(known: Known) -> Compact | None:
+    """A dequantised weight as int8 with a scale for each row, if that gives its very values."""
+    array, scales = known.array, known.scales
+    if scales is None or known.dtype != "float32" or is_vector(array.shape) or not array.size:
+        return None
+    if scales.size not in (1, len(array)) or not (np.isfinite(scales) & (scales > 0)).all():
+        return None
+    scales = np.broadcast_to(scales.ravel(), len(array)).astype(np.float32)
+    with np.errstate(all="ignore"):
+        steps = np.rint(array / scales.reshape(-1, *(1,) * (array.ndim - 1)))
+        compact = Compact(steps.astype(np.int8, order="C"), scales)
+    return compact if np.array_equal(compact.expanded(), array) else None
 
 
 def _copy(array: NDArray[Any]) -> NDArray[Any]:

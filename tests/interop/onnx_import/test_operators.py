@@ -9,7 +9,14 @@ from onnx.reference import ReferenceEvaluator
 import mindlayers as ml
 from mindlayers.interop import from_onnx
 from mindlayers.interop._onnx_import.model import DTYPES
-from tests.interop.onnx_import.building import checked, model_of, normal, reference, steps
+from tests.interop.onnx_import.building import (
+    checked,
+    checked_both_ways,
+    model_of,
+    normal,
+    reference,
+    steps,
+)
 
 IMAGE = "(float[n, 4, h, w] x) => (float[] y)"
 IMAGES = normal(2, 4, 7, 9), normal(1, 4, 10, 6)
@@ -305,3 +312,12 @@ def test_a_recurrent_module_assembled_twice_is_one_layer():
     graph = checked(model_of(text, w=(3, 3), r=(3, 3)), normal(5, 2, 3))
     assert steps(graph).count("RNN") == 2
     assert len(graph.parameters()) == 2
+
+
+def test_a_region_that_the_model_computes_exports_again(tmp_path):
+    text = """(float[1, 2, h, w] x, float[8] region) => (float[] y) {
+        y = Resize<mode = "linear", coordinate_transformation_mode = "tf_crop_and_resize",
+                   extrapolation_value = 9.0>(x, region, , sizes) }"""
+    regions = np.float32([[0, 0, 0.1, 0.3, 1, 1, 0.8, 0.7], [0, 0, -0.3, 0.9, 1, 1, 1.2, 0.1]])
+    examples = zip((normal(1, 2, 5, 6), normal(1, 2, 7, 4)), regions)
+    checked_both_ways(model_of(text, sizes=np.int64([1, 2, 4, 3])), tmp_path, *examples)

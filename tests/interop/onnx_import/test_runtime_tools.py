@@ -314,3 +314,27 @@ def test_files_of_real_exporters(path, tmp_path):
         for given in from_onnx(model).inputs
     )
     checked_both_ways(model, tmp_path, x, tolerance=1e-2 if "ort" in path.stem else 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("axis", "zero", "node", "storage"),
+    [
+        (None, np.int8(0), "MatMul(x, w)", "int8"),
+        (None, np.uint8(128), "MatMul(x, w)", "int8"),
+        (1, np.int8(0), "MatMul(x, w)", "int8"),
+        (0, np.int8(0), "Gemm<transB = 1>(x, w)", "int8"),
+        (0, np.int8(0), "Gather(w, ids)", "int8"),
+        (0, np.int8(0), "MatMul(x, w)", "float32"),  # the scales go with the inputs
+        (None, np.uint8(3), "MatMul(x, w)", "float32"),  # its steps reach 252
+    ],
+)
+def test_weights_that_are_only_stored_in_8_bits_stay_so(axis, zero, node, storage, tmp_path):
+    text = f"""(float[n, 48] x, int64[n] ids) => (float[] y) {{
+        w = DequantizeLinear<axis = {axis or 0}>(q, scale, zero) y = {node} }}"""
+    stored = np.random.default_rng(0).integers(0, 256, (48, 48)).astype(zero.dtype)
+    scale = np.float32(0.003) if axis is None else np.linspace(0.001, 0.01, 48, dtype="float32")
+    model = model_of(text, q=stored, scale=scale, zero=np.full(scale.shape, zero))
+    graph = checked_both_ways(
+        model, tmp_path, (normal(3, 48), np.int64([4, 47, 0])), tolerance=1e-4
+    )
+    assert [weight.storage for weight in graph.parameters()] == [storage]

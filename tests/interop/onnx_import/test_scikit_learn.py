@@ -92,3 +92,17 @@ def test_categories(unknown, tmp_path):
 def test_trees_are_refused():
     with pytest.raises(ml.FormatError, match="decision trees are not neural networks"):
         from_onnx(to_onnx(tree.DecisionTreeClassifier().fit(X, KINDS), X[:1]))
+
+
+@pytest.mark.parametrize("dtype", ["int64", "float32"])
+def test_ordinal_codes_of_known_and_unknown_categories(dtype, tmp_path):
+    rows = np.array([[10, 3], [-4, 3], [7, 5]], dtype)
+    encoder = preprocessing.OrdinalEncoder(handle_unknown="use_encoded_value", unknown_value=-2)
+    proto = to_onnx(encoder.fit(rows), rows[:1])
+    model = checked_both_ways(proto, tmp_path, rows, rows + 2)
+    np.testing.assert_array_equal(model.predict(rows), encoder.transform(rows))
+
+
+def test_a_network_that_gives_several_labels(tmp_path):
+    network = neural_network.MLPClassifier(5, max_iter=5, random_state=0).fit(X, X.mean(0) < X)
+    checked_both_ways(to_onnx(network, X[:1], options={"zipmap": False}), tmp_path, X)

@@ -355,6 +355,7 @@ def test_quantised_activations_refuse_gradients_and_quantised_weights_do_not():
     text = "(float[n, 4] x) => (float[] y) {{ w = DequantizeLinear(stored, step) {} }}"
     stored = {"stored": (normal(4, 3) * 30).astype("int8"), "step": np.float32(0.02)}
     light = from_onnx(model_of(text.format("y = MatMul(x, w)"), **stored))
+    light.set_precision("float32", storage="float32")
     assert len(trained(light)) == 1
     assert not light.training_differences
     rounded = "p = MatMul(x, w) q = QuantizeLinear(p, step) y = DequantizeLinear(q, step)"

@@ -12,6 +12,7 @@ from mindlayers._ir.dims import larger
 from mindlayers.interop._onnx_import.call import Call, operator
 from mindlayers.interop._onnx_import.late_sizes import Outline
 from mindlayers.interop._onnx_import.model import Body, Known, Unsupported, Value
+from mindlayers.interop._onnx_import.operators import ragged
 
 # For two sizes, a size that is not zero where the comparison holds.
 _MARGINS: dict[str, Callable[[Any, Any], Any]] = {
@@ -28,6 +29,10 @@ class RanksDiffer(Exception):
 
     def __init__(self, call: Call) -> None:
         self.call = call
+
+
+class _GivesSequences(Exception):
+    """A branch gives a sequence, whose form depends on the other branch too."""
 
 
 def in_body(
@@ -95,7 +100,48 @@ def _if(call: Call) -> Any:
     condition = call.input(0)
     if isinstance(condition, Known):
         return tuple(_branch(call, bool(call.number(0))))
-    return tuple(_chosen(call, partial(_branch, call), may_fork=True))
+
+    def of_tensors(taken: bool) -> list[Value]:
+        if any(map(ragged.is_sequence, outputs := _branch(call, taken))):
+            raise _GivesSequences
+        return outputs
+
+    try:
+        return tuple(_chosen(call, of_tensors, may_fork=True))
+    except _GivesSequences:
+        return tuple(_with_sequences(call))
+
+
+def _with_sequences(call: Call) -> list[Value]:
+    """An If in which each sequence leaves the branches as two tensors."""
+    with call.workspace.late_sizes.of_a_body():
+        pairs = list(zip(_branch(call, True), _branch(call, False)))
+        if any(ragged.is_sequence(a) != ragged.is_sequence(b) for a, b in pairs):
+            raise Unsupported("expected both branches to give a sequence, found a tensor in one")
+        kinds = {
+            i: ragged.kind_of(call, pair)
+            for i, pair in enumerate(pairs)
+            if ragged.is_sequence(pair[0])
+        }
+
+    def parted(taken: bool) -> list[Value]:
+        tensors: list[Value] = []
+        for place, value in enumerate(_branch(call, taken)):
+            if kind := kinds.get(place):
+                sequence = ragged.as_ragged(call, value, kind)
+                tensors += [sequence.values, sequence.shapes]
+            elif place not in kinds:
+                tensors.append(value)
+        return tensors
+
+    results: Any = iter(_chosen(call, parted, may_fork=False))
+
+    def output(place: int) -> Any:
+        if kind := kinds.get(place):
+            return ragged.ragged_of(call, next(results), next(results), kind)
+        return [] if place in kinds else next(results)
+
+    return list(map(output, range(len(pairs))))
 
 
 @dataclass

@@ -14,6 +14,7 @@ from mindlayers.interop._onnx_import.classifiers import CLASSICAL, labels_of
 from mindlayers.interop._onnx_import.model import Known, Unsupported
 
 _TRANSFORMS = {"NONE": "Identity", "SOFTMAX": "Softmax", "LOGISTIC": "Sigmoid"}
+_TEXT_TABLES = "keys_strings", "values_strings", "classes_strings"
 
 
 def _floats(call: Call) -> Tensor:
@@ -85,6 +86,34 @@ def _one_hot(call: Call) -> Any:
     return cast(
         ops.equal(ops.take(ops.arange(count), rows[..., None], 0), ops.arange(count)), "float32"
     )
+
+
+@operator(f"{CLASSICAL}LabelEncoder", allowed=dict.fromkeys(_TEXT_TABLES, ()))
+def _encode_labels(call: Call) -> Any:
+    def listed(side: str) -> Known:
+        for suffix, dtype in ("int64s", "int64"), ("floats", "float32"):
+            if call[f"{side}_{suffix}"]:
+                return Known(np.array(call[f"{side}_{suffix}"], dtype), dtype)
+        if not isinstance(table := call[f"{side}_tensor"], Known):
+            raise Unsupported(f"expected a list of {side}, found none")
+        return table
+
+    keys, values = listed("keys"), listed("values")
+    if keys.shape != values.shape or keys.ndim != 1:
+        raise Unsupported(
+            f"expected a value for each of {keys.array.size} keys, found {values.array.size}"
+        )
+    default = call["default_float" if values.is_float else "default_int64"]
+    if isinstance(given := call.node.attributes.get("default_tensor"), Known):
+        (default,) = given.numbers()
+    if len(np.unique(keys.array)) < len(keys.array):
+        raise Unsupported("expected distinct keys, found one twice")
+    x, known = ops.expand_dims(call.tensor(), -1), _listed(call, keys.array, keys.dtype)
+    found = ops.equal(x, known)
+    if np.isnan(keys.array).any():
+        found = ops.logical_or(found, ops.logical_and(ops.isnan(x), ops.isnan(known)))
+    rows = ops.where(ops.any(found, -1), ops.argmax(cast(found, "uint8"), -1), len(keys.array))
+    return ops.take(_listed(call, [*values.array, default], values.dtype), rows, 0)
 
 
 @operator(f"{CLASSICAL}ZipMap")

@@ -14,12 +14,22 @@ from mindlayers._ir.dims import Dim, larger
 from mindlayers.interop._onnx_import.call import Call, operator
 from mindlayers.interop._onnx_import.flow import RANDOM
 from mindlayers.interop._onnx_import.late_sizes import Outline, is_late
-from mindlayers.interop._onnx_import.model import Body, Known, Stacked, Unsupported, Value
+from mindlayers.interop._onnx_import.model import (
+    JOIN_SEQUENCE,
+    PART_SEQUENCE,
+    Body,
+    ItemKind,
+    Known,
+    Stacked,
+    Unsupported,
+    Value,
+)
+from mindlayers.interop._onnx_import.operators import ragged
 from mindlayers.interop._onnx_import.operators.axes import as_first_axis, with_first_axis_at
 from mindlayers.interop._onnx_import.operators.branches import common_outline, in_body
+from mindlayers.interop._onnx_import.operators.ragged import ENDLESS
 from mindlayers.interop._onnx_import.sizes import least
 
-_ENDLESS = 2**31 - 1
 _MOST_STEPS_ON_IMPORT = 1024
 
 
@@ -48,20 +58,29 @@ def _loop(call: Call) -> Any:
             f"expected a body of {len(state) + 2} inputs and {len(state) + 1} or more outputs, "
             f"found {len(body.inputs)} and {len(body.outputs)}"
         )
-    lists = [place for place, value in enumerate(state) if isinstance(value, list)]
-    added = {place: _appended_item(body, place) for place in lists if not state[place]}
+    lists = [place for place, value in enumerate(state) if ragged.is_sequence(value)]
+    added = {place: _appended_item(body, place) for place in lists if _is_empty(state[place])}
     if not all(map(added.get, lists)):
-        return _unrolled(call, body, state)
+        return _reworking_sequences(call, body, state)
     # A list that starts empty and gets one item in each step is the same as a stacked output.
     kept = [place for place in range(len(state)) if place not in added]
     own_outputs = body.outputs[len(state) + 1 :]
     outputs = [body.outputs[0], *(body.outputs[i + 1] for i in kept), *added.values(), *own_outputs]
     inputs = [*body.inputs[:2], *(body.inputs[i + 2] for i in kept)]
     plain = replace(body.leading_to(outputs), inputs=inputs)
-    results = _run(call, plain, [state[place] for place in kept])
+    first = [state[place] for place in kept]
+    if added:
+        items = _settled_shapes(call, plain, first)[0][len(kept) :][: len(added)]
+        if any(shape is None or None in shape for shape in items):  # they may not stack
+            return _reworking_sequences(call, body, state)
+    results = _run(call, plain, first)
     by_place: dict[int, Any] = dict(zip([*kept, *added], results))
     last = [Stacked(by_place[i]) if i in added else by_place[i] for i in range(len(state))]
     return *last, *results[len(state) :]
+
+
+def _is_empty(sequence: Value) -> bool:
+    return isinstance(sequence, list) and not sequence
 
 
 def _appended_item(body: Body, place: int) -> str:
@@ -81,10 +100,10 @@ def _needed(body: Body, outputs: Sequence[str]) -> set[str]:
 
 def _limit(call: Call) -> Any:
     """The most steps: a number, a free size or a tensor."""
-    limit = call.number(0, default=_ENDLESS)
+    limit = call.number(0, default=ENDLESS)
     if isinstance(limit, Dim):
         return limit if least(limit) >= 0 else larger(limit, 0)
-    return limit if isinstance(limit, Tensor) else min(max(limit, 0), _ENDLESS)
+    return limit if isinstance(limit, Tensor) else min(max(limit, 0), ENDLESS)
 
 
 def _steps_now(call: Call, body: Body, state: list[Value]) -> list[list[Value]] | None:
@@ -103,16 +122,69 @@ def _steps_now(call: Call, body: Body, state: list[Value]) -> list[list[Value]] 
     return None
 
 
-def _unrolled(call: Call, body: Body, state: list[Value]) -> tuple[Value, ...]:
-    """A graph holds no sequences, so a loop that reworks one is written out step by step."""
-    steps = _steps_now(call, body, state)
-    if not steps:
-        raise Unsupported(
-            "a loop that does more with a sequence than add to an empty one needs a constant "
-            f"number of steps, from 1 to {_MOST_STEPS_ON_IMPORT}"
+def _reworking_sequences(call: Call, body: Body, state: list[Value]) -> tuple[Value, ...]:
+    """A loop whose sequences are no stacked outputs. With a constant count it is written out."""
+    if steps := _steps_now(call, body, state):
+        columns = list(zip(*steps))[len(state) :]
+        stacked = (ops.stack(list(map(call.as_tensor, column))) for column in columns)
+        return *steps[-1][: len(state)], *stacked
+    kinds = _item_kinds(call, body, state)
+    first: list[Value] = []
+    inputs, outputs, before, after = body.inputs[:2], body.outputs[:1], [], []
+    for place, (given, result) in enumerate(zip(body.inputs[2:], body.outputs[1:])):
+        if (kind := kinds.get(place)) is None:
+            first.append(state[place])
+            inputs.append(given)
+            outputs.append(result)
+            continue
+        sequence = ragged.as_ragged(call, state[place], kind)
+        first += [sequence.values, sequence.shapes]
+        taken, made = (
+            tuple(f"<{name} {place}.{i}>" for i in (0, 1))
+            for name in (given.name, f"next {result}")
         )
-    columns = list(zip(*steps))[len(state) :]
-    return *steps[-1][: len(state)], *(ops.stack(list(map(call.as_tensor, c))) for c in columns)
+        inputs += [given._replace(name=name) for name in taken]
+        outputs += made
+        like = replace(call.node.step(), attributes={"kind": kind})
+        before.append(replace(like, operator=JOIN_SEQUENCE, inputs=taken, outputs=(given.name,)))
+        after.append(replace(like, operator=PART_SEQUENCE, inputs=(result,), outputs=made))
+    outputs += body.outputs[len(state) + 1 :]
+    plain = replace(body, inputs=inputs, nodes=[*before, *body.nodes, *after], outputs=outputs)
+    results = iter(_run(call, plain, first))
+    last = [
+        ragged.ragged_of(call, next(results), next(results), kinds[i])
+        if i in kinds
+        else next(results)
+        for i in range(len(state))
+    ]
+    return *last, *results
+
+
+def _item_kinds(call: Call, body: Body, state: list[Value]) -> dict[int, ItemKind]:
+    """What the items of each sequence have in common in every step, as trials show."""
+    late_sizes = call.workspace.late_sizes
+    kinds = {i: ragged.kind_of(call, [x]) for i, x in enumerate(state) if ragged.is_sequence(x)}
+    tensors = {i: call.as_tensor(x) for i, x in enumerate(state) if i not in kinds}
+    shapes: dict[int, Outline] = {i: x._shape for i, x in tensors.items()}
+
+    def trial(place: int) -> Value:
+        if place in tensors:
+            return late_sizes.shaped(Tensor._symbolic(None, tensors[place].dtype), shapes[place])
+        if (kind := kinds[place]) is None:
+            return []
+        parts = Tensor._symbolic(None, kind.dtype), Tensor._symbolic(None, "int64")
+        return ragged.ragged_of(call, *parts, kind)
+
+    while True:
+        with late_sizes.of_a_body():
+            now = list(map(trial, range(len(state))))
+            new = call.workspace.convert_body(body, [Tensor._symbolic((), "int64"), _true(), *now])
+            found = {i: ragged.kind_of(call, [now[i], new[i + 1]]) for i in kinds}
+            outlines = {i: late_sizes.outline(call.as_tensor(new[i + 1])) for i in shapes}
+        wider = {i: common_outline(shapes[i], outlines[i]) for i in shapes}
+        if (found, wider) == (kinds, shapes):
+            return {i: kind or ItemKind("float32", ()) for i, kind in kinds.items()}
+        kinds, shapes = found, wider
 
 
 def _run(call: Call, body: Body, state: list[Value]) -> list[Tensor]:
@@ -121,7 +193,7 @@ def _run(call: Call, body: Body, state: list[Value]) -> list[Tensor]:
     first = list(map(call.as_tensor, state))
     grows = any(shape is None or None in shape for shape in shapes[: len(state)])
     count = None if grows else _limit(call) if always else _count(call, body, state, shapes)
-    if count is None or (type(count) is int and count == _ENDLESS):
+    if count is None or (type(count) is int and count == ENDLESS):
         return _while(call, body, first, shapes)[1:]
     outlines: list[Outline] = []
 
@@ -235,7 +307,7 @@ def _while(call: Call, body: Body, first: list[Tensor], shapes: list[Outline]) -
         goes_on,
         step,
         [*start, *gathered, *sizes],
-        max_steps=limit if type(limit) is int else _ENDLESS,
+        max_steps=limit if type(limit) is int else ENDLESS,
         growing=[place + 2 for place, is_open in enumerate(grows) if is_open],
     )
     results = [late_sizes.shaped(count, ()), *map(late_sizes.shaped, last[:held], shapes)]

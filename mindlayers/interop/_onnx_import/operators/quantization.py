@@ -67,6 +67,7 @@ def _dequantize(call: Call) -> Any:
     y = cast(y, dtype_named(call["output_dtype"]) if call["output_dtype"] else call.input(1).dtype)
     if call.folding and call.node.notes.get(ROLE) == "weight":
         weight = Known(y._data, y.dtype, call.input(0).name.removesuffix("_quantized"), True)
+        weight.scales = call.input(1).array
         weight.forms[DEQUANTIZED_BY] = replace(call, folding=False)
         return weight
     return y
