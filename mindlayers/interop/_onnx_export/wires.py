@@ -134,7 +134,14 @@ class Wire:
         return self.op("Reshape", tuple(shape), allowzero=1)
 
     def expand(self, shape: Shape) -> Wire:
-        return self if self.sizes == shape else self.op("Expand", shape)
+        if self.sizes == shape:
+            return self
+        x = self
+        for axis in range(-min(len(self.sizes or ()), len(shape)), 0):
+            # ONNX Runtime's optimiser drops an Expand that only takes a length from 1 to 0.
+            if type(shape[axis]) is int and shape[axis] == 0:
+                x = x.cut(x.ndim + axis, 0, 0)
+        return x.op("Expand", shape)
 
     def unsqueeze(self, *axes: int) -> Wire:
         return self.op("Unsqueeze", axes) if axes else self

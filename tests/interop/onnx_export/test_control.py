@@ -1,6 +1,7 @@
 """Branches, loops, random ops and custom gradients, through onnxruntime."""
 
 import numpy as np
+import onnxruntime
 import pytest
 from scipy import stats
 
@@ -59,3 +60,12 @@ def test_a_file_says_that_it_lacks_a_custom_gradient(tmp_path):
     back = ml.interop.from_onnx(Exported(ml.Graph(x, log1p_exp(L.Linear(3, 3)(x))), tmp_path).path)
     with pytest.raises(ml.SettingError, match="the gradient of log1p_exp"), ml.Tape():
         back(floats(2, 3))
+
+
+def test_a_broadcast_to_length_0_survives_the_runtime_s_optimiser(tmp_path):
+    x = ml.Input((2, 1, 3))
+    model = ml.Graph(x, ops.reshape(ops.broadcast_to(x, (2, 0, 3)), (0, 3)))
+    ml.interop.to_onnx(model, tmp_path / "empty.onnx")
+    session = onnxruntime.InferenceSession(tmp_path / "empty.onnx")
+    (y,) = session.run(None, {session.get_inputs()[0].name: np.ones((2, 1, 3), np.float32)})
+    assert y.shape == (0, 3)
