@@ -18,7 +18,8 @@ def test_no_layer_takes_a_dict_or_text_for_an_array(case):
     if isinstance(layer, L.Identity):
         return
     optional = list(inspect.signature(layer.forward).parameters.values())[len(inputs) :]
-    for junk in {"a": np.ones(2)}, b"bytes" if isinstance(layer, L.Tokenizer) else "text":
+    takes_text = isinstance(layer, L.Tokenizer | L.Waveform | L.LogMelSpectrogram)  # or a path
+    for junk in {"a": np.ones(2)}, b"bytes" if takes_text else "text":
         calls = [((*inputs[:i], junk, *inputs[i + 1 :]), {}) for i in range(len(inputs))]
         calls += [(inputs, {p.name: junk}) for p in optional if p.default is None]
         for args, named in calls:

@@ -76,7 +76,7 @@ def load_module(folder: Path, config: Any, with_head: bool) -> tuple[Any, set[st
     if "pooler.dense.weight" in missing:  # an encoder is often saved without this optional part
         module.pooler, missing = None, {key for key in missing if not key.startswith("pooler.")}
     _replace_transposed_layers(module)
-    if getattr(config, "_experts_implementation", None) not in (None, "eager"):
+    if getattr(module.config, "_experts_implementation", None) not in (None, "eager"):
         module.set_experts_implementation("batched_mm")  # the others loop over the chosen experts
     return module.eval(), missing
 

@@ -67,6 +67,7 @@ class Attempt:
     def __init__(self, follower: Follower, concessions: Concessions, training: bool) -> None:
         self.follower, self.parts, self.sizes = follower, follower.parts, follower.sizes
         self.concessions, self.training = concessions, training
+        follower.attention.is_training = training
         # Under a tracer, what is computed from weights alone is recorded too.
         self.tracer = Tracer(training=True, inline=False)
         self.recordings: dict[int, Recording] = {}
@@ -213,6 +214,7 @@ class Attempt:
         updates, conditions, lost = (found[n:] for found, n in zip(self._findings(), earlier))
         for found, count in zip(self._findings(), earlier):
             del found[count:]
+        self.follower.attention.check(outputs, updates)
         graph = Graph(inputs, outputs, names=self.parts.names(module, self.built))
         self.built[id(module)] = graph
         if updates or conditions:

@@ -17,6 +17,7 @@ from mindlayers._ir.dims import known
 from mindlayers._tree import leaves, map_leaves
 from mindlayers.interop._torch import gradients
 from mindlayers.interop._torch.aliases import Aliases, View, may_give_views, place_of
+from mindlayers.interop._torch.attention import AttentionFinder
 from mindlayers.interop._torch.draws import RANDOM
 from mindlayers.interop._torch.example import (
     READS_VALUES,
@@ -88,6 +89,7 @@ class Follower(TorchFunctionMode):  # type: ignore[misc]
     ) -> None:
         super().__init__()
         self.follows_constants = concessions.follows_constants
+        self.attention = AttentionFinder(concessions.fuses_attention)
         self.skips = Skips(concessions.skips_layers)
         self.parts, self.sizes, self.aliases = parts, sizes, Aliases(concessions.sharing)
         self.kinds = kinds  # of the custom gradients tried so far
@@ -185,6 +187,8 @@ class Follower(TorchFunctionMode):  # type: ignore[misc]
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         name, kwargs = _name_of(function), kwargs or {}
+        if function is torch.Tensor.where and len(args) > 1:  # `x.where(mask, y)`
+            function, args = torch.where, (args[1], args[0], *args[2:])
         if self.packing.handles(name, args):
             return self.packing.follow(name, args)
         if name == "setitem" and self.aliases.is_item(args[2], *args[:2]):
@@ -268,8 +272,6 @@ class Follower(TorchFunctionMode):  # type: ignore[misc]
         if name == "tensor" and isinstance(inputs[0], Tensor):  # a copy of a tensor
             name = "as_tensor"
             inputs = (ops.stop_gradient(inputs[0]),)
-        if name == "where" and getattr(inputs[0], "dtype", "") != "bool":  # `x.where(mask, y)`
-            inputs = (*inputs[1:2], inputs[0], *inputs[2:])
         if name == "len":
             return inputs[0].shape[0]
         if name in ("setitem", "set data"):
@@ -300,7 +302,7 @@ class Follower(TorchFunctionMode):  # type: ignore[misc]
         # Such as a cast to the type that it has: a later change in place must reach both names.
         if inputs and result is inputs[0] and name != "contiguous":
             return args[0]
-        result = self.detached_if_asked(fused(result))
+        result = self.detached_if_asked(self.attention.fused(fused(result)))
         if in_place or kwargs.get("out") is not None:
             return self.changed(args[0] if in_place else kwargs["out"], result)
         if name == "squeeze" and len(inputs) == 1 and not settings and not known(*result.shape):

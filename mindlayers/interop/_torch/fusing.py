@@ -9,7 +9,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from mindlayers import ops
+from mindlayers._core.op import Op
 from mindlayers._core.parameter import Parameter
+from mindlayers._core.symbolic import Node
 from mindlayers._core.tensor import Tensor
 from mindlayers._dtypes import FLOATS
 from mindlayers._ir.dims import known
@@ -30,7 +32,14 @@ def fused(value: Any) -> Any:
     return value
 
 
-def _number(value: Any) -> float | None:
+def call_of(value: Any, name: str) -> Node | None:
+    """The call that made a tensor, if it is one of the op of this name."""
+    node = value._origin[0] if isinstance(value, Tensor) and value._origin else None
+    return node if node and isinstance(node.target, Op) and node.target.name == name else None
+
+
+def number(value: Any) -> float | None:
+    """The value, if it is a plain number or a constant with no axes."""
     if isinstance(value, Tensor) and not isinstance(value, Parameter):
         is_plain = value._data is not None and value._origin is None and value.ndim == 0
         value = value.item() if is_plain else None
@@ -43,17 +52,15 @@ def _matches(pattern: Any, value: Any, found: Found) -> Iterator[Found]:
         if found.get(pattern, value) is value:
             yield {**found, pattern: value}
     elif not isinstance(pattern, tuple):
-        number = None if pattern is None else _number(value)
-        if value is pattern or (number is not None and math.isclose(number, pattern, rel_tol=1e-7)):
+        given = None if pattern is None else number(value)
+        if value is pattern or (given is not None and math.isclose(given, pattern, rel_tol=1e-7)):
             yield found
-    elif isinstance(value, Tensor) and value._origin is not None:
-        node, name = value._origin[0], pattern[0]
-        if getattr(node.target, "name", None) == name and hasattr(node.target, "role"):
-            for operands in (node.args, node.args[::-1])[: 1 + (name in ("add", "multiply"))]:
-                ways = [{**found, name: value}]
-                for part, operand in zip(pattern[1:], operands):
-                    ways = [more for way in ways for more in _matches(part, operand, way)]
-                yield from ways
+    elif (node := call_of(value, name := pattern[0])) is not None:
+        for operands in (node.args, node.args[::-1])[: 1 + (name in ("add", "multiply"))]:
+            ways = [{**found, name: value}]
+            for part, operand in zip(pattern[1:], operands):
+                ways = [more for way in ways for more in _matches(part, operand, way)]
+            yield from ways
 
 
 def _settings(result: Any) -> dict[str, Any]:
@@ -63,8 +70,8 @@ def _settings(result: Any) -> dict[str, Any]:
 
 def _rms_norm(x: Any, eps: Any, mean: Any, **_: Any) -> Any:
     is_last = _settings(mean)["axis"] in (-1, (-1,), x.ndim - 1, (x.ndim - 1,))
-    if is_last and mean.ndim == x.ndim and known(x.shape[-1]) and (_number(eps) or 0) > 0:
-        return ops.rms_norm(x, x.shape[-1:], None, _number(eps))
+    if is_last and mean.ndim == x.ndim and known(x.shape[-1]) and (number(eps) or 0) > 0:
+        return ops.rms_norm(x, x.shape[-1:], None, number(eps))
     return None
 
 

@@ -10,6 +10,7 @@ from mindlayers._errors import TraceError
 from mindlayers._layer.layer import Layer
 from mindlayers.interop._torch.aliases import NeedsSharing
 from mindlayers.interop._torch.attempt import Attempt
+from mindlayers.interop._torch.attention import SharedDropout
 from mindlayers.interop._torch.example import Unsupported
 from mindlayers.interop._torch.following import Follower
 from mindlayers.interop._torch.gradients import Kind
@@ -42,6 +43,8 @@ class Rebuilding:
         """Recordings of both modes. It raises `Unsupported` if inference cannot be followed."""
         while True:
             inference, error = self._attempt(None)
+            if self._keep_attention_apart(error):
+                continue
             self._supposed = inference.sizes.supposed
             if error is not None:
                 self._concede_inference(inference, error)
@@ -50,6 +53,8 @@ class Rebuilding:
                 self._merged_for_inference = set(self.concessions.merged)
             norms = len(self.parts.norms)
             training, error = self._attempt(inference)
+            if self._keep_attention_apart(error):
+                continue
             self.skips_layers = error is None and bool(training.follower.skips.count)
             if error is not None and not self._concede_training(training.running, error):
                 return Draft(inference.recordings, {})
@@ -122,6 +127,10 @@ class Rebuilding:
                 given_up.update(dict.fromkeys(kinds, reason))
                 return True
         return False
+
+    def _keep_attention_apart(self, error: Exception | None) -> bool:
+        self.concessions.fuses_attention &= not isinstance(error, SharedDropout)
+        return isinstance(error, SharedDropout)
 
     def _take_sizes_literally(self) -> bool:
         new = self._supposed - self.concessions.literal_axes

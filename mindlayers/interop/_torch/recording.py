@@ -41,6 +41,7 @@ class Concessions:
     follows_constants: bool = False
     sharing: Sharing | None = None  # which calls give views, once that has had to be found out
     keeps_packed_shapes: bool = False  # whether unpacked sequences must fill their padding
+    fuses_attention: bool = True
     skips_layers: bool = True  # whether a branch on a random number is taken for LayerDrop
     merged: set[Any] = field(default_factory=set)  # kinds that join their caller's graph
     # The kinds of module that act in training as in inference, each with the reason.
