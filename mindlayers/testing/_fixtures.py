@@ -9,11 +9,14 @@ from mindlayers._backends import Device, use_device
 
 def _available() -> list[str]:
     with use_device("auto") as best:
-        return ["cpu"] if best.name == "cpu" else ["cpu", "cuda"]
+        has_gpu = best.name != "cpu"
+    with use_device("cpu") as cpu:
+        has_two_engines = cpu.engine != "numpy"
+    return ["cpu"] + ["numpy"] * has_two_engines + ["cuda"] * has_gpu
 
 
 @pytest.fixture(params=_available())
 def each_device(request: pytest.FixtureRequest) -> Iterator[Device]:
-    """Run a test on the CPU, and again on the GPU where one works."""
+    """Run a test on each CPU engine, and again on the GPU where one works."""
     with use_device(request.param) as device:
         yield device

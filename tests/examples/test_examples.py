@@ -76,7 +76,8 @@ def test_the_readme_lists_every_example():
 
 def test_custom_layer():
     Path("test_mine.py").write_bytes((EXAMPLES / "test_custom_layer.py").read_bytes())
-    assert "4 passed" in python("-m", "pytest", "-q", "test_mine.py")
+    report = python("-m", "pytest", "-v", "test_mine.py")
+    assert "[cpu] PASSED" in report and "skipped" not in report
 
 
 def test_train_csv_resumes_to_the_unbroken_runs_model(capsys):
