@@ -13,7 +13,8 @@ import pytest
 import mindlayers as ml
 from mindlayers import ops
 
-PAGE = (Path(__file__).parents[3] / "docs" / "ops.md").read_text("utf-8")
+DOCS = Path(__file__).parents[3] / "docs"
+PAGE = (DOCS / "java-formats.md").read_text("utf-8")
 X = [[0.5, -0.75, 2.5], [-100.0, 1.5, 0.25]]
 Y = [[0.5, 2.0, -1.0], [3.0, 1.500001, -4.0]]
 S = 1.5
@@ -148,6 +149,7 @@ def test_spelling(family, name):
 
 
 def test_the_functions_listed_exist():
-    listed = re.findall(r"`(\w+)`", PAGE.partition("## What there is")[2].partition("\n\nThe")[0])
+    page = (DOCS / "ops.md").read_text("utf-8")
+    listed = re.findall(r"`(\w+)`", page.partition("## What there is")[2].partition("\n\nThe")[0])
     assert len(listed) > 100
     assert not [name for name in listed if not callable(getattr(ops, name, None))]
