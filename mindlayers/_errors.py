@@ -48,6 +48,10 @@ class IntegrityError(FormatError):
     """A file's content does not match its checksums."""
 
 
+class MissingTypesError(FormatError):
+    """The file seems valid, but this process has not defined its custom layers."""
+
+
 class DeviceError(MindLayersError, RuntimeError):
     """The device that was asked for does not work."""
 

@@ -13,8 +13,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from mindlayers._cli import user_code
-from mindlayers._errors import MindLayersError, printable
-from mindlayers._persistence.decoder import MissingTypesError
+from mindlayers._errors import MindLayersError, MissingTypesError, printable
 from mindlayers._version import __version__
 
 COMMANDS = {

@@ -8,9 +8,9 @@ from typing import Any
 from mindlayers._backends import current_device, host_only
 from mindlayers._cli._output import say, say_json
 from mindlayers._cli.user_code import ADVICE
-from mindlayers._errors import FormatError, InputError, SettingError, TraceError
+from mindlayers._errors import FormatError, InputError, MissingTypesError, SettingError, TraceError
 from mindlayers._layer.layer import Layer
-from mindlayers._persistence.decoder import MissingTypesError, build
+from mindlayers._persistence.decoder import build
 from mindlayers._persistence.examples import replay, stored_examples
 from mindlayers._persistence.loading import build_model
 from mindlayers.serialization.backups import remove_old_sidecars

@@ -7,7 +7,7 @@ from typing import Any
 from mindlayers._backends import current_backend
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.tensor import TENSOR_CLASSES
-from mindlayers._errors import FormatError, MindLayersError
+from mindlayers._errors import FormatError, MindLayersError, MissingTypesError
 from mindlayers._module.module import COMMON_SETTINGS, Module
 from mindlayers._module.registry import LAYER_TYPES
 from mindlayers._module.stand_in import StandIn, TracedCall
@@ -37,10 +37,6 @@ CALL_RECORD = RecordType(
     {"arguments": Unparsed(dict), "inference": PROGRAM, "training": PROGRAM},
     required=("arguments", "inference"),
 )
-
-
-class MissingTypesError(FormatError):
-    """The file seems valid, but this process has not defined its custom layers."""
 
 
 def build(document: Document, sections: dict[str, Any]) -> dict[str, Any]:

@@ -8,9 +8,9 @@ from functools import partial
 import numpy as np
 
 from mindlayers._backends import host_only
-from mindlayers._errors import FormatError, SettingError
+from mindlayers._errors import FormatError, MissingTypesError, SettingError
 from mindlayers._module.module import Module
-from mindlayers._persistence.decoder import MissingTypesError, reachable
+from mindlayers._persistence.decoder import reachable
 from mindlayers._persistence.examples import outputs_for, stored_examples
 from mindlayers._persistence.loading import build_model
 from mindlayers._persistence.traced_settings import carry_over_traced_settings

@@ -10,14 +10,20 @@ from mindlayers._cli.report.nodes import Place
 from mindlayers._cli.user_code import ADVICE
 from mindlayers._core.symbolic import Input, spec_of
 from mindlayers._core.tensor import Tensor
-from mindlayers._errors import FormatError, MindLayersError, SettingError, TraceError
+from mindlayers._errors import (
+    FormatError,
+    MindLayersError,
+    MissingTypesError,
+    SettingError,
+    TraceError,
+)
 from mindlayers._ir.program import Spec
 from mindlayers._layer.graph import Graph
 from mindlayers._layer.layer import Layer
 from mindlayers._layer.sequential import Sequential
 from mindlayers._module.raw_routes import raw_readers
 from mindlayers._module.tracing import trace_once
-from mindlayers._persistence.decoder import MissingTypesError, build
+from mindlayers._persistence.decoder import build
 from mindlayers._persistence.examples import stored_examples
 from mindlayers._tree import leaves, map_leaves
 from mindlayers.serialization.reader import Document

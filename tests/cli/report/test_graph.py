@@ -100,7 +100,7 @@ def test_missing_classes_cost_only_the_shapes(show):
         Path("m.json").write_text(model.to_json(portable=portable).replace("tests.", "absent."))
         page = show("inspect m.json", 1)
         assert rows(page, "kind", "shape", "count")[1:3] == [
-            ("absent.cli.report.Gate", shape, "12"),
+            ("absent.report.Gate", shape, "12"),
             ("Linear", shape, "12"),
         ]
         assert wiring(page) == [[], [0], [0, 1], [2]] and page.each("#weights .histogram")
