@@ -52,7 +52,7 @@ def waveform(clip: Any, row: int, rate: int) -> Samples:
         with naming_file(name, "read"):
             clip, own_rate = _read(name)
     elif isinstance(clip, Mapping):
-        clip, own_rate = clip.get("array"), clip.get("sampling_rate")  # type: ignore[assignment]
+        clip, own_rate = clip.get("array"), clip.get("sampling_rate")
     if not isinstance(own_rate, Integral) or int(own_rate) not in _RATES:
         raise InputError(f"{name}: expected a sampling_rate in hertz, found {own_rate!r:.60}")
     try:

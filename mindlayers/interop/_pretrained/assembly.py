@@ -88,13 +88,11 @@ def _converted(root: Path) -> Layer:
         metadata["generation"] = generation_settings(folder, config, theirs)
     elif type(module).__name__.endswith("ForCTC"):
         metadata["generation"] = {"blank_token": config.pad_token_id}
+        if getattr(parts.get("audio"), "gives_mask", False):
+            parts["lengths"] = frame_counter(module)
     network = convert_network(module, missing, shapes)
     if "classes" in metadata:  # so that they stay with the head
         network.metadata.update({k: metadata[k] for k in ("classes", "scores") if k in metadata})
-    if "blank_token" in metadata.get("generation", ()) and getattr(
-        parts.get("audio"), "gives_mask", 0
-    ):
-        parts["lengths"] = frame_counter(module)
     model = _joined(parts, network, after)
     model.metadata.update(metadata)
     return model

@@ -29,7 +29,10 @@ def generation_settings(folder: Path, config: Any, tokenizer: Any) -> dict[str, 
         **{name: given.get(name) for name in _KEPT},
     }
     if config.is_encoder_decoder:
-        starts = token("decoder_start_token_id"), getattr(config, "decoder_start_token_id", None)
+        starts: Any = (
+            token("decoder_start_token_id"),
+            getattr(config, "decoder_start_token_id", None),
+        )
         starts += (getattr(config, "start_token_id", None), token("bos_token_id"))
         start = next((found for found in starts if found is not None), None)
         settings |= {} if start is None else _opening(start, given)

@@ -5,7 +5,7 @@ send it to a pickle, an adapter or a kernel on the hub.
 """
 
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 import transformers
@@ -65,7 +65,7 @@ def load_module(folder: Path, config: Any, with_head: bool) -> tuple[Any, set[st
         raise FormatError(f"transformers {transformers.__version__} has no model {name!r:.60}")
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)  # so that two conversions give the same file
-        module, report = cls.from_pretrained(
+        module, report = cast(Any, cls).from_pretrained(
             None,
             config=config,
             state_dict=read_weights(folder),

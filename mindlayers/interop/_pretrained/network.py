@@ -69,8 +69,11 @@ def _example(config: Any, name: str, shape: Any) -> Any:
         return _ids(config if config.is_encoder_decoder else config.get_text_config(), 5)
     if shape is None and name == "pixel_values":
         config = getattr(config, "vision_config", None) or getattr(config, "encoder", config)
-        side = getattr(config, "image_size", 224)
-        shape = getattr(config, "num_channels", 3), *((side, side) if type(side) is int else side)
+        side: Any = getattr(config, "image_size", 224)
+        shape = (
+            getattr(config, "num_channels", 3),
+            *((side, side) if isinstance(side, int) else side),
+        )
     elif shape is None and name == "input_features":
         shape = config.num_mel_bins, 2 * config.max_source_positions
     return torch.randn(2, *(shape or (_SAMPLES,)), generator=torch.Generator().manual_seed(0))

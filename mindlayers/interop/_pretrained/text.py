@@ -38,7 +38,9 @@ def longest_text(theirs: Any, module: Any) -> int | None:
     positions = context_length(module.config)
     if module.can_generate():
         return positions
-    table = getattr(getattr(module.base_model, "embeddings", None), "position_embeddings", None)
+    table: Any = getattr(
+        getattr(module.base_model, "embeddings", None), "position_embeddings", None
+    )
     if positions and getattr(table, "padding_idx", None) is not None:
         positions -= table.padding_idx + 1  # RoBERTa counts positions from there
     limits = [n for n in (positions, theirs.model_max_length) if n and n < _NO_LIMIT]

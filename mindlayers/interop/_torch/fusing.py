@@ -93,7 +93,7 @@ def _grouped_heads(x: Any, slice: Any, broadcast_to: Any, **_: Any) -> Any:
     return ops.repeat(x, times, 1) if len(key) > 2 and is_whole and is_widened else None
 
 
-def _gelu(curve: Any, approximate: str) -> list[tuple[Any, Callable[..., Any]]]:
+def _gelu(curve: Any, approximate: Any) -> list[tuple[Any, Callable[..., Any]]]:
     gate = "add", 1, curve
     orders = ("multiply", ("multiply", "x", 0.5), gate), ("multiply", "x", ("multiply", 0.5, gate))
     return [(pattern, lambda x, **_: ops.gelu(x, approximate)) for pattern in orders]

@@ -38,10 +38,11 @@ def _constant_pad(x: Any, pad: Any, value: Any = 0) -> Any:
 
 
 def _convolution(x: Any, weight: Any, bias: Any, *settings: Any) -> Any:
-    stride, padding, dilation, is_transposed, output_padding, groups = (
+    plain: Any = (
         (value[0] if len(value) == 1 else tuple(value)) if isinstance(value, list) else value
         for value in settings
     )
+    stride, padding, dilation, is_transposed, output_padding, groups = plain
     if is_transposed:
         return ops.conv_transpose(
             x, weight, bias, stride, padding, output_padding, groups, dilation

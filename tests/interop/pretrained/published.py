@@ -9,7 +9,12 @@ import time
 from pathlib import Path
 
 import mindlayers as ml
-from tests.interop.pretrained.comparing import Original, assert_fine_tunes, assert_same_answers
+from tests.interop.pretrained.comparing import (
+    Original,
+    assert_fine_tunes,
+    assert_same_answers,
+    clip,
+)
 
 # Each with the parts to adapt with LoRA.
 MODELS = {
@@ -36,6 +41,9 @@ def check(name, folder):
     original = Original(name, "AutoModel" if name.startswith("sentence") else None)
     error = assert_same_answers(model, original, folder / "model.json")
     print(f"{name}: converted in {seconds:.0f} CPU seconds, error {error:.0e}", flush=True)
+    if "wav2vec2" in name:  # as is usual; and SpecAugment hides most of a clip that is very short
+        model["wav2vec2.feature_extractor"].freeze()
+        original.samples = [clip(16000), clip(14000)]
     assert_fine_tunes(model, original, MODELS[name], rate=1e-4, epochs=1)
     print(f"{name}: fine-tuned, with LoRA and without", flush=True)
 
