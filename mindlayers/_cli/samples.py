@@ -33,7 +33,12 @@ from mindlayers._cli.typed_tables import (
 from mindlayers._core.frames import comparable_name
 from mindlayers._errors import FormatError, InputError, SettingError
 from mindlayers._ir.dims import Shape, known
-from mindlayers._module.columns import expected_columns, input_name, refuse_other_order
+from mindlayers._module.columns import (
+    column_inputs,
+    expected_columns,
+    input_name,
+    refuse_other_order,
+)
 from mindlayers._module.module import Place
 from mindlayers._module.picture_files import is_picture
 from mindlayers._module.raw_routes import raw_reader
@@ -84,10 +89,12 @@ class Inputs:
         self._raw: dict[str, RawSamples] = {}  # by the input's name
         self._model, self._options, self._picked, self._sample = model, options, picked, sample
         self._declared = _declared_shapes(model)
+        self._column_inputs: list[str] = []  # those that one table gives, a column to each
         self._first_names: list[str] | None = None  # of the first table, where tables are joined
 
     def read(self, paths: Sequence[str]) -> None:
         """Read the files in order. Several files for a model of one input are joined."""
+        self._column_inputs = column_inputs(self._model) if len(paths) == 1 else []
         if all(map(is_picture, paths)):
             self.args.append(Pictures(paths, self._model, self._sample))
         elif getattr(raw_reader(self._model, 0), "_raw_kind", None) == "audio":
@@ -258,7 +265,10 @@ class Inputs:
             refuse_other_order(self._model, names)
             self._first_names = names if len(self._declared) == 1 else None
         self.has_table = True
-        self._add(place, table)
+        if place == 0 and self._column_inputs:
+            self.args += np.hsplit(np.asarray(table[:]), len(names))
+        else:
+            self._add(place, table)
 
     def _add(self, place: Place, x: Any) -> None:
         if isinstance(place, str):
@@ -275,6 +285,10 @@ class Inputs:
         return shapes[place] if place < len(shapes) else None
 
     def _wanted(self, place: Place) -> Wanted:
+        if place == 0 and (names_of_inputs := self._column_inputs):
+            return replace(
+                Wanted(self._picked, names_of_inputs, len(names_of_inputs)), kept=self.kept
+            )
         names = expected_columns(self._model, place, only_table=len(self._declared) == 1)
         is_first = input_name(self._model, place) == input_name(self._model, 0)
         wanted = Wanted(self._picked, names or self._first_names, _width(self._shape(place)))

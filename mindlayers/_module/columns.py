@@ -63,6 +63,15 @@ def _checked_names(recorded: Any) -> list[str]:
     return [str(name) for name in names]
 
 
+def column_inputs(layer: Module) -> list[str]:
+    """The names of a model's inputs, if it has several and each is one column of a table."""
+    declared = layer._declared_inputs() or ()
+    is_column = (x._shape is not None and x._shape[1:] == (1,) for x in declared)
+    if len(declared) < 2 or not all(is_column) or "columns" in layer._metadata:
+        return []
+    return list(layer._positional_inputs())
+
+
 def with_tables_read(
     layer: Module, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -73,6 +82,9 @@ def with_tables_read(
             return (with_tables_read(layer, (), bundle)[1],), kwargs
         if isinstance(bundle, tuple) and any(map(_has_labels, bundle)):
             return (with_tables_read(layer, bundle, {})[0],), kwargs
+    is_one_table = len(args) == 1 and not kwargs and _has_labels(args[0]) and column_names(args[0])
+    if is_one_table and (names := column_inputs(layer)):
+        return tuple(table_as_array(args[0], [name]) for name in names), kwargs
     given: dict[Place, Any] = {**dict(enumerate(args)), **kwargs}  # type: ignore[dict-item]
     tables = [place for place, value in given.items() if _has_labels(value)]
     if not tables:

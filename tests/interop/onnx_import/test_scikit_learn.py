@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnx
+import pandas
 import pytest
 from skl2onnx import to_onnx
 from sklearn import impute, linear_model, neural_network, preprocessing, svm, tree
@@ -11,6 +12,7 @@ from sklearn.decomposition import PCA
 from sklearn.pipeline import make_pipeline
 
 import mindlayers as ml
+from mindlayers._cli.main import main
 from mindlayers.interop import from_onnx
 from tests.interop.onnx_import.building import as_tuple, checked_both_ways, reference
 
@@ -106,3 +108,21 @@ def test_ordinal_codes_of_known_and_unknown_categories(dtype, tmp_path):
 def test_a_network_that_gives_several_labels(tmp_path):
     network = neural_network.MLPClassifier(5, max_iter=5, random_state=0).fit(X, X.mean(0) < X)
     checked_both_ways(to_onnx(network, X[:1], options={"zipmap": False}), tmp_path, X)
+
+
+def test_one_table_feeds_an_input_for_each_column(tmp_path, capsys):
+    frame = pandas.DataFrame({"length": X[:, 0], "width": X[:, 1], "group": KINDS * 10})
+    prepare = make_column_transformer(
+        (preprocessing.StandardScaler(), ["length", "width"]),
+        (preprocessing.OneHotEncoder(), ["group"]),
+    )
+    fitted = make_pipeline(prepare, linear_model.LogisticRegression()).fit(frame, LABELS["text"])
+    model, wanted = from_onnx(to_onnx(fitted, frame[:1])), fitted.predict(frame).tolist()
+    shuffled = frame.assign(other=1.5)[["group", "other", "width", "length"]]
+    assert model.classify(shuffled).tolist() == wanted
+    with pytest.raises(ml.InputError, match=r"lacks the columns \['width'\]"):
+        model.classify(shuffled.drop(columns="width"))
+    model.save(tmp_path / "model.json")
+    shuffled.to_csv(tmp_path / "rows.csv", index=False)
+    assert main(["predict", str(tmp_path / "model.json"), str(tmp_path / "rows.csv")]) == 0
+    assert [line.split(",")[0] for line in capsys.readouterr().out.split()[1:]] == wanted

@@ -89,3 +89,17 @@ def test_a_place_that_the_model_computes(change, allowed, tmp_path):
             graph.predict(*given, np.array(place))
     with pytest.raises(ml.InputError):
         graph.predict(given[0], np.int64([1, 3, 1]), np.array(0))
+
+
+def test_gradients_pass_through_a_list(tmp_path):
+    code, x = a_list_that_is_read_as_it_grows, normal(2, 4, 3)
+    theirs, path = torch.tensor(x, requires_grad=True), tmp_path / "lists.onnx"
+    free = {"x": {0: "batch", 1: "length"}}
+    scripted = torch.jit.script(code)
+    torch.onnx.export(scripted, (theirs,), path, input_names=["x"], dynamic_axes=free, dynamo=False)
+    code(theirs).square().sum().backward()
+    graph = ml.interop.from_onnx(path)
+    with ml.Tape() as tape:
+        ours = tape.watch(ml.Tensor(x))
+        loss = (graph(ours) ** 2).sum()
+    np.testing.assert_allclose(tape.gradients(loss, ours)[ours].numpy(), theirs.grad, atol=1e-5)
