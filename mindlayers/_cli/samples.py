@@ -266,7 +266,7 @@ class Inputs:
             self._first_names = names if len(self._declared) == 1 else None
         self.has_table = True
         if place == 0 and self._column_inputs:
-            self.args += np.hsplit(np.asarray(table[:]), len(names))
+            self.args += map(_in_own_type, np.hsplit(np.asarray(table[:]), len(names)))
         else:
             self._add(place, table)
 
@@ -318,6 +318,13 @@ def _joined(parts: list[Any], paths: Sequence[str], lone_rows: bool) -> Any:
                 f"{x.shape} here and of {parts[0].shape} in {paths[0]}"
             )
     return spooled(np.asarray(block) for x in parts for block in blocks(x))
+
+
+def _in_own_type(column: Any) -> Any:
+    """A column of whole numbers as integers, although others in its table have fractions."""
+    is_float = column.dtype.kind == "f"
+    is_exact = is_float and (np.abs(column) < 2 ** (np.finfo(column.dtype).nmant + 1)).all()
+    return column.astype(np.int64) if is_exact and (column == np.trunc(column)).all() else column
 
 
 def _width(shape: Shape | None) -> int | None:
