@@ -19,7 +19,7 @@ _FILES = runpy.run_path(str(Path(__file__).with_name("files.py")))  # as nothing
 SOURCES, LIBRARY = Path(_FILES["SOURCES"]), Path(_FILES["LIBRARY"])
 
 # Floats keep their IEEE meaning: nothing here lets the compiler assume that they are finite.
-_FLAGS = ["-std=gnu11", "-O2", "-fPIC", "-fvisibility=hidden"]
+_FLAGS = ["-std=gnu11", "-O2"]
 _FLAGS += ["-fno-math-errno", "-ffp-contract=fast"]
 _FLAGS += ["-fwrapv", "-Wall", "-Wno-psabi", "-Wno-unused-value"]
 _AVX2 = ["-mavx2", "-mfma", "-mf16c"]
@@ -48,7 +48,9 @@ def build(
     options: Sequence[str] = (),
 ) -> None:
     """Write the library to `output`. A cross-compiler needs the `machine` that it compiles for."""
-    command = [*(compiler or find_compiler()), *_FLAGS, *options]
+    compiler = compiler or find_compiler()
+    for_system, libraries = _system_options(compiler, is_windows=output.suffix == ".dll")
+    command = [*compiler, *_FLAGS, *for_system, *options]
     command.append(f"-DFINGERPRINT={_FILES['fingerprint']()}")
     is_x86 = (machine or platform.machine()).lower() in ("x86_64", "amd64")
     units = [
@@ -60,12 +62,22 @@ def build(
         objects = [os.path.join(folder, f"{number}.o") for number in range(len(units))]
         list(pool.map(_run, [[*command, "-c", *u, "-o", o] for u, o in zip(units, objects)]))
         linked = os.path.join(folder, output.name)
-        libraries = [] if output.suffix == ".dll" else ["-pthread", "-lm"]
         _run([*command, "-shared", *objects, "-o", linked, *libraries])
         os.replace(linked, output)  # a process that has loaded the old file keeps it whole
 
 
-def _run(command: list[str]) -> None:
+def _system_options(compiler: Sequence[str], is_windows: bool) -> tuple[list[str], list[str]]:
+    """The options that the operating system needs for compiling, and those for linking."""
+    if not is_windows:
+        return ["-fPIC", "-fvisibility=hidden"], ["-pthread", "-lm"]
+    if "clang" in _run([*compiler, "--version"]):
+        return [], []
+    # GCC does not align the stack for AVX on Windows, so its aligned moves would crash there.
+    # Static linking keeps the library from needing any of the compiler's own DLLs.
+    return ["-Wa,-muse-unaligned-vector-move"], ["-static"]
+
+
+def _run(command: list[str]) -> str:
     try:
         done = subprocess.run(command, capture_output=True, text=True, errors="replace")
     except OSError as error:
@@ -73,6 +85,7 @@ def _run(command: list[str]) -> None:
     if done.returncode:
         raise BuildError(f"{shlex.join(command)} failed:\n{done.stderr}")
     sys.stderr.write(done.stderr)
+    return done.stdout
 
 
 if __name__ == "__main__":

@@ -31,9 +31,10 @@ enum { DONE, DONE_IN_OTHER_ORDER, PAUSED, DECLINED, NO_MEMORY };
 
 /* An element type is NumPy's letter for its kind, and its size in bytes. */
 #define TYPE(kind, size) ((kind) << 8 | (size))
+#define BOOL TYPE('b', 1)
 #define SIZE_OF(type) ((idx)((type) & 255))
 enum {
-    F16 = TYPE('f', 2), F32 = TYPE('f', 4), F64 = TYPE('f', 8), BOOL = TYPE('b', 1),
+    F16 = TYPE('f', 2), F32 = TYPE('f', 4), F64 = TYPE('f', 8),
     I8 = TYPE('i', 1), I16 = TYPE('i', 2), I32 = TYPE('i', 4), I64 = TYPE('i', 8),
     U8 = TYPE('u', 1), U16 = TYPE('u', 2), U32 = TYPE('u', 4), U64 = TYPE('u', 8),
 };

@@ -2,7 +2,13 @@
 #pragma once
 
 #ifdef _WIN32
+#define WIN32_LEAN_AND_MEAN
+#undef BOOL /* Windows has a type of this name */
 #include <windows.h>
+#ifdef __MINGW32__ /* Without a frame, longjmp restores the registers and does not unwind the stack. */
+#undef setjmp
+#define setjmp(buffer) _setjmp(buffer, 0)
+#endif
 #define EXPORT __declspec(dllexport)
 typedef SRWLOCK mutex;
 typedef CONDITION_VARIABLE alarm_bell;
