@@ -86,7 +86,9 @@ def _locate(model_path: str | None, name: str) -> str:
     if re.search(r"[/\\\0]", name) or name != os.path.basename(name) or not name.strip("."):
         raise FormatError(f"expected the sidecar to be a bare file name, found {show(name)}")
     if model_path is None:
-        raise FormatError(f"its weights are in the sidecar {name!r}, so load it from its path")
+        raise FormatError(
+            f"its weights are in the sidecar {name!r}, so load it by its path, not from text or bytes"
+        )
     # The model may itself be a link, as in a download cache; then either folder is its own.
     folders = [
         os.path.dirname(os.path.realpath(model_path)),

@@ -60,7 +60,7 @@ class LeakyReLU(Layer, type="LeakyReLU"):
 
 
 class PReLU(Layer, type="PReLU"):
-    """`LeakyReLU` with a learned slope: one in all, or one for each index of axis 1.
+    """`LeakyReLU` with a learned slope, either a single one or one for each channel (axis 1).
 
     >>> PReLU(2, init=0.5).predict([[-1, 3]])
     array([[-0.5,  3. ]], dtype=float32)

@@ -34,9 +34,10 @@ def _lined_up(values: Tensor, x: Tensor, axis: int | None) -> Tensor:
 
 
 class Bias(Layer, type="Bias"):
-    """`x + bias`. `shape` meets the last axes of `x`, or those from `axis`: 1 for image channels.
+    """`x + bias`, with a learned `bias` of the given `shape`.
 
-    A size of 1 broadcasts, and a shape of `()` is one number for everything.
+    The bias lines up with the last axes of `x`, or with the axes that start at `axis`. Use `axis=1`
+    for the channels of images. A size of 1 broadcasts, and a shape of `()` is a single number.
 
     >>> Bias(2, bias=[10, 20]).predict([[1, 2]])
     array([[11., 22.]], dtype=float32)
@@ -68,7 +69,9 @@ class Scale(Layer, type="Scale"):
 
 
 class Constant(Layer, type="Constant"):
-    """Gives `value`, which is learnt unless frozen. Given an input, it gives one for each sample.
+    """Returns the stored `value`, which is learned unless the layer is frozen.
+
+    If it is called with an input, it returns a copy of the value for each sample.
 
     >>> Constant(2, value=[1, 2]).predict([[0], [0]])
     array([[1., 2.],

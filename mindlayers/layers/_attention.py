@@ -45,16 +45,18 @@ def _output_projection(layer: Any) -> Linear:
 
 
 class MultiheadAttention(Layer, type="MultiheadAttention"):
-    """Attention of `(batch, queries, embed_dim)` to `(batch, keys, ...)` keys and values.
+    """Multi-head attention from `(batch, queries, embed_dim)` queries to keys and values.
 
-    A call gives `(output, weights)`. `key` defaults to `query`, and `value` to `key`. A mask is
-    added to the scores, or is boolean and true where attention is *not* allowed:
-    `key_padding_mask` is `(batch, keys)`, and `attn_mask` is `(queries, keys)` or
-    `(batch * num_heads, queries, keys)`. `is_causal` needs no mask. A query that sees no key
-    attends to nothing, and gives no NaN.
+    Keys and values have the shape `(batch, keys, features)`. `key` defaults to `query`, and `value`
+    to `key`. A call returns `(output, weights)`.
 
-    Pass `need_weights=False` for long sequences: the weights are then None, and memory grows
-    with the lengths and not with their product.
+    A float mask is added to the scores. A boolean mask is true where attention is *not* allowed.
+    `key_padding_mask` has the shape `(batch, keys)`, and `attn_mask` is `(queries, keys)` or
+    `(batch * num_heads, queries, keys)`. `is_causal` hides later positions without a mask. A query
+    whose keys are all hidden attends to nothing, and gives no NaN.
+
+    For long sequences, pass `need_weights=False`. The weights are then None, and memory grows with
+    the lengths and not with their product.
 
     >>> output, weights = MultiheadAttention(8, 2).predict(np.ones((3, 5, 8)), is_causal=True)
     >>> output.shape, weights[0, 1]
@@ -111,7 +113,10 @@ class MultiheadAttention(Layer, type="MultiheadAttention"):
         self._check(query.shape, key.shape, value.shape)
         if is_causal and self._added_keys():
             if attn_mask is None:
-                raise InputError("expected an attn_mask beside is_causal, as this layer adds keys")
+                raise InputError(
+                    "is_causal needs an attn_mask too, because add_bias_kv or add_zero_attn "
+                    "adds a key that has no position"
+                )
             is_causal = False
         batch, length, _ = query.shape
         mask = self._mask(key_padding_mask, attn_mask, (batch, length, key.shape[1]), query.dtype)

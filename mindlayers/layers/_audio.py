@@ -52,9 +52,10 @@ class _Sound(RawInput, Layer):
 class Waveform(_Sound, type="Waveform"):
     """Turns sound into `{"input_values"}` of shape `(batch, samples)`, as wav2vec2 takes it.
 
-    It takes paths of sound files, which it resamples, or waveforms at its `sample_rate`. Shorter
+    Pass paths of sound files, which are resampled, or arrays of samples at `sample_rate`. Shorter
     clips are padded with zeros. `normalize` gives each row a mean of 0 and a variance of 1. With
-    `gives_mask` that leaves the padding out, and there is an `"attention_mask"` too.
+    `gives_mask`, the normalising ignores the padding, and the result also has an
+    `"attention_mask"`.
 
     >>> Waveform(gives_mask=True).predict([[0.5, -0.5], [0.25]])["attention_mask"]
     array([[1, 1],
@@ -86,9 +87,10 @@ class Waveform(_Sound, type="Waveform"):
 class LogMelSpectrogram(_Sound, type="LogMelSpectrogram"):
     """Turns sound into `{"input_features"}` of shape `(batch, mels, frames)`, as Whisper takes it.
 
-    It takes what `Waveform` takes. Each clip is padded with silence to `samples`, and a longer one
-    is refused. A frame is the power in `mels` bands of Slaney's scale, for `window` samples at
-    every `hop`. Its logarithm is held within 80 dB of the clip's peak, and scaled to about -1..1.
+    It takes the same inputs as `Waveform`. Each clip is padded with silence to `samples` samples,
+    and a longer clip is refused. A new frame starts every `hop` samples and covers `window`
+    samples. It holds the logarithm of the power in `mels` frequency bands, on Slaney's mel scale.
+    Values are raised to at least 80 dB below the clip's peak, and scaled to about -1..1.
 
     >>> LogMelSpectrogram(samples=1600).predict(np.zeros(500))["input_features"].shape
     (1, 80, 10)

@@ -25,11 +25,13 @@ _NEUTRAL = {"brightness": 1.0, "contrast": 1.0, "saturation": 1.0, "hue": 0.0}
 class ColorJitter(Augmentation, type="ColorJitter"):
     """In training, change each picture's brightness, contrast, saturation and hue, in that order.
 
-    As in torchvision, the first three are multiplied by a factor from `1 - value` to `1 + value`,
-    and the hue moves by up to `hue` of a full turn either way. A pair gives the range itself.
+    As in torchvision, each of the first three is multiplied by a random factor between `1 - value`
+    and `1 + value`. The hue turns by up to the fraction `hue` of a full circle, either way. To set
+    a range directly, give a `(lowest, highest)` pair.
 
-    Pictures are grey or RGB, from 0 to 1, and stay in that range. If they have been normalised,
-    give the `mean` and `std` that were used: the layer undoes that, and then does it again.
+    Pictures are grey or RGB, with values from 0 to 1, and stay in that range. If yours have been
+    normalised, give the `mean` and `std` that were used. The layer then undoes the normalisation,
+    changes the colours, and normalises again.
     """
 
     brightness: Factor | tuple[Factor, Factor] = 0.0

@@ -18,12 +18,13 @@ Range = tuple[float, float]
 
 
 class RandomWarp(Augmentation, type="RandomWarp"):
-    """In training, zoom, turn and shift each picture by amounts from `(lowest, highest)` pairs.
+    """In training, zoom, rotate and shift each picture by random amounts.
 
-    `height` and `width` say how much of the picture comes into view, so 2 zooms out to half the
-    size. Without `width`, both get the same draw. `degrees` count anticlockwise, and `down` and
-    `right` are fractions of the picture's size. What lies outside the picture is `fill`, or is
-    taken from the picture as by NumPy's `pad` in that `padding_mode`.
+    Each amount is drawn from a `(lowest, highest)` pair. `height` and `width` say how much of the
+    picture comes into view, so 2 zooms out to half the size. Without `width`, both axes zoom alike.
+    `degrees` count anticlockwise, and `down` and `right` are fractions of the picture's size. Areas
+    outside the picture get the value `fill`, or are filled from the picture as NumPy's `pad` does
+    in the mode `padding_mode`.
     """
 
     _: KW_ONLY

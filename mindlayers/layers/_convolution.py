@@ -92,9 +92,12 @@ class Conv1d(_Conv, type="Conv1d"):
 class Conv2d(_Conv, type="Conv2d"):
     """Convolution, as cross-correlation, over `(batch, in_channels, height, width)`.
 
-    `weight` is `(out_channels, in_channels / groups, *kernel_size)`. `padding` is a number for
-    every side, or for each axis a number or a `(before, after)`, or a name: `"valid"` for none, and
-    `"same"` for `ceil(size / stride)` outputs with an odd pixel after (`"same_lower"`: before).
+    `weight` has the shape `(out_channels, in_channels / groups, *kernel_size)`.
+
+    `padding` is one number for all sides, or has a number or a `(before, after)` for each axis. It
+    can also be a name. `"valid"` means no padding, and `"same"` pads enough to give
+    `ceil(size / stride)` outputs. If the total is odd, `"same"` puts the extra pixel after the
+    image, and `"same_lower"` puts it before.
 
     >>> import numpy as np
     >>> Conv2d(3, 8, 3, stride=2, padding="same").predict(np.ones((1, 3, 9, 8))).shape

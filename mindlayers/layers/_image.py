@@ -58,8 +58,8 @@ class _Reframe(Layer):
 class ImgPadding(_Reframe, type="ImgPadding"):
     """Mirror-pad or crop to `size_y` by `size_x`.
 
-    The mirror image repeats the edge pixel, and beyond one mirror image there are zeros. When
-    centring leaves an odd pixel, the input's offset is rounded down, or up with `round_up`.
+    The mirror image repeats the edge pixel. If one mirror image is not enough, the rest is zeros.
+    When the image cannot be centred exactly, its offset is rounded down, or up with `round_up`.
 
     >>> ImgPadding(6, 1).predict([[[[1, 2, 3]]]])
     array([[[[1, 1, 2, 3, 3, 2]]]])
@@ -70,7 +70,7 @@ class ImgPadding(_Reframe, type="ImgPadding"):
 
 
 class ImgCrop(_Reframe, type="ImgCrop"):
-    """Crop to `size_y` by `size_x`, aligned as in `ImgPadding`. What is missing is `value`.
+    """Crop to `size_y` by `size_x`, aligned as in `ImgPadding`, or pad with `value` if smaller.
 
     >>> ImgCrop(2, 1).predict([[[[1, 2, 3, 4, 5]]]])
     array([[[[3, 4]]]])

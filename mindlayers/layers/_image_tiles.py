@@ -24,8 +24,9 @@ class ImgTileSubnet(Layer, type="ImgTileSubnet"):
     """Run `layer` on tiles of `size_y` by `size_x` and join the results, to bound its memory.
 
     Each tile is read with `overlap` more pixels on every side, which are then cut off its result.
-    With an overlap as wide as the layer sees, the outcome is that of the whole image. The layer may
-    enlarge or shrink by a whole factor; if it shrinks, that must divide the tile size and overlap.
+    The outcome equals that for the whole image if `overlap` is at least the distance at which an
+    input pixel still affects an output. The layer may enlarge or shrink the image by a whole
+    factor. If it shrinks the image, the factor must divide the tile size and the overlap.
 
     >>> import numpy as np
     >>> from mindlayers.layers import Conv2d

@@ -98,7 +98,10 @@ class BCELoss(_Loss, type="BCELoss"):
 
 
 class BCEWithLogitsLoss(_Loss, type="BCEWithLogitsLoss"):
-    """`BCELoss` of `sigmoid(input)`, exact for any logit. `pos_weight` scales the positives."""
+    """`BCELoss` of `sigmoid(input)`, which stays accurate for very large or small logits.
+
+    `pos_weight` multiplies the loss of the positive targets.
+    """
 
     weight: _Weights = None
     reduction: Reduction = "mean"
@@ -113,7 +116,8 @@ class BCEWithLogitsLoss(_Loss, type="BCEWithLogitsLoss"):
 class KLDivLoss(_Loss, type="KLDivLoss"):
     """`target * (log(target) - input)`, for an `input` of log-probabilities.
 
-    `reduction="batchmean"` divides the sum by the batch size, which gives the divergence proper.
+    Use `reduction="batchmean"` for the Kullback-Leibler divergence as mathematics defines it. That
+    divides the sum by the batch size, while `"mean"` divides by the number of elements.
     """
 
     reduction: BatchReduction = "mean"
@@ -158,8 +162,9 @@ class NLLLoss(_ClassLoss, type="NLLLoss"):
 class CrossEntropyLoss(_ClassLoss, type="CrossEntropyLoss"):
     """`-weight[label] * log_softmax(logits)[label]`, for `(batch, classes, ...)` logits.
 
-    The labels are integers of shape `(batch, ...)`, or probabilities of the logits' shape. The
-    mean is over the weights of the labels that are not `ignore_index`.
+    The labels are integers of shape `(batch, ...)`, or probabilities of the logits' shape. Labels
+    equal to `ignore_index` are left out. The mean divides by the total weight of the other labels,
+    which is their number if there is no `weight`.
 
     >>> round(CrossEntropyLoss()([[0.0, 0.0]], [1]).item(), 4)
     0.6931

@@ -48,8 +48,9 @@ def _combined(
 class Add(Layer, type="Add"):
     """The sum of any number of inputs of one shape. To broadcast, write `a + b`.
 
-    With `flat`, samples are matched value by value whatever their shapes, and a sample of one value
-    or a batch of one is repeated. The result is shaped like the first with several values.
+    With `flat`, each sample is flattened first, so the inputs need only the same number of values.
+    An input with one value in each sample, or with a batch of one, is repeated to fit. The result
+    has the shape of the first input whose samples have more than one value.
 
     >>> Add().predict([1.0, 2.0], [3.0, 4.0], [5.0, 6.0])
     array([ 9., 12.])

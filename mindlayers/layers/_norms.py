@@ -139,12 +139,13 @@ class BatchNorm1d(_BatchNorm, type="BatchNorm1d"):
 class BatchNorm2d(_BatchNorm, type="BatchNorm2d"):
     """`(x - mean) / sqrt(variance + eps) * weight + bias` for each channel of a batch of images.
 
-    In training the statistics are the batch's, and the running ones move towards them by
-    `momentum` (None averages all batches evenly). Outside training, and whenever the layer is
-    frozen, the running statistics are used and kept.
+    In training, the layer uses the batch's mean and variance, and moves its running statistics
+    towards them by the fraction `momentum`. A `momentum` of None averages all batches evenly. In
+    inference, or when the layer is frozen, it uses the running statistics and does not change them.
 
-    The running variance has Bessel's correction unless `unbiased` is False. A call's `counted`, of
-    the input's shape without its channels, says which positions go into the batch's statistics.
+    The running variance has Bessel's correction unless `unbiased` is False. To leave padding out of
+    the batch's statistics, call the layer with `counted`. That is a mask of the positions to
+    include, in the input's shape without the channel axis.
     """
 
     _layouts = (("height", "width"),)
@@ -159,7 +160,7 @@ class BatchNorm3d(_BatchNorm, type="BatchNorm3d"):
 class InstanceNorm2d(_RunningNorm, type="InstanceNorm2d"):
     """Normalise each channel of each image by its own statistics.
 
-    With `track_running_stats`, their running averages take over outside training.
+    With `track_running_stats`, inference uses running averages of those statistics instead.
     """
 
     _layouts = (("height", "width"),)

@@ -60,10 +60,11 @@ class MaxPool1d(_MaxPool, type="MaxPool1d"):
 
 
 class MaxPool2d(_MaxPool, type="MaxPool2d"):
-    """The largest value in each window of `(batch, channels, height, width)`. Padding never wins.
+    """The largest value in each window of `(batch, channels, height, width)`, ignoring padding.
 
     `stride` defaults to `kernel_size`, and `padding` is as for `Conv2d`. `ceil_mode` keeps a last
-    window that overhangs. `return_indices` adds each value's row-major position in its channel.
+    window that sticks out past the edge. With `return_indices`, a call also returns where each
+    maximum was, as a row-major position within its channel.
     """
 
     _rank = 2

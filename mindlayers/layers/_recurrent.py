@@ -141,14 +141,17 @@ class _NonlinearityFourth(_Sized):
 class RNN(_Recurrent, _NonlinearityFourth, type="RNN"):
     """`h = nonlinearity(weight_ih @ x + bias_ih + weight_hh @ h + bias_hh)` at each step.
 
-    `layer(x, hx=None, lengths=None)` gives `(outputs, hx)`. The outputs are `(batch, steps,
-    directions * hidden_size)`, and a state is `(num_layers * directions, batch, hidden_size)`.
-    Beyond its entry in `lengths`, a sequence's outputs are zero and its state stands still.
-    `dropout` acts between layers. `gate_dropout` has two more rates, at which each gate loses parts
-    of its input and of the hidden state. Those masks stay the same along a sequence.
+    `layer(x, hx=None, lengths=None)` returns the outputs of all steps and the last state. The
+    outputs have the shape `(batch, steps, directions * hidden_size)`. A state, such as the initial
+    state `hx`, is `(num_layers * directions, batch, hidden_size)`. Past its entry in `lengths`, a
+    sequence's outputs are zero and its state stops changing.
+
+    `dropout` acts between layers. `gate_dropout` is a pair of dropout rates inside each gate, one
+    for the input and one for the hidden state. It drops the same values at every step of a
+    sequence.
 
     `nonlinearity` is "tanh", "relu", "sigmoid", "identity", "softsign", "softplus", "elu",
-    "leaky_relu", "hardtanh", or "ramp", which is `0.2 * x + 0.5` held between 0 and 1.
+    "leaky_relu", "hardtanh", or "ramp", which is `0.2 * x + 0.5` clipped to between 0 and 1.
     """
 
     _gates = 1
@@ -166,8 +169,8 @@ class _Gated(_Recurrent):
 class GRU(_Gated, type="GRU"):
     """Gated recurrent units, called as `RNN` is. The weights hold the reset, update and new gates.
 
-    With `linear_before_reset=False` the reset gate acts on the state itself, as in the original
-    paper, and not on its product with the weights, as in PyTorch.
+    By default, as in PyTorch, the reset gate acts on the product of the state and the weights. With
+    `linear_before_reset=False` it acts on the state itself, as in the original paper.
     """
 
     _gates = 3
@@ -188,9 +191,10 @@ class GRU(_Gated, type="GRU"):
 class LSTM(_Gated, type="LSTM"):
     """Long short-term memory, called as `RNN` is, but with a pair `(hidden, cell)` as the state.
 
-    The weights hold the input, forget, new and output gates. `proj_size` narrows the hidden state
-    by a further matrix. With `use_peepholes`, the input and forget gates also see the old cell and
-    the output gate the new one, through the three rows of `peepholes_l0` and so on.
+    The weights hold the input, forget, new and output gates. With `proj_size`, one more matrix
+    reduces the hidden state to that size. With `use_peepholes`, the input and forget gates also
+    read the previous cell, and the output gate reads the new one. Their weights are the three rows
+    of `peepholes_l0`, `peepholes_l1` and so on.
 
     >>> import numpy as np
     >>> outputs, (hidden, cell) = LSTM(3, 4, bidirectional=True).predict(np.ones((5, 7, 3)))

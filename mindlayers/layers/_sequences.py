@@ -43,11 +43,11 @@ def _is_real(x: Tensor, mask: Tensor) -> Tensor:
 
 
 class LastStep(Layer, type="LastStep"):
-    """The last real step of each sequence, or zeros for an empty one.
+    """The last step of each sequence before its padding, or zeros for an empty sequence.
 
-    `attention_mask` is 1 at real steps and 0 in the padding, and a `Sequential` supplies it. Given
-    all that a recurrent layer gives, this takes the top layer's last hidden state. For a
-    bidirectional one, that is where each direction ends, side by side.
+    `attention_mask` is 1 at real steps and 0 in the padding, and a `Sequential` passes it on for
+    you. If the input is a recurrent layer's `(outputs, state)`, the result is the top layer's last
+    hidden state. For a bidirectional layer, the last states of both directions are joined.
 
     >>> LastStep().predict([[[1.0], [2.0], [3.0]], [[4.0]]])
     array([[3.],

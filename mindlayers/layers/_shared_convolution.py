@@ -115,11 +115,14 @@ class _Shared(Layer):
 class SharedConv2d(_Shared, type="SharedConv2d"):
     """`activation(sum(x * weight))` at each position, the same in every output channel.
 
-    `weight` is one filter, `(input channels, *kernel_size)`; there is no bias. A window is a
-    `(start, stop)` for rows and columns, or for channels, rows and columns, and the rest is margin.
-    The kernel starts `offset` from the corner of `input_window`. It may read the margin, which gets
-    no gradient, but not leave the input. The result fills `output_window` in zeros of
-    `output_size`; without either there are as many outputs as fit.
+    `weight` is a single filter of shape `(input channels, *kernel_size)`, and there is no bias.
+
+    A window is a `(start, stop)` for rows and columns, or for channels, rows and columns. The cells
+    outside it are the margin. The filter starts `offset` cells from the corner of `input_window`.
+    It may read the margin, which gets no gradient, but it must stay inside the input.
+
+    The output has the size `output_size`, and is zero outside `output_window`. If neither is given,
+    there is an output for every position where the filter fits.
 
     >>> SharedConv2d(1, 2, 2, weight=[[[4, 1], [-1, -2]]]).predict([[[[1, 2], [3, 4]]]]).ravel()
     array([-5., -5.], dtype=float32)

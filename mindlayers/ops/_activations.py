@@ -344,7 +344,7 @@ def _(x: Any, weight: Any) -> Tensor:
 
 
 def prelu(x: TensorLike, weight: TensorLike, *, out: TensorLike | None = None) -> Tensor:
-    """`leaky_relu` with a learned slope: one in all, or one for each index of axis 1."""
+    """`leaky_relu` with a learned slope, either a single one or one for each channel (axis 1)."""
     return _prelu(x, weight, out=out)
 
 

@@ -324,9 +324,9 @@ def cross_entropy(
 ) -> Tensor:
     """`-weight[label] * log_softmax(logits)[label]`, for (batch, classes, ...) logits.
 
-    `labels` are integers of shape (batch, ...), or probabilities of the logits' shape. Booleans
-    may stand for either. The mean is over the weights of the labels that are not `ignore_index`,
-    and is zero if there are none. `weight` gets no gradient.
+    `labels` are integers of shape (batch, ...), or probabilities of the logits' shape. Booleans may
+    stand for either. Labels equal to `ignore_index` are left out. The mean divides by the total
+    weight of the other labels, and is zero if there are none. `weight` gets no gradient.
     """
     shared = {"reduction": reduction, "label_smoothing": label_smoothing}
     labels = _without_booleans(logits, labels)

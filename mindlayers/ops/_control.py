@@ -126,7 +126,7 @@ def _kept_shapes(
 
 def _refuse_under_tape(name: str) -> None:
     if scope.tracer.get() is not None and scope.tape.get() is not None:
-        raise TraceError(f"the gradient of {name} follows the values, which a trace lacks")
+        raise TraceError(f"the gradient of {name} depends on values, so it cannot be traced")
 
 
 def _functions(name: str, **given: Any) -> None:
@@ -157,10 +157,11 @@ def _(predicate: Any, *outside: Any, if_true: Body, if_false: Body, dtypes: Any)
 def cond(
     predicate: TensorLike, if_true: Callable[..., T], if_false: Callable[..., T], *operands: Any
 ) -> T:
-    """`if_true(*operands)` if the one value of `predicate` is not zero, or else `if_false`.
+    """Run `if_true(*operands)` if `predicate` is not zero, and otherwise `if_false(*operands)`.
 
-    Only the chosen branch runs. Both give tensors in the same containers, and may call layers and
-    use any tensor around them.
+    `predicate` holds a single value, and only the chosen branch runs. Both branches must return the
+    same structure: a tensor, or the same tuples, lists and dicts of tensors. They may call layers
+    and use tensors from the surrounding code.
 
     >>> x = Tensor([1.0, -3.0])
     >>> cond(x.sum() > 0, lambda x: x, lambda x: -x, x).tolist()
@@ -346,11 +347,12 @@ def scan(
     length: int | None = None,
     reverse: bool = False,
 ) -> tuple[Any, Any]:
-    """Run `carry, y = step(carry, x)` along the first axis of `xs`: the last carry, and all `y`s.
+    """Run `carry, y = step(carry, x)` for each `x` along the first axis of `xs`.
 
-    `carry`, `xs` and `y` are tensors, None, or tuples, lists and dicts of them. The carry keeps
-    its shapes. Without `xs`, give the `length`. `reverse` starts at the end, and still gives the
-    `y`s in the order of `xs`.
+    It returns the last carry, and all the `y`s stacked. The carry is the state that one step passes
+    to the next, and it must keep its shapes. `carry`, `xs` and `y` are tensors, None, or tuples,
+    lists and dicts of them. Without `xs`, give the number of steps as `length`. `reverse` starts at
+    the end, but still returns the `y`s in the order of `xs`.
 
     >>> total, so_far = scan(lambda c, x: (c + x, c + x), 0, np.array([1, 2, 3]))
     >>> total.item(), so_far.tolist()
@@ -385,7 +387,7 @@ def _number_of_steps(sequences: list[Tensor], length: Any) -> Any:
     if length is not None and not isinstance(length, Dim):
         length = _checked_steps("scan: length", length)
     if any(x._shape == () for x in sequences) or (not sequences and length is None):
-        raise InputError("scan: expected xs with an axis to go along, or else a length")
+        raise InputError("scan: expected xs with an axis to loop over, or else a length")
     lengths = [x._shape[0] for x in sequences if x._shape] + [length] * (length is not None)
     if any(differ(a, b) for a in lengths for b in lengths):
         raise InputError(f"scan: expected sequences of one length, found {lengths}")
@@ -512,9 +514,9 @@ def while_loop(
 ) -> Tensor | Any:
     """Repeat `carry = body(carry)` while `condition(carry)` holds, at most `max_steps` times.
 
-    `carry` is a tensor, or tuples, lists and dicts of them, and keeps its shapes. `growing`
-    lists the positions, among its tensors, of those that may change shape from step to step. A
-    loop in a graph or a file needs `max_steps`.
+    `carry` is a tensor, or tuples, lists and dicts of them. Its tensors must keep their shapes from
+    step to step, except those whose positions are listed in `growing`. A loop in a graph or a file
+    needs `max_steps`.
 
     >>> while_loop(lambda n: n < 100, lambda n: n * 3, 1, max_steps=10).item()
     243

@@ -34,12 +34,15 @@ def ctc_loss(
     reduction: Reduction = "mean",
     zero_infinity: bool = False,
 ) -> Tensor:
-    """Minus the log-probability that the steps spell the targets, less repeats and blanks.
+    """The CTC loss, for labels whose order is known but whose timing is not, as in speech.
 
-    `logits`, which may also be log-probabilities, have shape (batch, steps, classes), and `targets`
-    (batch, labels). A target that is negative or `blank` is padding, as is one past its row's
-    `target_lengths`. The mean divides each row's loss by its number of labels, as PyTorch's does.
-    A row with too few steps for its labels gives infinity, or zero with `zero_infinity`.
+    It is minus the log-probability that the predicted classes spell out the targets, once repeats
+    are merged and blanks are dropped. `logits` has the shape (batch, steps, classes), and may also
+    hold log-probabilities. `targets` has the shape (batch, labels). A target is padding if it is
+    negative, is `blank`, or lies past its row's `target_lengths`.
+
+    As in PyTorch, the mean first divides each row's loss by its number of labels. A row with too
+    few steps for its labels gives infinity, or zero with `zero_infinity`.
     """
     x, labels = as_tensor(logits), as_tensor(targets, Constant)
     _check(x, labels, blank, reduction)

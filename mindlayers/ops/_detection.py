@@ -117,10 +117,13 @@ def roi_align(
 ) -> Tensor:
     """The features inside each box, resampled to `output_size`, as in Mask R-CNN.
 
-    A box is `(left, top, right, bottom)`, in units of `spatial_scale` pixels, and lies in the
-    picture that `samples` names. Each bin is sampled `sampling_ratio` times along each side, or
-    with 0 about once for each pixel. `aligned` puts the pixels' centres at the halves. `mode="max"`
-    is ONNX's: it takes the largest weighted pixel, and has no gradient. Nor have the boxes.
+    A box is `(left, top, right, bottom)`, and is multiplied by `spatial_scale` to give pixels.
+    `samples` has, for each box, the index of its picture in the batch. Each output cell is sampled
+    `sampling_ratio` times along each side, where 0 means about once for each pixel. With `aligned`,
+    pixel centres lie at 0.5, 1.5 and so on.
+
+    `mode="max"` follows ONNX: it takes the largest weighted pixel, and has no gradient. The boxes
+    never get a gradient.
     """
     return _roi_align(
         x,

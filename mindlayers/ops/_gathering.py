@@ -108,7 +108,10 @@ def as_indices(indices: Any) -> Any:
 def take(
     x: TensorLike, indices: TensorLike, axis: int | None = None, *, out: TensorLike | None = None
 ) -> Tensor:
-    """The entries of an axis at `indices`, whose axes take its place. None flattens `x`."""
+    """The entries at `indices` along `axis`. With an `axis` of None, `x` is flattened first.
+
+    In the result, the axes of `indices` replace that axis.
+    """
     x, axis = (flatten(x), 0) if axis is None else (x, axis)
     return _take(x, as_indices(indices), axis=axis, out=out)
 

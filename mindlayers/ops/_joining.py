@@ -194,5 +194,5 @@ def _(y: Tensor, x: Tensor, *, shift: Any, axis: Axes) -> Any:
 
 
 def roll(x: TensorLike, shift: Integers, axis: Integers | None = None) -> Tensor:
-    """Shift values along axes, or else the flattened array. What leaves one end joins the other."""
+    """Shift values along axes, or along the flattened array, wrapping around at the ends."""
     return _roll(x, shift=shift, axis=axis)

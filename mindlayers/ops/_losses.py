@@ -315,6 +315,7 @@ def kl_div(
 ) -> Tensor:
     """`target * (log(target) - x)`, for log-probabilities `x`.
 
-    `"batchmean"` divides the sum by the batch size, which gives the divergence proper.
+    Use `reduction="batchmean"` for the Kullback-Leibler divergence as mathematics defines it. That
+    divides the sum by the batch size, while `"mean"` divides by the number of elements.
     """
     return _kl_div(x, target, reduction=reduction, log_target=log_target)

@@ -166,10 +166,10 @@ def max_pool(
     dilation: SizesLike = 1,
     ceil_mode: bool = False,
 ) -> Tensor:
-    """The largest value in each window of `(batch, channels, *size)`. Padding never wins.
+    """The largest value in each window of `(batch, channels, *size)`, ignoring padding.
 
-    `stride` defaults to `kernel_size`, and `padding` is as for `conv`. Of equal values, the first
-    gets the gradient.
+    `stride` defaults to `kernel_size`, and `padding` is as for `conv`. If several values tie for
+    the maximum, the first gets the gradient.
     """
     return _max_pool(
         x,

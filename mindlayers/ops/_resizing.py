@@ -156,14 +156,19 @@ def resize(
 ) -> Tensor:
     """Resize `axes`, by default those after batch and channels, to a `size` or by a `scale`.
 
-    The options mean what those of ONNX's Resize do. `coordinates` says where an output lies in the
-    input and `rounding` which input is nearest. `exclude_outside` drops taps beyond the edges
-    rather than repeat the edge, and `antialias` widens the filter when shrinking. `aspect_ratio`
-    can make `size` a box to fit in or to cover. With `"tf_crop_and_resize"`, `region` is a
-    `(start, stop)` for each axis as fractions of it, and outputs beyond the input are `fill`.
-    `"pytorch_nearest"` rounded by `"floor"`, and `"pytorch_nearest_exact"` by
-    `"round_prefer_ceil"`, pick the inputs that PyTorch does with its float32 arithmetic.
-    `"pytorch_linear"` is `"half_pixel"`, but leaves alone an axis whose length stays the same.
+    The options have the same meanings as in ONNX's Resize:
+
+    - `coordinates` says where each output lies in the input.
+    - `rounding` says which input counts as the nearest.
+    - `exclude_outside` ignores positions beyond the edges, instead of repeating the edge.
+    - `antialias` widens the filter when shrinking.
+    - `aspect_ratio` can keep the proportions, so that the result fits inside `size` or covers it.
+    - `region`, for `"tf_crop_and_resize"`, is a `(start, stop)` for each axis, as fractions of its
+      length. Outputs that lie beyond the input get the value `fill`.
+
+    To pick the same inputs as PyTorch's float32 arithmetic, use `"pytorch_nearest"` with the
+    rounding `"floor"`, or `"pytorch_nearest_exact"` with `"round_prefer_ceil"`. `"pytorch_linear"`
+    is like `"half_pixel"`, but skips an axis whose length does not change.
 
     >>> resize([[[0, 4]]], scale=2).numpy()
     array([[[0., 1., 3., 4.]]], dtype=float32)

@@ -46,7 +46,7 @@ def _cumsum_backward(k: Context, g: Array, *, axis: int) -> Array:
 
 
 def cumsum(x: TensorLike, axis: Integer | None = None, *, out: TensorLike | None = None) -> Tensor:
-    """Running sums along an axis, or else along the flattened array."""
+    """Running sums along an axis. Without an axis, the array is flattened first."""
     return _cumsum(flatten(x), axis=0, out=out) if axis is None else _cumsum(x, axis=axis, out=out)
 
 
@@ -75,7 +75,7 @@ def _(x: Tensor, *, axis: int) -> Tensor:
 
 
 def cumprod(x: TensorLike, axis: Integer | None = None, *, out: TensorLike | None = None) -> Tensor:
-    """Running products along an axis, or else along the flattened array."""
+    """Running products along an axis. Without an axis, the array is flattened first."""
     return (
         _cumprod(flatten(x), axis=0, out=out) if axis is None else _cumprod(x, axis=axis, out=out)
     )

@@ -126,7 +126,8 @@ def scatter(
 ) -> Tensor:
     """A copy of `x` after `x[indices] = values`, with an integer array for each of the first axes.
 
-    Where an index repeats, the last value stays. Any other `reduction` combines all with the old.
+    By default, the last value wins where an index repeats. Any other `reduction` combines all the
+    values for an index with the value that `x` has there.
 
     >>> scatter([1, 1, 1], [0, 2, 2], [10, 20, 30], "add").tolist()
     [11, 1, 51]

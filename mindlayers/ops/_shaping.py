@@ -137,7 +137,7 @@ _squeeze.gradient(_reshape_back)
 
 
 def squeeze(x: TensorLike, axis: Integers | None = None) -> Tensor:
-    """Drop the given axes, which must have size 1, or else all that do."""
+    """Drop the given axes, which must have size 1. By default, drop every axis of size 1."""
     return _squeeze(x, axis=axis)
 
 
@@ -184,7 +184,7 @@ def _(y: Tensor, x: Tensor, *, axes: Axes) -> Any:
 
 
 def transpose(x: TensorLike, axes: Integers | None = None) -> Tensor:
-    """Put the axes in the given order, or else reverse them."""
+    """Put the axes in the given order. By default, reverse them."""
     return _transpose(x, axes=axes)
 
 
