@@ -87,7 +87,7 @@ def _locate(model_path: str | None, name: str) -> str:
         raise FormatError(f"expected the sidecar to be a bare file name, found {show(name)}")
     if model_path is None:
         raise FormatError(
-            f"its weights are in the sidecar {name!r}, so load it by its path, not from text or bytes"
+            f"its weights are in the sidecar {name!r}, so load it by its path, not as text"
         )
     # The model may itself be a link, as in a download cache; then either folder is its own.
     folders = [
