@@ -3,6 +3,7 @@
 import errno
 import os
 import re
+import stat
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -89,6 +90,17 @@ def replacing(path: str | os.PathLike[str], durable: bool) -> Iterator[BinaryIO]
     with Draft(path, durable, access_of(path)) as draft:
         yield draft.file
         draft.publish()
+
+
+def try_replacing(path: str) -> None:
+    """Raise the `OSError` that `replacing` would meet at this path, and leave nothing behind."""
+    with suppress(FileNotFoundError):
+        if not stat.S_ISREG(os.stat(path).st_mode):  # it fails on a name that is too long
+            return
+    path = os.path.realpath(path)
+    with Draft(path, durable=False, access=access_of(path)) as draft:
+        draft.file.write(b"\n")
+        draft.file.flush()
 
 
 def sweep(path: str, pattern: str) -> None:

@@ -37,6 +37,7 @@ from mindlayers._module.compare import first_difference
 from mindlayers._module.declared import Declared
 from mindlayers._module.fields import Field, ParameterRule
 from mindlayers._module.module import Module
+from mindlayers._module.nesting import blame_depth
 from mindlayers._module.unsaved import unsaved_attribute
 from mindlayers._tree import leaves
 
@@ -112,7 +113,11 @@ class Layer(Declared):
         from mindlayers._compile import predict
 
         withheld.check(self)
-        return predict(self, arrays, named)
+        try:
+            return predict(self, arrays, named)
+        except RecursionError:
+            blame_depth(self)
+            raise
 
     def classify(self, /, *arrays: Any, **named: Any) -> NDArray[Any]:
         """The name of the likeliest class of each sample. It takes what `predict` takes.

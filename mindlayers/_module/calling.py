@@ -25,6 +25,7 @@ from mindlayers._module.attributes import attributes_restored
 from mindlayers._module.call_checks import check_call, outputs_by_name
 from mindlayers._module.columns import with_tables_read
 from mindlayers._module.module import Module
+from mindlayers._module.nesting import blame_depth
 from mindlayers._module.ownership import CustomCall
 from mindlayers._module.ragged import with_sequences_padded
 from mindlayers._module.raw_input import is_numeric
@@ -50,11 +51,15 @@ def call(layer: Module, args: Arguments, kwargs: Keywords) -> Any:
     if scope.running.get() is not None:
         return call_once(layer, args, kwargs)
     infers = scope.tape.get() is None and scope.tracer.get() is None
-    if infers and layer._freed_at is None and precision.has_halves(layer):
-        first = partial(call_once, layer, args, kwargs)
-        again = partial(call_in_float32, layer, args, kwargs)
-        return map_leaves(unborrowed, without_overflow(first, again))
-    return map_leaves(unborrowed, call_once(layer, args, kwargs))
+    try:
+        if infers and layer._freed_at is None and precision.has_halves(layer):
+            first = partial(call_once, layer, args, kwargs)
+            again = partial(call_in_float32, layer, args, kwargs)
+            return map_leaves(unborrowed, without_overflow(first, again))
+        return map_leaves(unborrowed, call_once(layer, args, kwargs))
+    except RecursionError:
+        blame_depth(layer)
+        raise
 
 
 def call_in_float32(layer: Module, args: Arguments, kwargs: Keywords) -> Any:

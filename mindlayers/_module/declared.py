@@ -37,6 +37,7 @@ from mindlayers._module.fields import (
 )
 from mindlayers._module.frozen import FrozenError, frozen, thawed
 from mindlayers._module.module import Migration, Module
+from mindlayers._module.nesting import note_depth
 from mindlayers._module.registry import is_built_in, register
 from mindlayers._module.walk import check_distinct_names
 from mindlayers._tree import leaves, map_leaves, named_leaves
@@ -117,6 +118,7 @@ class Declared(Module):
         state["_members"] = self._find_members()
         for member in self._members.values():
             member._check_alive()
+        note_depth(self)
         check_distinct_names(self)
         self._start_counting()
         for member in self._members.values():

@@ -76,8 +76,14 @@ class Module(Referenced, Counted):
         name = self.__dict__.get("name")
         return type(self).__name__ + ("" if name is None else f" {name!r}")
 
-    def _children(self) -> list[Module]:
-        return [part for part in self._members.values() if isinstance(part, Module)]
+    def _children(self) -> Sequence[Module]:
+        """The child layers in order. They are listed once, so that `model[i]` takes no search."""
+        children: Sequence[Module] | None = self._cache.get("children")
+        if children is None:
+            children = tuple(part for part in self._members.values() if isinstance(part, Module))
+            if children:  # a layer that is still being built has no members yet
+                self._cache["children"] = children
+        return children
 
     def _positional_inputs(self) -> list[str]:
         """The names of the inputs that can be given by position."""

@@ -11,6 +11,8 @@ import numpy as np
 from mindlayers._errors import FormatError, InputError, SettingError
 from mindlayers._module import ownership, withheld
 from mindlayers._module.walk import layers_in
+from mindlayers.serialization.atomic import try_replacing
+from mindlayers.serialization.errors import naming_file
 from mindlayers.serialization.fields import Size
 from mindlayers.training import _best, _remaining
 from mindlayers.training._checkpoints import nowhere
@@ -221,13 +223,16 @@ def _check_checkpoint(fit: Fit) -> None:
     path = os.fspath(fit.checkpoint)
     if fit.ranks.rank == 0:
         folder = os.path.dirname(os.path.abspath(path))
-        if os.path.isdir(path) or not (os.path.isdir(folder) and os.access(folder, os.W_OK)):
+        is_folder = os.path.isdir(path) or not os.path.basename(path)
+        if is_folder or not (os.path.isdir(folder) and os.access(folder, os.W_OK)):
             raise FormatError(f"checkpoint: expected a file in a writable folder, found {path!r}")
         if os.path.isfile(path) and not os.access(path, os.W_OK):
             raise FormatError(
                 f"checkpoint: {path!r} is write-protected, so the run could not be saved. Allow "
                 "writing to it, or open it with Trainer.load and give another checkpoint"
             )
+        with naming_file(path, "written"):
+            try_replacing(path)
         if not fit.overwrite:
             fit.run.check_may_replace(path, "pass resume=True to continue it")
         fit.run.write(nowhere())

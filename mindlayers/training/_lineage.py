@@ -13,6 +13,9 @@ from mindlayers.serialization.reader import open_document
 from mindlayers.serialization.replacing import held_by, occupied
 from mindlayers.serialization.sources import File, path_of
 from mindlayers.serialization.values import decode
+from mindlayers.training._history import unpacked
+
+_DAMAGE = FormatError, LookupError, TypeError, AttributeError
 
 
 class Mark(NamedTuple):
@@ -44,30 +47,30 @@ class Lineage:
     def note(self, file: File) -> None:
         """Remember that a file holds a state of this run."""
         if (path := regular_file(file)) is not None and (found := _checkpoint_in(path)):
-            self.headers.add(found[0])
+            self.headers.add(found.header)
 
     def owns(self, file: File) -> bool:
         """Whether the file holds a state that this run has been in."""
         path = regular_file(file)
         if path is None or (found := _checkpoint_in(path)) is None:
             return False
-        header, mark = found
+        if found.header in self.headers:
+            return True
         # A state after the one that was loaded may be that of another continuation of the run.
-        before = self.loaded and mark.step <= self.loaded.step and mark.leads_to(self.loaded)
-        return header in self.headers or bool(before)
+        loaded, mark = self.loaded, found.mark()
+        return bool(loaded and mark and mark.step <= loaded.step and mark.leads_to(loaded))
 
     def check(self, file: File, now: Mark, write: Callable[[IO[bytes]], None], hint: str) -> None:
         """Refuse a file whose content would be lost. `write` writes what would replace it."""
         path = regular_file(file)
         if path is None or self.owns(path):
             return
-        if (found := _checkpoint_in(path)) is None:
+        if (found := _checkpoint_in(path)) is None or (mark := found.mark()) is None:
             held = held_by(path)
             content = "something that is no checkpoint" if held is None else held.kind
             content = "a damaged checkpoint" if held and "training" in held.extras else content
             hint = ""
         else:
-            mark = found[1]
             if mark == now and _holds_the_same(path, write):
                 return
             if mark.step in self.repeated and (mark.leads_to(now) or now.leads_to(mark)):
@@ -87,19 +90,31 @@ def regular_file(file: File) -> str | None:
     return path if path is not None and os.path.isfile(path) and os.path.getsize(path) else None
 
 
-def _checkpoint_in(path: str) -> tuple[str, Mark] | None:
-    """The checksum of a checkpoint's header, and its mark. No weights are read."""
-    with suppress(FormatError, LookupError, TypeError, AttributeError):
+class _Checkpoint(NamedTuple):
+    header: str  # its checksum
+    section: Any  # the run, as parsed JSON
+
+    def mark(self) -> Mark | None:
+        """None if the run is damaged. This reads the whole history, so it is done only on need."""
+        with suppress(*_DAMAGE):
+            state = self.section["optimizer"]["state"]
+            step, losses = state["steps"], None
+            if "trainer" in self.section:
+                run = self.section["trainer"]["state"]
+                step = run["step"]
+                losses = [entry["loss"] for entry in unpacked(decode(run["history"], {}))]
+            if type(step) is int:
+                return Mark(state.get("origin"), step, losses)
+        return None
+
+
+def _checkpoint_in(path: str) -> _Checkpoint | None:
+    """The checkpoint that a file holds, if any. No weights are read."""
+    with suppress(*_DAMAGE):
         with open_document(path, verify=False, header_only=True) as document:
             content = document.content
         section = content["extras"]["training"]
-        state = section["optimizer"]["state"]
-        step, losses = state["steps"], None
-        if "trainer" in section:
-            run = section["trainer"]["state"]
-            step, losses = run["step"], [decode(entry["loss"], {}) for entry in run["history"]]
-        if type(step) is int:
-            return header_checksum(content), Mark(state.get("origin"), step, losses)
+        return _Checkpoint(header_checksum(content), section)
     return None
 
 

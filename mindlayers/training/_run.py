@@ -14,6 +14,7 @@ from mindlayers.training._calls import PATIENCE, SAVED_CALL, Call, CallLog, Posi
 from mindlayers.training._checkpoints import File, write_run
 from mindlayers.training._configured import Record
 from mindlayers.training._given_scores import saved_scores
+from mindlayers.training._history import SAVED_HISTORY, HistoryPacker, unpacked
 from mindlayers.training._lineage import Lineage, Mark
 from mindlayers.training._order import Layout
 from mindlayers.training._rows import Piece, merge
@@ -31,7 +32,7 @@ SAVED_STATE = {
     "calls": list[SAVED_CALL],
     "totals": list[float],
     "kept": list[list[Tensor]],
-    "history": list[dict[str, int | float]],
+    "history": SAVED_HISTORY,
     "best": tuple[str, float, Size] | None,
     "basis": str | None,
     "to_beat": float | None,
@@ -61,6 +62,7 @@ class RunState:
 
     # The rest is never saved.
     lineage: Lineage = field(default_factory=Lineage)
+    packer: HistoryPacker = field(default_factory=HistoryPacker)
     programs: StepCache = field(default_factory=StepCache)
     ahead: Saved | None = None  # the file whose calls the script is repeating
     is_fitting: bool = False
@@ -115,6 +117,7 @@ class Run(NamedTuple):
             self.update_log(state.stopped_by)
         calls = [(tuple(end), *rest) for end, *rest in state.log.calls]
         values = {**vars(state), "calls": calls, "kept": merge(state.kept)}
+        values["history"] = state.packer.packed(state.history)
         return {name: values[name] for name in SAVED_STATE}
 
     def restore_state(self, saved: Record) -> None:
@@ -125,6 +128,7 @@ class Run(NamedTuple):
         if saved["batch"] > batches:
             raise SettingError(f"batch: expected at most {batches}, found {saved['batch']}")
         vars(self.state).update({name: value for name, value in saved.items() if name != "calls"})
+        self.state.history, self.state.packer = unpacked(saved["history"]), HistoryPacker()
         self.load_log(saved["calls"])
         self.state.lineage.loaded = self.mark()
 

@@ -9,6 +9,7 @@ from mindlayers._cli.report.markup import Markup, counted, join, tag
 from mindlayers._errors import FormatError
 from mindlayers.serialization.reader import Document
 from mindlayers.serialization.values import decode
+from mindlayers.training._history import unpacked
 
 Scores = dict[str, list[tuple[int, float]]]  # each score's epochs and values
 
@@ -29,7 +30,7 @@ def history(document: Document) -> Scores:
     match document.content.get("extras"):
         case {"training": {"trainer": {"state": {"history": list(entries)}}}}:
             with suppress(FormatError, OverflowError):
-                for epoch, entry in enumerate(decode(entries, {}), 1):
+                for epoch, entry in enumerate(unpacked(decode(entries, {})), 1):
                     for name, value in entry.items() if type(entry) is dict else ():
                         if name not in ("epoch", "step") and type(value) in (int, float):
                             scores.setdefault(str(name), []).append((epoch, float(value)))
