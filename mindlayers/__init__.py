@@ -1,7 +1,13 @@
 """Neural-network layers that save as JSON and run on CuPy or NumPy."""
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
+
+# Git on Windows checks a symbolic link out as a text file. The folders that the links in this
+# package point to are then found beside it.
+if os.path.isfile(os.path.join(__path__[0], "compat")):
+    __path__.append(os.path.dirname(__path__[0]))
 
 from mindlayers import init, layers, ops
 from mindlayers._backends import Device, current_device, trim_memory, use_device

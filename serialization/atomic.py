@@ -58,7 +58,7 @@ class Draft:
     def publish(self, path: str | None = None) -> None:
         self.file.flush()
         if self._durable:
-            os.fsync(self.file.fileno())
+            _sync(self.file.fileno())
         if sys.platform == "win32":
             self.file.close()
         os.replace(self._hidden, path or self.path)
@@ -149,10 +149,19 @@ def _lock(descriptor: int, exclusive: bool, wait: bool) -> bool:
     return True
 
 
+def _sync(descriptor: int) -> None:
+    """Wait until the data is on the drive. On macOS, fsync leaves it in the drive's cache."""
+    if sys.platform == "darwin":
+        with suppress(OSError):  # some file systems have only fsync
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            return
+    os.fsync(descriptor)
+
+
 def _sync_folder(folder: str) -> None:
     with suppress(OSError):  # Windows and some network file systems cannot
         descriptor = os.open(folder, os.O_RDONLY)
         try:
-            os.fsync(descriptor)
+            _sync(descriptor)
         finally:
             os.close(descriptor)

@@ -82,8 +82,10 @@ class Document:
         self.encoding = "sidecar" if self.sidecar_name else "numbers" if as_numbers else "base64"
 
     def close(self) -> None:
-        if self._sidecar is not None:
-            self._sidecar.close()
+        """Close the sidecar. A later read opens it again."""
+        sidecar, self._sidecar = self._sidecar, None
+        if sidecar is not None:
+            sidecar.close()
 
     def _open_sidecar(self) -> "Sidecar":
         if self._sidecar is None:

@@ -1,6 +1,8 @@
 """Limiting the threads of the process's BLAS for the length of a block."""
 
+import ctypes
 import os
+import sys
 import threading
 from collections.abc import Callable
 from functools import cache
@@ -93,7 +95,20 @@ def _libraries() -> _Libraries:
             local = openblas or "MKL_Set_Num_Threads_Local" in getattr(blas, "check_symbols", ())
             kind = found.per_thread if local else found.process_wide
             kind.append(_Library(blas.get_num_threads, blas.set_num_threads))
+    if sys.platform == "darwin":
+        found.per_thread.extend(_accelerate())
     return found
+
+
+def _accelerate() -> list[_Library]:
+    """Apple's BLAS, which threadpoolctl cannot limit. It uses either one thread or every core."""
+    try:
+        blas = ctypes.CDLL("/System/Library/Frameworks/Accelerate.framework/Accelerate")
+        is_single, set_single = blas.BLASGetThreading, blas.BLASSetThreading
+    except (OSError, AttributeError):  # the switch came with macOS 15
+        return []
+    cores = os.cpu_count() or 1
+    return [_Library(lambda: 1 if is_single() else cores, lambda n: set_single(int(n < cores)))]
 
 
 def _own_switches(openblas: Any) -> _Library:

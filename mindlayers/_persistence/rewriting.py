@@ -18,7 +18,7 @@ from mindlayers._tree import named_leaves
 from mindlayers.serialization.names import Names
 from mindlayers.serialization.quantization import QuantizationReport, as_loaded, quantize_all
 from mindlayers.serialization.reader import Document, open_document
-from mindlayers.serialization.tensors import Payload
+from mindlayers.serialization.tensors import HostArray, Payload
 from mindlayers.serialization.values import tagged
 from mindlayers.serialization.writer import write_document
 
@@ -56,6 +56,7 @@ def convert(
             payloads, report = _quantized(document, quantize)
             if "examples" in document.content:
                 payloads = _with_new_outputs(document, payloads)
+            document.close()  # all has been read, and the sidecar may be about to be replaced
         write_document(target, document.content, payloads, weights, overwrite=True)
         return report
 
@@ -69,10 +70,17 @@ def _check_that_it_loads(document: Document) -> bool:
 
 
 def _as_stored(document: Document) -> list[Payload]:
-    return [
-        Payload.of_stored(record, partial(document.read_stored, name))
-        for name, record in document.tensors.items()
-    ]
+    """The last read closes the sidecar, as Windows cannot replace a file that is open."""
+    unread = set(document.tensors)
+
+    def read(name: str) -> HostArray:
+        stored = document.read_stored(name)
+        unread.discard(name)
+        if not unread:
+            document.close()
+        return stored
+
+    return [Payload.of_stored(r, partial(read, name)) for name, r in document.tensors.items()]
 
 
 def _model_parameters(document: Document) -> list[str]:
