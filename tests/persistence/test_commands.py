@@ -235,7 +235,8 @@ def test_convert_keeps_extras_and_renews_examples(run):
     model = small_model()
     save(model, "a.json", examples=(X,), extras={"training": [model["linear"].bias, 1.0]})
     assert run("convert a.json b.json --quantize int8 --json")["quantization"]["dtype"] == "int8"
-    assert "replay exactly" in run("verify b.json")
+    with ml.use_device("numpy"):  # the engine that `convert` computes the examples with
+        assert "replay exactly" in run("verify b.json")
     loaded, (bias, number) = load_with_extra("b.json", "training")
     assert bias is loaded["linear"].bias and repr(number) == "1.0"
 

@@ -216,7 +216,8 @@ def test_quantizing_keeps_traces_examples_and_all_of_a_run(run, monkeypatch):
     _, (parameter, moments) = load_with_extra("b.json", "training")
     np.testing.assert_array_equal(parameter.numpy(), extra.numpy())
     np.testing.assert_array_equal(moments, X / 7)
-    assert "replay exactly" in run("verify b.json")
+    with ml.use_device("numpy"):  # the engine that `convert` computes the examples with
+        assert "replay exactly" in run("verify b.json")
     stand_in = without_classes(monkeypatch, Path("b.json").read_text())
     np.testing.assert_array_equal(stand_in.predict(X), ml.load("b.json").predict(X))
 

@@ -1,6 +1,7 @@
 """The scikit-learn estimators: their contract, their raw input, and their training loop."""
 
 import pickle
+from unittest import SkipTest
 
 import numpy as np
 import pandas as pd
@@ -20,8 +21,12 @@ from mindlayers.sklearn._dense import Network, Plan, Samples, _Adam
 
 
 @parametrize_with_checks([Classifier(), Regressor()])
-def test_the_checks_of_scikit_learn(estimator, check):
-    check(estimator)
+def test_the_checks_of_scikit_learn(estimator, check, monkeypatch):
+    monkeypatch.setenv("SCIPY_ARRAY_API", "1")  # or the check of array inputs skips itself
+    try:
+        check(estimator)
+    except SkipTest as reason:
+        assert "does not have a decision_function" in str(reason)
 
 
 def shops(rows=600):
