@@ -31,6 +31,7 @@ __all__ = [
     "Probability",
     "Referenced",
     "Size",
+    "checked_argument",
     "field_type",
 ]
 
@@ -42,6 +43,14 @@ Probability: TypeAlias = Annotated[float, Min(0), Max(1)]
 def field_type(annotation: Any) -> FieldType:
     """The type for a resolved annotation. Raises `SettingError` if it cannot be saved."""
     return _build(annotation, ())
+
+
+def checked_argument(name: str, value: Any, annotation: Any) -> Any:
+    """The value as this type holds it. An error names the argument."""
+    try:
+        return field_type(annotation).coerce(value)
+    except SettingError as error:
+        raise SettingError(f"{name}: {error}") from None
 
 
 def _build(annotation: Any, bounds: tuple[Bound, ...]) -> FieldType:

@@ -16,11 +16,11 @@ from mindlayers._generation.loop import Column, Job, columns
 from mindlayers._generation.network import Network
 from mindlayers._generation.prompts import Prompts, is_one_input, read_prompts, refuse_empty
 from mindlayers._generation.sampling import Sampler
-from mindlayers._generation.settings import Settings, Token, checked, settings_in
+from mindlayers._generation.settings import Settings, Token, settings_in
 from mindlayers._generation.text import Speller, transcripts
 from mindlayers._layer.layer import Layer
 from mindlayers._module import withheld
-from mindlayers.serialization.fields import Above, Count, Max, Min, Size
+from mindlayers.serialization.fields import Above, Count, Max, Min, Size, checked_argument
 
 _USUAL_NEW_TOKENS = 256
 
@@ -97,16 +97,16 @@ def generate(
     model._check_alive()
     withheld.check(model)
     sampler = Sampler(
-        checked("temperature", temperature, Annotated[float, Min(0), Max(1e30)]),
-        checked("top_k", top_k, Size | None),
-        checked("top_p", top_p, Annotated[float, Above(0), Max(1)] | None),
+        checked_argument("temperature", temperature, Annotated[float, Min(0), Max(1e30)]),
+        checked_argument("top_k", top_k, Size | None),
+        checked_argument("top_p", top_p, Annotated[float, Above(0), Max(1)] | None),
     )
-    given = checked("max_new_tokens", max_new_tokens, Count | None)
-    seed = checked("seed", seed, Count | None)
+    given = checked_argument("max_new_tokens", max_new_tokens, Count | None)
+    seed = checked_argument("seed", seed, Count | None)
     network, settings = Network(model), settings_in(model.metadata)
     if stop_tokens is not None:
         settings = replace(
-            settings, stop_tokens=checked("stop_tokens", stop_tokens, tuple[Token, ...])
+            settings, stop_tokens=checked_argument("stop_tokens", stop_tokens, tuple[Token, ...])
         )
     context = _context_for(model)
     if settings.blank_token is not None and network.tokenizer is not None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Annotated, Any, get_type_hints
 
 from mindlayers._errors import SettingError
-from mindlayers.serialization.fields import Above, Count, Max, Size, field_type
+from mindlayers.serialization.fields import Above, Count, Max, Size, checked_argument
 
 Token = Annotated[Count, Max(2**62)]
 
@@ -34,13 +34,6 @@ class Settings:
     special_tokens: dict[str, Any] = field(default_factory=dict)
 
 
-def checked(name: str, value: Any, annotation: Any) -> Any:
-    try:
-        return field_type(annotation).coerce(value)
-    except SettingError as error:
-        raise SettingError(f"{name}: {error}") from None
-
-
 def settings_in(metadata: Mapping[str, Any]) -> Settings:
     """Read the settings that `Settings` lists. Others, such as those of a beam search, are left."""
     given = metadata.get("generation", {})
@@ -48,7 +41,7 @@ def settings_in(metadata: Mapping[str, Any]) -> Settings:
         raise SettingError(f"metadata['generation']: expected a dict, found {given!r:.60}")
     return Settings(
         **{
-            name: checked(f"metadata['generation'][{name!r}]", given[name], annotation)
+            name: checked_argument(f"metadata['generation'][{name!r}]", given[name], annotation)
             for name, annotation in get_type_hints(Settings, include_extras=True).items()
             if given.get(name) is not None
         }

@@ -1,6 +1,7 @@
 """Layers that flip, crop and rotate pictures at random, with torchvision's names and meanings."""
 
 import math
+from collections.abc import Callable
 from typing import Any, Literal
 
 from mindlayers import ops
@@ -113,14 +114,21 @@ class RandomRotation(Augmentation, type="RandomRotation"):
         def at(row: Tensor, column: Tensor) -> Tensor:
             return _pixels(framed, _within(row, height + 1), _within(column, width + 1))
 
-        if self.interpolation == "nearest":
-            return at(_whole(rows + 0.5), _whole(columns + 0.5))
-        top, left = _whole(rows), _whole(columns)
-        lower, further = rows - ops.floor(rows), columns - ops.floor(columns)
-        above = at(top, left) * (1 - further) + at(top, left + 1) * further
-        below = at(top + 1, left) * (1 - further) + at(top + 1, left + 1) * further
-        mixed = above * (1 - lower) + below * lower
-        return ops.astype(mixed if x.dtype in FLOATS else ops.round(mixed), x.dtype)
+        return _interpolated(at, rows, columns, self.interpolation, x.dtype)
+
+
+def _interpolated(
+    at: Callable[[Tensor, Tensor], Tensor], rows: Tensor, columns: Tensor, how: str, dtype: str
+) -> Tensor:
+    """The values at places between pixels, where `at` gives those at whole places."""
+    if how == "nearest":
+        return at(_whole(rows + 0.5), _whole(columns + 0.5))
+    top, left = _whole(rows), _whole(columns)
+    lower, further = rows - ops.floor(rows), columns - ops.floor(columns)
+    above = at(top, left) * (1 - further) + at(top, left + 1) * further
+    below = at(top + 1, left) * (1 - further) + at(top + 1, left + 1) * further
+    mixed = above * (1 - lower) + below * lower
+    return ops.astype(mixed if dtype in FLOATS else ops.round(mixed), dtype)
 
 
 def _from_centre(length: Any, like: Tensor) -> Tensor:

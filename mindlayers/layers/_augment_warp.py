@@ -6,10 +6,14 @@ from typing import Any, Literal
 
 from mindlayers import ops
 from mindlayers._core.tensor import Tensor
-from mindlayers._dtypes import FLOATS
 from mindlayers._errors import SettingError
 from mindlayers.layers._augment import Augmentation, draw
-from mindlayers.layers._augment_geometry import _from_centre, _pixels, _whole, _within
+from mindlayers.layers._augment_geometry import (
+    _from_centre,
+    _interpolated,
+    _pixels,
+    _within,
+)
 from mindlayers.layers._image import image_size
 
 __all__ = ["RandomWarp"]
@@ -60,14 +64,7 @@ class RandomWarp(Augmentation, type="RandomWarp"):
         def at(row: Tensor, column: Tensor) -> Tensor:
             return _pixels(source, self._inside(row, height), self._inside(column, width))
 
-        if self.interpolation == "nearest":
-            return at(_whole(rows + 0.5), _whole(columns + 0.5))
-        top, left = _whole(rows), _whole(columns)
-        lower, further = rows - ops.floor(rows), columns - ops.floor(columns)
-        above = at(top, left) * (1 - further) + at(top, left + 1) * further
-        below = at(top + 1, left) * (1 - further) + at(top + 1, left + 1) * further
-        mixed = above * (1 - lower) + below * lower
-        return ops.astype(mixed if x.dtype in FLOATS else ops.round(mixed), x.dtype)
+        return _interpolated(at, rows, columns, self.interpolation, x.dtype)
 
     def _inside(self, places: Tensor, size: Any) -> Tensor:
         """The pixel that stands for each place along an axis, which may lie outside the picture."""

@@ -13,10 +13,9 @@ from mindlayers._module import ownership, withheld
 from mindlayers._module.walk import layers_in
 from mindlayers.serialization.atomic import try_replacing
 from mindlayers.serialization.errors import naming_file
-from mindlayers.serialization.fields import Size
+from mindlayers.serialization.fields import Size, checked_argument
 from mindlayers.training import _best, _remaining
 from mindlayers.training._checkpoints import nowhere
-from mindlayers.training._configured import checked_argument
 from mindlayers.training._descent import Descent
 from mindlayers.training._evaluation import find_undefined
 from mindlayers.training._fit import Fit

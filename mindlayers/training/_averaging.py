@@ -17,8 +17,8 @@ from mindlayers._layer.layer import Layer
 from mindlayers._module import withheld
 from mindlayers.compat.reference.rounding import convert
 from mindlayers.ops._norms import _moving_average
-from mindlayers.serialization.fields import Count, Size
-from mindlayers.training._configured import Configured, Fraction, checked_argument
+from mindlayers.serialization.fields import Count, Size, checked_argument
+from mindlayers.training._configured import Configured, Fraction
 from mindlayers.training._fixed_batch import fixed_batch
 from mindlayers.training._samples import apply, unlabelled
 from mindlayers.training._slots import working_dtype

@@ -245,10 +245,3 @@ def checked_record(record: Any, annotations: dict[str, Any], place: str) -> Reco
         except SettingError as error:
             raise FormatError(f"{place}.{name}: {error}") from None
     return checked
-
-
-def checked_argument(name: str, value: Any, annotation: Any) -> Any:
-    try:
-        return field_type(annotation).coerce(value)
-    except SettingError as error:
-        raise SettingError(f"{name}: {error}") from None

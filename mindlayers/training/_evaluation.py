@@ -17,8 +17,7 @@ from mindlayers._layer.layer import Layer
 from mindlayers._module.masks import keeps_steps
 from mindlayers._module.side_effects import side_effects_undone
 from mindlayers._tree import leaves, map_leaves
-from mindlayers.serialization.fields import Size
-from mindlayers.training._configured import checked_argument
+from mindlayers.serialization.fields import Size, checked_argument
 from mindlayers.training._digests import digest
 from mindlayers.training._fixed_batch import fixed_batch, for_any_rows
 from mindlayers.training._given import data_of

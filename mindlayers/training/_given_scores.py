@@ -5,7 +5,8 @@ from typing import Any, TypeAlias
 
 from mindlayers._errors import SettingError
 from mindlayers._layer.layer import Layer
-from mindlayers.training._configured import Rate, Record, checked_argument, checked_record
+from mindlayers.serialization.fields import checked_argument
+from mindlayers.training._configured import Rate, Record, checked_record
 from mindlayers.training._functions import Function, FunctionLoss, without_partial
 from mindlayers.training._named_outputs import LossPerOutput
 

@@ -22,7 +22,7 @@ from mindlayers._core.tensor import Tensor
 from mindlayers._dtypes import Array
 from mindlayers._errors import DeviceError, InputError, MindLayersError, SettingError
 from mindlayers._host import threads
-from mindlayers.training._configured import checked_argument
+from mindlayers.serialization.fields import checked_argument
 from mindlayers.training._divergence import DivergedError
 from mindlayers.training._job import (
     abort,

@@ -20,8 +20,8 @@ from mindlayers._errors import SettingError
 from mindlayers._layer.layer import Layer
 from mindlayers._module.registry import is_built_in
 from mindlayers.serialization.checksums import Hasher
-from mindlayers.serialization.fields import Count
-from mindlayers.training._configured import Configured, Rate, Record, checked_argument
+from mindlayers.serialization.fields import Count, checked_argument
+from mindlayers.training._configured import Configured, Rate, Record
 from mindlayers.training._lineage import Lineage, Mark
 from mindlayers.training._own_steps import supervised
 from mindlayers.training._schedules import Schedule

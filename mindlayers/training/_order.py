@@ -12,8 +12,7 @@ from mindlayers._errors import InputError
 from mindlayers._layer.layer import Layer
 from mindlayers.compat.kernel import Context
 from mindlayers.compat.reference.random import Draw, random_words
-from mindlayers.serialization.fields import Count, Size
-from mindlayers.training._configured import checked_argument
+from mindlayers.serialization.fields import Count, Size, checked_argument
 from mindlayers.training._samples import labelled
 from mindlayers.training._sources import Reading
 

@@ -8,10 +8,10 @@ from mindlayers._core import random
 from mindlayers._errors import FormatError, SettingError
 from mindlayers._layer.layer import Layer
 from mindlayers._tree import leaves, map_leaves
-from mindlayers.serialization.fields import Count
+from mindlayers.serialization.fields import Count, checked_argument
 from mindlayers.training._averaging import WeightAverage
 from mindlayers.training._checkpoints import SECTION, File, read_run, write_run
-from mindlayers.training._configured import Configured, Record, checked_argument, checked_record
+from mindlayers.training._configured import Configured, Record, checked_record
 from mindlayers.training._lineage import Lineage, Mark
 from mindlayers.training._optimizer import Optimizer
 from mindlayers.training._setup import Seed

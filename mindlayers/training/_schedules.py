@@ -5,8 +5,8 @@ from dataclasses import KW_ONLY
 from typing import Any, Literal
 
 from mindlayers._errors import SettingError
-from mindlayers.serialization.fields import Count, Size
-from mindlayers.training._configured import Configured, Fraction, Rate, checked_argument
+from mindlayers.serialization.fields import Count, Size, checked_argument
+from mindlayers.training._configured import Configured, Fraction, Rate
 from mindlayers.training._metrics import built_in_metric_rises
 from mindlayers.training._monitoring import improves, rising
 

@@ -14,10 +14,10 @@ from mindlayers._errors import FormatError, SettingError
 from mindlayers._layer.layer import Layer
 from mindlayers._module import walk, withheld
 from mindlayers._module.attributes import has_custom_code
-from mindlayers.serialization.fields import Count, Referenced
+from mindlayers.serialization.fields import Count, Referenced, checked_argument
 from mindlayers.training import _admission, _resuming
 from mindlayers.training._checkpoints import SECTION, File, read_run
-from mindlayers.training._configured import Record, checked_argument
+from mindlayers.training._configured import Record
 from mindlayers.training._digests import digest
 from mindlayers.training._evaluation import evaluate
 from mindlayers.training._fit import Fit
