@@ -40,7 +40,10 @@ class Ranking:
         self._labels = listed if self.has_names else range(count)
         self._is_multilabel = is_multilabel and kind is not None and not self._binary
         if self._binary and kind is None:
-            raise SettingError("--top: the model's one score could mean anything; say --scores")
+            raise SettingError(
+                "--top: the model gives one score, and its last layers do not show what kind it "
+                "is; say --scores"
+            )
         for start, shown, _ in self._blocks():
             wrong = ~np.isfinite(shown) if kind is None else ~((shown >= 0) & (shown <= 1 + 1e-3))
             if wrong.any():

@@ -59,7 +59,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("target", metavar="OUT", help=_TARGETS)
     parser.add_argument("--weights", choices=ENCODINGS, help="the encoding (default: base64)")
-    parser.add_argument("--quantize", choices=QUANTIZED, help="store the parameters narrower")
+    parser.add_argument(
+        "--quantize", choices=QUANTIZED, help="round the weights to this type, for a smaller file"
+    )
     parser.add_argument(
         "--overwrite", action="store_true", help="replace OUT even if that loses what it holds"
     )
@@ -84,7 +86,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--pooling", choices=_ERAS, default="auto", help="the edge rule of MindsEye's GPU pooling"
     )
     java.add_argument("--normalize", choices=_ANSWERS, help="build in a DL4J model's normalizer")
-    java.add_argument("--key", metavar="NAME", help="one array of an ND4J data set or document")
+    java.add_argument(
+        "--key", metavar="NAME", help="which array to take from an ND4J data set or document"
+    )
     java.add_argument(
         "--max-bytes", type=int, metavar="N", help="the most that compressed data may expand to"
     )

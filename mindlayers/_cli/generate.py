@@ -19,14 +19,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "prompt",
         metavar="PROMPT",
-        help="a text, - for standard input, or a sound's or picture's path",
+        help="a text, the path of a sound or a picture, or - for standard input",
     )
     add("--chat", action="store_true", help="send the prompt as a message, in the model's template")
-    add("--system", metavar="TEXT", help="a system message before it; implies --chat")
+    add(
+        "--system",
+        metavar="TEXT",
+        help="a system message to send before the prompt; implies --chat",
+    )
     add("--max-new-tokens", type=int, metavar="N", help="stop after this many tokens")
-    add("--temperature", type=float, default=0.0, help="0, the default, takes the likeliest token")
+    add(
+        "--temperature",
+        type=float,
+        default=0.0,
+        help="how random the text is; 0, the default, always takes the likeliest token",
+    )
     add("--top-k", type=int, metavar="K", help="draw from the K likeliest tokens")
-    add("--top-p", type=float, metavar="P", help="draw from the likeliest that add up to P")
+    add(
+        "--top-p",
+        type=float,
+        metavar="P",
+        help="draw from the likeliest tokens whose probabilities add up to P",
+    )
     add("--seed", type=int, help="makes the draws repeatable")
 
 

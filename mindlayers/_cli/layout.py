@@ -160,7 +160,7 @@ def _choose_columns(header: Row | None, names: list[str], end: int, wanted: Want
     except FormatError as error:
         if header is None:
             raise FormatError(f"{error}, and --header says that the file names them") from None
-        advice = f"--skip {header.line} leaves out a line that is no header"
+        advice = f"--skip {header.line} leaves out a line that is not a header"
         raise FormatError(f"line {header.line}: {error}, and {advice}") from None
     usual = [c for c in range(end) if names[c] not in ("", "Unnamed: 0")] or range(end)
     return columns or replace(wanted, names=None).chosen(names, usual)

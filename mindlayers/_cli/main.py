@@ -37,7 +37,7 @@ BROKEN_PIPE = 141
 def _parser(chosen: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="mindlayers",
-        description="Neural networks that save as JSON and run on CuPy or NumPy.",
+        description="Neural networks that save as JSON and run on a CPU or an NVIDIA GPU.",
         epilog="example: mindlayers inspect model.json",
     )
     parser.add_argument("--version", action="version", version=f"mindlayers {__version__}")

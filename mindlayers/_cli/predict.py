@@ -70,7 +70,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="CSV, Parquet, Excel, JSON, .npy, .npz, lines of text, pictures or their folder",
     )
     add("-o", "--output", metavar="OUT", help="write .npy, .npz, .json or .csv instead of printing")
-    add("--overwrite", action="store_true", help="replace OUT even if it is no earlier result")
+    add(
+        "--overwrite",
+        action="store_true",
+        help="replace OUT even if it does not look like an earlier result",
+    )
     add("--json", action="store_true", help="print JSON")
     add(
         "--keep",
@@ -82,33 +86,46 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--numbers", action="store_true", help="give the model's numbers, and not class names")
     add("--top", type=_positive, metavar="N", help="print the N likeliest classes of each sample")
-    add("--scores", choices=KINDS, help="what the model gives, where its last layers do not tell")
+    add(
+        "--scores",
+        choices=KINDS,
+        help="the kind of scores that the model gives, if its last layers do not show it",
+    )
     add("--batch-size", type=_positive, default=256, metavar="N", help="samples at a time (256)")
     add(
         "--shape",
         type=lambda text: tuple(map(_positive, text.split(","))),
-        help="the shape of one sample, such as 1,8,8, where the model does not tell it",
+        help="the shape of one sample, such as 1,8,8, if the model does not declare it",
     )
     add(
         "--columns",
         type=_names,
         help="the columns of a table to use, by name or number, such as 2,3,age",
     )
-    add = parser.add_argument_group("where a CSV file or a workbook is ambiguous").add_argument
+    add = parser.add_argument_group("options for an ambiguous CSV file or workbook").add_argument
     add("--delimiter", type=_delimiter, help="the character between cells, 'tab' or 'space'")
     add("--decimal", choices=[".", ","], metavar="MARK", help="the decimal mark, . or ,")
     add("--header", action=argparse.BooleanOptionalAction, help="whether a row names the columns")
-    add("--encoding", type=_encoding, help="of a CSV file that is not Unicode, such as cp1252")
+    add(
+        "--encoding",
+        type=_encoding,
+        help="the encoding of a CSV file that is not Unicode, such as cp1252",
+    )
     add(
         "--skip",
         type=_lines,
         action="extend",
         default=[],
         metavar="LINES",
-        help="lines that are no samples, such as 2,40 or a.csv:2, or 'empty' for empty rows",
+        help="lines that are not samples, such as 2,40 or a.csv:2, or 'empty' for empty rows",
     )
-    add("--no-totals", action="store_true", default=None, help="a row like a total is a sample")
-    add("--empty-samples", action="store_true", default=None, help="an empty row is a sample")
+    add(
+        "--no-totals",
+        action="store_true",
+        default=None,
+        help="treat rows that look like totals as samples",
+    )
+    add("--empty-samples", action="store_true", default=None, help="treat empty rows as samples")
     add("--date-format", metavar="FORMAT", help="how dates are spelt, such as %%d/%%m/%%Y")
     add("--sheet", help="the name or the number of a workbook's sheet")
 
@@ -136,7 +153,7 @@ def run(arguments: argparse.Namespace) -> int:
     ranking = _ranking(model, batches, outputs, inputs, arguments, pictures, prints)
     is_named = ranking is not None and ranking.has_names and not pictures
     if arguments.scores and ranking is None:
-        raise ml.SettingError("--scores changes only the classes that are named; add --top")
+        raise ml.SettingError("--scores has an effect only when classes are printed; add --top")
     answers = Answers(outputs, inputs.kept, ranking, arguments.top)
     writes_answers = (is_named or arguments.keep) and _can_hold_text(arguments.output)
     if writes_answers:
@@ -251,7 +268,8 @@ def _check_options_apply(arguments: argparse.Namespace, inputs: Inputs) -> None:
             if not applies and getattr(arguments, name) not in (None, []):
                 option = "--" + name.replace("_", "-")
                 raise ml.SettingError(
-                    f"{option} is for {purpose}, and no input is one; leave it out"
+                    f"{option} is for {purpose}, and none of the inputs is of that kind; leave it "
+                    "out"
                 )
     for file, line in arguments.skip:
         if file and not any(file == path or is_same_file(file, path) for path in tables):

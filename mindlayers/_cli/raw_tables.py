@@ -139,7 +139,7 @@ def _check_row(row: Row, layout: Layout, header: list[str] | None, is_workbook: 
         raise FormatError(
             f"line {row.line}: expected {len(like.cells)} cell(s) as on line {like.line}, found "
             f"{len(row.cells)} in {row.text!r:.60}; correct the line, quote any cell that holds "
-            f"the separator, or say --skip {row.line} if it is no sample"
+            f"the separator, or say --skip {row.line} if it is not a sample"
         )
     if header and sorted(cell.lstrip("\ufeff").casefold() for cell in row.cells) == header:
         raise FormatError(
@@ -212,7 +212,7 @@ class _CellReader:
                 return text  # the layer knows whether this column may hold such a word
             raise FormatError(
                 f"expected a number or an empty cell, found {text!r:.40}; correct it, or leave "
-                "the line out with --skip if it is no sample"
+                "the line out with --skip if it is not a sample"
             )
         if "." in number:
             self._mark = self._mark or "."

@@ -108,7 +108,7 @@ class Inputs:
         if not all(map(len, self._raw.values())):
             raise FormatError(f"{paths[0]}: expected samples, found none")
         if self.kept.picked and not len(self.kept.rows):
-            raise SettingError(f"{paths[0]}: --keep needs a table, and this is none")
+            raise SettingError(f"{paths[0]}: --keep needs a table, and this file is not one")
         if self._picked and not (self.has_table or self._raw):
             raise SettingError(f"{paths[0]}: --columns needs a table, and this is a plain array")
         for x in self.args:
@@ -257,9 +257,9 @@ class Inputs:
         expected = self._wanted(place).names
         if expected and len(names) != len(expected):
             raise FormatError(
-                f"expected the columns {expected!r:.200}, found {len(names)} columns; "
-                "name them in a header, pick them with --columns, or name the file's marks with "
-                "--delimiter and --decimal"
+                f"expected the columns {expected!r:.200}, found {len(names)} columns; name them "
+                "in a header, pick them with --columns, or name the separator and the decimal "
+                "mark with --delimiter and --decimal"
             )
         if not expected and not self._picked and all(names):
             refuse_other_order(self._model, names)

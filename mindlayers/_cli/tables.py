@@ -57,7 +57,7 @@ def refuse_faults(options: TableOptions, layout: Layout, kept: Kept) -> None:
             named = f" ({layout.names[column]!r:.40})" * bool(layout.names[column])
             raise FormatError(
                 f"line {row + 1}, column {column + 1}{named}: {problem}, or say --skip {row + 1} "
-                "if the row is no sample"
+                "if the row is not a sample"
             )
 
 
@@ -227,8 +227,8 @@ def _check_width(row: Row, layout: Layout) -> None:
         like = layout.header or layout.pattern
         raise FormatError(
             f"line {row.line}: expected {end} cell(s) as on line {like.line}, found {len(found)} "
-            f"in {row.text!r:.60}; correct the line, say --skip {row.line} if it is no sample, "
-            "or name the file's marks with --delimiter and --decimal"
+            f"in {row.text!r:.60}; correct the line, say --skip {row.line} if it is not a sample, "
+            "or name the separator and the decimal mark with --delimiter and --decimal"
         )
 
 
@@ -253,7 +253,8 @@ def _number(row: Row, column: int, layout: Layout, mark: str | None) -> str:
         raise FormatError(f"{place}: {cells.doubt_about(cell, mark)}")
     is_first = not layout.header and row.line == layout.start
     raise FormatError(
-        f"{place}: expected a number, found {f'{cell!r:.40}' if cell else 'nothing'}; correct it, "
-        f"say --skip {row.line} if the line is no sample, "
-        f"{'say --header if it names the columns, ' * is_first}or pick other columns with --columns"
+        f"{place}: expected a number, found {f'{cell!r:.40}' if cell else 'nothing'}; correct "
+        f"it, say --skip {row.line} if the line is not a sample, "
+        f"{'say --header if it names the columns, ' * is_first}or pick other columns with "
+        "--columns"
     )

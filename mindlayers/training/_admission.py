@@ -75,11 +75,17 @@ def check_file_settings(checkpoint: Any, every: Any, resume: Any, overwrite: Any
     }
     if checkpoint is None:
         for name in filter(given.get, given):
-            raise SettingError(f"{name}: expected a path as checkpoint too, found none")
+            raise SettingError(
+                f"{name}: expected a path as checkpoint too, found none. Pass "
+                "checkpoint='run.json', for example"
+            )
     elif not isinstance(checkpoint, str | os.PathLike):
         raise SettingError(f"checkpoint: expected a path, found {checkpoint!r:.60}")
     if resume and overwrite:
-        raise SettingError("expected resume or overwrite, found both: a file is continued or lost")
+        raise SettingError(
+            "expected resume or overwrite, found both: resume continues the run in the file, and "
+            "overwrite replaces it"
+        )
 
 
 def check(fit: Fit, scan_labels: bool) -> None:
@@ -125,10 +131,10 @@ def _check_continuation(fit: Fit) -> None:
     is_resumed = state.batch or (state.log.is_loaded and state.step)
     if fit.stream is not None and is_resumed and not fit.stream.repeats():
         raise InputError(
-            "this run cannot be resumed exactly, as its batches do not come again as they came: "
+            "this run cannot be resumed exactly, as its batches would not be the same again: "
             "they are shuffled or random, or can be read only once. Pass new_epoch=True to go on "
-            "from the start of the epoch. For exact resuming, give the rows themselves, or a "
-            "function of the epoch's number that seeds the batches with it"
+            "from the start of the epoch. To resume exactly, give fit() the rows instead of "
+            "batches, or a function that takes the epoch's number and seeds the batches with it"
         )
     if layout.size != earlier.size:
         raise InputError(
@@ -139,12 +145,13 @@ def _check_continuation(fit: Fit) -> None:
     if state.data not in (None, fit.digests[""]) and (state.batch or state.log.is_loaded):
         raise InputError(
             "expected the rows that this run has trained on, found others or another order, so "
-            "it would not go on as it began. Pass new_epoch=True to go on with other data"
+            "the run cannot continue exactly. Pass new_epoch=True to go on with other data"
         )
     if fit.samples.chosen is not None and state.data not in (None, fit.digests[""]):
         raise InputError(
-            "with another seed or other data, validation could get rows that this run has trained "
-            "on. Give them as they were, or pass new_epoch=True to accept that"
+            "with another seed or other data, validation could get rows that this run has "
+            "trained on. Use the same seed and data as before, or pass new_epoch=True to accept "
+            "that"
         )
     for name, old, new in zip(Layout._fields, earlier, layout):
         if old != new and state.batch:

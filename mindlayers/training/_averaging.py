@@ -29,7 +29,7 @@ class WeightAverage(Configured, type="WeightAverage"):
     """An average of a model's weights, as PyTorch's `AveragedModel` keeps it.
 
     With a `decay` it is exponential: `decay * average + (1 - decay) * weights`. With None, all
-    weights count equally. It passes over `start` updates, and then takes one in `every`.
+    weights count equally. It skips the first `start` updates, and then uses one in `every`.
     Give it to a `Trainer` as `average`, or call `update` after each step of your own loop.
 
     >>> from mindlayers.layers import Linear
@@ -57,7 +57,7 @@ class WeightAverage(Configured, type="WeightAverage"):
         return self._count
 
     def update(self, model: Layer) -> None:
-        """Take in the model's weights, and its running statistics, as they are now."""
+        """Add the model's current weights and running statistics to the average."""
         weights, since = self._weights_of(model), self._updates - self.start
         if since >= 0 and since % self.every == 0:
             backend = current_backend()

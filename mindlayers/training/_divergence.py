@@ -81,8 +81,8 @@ def find_gradient_cause(
     return f"the last weight whose gradient is not finite is {spoilt[-1]}; " + (
         f"{reason} is not finite"
         if reason
-        else "look after it for a square root, power or logarithm at 0, and add a small number "
-        "there, or for a division by 0 that `where` hides"
+        else "look in the later layers for a square root, power or logarithm at 0, and add a "
+        "small number there. A division by 0 that `where` hides has the same effect"
     )
 
 

@@ -6,9 +6,9 @@ from mindlayers._context import scope
 
 
 def keep_dropout() -> AbstractContextManager[None]:
-    """A block in which dropout acts in `predict` and in plain calls, with new masks at each.
+    """Inside this `with` block, dropout acts even outside training, with new masks at each call.
 
-    That includes the dropout of attention and of recurrent layers. All else infers as usual: batch
+    That includes the dropout of attention and of recurrent layers. Nothing else changes: batch
     norm uses and keeps its running statistics, and no other noise is added. `mindlayers.seed` makes
     the masks repeat.
 

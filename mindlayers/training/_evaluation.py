@@ -145,10 +145,10 @@ def evaluate(
 def predict(
     model: Layer, x: Any, *, batch_size: int = 256, distributed: bool = False
 ) -> NDArray[Any] | Any:
-    """`model.predict` in batches, for any `x` that `Trainer.fit` takes beside a `y`, or alone.
+    """Run `model.predict` batch by batch. `x` may have any form that `Trainer.fit` takes.
 
-    A batch is `inputs`, `(inputs,)` or `(inputs, targets)`. With `distributed=True` each MPI rank
-    runs a part of the rows, and every rank gets them all, in order.
+    If `x` gives ready-made batches, each is `inputs`, `(inputs,)` or `(inputs, targets)`. With
+    `distributed=True`, each MPI rank runs a part of the rows, and all get every answer, in order.
 
     >>> from mindlayers.layers import ReLU
     >>> predict(ReLU(), [-1.0, 2.0, 3.0], batch_size=2)

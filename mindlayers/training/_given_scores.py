@@ -108,7 +108,9 @@ def give_functions(name: str, saved: Any, given: Any, verify: bool) -> None:
             )
         vars(wanted[key]).update(vars(function))
     if not found:
-        raise SettingError(f"{name}: expected only functions here, as the file holds all else")
+        raise SettingError(
+            f"{name}: expected only functions here, as the checkpoint already holds everything else"
+        )
 
 
 def _functions(held: Any) -> dict[str | None, Function]:

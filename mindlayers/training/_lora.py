@@ -31,14 +31,14 @@ _WITHOUT_ADAPTER = {adapted: plain for plain, adapted in WITH_ADAPTER.items()}
 def add_lora(
     model: Model, targets: str | Sequence[str], rank: int = 8, alpha: float | None = None
 ) -> Model:
-    """A variant of the model in which only new low-rank adapters train. At first they add nothing.
+    """A frozen copy of the model, with trainable low-rank adapters that start out as zero.
 
     `targets` are patterns for dotted names, such as `"*.query"`. They may name `Linear` layers,
     convolutions, embeddings, a `MultiheadAttention` or its "query", "key" or "value", and matrices
     that a `Graph` reads directly. Each such weight acts as
     `weight + alpha / rank * lora_b @ lora_a`, and `alpha` defaults to `rank`.
 
-    The model itself is left as it is. The variant's frozen weights take no more memory.
+    The model itself is left as it is. The copy's frozen weights take no more memory.
 
     >>> from mindlayers import Sequential, layers as L
     >>> tuned = add_lora(Sequential({"fc": L.Linear(64, 64)}), "fc", rank=2)
@@ -89,9 +89,9 @@ def add_lora(
 
 
 def merge_lora(model: Model) -> Model:
-    """The plain model, with each adapter folded into its weight. The variant is left as it is.
+    """A plain model in which each adapter is added into its weight. `model` is left as it is.
 
-    Its weights can train again, except those that were frozen before `add_lora`.
+    The new model's weights are trainable, except those that were frozen before `add_lora`.
     """
     if not isinstance(model, Layer) or not any(isinstance(x, LowRank) for x in layers_in(model)):
         raise SettingError("merge_lora: expected a model with adapters, as add_lora gives")

@@ -18,7 +18,10 @@ def logged_call(fit: Fit, saved: Saved) -> tuple[Call, bool]:
     """The entry in which this call ends, and whether the call brings other data than that had."""
     step, calls = fit.state.step, saved.run.state.log.calls
     if step > saved.run.state.step:
-        raise saved.mismatch(f"It is at step {saved.run.state.step}, and this trainer at {step}")
+        raise saved.mismatch(
+            f"The file is at step {saved.run.state.step}, but this trainer is already at step "
+            f"{step}"
+        )
     number = next((n for n, call in enumerate(calls) if call.end.step > step), len(calls) - 1)
     has_other_data = _check_settings(fit, saved, number)
     if calls[number].merged is None or saved is not fit.state.ahead:
@@ -29,11 +32,15 @@ def logged_call(fit: Fit, saved: Saved) -> tuple[Call, bool]:
             break
         if changed := later.before or (call.merged and call.before):
             raise saved.mismatch(
-                f"Its run changed {min(changed)} by {_end_of(call)}, and this call would go further"
+                f"The saved run changed {min(changed)} by {_end_of(call)}, and this call would "
+                "train past that point without the change"
             )
         call = later
     if steps_left(call.end, fit) < 0 and call.merged is None:
-        raise saved.mismatch(f"This call would end before {_end_of(call)}, unlike the file's")
+        raise saved.mismatch(
+            f"This call would end before {_end_of(call)}, which the same call reached in the "
+            "saved run"
+        )
     return call, has_other_data
 
 
@@ -74,16 +81,20 @@ def _check_past(fit: Fit, saved: Saved, number: int) -> None:
     is_unchecked = saved is not state.ahead or calls[number - 1].merged is not None
     if start < state.step:  # it has come part of this call's way by itself
         if own.changes_for(fit.asked()) or not fit.run.mark().leads_to(saved.run.mark()):
-            raise saved.mismatch(f"Its run has gone another way since step {start}")
+            raise saved.mismatch(
+                f"The saved run and this trainer have trained differently since step {start}"
+            )
     elif is_unchecked and checksum(own.calls) != checksum(calls[:number]):
-        raise saved.mismatch(f"Its run had other settings or data before step {start}")
+        raise saved.mismatch(f"The saved run had other settings or data before step {start}")
     elif state.ahead is not None:  # so the true weights are not there to compare
         if WEIGHTS not in call.before and WEIGHTS in own.changes_for(fit.asked()):
-            raise saved.mismatch(f"The script changes the weights at step {start}, unlike its run")
+            raise saved.mismatch(
+                f"The script changes the weights at step {start}, but the saved run did not"
+            )
     elif fit.ranks.rank == 0:  # whose weights all ranks start from
         weights = digest_of_weights(setup, seeds_of(setup))
         if call.first_weights not in (None, weights):
             raise saved.mismatch(
-                f"Its run had other weights at step {start}, as these were loaded, trained or "
-                "seeded in another way"
+                f"The saved run had other weights at step {start}, so this script must have "
+                "loaded, trained or seeded them differently"
             )

@@ -271,7 +271,8 @@ def ranks_for(distributed: bool) -> Ranks:
 def rank() -> int:
     """This process's number in its MPI job, from 0. Outside a job it is 0.
 
-    Unless a distributed call came before, this joins the job, so every rank must then call it.
+    If this process has made no distributed call yet, this call joins the job and waits for the
+    other ranks. So every rank must call it.
     """
     if launched_count() == 1 and "mpi4py.MPI" not in sys.modules and "PMIX_RANK" not in os.environ:
         return 0

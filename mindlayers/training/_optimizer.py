@@ -152,12 +152,12 @@ class Optimizer(Configured):
 
     def _checked(self, name: str, value: Any) -> Any:
         if name == "lr" and isinstance(value, Schedule):
-            raise SettingError("lr: expected a number; give a schedule beside it, as schedule=")
+            raise SettingError("lr: expected a number; pass the schedule separately, as schedule=")
         return super()._checked(name, value)
 
     @property
     def steps(self) -> int:
-        """How many steps have been taken, those that only accumulated or were skipped included."""
+        """The number of steps so far, including those that only accumulated or were skipped."""
         return self._steps
 
     @property

@@ -45,7 +45,7 @@ class SGD(Descent, type="SGD"):
 
 
 class Adam(Descent, type="Adam"):
-    """Steps by the running mean of the gradient over the root of its running mean square."""
+    """Steps by the gradient's running mean, divided by the root of its running mean square."""
 
     betas: tuple[Fraction, Fraction] = (0.9, 0.999)
     eps: Rate = 1e-8
@@ -83,7 +83,7 @@ class AdamW(Adam, type="AdamW"):
 
 
 class RMSprop(Descent, type="RMSprop"):
-    """Steps by the gradient over the root of its running mean square, or variance if `centered`."""
+    """Divides each gradient by the root of its running mean square (its variance if `centered`)."""
 
     lr: Rate = 1e-2
     alpha: Fraction = 0.99
@@ -108,7 +108,7 @@ class RMSprop(Descent, type="RMSprop"):
 
 
 class Adagrad(Descent, type="Adagrad"):
-    """Steps by the gradient over the root of the sum of all its squares so far."""
+    """Divides each gradient by the square root of the sum of its squares so far."""
 
     lr: Rate = 1e-2
     lr_decay: Rate = 0.0

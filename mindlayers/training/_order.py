@@ -80,11 +80,11 @@ def batches(
     drop_last: bool = False,
     model: Layer | None = None,
 ) -> Iterator[tuple[Any, Any]]:
-    """The `(inputs, targets)` that a trainer would take, for a loop of your own.
+    """Gives batches of `(inputs, targets)` in a trainer's order, for a loop of your own.
 
-    `start` leaves out so many batches, so `start=optimizer.steps` resumes a run. With `model`,
-    tables are matched to it by the names of their columns, as in `Trainer.fit`, and so are
-    raw input and labels that are names. Sequences of different lengths stay lists.
+    The first `start` batches are skipped, so `start=optimizer.steps` resumes a run. If you give
+    `model`, then a table's columns, raw input and text labels are matched to it as in
+    `Trainer.fit`. Sequences of different lengths stay lists.
 
     >>> [y.tolist() for _, y in batches([0, 1, 2], [5, 6, 7], batch_size=2, shuffle=False)]
     [[5, 6], [7]]

@@ -34,8 +34,8 @@ def save(
 ) -> None:
     """Write the checkpoint of a loop of your own, atomically: model, optimiser and random state.
 
-    Several models go in a list, a tuple or a dict, and `mindlayers.load` reads the first. So do
-    several optimisers, among which may be a `WeightAverage`.
+    Give several models or optimisers as a list, a tuple or a dict. A `WeightAverage` may be among
+    the optimisers. `mindlayers.load` reads the first model from such a file.
 
     A file that holds anything but an earlier state of this run is refused, unless `overwrite` is
     true. `durable=False` skips fsync.
@@ -73,7 +73,7 @@ def _checked(name: str, given: Any, kind: Any) -> Any:
 def load(path: File, verify: bool = True) -> tuple[Layer | Any, Optimizer | Any]:
     """The model and the optimiser of a checkpoint. The process's random state is restored too.
 
-    Several of either come in the container in which `save` was given them.
+    If `save` was given a list, tuple or dict of models or optimisers, they come back that way.
     """
 
     def finish(

@@ -24,7 +24,7 @@ class ImageFolder(PictureSet):
     `inputs` lists the paths in order of name, `labels` the class of each, and `classes` the sorted
     names. Item `i` is `(inputs[i], labels[i])`. Give `classes` to use only those folders.
 
-    `left_out` lists hidden files and files that are no pictures, and a warning names them. A
+    `left_out` lists hidden files and files that are not pictures, and a warning names them. A
     picture outside the classes' folders, a class with no pictures, and a picture that is linked
     into two classes are refused.
     """

@@ -57,7 +57,7 @@ def check_same_layers(run: Run, saved: Saved) -> None:
     setup, state = run
     if saved is not state.ahead:
         if (difference := _takeover.difference_of_layers(setup, saved.run.setup)) is not None:
-            raise saved.mismatch(f"The file against the script, at {difference}")
+            raise saved.mismatch(f"Comparing the file with the script, they differ at {difference}")
         _old_scores.take_modes(saved.run, run)
     saved.run.setup.model.metadata = {**setup.model.metadata, **saved.run.setup.model.metadata}
 
@@ -85,7 +85,9 @@ def _reach(fit: Fit, saved: Saved, call: Call, has_other_data: bool) -> None:
     if steps_left(call.end, fit) == 0:  # the script will again make any changes that it made next
         _settings.restore(theirs, logged := summed(saved.run.state.log.calls))
         if edited := _settings.changes(logged, _settings.settings_of(theirs)):
-            raise saved.mismatch(f"It was saved with other {min(edited)} than its last fit() left")
+            raise saved.mismatch(
+                f"The saved run changed {min(edited)} between its last fit() and the save"
+            )
     _takeover.take_over(fit.run, saved.run)
     withheld.release(_settings.weights_of(setup).values())
     state.ahead, state.data = None, None if has_other_data else state.data
@@ -101,7 +103,10 @@ def _replay(fit: Fit, saved: Saved, call: Call) -> None:
     begin(fit)
     if steps_left(end, fit) < 0:  # somewhere among merged calls
         if fit.stream is not None:
-            raise saved.mismatch("Its run on batches has too many calls of fit() to be repeated")
+            raise saved.mismatch(
+                "The saved run trained on ready-made batches, in too many calls of fit() to "
+                "match them one by one"
+            )
         steps = steps_left(state.position, fit)
         epochs, batch = divmod(state.batch + steps, fit.layout.batch_count)
         end = Position(state.step + steps, state.epoch + epochs, batch)
@@ -137,8 +142,9 @@ def _is_earlier_stage(fit: Fit) -> bool:
         return is_earlier
     if withheld.holds_any(weights) and (changed := log.changes_for(fit.asked())):
         raise SettingError(
-            f"the script has changed {min(changed)} of a loaded run that was past that point: "
-            "build the trainer as at the start, and pass resume=True to each call of fit()"
+            f"the script has changed {min(changed)} at a point that the loaded run has already "
+            "passed: build the trainer as at the start, and pass resume=True to each call of "
+            "fit()"
         )
     withheld.release(weights)
     return False
@@ -147,7 +153,7 @@ def _is_earlier_stage(fit: Fit) -> bool:
 def _why_withheld(checkpoint: str) -> str:
     """Why the model cannot be used now, and what to do."""
     return (
-        f"the script is repeating calls of fit() that {checkpoint} is past, and the weights from "
-        "after them were not kept. To use the model between two calls, give each call a new "
-        "checkpoint file of its own. For the latest state, use Trainer.load"
+        f"the script is repeating calls of fit() that {checkpoint} has already finished, and the "
+        "weights from between those calls were not kept. To use the model between two calls, "
+        "give each call a new checkpoint file of its own. For the latest state, use Trainer.load"
     )

@@ -81,7 +81,10 @@ class Samples:
         lead = source.columns[source.sequences[0]] if source.sequences else None
         self._longest = int(lead.lengths.max()) if isinstance(lead, Ragged) else 0
         if self.is_by_step and len(source.sequences) + self.input_count <= len(self.names):
-            raise InputError("expected all targets to be for steps or none, found both kinds")
+            raise InputError(
+                "some targets have a value for each step, and others have one for each row. Give "
+                "all targets in the same way"
+            )
 
     @property
     def is_weighted(self) -> bool:

@@ -22,7 +22,9 @@ def computes_in_float16(model: Layer) -> bool:
 
 
 class LossScale(Configured, type="LossScale"):
-    """Keeps float16 gradients from vanishing, by multiplying the loss and dividing them again.
+    """Keeps small float16 gradients from rounding to zero.
+
+    The loss is multiplied by a scale, and the gradients are divided by it before the update.
 
     An update whose gradients overflow is skipped, and the scale is multiplied by
     `backoff_factor`. After `growth_interval` good updates in a row it is multiplied by

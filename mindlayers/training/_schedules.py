@@ -12,7 +12,9 @@ from mindlayers.training._monitoring import improves, rising
 
 
 class Schedule(Configured):
-    """The base of schedules. One of your own is fields and `factor`, and is saved like a layer.
+    """The base of learning-rate schedules. For your own, declare fields and define `factor`.
+
+    A schedule is saved like a layer, so give its class a `type`.
 
     >>> class InverseRoot(Schedule, type="example.InverseRoot"):
     ...     scale: float = 1.0
@@ -23,7 +25,7 @@ class Schedule(Configured):
     """
 
     def factor(self, update: int) -> float:
-        """What the rates are multiplied by in an update, counted from 0."""
+        """The factor on the learning rates in this update. Updates are counted from 0."""
         raise SettingError(f"{type(self).__name__}: expected the class to define factor()")
 
     def _plateau(self) -> "PlateauSchedule | None":
@@ -61,7 +63,7 @@ class CosineSchedule(Schedule, type="CosineSchedule"):
 
 
 class WarmupSchedule(Schedule, type="WarmupSchedule"):
-    """Rise evenly to 1 in `steps` updates. `then` starts from its own beginning after them.
+    """Rise evenly to 1 in `steps` updates, and then follow the schedule `then` from its start.
 
     >>> [WarmupSchedule(2, then=StepSchedule(1, 0.5)).factor(update) for update in range(4)]
     [0.5, 1.0, 1.0, 0.5]

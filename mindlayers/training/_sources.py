@@ -232,7 +232,9 @@ class Source:
             )
         steps = None if lead is None or lead in self.readers else self._lengths([lead])[0]
         if steps is None or np.array_equal(steps, lengths):
-            raise InputError(f"{name}: its rows differ in length, unlike the steps of any input")
+            raise InputError(
+                f"{name}: its rows differ in length, but no input has sequences of those lengths"
+            )
         row = int((steps != lengths).argmax())
         raise InputError(
             f"{name}, row {row}: expected a target for each of its {steps[row]} steps, "

@@ -73,7 +73,7 @@ class Stream:
     def _whole_pass(self, remedy: str) -> Iterator[Any]:
         """All the batches, for something that has to be known before the first step."""
         if self.is_one_shot or self._may_be_endless:
-            raise InputError(f"these batches cannot all be read beforehand, so {remedy}")
+            raise InputError(f"these batches cannot all be read before training, so {remedy}")
         return self._opened(0)
 
     def _names_in(self, item: Any) -> list[Any]:

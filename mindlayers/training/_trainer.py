@@ -42,16 +42,17 @@ from mindlayers.training._tables import metadata_kept_on_failure
 
 
 class Callback(Referenced):
-    """Override either method. Both may read the trainer, change settings, `save` or `stop`.
+    """Runs your own code during `Trainer.fit`. Override `on_step`, `on_epoch` or both.
 
-    Callbacks run on every rank, and are not saved.
+    Either may read the trainer, change its settings, and call its `save` or `stop`. Callbacks are
+    not saved in checkpoints. Under MPI they run in every process.
     """
 
     def on_step(self, trainer: Trainer) -> None:
         """Called after each step."""
 
     def on_epoch(self, trainer: Trainer, scores: dict[str, float]) -> None:
-        """Called after each epoch and its validation, with its entry in the history."""
+        """Called after each epoch and its validation. `scores` is the epoch's history entry."""
 
 
 @final
@@ -61,8 +62,8 @@ class Trainer(Setup, Counted, type="Trainer"):
     `loss` is a layer or a function, or a dict of them for a model that gives a dict. `metrics` are
     names ("accuracy", "auc", "f1", "precision", "recall", "r2", "mae", "mse", "rmse"), or a dict
     from your own names to these, to layers or to functions of `(y_true, y_score)`. `seed` decides
-    the order of the data and the dropout masks. `average` follows the weights, for
-    `averaged_model`.
+    the order of the data and the dropout masks. A `WeightAverage` given as `average` keeps an
+    average of the weights, which `averaged_model` gives.
 
     After each epoch the trainer looks at the score `monitor`, by default "val_loss", or "loss"
     without validation. It stops once `patience` epochs in a row have not beaten the best by
@@ -105,16 +106,21 @@ class Trainer(Setup, Counted, type="Trainer"):
         if name == "model":
             return self._rewire(value)
         if name in ("loss", "metrics"):
-            raise SettingError(f"a trainer keeps its {name}; make a new trainer for another")
+            raise SettingError(f"a trainer's {name} cannot be changed; make a new trainer instead")
         if name == "seed" and self._run_state.batch and value != self.seed:
-            raise SettingError("seed: another order in mid-epoch would skip or repeat rows")
+            raise SettingError(
+                "seed: changing it in mid-epoch would skip or repeat rows. Finish the epoch first"
+            )
         super()._assign(name, value)
 
     def _rewire(self, model: Any) -> None:
         """Take a model with the same weights, such as this one without its last softmax."""
         earlier = self.model
         if self._loop or not isinstance(model, Layer) or model.parameters() != earlier.parameters():
-            raise SettingError("a trainer keeps its model's weights; make a new trainer for others")
+            raise SettingError(
+                "a trainer's model can be replaced only between calls of fit(), by one with the "
+                "same weights; make a new trainer for any other"
+            )
         if model is not earlier:
             del earlier._owners[id(self)]
             model._add_owner(self)
@@ -148,7 +154,10 @@ class Trainer(Setup, Counted, type="Trainer"):
 
     @property
     def history(self) -> list[dict[str, float]]:
-        """For each finished epoch: "epoch", "step", "lr", "loss", metrics and "val_" forms."""
+        """A dict for each finished epoch, with "epoch", "step", "lr", "loss" and the metrics.
+
+        The names of validation scores begin with "val_".
+        """
         return [dict(entry) for entry in self._run_state.history]
 
     @property
@@ -158,7 +167,7 @@ class Trainer(Setup, Counted, type="Trainer"):
 
     @property
     def stopped_early(self) -> bool:
-        """Whether `patience` has run out. Raise it to train on."""
+        """Whether `patience` has run out. To train further, raise `patience`."""
         return self._run.stopped_early
 
     def best_model(self) -> Layer:
@@ -212,8 +221,8 @@ class Trainer(Setup, Counted, type="Trainer"):
     ) -> list[dict[str, float]]:
         """Train until the run has `epochs` epochs or `max_steps` steps, and give its history.
 
-        Both count from the start of the run, so a second call goes on where the first stopped,
-        and one that would take no step is refused. With neither, the current epoch is finished.
+        Both are totals for the whole run, so a second call goes on where the first stopped. A
+        call that would take no step is refused. With neither total, the current epoch is finished.
         `batch_size`, `shuffle` and `drop_last` stay as they last were, and are at first 32, true
         and false. A model that declares a fixed batch size is trained with that.
 
@@ -225,15 +234,18 @@ class Trainer(Setup, Counted, type="Trainer"):
 
         Labels that are text or booleans are matched to the model's `metadata["classes"]`, which
         is set if there is none. Each row's loss is multiplied by its `sample_weight` and by its
-        `class_weight`, a dict by label or "balanced". `validation` is `(x, y)`, perhaps with
-        weights; any other form of data; or the fraction of each class to hold out, chosen by the
-        seed. Labels are all read once beforehand unless `check_labels` is false.
-        `new_epoch` starts the current epoch afresh, which allows other data or batches.
+        `class_weight`, a dict by label or "balanced". All labels are checked before training,
+        unless `check_labels` is false.
 
-        `checkpoint` is written after each epoch, or every `checkpoint_every` steps; at the end; and
-        on Ctrl-C or SIGTERM, which take effect after that. A file that holds anything but this
-        run is refused, unless `overwrite` is true. `resume` continues the run in the file, if there
-        is one, in this trainer's own model and optimiser, and passes over calls that it has made.
+        `validation` is the data to score after each epoch: `(x, y)`, `(x, y, weights)`, or any
+        other form above. A fraction such as 0.2 holds out that share of each class, chosen by the
+        seed. `new_epoch` starts the current epoch again, which lets you change the data or batches.
+
+        The file `checkpoint` is written after each epoch, or every `checkpoint_every` steps. It is
+        also written at the end, and before Ctrl-C or SIGTERM takes effect. A file that holds
+        anything but this run is refused, unless `overwrite` is true. If the file exists, `resume`
+        continues its run in this trainer's own model and optimiser, and skips the calls of `fit`
+        that the run has already finished.
 
         Under `mpiexec`, `distributed=True` splits each batch over the ranks.
         """

@@ -31,7 +31,7 @@ def checked_sample_weight(given: Any, size: int, name: str, is_batch: bool = Fal
         row = int(is_valid.argmin())
         raise InputError(f"{name}, row {row}: expected a finite number >= 0, found {weights[row]}")
     if not is_batch and not weights.any():
-        raise InputError(f"{name}: expected some row to count, found only zeros")
+        raise InputError(f"{name}: expected at least one weight above 0, found only zeros")
     return weights
 
 

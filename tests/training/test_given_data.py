@@ -307,7 +307,7 @@ def test_batches_that_cannot_serve_are_refused():
         (in_order(), {"epochs": 2}, "x: an iterator can be gone through only once"),
         (in_order, {"epochs": 2, "validation": in_order()}, "validation: an iterator"),
         (lambda: used_up, {"epochs": 2}, "found none"),
-        (in_order(NAMES[Y]), {}, "cannot all be read beforehand"),
+        (in_order(NAMES[Y]), {}, "cannot all be read before training"),
         (in_order, {"validation": 0.2}, "a fraction needs"),
         (in_order, {"batch_size": 4}, "where they are made"),
         (in_order, {"sample_weight": Y}, "indexed by row"),

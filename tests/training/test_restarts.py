@@ -456,7 +456,7 @@ def test_a_run_of_version_1_goes_on_without_the_softmax_before_its_loss():
     trainer = T.Trainer.load("run.json")
     with pytest.raises(ml.SettingError, match=r"trainer\.model = trainer\.model\[:-1\]"):
         trainer.fit(X, Y, epochs=3)
-    with pytest.raises(ml.SettingError, match="keeps its model"):
+    with pytest.raises(ml.SettingError, match="model can be replaced only"):
         trainer.model = trainer.model[:1]
     trainer.model = trainer.model[:-1]
     assert len(trainer.fit(X, Y, epochs=3, checkpoint="run.json")) == 3
