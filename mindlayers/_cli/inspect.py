@@ -65,7 +65,7 @@ def run(arguments: argparse.Namespace) -> int:
         size = sum(record.stored_bytes for record in document.tensors.values())
         skim = size > _MOST_BYTES_CHECKED and not (arguments.nan or paged)
         edited = document.check_whole(skim)
-        report = {"file": arguments.file, **outline(document, edited), "skimmed": "present; in a file this large, only `mindlayers verify` checks the weights",
+        report = {"file": arguments.file, **outline(document, edited), "skimmed": skim}
         if arguments.nan:
             for tensor in report["tensors"]:
                 tensor.update(count_non_finite(document, tensor["name"]))
