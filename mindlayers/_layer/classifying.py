@@ -115,8 +115,8 @@ def _class_axis(shape: tuple[int, ...], count: int, meaning: Meaning) -> int | N
 def _second_is_likelier(scores: NDArray[Any], kind: str | None) -> NDArray[Any]:
     if kind is None:
         raise SettingError(
-            'its one score could mean anything: set metadata["scores"] to "logits" or '
-            '"probabilities"'
+            "the model gives one score for each sample, and does not say whether it is a logit "
+            'or a probability. Set metadata["scores"] to "logits" or "probabilities"'
         )
     shares = probabilities(scores.reshape(-1, 1).astype(np.float64), kind).reshape(scores.shape)
     _refuse_any(~((shares >= 0) & (shares <= 1 + 1e-3)), scores, kind)

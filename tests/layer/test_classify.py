@@ -72,7 +72,7 @@ def test_what_has_no_one_answer_is_refused():
             one.classify(X)
     with pytest.raises(ml.SettingError, match="2 names"):
         labelled(classifier(), ["a", "b"]).classify(X)
-    with pytest.raises(ml.SettingError, match="could mean anything"):
+    with pytest.raises(ml.SettingError, match="a logit or a probability"):
         labelled(ml.Sequential([L.Linear(4, 1), L.Tanh()]), ["a", "b"]).classify(X)
 
 

@@ -171,7 +171,8 @@ def test_diff_of_checkpoints_sums_up_the_history_and_the_moments(run):
     assert "lr: 0.001 -> 0.1" in text and "\nweight " in text
     assert "exp_avg" not in text and text.count("\n") < 20
     listed = json.dumps(run("diff a.json b.json --json", 1))
-    assert "history[119]" in listed and "exp_avg" in listed
+    assert all(repr(epoch["loss"]) in listed for epoch in trainer.history[2:])
+    assert "exp_avg" in listed
 
 
 def test_diff_follows_layers_that_an_insertion_renumbers(run):
