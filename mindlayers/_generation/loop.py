@@ -31,7 +31,8 @@ class Job(NamedTuple):
 
 
 class _Sequence:
-    def __init__(self, prompt: list[int], chance: np.random.Generator) -> None:
+    def __init__(self, prompt: list[int], source: list[int], chance: np.random.Generator) -> None:
+        self.source = source
         self.tokens, self.prompt_length, self.chance = list(prompt), len(prompt), chance
         self.waiting: deque[int] = deque()  # new tokens that have not been given out
         self.has_ended = False
@@ -43,7 +44,7 @@ class _Sequence:
             self.tokens[position] = max(known or range(len(scores)), key=scores.__getitem__)
         elif position >= self.prompt_length and not self.has_ended:
             logits, new = as_logits(scores), position - self.prompt_length
-            constrain(logits, self.tokens, new, job.most - new, job.settings)
+            constrain(logits, self.source, self.tokens, new, job.most - new, job.settings)
             self.tokens.append(token := job.sampler.choose(logits, self.chance))
             self.waiting.append(token)
             self.has_ended = token in job.settings.stop_tokens or new + 1 == job.most
@@ -53,7 +54,7 @@ class _Sequence:
 def columns(job: Job, prompts: Prompts, seeds: np.random.SeedSequence) -> Iterator[Column]:
     """The first new token of every sequence, then the second, and so on."""
     chances = map(np.random.default_rng, seeds.spawn(len(prompts.rows)))
-    sequences = list(map(_Sequence, prompts.rows, chances))
+    sequences = list(map(_Sequence, prompts.rows, prompts.sources(job.settings), chances))
     groups = _similar(prompts.rows, job.most) if job.most else []
     runs = [
         _in_step(

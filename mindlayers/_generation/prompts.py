@@ -25,10 +25,25 @@ class Prompts(NamedTuple):
     as_text: bool  # whether the answers are texts
     is_single: bool  # whether one prompt was given, and not a batch
 
+    def sources(self, settings: Settings) -> list[list[int]]:
+        """The ids that each sequence answers, if a rule needs them. Sound, say, has none."""
+        if settings.encoder_repetition_penalty == 1 and not settings.encoder_no_repeat_ngram_size:
+            return [[] for _ in self.rows]
+        if IDS in (inputs := self.encoder_inputs):
+            return _without_padding(inputs[IDS], inputs.get(MASK))
+        return [[] if inputs else row for row in self.rows]
+
 
 def read_prompts(prompt: Any, network: Network, settings: Settings) -> Prompts:
+    if isinstance(prompt, Mapping) and _rank(prompt.get(IDS)) == 1:  # one tokenised text
+        batch_of_one = {name: Tensor(row).numpy()[None] for name, row in prompt.items()}
+        return read_prompts(batch_of_one, network, settings)._replace(is_single=True)
     if not network.has_encoder:
-        if isinstance(prompt, Mapping) and IDS in prompt and set(prompt) <= {IDS, MASK}:
+        if isinstance(prompt, Mapping) and IDS in prompt:
+            if others := [name for name in prompt if name not in (IDS, MASK)]:
+                raise InputError(
+                    f"expected only {IDS!r} and {MASK!r}, found also {others!r:.80}: remove those"
+                )
             return Prompts(_without_padding(prompt[IDS], prompt.get(MASK)), {}, False, False)
         return _read_tokens(prompt, network, settings)
     inputs, as_text, is_single = _encoder_inputs(prompt, network, settings)
@@ -37,7 +52,8 @@ def read_prompts(prompt: Any, network: Network, settings: Settings) -> Prompts:
         shapes = {name: array.shape for name, array in inputs.items()}
         raise InputError(f"expected inputs with one row for each prompt, found {shapes}")
     if DECODER_IDS in inputs:
-        return Prompts(_without_padding(inputs.pop(DECODER_IDS), None), inputs, as_text, is_single)
+        rows = _without_padding(inputs.pop(DECODER_IDS), inputs.pop(f"decoder_{MASK}", None))
+        return Prompts(rows, inputs, as_text, is_single)
     start = [ANY_LANGUAGE if token is None else token for token in settings.start_tokens]
     if not start or start[0] == ANY_LANGUAGE:
         raise InputError(

@@ -1,5 +1,6 @@
 """Chooses the next token from its scores."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from mindlayers._tree import leaves
 Scores = NDArray[np.floating[Any]]
 
 _FIRST_GUESS = 256  # of how many tokens `top_p` keeps, which saves sorting the whole vocabulary
+_MOST_GROWTH = 40.0  # the logarithm of a factor that outweighs any score, yet keeps it finite
 
 
 def as_logits(scores: Scores) -> Scores:
@@ -24,21 +26,45 @@ def as_logits(scores: Scores) -> Scores:
     return logits
 
 
-def constrain(logits: Scores, tokens: Sequence[int], new: int, left: int, rules: Settings) -> None:
-    """Apply a model's own rules in place, after `new` of the tokens and with `left` to come."""
+def constrain(
+    logits: Scores,
+    source: Sequence[int],
+    tokens: Sequence[int],
+    new: int,
+    left: int,
+    rules: Settings,
+) -> None:
+    """Apply a model's own rules in place, after `new` of the tokens and with `left` to come.
+
+    `source` holds the prompt's ids, which are the encoder's if the model has one.
+    """
 
     def among(ids: Any) -> list[int]:
         return [token for token in leaves(ids) if token < len(logits)]
 
-    if (penalty := rules.repetition_penalty) != 1:
-        seen = logits[places := among(list(set(tokens)))]
-        logits[places] = np.where(seen < 0, seen * penalty, seen / penalty)
-    banned = list(rules.bad_words_ids)
-    if size := rules.no_repeat_ngram_size:
-        banned += [tuple(tokens[i : i + size]) for i in range(len(tokens) - size + 1)]
-    for words in filter(None, banned):
-        if tuple(tokens[max(0, len(tokens) - len(words) + 1) :]) == words[:-1]:
-            logits[among(words[-1])] = -np.inf
+    def ending(words: tuple[int, ...]) -> list[int]:
+        """The last of these tokens, if the others have just come."""
+        recent = tuple(tokens[max(0, len(tokens) - len(words) + 1) :])
+        return among(words[-1:]) if recent == words[:-1] else []
+
+    for words, bias in rules.sequence_bias:
+        logits[ending(words)] += bias
+    banned = [w for w in rules.bad_words_ids if len(w) != 1 or w[0] not in rules.stop_tokens]
+    for row, penalty, size in (
+        (source, 1 / rules.encoder_repetition_penalty, rules.encoder_no_repeat_ngram_size),
+        (tokens, rules.repetition_penalty, rules.no_repeat_ngram_size),
+    ):
+        if penalty != 1:
+            seen = logits[places := among(list(set(row)))]
+            logits[places] = np.where(seen < 0, seen * penalty, seen / penalty)
+        if size:
+            banned += [tuple(row[i : i + size]) for i in range(len(row) - size + 1)]
+    logits[[token for words in banned for token in ending(words)]] = -np.inf
+    start, factor = rules.exponential_decay_length_penalty
+    if factor != 1 and new > start:
+        stops = [token for token in among(rules.stop_tokens) if np.isfinite(logits[token])]
+        growth = math.expm1(min((new - start) * math.log(factor), _MOST_GROWTH))
+        logits[stops] += np.abs(logits[stops]) * growth
     if len(tokens) < rules.min_length or new < rules.min_new_tokens:
         logits[among(rules.stop_tokens)] = -np.inf
     forced = among(rules.forced_eos_token_id) if left == 1 else []

@@ -25,6 +25,10 @@ class Settings:
     bad_words_ids: tuple[tuple[Token, ...], ...] = ()
     repetition_penalty: Annotated[float, Above(0)] = 1.0
     no_repeat_ngram_size: Count = 0
+    encoder_repetition_penalty: Annotated[float, Above(0)] = 1.0
+    encoder_no_repeat_ngram_size: Count = 0
+    sequence_bias: tuple[tuple[tuple[Token, ...], float], ...] = ()
+    exponential_decay_length_penalty: tuple[Count, Annotated[float, Above(0)]] = (0, 1.0)
     min_length: Count = 0
     min_new_tokens: Count = 0
     forced_bos_token_id: Token | None = None

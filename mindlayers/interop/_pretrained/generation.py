@@ -11,6 +11,8 @@ _KEPT = (
     *("max_new_tokens", "max_length", "min_new_tokens", "min_length", "do_sample", "temperature"),
     *("top_k", "top_p", "num_beams", "repetition_penalty", "no_repeat_ngram_size", "bad_words_ids"),
     *("forced_bos_token_id", "forced_eos_token_id", "suppress_tokens", "begin_suppress_tokens"),
+    *("encoder_repetition_penalty", "encoder_no_repeat_ngram_size", "sequence_bias"),
+    "exponential_decay_length_penalty",
 )
 
 
@@ -19,7 +21,9 @@ def generation_settings(folder: Path, config: Any, tokenizer: Any) -> dict[str, 
 
     def token(name: str) -> Any:
         found = given.get(name)
-        return getattr(config.get_text_config(decoder=True), name, None) if found is None else found
+        if found is None:
+            found = getattr(config.get_text_config(decoder=True), name, None)
+        return None if found == -1 else found  # which some publishers write for no token
 
     stops = token("eos_token_id")
     settings = {
