@@ -11,6 +11,7 @@ from mindlayers._backends import Backend
 from mindlayers._backends.base import Replays, Work
 from mindlayers._compact import Compact
 from mindlayers._compile.batching import BatchAxes
+from mindlayers._compile.bodies import with_bodies
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.random import NoiseStream
 from mindlayers._core.tensor import Tensor
@@ -34,6 +35,13 @@ def _arrays_of(tensors: Iterable[Tensor]) -> list[Array]:
     return [data.values if type(data) is Compact else data for data in held if data is not None]
 
 
+def _draws(step: Step) -> bool:
+    op = step.target
+    return op.role in ("noise", "random") or bool(
+        op.dropout_rate and step.kwargs.get(op.dropout_rate)
+    )
+
+
 class PlanReplay:
     """Runs a plan's program, and gives its results on the host."""
 
@@ -49,8 +57,11 @@ class PlanReplay:
 
     @classmethod
     def on(cls, backend: Backend, program: Program) -> "PlanReplay | None":
+        """None also for a program that draws noise: an attempt to record it would spend a draw."""
         replays = backend.replays(patience=2)
-        return None if replays is None else cls(replays, program)
+        if replays is None or any(_draws(s) for p in with_bodies(program) for s in p.steps):
+            return None
+        return cls(replays, program)
 
     def __call__(
         self, run: Callable[..., list[Array]], inputs: Sequence[Array], numbers: Sequence[Any]

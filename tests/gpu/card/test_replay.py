@@ -232,3 +232,25 @@ def test_a_trainer_keeps_no_graph_of_weights_that_have_left():
     with ml.use_device("cpu"):
         trainer.model(X)
     assert not step._replay._replays._graphs
+
+
+def test_a_seed_gives_predict_the_same_dropout_masks_as_on_the_cpu():
+    model = ml.Sequential([L.Linear(5, 4), L.Dropout(0.5)])
+
+    def answers():
+        ml.seed(1)
+        with T.keep_dropout():
+            return [model.predict(rows(9)) for _ in range(5)]
+
+    found = answers()
+    with ml.use_device("cpu"):
+        np.testing.assert_allclose(found, answers(), atol=1e-5)
+
+
+def test_dropout_that_is_off_does_not_stop_a_replay(traffic):
+    layer = L.TransformerEncoderLayer(4, 2, 4, dropout=0.5)
+    x = np.ones((2, 3, 4), np.float32)
+    model = warmed(ml.Sequential([L.Dropout(0.5), layer]), x)
+    with traffic() as seen:
+        model.predict(x)
+    assert others(seen) == 0
