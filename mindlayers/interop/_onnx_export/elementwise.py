@@ -5,7 +5,11 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from mindlayers._dtypes import FLOATS
+import numpy as np
+
+from mindlayers._dtypes import FLOATS, INTEGERS
+from mindlayers.compat.kernel import Context
+from mindlayers.compat.reference.rounding import convert
 from mindlayers.interop._onnx_export.wires import Rules, Wire, divide_whole, rules_for
 from mindlayers.interop._onnx_metadata import STOP, to_notes
 
@@ -132,6 +136,23 @@ def _clip(x: Wire, low: Wire | None, high: Wire | None) -> Any:
     return x.at_most(high) if high else x
 
 
+def _astype(x: Wire, *, dtype: str) -> Wire:
+    """Floats saturate as integers, and NaN gives 0. ONNX's Cast leaves both undefined."""
+    if x.dtype not in FLOATS or dtype not in INTEGERS:
+        return x  # every result is cast to its type afterwards
+    if x.array is not None and not x.name and x.role == "constant":
+        return x.graph.constant(convert(Context(), x.array, dtype), dtype)
+    wide = x if x.dtype == "float64" else x.to("float32")
+    limits = np.iinfo(dtype)
+    top = np.array(limits.max, wide.dtype)
+    highest = float(top if int(top) == limits.max else np.nextafter(top, np.zeros_like(top)))
+    numbers = wide.op("IsNaN", dtype="bool").where(wide.like(0), wide)
+    y = numbers.op("Clip", float(limits.min), highest).to(dtype)
+    if highest < limits.max:  # no float is equal to the largest integer
+        y = (wide > highest).where(y.like(limits.max), y)
+    return y.shaped_like(x)
+
+
 def _softplus(x: Wire, *, beta: float, threshold: float) -> Any:
     scaled = x if beta == 1 else x * beta
     curve = scaled.op("Softplus") if beta == 1 else scaled.op("Softplus") / beta
@@ -148,7 +169,8 @@ RULES: Rules = rules_for(
         **{name: _node(node, node) for name, node in _SAME.items()},
         **{name: _node(*nodes) for name, nodes in _EITHER.items()},
         **{name: _ordered(compare) for name, compare in _ORDERS.items()},
-        **dict.fromkeys(("copy", "astype", "hold_margin"), lambda x, **_: x),
+        **dict.fromkeys(("copy", "hold_margin"), lambda x, **_: x),
+        "astype": _astype,
         "stop_gradient": lambda x: x.op("Identity", doc_string=to_notes({STOP: ""})),
         "square": lambda x: x if x.dtype == "bool" else x * x,
         "power": _power,
