@@ -10,10 +10,10 @@ from mindlayers._errors import SettingError
 from mindlayers._layer.layer import Layer
 from mindlayers._tree import leaves, map_leaves
 from mindlayers.interop._keras.config import Spec
+from mindlayers.interop._keras.penalties import note_omissions
 from mindlayers.interop._keras.site import Flow, Rule, Site, as_format_errors
 
 _CALLS_FOR_EACH_LAYER = 100  # Shared models inside shared models could multiply without end.
-_PENALTIES = ("_regularizer", "_constraint")
 
 
 def call_layer(outer: Site, spec: Spec, name: str, /, *args: Any, **kwargs: Any) -> Any:
@@ -33,7 +33,7 @@ def call_layer(outer: Site, spec: Spec, name: str, /, *args: Any, **kwargs: Any)
         if args and "mask" in kwargs:
             args = (_with_masks(args[0], kwargs.pop("mask")), *args[1:])
         if not rule.is_replacement:
-            _note_penalties(site)
+            note_omissions(site)
         if spec.may_be_shared:
             site.leave_out("tie, which only a .keras file would confirm, to the namesake")
         outputs = rule.function(site, *args, **kwargs)
@@ -56,18 +56,6 @@ def _with_masks(inputs: Any, masks: Any) -> Any:
         return Flow(x.tensor, x.is_moved, mask.plain if is_flags else mask.plain != 0)
 
     return map_leaves(masked, inputs)
-
-
-def _note_penalties(site: Site) -> None:
-    for setting, value in site.spec.config.items():
-        matters = site.spec.trains or setting == "activity_regularizer"
-        if setting.endswith(_PENALTIES) and matters and value is not None and not _is_zero(value):
-            site.leave_out(setting)
-
-
-def _is_zero(penalty: Any) -> bool:
-    is_plain = isinstance(penalty, dict) and penalty.get("class_name") in ("L1", "L2", "L1L2")
-    return is_plain and not any(penalty["config"].values())
 
 
 def replacement_rule(replacement: Callable[..., Any]) -> Rule:

@@ -91,6 +91,7 @@ class Build:
     rules: dict[Spec, Rule]
     replacements: Mapping[str, Callable[..., Any]]
     parameters: dict[tuple[Spec, str], Parameter] = field(default_factory=dict)
+    roles: dict[Parameter, tuple[Spec, str]] = field(default_factory=dict)  # each one's source
     groups: dict[Any, tuple[Graph, Any]] = field(default_factory=dict)
     # What Keras would also do in training, with the layers that it concerns.
     omissions: dict[str, dict[str, None]] = field(default_factory=dict)
@@ -160,6 +161,7 @@ class Site:
             weight = parameter(arrange(spec.arrays[role]), self.build.precision)
             weight.trainable = self.spec.trains
             self.build.parameters[spec, key or role] = weight
+            self.build.roles[weight] = spec, role
         return self.build.parameters[spec, key or role]
 
     def weight(self, role: str, arrange: Arrange = np.asarray) -> Parameter | None:

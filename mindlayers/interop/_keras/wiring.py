@@ -10,6 +10,7 @@ from mindlayers._layer.graph import Graph
 from mindlayers._tree import map_leaves
 from mindlayers.interop._keras.calling import call_layer
 from mindlayers.interop._keras.config import Link, Spec, policy_of
+from mindlayers.interop._keras.penalties import record_penalties
 from mindlayers.interop._keras.site import Build, Flow, Rule, Scope, Site, as_format_errors
 
 CallKey = tuple[str, int]  # the name of a layer, and which of its calls is meant
@@ -24,6 +25,7 @@ def build_graph(model: Spec, build: Build) -> Graph:
         outputs = _run(Site(build, scope, model, ""), [Flow(x) for x in inputs.values()])
         tensors = _as_tuples(map_leaves(lambda y: y.plain, outputs))
         graph = scope.graph(inputs, tensors, build.precision)
+        record_penalties(graph, build)
     for spec in model.walk():
         if spec.kind == "AddLoss":
             build.omissions.setdefault("loss", {})[spec.name] = None

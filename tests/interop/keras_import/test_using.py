@@ -1,5 +1,7 @@
 """What people do with an imported model, and with a file that needs their help."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -7,7 +9,7 @@ import mindlayers as ml
 from mindlayers import layers as L
 from mindlayers import ops
 from mindlayers._cli.main import main
-from tests.interop.keras_import.recording import as_array
+from tests.interop.keras_import.recording import as_array, shake
 
 pytest.importorskip("h5py")
 pytestmark = pytest.mark.filterwarnings("ignore:::keras")
@@ -109,6 +111,49 @@ def test_a_penalty_or_constraint_stops_training_until_accepted(keras, saved, set
         model.accept_training_differences()(ROWS)
 
 
+@BOTH
+def test_the_remedy_for_regularizers_takes_the_steps_that_keras_takes(keras, saved, suffix):
+    K, R = keras.layers, keras.regularizers
+    usual = {"kernel_regularizer": R.L2(0.05), "bias_regularizer": R.L1L2(0.02, 0.1)}
+    shared = K.Dense(4, **usual)
+    layers = [
+        K.Embedding(5, 4, embeddings_regularizer=R.L1(0.03)),
+        K.DepthwiseConv1D(2, depthwise_regularizer=R.L2(0.2)),
+        K.SeparableConv1D(4, 2, depthwise_regularizer="l1", pointwise_regularizer=R.L2(0.1)),
+        K.LayerNormalization(gamma_regularizer=R.L2(0.1), beta_regularizer=R.L2(0.3)),
+        K.PReLU(alpha_regularizer=R.L2(0.2)),
+        K.Bidirectional(K.GRU(2, return_sequences=True, recurrent_regularizer="l2", **usual)),
+        K.Dense(4, trainable=False, **usual),
+    ]
+    ids = keras.Input((5,))
+    x = keras.Sequential([keras.Input((5,)), *layers])(ids)
+    x = K.GlobalAveragePooling1D()(K.MultiHeadAttention(2, 2, **usual)(x, x) + x)
+    original = keras.Model(ids, shared(shared(x)))
+    shake(original, np.random.default_rng(1))
+    model = ml.Layer.from_json(from_keras(saved(original, suffix)).to_json())
+    ids = np.random.default_rng(0).integers(0, 5, (6, 5))
+    with pytest.raises(ml.SettingError) as refusal, ml.Tape(training=True):
+        model(ids)
+    remedy = re.search(r"groups=(\[.*\])", str(refusal.value))[1]
+    sgd = ml.training.SGD(lr=0.1, groups=eval(remedy, {"ml": ml, "model": model}))
+    trainer = ml.training.Trainer(model.accept_training_differences(), L.MSELoss(), sgd)
+    trainer.fit(ids, ROWS, batch_size=6, epochs=3)
+    original.compile(keras.optimizers.SGD(0.1), "mse")
+    original.fit(ids, ROWS, batch_size=6, epochs=3, verbose=0)
+    assert_close(model.predict(ids), original(ids))
+
+
+@pytest.mark.parametrize("setting", ["kernel_regularizer", "activity_regularizer"])
+def test_other_regularizers_get_no_such_remedy(keras, saved, setting):
+    value = "l2" if "activity" in setting else keras.regularizers.OrthogonalRegularizer()
+    original = keras.Sequential([keras.Input((4,)), keras.layers.Dense(2, **{setting: value})])
+    model = from_keras(saved(original))
+    (cause,) = model.training_differences
+    assert setting in cause
+    assert "groups" not in cause
+    assert "penalties" not in model.metadata
+
+
 def test_dropout_that_is_called_with_training_stays_on(keras, saved):
     x = keras.Input((4000,))
     model = from_keras(saved(keras.Model(x, keras.layers.Dropout(0.25)(x, training=True))))
@@ -145,6 +190,15 @@ def test_activations_that_are_layers(keras, saved):
     layers = [K.Dense(4, K.LeakyReLU(0.1)), K.Dense(4, K.ReLU(0.5)), K.Dense(2, K.ELU(2.0))]
     original = keras.Sequential([keras.Input((4,)), *layers])
     assert_close(from_keras(saved(original)).predict(ROWS), original(ROWS))
+
+
+def test_less_usual_operations(keras, saved):
+    x, op = keras.Input((4,)), keras.ops
+    results = [x // 0.3, x % 0.7, op.sign(x), op.floor(x), op.ceil(x), op.prod(x, 1)]
+    results += [op.logsumexp(x, 1, True), op.tile(x, (1, 2)), op.repeat(x, 2, 1), op.cumsum(x, 1)]
+    original = keras.Model(x, [*results, op.softmax(x, None), op.log_softmax(x, None)])
+    for ours, theirs in zip(from_keras(saved(original)).predict(ROWS), original(ROWS), strict=True):
+        assert_close(ours, theirs)
 
 
 def test_copies_of_one_network_stay_apart(keras, saved):

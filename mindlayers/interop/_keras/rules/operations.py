@@ -32,6 +32,9 @@ _UNARY: list[tuple[Function, str, str]] = [
     (ops.square, "Square", "math.square"),
     (ops.sin, "Sin", "math.sin"),
     (ops.cos, "Cos", "math.cos"),
+    (ops.sign, "Sign", "math.sign"),
+    (ops.floor, "Floor", "math.floor"),
+    (ops.ceil, "Ceil", "math.ceil"),
     (ops.erf, "Erf", "math.erf"),
     (ops.logical_not, "LogicalNot", "math.logical_not"),
     (ops.stop_gradient, "StopGradient", "stop_gradient"),
@@ -42,6 +45,8 @@ _BINARY: list[tuple[Function, str, str]] = [
     (ops.multiply, "Multiply", "math.multiply"),
     (ops.divide, "Divide TrueDivide", "math.truediv math.divide"),
     (ops.power, "Power", "math.pow"),
+    (ops.floor_divide, "FloorDivide", ""),
+    (ops.remainder, "Mod", ""),
     (ops.maximum, "Maximum", "math.maximum"),
     (ops.minimum, "Minimum", "math.minimum"),
     (ops.equal, "Equal", "math.equal"),
@@ -58,6 +63,8 @@ _REDUCTIONS: list[tuple[Function, str, str]] = [
     (ops.mean, "Mean", "math.reduce_mean"),
     (ops.max, "Max Amax", "math.reduce_max"),
     (ops.min, "Min Amin", "math.reduce_min"),
+    (ops.prod, "Prod", "math.reduce_prod"),
+    (ops.logsumexp, "Logsumexp", "math.reduce_logsumexp"),
     (ops.std, "Std", "math.reduce_std"),
     (ops.var, "Var", "math.reduce_variance"),
     (ops.any, "Any", "math.reduce_any"),
@@ -101,6 +108,11 @@ def _split(x: Tensor, sizes: int | list[int], axis: int) -> Any:
     return ops.split(x, np.cumsum([rest if n == -1 else n for n in sizes])[:-1].tolist(), axis)
 
 
+def _softmax(op: Function, x: Tensor, axis: int | None) -> Any:
+    """With no axis, Keras takes all the values together, those of the whole batch."""
+    return ops.reshape(op(ops.reshape(x, -1), 0), x.shape) if axis is None else op(x, axis)
+
+
 def _gelu(x: Tensor, approximate: bool) -> Tensor:
     return ops.gelu(x, "tanh" if approximate else "none")
 
@@ -119,6 +131,9 @@ _OTHERS: dict[str, Function] = {
     "keras.ops.Split": lambda x, indices_or_sections, axis=0: ops.split(
         x, indices_or_sections, axis
     ),
+    "keras.ops.Tile": lambda x, repeats: ops.tile(x, _whole(repeats)),
+    "keras.ops.Repeat": lambda x, repeats, axis=None: ops.repeat(x, repeats, axis),
+    "keras.ops.Cumsum": lambda x, axis=None: ops.cumsum(x, axis),
     "keras.ops.Flip": lambda x, axis=None: ops.flip(x, _whole(axis)),
     "keras.ops.BroadcastTo": _broadcast,
     "keras.ops.OnesLike": lambda x, dtype=None: ops.ones_like(x, dtype),
@@ -127,8 +142,8 @@ _OTHERS: dict[str, Function] = {
     "keras.ops.Clip": lambda x, x_min, x_max: ops.clip(x, x_min, x_max),
     "keras.ops.Matmul": lambda x1, x2: ops.matmul(x1, x2),
     "keras.ops.Einsum": lambda *operands, subscripts: ops.einsum(subscripts, *operands),
-    "keras.ops.Softmax": lambda x, axis: ops.softmax(x, axis),
-    "keras.ops.LogSoftmax": lambda x, axis: ops.log_softmax(x, axis),
+    "keras.ops.Softmax": lambda x, axis=None: _softmax(ops.softmax, x, axis),
+    "keras.ops.LogSoftmax": lambda x, axis=None: _softmax(ops.log_softmax, x, axis),
     "keras.ops.Gelu": _gelu,
     "keras.ops.LeakyRelu": lambda x, negative_slope: ops.leaky_relu(x, negative_slope),
     "keras.ops.Elu": lambda x, alpha: ops.elu(x, alpha),

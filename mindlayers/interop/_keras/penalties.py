@@ -1,0 +1,63 @@
+"""Regularizers and constraints. An optimiser can apply the L1 and L2 penalties on weights."""
+
+from typing import Any
+
+from mindlayers._layer.graph import Graph
+from mindlayers.interop._keras.config import Spec
+from mindlayers.interop._keras.site import Build, Site
+
+_WEIGHTS = ("kernel", "bias", "recurrent", "depthwise", "pointwise", "embeddings")
+_OF_WEIGHTS = {f"{name}_regularizer" for name in (*_WEIGHTS, "gamma", "beta", "alpha")}
+_REMEDY = (
+    "unless the optimiser is given groups=[ml.training.Group(model[name], **rates) "
+    'for name, rates in model.metadata["penalties"].items()]'
+)
+
+
+def note_omissions(site: Site) -> None:
+    """Note each regularizer and constraint of a layer that no optimiser of ours can apply."""
+    for setting, value in site.spec.config.items():
+        if value is None or not setting.endswith(("_regularizer", "_constraint")):
+            continue
+        rates = _rates(value)
+        is_covered = rates is not None and (not rates or setting in _OF_WEIGHTS)
+        if not is_covered and (site.spec.trains or setting == "activity_regularizer"):
+            site.leave_out(setting)
+
+
+def record_penalties(graph: Graph, build: Build) -> None:
+    """Put each weight's L1 and L2 rates in the metadata, and say how to train with them."""
+    names = {weight: name for name, weight in graph.named_parameters().items()}
+    penalties, trained = {}, {}
+    for weight, (spec, role) in build.roles.items():
+        setting = _setting_for(spec, role)
+        if weight in names and (rates := _rates(spec.config.get(setting))):
+            penalties[names[weight]] = rates
+            if weight.trainable:
+                trained[spec.name] = setting
+    if penalties:
+        graph.metadata["penalties"] = penalties
+    if trained:
+        name, setting = next(iter(trained.items()))
+        cause = f"the L1 and L2 penalties, such as the {setting} of {name!r}, are left out"
+        graph._add_training_difference(f"{cause} {_REMEDY}", "training")
+
+
+def _setting_for(spec: Spec, role: str) -> str:
+    """The setting that holds the regularizer of one of a layer's weights."""
+    name = role.rpartition("/")[2].removesuffix("_kernel")
+    is_depthwise = name == "kernel" and spec.kind.startswith("Depthwise")
+    return f"{'depthwise' if is_depthwise else name}_regularizer"
+
+
+def _rates(regularizer: Any) -> dict[str, float] | None:
+    """The rates other than zero, or None if this is not one of Keras's own L1 and L2."""
+    if not isinstance(regularizer, dict):
+        return None
+    is_own = "keras" in (regularizer.get("module") or "keras").partition(".")[0]
+    if not is_own or regularizer.get("class_name") not in ("L1", "L2", "L1L2"):
+        return None
+    rates = {key: float(regularizer["config"].get(key) or 0) for key in ("l1", "l2")}
+    if not all(0 <= rate < float("inf") for rate in rates.values()):
+        return None
+    return {key: rate for key, rate in rates.items() if rate}
