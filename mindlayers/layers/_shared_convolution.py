@@ -88,7 +88,7 @@ class _Shared(Layer):
         starts = [start + n for (start, _), n in zip(_ranges(window, (0, 0, 0))[1:], self._offset)]
         if min(starts) < 0:
             raise SettingError(
-                f"offset: expected the kernel to stay inside the buffer, found {self.offset} "
+                f"offset: expected the kernel to stay inside the array, found {self.offset} "
                 f"from the window {window}"
             )
         return starts

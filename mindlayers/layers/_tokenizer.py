@@ -72,7 +72,7 @@ class Tokenizer(RawInput, Layer, type="Tokenizer"):
         """
         if not isinstance(vocab_size, Integral) or vocab_size < _SMALLEST_VOCABULARY:
             raise SettingError(
-                f"vocab_size: expected a whole number from {_SMALLEST_VOCABULARY}, "
+                f"vocab_size: expected a whole number of at least {_SMALLEST_VOCABULARY}, "
                 f"found {vocab_size!r:.60}"
             )
         listed = _as_texts(texts)

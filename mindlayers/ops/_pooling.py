@@ -43,7 +43,7 @@ def pool_window(
     spans = tuple(map(window.span, range(rank)))
     if any(max(pads) >= span for pads, span in zip(window.pads, spans)):
         raise SettingError(
-            f"padding: expected less than the kernel spans, {spans}, so that every window meets "
+            f"padding: expected less than the kernel's extent {spans}, so that every window meets "
             f"the input, found {padding}"
         )
     return window

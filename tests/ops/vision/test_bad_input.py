@@ -32,7 +32,7 @@ from tests.ops.vision.oracle import values_and_gradients
         ("ImgPadding", (0, 4), {}, "size_x"),
         ("ImgPadding", (4, 4, "top"), {}, "horizontal_align"),
         ("ImgBandSelect", ((),), {}, "at least one"),
-        ("SharedConv2d", (1, 1, 2), {"offset": -1}, "inside the buffer"),
+        ("SharedConv2d", (1, 1, 2), {"offset": -1}, "inside the array"),
         ("SharedConv2d", (1, 1, 2), {"input_window": ((2, 2), (0, 4))}, "input_window"),
         (
             "SharedDeconv2d",
