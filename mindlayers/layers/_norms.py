@@ -99,6 +99,10 @@ class _BatchNorm(_RunningNorm):
         return settings
 
     def forward(self, x: Tensor, *, counted: Tensor | None = None) -> Tensor:
+        if counted is not None:
+            counted, wanted = ops.astype(counted, "bool"), (*x.shape[:1], *x.shape[2:])
+            if shapes_differ(counted.shape, wanted):
+                raise InputError(f"expected counted of shape {wanted}, found {counted.shape}")
         if (y := self._by_running_statistics(x)) is not None:
             return y
         if counted is not None:
@@ -109,11 +113,9 @@ class _BatchNorm(_RunningNorm):
         return y
 
     def _by_counted_statistics(self, x: Tensor, counted: Tensor) -> Tensor:
-        wanted, axes = (x.shape[0], *x.shape[2:]), (0, *range(2, x.ndim))
-        if shapes_differ(counted.shape, wanted):
-            raise InputError(f"expected counted of shape {wanted}, found {counted.shape}")
+        axes = (0, *range(2, x.ndim))
         wide = x if x.dtype == "float64" else x.astype("float32")
-        counted = ops.expand_dims(ops.astype(counted, "bool"), 1)
+        counted = ops.expand_dims(counted, 1)
         values = ops.maximum(ops.sum(ops.astype(counted, wide.dtype)), 1)
         mean = ops.sum(ops.where(counted, wide, 0), axes, keepdims=True) / values
         variance = ops.sum(ops.square(ops.where(counted, wide - mean, 0)), axes) / values

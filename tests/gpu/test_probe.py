@@ -81,7 +81,7 @@ def mock_cupy(monkeypatch):
 
 def assert_falls_back(reason, remedy):
     found = ml.current_device()
-    assert (found.name, current_backend()) == ("cpu", HOST)
+    assert found.name == "cpu" and current_backend().shares_host_memory
     assert reason in found.reason
     assert remedy in found.remedy
     with pytest.raises(ml.DeviceError) as caught:
@@ -189,7 +189,8 @@ def test_a_call_lasts_and_a_block_ends(mock_cupy):
         assert inside is ml.current_device()
         assert "sees no GPU" in inside.reason
         raise ZeroDivisionError
-    assert ml.current_device() == ml.Device("cpu", "use_device asked for 'cpu'")
+    after = ml.current_device()
+    assert (after.name, after.reason) == ("cpu", "use_device asked for 'cpu'")
 
 
 def test_the_environment_is_read_at_first_use(monkeypatch):

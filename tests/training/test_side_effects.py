@@ -70,7 +70,7 @@ def test_code_with_state_trains_as_in_a_hand_written_loop():
     np.testing.assert_equal((runs.weights(model), shown()), expected)
 
 
-class Counting(ml.Layer, type="tests.Counting"):
+class Counting(ml.Layer, type="tests.CountingInMetadata"):
     inner: L.Linear = ml.child(lambda layer: L.Linear(5, 3))
 
     def forward(self, x):
