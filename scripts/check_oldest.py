@@ -1,76 +1,134 @@
-"""Run the core tests in a new environment with the oldest versions that setup.cfg allows.
+"""Run tests in a new environment with the oldest versions that setup.cfg allows.
 
-python scripts/check_oldest.py [pytest options]
+python scripts/check_oldest.py [--groups core formats mpi torch | all] [pytest options]
+
+The default is `core`. The group `torch` downloads several gigabytes. The CUDA extras are left out,
+as the ordinary tests already run on their oldest CuPy.
 """
 
+import argparse
 import configparser
 import os
 import re
 import subprocess
 import sys
 import tempfile
-import venv
 from pathlib import Path
+from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parent.parent
 EXTRAS = ["images", "sklearn", "tables", "text"]
-TOOLS = ["jsonschema", "openpyxl", "pandas<3", "polars", "pytest"]
-# These need no PyTorch. The golden files run every layer and op against its recorded outputs.
-TESTS = [
-    "cli",
-    "module/test_declaring.py",
-    "layer/test_graph.py",
-    "module/test_narrowing.py",
-    "module/test_refcount.py",
-    "module/test_unsaved_state.py",
-    "persistence/test_integrity.py",
-    "persistence/test_portable.py",
-    "persistence/test_properties.py",
-    "persistence/test_specification.py",
-    "persistence/test_untrusted.py",
-    "golden",
-    "compile/test_custom_forward.py",
-    "serialization",
-    "test_scenarios.py",
-    "training/test_bad_runs.py",
-    "training/test_resume.py",
-    "ops/vision/test_threads.py",
+TOOLS = ["jsonschema", "openpyxl", "pandas<3", "polars"]
+# The golden files run every layer and op against its recorded outputs.
+TESTS_WITHOUT_TORCH = [
+    f"tests/{name}"
+    for name in (
+        "cli/test_frame.py",
+        "cli/test_import_option.py",
+        "cli/test_named_columns.py",
+        "cli/test_pictures.py",
+        "cli/test_predict.py",
+        "cli/test_tables.py",
+        "cli/test_workbooks.py",
+        "compile/test_custom_forward.py",
+        "core/test_custom_gradient.py",
+        "golden",
+        "layer/test_graph.py",
+        "module/test_declaring.py",
+        "module/test_narrowing.py",
+        "module/test_refcount.py",
+        "module/test_unsaved_state.py",
+        "ops/vision/test_threads.py",
+        "persistence/test_integrity.py",
+        "persistence/test_portable.py",
+        "persistence/test_properties.py",
+        "persistence/test_specification.py",
+        "persistence/test_untrusted.py",
+        "serialization",
+        "test_platforms.py",
+        "test_scenarios.py",
+        "training/test_bad_runs.py",
+        "training/test_resume.py",
+    )
 ]
 
 
-def oldest_requirements() -> list[str]:
-    """The default install and the extras that need no PyTorch, each at its lower bound."""
+class Group(NamedTuple):
+    """Extras whose oldest versions can share an environment."""
+
+    extras: list[str]
+    tools: list[str]  # what the tests need besides
+    tests: list[str]
+
+
+GROUPS = {
+    "core": Group(EXTRAS, TOOLS, TESTS_WITHOUT_TORCH),
+    "formats": Group(
+        ["audio", "keras", "onnx"],
+        ["onnxruntime"],
+        [
+            "tests/layer/test_sound.py",
+            "tests/interop/keras_import/test_against_keras.py::test_files_of_keras_2",
+            "tests/interop/keras_import/test_bad_files.py",
+            "tests/interop/onnx_export/test_files.py",
+            "tests/interop/onnx_import/test_bad_input.py",
+        ],
+    ),
+    "mpi": Group(["mpi"], ["mpich"], ["tests/training/test_mpi.py"]),
+    "torch": Group(
+        ["pretrained", "sklearn", "torch"],
+        ["pandas<3", "polars", "pyarrow", "scikit-image", "soundfile"],
+        [
+            "tests/interop/pytorch/test_from_torch.py",
+            "tests/interop/pytorch/test_standard_modules.py",
+            "tests/interop/pretrained/test_tiny_models.py",
+            "tests/sklearn_estimators",
+        ],
+    ),
+}
+
+
+def requirements(*extras: str) -> list[str]:
+    """What setup.cfg asks for in the default install and in these extras."""
     setup = configparser.ConfigParser()
     setup.read(ROOT / "setup.cfg", "utf-8")
-    extras = setup["options.extras_require"]
-    lists = [setup["options"]["install_requires"], *(extras[name] for name in EXTRAS)]
-    pins = []
-    for requirement in "\n".join(lists).split():
-        bound = re.match(r"([\w.-]+)>=([\d.]+)", requirement)
-        if bound is None:
-            sys.exit(f"setup.cfg: expected a lower bound, found {requirement!r}")
-        pins.append(f"{bound[1]}=={bound[2]}")
-    return pins
+    lists = [setup["options.extras_require"][name] for name in extras]
+    return "\n".join([setup["options"]["install_requires"], *lists]).split()
 
 
-def main() -> int:
-    pins = oldest_requirements()
+def oldest(requirement: str) -> str:
+    bound = re.match(r"([\w.-]+)>=([\d.]+)", requirement)
+    if bound is None:
+        sys.exit(f"setup.cfg: expected a lower bound, found {requirement!r}")
+    return f"{bound[1]}=={bound[2]}"
+
+
+def passes(group: Group, options: list[str]) -> bool:
+    pins = sorted(set(map(oldest, requirements(*group.extras))))
     print("Testing with", *pins, flush=True)
-    clean = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
+    unwanted = "PYTHONPATH", "PYTHONDONTWRITEBYTECODE"
+    clean = {key: value for key, value in os.environ.items() if key not in unwanted}
+    uv = [sys.executable, "-m", "uv", "--quiet"]
     with tempfile.TemporaryDirectory() as folder:
-        venv.create(folder, with_pip=True)
-        python = Path(folder, "Scripts" if os.name == "nt" else "bin", "python")
-        install = [python, "-m", "pip", "install", "--quiet", "--no-compile", "--only-binary=:all:"]
-        if subprocess.call([*install, *pins, *TOOLS], env=clean):
-            sys.exit("The install failed; pip's message is above.")
-        tests = [f"tests/{name}" for name in TESTS] + [
-            "--ignore=tests/cli/test_classes.py",
-            "--ignore=tests/cli/test_raw_input.py",
-            "--ignore=tests/cli/report",
-        ]
-        command = [python, "-m", "pytest", "-q", "-p", "no:cacheprovider", *tests, *sys.argv[1:]]
-        return subprocess.call(command, cwd=ROOT, env=clean | {"PYTHONPATH": str(ROOT)})
+        subprocess.run([*uv, "venv", "--python", sys.executable, folder], check=True)
+        python = Path(folder, "Scripts/python.exe" if os.name == "nt" else "bin/python")
+        install = [*uv, "pip", "install", "--python", python, "--only-binary=:all:"]
+        if subprocess.call([*install, *pins, *group.tools, "pytest"], env=clean):
+            return False
+        command = [python, "-m", "pytest", "-q", "-p", "no:cacheprovider", *group.tests, *options]
+        path = os.pathsep.join([str(python.parent), clean.get("PATH", "")])
+        variables = clean | {"PYTHONPATH": str(ROOT), "PATH": path}
+        return subprocess.call(command, cwd=ROOT, env=variables) == 0
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0], allow_abbrev=False)
+    parser.add_argument("--groups", nargs="+", choices=[*GROUPS, "all"], default=["core"])
+    arguments, options = parser.parse_known_args()
+    names = list(GROUPS) if "all" in arguments.groups else arguments.groups
+    if failed := [name for name in names if not passes(GROUPS[name], options)]:
+        sys.exit(f"Failed with the oldest versions of: {', '.join(failed)}")
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

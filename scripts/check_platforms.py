@@ -1,0 +1,161 @@
+"""Run the tests under Wine, on ARM and an old x86-64 under QEMU, and on the newest Python.
+
+python scripts/check_platforms.py [--quick] [--zig] [--only PLATFORM ...] [-- pytest arguments]
+
+It runs on x86-64 Linux, and docs/platforms.md lists the programs that it needs. Each platform gets
+its own real Python and wheels, which are kept in .cache/platforms.
+"""
+
+import argparse
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+from build_release import NATIVE, ROOT, TARGETS, compile_engine
+from check_oldest import EXTRAS, TESTS_WITHOUT_TORCH, requirements
+
+
+class Platform(NamedTuple):
+    target: str  # a key of TARGETS
+    conda_name: str
+    wheels_for: str
+    gcc: str
+    emulator: str = ""
+    python: str = "3.12"
+
+
+_X86 = "linux-x86-64", "linux-64", "x86_64-manylinux_2_28", "gcc"
+PLATFORMS = {
+    "windows": Platform("windows", "win-64", "windows", "x86_64-w64-mingw32-gcc", "wine"),
+    "arm": Platform(
+        "linux-arm",
+        "linux-aarch64",
+        "aarch64-manylinux_2_28",
+        "aarch64-linux-gnu-gcc",
+        "qemu-aarch64 -cpu cortex-a72 -L /usr/aarch64-linux-gnu",
+    ),
+    "no-avx": Platform(*_X86, "qemu-x86_64 -cpu Nehalem"),
+    "newest-python": Platform(*_X86, python="3.15"),
+}
+EXCHANGE = "tests/test_platforms.py::test_a_model_from_any_platform_loads_with_the_same_bytes"
+ENGINE_TESTS = [f"tests/native/test_{name}.py" for name in ("kernels", "programs")]
+# One case of each kernel's test, and a model that is trained, saved and read by the others.
+QUICK = [ENGINE_TESTS[0], EXCHANGE, "-k", "[0] or any_platform"]
+TOOLS = ["jsonschema", "openpyxl", "pandas", "polars"]
+
+
+def install(platform: Platform, home: Path, packages: list[str]) -> list[str]:
+    """Install the platform's Python and packages. Gives the command that starts that Python."""
+    is_windows = platform.target == "windows"
+    python = home / ("python.exe" if is_windows else f"bin/python{platform.python}")
+    if not python.exists():
+        create = ["micromamba", "create", "-qy", "-p", str(home), "-c", "conda-forge"]
+        wanted = ["--platform", platform.conda_name, f"python={platform.python}"]
+        subprocess.run([*create, *wanted], check=True)
+    site = home / ("Lib" if is_windows else f"lib/python{platform.python}") / "site-packages"
+    uv = [sys.executable, "-m", "uv", "pip", "install", "-q", "--only-binary=:all:"]
+    wheels = ["--python-platform", platform.wheels_for, "--python-version", platform.python]
+    subprocess.run([*uv, *wheels, "--target", str(site), *packages], check=True)
+    if is_windows:
+        if not (home / "wine").exists():  # Python does not start on Wine's default, Windows 7
+            subprocess.run(["wine", "winecfg", "-v", "win10"], env=_variables(home), check=True)
+        # Python can do without this module, which calls a function that Wine 8 lacks.
+        (home / "DLLs" / "_wmi.pyd").unlink(missing_ok=True)
+        return ["wine", str(python)]
+    if not platform.emulator:
+        return [str(python)]
+    # Python takes this script for its own program, so its child processes are emulated too.
+    launcher = home / "bin" / "emulated-python"
+    start = f'exec {platform.emulator} -0 "$0" {shlex.quote(str(python))} "$@"'
+    launcher.write_text(f"#!/bin/sh\n{start}\n", "utf-8")
+    launcher.chmod(0o755)
+    return [str(launcher)]
+
+
+def engine_for(platform: Platform, cache: Path, with_zig: bool) -> Path:
+    """The platform's engine, which is compiled again when its sources or options have changed."""
+    target = TARGETS[platform.target]
+    library = cache / f"{platform.target}-{'zig' if with_zig else 'gcc'}-{target.library}"
+    sources = [ROOT / NATIVE / "build.py", *(ROOT / NATIVE).glob("csrc/*")]
+    if not library.exists() or library.stat().st_mtime < max(map(os.path.getmtime, sources)):
+        compile_engine(target, library, None if with_zig else platform.gcc)
+    return library
+
+
+def _variables(home: Path) -> dict[str, str]:
+    unwanted = "PYTHONDONTWRITEBYTECODE", "PYTHONUTF8"
+    return {key: value for key, value in os.environ.items() if key not in unwanted} | {
+        "PYTHONPATH": str(ROOT),
+        "WINEPREFIX": str(home / "wine"),
+        "WINEDEBUG": "-all",
+        "WINEDLLOVERRIDES": "ucrtbase=n,b",  # NumPy calls functions that Wine's own copy lacks
+    }
+
+
+def passes(python: list[str], tests: list[str], variables: dict[str, str]) -> bool:
+    command = [*python, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *tests]
+    # Python under Wine can write to a pipe, but not to every file or terminal.
+    with subprocess.Popen(
+        command,
+        cwd=ROOT,
+        env=variables,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+    ) as tester:
+        assert tester.stdout
+        while printed := os.read(tester.stdout.fileno(), 4096):
+            os.write(sys.stdout.fileno(), printed)
+    return tester.returncode == 0
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--quick", action="store_true", help="a few tests of the compiled engine")
+    parser.add_argument("--zig", action="store_true", help="compile as for the release's wheels")
+    parser.add_argument("--only", nargs="+", choices=PLATFORMS, default=list(PLATFORMS))
+    parser.add_argument("--cache", type=Path, default=ROOT / ".cache" / "platforms")
+    parser.add_argument("tests", nargs="*", help="pytest's arguments, for the compiled engine only")
+    return parser.parse_args()
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    cache, chosen = arguments.cache.resolve(), {name: PLATFORMS[name] for name in arguments.only}
+    programs = {"micromamba", *(p.emulator.split()[0] for p in chosen.values() if p.emulator)}
+    programs.update(p.gcc for p in chosen.values() if not arguments.zig)
+    if missing := sorted(name for name in programs if not shutil.which(name)):
+        sys.exit(f"Not installed: {', '.join(missing)}. docs/platforms.md says how to get them.")
+    if arguments.quick or arguments.tests:
+        rounds = {"cpu": arguments.tests or QUICK}
+    else:
+        rounds = {"cpu": [*ENGINE_TESTS, *TESTS_WITHOUT_TORCH], "numpy": TESTS_WITHOUT_TORCH}
+    packages = ["pytest", *(requirements() if arguments.quick else requirements(*EXTRAS) + TOOLS)]
+    pythons = {name: install(p, cache / name, packages) for name, p in chosen.items()}
+    failed = []
+    # Each run leaves a model in this folder and checks all that are there. This machine's own
+    # Python goes first and last, and with two engines each platform sees every other's model.
+    with tempfile.TemporaryDirectory() as folder:
+        exchange = {"MINDLAYERS_TEST_EXCHANGE": folder}
+        if not passes([sys.executable], [EXCHANGE], {**os.environ, **exchange}):
+            failed.append("this machine")
+        for device, tests in rounds.items():
+            for name, platform in chosen.items():
+                print(f"== {name}, with MINDLAYERS_DEVICE={device}", flush=True)
+                library = str(engine_for(platform, cache, arguments.zig))
+                engine = {"MINDLAYERS_DEVICE": device, "MINDLAYERS_ENGINE_LIBRARY": library}
+                if not passes(pythons[name], tests, _variables(cache / name) | exchange | engine):
+                    failed.append(f"{name} ({device})")
+        if not passes([sys.executable], [EXCHANGE], {**os.environ, **exchange}):
+            failed.append("this machine, with the others' models")
+    if failed:
+        sys.exit(f"Failed on: {'; '.join(failed)}")
+
+
+if __name__ == "__main__":
+    main()
