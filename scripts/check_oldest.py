@@ -1,8 +1,8 @@
 """Run tests in a new environment with the oldest versions that setup.cfg allows.
 
-python scripts/check_oldest.py [--groups core formats mpi torch | all] [pytest options]
+python scripts/check_oldest.py [--groups quick core formats mpi torch | all] [pytest options]
 
-The default is `core`. The group `torch` downloads several gigabytes. The CUDA extras are left out,
+The default is `quick`. The group `torch` downloads several gigabytes. The CUDA extras are left out,
 as the ordinary tests already run on their oldest CuPy.
 """
 
@@ -62,7 +62,20 @@ class Group(NamedTuple):
 
 
 GROUPS = {
-    "core": Group(EXTRAS, TOOLS, TESTS_WITHOUT_TORCH),
+    "quick": Group(
+        EXTRAS,
+        TOOLS,
+        [
+            "tests/golden/test_golden.py::test_a_golden_file_loads_and_gives_its_outputs",
+            "tests/native/test_programs.py",
+            "tests/test_platforms.py",
+            "tests/serialization/test_fields.py",
+            "tests/cli/test_workbooks.py",
+            "tests/cli/test_pictures.py",
+            "tests/cli/test_tables.py",
+        ],
+    ),
+    "core": Group(EXTRAS, TOOLS, [*TESTS_WITHOUT_TORCH, "tests/generation/test_generate.py"]),
     "formats": Group(
         ["audio", "keras", "onnx"],
         ["onnxruntime"],
@@ -123,7 +136,7 @@ def passes(group: Group, options: list[str]) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0], allow_abbrev=False)
-    parser.add_argument("--groups", nargs="+", choices=[*GROUPS, "all"], default=["core"])
+    parser.add_argument("--groups", nargs="+", choices=[*GROUPS, "all"], default=["quick"])
     arguments, options = parser.parse_known_args()
     names = list(GROUPS) if "all" in arguments.groups else arguments.groups
     if failed := [name for name in names if not passes(GROUPS[name], options)]:

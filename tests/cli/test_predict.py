@@ -141,7 +141,8 @@ def test_an_earlier_result_is_replaced_and_keeps_its_mode(target, tmp_path):
         sizes.append(os.path.getsize(target))
         if rows == 1:
             os.chmod(target, 0o640)
-    assert sizes[1] > sizes[0] and os.stat(target).st_mode & 0o777 == 0o640
+    kept = 0o666 if os.name == "nt" else 0o640  # Windows has only a flag for read-only files
+    assert sizes[1] > sizes[0] and os.stat(target).st_mode & 0o777 == kept
 
 
 @pytest.mark.parametrize(
