@@ -40,7 +40,7 @@ PLATFORMS = {
         "qemu-aarch64 -cpu cortex-a72 -L /usr/aarch64-linux-gnu",
     ),
     "no-avx": Platform(*_X86, "qemu-x86_64 -cpu Nehalem"),
-    "newest-python": Platform(*_X86, python="3.15"),
+    "newest-python": Platform(*_X86, python="3.14"),  # orjson has no wheel for 3.15
 }
 EXCHANGE = "tests/test_platforms.py::test_a_model_from_any_platform_loads_with_the_same_bytes"
 ENGINE_TESTS = [f"tests/native/test_{name}.py" for name in ("kernels", "programs")]
