@@ -88,7 +88,8 @@ def engine_for(platform: Platform, cache: Path, with_zig: bool) -> Path:
 
 
 def _variables(home: Path) -> dict[str, str]:
-    unwanted = "PYTHONDONTWRITEBYTECODE", "PYTHONUTF8"
+    # A core type that was chosen for this machine would crash OpenBLAS on an emulated one.
+    unwanted = "PYTHONDONTWRITEBYTECODE", "PYTHONUTF8", "OPENBLAS_CORETYPE"
     return {key: value for key, value in os.environ.items() if key not in unwanted} | {
         "PYTHONPATH": str(ROOT),
         "WINEPREFIX": str(home / "wine"),
