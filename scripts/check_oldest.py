@@ -85,6 +85,9 @@ GROUPS = {
             "tests/interop/keras_import/test_bad_files.py",
             "tests/interop/onnx_export/test_files.py",
             "tests/interop/onnx_import/test_bad_input.py",
+            # These name their nodes in a notation that the oldest onnx cannot parse.
+            "-k",
+            "not (lists_every_operator or faulty_graph)",
         ],
     ),
     "mpi": Group(["mpi"], ["mpich"], ["tests/training/test_mpi.py"]),
