@@ -53,9 +53,9 @@ def against(ratio: float, target: float | None) -> str:
 
 
 def duration(seconds: float) -> str:
-    if seconds < 1e-3:
+    if seconds < 0.9995e-3:  # anything more rounds to 1 ms
         return f"{seconds * 1e6:.3g} µs"
-    return f"{seconds * 1e3:.3g} ms" if seconds < 1 else f"{seconds:.2f} s"
+    return f"{seconds * 1e3:.3g} ms" if seconds < 0.9995 else f"{seconds:.2f} s"
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
