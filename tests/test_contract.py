@@ -4,7 +4,7 @@ import pytest
 
 import mindlayers as ml
 from mindlayers._core.op import OPS, Op
-from mindlayers._module.registry import LAYER_TYPES, is_built_in
+from mindlayers._module.registry import all_layer_types, is_built_in
 from mindlayers._module.tracing import trace
 from mindlayers._module.walk import layers_in
 from tests.cases import all_cases
@@ -23,7 +23,7 @@ def test_case_names_are_unique():
 
 
 def test_every_layer_has_a_case():
-    built_in = {name for name, cls in LAYER_TYPES.items() if is_built_in(cls)}
+    built_in = {name for name, cls in all_layer_types().items() if is_built_in(cls)}
     reached = {part._type for case in CASES for part in layers_in(case.build())}
     assert not built_in - reached
 

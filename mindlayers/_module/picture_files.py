@@ -10,24 +10,21 @@ from mindlayers._errors import FormatError, MindLayersWarning
 from mindlayers.serialization.errors import naming_file
 
 # Formats that Pillow cannot read are listed too, so that they end in an error.
-_SUFFIXES = re.compile(
+_SUFFIXES = (
     r"\.(a?png|jp(e?g|e|2|x)|jfif|j2k|jxl|gif|bmp|dib|tiff?|webp|avif|hei[cf]|hif|p[bgpnf]m|tga|pcx"
-    r"|psd|qoi|svg|exr|hdr|dcm|dng|cr[23]|nef|arw|orf|raf|rw2)",
-    re.I,
+    r"|psd|qoi|svg|exr|hdr|dcm|dng|cr[23]|nef|arw|orf|raf|rw2)"
 )
-_STARTS = re.compile(
-    rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|II\*\0|MM\0\*|RIFF....WEBP|....ftyp(hei[cx]|mif1|avif)", re.S
-)
+_STARTS = rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|II\*\0|MM\0\*|RIFF....WEBP|....ftyp(hei[cx]|mif1|avif)"
 
 
 def is_picture(path: str) -> bool:
     """Whether a file is named like a picture, or starts like one."""
-    if _SUFFIXES.fullmatch(Path(path).suffix):
+    if re.fullmatch(_SUFFIXES, Path(path).suffix, re.I):
         return True
     if not os.path.isfile(path):  # a pipe can be read only once
         return False
     with naming_file(path, "read"), open(path, "rb") as file:
-        return bool(_STARTS.match(file.read(12)))
+        return bool(re.match(_STARTS, file.read(12), re.S))
 
 
 def files_of(path: str) -> list[str]:

@@ -1,10 +1,14 @@
-"""Module classes by the type name that files record. Loading looks here, and never imports."""
+"""Module classes by the type name that files record.
+
+Loading looks here. It imports our own families of layers, and never a module that a file names.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from importlib import import_module
 from numbers import Number
-from types import CellType, CodeType, FunctionType
+from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -12,7 +16,29 @@ import numpy as np
 from mindlayers._errors import SettingError
 from mindlayers._module.module import Module
 
-LAYER_TYPES: dict[str, type[Module]] = {}
+LAYER_TYPES: dict[str, type[Module]] = {}  # those that have been defined so far
+FAMILIES: list[str] = []  # the modules of the built-in layers, which `mindlayers.layers` lists
+
+
+def imported_families() -> Iterator[ModuleType]:
+    """Import the families one at a time, so that a search can stop early."""
+    return map(import_module, FAMILIES)
+
+
+def define_built_in(names: Iterable[str]) -> None:
+    """Import families until each of these types that may be built in has its class."""
+    families = imported_families()
+    for name in (name for name in names if "." not in name):
+        while name not in LAYER_TYPES and next(families, None):
+            pass
+        if name in LAYER_TYPES:  # This waits if another thread is still importing the family.
+            import_module(LAYER_TYPES[name].__module__)
+
+
+def all_layer_types() -> dict[str, type[Module]]:
+    """Every built-in class, and those that the user has defined."""
+    list(imported_families())
+    return LAYER_TYPES
 
 
 def is_built_in(cls: Callable[..., object]) -> bool:

@@ -9,7 +9,7 @@ from mindlayers._core.parameter import Parameter
 from mindlayers._core.tensor import TENSOR_CLASSES
 from mindlayers._errors import FormatError, MindLayersError, MissingTypesError
 from mindlayers._module.module import COMMON_SETTINGS, Module
-from mindlayers._module.registry import LAYER_TYPES
+from mindlayers._module.registry import LAYER_TYPES, define_built_in
 from mindlayers._module.stand_in import StandIn, TracedCall
 from mindlayers._module.walk import parts_of, walk
 from mindlayers._persistence.extent import Extent
@@ -42,6 +42,7 @@ CALL_RECORD = RecordType(
 def build(document: Document, sections: dict[str, Any]) -> dict[str, Any]:
     """The object for each section's JSON. Only the layers and tensors that they use are made."""
     records, tags = reachable(document, list(sections.values()))
+    define_built_in({record["type"] for record in records})
     for record in records:
         if "portable" in record and record["type"] not in LAYER_TYPES:
             try:

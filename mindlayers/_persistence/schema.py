@@ -6,7 +6,7 @@ from mindlayers._core.tensor import Tensor
 from mindlayers._ir.dims import Dim
 from mindlayers._ir.program import Program
 from mindlayers._module.module import Module
-from mindlayers._module.registry import LAYER_TYPES
+from mindlayers._module.registry import all_layer_types
 from mindlayers._persistence.decoder import CALL_RECORD, PORTABLE_RECORD
 from mindlayers._persistence.examples import EXAMPLES_RECORD
 from mindlayers._persistence.programs import INPUT_RECORD, LAYER_STEP, OP_STEP, PROGRAM_RECORD
@@ -89,6 +89,6 @@ def _layer(describe: Describer) -> Schema:
             },
             "then": {"properties": {"settings": describe.record(settings_type(cls))}},
         }
-        for name, cls in sorted(LAYER_TYPES.items())
+        for name, cls in sorted(all_layer_types().items())
     ]
     return {**describe.record(LAYER_RECORD, portable=portable), "allOf": by_type}

@@ -4,7 +4,7 @@ import inspect
 import json
 
 from mindlayers._core.op import OPS
-from mindlayers._module.registry import LAYER_TYPES, is_built_in
+from mindlayers._module.registry import all_layer_types, is_built_in
 from tests.golden import FOLDER
 
 PATH = FOLDER / "signatures.json"
@@ -40,7 +40,7 @@ def current():
     ops = {f"op {name}": of_op(op) for name, op in OPS.items() if is_built_in(op.function)}
     layers = {
         f"{name} v{cls._version}": of_layer(cls)
-        for name, cls in LAYER_TYPES.items()
+        for name, cls in all_layer_types().items()
         if is_built_in(cls)
     }
     return ops | layers

@@ -4,7 +4,7 @@ import jsonschema
 import pytest
 
 import mindlayers as ml
-from mindlayers._module.registry import LAYER_TYPES, is_built_in
+from mindlayers._module.registry import all_layer_types, is_built_in
 from mindlayers._persistence.examples import replay, stored_examples
 from mindlayers._persistence.loading import build_model
 from mindlayers._persistence.schema import json_schema
@@ -29,7 +29,7 @@ def records():
 
 
 def test_every_layer_type_has_a_golden_file_at_its_current_version():
-    current = {(name, cls._version) for name, cls in LAYER_TYPES.items() if is_built_in(cls)}
+    current = {(name, cls._version) for name, cls in all_layer_types().items() if is_built_in(cls)}
     assert not current - {(record["type"], record["version"]) for record in records()}, REMEDY
 
 

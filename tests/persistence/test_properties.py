@@ -14,7 +14,7 @@ import mindlayers as ml
 from mindlayers import layers as L
 from mindlayers import ops
 from mindlayers._cli.main import main
-from mindlayers._module.registry import LAYER_TYPES
+from mindlayers._module.registry import all_layer_types
 from mindlayers._persistence.settings import settings_type
 from tests.persistence import ENCODINGS, X, assert_same, small_model
 from tests.persistence.test_portable import graph
@@ -175,7 +175,7 @@ def test_no_command_ends_in_a_traceback(tmp_path, kind, rounds=40):
 
 @pytest.mark.parametrize("name", ["Linear", "Conv2d", "Dropout", "ImgPadding"])
 def test_marshmallow_and_the_quick_check_agree(name):
-    record_type, rng = settings_type(LAYER_TYPES[name]), random.Random(0)
+    record_type, rng = settings_type(all_layer_types()[name]), random.Random(0)
     verdicts = set()
     for _ in range(300):
         record = {key: 1 for key in sorted(record_type.required) if rng.random() < 0.95}
