@@ -37,13 +37,15 @@ class IndexRange:
 
 
 class Work(NamedTuple):
-    """One call of a compiled program, which changes nothing outside its results."""
+    """One call of a compiled program, which alters nothing but the arrays in `changes`."""
 
     function: Callable[..., list[Array]]
     inputs: Sequence[Array]  # on the host or on the device
     key: Hashable  # all else that its launches depend on, apart from what follows here
     reads: Callable[[], Sequence[object]]  # gives the owners of the other arrays that it reads
     step: int | None = None  # the training step whose noise it draws
+    numbers: Sequence[float] = ()  # these may differ at each call; see `Replays.number`
+    changes: Sequence[Array] = ()  # it writes to these C-ordered arrays, which are among its reads
 
 
 class Replays(Protocol):
@@ -54,6 +56,18 @@ class Replays(Protocol):
 
     def on_device(self, work: Work, kept: int) -> list[Array]:
         """The results. The next call may overwrite all but the first `kept` of them."""
+
+    def in_place(self, work: Work) -> list[Array] | None:
+        """The results of work that has `changes`, as new arrays. If it raises, nothing changed.
+
+        None means that nothing was done, because this work is not replayed, or not yet.
+        """
+
+    def number(self, value: float) -> Any:
+        """For a work's function: the next of its `numbers`, in a form that no replay freezes.
+
+        The optimiser's kernel takes its learning rate from them by itself.
+        """
 
 
 class Backend(ABC):

@@ -12,6 +12,7 @@ from mindlayers._backends.base import Replays, Work
 from mindlayers._compact import Compact
 from mindlayers._compile.batching import BatchAxes
 from mindlayers._compile.bodies import with_bodies
+from mindlayers._compile.ending import Ending
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.random import NoiseStream
 from mindlayers._core.tensor import Tensor
@@ -130,6 +131,12 @@ class StepReplay:
         reported = values_in(program.outputs[0])
         self._reported = [n for n, value in enumerate(wanted) if value in reported]
         self._draws = 0  # how many a step makes
+        # Whole steps read more arrays than the pass alone, so their graphs are kept apart.
+        self.whole_steps = backend.replays(patience=1) or replays
+
+    @property
+    def statistics(self) -> list[Tensor]:
+        return self._statistics
 
     def __call__(
         self, inputs: Sequence[Tensor], noise: NoiseStream, moves_statistics: bool
@@ -153,6 +160,47 @@ class StepReplay:
             if moves_statistics and not statistic._frozen:
                 statistic._replace(backend.unless_faulted(new, old), statistic.dtype)
         return reported, results[kept:]
+
+    def with_ending(
+        self, inputs: Sequence[Tensor], noise: NoiseStream, ending: Ending
+    ) -> list[Array] | None:
+        """Run the pass and its ending as one, and give the ending's results. Statistics move.
+
+        None means that nothing was done. The ending is given the reported values as a dict.
+        """
+        statistics, drawn, count = self._statistics, noise.drawn, len(inputs)
+        given = set(map(id, inputs))
+        more = list({id(x): x for x in ending.tensors if id(x) not in given}.values())
+        places = {id(x): n for n, x in enumerate([*inputs, *more])}
+        wanted = [places[id(x)] for x in ending.tensors]
+        sent = [n for n in dict.fromkeys(wanted) if n < count]
+
+        def function(*arrays: Array) -> list[Array]:
+            own = count + len(statistics)
+            found = iter(self._computed(inputs, sent, noise, drawn, *arrays[:own]))
+            reported = {self._wanted[n]: next(found) for n in self._reported}
+            by_place = {n: next(found) for n in sent} | dict(enumerate(arrays[own:], count))
+            moved = [next(found) for _ in statistics]
+            tensors = [Tensor._wrap(by_place[n], x._dtype) for n, x in zip(wanted, ending.tensors)]
+            return [*moved, *ending.function(reported, list(found), tensors)]
+
+        def reads() -> list[Array]:
+            return [*_arrays_of(self._read), *ending.changes]
+
+        arrays = [x._readable() for x in inputs]
+        arrays += [*(x._on(self._backend) for x in statistics), *(x._readable() for x in more)]
+        frozen = tuple(x._frozen for x in statistics)
+        key = noise.seed, noise.first_row, noise.rows, drawn, frozen, tuple(wanted), ending.key
+        work = Work(function, arrays, key, reads, noise.step, ending.numbers, ending.changes)
+        results = self.whole_steps.in_place(work)
+        if results is None:
+            noise.drawn = drawn
+            return None
+        noise.drawn = drawn + self._draws
+        for statistic, new in zip(statistics, results):
+            if not statistic._frozen:
+                statistic._replace(new, statistic.dtype)
+        return results[len(statistics) :]
 
     def _computed(
         self,

@@ -13,6 +13,7 @@ from typing import Any, Literal, TypeAlias
 
 from mindlayers._backends import Backend, IndexRange, to_host
 from mindlayers._backends.base import Replays
+from mindlayers._compile.ending import Ending
 from mindlayers._compile.executable import compile_program
 from mindlayers._compile.matching import spec_of_operand
 from mindlayers._compile.replay import StepReplay
@@ -28,7 +29,7 @@ from mindlayers._core.tensor import Tensor, as_tensor
 from mindlayers._dtypes import IN_MEMORY, RESIDUAL, Array
 from mindlayers._errors import MindLayersError
 from mindlayers._ir.program import Program, Spec, Step, Value, value_maker, values_in
-from mindlayers._tree import map_leaves
+from mindlayers._tree import leaves, map_leaves
 from mindlayers.compat.kernel import Context
 
 _Stage: TypeAlias = Callable[[Sequence[Tensor]], list[Array]]
@@ -139,11 +140,7 @@ class CapturedStep:
         self._pass._noise, drawn = noise, noise.drawn
         if self._replay is not None:
             values, rest = self._replay(inputs, noise, moves_statistics)
-            reported = map_leaves(
-                lambda y: Tensor._wrap(values[y], y.spec.dtype) if type(y) is Value else y,
-                self._reported,
-            )
-            return reported, GradientArrays(self._trace, rest)
+            return self._reported_of(values), GradientArrays(self._trace, rest)
         try:
             arrays = copy_context().run(self._run, inputs)
         except MindLayersError:
@@ -164,6 +161,34 @@ class CapturedStep:
         for step in self._updates if moves_statistics else ():
             step.target.update(list(map(resolved, step.args)), step.kwargs, step.dtype)
         return map_leaves(resolved, self._reported), gradients
+
+    @property
+    def replay(self) -> StepReplay | None:
+        """None unless the device replays this step, and all that it reports is computed by it."""
+        return self._replay if all(type(y) is Value for y in leaves(self._reported)) else None
+
+    @property
+    def reached(self) -> list[Any]:
+        """The weights that get a gradient."""
+        return self._trace.reached
+
+    def with_ending(
+        self, inputs: Sequence[Tensor], noise: NoiseStream, ending: Ending
+    ) -> list[Array] | None:
+        """`StepReplay.with_ending`, for an ending that takes what the objective reports."""
+        assert self._replay is not None
+
+        def function(values: Any, gradients: list[Array], tensors: list[Tensor]) -> list[Array]:
+            return ending.function(self._reported_of(values), gradients, tensors)
+
+        self._pass._noise = noise
+        return self._replay.with_ending(inputs, noise, ending._replace(function=function))
+
+    def _reported_of(self, values: dict[Value, Array]) -> Any:
+        return map_leaves(
+            lambda y: Tensor._wrap(values[y], y.spec.dtype) if type(y) is Value else y,
+            self._reported,
+        )
 
     def _compiled(self, steps: Sequence[Step], stretches: Literal["always", "never"]) -> _Stage:
         """These steps as the first stage. It sets context variables, so give it its own context."""

@@ -28,6 +28,10 @@ _RETRY_EVERY = 32  # steps, after that
 _log = logging.getLogger("mindlayers.training")
 
 Evaluation: TypeAlias = tuple[Any, Mapping[Tensor, Tensor]]  # what is reported, and the gradients
+# Takes the whole step if it can, and says whether it has. It is given the program, its inputs, and
+# None or, if the program reports a flat list, the layout of that with a `Number` for each tensor.
+Finish: TypeAlias = Callable[[CapturedStep, Sequence[Tensor], Any], bool]
+FINISHED: Evaluation = None, {}  # what a pass gives in that case
 
 
 class Pass(NamedTuple):
@@ -40,6 +44,7 @@ class Pass(NamedTuple):
     moves_statistics: bool
     update: Op | None  # the optimiser's op, if it has one
     is_shared: bool = False  # whether other ranks make it too, so that their kernels meet
+    finish: Finish | None = None
 
 
 def run_eagerly(wanted: Pass) -> Evaluation:
@@ -77,6 +82,8 @@ class StepCache:
         step = self._find(key, wanted, wanted.objective, wanted.inputs)
         if step is None:
             return run_eagerly(wanted)
+        if wanted.finish is not None and wanted.finish(step, wanted.inputs, None):
+            return FINISHED
         return step(wanted.inputs, wanted.noise, wanted.moves_statistics)
 
     def run_custom(self, wanted: Pass, key: Hashable) -> Evaluation:
@@ -99,6 +106,8 @@ class StepCache:
         if step is None:
             return reported, tape.gradients(value, wanted.weights)
         self._misses = 0
+        if wanted.finish is not None and wanted.finish(step, tape.inputs, found[1]):
+            return FINISHED
         tensors, gradients = step(tape.inputs, wanted.noise, wanted.moves_statistics)
         results = iter(tensors)
         return map_leaves(lambda x: next(results) if type(x) is Number else x, found[1]), gradients

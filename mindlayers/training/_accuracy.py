@@ -1,6 +1,7 @@
 """The metric "accuracy", which is counted batch by batch on the device."""
 
 import warnings
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,6 +30,7 @@ class Accuracy:
     def __init__(self, name: str, kind: Counting, evidence: Evidence) -> None:
         self._top, self._classes = kind.top, Classes(name, evidence, kind.top > 1)
         shape, has_cut = evidence.outputs.shape, self._classes.cut is not None
+        self._shape = shape
         if kind.whole_rows is False and not has_cut:
             raise SettingError(
                 f"{name}: binary_accuracy is for yes-or-no outputs, but these are classes that "
@@ -65,6 +67,15 @@ class Accuracy:
                 labels = xp.where(backend.adopt(kept), labels, -1)
         unknown = (xp.isnan(scores.max(axis=1)) & (labels >= 0)).any()
         return xp.where(unknown, np.nan, self._hits(xp, scores, labels).sum()), counted
+
+    def replay_key(self, given: Array) -> Hashable:
+        """All that a call takes from the host. None if it takes which labels are ignored."""
+        classes = self._classes
+        if classes.cut is None and given.ndim != len(self._shape):
+            width = self._shape[classes.axis]
+            if not isinstance(given, np.ndarray) or not classes.count(given, width).all():
+                return None
+        return self._top, self.whole_rows, classes.cut, classes.axis, classes._lowest_label
 
     def _hits(self, xp: Any, scores: Array, labels: Array) -> Array:
         if self._top == 1:

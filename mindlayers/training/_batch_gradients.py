@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from mindlayers._backends import current_backend
-from mindlayers._compile.step_cache import Pass, run_eagerly
+from mindlayers._compile.step_cache import FINISHED, Pass, run_eagerly
 from mindlayers._core.random import NoiseStream, using_noise
 from mindlayers._core.tape import NoGradient
 from mindlayers._core.tensor import Tensor, as_tensor
@@ -84,19 +85,25 @@ class BatchEvaluator:
         return result, {p: astype(g, working_dtype(p)) / scale for p, g in gradients.items()}
 
     def evaluate(
-        self, part: Part, before: list[Array], first: bool, scale: float = 1.0
+        self,
+        part: Part,
+        before: list[Array],
+        first: bool,
+        scale: float = 1.0,
+        finish: Callable[..., bool] | None = None,
     ) -> tuple[Result, Mapping[Tensor, Tensor]]:
         """The result and the gradients of the whole batch.
 
         Only a step's `first` call moves the running statistics. `before` holds their old arrays.
+        `finish` is offered a captured pass. If it takes the whole step, what is given is empty.
         """
         noise = NoiseStream(self._setup.seed, self._state.step, part.first_row, part.rows)
         if self._ranks.count == 1:
             factors = () if scale == 1 else (scale,)
             if not self._draws_untaped:
-                return self._own_rows(part, noise, first, factors)
+                return self._own_rows(part, noise, first, factors, finish)
             with using_noise(noise):
-                return self._own_rows(part, noise, first, factors)
+                return self._own_rows(part, noise, first, factors, finish)
         shared = SharedBatch(self._ranks, part.is_idle)
         with using_noise(noise), shared.pooling_statistics():
             if self._loss_needs_all_rows(part):
@@ -109,7 +116,12 @@ class BatchEvaluator:
         return result._replace(totals=totals), gradients
 
     def _own_rows(
-        self, part: Part, noise: NoiseStream, first: bool, factors: tuple[float, ...]
+        self,
+        part: Part,
+        noise: NoiseStream,
+        first: bool,
+        factors: tuple[float, ...],
+        finish: Callable[..., bool] | None = None,
     ) -> tuple[Result, Mapping[Tensor, Tensor]]:
         """Score this rank's rows, and differentiate their loss times the `factors`.
 
@@ -139,10 +151,13 @@ class BatchEvaluator:
         run = (
             programs.run_custom if self._has_custom_code or has_own_scale else programs.run_built_in
         )
+        finish = finish and partial(finish, part, columns, noise)
         wanted = Pass(
-            objective, inputs, self._parameters, noise, first, update, self._ranks.count > 1
+            objective, inputs, self._parameters, noise, first, update, self._ranks.count > 1, finish
         )
-        reported, gradients = run(wanted, (self._form, factors))
+        reported, gradients = found = run(wanted, (self._form, factors))
+        if found is FINISHED:
+            return Result(None, []), gradients
         if not has_metrics:
             totals = scorer.totals(reported, None, None, None, part.rows, part.weight)
             return Result(totals, []), gradients

@@ -5,7 +5,7 @@ given the outputs of all the batches at once, and so is whatever a user has writ
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -62,6 +62,7 @@ class Scorer:
             if name in _RESERVED or name.startswith("val_"):
                 raise SettingError(f"metrics: the history uses the name {name!r} itself")
         self.names = ["loss", *named]
+        self._named = tuple(named.items())
         # These are all by the score's place in `names`.
         self._metrics = dict(enumerate(map(Metric.of, named.values()), 1))
         self._accuracies: dict[int, Accuracy] = {}
@@ -305,6 +306,17 @@ class Scorer:
                         total = value * (1 if sums(term.layer) else share)
                         totals[2 * place], totals[2 * place + 1] = total, share
         return totals
+
+    def replay_key(self, given: Any, rows: int) -> Hashable:
+        """All that `totals` takes from the host, but the weight. None if it cannot be replayed."""
+        if self.keeps_rows or not all(isinstance(metric, str) for _, metric in self._named):
+            return None
+        outputs = [metric.output for metric in self._metrics.values()]
+        found = [
+            a.replay_key(target_for(given, outputs[p - 1])) for p, a in self._accuracies.items()
+        ]
+        found += [self._weight(term, given, rows) for term in self._layers.values()]
+        return None if None in found else (self._named, self.sums, *outputs, *found)
 
     def kept(self, outputs: Any, targets: Any, rows: int, weights: Any = None) -> list[Piece]:
         """What `finish` needs of a batch, if anything. Any weights come last in the piece."""

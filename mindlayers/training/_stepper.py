@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from functools import partial
 from operator import add
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,6 +26,7 @@ from mindlayers.training._scaling import computes_in_float16
 from mindlayers.training._scores import Scorer
 from mindlayers.training._signals import uninterrupted
 from mindlayers.training._slots import Buffers
+from mindlayers.training._whole_step import WholeStep
 
 _MOST_UNREAD = 50  # steps
 
@@ -59,6 +60,9 @@ class Stepper:
         self._evaluator = BatchEvaluator(run, scorer, samples, ranks)
         self._sums, self._is_float16 = scorer.sums, computes_in_float16(run.setup.model)
         self._buffers = Buffers()
+        self._whole_step = WholeStep(
+            scorer, samples, self._evaluator.statistics, self._buffers, self._flag_unless_finite
+        )
         self._unread: list[tuple[_Before, Result, Array | None]] = []
         self._halted: Array | None = None
         self._backend = current_backend()  # where the unread results are
@@ -79,11 +83,13 @@ class Stepper:
         try:
             if is_built_in:
                 assert isinstance(optimizer, Descent)
-                result, gradients = self._evaluator.evaluate(part, statistics, True)
-                results.append(result)
-                check = self._halt_unless_finite if reads_later else self._refuse_unless_finite
-                screen = partial(check, result.totals)
-                uninterrupted(optimizer._step, gradients, weight, None, self._buffers, screen)
+                finish = partial(self._finish, optimizer, results) if reads_later else None
+                result, gradients = self._evaluator.evaluate(part, statistics, True, 1.0, finish)
+                if not results:
+                    results.append(result)
+                    check = self._halt_unless_finite if reads_later else self._refuse_unless_finite
+                    screen = partial(check, result.totals)
+                    uninterrupted(optimizer._step, gradients, weight, None, self._buffers, screen)
             else:
                 optimizer._minimize(partial(self._outcome, part, before, weight, results))
         finally:
@@ -98,6 +104,17 @@ class Stepper:
             average.update(self._setup.model)
         elif not reads_later or len(self._unread) >= _MOST_UNREAD:
             self.settle()
+
+    def _finish(self, optimizer: Descent, results: list[Result], *offer: Any) -> bool:
+        """Take the whole step as one replay if that can be done, and add to `results` if so."""
+
+        def take() -> None:
+            if (taken := self._whole_step.take(optimizer, self._halted, *offer)) is not None:
+                totals, self._halted = taken
+                results.append(Result(totals, []))
+
+        uninterrupted(take)
+        return bool(results)
 
     def _outcome(
         self, part: Part, before: _Before, weight: float, results: list[Result]

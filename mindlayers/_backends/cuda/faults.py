@@ -75,6 +75,8 @@ def expect(pending: Pending) -> None:
 
 
 def flag(card: int) -> Array | None:
+    if (notes := recording.current()) is not None:  # a graph can follow no flag but its own
+        return notes.faults.fault[:1] if notes.faults.numbers else None
     flags = [pending.fault[:1] for pending in _thread.unread.get(card, ())]
     return functools.reduce(operator.or_, flags) if flags else None
 

@@ -1,13 +1,12 @@
 """One CUDA graph: the launches of a function for one set of sizes, and the memory that they use."""
 
-from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
 import cupy
 import numpy as np
 
-from mindlayers._backends.base import Backend
+from mindlayers._backends.base import Backend, Work
 from mindlayers._backends.cuda import faults, recording
 from mindlayers._backends.cuda.launch import packed
 from mindlayers._backends.cuda.overrides.copies import copy_each
@@ -18,19 +17,13 @@ _MOST_SLACK = 8  # a spare block serves no array that is smaller by more than th
 
 
 class Graph:
-    """Making one records `function` on arrays like `inputs`, and runs nothing.
+    """Making one records the work on arrays like its inputs, and runs nothing.
 
     It has inputs and outputs of its own, which every replay overwrites.
     """
 
-    def __init__(
-        self,
-        backend: Backend,
-        function: Callable[..., list[Array]],
-        inputs: Sequence[Array],
-        step: int | None,
-        most_bytes: int,
-    ) -> None:
+    def __init__(self, backend: Backend, work: Work, most_bytes: int) -> None:
+        function, inputs = work.function, work.inputs
         self.is_trusted = False  # whether a replay has agreed with plain launches
         self._backend, self._memory = backend, _Memory(most_bytes)
         pending = faults.Pending()
@@ -41,11 +34,17 @@ class Graph:
                 for n, own in enumerate(self._inputs)
                 if isinstance(inputs[n], np.ndarray)
             }
-            self._notes = recording.Recording(from_host, step, cupy.empty(1, np.uint64), pending)
+            self._scalars = cupy.empty(1 + len(work.numbers), np.uint64)  # the step comes first
+            step, numbers = self._scalars[:1], self._scalars.view(np.float64)[1:]
+            self._notes = recording.Recording(
+                from_host, work.step, step, pending, work.numbers, numbers
+            )
             with recording.into(self._notes), cupy.cuda.Stream(non_blocking=True) as stream:
                 stream.begin_capture()
                 try:
-                    self._outputs = [packed(backend.adopt(y)) for y in function(*self._inputs)]
+                    self.outputs = [packed(backend.adopt(y)) for y in function(*self._inputs)]
+                    if self._notes.numbers_read != len(work.numbers):
+                        recording.refuse("a changing number that is passed by value")
                 except BaseException:
                     with suppress(RuntimeError):
                         stream.end_capture()
@@ -57,9 +56,9 @@ class Graph:
         """The bytes that it holds on the card."""
         return self._memory.size
 
-    def replay(self, inputs: Sequence[Array], step: int | None) -> list[Array]:
-        """Queue the work for these inputs. Bad indices from the host raise before that."""
-        notes, on_card = self._notes, []
+    def replay(self, work: Work) -> list[Array]:
+        """Queue the work for this call's inputs. Bad indices from the host raise before that."""
+        notes, inputs, on_card = self._notes, work.inputs, []
         for position, allowed in notes.host_checks:
             self._backend.check_indices(inputs[position], allowed)
         for given, own in zip(inputs, self._inputs):
@@ -69,11 +68,15 @@ class Graph:
                 send(given, own, cupy.cuda.get_current_stream())
         if on_card:
             copy_each(self._backend.contexts["float32", False], *zip(*on_card))
-        if notes.draws_noise:
-            notes.step_on_card.fill(step)
+        if work.numbers:
+            scalars = np.array([0, *work.numbers], np.float64).view(np.uint64)
+            scalars[0] = work.step or 0
+            send(scalars, self._scalars, cupy.cuda.get_current_stream())
+        elif notes.draws_noise:
+            notes.step_on_card.fill(work.step)
         self._graph.launch()
         faults.expect(notes.faults)
-        return self._outputs
+        return self.outputs
 
 
 class _Memory:

@@ -4,7 +4,7 @@ A graph keeps addresses and arguments as they were, and runs none of the host's 
 """
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -23,6 +23,9 @@ class Recording:
     step: int | None  # the training step whose noise is drawn
     step_on_card: Array  # each replay writes its own step here
     faults: Any  # where the graph flags bad indices that it has made itself
+    numbers: Sequence[float]  # those that may differ at each replay, in the order of their use
+    numbers_on_card: Array  # each replay writes its own here
+    numbers_read: int = 0
     draws_noise: bool = False
     host_checks: list[tuple[int, IndexRange]] = field(default_factory=list)  # of those inputs
     kept: list[Any] = field(default_factory=list)
@@ -59,6 +62,24 @@ def keep(array: Array) -> Array:
     if _thread.recording is not None:
         _thread.recording.kept.append(array)
     return array
+
+
+def number_on_card(value: float) -> Array | None:
+    """Where recorded work has to read its next number from. None means that it may use `value`.
+
+    Call `count_number` once the work that reads it is queued.
+    """
+    if (recording := _thread.recording) is None:
+        return None
+    position = recording.numbers_read
+    if value not in recording.numbers[position : position + 1]:
+        refuse("a number that it was not told of")
+    return recording.numbers_on_card[position]
+
+
+def count_number() -> None:
+    if _thread.recording is not None:
+        _thread.recording.numbers_read += 1
 
 
 def step_on_card(step: int) -> Array | None:

@@ -18,9 +18,11 @@ import cupy
 import numpy as np
 
 from mindlayers._backends.base import Backend, Work, to_host
+from mindlayers._backends.cuda import recording
 from mindlayers._backends.cuda.graph import Graph
 from mindlayers._backends.cuda.launch import packed
 from mindlayers._backends.cuda.overrides.copies import copy_each
+from mindlayers._backends.cuda.snapshot import Snapshot
 from mindlayers._dtypes import Array
 from mindlayers._errors import InputError, MindLayersWarning, brief_error
 
@@ -61,11 +63,27 @@ class GraphReplays:
 
         return self._run(work, take)
 
-    def _run(self, work: Work, take: Callable[[list[Array], bool], list[Array]]) -> list[Array]:
+    def in_place(self, work: Work) -> list[Array] | None:
+        if (key := self._key(work)) is None or not self._lock.acquire(blocking=False):
+            return None
+        try:
+            return self._changed_by(work, key)
+        finally:
+            self._lock.release()
+
+    def number(self, value: float) -> Any:
+        on_card = recording.number_on_card(value)
+        recording.count_number()
+        return value if on_card is None else on_card
+
+    def _key(self, work: Work) -> Hashable:
+        """None for a call that no graph can take."""
         self._backend.select()
         key = work.key, *map(self._described, work.inputs)
-        is_usual = None not in key[1:] and not cupy.cuda.get_current_stream().ptr
-        if not is_usual or not self._lock.acquire(blocking=False):
+        return None if None in key[1:] or cupy.cuda.get_current_stream().ptr else key
+
+    def _run(self, work: Work, take: Callable[[list[Array], bool], list[Array]]) -> list[Array]:
+        if (key := self._key(work)) is None or not self._lock.acquire(blocking=False):
             return take(work.function(*work.inputs), False)
         try:
             return take(*self._outputs(work, key))
@@ -82,12 +100,10 @@ class GraphReplays:
         """The work's outputs, and whether they are a graph's own arrays."""
         reads = work.reads()  # this variable keeps them alive during the replay
         self._follow(reads)
-        graph = self._graphs.pop(key, _UNKNOWN)
-        if graph is not _UNKNOWN:
-            self._graphs[key] = graph
+        graph = self._find(key)
         if isinstance(graph, Graph):
             try:
-                outputs = graph.replay(work.inputs, work.step)
+                outputs = graph.replay(work)
             except InputError:
                 graph = None  # plain launches raise it again, and know in which layer
             else:
@@ -95,8 +111,60 @@ class GraphReplays:
         outputs = work.function(*work.inputs)
         if graph is _UNKNOWN:
             self._follow(work.reads())  # weights move to the card at their first use
-            self._record_if_worth_it(work, key)
+            if self._is_worth_recording(key):
+                self._record(work, key)
         return outputs, False
+
+    def _changed_by(self, work: Work, key: Hashable) -> list[Array] | None:
+        reads = work.reads()  # this variable keeps them alive during the replay
+        self._follow(reads)
+        graph = self._find(key)
+        if graph is _UNKNOWN and self._is_worth_recording(key):
+            if Snapshot.size_of(work.changes) > _room(self._card):
+                self._graphs[key] = None  # there is no room to compare its first replay
+                return None
+            outputs = work.function(*work.inputs)
+            self._follow(work.reads())
+            self._record(work, key)
+            return outputs
+        if not isinstance(graph, Graph):
+            return None
+        try:
+            if not graph.is_trusted:
+                return self._compared_in_place(work, key, graph)
+            copies = [cupy.empty(y.shape, y.dtype) for y in graph.outputs]  # before any change
+            outputs = graph.replay(work)
+        except InputError:
+            return None  # the other route raises it again, and knows in which layer
+        copy_each(self._backend.contexts["float32", False], outputs, copies)
+        return copies
+
+    def _compared_in_place(self, work: Work, key: Hashable, graph: Graph) -> list[Array] | None:
+        """Replay, undo that, and launch plainly. The changed arrays have to agree too."""
+        try:
+            snapshot = Snapshot(self._backend.contexts["float32", False], work.changes)
+        except MemoryError:
+            self._graphs[key] = None
+            return None
+        try:
+            replayed = graph.replay(work)
+            snapshot.note_and_undo()
+            plain = work.function(*work.inputs)
+            if not _same_bits([*replayed, *snapshot.after], [*plain, *work.changes]):
+                self._distrust(key)
+            elif not _same_bits(snapshot.before, snapshot.after):  # a skipped update proves nothing
+                graph.is_trusted, self._patience = True, self._least_patience
+        except BaseException:
+            snapshot.undo()
+            raise
+        return plain
+
+    def _find(self, key: Hashable) -> Any:
+        """The graph, which becomes the most recently used, or None, or `_UNKNOWN`."""
+        graph = self._graphs.pop(key, _UNKNOWN)
+        if graph is not _UNKNOWN:
+            self._graphs[key] = graph
+        return graph
 
     def _follow(self, reads: Sequence[Any]) -> None:
         """Forget the graphs if they read other objects than these, or as soon as one is freed."""
@@ -107,20 +175,23 @@ class GraphReplays:
             forget = partial(_clear, self._graphs)
             self._reads = [weakref.ref(item, forget) for item in reads]
 
-    def _record_if_worth_it(self, work: Work, key: Hashable) -> None:
+    def _is_worth_recording(self, key: Hashable) -> bool:
         if len(self._calls) >= _MOST_COUNTED_CALLS:
             self._calls.clear()
         self._calls[key] += 1
         is_full = len(self._graphs) >= MOST_GRAPHS
         if self._calls[key] < max(self._patience, _CALLS_WORTH_AN_EVICTION * is_full):
-            return
+            return False
         del self._calls[key]
         for oldest in list(self._graphs)[: int(is_full)]:
             self._graphs.pop(oldest, None)
         # Patience grows until a graph is used, in case weights or sizes never stay the same.
         self._patience = min(2 * self._patience, _MOST_PATIENCE)
+        return True
+
+    def _record(self, work: Work, key: Hashable) -> None:
         try:
-            graph = Graph(self._backend, work.function, work.inputs, work.step, _room(self._card))
+            graph = Graph(self._backend, work, _room(self._card))
         except Exception as error:
             logging.getLogger("mindlayers").debug("no CUDA graph: %s", brief_error(error))
             graph = None
@@ -129,14 +200,15 @@ class GraphReplays:
     def _compared(self, work: Work, key: Hashable, replayed: list[Array]) -> tuple[Any, bool]:
         graph, plain = self._graphs.get(key), work.function(*work.inputs)
         if not _same_bits(replayed, list(map(self._backend.adopt, plain))):
-            self._graphs[key] = None
-            message = (
-                "a CUDA graph gave other numbers than plain launches, which go on in its place"
-            )
-            warnings.warn(message, MindLayersWarning, stacklevel=2)
+            self._distrust(key)
         elif graph is not None:
             graph.is_trusted, self._patience = True, self._least_patience
         return plain, False
+
+    def _distrust(self, key: Hashable) -> None:
+        self._graphs[key] = None
+        message = "a CUDA graph gave other numbers than plain launches, which go on in its place"
+        warnings.warn(message, MindLayersWarning, stacklevel=3)
 
 
 _UNKNOWN: Any = object()

@@ -1,5 +1,6 @@
 """`predict` and the training step as CUDA graphs: one launch, and the numbers of plain launches."""
 
+import itertools
 import threading
 
 import cupy
@@ -184,23 +185,137 @@ def test_a_replayed_run_equals_a_plain_one_bit_for_bit(monkeypatch, traffic):
     assert seen["graphs"] >= 4 * -(-len(X) // 8) - 4
 
 
-def test_a_step_is_one_graph_and_a_number_of_launches_that_no_model_changes(emulated):
-    def one_step(depth):
-        counts = []
+class Own(ml.Layer, type="test_replay.Own"):
+    inner: ml.Layer
 
-        class Counts(T.Callback):
-            def on_step(self, trainer):
-                counts.append(emulated.counts.copy())
+    def forward(self, x):
+        return self.inner(x) * 2
 
-        blocks = [(L.Linear(4, 4), L.BatchNorm1d(4), L.Dropout(0.1)) for _ in range(depth)]
-        model = ml.Sequential([L.Linear(X.shape[1], 4), *sum(blocks, ()), L.Linear(4, 3)])
-        trainer = T.Trainer(model, L.CrossEntropyLoss(), T.Adam())
-        trainer.fit(X, Y, batch_size=4, max_steps=6, callbacks=[Counts()], progress=False)
-        return counts[4] - counts[3]
 
-    shallow, deep = one_step(1), one_step(4)
-    assert (deep["graphs"], deep["products"], deep["downloads"], deep["syncs"]) == (1, 0, 0, 0)
-    assert others(shallow) == others(deep) <= 20 < deep["replayed"]
+def grouped():
+    model = runs.network()
+    groups = [T.Group(model[0], weight_decay=0), T.Group(model[1], lr=0.2)]
+    return runs.trainer(T.AdamW(0.05, groups=groups, schedule=T.CosineSchedule(9)), model)
+
+
+WHOLE_STEPS = {
+    "scheduled": runs.trainer,
+    "no metric": lambda: runs.trainer(metrics=()),
+    "grouped": grouped,
+    "own layer": lambda: runs.trainer(model=Own(runs.network())),
+    "clipped": lambda: runs.trainer(T.SGD(0.1, 0.9, 0.1, clip_norm=0.3, clip_value=0.1, l1=0.01)),
+    "scaled": lambda: runs.trainer(
+        T.RMSprop(centered=True, loss_scale=T.LossScale(4.0, growth_interval=2))
+    ),
+    "weighted": lambda: runs.trainer(loss=L.CrossEntropyLoss(weight=[1.0, 2.0, 5.0])),
+}
+
+
+@pytest.mark.parametrize("name", WHOLE_STEPS)
+def test_a_whole_step_is_one_graph_and_two_copies(name, emulated, monkeypatch):
+    counts = []
+
+    class Counts(T.Callback):
+        def on_step(self, trainer):
+            counts.append(emulated.counts + emulated.launches)
+
+    def run():
+        trainer = WHOLE_STEPS[name]()
+        history = trainer.fit(X, Y, batch_size=4, max_steps=9, callbacks=[Counts()])
+        return weights(trainer.model).tolist(), history, trainer.optimizer.steps
+
+    assert run() == plainly(run, monkeypatch)
+    seen = counts[6] - counts[5]
+    assert (seen["graphs"], others(seen), seen["copy_each"]) == (1, 2, 2), seen
+    assert (seen["uploads"], seen["downloads"], seen["syncs"]) == (3, 0, 0)
+
+
+@pytest.mark.parametrize(
+    "loss, metrics, targets",
+    [
+        (L.MSELoss, ["mae", "mse"], np.eye(3, dtype="float32")[Y]),
+        (L.BCEWithLogitsLoss, ["binary_accuracy"], np.eye(3, dtype="float32")[Y]),
+        (L.CrossEntropyLoss, ["top2_accuracy"], np.eye(3, dtype="float32")[Y]),
+    ],
+)
+def test_metrics_are_replayed_also_by_a_later_fit(loss, metrics, targets, traffic, monkeypatch):
+    def run():
+        trainer = runs.trainer(loss=loss(), metrics=metrics)
+        trainer.fit(X[:40], targets[:40], batch_size=8)
+        with traffic() as seen:
+            history = trainer.fit(X[:40], targets[:40], batch_size=8, epochs=2)
+        counts.append(seen)
+        return weights(trainer.model).tolist(), history
+
+    counts = []
+    assert run() == plainly(run, monkeypatch)
+    assert counts[0]["graphs"] >= 5 and counts[0]["captures"] == counts[0]["optimizer_step"] == 0
+
+
+def test_a_frozen_rate_is_found_and_changes_nothing(monkeypatch):
+    expected = trained()
+    monkeypatch.setattr(recording, "number_on_card", lambda value: None)
+    with pytest.warns(ml.MindLayersWarning, match="graph gave other numbers"):
+        assert trained() == expected
+    answers = itertools.cycle([True, False])  # it agrees with plain launches, and has updated
+    monkeypatch.setattr(replays, "_same_bits", lambda *_: next(answers))
+    assert trained() != expected
+
+
+def test_an_update_that_takes_its_rate_by_value_stays_outside_the_graph(monkeypatch, traffic):
+    monkeypatch.setattr("mindlayers._backends.cuda.overrides.optimizers.MOST_STATES", 0)
+    with traffic() as seen:
+        found = trained()
+    assert found == plainly(trained, monkeypatch) and seen["graphs"] > 12
+
+
+def test_settings_that_change_between_steps_are_used(monkeypatch):
+    class Changes(T.Callback):
+        def on_step(self, trainer):
+            changes = {4: ("lr", 0.01), 8: ("momentum", 0.5), 12: ("clip_norm", 0.1)}
+            changes |= {15: ("accumulate", 2), 18: ("accumulate", 1)}
+            if trainer.step in changes:
+                setattr(trainer.optimizer, *changes[trainer.step])
+            if trainer.step == 21:
+                trainer.model[0].weight.assign(trainer.model[0].weight * 0.5)
+            if trainer.step in (5, 10):
+                view = trainer.model[0].weight.reshape(-1)
+                given.append((view, view.numpy().copy()))
+
+    def run():
+        return trained([Changes()], T.SGD(0.1, 0.9))
+
+    given = []
+    assert run() == plainly(run, monkeypatch)
+    assert all((tensor.numpy() == values).all() for tensor, values in given)
+
+
+def test_labels_that_are_ignored_only_later_are_not_counted(monkeypatch):
+    def run():
+        y = Y.copy()
+        y[[21, 30]] = -100
+        return runs.trainer().fit(X, y, batch_size=4, shuffle=False)
+
+    assert run() == plainly(run, monkeypatch)
+
+
+@pytest.mark.parametrize("bad_step", [2, 3, 7])
+@pytest.mark.parametrize("fault", ["nan", "index"])
+def test_a_whole_step_that_fails_changes_nothing(fault, bad_step, monkeypatch):
+    def start():
+        network = runs.network()
+        x, ids = ml.Input(("n", 5)), ml.Input(("n",), "int64")
+        return runs.trainer(model=ml.Graph((x, ids), network(x + L.Embedding(4, 5)(ids + 1))))
+
+    x, ids, settings = X.copy(), Y.copy(), {"batch_size": 4, "shuffle": False}
+    (x if fault == "nan" else ids)[4 * bad_step - 1] = np.nan if fault == "nan" else 3
+    failing, whole = start(), start()
+    with pytest.raises(T.DivergedError if fault == "nan" else ml.InputError):
+        failing.fit((x, ids), Y, **settings)
+    assert failing.step == failing.optimizer.steps == bad_step - 1
+    expected = plainly(lambda: whole.fit((X, Y), Y, **settings), monkeypatch)
+    assert failing.fit((X, Y), Y, **settings) == expected
+    assert failing.model.equals(whole.model)
 
 
 def test_a_frozen_dropout_counter_is_found_and_changes_nothing(monkeypatch):
@@ -228,10 +343,10 @@ def test_a_trainer_keeps_no_graph_of_weights_that_have_left():
     trainer = runs.trainer()
     trainer.fit(X, Y, batch_size=8)
     (step, *_) = trainer._run_state.programs.captured
-    assert step._replay._replays._graphs
+    assert step.replay.whole_steps._graphs
     with ml.use_device("cpu"):
         trainer.model(X)
-    assert not step._replay._replays._graphs
+    assert not step.replay.whole_steps._graphs
 
 
 def test_a_seed_gives_predict_the_same_dropout_masks_as_on_the_cpu():

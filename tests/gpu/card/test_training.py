@@ -59,7 +59,8 @@ def test_steps_upload_only_their_batches_and_read_nothing(emulated):
     trainer.fit(X, Y, batch_size=4, max_steps=8, callbacks=[Counts()])
     seen = counts[5] - counts[2]
     assert (seen["downloads"], seen["syncs"]) == (0, 0)
-    assert seen["uploaded_bytes"] == 3 * (X[:4].nbytes + Y[:4].nbytes)
+    scalars = 3 * 8  # the step's number, its batch's weight and its rate
+    assert seen["uploaded_bytes"] == 3 * (X[:4].nbytes + Y[:4].nbytes + scalars)
 
 
 def test_a_captured_step_equals_the_eager_one_across_a_change_of_device(monkeypatch):

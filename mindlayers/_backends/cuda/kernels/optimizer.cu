@@ -27,7 +27,8 @@ __device__ inline double count_step(unsigned long long* counter, unsigned long l
 }
 
 extern "C" __global__ void optimizer_step(const Tensor* __restrict__ tensors, Gradients gradients,
-                                          Constants constants, double rate,
+                                          Constants constants, double given_rate,
+                                          const double* __restrict__ rate_on_card,
                                           const double* __restrict__ factor,
                                           const long long* __restrict__ skip, Index count) {
   if (skip && *skip) return;
@@ -39,6 +40,7 @@ extern "C" __global__ void optimizer_step(const Tensor* __restrict__ tensors, Gr
   LOAD_CONSTANTS
   if (threadIdx.x == 0) {
     const double step = count_step(tensor.counter, max((tensor.size + CHUNK - 1) / CHUNK, 1ll));
+    const double rate = rate_on_card ? *rate_on_card : given_rate;  // a graph would freeze it
     PER_TENSOR
   }
   __syncthreads();

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 import cupy
 import numpy as np
 
+from mindlayers._backends.cuda import recording
 from mindlayers._backends.cuda.launch import (
     THREADS,
     Grid,
@@ -70,17 +71,21 @@ def apply_updates(
         for kind, all_updates in alike.items()
         for updates in _batches(all_updates, STEP_CAPACITY)
     ]
+    on_card = recording.number_on_card(settings.lr)
+    # A graph that read the rate passed by value would give NaN, and so fail its first comparison.
+    rates = np.float64(settings.lr if on_card is None else np.nan), on_card
     ready = []
     for (macros, constants), updates, table in launches:
         addresses = rows_as_struct(
             [[update.gradient.data.ptr] for update in updates], STEP_CAPACITY
         )
         grid = Grid((sum(_blocks(update.weight) for update in updates),), (THREADS,))
-        arguments = table, addresses, constants, np.float64(settings.lr), factor, skip, len(updates)
+        arguments = table, addresses, constants, *rates, factor, skip, len(updates)
         sizes = {"T": updates[0].weight.dtype, "CHUNK": CHUNK, "CAPACITY": STEP_CAPACITY}
         ready.append(prepared("optimizer.cu:optimizer_step", grid, *arguments, **sizes, **macros))
     for queue in ready:
         queue()
+    recording.count_number()
     return None
 
 
@@ -113,10 +118,11 @@ def _table(updates: list[_Update]) -> Array:
     owner = updates[0].counter
     known = _tables.get(id(owner))
     if known is None or known[0] != rows:
+        recording.refuse("an upload")
         _tables[id(owner)] = rows, cupy.asarray(np.array(rows, np.uint64))
     if known is None:
         weakref.finalize(owner, _tables.pop, id(owner))
-    return _tables[id(owner)][1]
+    return recording.keep(_tables[id(owner)][1])
 
 
 def _blocks(array: Array) -> int:

@@ -1,0 +1,20 @@
+"""What follows a step's backward pass, in a form that is replayed together with that pass."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+from mindlayers._core.tensor import Tensor
+from mindlayers._dtypes import Array
+
+
+class Ending(NamedTuple):
+    """`function` takes what the pass reports, its gradients, and stand-ins for `tensors`.
+
+    It gives new arrays, and alters nothing but `changes`. `Work` explains the other fields.
+    """
+
+    function: Callable[[Any, list[Array], list[Tensor]], list[Array]]
+    tensors: Sequence[Tensor]
+    key: Hashable
+    numbers: Sequence[float]
+    changes: Sequence[Array]
