@@ -75,7 +75,8 @@ class Accuracy:
             width = self._shape[classes.axis]
             if not isinstance(given, np.ndarray) or not classes.count(given, width).all():
                 return None
-        return self._top, self.whole_rows, classes.cut, classes.axis, classes._lowest_label
+        axis = classes.axis if classes.cut is None else None
+        return self._top, self.whole_rows, classes.cut, axis, classes._lowest_label
 
     def _hits(self, xp: Any, scores: Array, labels: Array) -> Array:
         if self._top == 1:

@@ -60,9 +60,7 @@ class Stepper:
         self._evaluator = BatchEvaluator(run, scorer, samples, ranks)
         self._sums, self._is_float16 = scorer.sums, computes_in_float16(run.setup.model)
         self._buffers = Buffers()
-        self._whole_step = WholeStep(
-            scorer, samples, self._evaluator.statistics, self._buffers, self._flag_unless_finite
-        )
+        self._whole_step = WholeStep(scorer, samples, self._evaluator.statistics, self._buffers)
         self._unread: list[tuple[_Before, Result, Array | None]] = []
         self._halted: Array | None = None
         self._backend = current_backend()  # where the unread results are
@@ -109,7 +107,8 @@ class Stepper:
         """Take the whole step as one replay if that can be done, and add to `results` if so."""
 
         def take() -> None:
-            if (taken := self._whole_step.take(optimizer, self._halted, *offer)) is not None:
+            taken = self._whole_step.take(optimizer, self._flag_unless_finite, self._halted, *offer)
+            if taken is not None:
                 totals, self._halted = taken
                 results.append(Result(totals, []))
 

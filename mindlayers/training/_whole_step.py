@@ -26,7 +26,7 @@ from mindlayers.training._slots import Buffers, working_dtype
 class WholeStep:
     """Takes the steps of one call of `fit` that can be replayed from the batch to the update.
 
-    `statistics` are those that the stepper rolls back, and `flag` is its check for NaN.
+    `statistics` are those that the stepper rolls back.
     """
 
     def __init__(
@@ -35,9 +35,8 @@ class WholeStep:
         samples: Samples,
         statistics: Sequence[Tensor],
         buffers: Buffers,
-        flag: Callable[[Array, list[Array]], Array],
     ) -> None:
-        self._scorer, self._samples, self._buffers, self._flag = scorer, samples, buffers, flag
+        self._scorer, self._samples, self._buffers = scorer, samples, buffers
         self._rolled_back = set(map(id, statistics))
         self._zeros: dict[Backend, Array] = {}
 
@@ -45,6 +44,7 @@ class WholeStep:
     def take(
         self,
         optimizer: Descent,
+        flag: Callable[[Array, list[Array]], Array],
         halted: Array | None,
         part: Part,
         columns: list[Tensor],
@@ -53,7 +53,10 @@ class WholeStep:
         inputs: Sequence[Tensor],
         layout: Any,
     ) -> tuple[Array, Array] | None:
-        """Take the step, and give its totals and the new `halted`. None means that it was not."""
+        """Take the step, and give its totals and the new `halted`. None means that it was not.
+
+        `flag` is the stepper's check for NaN, and `halted` tells whether an earlier step failed it.
+        """
         replay, backend, buffers = step.replay, current_backend(), self._buffers
         if replay is None or not step.reached or not _only_updates(optimizer):
             return None
@@ -79,7 +82,7 @@ class WholeStep:
             totals = scorer.totals(loss, outputs, targets, given, rows, weight)
             pairs = zip(step.reached, gradients)
             gradients = [g.astype(working_dtype(w), "C", copy=False) for w, g in pairs]
-            skip = self._flag(totals, gradients) | tensors[0]._data | tensors[1]._data
+            skip = flag(totals, gradients) | tensors[0]._data | tensors[1]._data
             if (fault := backend.fault_flag()) is not None:
                 skip |= fault
             skip = backend.xp.minimum(skip, 1)  # a graph gives its checks other numbers

@@ -152,7 +152,7 @@ class GraphReplays:
             plain = work.function(*work.inputs)
             if not _same_bits([*replayed, *snapshot.after], [*plain, *work.changes]):
                 self._distrust(key)
-            elif not _same_bits(snapshot.before, snapshot.after):  # a skipped update proves nothing
+            elif _differ(snapshot.before, snapshot.after):  # a skipped update proves nothing
                 graph.is_trusted, self._patience = True, self._least_patience
         except BaseException:
             snapshot.undo()
@@ -224,13 +224,17 @@ def _host_copy(array: Array) -> Array:
 
 
 def _same_bits(first: list[Array], second: list[Array]) -> bool:
+    return not _differ(first, second)
+
+
+def _differ(first: list[Array], second: list[Array]) -> bool:
     """Compare on the card, and read back one byte."""
     differ = cupy.zeros((), bool)
     for pair in zip(first, second, strict=True):
         if pair[0].size:
             one, other = (packed(array).reshape(-1).view(np.uint8) for array in pair)
             differ |= (one != other).any()
-    return not differ.get()
+    return bool(differ.get())
 
 
 def _on(card: int) -> list[GraphReplays]:

@@ -1,6 +1,5 @@
 """`predict` and the training step as CUDA graphs: one launch, and the numbers of plain launches."""
 
-import itertools
 import threading
 
 import cupy
@@ -226,7 +225,8 @@ def test_a_whole_step_is_one_graph_and_two_copies(name, emulated, monkeypatch):
 
     assert run() == plainly(run, monkeypatch)
     seen = counts[6] - counts[5]
-    assert (seen["graphs"], others(seen), seen["copy_each"]) == (1, 2, 2), seen
+    own_input = name == "own layer"  # a user's code is given a copy of the batch
+    assert (seen["graphs"], others(seen) - own_input, seen["copy_each"]) == (1, 2, 2), seen
     assert (seen["uploads"], seen["downloads"], seen["syncs"]) == (3, 0, 0)
 
 
@@ -257,8 +257,7 @@ def test_a_frozen_rate_is_found_and_changes_nothing(monkeypatch):
     monkeypatch.setattr(recording, "number_on_card", lambda value: None)
     with pytest.warns(ml.MindLayersWarning, match="graph gave other numbers"):
         assert trained() == expected
-    answers = itertools.cycle([True, False])  # it agrees with plain launches, and has updated
-    monkeypatch.setattr(replays, "_same_bits", lambda *_: next(answers))
+    monkeypatch.setattr(replays, "_same_bits", lambda *_: True)
     assert trained() != expected
 
 
@@ -297,6 +296,21 @@ def test_labels_that_are_ignored_only_later_are_not_counted(monkeypatch):
         return runs.trainer().fit(X, y, batch_size=4, shuffle=False)
 
     assert run() == plainly(run, monkeypatch)
+
+
+def test_a_replay_whose_update_was_skipped_is_compared_again(monkeypatch):
+    def run():
+        optimizer = T.Adam(loss_scale=T.LossScale(2.0**22), schedule=T.CosineSchedule(30))
+        trainer = runs.trainer(optimizer, runs.network(False))
+        trainer.model.set_precision("float16", storage="float32")
+        trainer.fit(X, Y, batch_size=4, epochs=2)
+        return weights(trainer.model).tolist(), trainer.optimizer.loss_scale.value
+
+    expected = plainly(run, monkeypatch)
+    assert run() == expected and 2.0**8 < expected[1] <= 2.0**19
+    monkeypatch.setattr(recording, "number_on_card", lambda value: None)
+    with pytest.warns(ml.MindLayersWarning, match="graph gave other numbers"):
+        assert run() == expected
 
 
 @pytest.mark.parametrize("bad_step", [2, 3, 7])
