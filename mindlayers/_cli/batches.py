@@ -8,11 +8,12 @@ import numpy as np
 
 import mindlayers as ml
 from mindlayers._cli.results import Outputs
-from mindlayers._cli.samples import Inputs, entry_of
+from mindlayers._cli.samples import Inputs
 from mindlayers._cli.spool import Spool
 from mindlayers._compile.batching import batch_axes
 from mindlayers._ir.dims import Dim, evaluate
 from mindlayers._ir.program import Program
+from mindlayers._layer.sequential import entry_of
 from mindlayers._module.tracing import trace
 from mindlayers._tree import map_leaves, named_leaves
 

@@ -14,7 +14,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from mindlayers import Graph, Layer, Sequential
+from mindlayers import Graph, Layer
 from mindlayers._cli import arrays, workbooks
 from mindlayers._cli.cells import read_lines
 from mindlayers._cli.choice import Kept, TableOptions, Wanted
@@ -33,6 +33,7 @@ from mindlayers._cli.typed_tables import (
 from mindlayers._core.frames import comparable_name
 from mindlayers._errors import FormatError, InputError, SettingError
 from mindlayers._ir.dims import Shape, known
+from mindlayers._layer.sequential import entry_of
 from mindlayers._module.columns import (
     column_inputs,
     expected_columns,
@@ -46,13 +47,6 @@ from mindlayers.layers import Columns
 from mindlayers.serialization.errors import naming_file
 
 _CHUNK = 1 << 16
-
-
-def entry_of(model: Layer) -> Layer:
-    """The layer that takes the model's inputs."""
-    while isinstance(model, Sequential) and len(model):
-        model = model[0]
-    return model
 
 
 def _declared_shapes(model: Layer) -> dict[str, Shape | None]:

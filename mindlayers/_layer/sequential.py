@@ -153,3 +153,10 @@ class Sequential(Layer, type="Sequential"):
         tail = "".join(f", {key}={value!r}" for key, value in extras.items() if value is not None)
         body = textwrap.indent("".join(rows), "    ")
         return f"{type(self).__name__}({opening}\n{body}{closing}{tail})"
+
+
+def entry_of(model: Layer) -> Layer:
+    """The layer that takes the model's inputs."""
+    while isinstance(model, Sequential) and len(model):
+        model = model[0]
+    return model

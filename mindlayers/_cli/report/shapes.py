@@ -20,7 +20,7 @@ from mindlayers._errors import (
 from mindlayers._ir.program import Spec
 from mindlayers._layer.graph import Graph
 from mindlayers._layer.layer import Layer
-from mindlayers._layer.sequential import Sequential
+from mindlayers._layer.sequential import Sequential, entry_of
 from mindlayers._module.raw_routes import raw_readers
 from mindlayers._module.tracing import trace_once
 from mindlayers._persistence.decoder import build
@@ -72,9 +72,7 @@ def trace_shapes(document: Document, layers: list[str], given: Sequence[GivenSha
 def _inputs(
     model: Layer, examples: Any, given: Sequence[GivenShape], shapes: Shapes
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    first = model
-    while isinstance(first, Sequential) and len(first):
-        first = next(iter(first))
+    first = entry_of(model)
     declared = first.inputs if isinstance(first, Graph) else ()
     usual = "int64" if hasattr(first, "num_embeddings") else "float32"
     if given:

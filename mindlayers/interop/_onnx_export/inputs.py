@@ -12,7 +12,7 @@ from mindlayers._ir.dims import Dim
 from mindlayers._layer.graph import Graph
 from mindlayers._layer.layer import Layer
 from mindlayers._layer.portable import PortableLayer
-from mindlayers._layer.sequential import Sequential
+from mindlayers._layer.sequential import entry_of
 from mindlayers._module import calling
 from mindlayers._module.walk import walk
 from mindlayers._tree import leaves, named_leaves
@@ -68,7 +68,7 @@ def _with_axes(call: Signature, sizes: Mapping[Dim, int]) -> Signature:
 
 
 def _candidates(model: Layer, examples: Any, free_all: bool) -> Iterator[Signature]:
-    first = _leading(model)
+    first = entry_of(model)
     declared = first.inputs if isinstance(first, Graph) else ()
     if examples is not None:
         yield from _from_examples(model, _given(model, examples, declared), declared, free_all)
@@ -78,12 +78,6 @@ def _candidates(model: Layer, examples: Any, free_all: bool) -> Iterator[Signatu
         yield Signature((), {}, [])
     else:
         yield deduce(model, first, declared)
-
-
-def _leading(model: Layer) -> Layer:
-    while isinstance(model, Sequential) and len(model):
-        model = model[0]
-    return model
 
 
 def _given(model: Layer, examples: Any, declared: tuple[Input, ...]) -> Signature:
