@@ -65,6 +65,12 @@ WORK = [
     Work("ResNet-50, batch 64, float16", resnet50, (64, 3, 224, 224), 1.0, "float16"),
     Work("BERT-shaped, 64 x 128 tokens, float16", networks.bert, (64, 128), 1.0, "float16"),
 ]
+# A rehearsal runs narrow networks of the same kinds in place of these.
+STAND_INS: dict[Callable[[], torch.nn.Module], Callable[[], torch.nn.Module]] = {
+    dense: partial(networks.dense, 784, 16, 16, 10),
+    **dict.fromkeys((resnet18, resnet50), partial(networks.resnet, 18, 4)),
+    **dict.fromkeys((networks.minilm, networks.bert), partial(networks.encoder, 8, 2, 1)),
+}
 
 
 def seconds_for(run: Callable[[], object], calls: int) -> float:
@@ -153,8 +159,8 @@ def network_rows(options: argparse.Namespace) -> Iterator[list[str]]:
         shape = (2, *(min(n, 32) if n in (128, 224) else n for n in work.shape[1:]))
         shape = shape if options.rehearse else work.shape
         x = torch.randint(30522, shape) if "tokens" in work.name else torch.randn(shape)
-        smaller = {resnet50: resnet18, networks.bert: networks.minilm} if options.rehearse else {}
-        module = smaller.get(work.network, work.network)().eval()
+        network = STAND_INS.get(work.network, work.network) if options.rehearse else work.network
+        module = network().eval()
         steps = (4 if options.rehearse else STEPS) if work.trains else 1
         with ml.interop.from_torch(module, (x,)) as model:
             make = partial(trainers, steps) if work.trains else predictors

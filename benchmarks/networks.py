@@ -28,12 +28,12 @@ def _classifier(layers: list[nn.Module], width: int) -> nn.Module:
     return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(width, 1000))
 
 
-def resnet(depth: int) -> nn.Module:
-    layers = [_conv_norm(3, 64, 7, 2), nn.ReLU(True), nn.MaxPool2d(3, 2, 1)]
-    width = 64
+def resnet(depth: int, base_width: int = 64) -> nn.Module:
+    layers = [_conv_norm(3, base_width, 7, 2), nn.ReLU(True), nn.MaxPool2d(3, 2, 1)]
+    width = base_width
     for stage, count in enumerate((2, 2, 2, 2) if depth == 18 else (3, 4, 6, 3)):
         for block in range(count):
-            inner, stride = 64 << stage, 2 if stage and not block else 1
+            inner, stride = base_width << stage, 2 if stage and not block else 1
             if depth == 18:
                 out = inner
                 body = [_conv_norm(width, out, 3, stride), nn.ReLU(True), _conv_norm(out, out, 3)]
@@ -88,16 +88,19 @@ class _EncoderLayer(nn.Module):
         return self.norm2(x + self.feed(x))
 
 
+def encoder(width: int, heads: int, depth: int) -> nn.Module:
+    layers = [_EncoderLayer(width, heads) for _ in range(depth)]
+    return nn.Sequential(nn.Embedding(30522, width), nn.LayerNorm(width), *layers)
+
+
 def minilm() -> nn.Module:
     """BERT's encoder at MiniLM's size: 6 layers, 384 wide, 12 heads."""
-    encoder = [_EncoderLayer(384, 12) for _ in range(6)]
-    return nn.Sequential(nn.Embedding(30522, 384), nn.LayerNorm(384), *encoder)
+    return encoder(384, 12, 6)
 
 
 def bert() -> nn.Module:
     """BERT's encoder at its base size: 12 layers, 768 wide, 12 heads."""
-    encoder = [_EncoderLayer(768, 12) for _ in range(12)]
-    return nn.Sequential(nn.Embedding(30522, 768), nn.LayerNorm(768), *encoder)
+    return encoder(768, 12, 12)
 
 
 def dense(*widths: int) -> nn.Module:

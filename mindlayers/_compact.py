@@ -15,9 +15,9 @@ _KINDS = {"b": "int8", "H": "bfloat16", "e": "float16"}  # by NumPy's code for t
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Compact:
-    """A weight of two or more axes, in the form that a file stores it.
+    """A weight's values in the narrow form in which a file stores them.
 
-    It is never changed in place, so any number of tensors may share it.
+    An optimiser changes bfloat16 values in place. int8 values never change.
     """
 
     values: Array  # in row-major order: int8, float16, or the bits of bfloat16 as uint16
@@ -25,8 +25,10 @@ class Compact:
 
     @classmethod
     def of_bfloat16(cls, rounded: Array) -> Compact:
-        """From float32 values that have been rounded to bfloat16."""
-        return cls((rounded.view(np.uint32) >> 16).astype(np.uint16, order="C"))
+        """Pack float32 values that have been rounded to bfloat16, or a GPU's bfloat16 array."""
+        flat = rounded.ravel()
+        bits = flat.view(np.uint16) if flat.itemsize == 2 else flat.view(np.uint32) >> 16
+        return cls(bits.astype(np.uint16).reshape(rounded.shape))
 
     @property
     def kind(self) -> str:
@@ -42,6 +44,17 @@ class Compact:
 
     def __len__(self) -> int:
         return len(self.values)
+
+    def __setitem__(self, index: Any, rounded: Array) -> None:
+        """Overwrite bfloat16 values with float32 ones that have been rounded."""
+        self.values[index] = rounded.view(np.uint32) >> 16
+
+    def copy(self, order: str = "C") -> Compact:
+        return self.map(lambda array: array.copy(order))
+
+    def ravel(self) -> Compact:
+        """A view of 16-bit values with one axis."""
+        return Compact(self.values.reshape(-1))
 
     def map(self, change: Callable[[Array], Array]) -> Compact:
         """Apply `change` to the values and to the scales, such as a move to another device."""
@@ -68,6 +81,11 @@ class Compact:
 def expanded(data: Array | Compact) -> Array:
     """A compact weight as an ordinary array; anything else as it is."""
     return data.expanded() if type(data) is Compact else data
+
+
+def stored_array(data: Array | Compact) -> Array:
+    """The array that holds a compact weight's values; anything else as it is."""
+    return data.values if type(data) is Compact else data
 
 
 def map_arrays(change: Callable[[Array], Array], data: Array | Compact) -> Any:

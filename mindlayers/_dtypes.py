@@ -1,7 +1,7 @@
 """Element types, known by name because NumPy has no bfloat16.
 
-In memory a bfloat16 array is a float32 array whose values have been rounded, unless it is a weight
-that is held as a `Compact`.
+A bfloat16 weight is held as a `Compact`. Other bfloat16 tensors hold float32 values that have been
+rounded, or on a GPU an array of two bytes a value.
 """
 
 from collections.abc import Collection

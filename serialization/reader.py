@@ -156,7 +156,7 @@ class Document:
 
     def _restore(self, record: TensorRecord, stored: HostArray, parameters: Container[str]) -> Any:
         scales = None if record.scales is None else self.read_stored(record.scales)
-        is_bfloat16 = record.dtype == record.stored == "bfloat16" and len(record.shape) > 1
+        is_bfloat16 = record.dtype == record.stored == "bfloat16"
         if record.name in parameters and (record.compact or is_bfloat16):
             return Compact(stored, scales)
         return restore(record, stored, scales)

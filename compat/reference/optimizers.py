@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from mindlayers._compact import Compact, expanded
 from mindlayers._dtypes import Array
 from mindlayers.compat.kernel import Context, exact_kernel
 from mindlayers.compat.reference.rounding import convert
@@ -149,7 +150,7 @@ def apply_updates(
     k: Context,
     rule: Rule,
     settings: Settings,
-    weights: Sequence[Array],
+    weights: Sequence[Array | Compact],
     gradients: Sequence[Array],
     states: Sequence[States],
     steps: Sequence[Array],
@@ -159,10 +160,11 @@ def apply_updates(
 ) -> None:
     """Step every weight, its states and its counter, all in place.
 
-    Arrays are C-ordered. States are float64 for float64 weights and otherwise float32; a gradient
-    has its states' type. `steps` are int64 arrays of one element, and `storage` names each weight's
-    type. `factor` (float64) multiplies every gradient, and a nonzero `skip` (int64) leaves
-    everything as it is. Both have one element, so that a GPU need not read them back.
+    Arrays are C-ordered, and a bfloat16 parameter comes as a `Compact`. States are float64 for
+    float64 weights and otherwise float32; a gradient has its states' type. `steps` are int64 arrays
+    of one element, and `storage` names each weight's type. `factor` (float64) multiplies every
+    gradient, and a nonzero `skip` (int64) leaves everything as it is. Both have one element, so
+    that a GPU need not read them back.
     """
     for tensor in zip(weights, gradients, states, steps, storage, strict=True):
         _update_unless_skipped(k, rule, settings, *tensor, factor, skip)
@@ -172,7 +174,7 @@ def _update_unless_skipped(
     k: Context,
     rule: Rule,
     settings: Settings,
-    weight: Array,
+    weight: Array | Compact,
     gradient: Array,
     state: States,
     counter: Array,
@@ -180,17 +182,24 @@ def _update_unless_skipped(
     factor: Array | None,
     skip: Array | None,
 ) -> None:
-    weight, gradient = weight.reshape(-1), gradient.reshape(-1)
+    weight, gradient = weight.ravel(), gradient.reshape(-1)
     state = tuple(array.reshape(-1) for array in state)
     if factor is not None:
         gradient = gradient * factor.reshape(()).astype(gradient.dtype)
     step = counter + 1
     copies = tuple(array.copy() for array in state)
     new, new_state = rule(
-        k.xp, weight.astype(gradient.dtype), gradient, copies, settings, step.reshape(()) * 1.0
+        k.xp,
+        expanded(weight).astype(gradient.dtype),
+        gradient,
+        copies,
+        settings,
+        step.reshape(()) * 1.0,
     )
     for old, value in zip((weight, *state, counter), (convert(k, new, dtype), *new_state, step)):
-        old[...] = value if skip is None else k.xp.where(skip.reshape(()) != 0, old, value)
+        old[...] = (
+            value if skip is None else k.xp.where(skip.reshape(()) != 0, expanded(old), value)
+        )
 
 
 @exact_kernel

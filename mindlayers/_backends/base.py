@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
+from mindlayers._compact import Compact
 from mindlayers._dtypes import IN_MEMORY, Array
 from mindlayers._errors import InputError, MindLayersError
 from mindlayers.compat.kernel import Context
@@ -112,6 +113,12 @@ class Backend(ABC):
     def adopt_weights(self, array: Array) -> Array:
         """Like `adopt`, but the device has finished reading the given array when this returns."""
         return self.adopt(array)
+
+    def unpack(self, weight: Compact) -> Array:
+        """A compact weight on this device, as an array that kernels can read."""
+        wide = weight.expanded()
+        wide.flags.writeable = False  # writing to a view of this copy would not change the weight
+        return wide
 
     def select(self) -> None:
         """Make this thread's new arrays and kernels go to this device."""

@@ -6,10 +6,10 @@ from dataclasses import replace
 from typing import Any
 
 from mindlayers._backends import current_backend
+from mindlayers._compact import Compact
 from mindlayers._compile.derived import derive
 from mindlayers._compile.known_ops import ADD, ASTYPE, CONV, LINEAR
 from mindlayers._compile.matching import calls, is_constant, is_pure, is_settled, spec_of_operand
-from mindlayers._core.facts import compact_form
 from mindlayers._core.op import op
 from mindlayers._core.tensor import Tensor
 from mindlayers._dtypes import COMPLEXES, HALVES, Array
@@ -55,7 +55,7 @@ def narrow_weights(program: Program) -> Program:
 
     def narrowed(step: Step, x: Any) -> Any:
         is_wide = isinstance(x, Tensor) and x._dtype == "bfloat16" and x.ndim > 1
-        return derive(_in_two_bytes, x) if is_wide and not compact_form(x, step.dtype) else x
+        return derive(_in_two_bytes, x) if is_wide and type(x._data) is not Compact else x
 
     return program.with_steps(
         step._replace(args=tuple(narrowed(step, x) for x in step.args))

@@ -86,7 +86,7 @@ def _runs_of_rows(step: Step) -> list[tuple[int, int]] | None:
 
 
 def _rows(weight: Tensor, start: int, stop: int) -> Tensor:
-    data: Any = compact_form(weight, "float32") or weight._data  # training may have widened it
+    data: Any = compact_form(weight, "float32") or weight._data
     part = data.rows(slice(start, stop)) if type(data) is Compact else data[start:stop]
     return Tensor._wrap(part, weight.dtype)
 

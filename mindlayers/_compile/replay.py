@@ -9,7 +9,7 @@ import numpy as np
 
 from mindlayers._backends import Backend
 from mindlayers._backends.base import Replays, Work
-from mindlayers._compact import Compact
+from mindlayers._compact import Compact, stored_array
 from mindlayers._compile.batching import BatchAxes
 from mindlayers._compile.bodies import with_bodies
 from mindlayers._compile.ending import Ending
@@ -32,8 +32,7 @@ def bucket_of(batch: int) -> int:
 
 
 def _arrays_of(tensors: Iterable[Tensor]) -> list[Array]:
-    held = [x._data for x in tensors]
-    return [data.values if type(data) is Compact else data for data in held if data is not None]
+    return [stored_array(x._data) for x in tensors if x._data is not None]
 
 
 def _draws(step: Step) -> bool:

@@ -19,6 +19,7 @@ from mindlayers._compile.known_ops import LINEAR, MATMUL
 from mindlayers._compile.matching import is_settled, spec_of_operand
 from mindlayers._context import scope
 from mindlayers._core import random
+from mindlayers._core.facts import compact_form
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.tensor import Tensor
 from mindlayers._dtypes import IN_MEMORY, RESIDUAL, Array
@@ -169,8 +170,8 @@ class _Scribe:
             has_store = self._has_fixed_weights and id(x) not in self._unprepared
             store = partial(_store, recorder, x) if has_store else None
             return recorder.outside(x, x.shape, x._on(self._backend).dtype, True, store)
-        # A compact weight that is widened for each call must not be widened a stretch ahead.
-        need(type(getattr(x, "_data", None)) is not Compact)
+        # A large compact weight is widened for each call, and must not be widened a stretch ahead.
+        need(spec.dtype == "float16" or compact_form(x, None) is None)
         return recorder.outside(x, spec.shape or (), IN_MEMORY[spec.dtype], False)
 
     def _compact(self, weight: Any, read: Callable[[], Compact]) -> Compact:

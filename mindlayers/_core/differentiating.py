@@ -37,10 +37,6 @@ def differentiate(
         result = copy_context().run(_by_definition, op, operands, settings, dtype)
         if result is not NotImplemented:
             return result
-    for operand in operands:
-        # A weight that trains is held wide, so that every step of a run rounds in the same way.
-        if isinstance(operand, Parameter) and operand._dtype == "bfloat16" and operand.trainable:
-            operand._expand()
     used = _as_used(op, operands, dtype)
     residual = None
     if op.has_residual:

@@ -205,7 +205,7 @@ class Op(Facts):
         target = operands[0]
         if not target._frozen:
             new = self.updated(operands, settings, dtype)
-            target._replace(current_backend().unless_faulted(new, target._data), target.dtype)
+            target._replace(current_backend().unless_faulted(new, target._readable()), target.dtype)
 
     def updated(self, operands: list[Any], settings: dict[str, Any], dtype: str) -> Any:
         """The array that `update` would give to the first operand."""

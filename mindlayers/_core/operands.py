@@ -100,11 +100,14 @@ def write_out(result: Tensor, out: Any) -> Tensor:
     scope.run_deferred_ops()
     backend = current_backend() if isinstance(out, Tensor) else HOST
     if isinstance(out, Tensor):
-        out._expand()
-    destination = out._on(backend) if isinstance(out, Tensor) else out
+        out._refuse_int8("changed in place")
+    destination = out._held_on(backend) if isinstance(out, Tensor) else out
     values = result._data if isinstance(out, Tensor) else to_host(result._data)
     if isinstance(destination, np.ndarray) and not destination.flags.writeable:
-        raise InputError("expected out to be writable, found a read-only array")
+        raise InputError(
+            "expected out to be writable, found a read-only array. "
+            "To change part of a bfloat16 or int8 weight, assign() the whole weight"
+        )
     if isinstance(out, Tensor):
         out._overwritten()
     with np.errstate(all="ignore"):

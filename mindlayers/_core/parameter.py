@@ -37,11 +37,11 @@ class Parameter(Tensor, Counted):
         source = as_tensor(array)
         source._refuse_to_lose_gradient("a new Parameter")
         name = source._dtype if dtype is None else dtype_name(dtype)
-        self._fill(held_as(_stored_as(source, name), name), name)
+        self._fill(_stored_as(source, name), name)
         self._frozen = not trainable
 
     def _fill(self, data: Array, dtype: str) -> None:
-        super()._fill(data, dtype)
+        super()._fill(_packed(data, dtype), dtype)
         self._attachments = {}
         self._start_counting()
 
@@ -96,13 +96,15 @@ class Parameter(Tensor, Counted):
         self._replace(_stored_as(new, self._dtype), self._dtype)
 
     def _replace(self, data: Array, dtype: str) -> None:
-        """Use `data` as the new values, without copying it. A compact weight stays compact."""
-        if type(self._data) is Compact and type(data) is not Compact and dtype == self._dtype:
-            data = held_as(data, self.storage)
+        """Use `data` as the new values, without copying it. An int8 weight stays int8."""
+        is_int8 = self.storage == "int8" and dtype == self._dtype
+        if is_int8 and type(data) is not Compact and (data := to_int8(to_host(data))) is None:
+            raise InputError("expected finite values for a weight that is stored as int8")
         self._hold(data, dtype)
 
     def _hold(self, data: Array | Compact, dtype: str) -> None:
-        """Use `data` as the new values, in just that form."""
+        """Use `data` as the new values, and `dtype` as their type."""
+        data = _packed(data, dtype)
         scope.run_deferred_ops()
         self._changed()
         scope.Changes.precisions += dtype != self._dtype
@@ -113,11 +115,6 @@ class Parameter(Tensor, Counted):
         if self._data is None:
             self._check_alive()
         return self._data
-
-    def _expand(self) -> None:
-        if type(self._data) is Compact:
-            self._refuse_int8("changed in place")
-            self._data, self._lent = self._data.expanded(), False
 
     def _refuse_int8(self, action: str) -> None:
         if self.storage == "int8":
@@ -173,7 +170,7 @@ class Parameter(Tensor, Counted):
         flags = {"_frozen": self._frozen, "_buffer": self._buffer}
         if type(self._data) is Compact:
             self._note_use()
-            return Parameter._wrap, (self._data.map(to_host), self._dtype), flags
+            return Parameter._wrap, (self._data.map(to_host).copy(), self._dtype), flags
         return Parameter, (self._host_view(), self._dtype), flags
 
     def __copy__(self) -> Parameter:
@@ -191,13 +188,10 @@ class Parameter(Tensor, Counted):
 TENSOR_CLASSES[Parameter._tag] = Parameter
 
 
-def held_as(values: Array, storage: str) -> Array | Compact:
-    """A weight's values in the form that `storage` has in memory. bfloat16 comes rounded."""
-    if storage == "int8":
-        if (compact := to_int8(to_host(values))) is None:
-            raise InputError("expected finite values for a weight that is stored as int8")
-        return compact
-    return Compact.of_bfloat16(values) if storage == "bfloat16" and values.ndim > 1 else values
+def _packed(data: Array | Compact, dtype: str) -> Array | Compact:
+    """Put a bfloat16 weight's rounded values in two bytes each. Other values stay as they are."""
+    is_wide = dtype == "bfloat16" and data is not None and type(data) is not Compact
+    return Compact.of_bfloat16(data) if is_wide else data
 
 
 def _stored_as(source: Tensor, dtype: str) -> Array:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from mindlayers._backends import Backend
-from mindlayers._compact import Compact
+from mindlayers._compact import stored_array
 from mindlayers._core.tensor import Tensor
 
 
@@ -20,15 +20,11 @@ def note_views(backend: Backend, results: Sequence[Tensor], operands: Sequence[A
         # NumPy and CuPy make the array that owns the memory the base of every view of it.
         has_plain_base = type(memory) is type(data) and memory.base is None
         for operand in operands:
-            source = operand._data if isinstance(operand, Tensor) else None
-            if (
-                source is not None
-                and type(source) is not Compact
-                and (
-                    memory is source
-                    or memory is source.base
-                    or (not has_plain_base and backend.xp.may_share_memory(data, source))
-                )
+            source = stored_array(operand._data) if isinstance(operand, Tensor) else None
+            if source is not None and (
+                memory is source
+                or memory is source.base
+                or (not has_plain_base and backend.xp.may_share_memory(data, source))
             ):
                 result._owner = owner = operand if operand._owner is None else operand._owner
                 result._borrowed, owner._lent = operand._borrowed, True

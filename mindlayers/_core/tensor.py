@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from mindlayers._backends import Backend, backend_of, to_host
-from mindlayers._compact import Compact, expanded
+from mindlayers._compact import Compact, expanded, stored_array
 from mindlayers._context import scope
 from mindlayers._core import habits
 from mindlayers._core.frames import is_table, table_as_array
@@ -134,7 +134,7 @@ class Tensor(Operators, Referenced):
     def _held_on(self, backend: Backend) -> Array | Compact:
         """Move the values to `backend` if they are elsewhere, and return them as they are held."""
         held = self._held()
-        array = held.values if type(held) is Compact else held
+        array = stored_array(held)
         if (moved := backend.adopt(array)) is not array:
             is_plain = array is held
             self._data = held = (
@@ -147,16 +147,16 @@ class Tensor(Operators, Referenced):
         return expanded(self._held())
 
     def _on(self, backend: Backend) -> Array:
-        """Like `_readable`, after moving the values to `backend` if they are elsewhere."""
+        """Move the values to `backend` if they are elsewhere, and give an array for its kernels."""
         if type(self._data) is np.ndarray and backend.shares_host_memory:
             return self._data
         if type(held := self._held()) is Compact:
-            return expanded(self._held_on(backend))
+            return backend.unpack(self._held_on(backend))
         self._data = data = backend.adopt(held)
         return data
 
-    def _expand(self) -> None:
-        """Hold the values as an ordinary array from now on, so that they can change in place."""
+    def _refuse_int8(self, action: str) -> None:
+        """Raise if this is a weight that is stored as int8, which cannot take small changes."""
 
     def _checked_values(self) -> Array:
         """The array, for code that reads it outside an op. A parameter may refuse such a read."""
@@ -188,7 +188,7 @@ class Tensor(Operators, Referenced):
 
     def _unshare(self) -> None:
         """Copy shared memory before an optimiser's update, so that no other tensor changes too."""
-        self._expand()
+        self._refuse_int8("changed in place")
         if self._lent or self._borrowed or self._owner is not None:
             self._changed()
             self._data, self._owner = self._data.copy(), None

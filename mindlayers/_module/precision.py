@@ -12,7 +12,7 @@ import numpy as np
 from mindlayers._backends import to_host
 from mindlayers._compact import Compact
 from mindlayers._context import scope
-from mindlayers._core.parameter import Parameter, first_overflow, held_as
+from mindlayers._core.parameter import Parameter, first_overflow
 from mindlayers._core.tensor import own_copy
 from mindlayers._dtypes import FLOATS, HALVES, Array, precision_name, promote, storage_name
 from mindlayers._errors import SettingError
@@ -149,8 +149,7 @@ def _converted(
 ) -> Array | Compact | None:
     """The weight's values as `storage` holds them, or None if it is to stay as it is."""
     if storage == weight.storage:
-        was_trained = storage == "bfloat16" and type(weight._data) is not Compact
-        return held_as(weight._data, storage) if was_trained else None
+        return None
     old = weight._readable()
     if storage == "int8":
         compact = to_int8(old := to_host(old))
@@ -160,7 +159,7 @@ def _converted(
         return compact
     new = own_copy(old, storage)
     fits = promote(weight._dtype, storage) == storage or _fits(report, name, old, new)
-    return held_as(new, storage) if fits else None
+    return new if fits else None
 
 
 def _fits(report: PrecisionReport, name: str, old: Array, new: Array) -> bool:

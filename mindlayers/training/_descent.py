@@ -282,7 +282,7 @@ def _from_mapping(gradients: Gradients, backend: Backend) -> tuple[list[Tensor],
             raise InputError(
                 f"gradient {number}: expected a parameter or tensor of floats as key, found {found}"
             )
-        tensor._readable()
+        tensor._held()  # raises if it has been freed
         try:
             gradient = as_tensor(given)
         except InputError as error:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from mindlayers._backends import Backend
+from mindlayers._compact import Compact, stored_array
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.tensor import Tensor, own_copy
 from mindlayers._dtypes import FLOATS, Array
@@ -21,11 +22,12 @@ def working_dtype(tensor: Tensor) -> str:
     return "float64" if tensor._dtype == "float64" else "float32"
 
 
-def writable(tensor: Tensor, backend: Backend) -> Array:
-    """The tensor's own array, made fit to be updated in place. No view shares it."""
+def writable(tensor: Tensor, backend: Backend) -> Array | Compact:
+    """Prepare a tensor's values for an update in place, and return them. No view shares them."""
     tensor._unshare()
-    data = tensor._on(backend)
-    if not data.flags.c_contiguous or not getattr(data.flags, "writeable", True):
+    data = tensor._held_on(backend)
+    flags = stored_array(data).flags
+    if not flags.c_contiguous or not getattr(flags, "writeable", True):
         tensor._data = data = data.copy(order="C")
     return data
 
@@ -96,7 +98,7 @@ class Buffers:
 
     def __init__(self) -> None:
         self.tensors: list[Tensor] = []
-        self.weights: list[Array] = []
+        self.weights: list[Array | Compact] = []
         self.states: list[tuple[Array, ...]] = []
         self.counters: list[Array] = []
         self.storage: list[str] = []

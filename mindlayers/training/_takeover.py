@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from mindlayers._compact import Compact
 from mindlayers._context import scope
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.tensor import own_copy
@@ -74,8 +73,8 @@ def lend_weights(setup: Setup, saved: Setup) -> list[Parameter]:
     changed = []
     for own, theirs in zip(weights_of(setup).values(), weights_of(saved).values()):
         if array_difference(own, theirs):
-            is_shareable = type(theirs._data) is Compact and theirs.storage == own.storage
-            values = theirs._data if is_shareable else own_copy(theirs._data, own.dtype)
+            is_alike = theirs.storage == own.storage
+            values = theirs._data.copy() if is_alike else own_copy(theirs._data, own.dtype)
             own._replace(values, own.dtype)
             changed.append(own)
     return changed

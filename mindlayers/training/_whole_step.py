@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from mindlayers._backends import Backend, current_backend
+from mindlayers._compact import stored_array
 from mindlayers._compile.ending import Ending
 from mindlayers._compile.step import CapturedStep
 from mindlayers._compile.step_deferral import Number
@@ -98,7 +99,8 @@ class WholeStep:
             groups = [(s._replace(lr=0.0), p and tuple(p)) for s, p in launches.items()]
             key = scores_key, repr(layout), rule, optimizer.clip_norm, _key_of(loss_scale), *groups
             numbers = [part.weight, *(settings.lr for settings in launches)]
-            changes = [*buffers.weights, *buffers.counters, *(a for s in buffers.states for a in s)]
+            changes = [*map(stored_array, buffers.weights), *buffers.counters]
+            changes += [array for states in buffers.states for array in states]
             ending = Ending(function, tensors, key, numbers, changes)
             for tensor in buffers.tensors:  # before and after, as `update_weights` explains
                 tensor._overwritten()

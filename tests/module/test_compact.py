@@ -218,4 +218,48 @@ def test_16_bit_weights_train_and_resume_exactly(storage, tmp_path):
     fit(copy.deepcopy(start), epochs=1, checkpoint=tmp_path / "run.json")
     resumed = fit(copy.deepcopy(start), epochs=2, checkpoint=tmp_path / "run.json", resume=True)
     assert resumed.equals(whole) and not whole.equals(start) and storages(whole) == {storage}
-    assert narrowed(whole, storage)[0].weight._own_bytes() == 160 * 160 * 2
+    assert all(p._own_bytes() == 2 * p.size for m in (whole, resumed) for p in m.parameters())
+
+
+@pytest.mark.parametrize("name", ["SGD", "AdamW", "RMSprop", "Adagrad", "LBFGS"])
+def test_bfloat16_weights_are_stepped_in_two_bytes_as_rounded_float32_would_be(name):
+    def stepped(kind):
+        optimizer = getattr(ml.training, name)(1.0 if name == "LBFGS" else 0.1)
+        last = (2, 3) if name == "LBFGS" else (3, 3001)  # too large to be joined with the others
+        tensors = [kind(floats(*shape), "bfloat16") for shape in ((), (0,), (5,), last)]
+        for _ in range(2):
+            optimizer.minimize(lambda: sum(ops.sum((x - 3) * (x - 3)) for x in tensors), tensors)
+        return tensors
+
+    weights = stepped(ml.Parameter)
+    for weight, tensor in zip(weights, stepped(ml.Tensor)):
+        np.testing.assert_array_equal(weight.numpy(), tensor.numpy(), strict=True)
+        assert weight._own_bytes() == 2 * weight.size
+    assert np.abs(weights[2].numpy() - floats(5)).min() > 0.01
+
+
+def test_training_a_bfloat16_model_changes_none_of_its_copies():
+    model, x = narrowed(dense(), "bfloat16"), floats(2, 160)
+    expected, text = model.predict(x), model.to_json()
+    copies = [copy.deepcopy(model), ml.training.add_lora(model, "0", rank=2)]
+    view, bias = model[0].weight.T, copy.copy(model[0].bias)
+    fit(model)
+    for twin in copies:
+        np.testing.assert_allclose(twin.predict(x), expected, atol=1e-5)
+    before = ml.from_json(text)[0]
+    np.testing.assert_array_equal(view.numpy(), before.weight.numpy().T)
+    np.testing.assert_array_equal(bias.numpy(), before.bias.numpy())
+    np.testing.assert_allclose(model.predict(x), widened(model).predict(x), atol=1e-4)
+    assert np.abs(model.predict(x) - expected).max() > 0.02
+
+
+def test_out_writes_into_a_bfloat16_weight_and_never_into_a_copy_of_it():
+    weight = ml.Parameter([1, 2, 3], "bfloat16")
+    ops.add(weight, 1, out=weight)
+    assert weight.tolist() == [2, 3, 4] and weight._own_bytes() == 6
+    try:
+        ops.add(weight[:2], 1, out=weight[:2])
+    except ml.InputError:  # only a GPU has views of two-byte values
+        assert weight.tolist() == [2, 3, 4]
+    else:
+        assert weight.tolist() == [3, 4, 4]

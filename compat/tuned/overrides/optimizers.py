@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from mindlayers._compact import Compact, expanded, stored_array
 from mindlayers._dtypes import HALVES, Array
 from mindlayers._host.allocator import keep_freed_memory
 from mindlayers._host.threads import available_threads, split_evenly
@@ -29,7 +30,7 @@ def apply_updates(
     k: Context,
     rule: Rule,
     settings: Settings,
-    weights: Sequence[Array],
+    weights: Sequence[Array | Compact],
     gradients: Sequence[Array],
     states: Sequence[States],
     steps: Sequence[Array],
@@ -47,7 +48,9 @@ def apply_updates(
         weight, gradient, *state = flat
         gradient = gradient if gain == 1 else gradient * gain
         is_half = dtype in HALVES
-        wide = widen(weight) if is_half else weight
+        if is_half and weight.dtype == np.uint16:
+            weight = Compact(weight)
+        wide = widen(expanded(weight)) if is_half else weight
         new, new_state = rule(np, wide, gradient, tuple(state), settings, step)
         if is_half:
             weight[...] = convert(k, new, dtype)
@@ -58,10 +61,10 @@ def apply_updates(
                 # A dead unit's moments decay to subnormals and stay there, which a CPU is slow at.
                 old *= np.abs(old) >= np.finfo(old.dtype).tiny
 
-    alike: dict[tuple[int, str, int, int], list[Flat]] = {}
+    alike: dict[tuple[int, str, int, int, int], list[Flat]] = {}
     large, joined = [], 0
     for weight, gradient, state, counter, dtype in zip(
-        weights, gradients, states, steps, storage, strict=True
+        map(stored_array, weights), gradients, states, steps, storage, strict=True
     ):
         step = counter.item() + 1
         counter.fill(step)
@@ -73,10 +76,11 @@ def apply_updates(
         flat = [array.ravel() for array in (weight, gradient, *state)]
         if is_small:
             joined += weight.size
-            alike.setdefault((step, dtype, len(state), joined // CHUNK), []).append(flat)
+            kind = step, dtype, weight.itemsize, len(state), joined // CHUNK
+            alike.setdefault(kind, []).append(flat)
         else:
             large.append((flat, step, dtype))
-    for (step, dtype, _, _), tensors in alike.items():
+    for (step, dtype, *_), tensors in alike.items():
         if len(tensors) == 1:
             update(tensors[0], step, dtype)
         else:

@@ -595,15 +595,17 @@ _RULES = (
 
 @cases_of(optimizers.apply_updates)
 def _apply_updates(v: Values) -> Each:
-    kinds = [(*kind, v.precision) for kind in _RULES]
+    forms = (False, True) if v.precision == "bfloat16" else (False,)
+    kinds = [(*kind, v.precision, is_compact) for kind in _RULES for is_compact in forms]
     if v.like:  # a GPU compiles each rule with its settings; a small rate would hide a fault
-        rule, settings, _, _, states, _, storage, *_ = v.like
-        pairs = dict.fromkeys(zip(map(len, states), storage))
-        kinds = [(rule, settings._replace(lr=0.1), *pair) for pair in pairs]
-    for rule, settings, count, storage in kinds:
+        rule, settings, weights, _, states, _, storage, *_ = v.like
+        found = zip(map(len, states), storage, (type(weight) is Compact for weight in weights))
+        kinds = [(rule, settings._replace(lr=0.1), *kind) for kind in dict.fromkeys(found)]
+    for rule, settings, count, storage, is_compact in kinds:
         stored, working = Values(storage), Values("float64" if storage == "float64" else "float32")
         for factor, skip in (None, None), (np.full(1, 0.5), np.zeros(1, np.int64)):
             weights = [stored.floats(size, scale=0.1) for size in _SIZES]
+            weights = list(map(Compact.of_bfloat16, weights)) if is_compact else weights
             gradients = [working.floats(size) for size in _SIZES]
             states = [
                 tuple(working.between(0.5 / (1 + n), 1 / (1 + n), size) for n in range(count))

@@ -90,6 +90,8 @@ def _arrays_in(tree: Any) -> Iterator[Array]:
     if isinstance(tree, tuple | list):
         for item in tree:
             yield from _arrays_in(item)
+    elif type(tree) is Compact:  # widened on the host, so that no other kernel is involved
+        yield tree.map(as_numpy).expanded()
     elif hasattr(tree, "strides"):
         yield tree
 

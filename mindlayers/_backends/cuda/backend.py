@@ -28,6 +28,7 @@ from mindlayers._backends.cuda.portable import PORTABLE
 from mindlayers._backends.cuda.prefetch import prefetch
 from mindlayers._backends.cuda.replays import GraphReplays, forget_graphs
 from mindlayers._backends.cuda.status import FORKED, SPAWN
+from mindlayers._compact import Compact
 from mindlayers._dtypes import Array
 from mindlayers._errors import DeviceError, MindLayersWarning, printable
 from mindlayers.compat.kernel import Context
@@ -118,6 +119,11 @@ class CudaBackend(Backend):
     def adopt_weights(self, array: Array) -> Array:
         self.select()
         return self._upload(array, False) if isinstance(array, np.ndarray) else self.adopt(array)
+
+    def unpack(self, weight: Compact) -> Array:
+        if weight.kind == "bfloat16" and bfloat16.BFLOAT16 is not None:
+            return weight.values.view(bfloat16.BFLOAT16)
+        return weight.expanded()
 
     def _upload(self, array: Array, staged: bool) -> Array:
         recording.refuse("an upload")

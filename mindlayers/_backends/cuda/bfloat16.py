@@ -1,7 +1,7 @@
-"""bfloat16 in two bytes a value, for the results of ops.
+"""bfloat16 in two bytes a value, for weights and the results of ops.
 
-A bfloat16 tensor on the card holds either such an array or rounded float32, as it does after an
-upload. Most kernels are given it widened.
+A bfloat16 tensor that has just been uploaded still holds rounded float32. The ops in `READERS` take
+either form, and other ops are given float32.
 """
 
 import numpy as np

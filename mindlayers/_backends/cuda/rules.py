@@ -43,19 +43,29 @@ class _RuleCode(Code):
         return f"uniform[{len(self.shared) - 1}]"
 
 
-def compile_rule(rule: Rule, settings: Settings, storage: str, states: int) -> CompiledRule:
-    """The learning rate is left to the kernel's `rate`, as a schedule changes it at every step."""
-    return _compile(rule, settings._replace(lr=0.0), storage, states)
+def compile_rule(
+    rule: Rule, settings: Settings, storage: str, states: int, is_compact: bool = False
+) -> CompiledRule:
+    """Generate a rule's macros. With `is_compact`, the weights are the 16 bits of bfloat16.
+
+    The learning rate is left to the kernel's `rate`, as a schedule changes it at every step.
+    """
+    return _compile(rule, settings._replace(lr=0.0), storage, states, is_compact)
 
 
 @functools.lru_cache(64)
-def _compile(rule: Rule, settings: Settings, storage: str, states: int) -> CompiledRule:
+def _compile(
+    rule: Rule, settings: Settings, storage: str, states: int, is_compact: bool
+) -> CompiledRule:
     code, wide = _RuleCode(), accumulator(IN_MEMORY[storage])
-    weight, gradient = code.load("tensor.weight[i]", wide), code.load("gradient[i] * gain", wide)
+    read, write = ("from_bfloat16_bits", "bfloat16_bits") if is_compact else ("", "T")
+    weight = code.load(f"{read}(tensor.weight[i])", wide)
+    gradient = code.load("gradient[i] * gain", wide)
     before = tuple(code.load(f"tensor.states[{n}][i]", wide) for n in range(states))
     settings = settings._replace(lr=cast(float, code.number("rate")))
     weight, after = rule(code, weight, gradient, before, settings, code.number("step"))
-    stores = [f"tensor.weight[i] = T({convert(code.context(storage), weight, storage).name});"]
+    rounded = convert(code.context(storage), weight, storage)
+    stores = [f"tensor.weight[i] = {write}({rounded.name});"]
     stores += [f"tensor.states[{n}][i] = {state.name};" for n, state in enumerate(after)]
     shares = [f"uniform[{n}] = {name};" for n, name in enumerate(code.shared)]
     loads = [

@@ -1,4 +1,4 @@
-"""On the card, the bfloat16 result of an op takes two bytes a value."""
+"""On the card, bfloat16 weights and results take two bytes a value."""
 
 import cupy
 import numpy as np
@@ -7,6 +7,9 @@ import pytest
 import mindlayers as ml
 from mindlayers import layers as L
 from mindlayers import ops
+from mindlayers import training as T
+from mindlayers._backends.cuda import bfloat16
+from mindlayers._backends.cuda.backend import CudaBackend
 from tests.training import runs
 
 pytestmark = pytest.mark.filterwarnings("error::mindlayers.MindLayersWarning")
@@ -63,6 +66,64 @@ def test_training_follows_the_cpu(storage, traffic):
     with traffic() as seen:
         assert losses() == pytest.approx(expected, 2e-2)
     assert seen["graphs"] >= 8
+
+
+OPTIMIZERS = {
+    "adam": lambda: None,
+    "accumulating": lambda: T.SGD(0.1, accumulate=2),
+    "lbfgs": lambda: T.LBFGS(0.5, max_iter=2, line_search_fn=None),
+}
+
+
+def assert_two_bytes_on_the_card(model):
+    for weight in filter(lambda parameter: parameter.trainable, model.parameters()):
+        values = weight._data.values
+        assert isinstance(values, cupy.ndarray) and values.nbytes == 2 * weight.size
+
+
+@pytest.mark.parametrize(
+    "name, compute", [*((name, "bfloat16") for name in OPTIMIZERS), ("adam", "float32")]
+)
+def test_weights_stay_two_bytes_while_they_train(name, compute, monkeypatch, tmp_path):
+    class Watch(T.Callback):
+        def on_step(self, trainer):
+            assert_two_bytes_on_the_card(trainer.model)
+
+    def start():
+        trainer = runs.trainer(OPTIMIZERS[name]())
+        trainer.model.set_precision(compute, storage="bfloat16")
+        return trainer
+
+    def fit(trainer, steps, watches=True):
+        trainer.fit(*runs.data(), batch_size=8, max_steps=steps, callbacks=[Watch()] * watches)
+        return trainer
+
+    whole = fit(start(), 5)
+    fit(start(), 2).save(tmp_path / "run.json")
+    assert fit(T.Trainer.load(tmp_path / "run.json"), 5).model.equals(whole.model)
+    with ml.use_device("cpu"):
+        expected = runs.weights(fit(start(), 5, watches=False).model)
+    assert np.abs(expected - runs.weights(start().model)).max() > 0.05
+    np.testing.assert_allclose(runs.weights(whole.model), expected, atol=0.01)
+    monkeypatch.setattr(CudaBackend, "replays", lambda *_, **__: None)
+    assert fit(start(), 5).model.equals(whole.model)
+
+
+@pytest.mark.parametrize("has_the_type", [True, False])
+def test_predict_and_views_are_right_between_steps(has_the_type, monkeypatch):
+    if not has_the_type:  # as with a NumPy older than 2.1.2
+        monkeypatch.setattr(bfloat16, "BFLOAT16", None)
+    layer, optimizer = L.Linear(4, 3), T.SGD(0.1)
+    layer.set_precision("float32", storage="bfloat16")
+    for _ in range(2):
+        view, before = layer.weight.T, layer.weight.numpy()
+        for _ in range(2):
+            optimizer.minimize(lambda: layer(X).sum(), layer)
+            expected = X @ layer.weight.numpy().T + layer.bias.numpy()
+            for _ in range(4):
+                np.testing.assert_allclose(layer.predict(X), expected, atol=1e-5)
+        np.testing.assert_array_equal(view.numpy(), before.T)
+    assert_two_bytes_on_the_card(layer)
 
 
 @pytest.mark.parametrize("compute, storage", [("float32", "int8"), ("bfloat16", "bfloat16")])

@@ -41,7 +41,9 @@ FULLEST_ADAM = optimizers.Settings(
 
 def constants_of(file, precision, index):
     element, index = np.dtype(precision.replace("bfloat16", "float32")), np.dtype(index)
-    rule = compile_rule(optimizers.adam_rule, FULLEST_ADAM, precision, 3)
+    is_compact = (file, precision) == ("optimizer.cu", "bfloat16")
+    element = np.dtype("uint16") if is_compact else element
+    rule = compile_rule(optimizers.adam_rule, FULLEST_ADAM, precision, 3, is_compact)
     own = {
         "channel_norm.cu": {"Variance": np.dtype("float64")},
         "compact.cu": {"Stored": np.dtype({2: "int8", 4: "uint16"}.get(element.itemsize, "e"))},

@@ -197,7 +197,14 @@ def grouped():
     return runs.trainer(T.AdamW(0.05, groups=groups, schedule=T.CosineSchedule(9)), model)
 
 
+def in_bfloat16():
+    model = runs.network()
+    model.set_precision("bfloat16", storage="bfloat16")
+    return runs.trainer(model=model)
+
+
 WHOLE_STEPS = {
+    "bfloat16": in_bfloat16,
     "scheduled": runs.trainer,
     "no metric": lambda: runs.trainer(metrics=()),
     "grouped": grouped,

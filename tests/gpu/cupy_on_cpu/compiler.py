@@ -29,7 +29,7 @@ _LINK_FLAGS = [
     "-Wl,-Bsymbolic",  # or a kernel named "step" would bind to the C library's
     *(["-fuse-ld=gold"] if shutil.which("ld.gold") else []),
 ]
-_CUPY_HEADERS = ("complex.cuh", "carray.cuh", "atomics.cuh", "math_constants.h")
+_CUPY_HEADER = re.compile(r'#include [<"]cupy/(\S+)[>"]')
 
 
 @functools.cache
@@ -50,7 +50,8 @@ def compile_module(source, options=(), *, name_expressions=None, **ignored):
 
     paths = [option for option in options if option.startswith("-I")]
     defines = [option for option in options if option.startswith("-D")]
-    header = _precompiled_header(tuple(paths), "#include <cupy/" in source)
+    source = _simplified(source)
+    header = _precompiled_header(tuple(paths), tuple(dict.fromkeys(_CUPY_HEADER.findall(source))))
     source = re.sub(
         r"extern __shared__ ([\w :<>]+) (\w+)\[\];", r"\1* \2 = (\1*)emu_shared;", source
     )
@@ -68,11 +69,18 @@ def compile_module(source, options=(), *, name_expressions=None, **ignored):
     return module
 
 
+def _simplified(source):
+    """Take out of CuPy's generated code what costs time to compile and changes no result."""
+    plain = source.replace("#include <cupy/complex.cuh>", "")
+    source = source if re.search("complex|thrust", plain) else plain
+    # The strided form of an array is right for a contiguous one too, so the two share a kernel.
+    return re.sub(r"(CArray<[^,]+, [1-9]), 1(?=, [01]> _raw_)", r"\1, 0", source)
+
+
 @functools.cache
-def _precompiled_header(paths, for_cupy):
+def _precompiled_header(paths, cupy_headers):
     text = (HERE / "shim.h").read_text()
-    if for_cupy:
-        text += "".join(f"#include <cupy/{name}>\n" for name in _CUPY_HEADERS)
+    text += "".join(f"#include <cupy/{name}>\n" for name in cupy_headers)
     return _build(text, ".h.gch", [*_KERNEL_FLAGS, *paths, "-x", "c++-header"]).with_suffix("")
 
 

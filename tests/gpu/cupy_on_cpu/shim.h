@@ -1,4 +1,7 @@
 // Lets a host C++ compiler build CUDA kernels. scheduler.cpp runs them.
+// C++17's special functions, such as Bessel's, would be instantiated again for every kernel.
+#define _GLIBCXX_BITS_SPECFUN_H
+
 #include <assert.h>
 #include <math.h>
 #include <stddef.h>

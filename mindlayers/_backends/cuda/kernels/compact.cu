@@ -1,9 +1,10 @@
 // A product with few rows, straight from a narrow weight. It waits on reading that weight.
+#include "bfloat16.cuh"
 #include "common.cuh"
 #include "rows.cuh"
 
 // Values of the type `unsigned short` are the bits of bfloat16.
-__device__ inline float widened(unsigned short bits) { return __uint_as_float((unsigned)bits << 16); }
+__device__ inline float widened(unsigned short bits) { return from_bfloat16_bits(bits); }
 template <class V> __device__ float widened(V value) { return float(value); }
 
 extern "C" __global__ void compact_linear(const T* __restrict__ x,

@@ -4,7 +4,6 @@
 struct Bfloat16 {
   unsigned short bits;
 
-  __device__ explicit Bfloat16(float value)
-      : bits(__float_as_uint(round_to_bfloat16(value)) >> 16) {}
-  __device__ operator float() const { return __uint_as_float((unsigned)bits << 16); }
+  __device__ explicit Bfloat16(float value) : bits(bfloat16_bits(round_to_bfloat16(value))) {}
+  __device__ operator float() const { return from_bfloat16_bits(bits); }
 };

@@ -21,6 +21,7 @@ from mindlayers._backends.cuda.launch import (
 )
 from mindlayers._backends.cuda.overrides.registry import overrides
 from mindlayers._backends.cuda.rules import compile_rule
+from mindlayers._compact import Compact, stored_array
 from mindlayers._dtypes import Array
 from mindlayers.compat.kernel import Context
 from mindlayers.compat.reference import optimizers
@@ -51,7 +52,7 @@ def apply_updates(
     k: Context,
     rule: Rule,
     settings: Settings,
-    weights: Sequence[Array],
+    weights: Sequence[Array | Compact],
     gradients: Sequence[Array],
     states: Sequence[States],
     steps: Sequence[Array],
@@ -62,9 +63,12 @@ def apply_updates(
     if any(len(own) > MOST_STATES for own in states):
         return NotImplemented
     alike = defaultdict(list)
-    for weight, gradient, own, counter, dtype in zip(weights, gradients, states, steps, storage):
+    for held, gradient, own, counter, dtype in zip(weights, gradients, states, steps, storage):
+        weight = stored_array(held)
         gradient = packed(gradient, accumulator(weight.dtype))
-        alike[dtype, len(own)].append(_Update(weight, gradient, own, counter))
+        alike[dtype, len(own), type(held) is Compact].append(
+            _Update(weight, gradient, own, counter)
+        )
     # Every launch is prepared first, so that no failure can leave half a step.
     launches = [
         (compile_rule(rule, settings, *kind), updates, _table(updates))
