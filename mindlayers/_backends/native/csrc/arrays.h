@@ -5,9 +5,12 @@
 
 enum { MOST_WALKED = 13 };
 
-/* Arrays of one shape, with the axes in the first one's memory order, innermost first. Axes that
- * all the arrays read as one are joined. */
-typedef struct { int rank; idx count, shape[MOST_AXES], stride[MOST_WALKED][MOST_AXES]; } walk;
+/* The plan for visiting several arrays of one shape together. The axes are in the first array's
+ * memory order, innermost first. Neighbouring axes are merged if every array allows it. */
+typedef struct {
+    int rank;
+    idx count, shape[MOST_AXES], stride[MOST_WALKED][MOST_AXES];
+} walk;
 
 static void plan_walk(call *c, walk *w, int count, const array *const *arrays) {
     const array *first = arrays[0];
@@ -33,7 +36,7 @@ static void plan_walk(call *c, walk *w, int count, const array *const *arrays) {
     for (int n = 0; n < count; n++) w->stride[n][0] = 1;
 }
 
-/* The index of a position, among the axes from `first` on. */
+/* Turn a flat position into an index on the axes from `first` on. */
 INLINE void index_at(const walk *w, int first, idx position, idx *index) {
     for (int i = first; i < w->rank; i++) {
         if (position < w->shape[i]) index[i] = position, position = 0;
@@ -60,26 +63,37 @@ INLINE void fill_floats(float *to, float value, idx count) {
 }
 
 /* to[j][i] = from[i][j], for up to VL rows and columns. */
-INLINE void transpose_piece(float *to, idx to_step, const float *from, idx from_step, idx rows, idx columns) {
+INLINE void transpose_piece(float *to, idx to_step, const float *from, idx from_step, idx rows,
+                            idx columns) {
     vf square[VL];
-    UNROLL for (int i = 0; i < VL; i++) square[i] = i < rows ? load_part(from + i * from_step, columns) : splat(0);
+    UNROLL for (int i = 0; i < VL; i++)
+        square[i] = i < rows ? load_part(from + i * from_step, columns) : splat(0);
     transpose_square(square);
-    UNROLL for (int j = 0; j < VL; j++) if (j < columns) store_part(to + j * to_step, square[j], rows);
+    UNROLL for (int j = 0; j < VL; j++)
+        if (j < columns) store_part(to + j * to_step, square[j], rows);
 }
 
-static void transpose_floats(float *to, idx to_step, const float *from, idx from_step, idx rows, idx columns) {
+static void transpose_floats(float *to, idx to_step, const float *from, idx from_step, idx rows,
+                             idx columns) {
     for (idx top = 0; top < rows; top += 64)
         for (idx j = 0; j < columns; j += VL)
             for (idx i = top; i < MIN(top + 64, rows); i += VL) {
                 float *target = to + j * to_step + i;
                 const float *source = from + i * from_step + j;
-                if (rows - i >= VL && columns - j >= VL) transpose_piece(target, to_step, source, from_step, VL, VL);
+                if (rows - i >= VL && columns - j >= VL)
+                    transpose_piece(target, to_step, source, from_step, VL, VL);
                 else transpose_piece(target, to_step, source, from_step, rows - i, columns - j);
             }
 }
 
 /* The two innermost axes are copied together, in bands along the second. */
-typedef struct { walk w; char *to; const char *from; idx size, band, bands, each, items; int transposes; } copy_job;
+typedef struct {
+    walk w;
+    char *to;
+    const char *from;
+    idx size, band, bands, each, items;
+    int transposes;
+} copy_job;
 
 static void copy_band(const copy_job *job, char *to, const char *from, idx rows) {
     const walk *w = &job->w;
@@ -87,11 +101,16 @@ static void copy_band(const copy_job *job, char *to, const char *from, idx rows)
     const idx to_row = w->stride[0][1], from_row = w->stride[1][1], size = job->size;
 #define EACH_ROW for (idx r = 0; r < rows; r++, to += to_row * size, from += from_row * size)
 #define ONE_BY_ONE(bytes) \
-    EACH_ROW for (idx i = 0; i < count; i++) memcpy(to + i * to_step * bytes, from + i * from_step * bytes, bytes)
-    if (job->transposes) transpose_floats((float *)to, to_row, (const float *)from, from_step, count, rows);
-    else if (size == 4 && to_step == 1 && from_step == 0) EACH_ROW fill_floats((float *)to, *(const float *)from, count);
-    else if (size == 4 && to_step == 1 && from_step == 1 && count < 512) EACH_ROW copy_floats((float *)to, (const float *)from, count);
-    else if (to_step == 1 && from_step == 1) EACH_ROW memmove(to, from, count * size);
+    EACH_ROW for (idx i = 0; i < count; i++) \
+        memcpy(to + i * to_step * bytes, from + i * from_step * bytes, bytes)
+    if (job->transposes)
+        transpose_floats((float *)to, to_row, (const float *)from, from_step, count, rows);
+    else if (size == 4 && to_step == 1 && from_step == 0)
+        EACH_ROW fill_floats((float *)to, *(const float *)from, count);
+    else if (size == 4 && to_step == 1 && from_step == 1 && count < 512)
+        EACH_ROW copy_floats((float *)to, (const float *)from, count);
+    else if (to_step == 1 && from_step == 1)
+        EACH_ROW memmove(to, from, count * size);
     else if (size == 4) ONE_BY_ONE(4);
     else if (size == 8) ONE_BY_ONE(8);
     else if (size == 1) ONE_BY_ONE(1);
@@ -108,17 +127,21 @@ static void copy_task(const void *given, idx item, int worker) {
     for (const idx end = MIN(at + job->each, job->items); at < end; at++) {
         index[1] = band * job->band;
         copy_band(job, job->to + offset_at(w, 0, 1, index) * job->size,
-                  job->from + offset_at(w, 1, 1, index) * job->size, MIN(job->band, w->shape[1] - index[1]));
+                  job->from + offset_at(w, 1, 1, index) * job->size,
+                  MIN(job->band, w->shape[1] - index[1]));
         if (++band == job->bands) band = 0, advance(w, 2, index);
     }
 }
 
 INLINE void swap_axes_of_pair(walk *w, int a, int b) {
     idx *const rows[] = {w->shape, w->stride[0], w->stride[1]};
-    for (int n = 0; n < 3; n++) { const idx kept = rows[n][a]; rows[n][a] = rows[n][b], rows[n][b] = kept; }
+    for (int n = 0; n < 3; n++) {
+        const idx kept = rows[n][a];
+        rows[n][a] = rows[n][b], rows[n][b] = kept;
+    }
 }
 
-/* `from` is broadcast to the shape of `to`. */
+/* Copy `from` into `to`, broadcasting it to that shape. */
 static void copy_array(call *c, const array *to, const array *from) {
     copy_job job;
     walk *w = &job.w;
@@ -127,7 +150,8 @@ static void copy_array(call *c, const array *to, const array *from) {
     if (!w->count) return;
     job.to = to->data, job.from = from->data, job.size = SIZE_OF(to->type), job.transposes = 0;
     if (w->rank == 1) w->rank = 2, w->shape[1] = 1, w->stride[0][1] = w->stride[1][1] = 0;
-    for (int i = 1; i < w->rank && job.size == 4 && w->stride[0][0] == 1 && ABS(w->stride[1][0]) > 1; i++)
+    for (int i = 1;
+         i < w->rank && job.size == 4 && w->stride[0][0] == 1 && ABS(w->stride[1][0]) > 1; i++)
         if (w->stride[1][i] == 1) {
             swap_axes_of_pair(w, 1, i);
             job.transposes = MIN(w->shape[0], VL) * MIN(w->shape[1], VL) >= VL * 2;
@@ -138,7 +162,8 @@ static void copy_array(call *c, const array *to, const array *from) {
     job.bands = CEIL(w->shape[1], job.band);
     job.items = w->count / (w->shape[0] * w->shape[1]) * job.bands;
     job.each = CEIL(8192, job.band * w->shape[0]);
-    share(threads_for(c, (double)w->count * MOVING_COST), CEIL(job.items, job.each), copy_task, &job);
+    share(threads_for(c, (double)w->count * MOVING_COST), CEIL(job.items, job.each), copy_task,
+          &job);
 }
 
 static void copy(call *c) { copy_array(c, maybe_empty(c, 0), maybe_empty(c, 1)); }
@@ -153,14 +178,15 @@ static int has_strides_of(const array *a, const array *b) {
     return 1;
 }
 
-/* `order` lists the axes from the innermost, and null stands for row-major order. */
+/* Whether the array has no gaps when its axes are in `order`, innermost first. A null order is
+ * row-major. */
 static int is_dense(const array *a, const int *order) {
     array wanted = *a;
     set_dense_strides(&wanted, order);
     return has_strides_of(a, &wanted);
 }
 
-/* The array itself if it is dense in this order, and otherwise new memory that is. */
+/* Give memory that is dense in this order: the array's own if it is, and otherwise a temporary. */
 static array room_like(call *c, const array *a, const int *order) {
     array room = *a;
     set_dense_strides(&room, order);
@@ -174,7 +200,7 @@ static array dense(call *c, const array *a, const int *order) {
     return room;
 }
 
-/* Bring a result from the memory that room_like gave to where it belongs. */
+/* Copy a result into its array, if room_like gave it temporary memory. */
 static void deliver(call *c, const array *result, const array *room) {
     if (room->data != result->data) copy_array(c, result, room);
 }
@@ -188,14 +214,14 @@ static array with_rows(call *c, const array *a) {
     return same;
 }
 
-/* An operand's values in row-major order, of which there have to be `count`; or null. */
+/* Give an operand's `count` values in row-major order, or null if the operand is left out. */
 static void *values_of(call *c, idx place, int type, idx count) {
     const array *a = optional(c, place, type, ANY);
     REQUIRE(!a || count_of(a) == count);
     return !a ? 0 : a->rank == 1 && a->stride[0] == 1 ? a->data : dense(c, a, 0).data;
 }
 
-/* The same for a result, which has to be row-major already. */
+/* Like values_of, for a result. It has to be row-major already, as nothing copies it back. */
 static void *result_of(call *c, idx place, int type, idx count) {
     const array *a = optional(c, place, type, ANY);
     REQUIRE(!a || (count_of(a) == count && is_dense(a, 0)));
@@ -204,30 +230,42 @@ static void *result_of(call *c, idx place, int type, idx count) {
 
 static float *zeros(call *c, idx count) { return memset(temporary(c, count, 4), 0, count * 4); }
 
-/* A copy of an array of any integer type. Another thread cannot change it once it is checked. */
+/* Copy an array of any integer type as int64. The copy is private, so another thread cannot change
+ * a value after it has been checked. */
 static idx *integers_of(call *c, const array *given) {
     const idx count = count_of(given);
     const char *from = dense(c, given, 0).data;
     idx *to = temporary(c, count, sizeof *to);
     switch (given->type) {
-#define WIDEN(code, type) case code: for (idx i = 0; i < count; i++) to[i] = ((const type *)from)[i]; break;
-        WIDEN(I64, int64_t) WIDEN(I32, int32_t) WIDEN(I16, int16_t) WIDEN(I8, int8_t)
-        WIDEN(U32, uint32_t) WIDEN(U16, uint16_t) WIDEN(U8, uint8_t)
+#define WIDEN(code, type) \
+    case code: \
+        for (idx i = 0; i < count; i++) to[i] = ((const type *)from)[i]; \
+        break;
+        WIDEN(I64, int64_t)
+        WIDEN(I32, int32_t)
+        WIDEN(I16, int16_t)
+        WIDEN(I8, int8_t)
+        WIDEN(U32, uint32_t)
+        WIDEN(U16, uint16_t)
+        WIDEN(U8, uint8_t)
 #undef WIDEN
-        default: fail(c, DECLINED);
+    default: fail(c, DECLINED);
     }
     return to;
 }
 
-/* Decline unless each index is from the first integer up to the second, or equals the third. */
+/* Check indices. The integers are `low`, `high` and `ignored`. The call is declined unless every
+ * index is at least `low` and below `high`, or equals `ignored`. */
 static void check_range(call *c) {
     const array *given = maybe_empty(c, 0);
-    const idx ignored = integer(c, 2, INT64_MIN, INT64_MAX), low = c->integers[0], high = c->integers[1];
+    const idx ignored = integer(c, 2, INT64_MIN, INT64_MAX), low = c->integers[0];
+    const idx high = c->integers[1];
     const idx *values = integers_of(c, given);
-    for (idx i = count_of(given); i--;) REQUIRE((low <= values[i] && values[i] < high) || values[i] == ignored);
+    for (idx i = count_of(given); i--;)
+        REQUIRE((low <= values[i] && values[i] < high) || values[i] == ignored);
 }
 
-/* The order of (batch, channels, ...) in which the channels are innermost. */
+/* Write the order of axes that puts the channels of (batch, channels, ...) innermost. */
 static void channels_last_order(int rank, int *order) {
     for (int i = 0; i < rank; i++) order[i] = i == 0 ? 1 : i == rank - 1 ? 0 : rank - i;
 }

@@ -1,7 +1,11 @@
 /* A chain of convolutions, run on one band of rows at a time so that what lies between them stays
  * in the cache. Each band of each stage is an ordinary call of `convolve`, with all its checks. */
 
-enum { MOST_STAGES = 3, MOST_STAGE_INTEGERS = WINDOW_INTEGERS + 1 + 5 * MOST_STEPS, ROWS_BEFORE = 8 };
+enum {
+    MOST_STAGES = 3,
+    MOST_STAGE_INTEGERS = WINDOW_INTEGERS + 1 + 5 * MOST_STEPS,
+    ROWS_BEFORE = 8
+};
 #define BAND_FLOATS (BLOCK_FLOATS * 3 / 4)
 
 typedef struct {
@@ -12,19 +16,30 @@ typedef struct {
     idx integer_count, real_count, stride, span, before;
 } stage;
 
-typedef struct { stage stages[MOST_STAGES]; array x; int count; idx parts, band; _Atomic int status; } chain;
+typedef struct {
+    stage stages[MOST_STAGES];
+    array x;
+    int count;
+    idx parts, band;
+    _Atomic int status;
+} chain;
 
 /* `x` and `y` start at rows `x_top` and `y_top` of the whole images. */
 static void run_stage(call *c, const stage *s, array x, idx x_top, array y, idx y_top, idx sample) {
-    array addend, *arrays[] = {&y, &x, s->operands[0], s->operands[1], s->operands[2], s->operands[3]};
+    array addend;
+    array *arrays[] = {&y, &x, s->operands[0], s->operands[1], s->operands[2], s->operands[3]};
     idx integers[MOST_STAGE_INTEGERS];
     memcpy(integers, s->integers, s->integer_count * sizeof(idx));
     integers[ROWS_BEFORE] = s->before + x_top - y_top * s->stride;
     if (arrays[4]) {
-        addend = spread_over(c, arrays[4], &s->y), addend = narrowed(&addend, 0, sample, y.shape[0], 1);
+        addend = spread_over(c, arrays[4], &s->y);
+        addend = narrowed(&addend, 0, sample, y.shape[0], 1);
         addend = narrowed(&addend, 2, y_top, y.shape[2], 1), arrays[4] = &addend;
     }
-    c->arrays = arrays, c->array_count = 6, c->integers = integers, c->integer_count = s->integer_count;
+    c->arrays = arrays;
+    c->array_count = 6;
+    c->integers = integers;
+    c->integer_count = s->integer_count;
     c->reals = s->reals, c->real_count = s->real_count;
     const block *kept = c->temporaries;
     convolve(c);
@@ -39,12 +54,18 @@ static array room_between(call *c, const stage *s, idx samples, idx rows) {
     return room;
 }
 
-typedef struct { call c; const chain *whole; idx item; } part_of_chain;
+typedef struct {
+    call c;
+    const chain *whole;
+    idx item;
+} part_of_chain;
 
-/* Some rows of one sample. The rows that two bands share are moved, and not computed again. */
+/* Run the chain on some rows of one sample. Rows that two bands share are moved, so that they are
+ * not computed twice. */
 static void run_part(call *c) {
     const chain *whole = ((part_of_chain *)c)->whole;
-    const idx item = ((part_of_chain *)c)->item, sample = item / whole->parts, part = item % whole->parts, last = whole->count - 1;
+    const idx item = ((part_of_chain *)c)->item, sample = item / whole->parts;
+    const idx part = item % whole->parts, last = whole->count - 1;
     const stage *stages = whole->stages;
     const idx height = stages[last].y.shape[2], end = height * (part + 1) / whole->parts;
     array rooms[MOST_STAGES];
@@ -61,15 +82,23 @@ static void run_part(call *c) {
             const stage *s = &stages[i];
             const idx rows = stages[i - 1].y.shape[2];
             wanted[i - 1][0] = MIN(MAX(wanted[i][0] * s->stride - s->before, 0), rows - 1);
-            wanted[i - 1][1] = MIN(MAX((wanted[i][1] - 1) * s->stride - s->before + s->span, wanted[i - 1][0] + 1), rows);
+            wanted[i - 1][1] =
+                MIN(MAX((wanted[i][1] - 1) * s->stride - s->before + s->span, wanted[i - 1][0] + 1),
+                    rows);
         }
         for (idx i = 0; i <= last; i++) {
-            const idx first = MAX(wanted[i][0], ends[i]), kept = first - wanted[i][0], row = rooms[i].stride[2];
-            if (i < last && kept) memmove(rooms[i].data, FLOATS(&rooms[i]) + (wanted[i][0] - tops[i]) * row, 4 * kept * row);
+            const idx first = MAX(wanted[i][0], ends[i]), kept = first - wanted[i][0];
+            const idx row = rooms[i].stride[2];
+            if (i < last && kept)
+                memmove(rooms[i].data, FLOATS(&rooms[i]) + (wanted[i][0] - tops[i]) * row,
+                        4 * kept * row);
             if (i < last) tops[i] = wanted[i][0], ends[i] = wanted[i][1];
             if (first >= wanted[i][1]) continue;
-            const array x = i ? narrowed(&rooms[i - 1], 2, 0, ends[i - 1] - tops[i - 1], 1) : narrowed(&whole->x, 0, sample, 1, 1);
-            run_stage(c, &stages[i], x, i ? tops[i - 1] : 0, narrowed(&rooms[i], 2, first - tops[i], wanted[i][1] - first, 1), first, sample);
+            const array x = i ? narrowed(&rooms[i - 1], 2, 0, ends[i - 1] - tops[i - 1], 1)
+                              : narrowed(&whole->x, 0, sample, 1, 1);
+            run_stage(c, &stages[i], x, i ? tops[i - 1] : 0,
+                      narrowed(&rooms[i], 2, first - tops[i], wanted[i][1] - first, 1), first,
+                      sample);
         }
     }
 }
@@ -81,22 +110,30 @@ static void part_task(const void *given, idx item, int worker) {
     if (status != DONE) ((chain *)given)->status = status;
 }
 
-/* y, x, and for each stage its weight, bias, addend and store. The integers of each stage are its
- * result's channels, height and width, the counts of its own integers and reals, and those integers. */
+/* Run a chain of convolutions. The operands are y, x, and each stage's weight, bias, addend and
+ * store. Each stage has these integers: its result's channels, height and width, how many integers
+ * and reals it passes to `convolve`, and then those integers. */
 static void convolve_in_bands(call *c) {
     const array y = *operand(c, 0, F32, 4);
     chain whole = {.x = *operand(c, 1, F32, 4), .count = (int)(c->array_count / 4)};
-    REQUIRE(c->array_count % 4 == 2 && 2 <= whole.count && whole.count <= MOST_STAGES && whole.x.shape[0] == y.shape[0]);
+    REQUIRE(c->array_count % 4 == 2 && 2 <= whole.count && whole.count <= MOST_STAGES
+            && whole.x.shape[0] == y.shape[0]);
     idx largest = 0;
     for (idx i = 0, at = 0, reals = 0; i < whole.count; i++) {
         stage *s = &whole.stages[i];
         s->y = y, s->operands = c->arrays + 2 + 4 * i;
         for (int axis = 1; axis < 4; axis++) s->y.shape[axis] = integer(c, at++, 1, LONGEST_REACH);
-        s->integer_count = integer(c, at++, WINDOW_INTEGERS + 1, MOST_STAGE_INTEGERS), s->real_count = integer(c, at++, 0, c->real_count - reals);
+        s->integer_count = integer(c, at++, WINDOW_INTEGERS + 1, MOST_STAGE_INTEGERS);
+        s->real_count = integer(c, at++, 0, c->real_count - reals);
         REQUIRE(s->integer_count <= c->integer_count - at);
-        s->stride = integer(c, at + 6, 1, LONGEST_REACH), s->before = integer(c, at + ROWS_BEFORE, -LONGEST_REACH, LONGEST_REACH);
-        s->span = (integer(c, at + 5, 1, LONGEST_REACH) - 1) * integer(c, at + 7, 1, LONGEST_REACH) + 1;
-        s->integers = c->integers + at, s->reals = c->reals + reals, at += s->integer_count, reals += s->real_count;
+        s->stride = integer(c, at + 6, 1, LONGEST_REACH);
+        s->before = integer(c, at + ROWS_BEFORE, -LONGEST_REACH, LONGEST_REACH);
+        s->span =
+            (integer(c, at + 5, 1, LONGEST_REACH) - 1) * integer(c, at + 7, 1, LONGEST_REACH) + 1;
+        s->integers = c->integers + at;
+        s->reals = c->reals + reals;
+        at += s->integer_count;
+        reals += s->real_count;
         const idx each = times(c, times(c, s->y.shape[1], s->y.shape[2]), s->y.shape[3]);
         times(c, each, y.shape[0]);
         if (i < whole.count - 1) largest = MAX(largest, each);
@@ -106,12 +143,14 @@ static void convolve_in_bands(call *c) {
         array x = whole.x;
         for (int i = 0; i < whole.count; i++) {
             const stage *s = &whole.stages[i];
-            const array result = i == whole.count - 1 ? y : room_between(c, s, y.shape[0], s->y.shape[2]);
+            const array result =
+                i == whole.count - 1 ? y : room_between(c, s, y.shape[0], s->y.shape[2]);
             run_stage(c, s, x, 0, result, 0, 0), x = result;
         }
         return;
     }
-    whole.parts = y.shape[0] % c->threads && y.shape[0] < 4 * c->threads ? MIN(c->threads, y.shape[2]) : 1;
+    whole.parts =
+        y.shape[0] % c->threads && y.shape[0] < 4 * c->threads ? MIN(c->threads, y.shape[2]) : 1;
     const idx rows = CEIL(y.shape[2], whole.parts);
     whole.band = CEIL(rows, CEIL(largest / whole.parts, BAND_FLOATS));
     share(c->threads, y.shape[0] * whole.parts, part_task, &whole);

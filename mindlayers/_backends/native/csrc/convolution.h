@@ -1,6 +1,12 @@
 /* Convolution and its gradients, in one to three dimensions, with any groups. */
 
-typedef struct { product p; matrix b; const float *weights; idx ins, outs, weights_each, rows_each, down; float *room; } group_job;
+typedef struct {
+    product p;
+    matrix b;
+    const float *weights;
+    idx ins, outs, weights_each, rows_each, down;
+    float *room;
+} group_job;
 
 static product product_of_group(const group_job *job, idx group) {
     product p = job->p;
@@ -22,12 +28,14 @@ static void group_task(const void *given, idx item, int worker) {
 static const float *packed_filters(call *c, const convolution *v, idx depth, idx outs) {
     float *values = find_prepared(c, v->store, &v->weight, FORM_TAPS + 16 * v->groups);
     if (values) return values;
-    const idx each = times(c, depth, ROUND_UP(outs, panel_width(outs))), count = times(c, each, v->groups);
+    const idx each = times(c, depth, ROUND_UP(outs, panel_width(outs)));
+    const idx count = times(c, each, v->groups);
     const array weight = v->w.taps == 1 ? v->weight : dense(c, &v->weight, TAPS_FIRST);
     const idx depth_step = v->w.taps == 1 ? weight.stride[1] : weight.shape[0];
     values = v->store ? room_for_prepared(c, count, 4) : temporary(c, count, 4);
     for (idx group = 0; group < v->groups; group++) {
-        const matrix b = floats_as_matrix(FLOATS(&weight) + group * outs * weight.stride[0], depth, outs, depth_step, weight.stride[0]);
+        const matrix b = floats_as_matrix(FLOATS(&weight) + group * outs * weight.stride[0], depth,
+                                          outs, depth_step, weight.stride[0]);
         pack_together(c, &b, values + group * each);
     }
     if (v->store) keep_prepared(c, v->store, &v->weight, FORM_TAPS + 16 * v->groups, values);
@@ -39,21 +47,30 @@ static void convolve_directly(call *c, const convolution *v) {
     const array x = padded_source(c, &v->x, &v->w, &v->y), *y = &v->y;
     group_job job = {.ins = v->weight.shape[1], .outs = y->shape[1] / v->groups, .down = v->groups};
     product *p = &job.p;
-    *p = (product){.a = FLOATS(&x), .y = FLOATS(y), .rows = y->shape[0] * pixels_of(y), .columns = job.outs,
-                   .depth = v->w.taps * job.ins, .step = 1, .run = job.ins, .then = v->then};
+    *p = (product){.a = FLOATS(&x),
+                   .y = FLOATS(y),
+                   .rows = y->shape[0] * pixels_of(y),
+                   .columns = job.outs,
+                   .depth = v->w.taps * job.ins,
+                   .step = 1,
+                   .run = job.ins,
+                   .then = v->then};
     p->axes[0] = (row_axis){y->shape[0], x.stride[0], y->stride[0], v->addend.stride[0]};
     for (int i = 0; i < 3; i++)
-        p->axes[1 + i] = (row_axis){y->shape[2 + i], x.stride[2 + i] * v->w.stride[i], y->stride[2 + i], v->addend.stride[2 + i]};
+        p->axes[1 + i] = (row_axis){y->shape[2 + i], x.stride[2 + i] * v->w.stride[i],
+                                    y->stride[2 + i], v->addend.stride[2 + i]};
     window segments = v->w;
     if (x.stride[4] * v->w.dilation[2] == job.ins) /* A row of taps is then one run. */
         p->run *= segments.kernel[2], segments.taps /= segments.kernel[2], segments.kernel[2] = 1;
     p->segments = tap_offsets(c, &segments, &x);
     if (v->groups == 1 && has_few_columns(p)) {
-        const matrix b = floats_as_matrix((const float *)dense(c, &v->weight, CHANNELS_LAST).data, p->depth, job.outs, 1, p->depth);
+        const matrix b = floats_as_matrix((const float *)dense(c, &v->weight, CHANNELS_LAST).data,
+                                          p->depth, job.outs, 1, p->depth);
         multiply(c, p, 0, &b);
         return;
     }
-    job.weights = packed_filters(c, v, p->depth, job.outs), job.weights_each = packed_count(p->depth, job.outs);
+    job.weights = packed_filters(c, v, p->depth, job.outs);
+    job.weights_each = packed_count(p->depth, job.outs);
     p->has_cold_panels = v->store && job.weights_each > BLOCK_FLOATS / 4;
     if (v->groups == 1) {
         const panels weights = packed_at(job.weights, p->depth, job.outs);
@@ -61,18 +78,22 @@ static void convolve_directly(call *c, const convolution *v) {
         return;
     }
     job.rows_each = 96;
-    const int threads = threads_for(c, (double)p->rows * p->depth * ROUND_UP(job.outs, VL) * v->groups);
+    const int threads =
+        threads_for(c, (double)p->rows * p->depth * ROUND_UP(job.outs, VL) * v->groups);
     share(threads, CEIL(p->rows, job.rows_each) * v->groups, group_task, &job);
 }
 
 /* Whether whole groups fit side by side in one vector, each with as many outputs as inputs. */
 INLINE int has_narrow_groups(const convolution *v) {
-    return v->groups >= 4 && v->x.shape[1] == v->y.shape[1] && v->weight.shape[1] < VL && VL % v->weight.shape[1] == 0;
+    return v->groups >= 4 && v->x.shape[1] == v->y.shape[1] && v->weight.shape[1] < VL
+           && VL % v->weight.shape[1] == 0;
 }
 
-INLINE int is_depthwise(const convolution *v) { return has_narrow_groups(v) && v->weight.shape[1] == 1; }
+INLINE int is_depthwise(const convolution *v) {
+    return has_narrow_groups(v) && v->weight.shape[1] == 1;
+}
 
-/* `y` and the addend have their channels innermost already. */
+/* Convolve by the quickest method. `y` and the addend must have their channels innermost. */
 static void run_convolution(call *c, const convolution *given) {
     const block *kept = c->temporaries;
     convolution v = *given;
@@ -83,18 +104,24 @@ static void run_convolution(call *c, const convolution *given) {
     release_temporaries(c, kept);
 }
 
-/* `narrow` is the input of the forward convolution and `wide` its output. */
+/* Read the window, and check that the shapes agree. `narrow` is the input of the forward
+ * convolution, and `wide` is its output. */
 static void check_convolution(call *c, convolution *v, const array *narrow, const array *wide) {
     const idx *weight = v->weight.shape;
     v->w = read_window(c), v->groups = integer(c, WINDOW_INTEGERS, 1, weight[0]);
-    REQUIRE(narrow->shape[0] == wide->shape[0] && weight[0] % v->groups == 0 && wide->shape[1] == weight[0]);
-    REQUIRE(narrow->shape[1] == weight[1] * v->groups && !memcmp(weight + 2, v->w.kernel, sizeof v->w.kernel));
+    REQUIRE(narrow->shape[0] == wide->shape[0] && weight[0] % v->groups == 0
+            && wide->shape[1] == weight[0]);
+    REQUIRE(narrow->shape[1] == weight[1] * v->groups
+            && !memcmp(weight + 2, v->w.kernel, sizeof v->w.kernel));
 }
 
-/* y, x, the weight, a bias, an addend, and the store of the weight. */
+/* Read a convolution's operands: y, x, the weight, a bias, an addend, and the weight's store. */
 static array begin_convolution(call *c, convolution *v, formula *f) {
     const array y = image_operand(c, 0), *addend = optional(c, 4, F32, ANY);
-    *v = (convolution){.x = image_operand(c, 1), .y = room_with_channels_last(c, &y), .weight = image_operand(c, 2), .store = optional(c, 5, I64, 1)};
+    *v = (convolution){.x = image_operand(c, 1),
+                       .y = room_with_channels_last(c, &y),
+                       .weight = image_operand(c, 2),
+                       .store = optional(c, 5, I64, 1)};
     v->then = read_epilogue(c, f, values_of(c, 3, F32, y.shape[1]), WINDOW_INTEGERS + 1);
     if (addend) {
         v->addend = spread_over(c, addend, c->arrays[0]), v->addend = as_image(c, &v->addend);
@@ -118,7 +145,8 @@ static array exchanged_weight(call *c, const convolution *v) {
     if (v->groups == 1) return with_axes_swapped(w, 0, 1);
     const idx outs = w->shape[0] / v->groups, ins = w->shape[1];
     if (outs == 1 && ins == 1) return *w;
-    array from = {w->data, F32, 6, {v->groups, ins, outs}, {outs * w->stride[0], w->stride[1], w->stride[0]}};
+    array from = {
+        w->data, F32, 6, {v->groups, ins, outs}, {outs * w->stride[0], w->stride[1], w->stride[0]}};
     for (int i = 2; i < 5; i++) from.shape[i + 1] = w->shape[i], from.stride[i + 1] = w->stride[i];
     array to = from, exchanged = *w;
     to.data = exchanged.data = temporary(c, count_of(w), 4);
@@ -128,10 +156,12 @@ static array exchanged_weight(call *c, const convolution *v) {
     return exchanged;
 }
 
-/* Narrow a transposed convolution to the outputs of one phase of its stride, along one axis. Those
- * are an ordinary convolution by some of the taps, in reverse. It gives 0 if no tap reaches them. */
+/* Along one axis, narrow a transposed convolution to the outputs whose position modulo the stride
+ * is `phase`. Those outputs are an ordinary convolution by some of the taps, in reverse. It returns
+ * 0 if no tap reaches them. */
 static int narrow_to_phase(convolution *part, const window *w, int axis, idx phase) {
-    const idx stride = w->stride[axis], dilation = w->dilation[axis], reach = phase + w->before[axis];
+    const idx stride = w->stride[axis], dilation = w->dilation[axis];
+    const idx reach = phase + w->before[axis];
     const idx outputs = CEIL(part->y.shape[2 + axis] - phase, stride);
     part->y = narrowed(&part->y, 2 + axis, phase, outputs, stride);
     if (part->then.addend) part->addend = narrowed(&part->addend, 2 + axis, phase, outputs, stride);
@@ -141,7 +171,9 @@ static int narrow_to_phase(convolution *part, const window *w, int axis, idx pha
     while (gap <= last && gap * dilation % stride) gap++;
     const idx taps = last / gap + 1;
     part->weight = narrowed(&part->weight, 2 + axis, last, taps, -gap);
-    part->w.kernel[axis] = taps, part->w.stride[axis] = 1, part->w.dilation[axis] = taps > 1 ? gap * dilation / stride : 1;
+    part->w.kernel[axis] = taps;
+    part->w.stride[axis] = 1;
+    part->w.dilation[axis] = taps > 1 ? gap * dilation / stride : 1;
     part->w.before[axis] = (last * dilation - reach) / stride, part->w.taps *= taps;
     return 1;
 }
@@ -168,14 +200,16 @@ static void convolve_input_gradient(call *c) {
     if (v.weight.data != given) v.store = 0;
     idx phase[3];
 #define EACH_PHASE(i) for (phase[i] = 0; phase[i] < MIN(v.w.stride[i], y.shape[2 + i]); phase[i]++)
-    EACH_PHASE(0) EACH_PHASE(1) EACH_PHASE(2) {
-        convolution part = v;
-        int has_taps = 1;
-        part.w.taps = 1;
-        for (int i = 0; i < 3; i++) has_taps &= narrow_to_phase(&part, &v.w, i, phase[i]);
-        if (part.then.addend) part.then.addend = FLOATS(&part.addend);
-        has_taps ? run_convolution(c, &part) : finish_empty_phase(&part);
-    }
+    EACH_PHASE(0)
+        EACH_PHASE(1)
+            EACH_PHASE(2) {
+                convolution part = v;
+                int has_taps = 1;
+                part.w.taps = 1;
+                for (int i = 0; i < 3; i++) has_taps &= narrow_to_phase(&part, &v.w, i, phase[i]);
+                if (part.then.addend) part.then.addend = FLOATS(&part.addend);
+                has_taps ? run_convolution(c, &part) : finish_empty_phase(&part);
+            }
 #undef EACH_PHASE
     deliver(c, &y, &v.y);
 }
@@ -194,7 +228,9 @@ static void partial_gradient_task(const void *given, idx item, int worker) {
     const idx segments = job->p.depth / job->p.run, first = segments * item / job->down;
     product p = job->p;
     matrix b = job->b;
-    p.segments += first, p.y += item * p.rows * p.columns, b.data += 4 * first * p.run * b.depth_step;
+    p.segments += first;
+    p.y += item * p.rows * p.columns;
+    b.data += 4 * first * p.run * b.depth_step;
     b.depth = p.depth = (segments * (item + 1) / job->down - first) * p.run;
     multiply_alone(&p, &b, job->room + worker * job->weights_each);
 }
@@ -205,41 +241,62 @@ static void weight_gradient_directly(call *c, const convolution *v, float *taps)
     const idx all_outs = g.shape[1], segment_count = g.shape[0] * g.shape[2] * g.shape[3];
     group_job job = {.ins = v->weight.shape[1], .outs = all_outs / v->groups};
     product *p = &job.p;
-    *p = (product){.a = FLOATS(&x), .y = taps, .rows = v->w.taps * job.ins, .columns = job.outs,
-                   .depth = segment_count * g.shape[4], .step = x.stride[4] * v->w.stride[2], .run = g.shape[4]};
+    *p = (product){.a = FLOATS(&x),
+                   .y = taps,
+                   .rows = v->w.taps * job.ins,
+                   .columns = job.outs,
+                   .depth = segment_count * g.shape[4],
+                   .step = x.stride[4] * v->w.stride[2],
+                   .run = g.shape[4]};
     p->axes[3] = (row_axis){job.ins, 1, all_outs, 0};
     for (int i = 2; i >= 0; i--)
-        p->axes[i] = (row_axis){v->w.kernel[i], x.stride[2 + i] * v->w.dilation[i], p->axes[i + 1].size * p->axes[i + 1].y, 0};
+        p->axes[i] = (row_axis){v->w.kernel[i], x.stride[2 + i] * v->w.dilation[i],
+                                p->axes[i + 1].size * p->axes[i + 1].y, 0};
     idx *segments = temporary(c, segment_count, sizeof *segments), at[3];
     for (idx row = 0; row < segment_count; row++) {
         const idx n = row_place(&g, row, at);
-        segments[row] = pixel_offset(&x, n, (idx[]){at[0] * v->w.stride[0], at[1] * v->w.stride[1], 0});
+        segments[row] =
+            pixel_offset(&x, n, (idx[]){at[0] * v->w.stride[0], at[1] * v->w.stride[1], 0});
     }
     p->segments = segments;
     job.b = floats_as_matrix(FLOATS(&g), p->depth, job.outs, all_outs, 1);
     const idx count = p->rows * p->columns;
-    job.down = v->groups > 1 ? v->groups : count <= 64 << 10 ? MIN(MIN(p->depth / 1024, segment_count), 16) : 1;
-    if (job.down <= 1) { multiply(c, p, 0, &job.b); return; }
-    const int threads = threads_for(c, (double)p->depth * p->rows * ROUND_UP(job.outs, VL) * v->groups);
-    job.weights_each = MAX(BLOCK_FLOATS, (MOST_DEPTH + VL) * MOST_VECTORS * VL), job.room = temporary(c, job.weights_each, 4 * threads);
-    if (v->groups > 1) { share(threads, v->groups, group_gradient_task, &job); return; }
+    job.down = v->groups > 1       ? v->groups
+               : count <= 64 << 10 ? MIN(MIN(p->depth / 1024, segment_count), 16)
+                                   : 1;
+    if (job.down <= 1) {
+        multiply(c, p, 0, &job.b);
+        return;
+    }
+    const int threads =
+        threads_for(c, (double)p->depth * p->rows * ROUND_UP(job.outs, VL) * v->groups);
+    job.weights_each = MAX(BLOCK_FLOATS, (MOST_DEPTH + VL) * MOST_VECTORS * VL);
+    job.room = temporary(c, job.weights_each, 4 * threads);
+    if (v->groups > 1) {
+        share(threads, v->groups, group_gradient_task, &job);
+        return;
+    }
     p->y = temporary(c, count, 4 * job.down);
     share(threads, job.down, partial_gradient_task, &job);
-    EACH_VECTOR(count,
+    EACH_VECTOR(count, {
         vf sum = {0};
         for (idx i = 0; i < job.down; i++) sum += load_part(p->y + i * count + j, left);
-        store_part(taps + j, sum, left));
+        store_part(taps + j, sum, left);
+    });
 }
 
-/* The weight's gradient, the result's gradient, and x. */
+/* The gradient of a convolution's weight. The operands are that gradient (the result), the gradient
+ * of y, and x. */
 static void convolve_weight_gradient(call *c) {
-    convolution v = {.weight = image_operand(c, 0), .y = image_operand(c, 1), .x = image_operand(c, 2)};
+    convolution v = {
+        .weight = image_operand(c, 0), .y = image_operand(c, 1), .x = image_operand(c, 2)};
     check_convolution(c, &v, &v.x, &v.y);
     const array taps = room_like(c, &v.weight, TAPS_FIRST);
     const int uses_winograd = winograd_size(&v) == 4;
     v.y = with_channels_last(c, &v.y);
     if (uses_winograd || is_depthwise(&v)) v.x = with_channels_last(c, &v.x);
     if (is_depthwise(&v)) depthwise_weight_gradient(c, &v, FLOATS(&taps));
-    else if (!uses_winograd || !weight_gradient_by_winograd(c, &v, FLOATS(&taps))) weight_gradient_directly(c, &v, FLOATS(&taps));
+    else if (!uses_winograd || !weight_gradient_by_winograd(c, &v, FLOATS(&taps)))
+        weight_gradient_directly(c, &v, FLOATS(&taps));
     deliver(c, &v.weight, &taps);
 }

@@ -1,7 +1,10 @@
-/* What a kernel is given, and what it may ask for.
+/* What a kernel is given, and the helpers that it may call.
  *
- * A kernel takes every size from the arrays of its call, and checks that they agree before it
- * reads a value. A call that fails a check is declined, so no program can reach outside an array.
+ * A kernel takes every size from the arrays of its call, and checks that they agree before it reads
+ * a value. A call that fails a check is declined, so no program can reach outside an array.
+ *
+ * In comments, the "operands" of a kernel are the arrays of its call, results first. Its "integers"
+ * and "reals" are the call's whole and floating-point numbers.
  */
 #pragma once
 #include <setjmp.h>
@@ -68,7 +71,8 @@ typedef void kernel(call *);
 _Noreturn void fail(call *c, int status);
 #define REQUIRE(condition) ((condition) ? (void)0 : fail(c, DECLINED))
 
-/* Run a kernel, and give how it ended. A task may run one, on a call of its own. */
+/* Run a kernel, and return its status. A task may use this to run a kernel with a call of its
+ * own. */
 int attempt(kernel *run, call *c);
 
 /* memory.c */
@@ -78,7 +82,8 @@ void *temporary(call *c, idx count, idx size);
 void release_temporaries(call *c, const block *newest_kept);
 void forget_spare_blocks(void);
 
-/* A weight in a kernel's own layout, or `form`. `store` is null for a weight that may change. */
+/* A "prepared" weight is a copy in the layout that a kernel reads best, which `form` names. It is
+ * kept in the weight's `store`, which is null for a weight that may change. */
 void *find_prepared(call *c, const array *store, const array *weight, idx form);
 int is_worth_preparing(call *c, const array *store, idx bytes);
 void *room_for_prepared(call *c, idx count, idx size);
@@ -91,7 +96,8 @@ typedef void task(const void *job, idx item, int worker);
 void share(int threads, idx items, task *work, const void *job);
 double seconds_now(void);
 
-/* The threads that a job repays, from its cost in multiplications of a well-fed product. */
+/* How many threads are worth using for a job. The unit of `cost` is one multiplication in a large
+ * matrix product. */
 INLINE int threads_for(const call *c, double cost) {
     const double worth = cost / 400e3;
     return worth >= c->threads ? c->threads : worth < 1 ? 1 : (int)worth;
@@ -118,8 +124,9 @@ INLINE const array *maybe_empty(call *c, idx place) {
 /* An operand that has values, or null if it is left out. The type and the rank may be ANY. */
 INLINE const array *optional(call *c, idx place, int type, int rank) {
     const array *a = place < c->array_count ? c->arrays[place] : 0;
-    REQUIRE(!a || ((type == ANY || a->type == type) && (rank == ANY || a->rank == rank)
-                   && count_of(a) > 0));
+    REQUIRE(!a
+            || ((type == ANY || a->type == type) && (rank == ANY || a->rank == rank)
+                && count_of(a) > 0));
     return a;
 }
 
@@ -159,12 +166,11 @@ void broadcast_view(call *c, const array *from, array *to);
 /* Every kernel, in the order of its number. Python asks the library for these names. */
 #define KERNELS(X) \
     X(copy) X(map) X(check_range) X(matmul) X(quantize) X(integer_matmul) X(convolve) \
-    X(convolve_in_bands) \
-    X(convolve_input_gradient) X(convolve_weight_gradient) X(pool) X(pool_backward) X(resample) \
-    X(pad) X(pick) X(take_rows) X(scatter_add_rows) X(sum) X(channel_norm) X(channel_norm_backward) \
-    X(fixed_norm) X(layer_norm) X(layer_norm_backward) X(softmax) X(softmax_backward) \
-    X(cross_entropy) X(count_labels) X(attention) X(attention_backward) X(recur) \
-    X(recur_backward) X(keep_mask) X(update) X(squared_norm)
+    X(convolve_in_bands) X(convolve_input_gradient) X(convolve_weight_gradient) X(pool) \
+    X(pool_backward) X(resample) X(pad) X(pick) X(take_rows) X(scatter_add_rows) X(sum) \
+    X(channel_norm) X(channel_norm_backward) X(fixed_norm) X(layer_norm) X(layer_norm_backward) \
+    X(softmax) X(softmax_backward) X(cross_entropy) X(count_labels) X(attention) \
+    X(attention_backward) X(recur) X(recur_backward) X(keep_mask) X(update) X(squared_norm)
 #define KERNEL_NUMBER(name) KERNEL_##name,
 enum { KERNELS(KERNEL_NUMBER) KERNEL_COUNT };
 

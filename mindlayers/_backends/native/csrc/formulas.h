@@ -1,7 +1,9 @@
-/* Elementwise formulas. Each is a short list of steps, which run on one cached run at a time.
+/* Elementwise formulas. Each is a short list of steps. All the steps run on one run of values,
+ * which is short enough to stay in the cache, before the next run starts.
  *
- * A slot is an input, a constant or a step's result, in that order. Truth values are 1 and 0.
- * formulas.py writes the steps, and has the same names in the same order.
+ * Steps read and write slots. The slots are the inputs, then the constants, then the steps'
+ * results. True is 1 and false is 0. formulas.py writes the steps, and has the same names in the
+ * same order.
  */
 
 enum {
@@ -9,19 +11,31 @@ enum {
     F_EQUAL, F_NOT_EQUAL, F_WHERE, F_KEPT, F_NEGATIVE, F_ABS, F_SIGN, F_SQRT, F_EXP, F_LOG, F_LOG1P,
     F_TANH, F_SIGMOID, F_SILU, F_GELU, F_GELU_SLOPE, F_BFLOAT16, F_COUNT
 };
-enum { RUN = 256, MOST_INPUTS = MOST_WALKED - 1, MOST_CONSTANTS = 24, MOST_STEPS = 48, RUNS_HELD = 8 };
+enum {
+    RUN = 256,
+    MOST_INPUTS = MOST_WALKED - 1,
+    MOST_CONSTANTS = 24,
+    MOST_STEPS = 48,
+    RUNS_HELD = 8
+};
 enum { MOST_SLOTS = MOST_INPUTS + MOST_CONSTANTS + RUNS_HELD };
 
 typedef struct {
     int inputs, constants, count;
-    struct { uint8_t op, to, from[3]; } steps[MOST_STEPS];
+    struct {
+        uint8_t op, to, from[3];
+    } steps[MOST_STEPS];
     float values[MOST_CONSTANTS];
 } formula;
 
-/* A constant fills one vector, and has a mask of 0 so that every offset reads that. */
-typedef struct { const float *values; idx mask; } slot;
+/* A slot is read at `offset & mask`. A constant fills just one vector, so its mask is 0. */
+typedef struct {
+    const float *values;
+    idx mask;
+} slot;
 
-/* Five integers for each step, and then the constants, are the last numbers of the call. */
+/* Read a formula from the end of the call: five integers for each step, and the constants from the
+ * reals. */
 static void read_formula(call *c, formula *f, int inputs, idx first_integer, idx first_real) {
     const idx words = c->integer_count - first_integer, constants = c->real_count - first_real;
     REQUIRE(words >= 0 && words % 5 == 0 && words <= 5 * MOST_STEPS);
@@ -46,52 +60,92 @@ INLINE vf truth(vi mask) { return only(mask, splat(1)); }
 
 static void apply_step(int op, float *to, slot first, slot second, slot third, idx count) {
 #define READ(s) load_part(s.values + (j & s.mask), left)
-#define STEP(code, value) case code: EACH_VECTOR(count, \
-        const vf a = READ(first), b = READ(second), other = READ(third); (void)b, (void)other; \
-        store_part(to + j, value, left)); break;
-/* Long chains of dependent operations fill the core's queue, so four vectors go through together. */
-#define LONG_STEP(code, value) case code: { idx at = 0; \
-        for (; at + 4 * VL <= count; at += 4 * VL) { vf found[4]; \
-            UNROLL for (int i = 0; i < 4; i++) { const vf a = load(first.values + ((at + i * VL) & first.mask)); found[i] = value; } \
-            UNROLL for (int i = 0; i < 4; i++) store(to + at + i * VL, found[i]); } \
-        for (; at < count; at += VL) { const vf a = load_part(first.values + (at & first.mask), count - at); \
-            store_part(to + at, value, count - at); } \
-        break; }
+#define STEP(code, value) \
+    case code: \
+        EACH_VECTOR(count, { \
+            const vf a = READ(first), b = READ(second), other = READ(third); \
+            (void)b, (void)other; \
+            store_part(to + j, value, left); \
+        }); \
+        break;
+/* These steps are long chains of dependent operations, so four vectors are computed together to
+ * keep the core busy. */
+#define LONG_STEP(code, value) \
+    case code: { \
+        idx at = 0; \
+        for (; at + 4 * VL <= count; at += 4 * VL) { \
+            vf found[4]; \
+            UNROLL for (int i = 0; i < 4; i++) { \
+                const vf a = load(first.values + ((at + i * VL) & first.mask)); \
+                found[i] = value; \
+            } \
+            UNROLL for (int i = 0; i < 4; i++) store(to + at + i * VL, found[i]); \
+        } \
+        for (; at < count; at += VL) { \
+            const vf a = load_part(first.values + (at & first.mask), count - at); \
+            store_part(to + at, value, count - at); \
+        } \
+        break; \
+    }
     switch (op) {
-        STEP(F_COPY, a) STEP(F_ADD, a + b) STEP(F_SUBTRACT, a - b) STEP(F_MULTIPLY, a * b)
-        STEP(F_DIVIDE, a / b) STEP(F_MAXIMUM, maximum(a, b)) STEP(F_MINIMUM, minimum(a, b))
-        STEP(F_LESS, truth(a < b)) STEP(F_LESS_EQUAL, truth(a <= b)) STEP(F_EQUAL, truth(a == b))
-        STEP(F_NOT_EQUAL, truth(a != b)) STEP(F_WHERE, choose(a != 0, b, other))
-        STEP(F_KEPT, only(b != 0, a)) STEP(F_NEGATIVE, -a) STEP(F_ABS, vabs(a))
-        STEP(F_SIGN, choose(a != a, a, truth(a > 0) - truth(a < 0))) STEP(F_SQRT, vsqrt(a))
+        STEP(F_COPY, a)
+        STEP(F_ADD, a + b)
+        STEP(F_SUBTRACT, a - b)
+        STEP(F_MULTIPLY, a * b)
+        STEP(F_DIVIDE, a / b)
+        STEP(F_MAXIMUM, maximum(a, b))
+        STEP(F_MINIMUM, minimum(a, b))
+        STEP(F_LESS, truth(a < b))
+        STEP(F_LESS_EQUAL, truth(a <= b))
+        STEP(F_EQUAL, truth(a == b))
+        STEP(F_NOT_EQUAL, truth(a != b))
+        STEP(F_WHERE, choose(a != 0, b, other))
+        STEP(F_KEPT, only(b != 0, a))
+        STEP(F_NEGATIVE, -a)
+        STEP(F_ABS, vabs(a))
+        STEP(F_SIGN, choose(a != a, a, truth(a > 0) - truth(a < 0)))
+        STEP(F_SQRT, vsqrt(a))
         STEP(F_BFLOAT16, rounded_to_bfloat16(a))
-        LONG_STEP(F_EXP, vexp(a)) LONG_STEP(F_LOG, vlog(a)) LONG_STEP(F_LOG1P, vlog1p(a))
-        LONG_STEP(F_TANH, vtanh(a)) LONG_STEP(F_SIGMOID, vsigmoid(a)) LONG_STEP(F_SILU, a / (1.f + vexp(-a)))
-        LONG_STEP(F_GELU, vgelu(a)) LONG_STEP(F_GELU_SLOPE, gelu_slope(a))
+        LONG_STEP(F_EXP, vexp(a))
+        LONG_STEP(F_LOG, vlog(a))
+        LONG_STEP(F_LOG1P, vlog1p(a))
+        LONG_STEP(F_TANH, vtanh(a))
+        LONG_STEP(F_SIGMOID, vsigmoid(a))
+        LONG_STEP(F_SILU, a / (1.f + vexp(-a)))
+        LONG_STEP(F_GELU, vgelu(a))
+        LONG_STEP(F_GELU_SLOPE, gelu_slope(a))
     }
 #undef LONG_STEP
 #undef STEP
 #undef READ
 }
 
-typedef struct { slot slots[MOST_SLOTS]; vf constants[MOST_CONSTANTS], held[RUNS_HELD][RUN / VL]; } desk;
+typedef struct {
+    slot slots[MOST_SLOTS];
+    vf constants[MOST_CONSTANTS], held[RUNS_HELD][RUN / VL];
+} desk;
 
 static void set_desk(const formula *f, desk *d) {
-    for (int i = 0; i < f->constants; i++)
-        d->constants[i] = splat(f->values[i]), d->slots[f->inputs + i] = (slot){(float *)&d->constants[i], 0};
-    for (int i = 0; i < RUNS_HELD; i++) d->slots[f->inputs + f->constants + i] = (slot){(float *)d->held[i], -1};
+    for (int i = 0; i < f->constants; i++) {
+        d->constants[i] = splat(f->values[i]);
+        d->slots[f->inputs + i] = (slot){(float *)&d->constants[i], 0};
+    }
+    for (int i = 0; i < RUNS_HELD; i++)
+        d->slots[f->inputs + f->constants + i] = (slot){(float *)d->held[i], -1};
 }
 
 INLINE void run_formula(const formula *f, const desk *d, float *result, idx count) {
     for (int s = 0; s < f->count; s++) {
         const uint8_t *from = f->steps[s].from;
         float *to = s == f->count - 1 ? result : (float *)d->slots[f->steps[s].to].values;
-        apply_step(f->steps[s].op, to, d->slots[from[0]], d->slots[from[1]], d->slots[from[2]], count);
+        apply_step(f->steps[s].op, to, d->slots[from[0]], d->slots[from[1]], d->slots[from[2]],
+                   count);
     }
 }
 
 /* Replace the values of some rows by a formula of them. */
-static void transform_rows(const formula *f, float *const *rows, idx row_count, idx first, idx count) {
+static void transform_rows(const formula *f, float *const *rows, idx row_count, idx first,
+                           idx count) {
     desk d;
     set_desk(f, &d);
     for (idx r = 0; r < row_count; r++)
@@ -102,23 +156,37 @@ static void transform_rows(const formula *f, float *const *rows, idx row_count, 
 }
 
 static void read_run(float *to, const char *from, int type, idx step, idx count) {
-#define CONVERT(code, kind) case code: \
+#define CONVERT(code, kind) \
+    case code: \
         if (!step) fill_floats(to, *(const kind *)from, count); \
         else for (idx i = 0; i < count; i++) to[i] = ((const kind *)from)[i * step]; \
         break;
     if (type == F32 && step == 1) copy_floats(to, (const float *)from, count);
-    else if ((type == BOOL || type == U8) && step == 1) EACH_VECTOR(count, store_part(to + j, to_floats(load_uint8(from + j, left)), left));
+    else if ((type == BOOL || type == U8) && step == 1)
+        EACH_VECTOR(count, {
+            store_part(to + j, to_floats(load_uint8(from + j, left)), left);
+        });
     else switch (type) {
-        CONVERT(F32, float) CONVERT(F64, double) CONVERT(BOOL, uint8_t) CONVERT(U8, uint8_t)
-        CONVERT(I8, int8_t) CONVERT(I32, int32_t) CONVERT(I64, int64_t)
-    }
+            CONVERT(F32, float)
+            CONVERT(F64, double)
+            CONVERT(BOOL, uint8_t)
+            CONVERT(U8, uint8_t)
+            CONVERT(I8, int8_t)
+            CONVERT(I32, int32_t)
+            CONVERT(I64, int64_t)
+        }
 #undef CONVERT
 }
 
-typedef struct { walk w; formula f; const array *arrays[MOST_WALKED]; } map_job;
+typedef struct {
+    walk w;
+    formula f;
+    const array *arrays[MOST_WALKED];
+} map_job;
 enum { MAP_TASK = 32 * RUN };
 
-/* Bring `count` values of an input together, from position `start` of the walk on. */
+/* Give `count` values of an input as floats, from position `start` of the walk on. They are copied
+ * into `room` unless they can be read in place. */
 static slot gather(const map_job *job, int which, idx start, idx count, float *room) {
     const walk *w = &job->w;
     const array *a = job->arrays[which];
@@ -146,15 +214,21 @@ static void map_task(const void *given, idx item, int worker) {
     const idx row = w->shape[0], end = MIN((item + 1) * MAP_TASK, w->count);
     for (idx start = item * MAP_TASK, count; start < end; start += count) {
         count = MIN(RUN, end - start);
-        if (w->rank > 1 && row >= RUN / 2) count = MIN(count, row - start % row); /* spares the copies */
-        for (int i = 0; i < job->f.inputs; i++) d.slots[i] = gather(job, i + 1, start, count, (float *)rooms[i]);
+        /* Stopping at the end of a row lets the inputs be read in place. */
+        if (w->rank > 1 && row >= RUN / 2) count = MIN(count, row - start % row);
+        for (int i = 0; i < job->f.inputs; i++)
+            d.slots[i] = gather(job, i + 1, start, count, (float *)rooms[i]);
         float *result = y->type == F32 ? FLOATS(y) + start : (float *)rooms[MOST_INPUTS];
         run_formula(&job->f, &d, result, count);
-        if (y->type == BOOL) EACH_VECTOR(count, store_bytes(y->data + start + j, (load_part(result + j, left) != 0) & 1, left));
+        if (y->type == BOOL)
+            EACH_VECTOR(count, {
+                store_bytes(y->data + start + j, (load_part(result + j, left) != 0) & 1, left);
+            });
     }
 }
 
-/* The result, which is dense in any order, and then the inputs, which are broadcast to it. */
+/* Apply a formula. The operands are the result, which is dense in any order of axes, and then the
+ * inputs, which are broadcast to it. */
 static void map(call *c) {
     map_job job;
     const int count = (int)c->array_count;
@@ -171,12 +245,16 @@ static void map(call *c) {
     if (!job.w.count) return;
     array copies[MOST_WALKED];
     int order[MOST_AXES], has_copies = 0;
-    for (int i = 1; i < count; i++) /* A transposing copy is far quicker than reading across rows. */
-        if (job.arrays[i]->type == F32 && ABS(job.w.stride[i][0]) > 4 && job.w.count >= 1024 && same_shape(job.arrays[i], job.arrays[0])) {
+    /* A transposing copy is far quicker than reading across rows. */
+    for (int i = 1; i < count; i++)
+        if (job.arrays[i]->type == F32 && ABS(job.w.stride[i][0]) > 4 && job.w.count >= 1024
+            && same_shape(job.arrays[i], job.arrays[0])) {
             axis_order(job.arrays[0]->rank, c->arrays, 1, order);
             copies[i] = dense(c, job.arrays[i], order), job.arrays[i] = &copies[i], has_copies = 1;
         }
     if (has_copies) plan_walk(c, &job.w, count, job.arrays);
-    for (idx i = 0, stride = 1; i < job.w.rank; stride *= job.w.shape[i++]) REQUIRE(job.w.stride[0][i] == stride);
-    share(threads_for(c, (double)job.w.count * MOVING_COST * count), CEIL(job.w.count, MAP_TASK), map_task, &job);
+    for (idx i = 0, stride = 1; i < job.w.rank; stride *= job.w.shape[i++])
+        REQUIRE(job.w.stride[0][i] == stride);
+    share(threads_for(c, (double)job.w.count * MOVING_COST * count), CEIL(job.w.count, MAP_TASK),
+          map_task, &job);
 }

@@ -4,10 +4,12 @@
 
 INLINE vf nearest_whole(vf x) { return (x + ROUNDER) - ROUNDER; }
 
-/* Ties go to even. Rounding could carry a NaN into infinity, so a NaN is cut, and stays one. */
+/* Round to the nearest bfloat16, with ties to even. A NaN is truncated, as rounding could turn it
+ * into infinity. */
 INLINE vf rounded_to_bfloat16(vf x) {
     const vu bits = (vu)x, cut = bits & 0xffff0000;
-    return choose(x != x, (vf)(cut | ((vu)(cut != bits) & 0x400000)), (vf)((bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000));
+    return choose(x != x, (vf)(cut | ((vu)(cut != bits) & 0x400000)),
+                  (vf)((bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000));
 }
 
 /* Split x into n * log(2) + r, and give exp(r) - 1. The low bits of `shifted` hold n. */
@@ -32,7 +34,7 @@ INLINE vf vexp(vf x) {
 #endif
 }
 
-/* For x up to 0. Results that would be subnormal, and slow to multiply, are 0. */
+/* exp(x) for x up to 0. A result that would be subnormal, and so slow to multiply, is 0. */
 INLINE vf exp_of_negative(vf x) {
     vf shifted;
     const vf p = exp_remainder(vmax(splat(-88), x), &shifted), scale = power_of_two((vu)shifted);
@@ -68,7 +70,8 @@ INLINE vf vlog1p(vf x) {
  * polynomial, which needs no division. Its error is below 2e-7. */
 INLINE vf normal_tail(vf t) {
     vf p = (2.833821922e-05f * t - 7.270521167e-04f) * t + 7.940062339e-03f;
-    p = (((p * t - 5.319076827e-02f) * t - 4.589392030e-01f) * t - 1.151145860f) * t - 9.999988563e-01f;
+    p = (((p * t - 5.319076827e-02f) * t - 4.589392030e-01f) * t - 1.151145860f) * t
+        - 9.999988563e-01f;
     const vf shifted = p + ROUNDER, f = p - (shifted - ROUNDER);
     vf power = (1.326474226e-03f * f + 9.671517976e-03f) * f + 5.550733757e-02f;
     power = ((power * f + 2.402224200e-01f) * f + 6.931469776e-01f) * f + 1.f;

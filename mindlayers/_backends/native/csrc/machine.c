@@ -13,12 +13,19 @@
 #include "engine.h"
 #include "system.h"
 
-#define MACHINE_OPS(X) X(load) X(allocate) X(reshape) X(transpose) X(slice) X(broadcast) X(drop) X(export)
+#define MACHINE_OPS(X) \
+    X(load) X(allocate) X(reshape) X(transpose) X(slice) X(broadcast) X(drop) X(export)
 #define MACHINE_NUMBER(name) OP_##name,
 enum { BEFORE_OPS = KERNEL_COUNT - 1, MACHINE_OPS(MACHINE_NUMBER) OP_COUNT };
 #define NAME(name) #name " "
 
-enum { MOST_OPERANDS = 64, MOST_NUMBERS = 1024, NO_EXPORT = -1, LAYOUT_ONLY = -2, MAY_TAKE_OVER = -3 };
+enum {
+    MOST_OPERANDS = 64,
+    MOST_NUMBERS = 1024,
+    NO_EXPORT = -1,
+    LAYOUT_ONLY = -2,
+    MAY_TAKE_OVER = -3
+};
 #define SECONDS_BETWEEN_PAUSES 0.05
 
 _Noreturn void fail(call *c, int status) { longjmp(c->escape, status); }
@@ -60,19 +67,38 @@ EXPORT const char *ml_choose(int level) { return (void)level, "NEON"; }
 /* Reading NumPy's arrays. These are the fields that its binary interface fixes, after the header
  * that every Python object has. library.py tests them before it lets anything run. */
 
-typedef struct { char *data; int rank; const intptr_t *shape, *strides; void *base; char *type; } ndarray;
-typedef struct { void *scalar; char kind, letter, order, unused; int number; uint64_t flags; intptr_t size; } ndtype;
+typedef struct {
+    char *data;
+    int rank;
+    const intptr_t *shape, *strides;
+    void *base;
+    char *type;
+} ndarray;
+typedef struct {
+    void *scalar;
+    char kind, letter, order, unused;
+    int number;
+    uint64_t flags;
+    intptr_t size;
+} ndtype;
 static idx header_bytes, address_of_none, array_class;
 
-EXPORT void ml_start(idx header, idx none, idx ndarray) { header_bytes = header, address_of_none = none, array_class = ndarray; }
+EXPORT void ml_start(idx header, idx none, idx ndarray) {
+    header_bytes = header, address_of_none = none, array_class = ndarray;
+}
 
 static int read_array(idx address, array *a) {
     const ndarray *given = (const ndarray *)(intptr_t)(address + header_bytes);
-    if (((const intptr_t *)given)[-1] != array_class) return 0; /* The header ends with the class. */
+    /* The header ends with the class. */
+    if (((const intptr_t *)given)[-1] != array_class) return 0;
     const ndtype *type = (const ndtype *)(given->type + header_bytes);
     const idx size = type->size;
-    if (given->rank > MOST_AXES || type->order == '>' || size < 1 || size > 16 || (size & (size - 1))) return 0;
-    if (type->kind != 'f' && type->kind != 'i' && type->kind != 'u' && type->kind != 'b' && type->kind != 'c') return 0;
+    if (given->rank > MOST_AXES || type->order == '>' || size < 1 || size > 16
+        || (size & (size - 1)))
+        return 0;
+    if (type->kind != 'f' && type->kind != 'i' && type->kind != 'u' && type->kind != 'b'
+        && type->kind != 'c')
+        return 0;
     const int shift = __builtin_ctzll(size);
     a->data = given->data, a->rank = given->rank, a->type = TYPE(type->kind, size);
     idx misfit = (intptr_t)a->data, count = 1;
@@ -93,7 +119,8 @@ EXPORT int ml_describe(idx address, idx *words) {
     return DONE;
 }
 
-/* The order of a result's axes, four bits for each. The words are its rank, a count and arrays. */
+/* Give the order of a result's axes, in four bits for each. The words are the result's rank, the
+ * number of arrays, and the arrays. */
 EXPORT idx ml_axis_order(const idx *words) {
     array found[MOST_OPERANDS], *like[MOST_OPERANDS];
     int order[MOST_AXES];
@@ -109,7 +136,8 @@ EXPORT idx ml_axis_order(const idx *words) {
 EXPORT void ml_release_prepared(idx *store) { release_prepared(store); }
 EXPORT void ml_trim(void) { forget_spare_blocks(); }
 
-/* One kernel. The words are its code, the threads, three counts, and then arrays and numbers. */
+/* Running one kernel. The words are its code, the number of threads, the numbers of arrays,
+ * integers and reals, and then those themselves. */
 
 __attribute__((noinline)) int attempt(kernel *run, call *c) {
     switch (setjmp(c->escape)) {
@@ -140,13 +168,19 @@ EXPORT int ml_call(const idx *words) {
     return status;
 }
 
-/* A list of instructions */
+/* Running a list of instructions */
 
-typedef struct { array view; block *owner; enum { UNSET, HAS_LAYOUT, HAS_VALUES } state; } value;
+typedef struct {
+    array view;
+    block *owner;
+    enum { UNSET, HAS_LAYOUT, HAS_VALUES } state;
+} value;
 
 /* `code` starts with these counts. A request has two words, the paused run and the threads, and
  * then the inputs, the outputs, the numbers, and room for the strides of each output. */
-typedef struct { idx words, registers, constants, inputs, outputs, numbers; } counts;
+typedef struct {
+    idx words, registers, constants, inputs, outputs, numbers;
+} counts;
 
 typedef struct {
     call call;
@@ -176,7 +210,8 @@ static int take_over(value *v, const value *old) {
     const array *a = &v->view, *b = &old->view;
     if (!old->owner || old->owner->users != 1 || a->type != b->type || a->rank != b->rank) return 0;
     for (int i = 0; i < a->rank; i++)
-        if (a->shape[i] != b->shape[i] || (a->shape[i] > 1 && a->stride[i] != b->stride[i])) return 0;
+        if (a->shape[i] != b->shape[i] || (a->shape[i] > 1 && a->stride[i] != b->stride[i]))
+            return 0;
     v->owner = old->owner, v->owner->users++, v->view.data = b->data;
     return 1;
 }
@@ -187,18 +222,20 @@ static void copy_between(call *c, array *to, array *from) {
     kernels[KERNEL_copy](c);
 }
 
-/* Python makes each output as a row-major array, and it has to be just as the program has it. */
+/* Give the array that Python made for an output, as row-major. Its type and shape have to be those
+ * that the program computed. */
 static array output_like(run *r, idx place, const array *wanted) {
     call *c = &r->call;
     array made;
     REQUIRE(read_array(r->outputs[place], &made) && made.type == wanted->type);
-    REQUIRE(made.rank == wanted->rank && !memcmp(made.shape, wanted->shape, made.rank * sizeof(idx)));
+    REQUIRE(made.rank == wanted->rank
+            && !memcmp(made.shape, wanted->shape, made.rank * sizeof(idx)));
     set_dense_strides(&made, 0);
     return made;
 }
 
-/* The integers are a type; the output whose memory it takes, if any; the order of its axes, four
- * bits for each, or -1 for the order of the other operands; and the shape. */
+/* Make room for a value. The integers are its type; the output whose memory it uses, if any; the
+ * order of its axes, in four bits for each, or -1 to follow the other operands; and its shape. */
 static void allocate(run *r, value *v) {
     call *c = &r->call;
     int order[MOST_AXES];
@@ -209,13 +246,15 @@ static void allocate(run *r, value *v) {
     v->view.type = (int)type;
     for (idx i = 1; i < c->array_count; i++) REQUIRE(maybe_empty(c, i)->rank <= v->view.rank);
     axis_order(v->view.rank, c->arrays + 1, c->array_count - 1, order);
-    for (idx i = 0, seen = 0, packed = c->integers[2]; packed >= 0 && i < v->view.rank; i++, packed >>= 4) {
+    for (idx i = 0, seen = 0, packed = c->integers[2]; packed >= 0 && i < v->view.rank;
+         i++, packed >>= 4) {
         order[i] = packed & 15;
         REQUIRE(order[i] < v->view.rank && !(seen >> order[i] & 1));
         seen |= 1 << order[i];
     }
     set_dense_strides(&v->view, order);
-    if (place == NO_EXPORT || (place == MAY_TAKE_OVER && !take_over(v, (value *)maybe_empty(c, 1)))) give_memory(c, v);
+    if (place == NO_EXPORT || (place == MAY_TAKE_OVER && !take_over(v, (value *)maybe_empty(c, 1))))
+        give_memory(c, v);
     if (place >= 0) {
         array made;
         REQUIRE(read_array(r->outputs[place], &made) && made.type == type);
@@ -225,7 +264,8 @@ static void allocate(run *r, value *v) {
     v->state = place == LAYOUT_ONLY ? HAS_LAYOUT : HAS_VALUES;
 }
 
-/* The integers are the output's place, and whether it may keep its own order of axes. */
+/* Copy a value into an output, unless it is there already. The integers are the output's number,
+ * and whether the value may keep its own order of axes. */
 static void export(run *r, array *from) {
     call *c = &r->call;
     const idx place = integer(c, 0, 0, r->counts->outputs - 1);
@@ -289,32 +329,40 @@ static void run_instruction(run *r, const idx *end) {
     REQUIRE(end - word >= 4);
     const uint64_t code = word[0], count = word[1], wholes = word[2], fractions = word[3];
     REQUIRE(code < OP_COUNT && count <= MOST_OPERANDS && wholes <= MOST_NUMBERS);
-    REQUIRE(fractions <= MOST_NUMBERS && (uint64_t)(end - word) >= 4 + count + 2 * (wholes + fractions));
+    REQUIRE(fractions <= MOST_NUMBERS
+            && (uint64_t)(end - word) >= 4 + count + 2 * (wholes + fractions));
     word += 4;
     const int makes_value = code >= OP_load && code <= OP_broadcast;
     for (uint64_t i = 0; i < count; i++, word++) {
         REQUIRE(-1 <= *word && *word < r->counts->registers);
         value *v = *word < 0 ? 0 : &r->registers[*word];
         if (makes_value && !i) REQUIRE(v && v->state == UNSET);
-        else REQUIRE(!v || v->state == HAS_VALUES || (v->state && (makes_value || code == OP_drop)));
+        else
+            REQUIRE(!v || v->state == HAS_VALUES || (v->state && (makes_value || code == OP_drop)));
         arrays[i] = v ? &v->view : 0;
     }
     for (uint64_t i = 0; i < wholes; i++, word += 2) integers[i] = number_at(r, word);
-    for (uint64_t i = 0; i < fractions; i++, word += 2) memcpy(&reals[i], &(idx){number_at(r, word)}, sizeof(double));
+    for (uint64_t i = 0; i < fractions; i++, word += 2)
+        memcpy(&reals[i], &(idx){number_at(r, word)}, sizeof(double));
     r->next = word;
     c->arrays = arrays, c->integers = integers, c->reals = reals;
     c->array_count = count, c->integer_count = wholes, c->real_count = fractions;
 
-    if (code < KERNEL_COUNT) { kernels[code](c); return; }
+    if (code < KERNEL_COUNT) {
+        kernels[code](c);
+        return;
+    }
     value *v = (value *)maybe_empty(c, 0);
     if (code == OP_load) {
         const idx is_constant = integer(c, 0, 0, 1);
-        const idx place = integer(c, 1, 0, (is_constant ? r->counts->constants : r->counts->inputs) - 1);
+        const idx place =
+            integer(c, 1, 0, (is_constant ? r->counts->constants : r->counts->inputs) - 1);
         REQUIRE(read_array((is_constant ? r->constants : r->inputs)[place], &v->view));
         v->state = HAS_VALUES;
     } else if (code == OP_allocate) allocate(r, v);
     else if (code == OP_export) export(r, &v->view);
-    else if (code == OP_drop) for (uint64_t i = 0; i < count; i++) drop((value *)maybe_empty(c, i));
+    else if (code == OP_drop)
+        for (uint64_t i = 0; i < count; i++) drop((value *)maybe_empty(c, i));
     else make_view(c, code, v, (value *)maybe_empty(c, 1));
 }
 
@@ -348,7 +396,8 @@ EXPORT int ml_run(const idx *code, const idx *constants, idx *request) {
     if (!r) {
         const counts *n = (const counts *)code;
         if (!(r = malloc(sizeof *r + n->registers * sizeof(value)))) return NO_MEMORY;
-        for (idx i = 0; i < n->registers; i++) r->registers[i].owner = 0, r->registers[i].state = UNSET;
+        for (idx i = 0; i < n->registers; i++)
+            r->registers[i].owner = 0, r->registers[i].state = UNSET;
         r->counts = n, r->next = (const idx *)(n + 1), r->constants = constants, r->status = DONE;
         r->inputs = request + 2, r->outputs = r->inputs + n->inputs;
         r->numbers = r->outputs + n->outputs, r->strides = (idx *)r->numbers + n->numbers;

@@ -85,7 +85,10 @@ block *take_block(idx bytes) {
 
 void release_block(block *b) {
     if (!b || --b->users) return;
-    if (b->bytes < LEAST_SPARE) { free(b); return; }
+    if (b->bytes < LEAST_SPARE) {
+        free(b);
+        return;
+    }
     lock(&guard);
     used_bytes -= b->bytes, spare_bytes += b->bytes;
     b->next = spare, spare = b;
@@ -121,7 +124,10 @@ void release_temporaries(call *c, const block *newest_kept) {
 /* A store is an int64 array that Python keeps beside a weight: a count of uses, and then slots
  * for pointers to blocks. Such a block starts with the label of what it holds. */
 enum { STORE_SLOTS = 15, LABEL_BYTES = 192 };
-typedef struct { array weight; idx form; } label;
+typedef struct {
+    array weight;
+    idx form;
+} label;
 _Static_assert(sizeof(label) <= LABEL_BYTES, "a label has to fit before the values");
 
 static _Atomic idx *words_of(call *c, const array *store) {
@@ -134,8 +140,8 @@ static int holds(const block *b, const array *weight, idx form) {
     const label *l = (const label *)b->data;
     const size_t bytes = weight->rank * sizeof(idx);
     return l->form == form && l->weight.data == weight->data && l->weight.type == weight->type
-        && l->weight.rank == weight->rank && !memcmp(l->weight.shape, weight->shape, bytes)
-        && !memcmp(l->weight.stride, weight->stride, bytes);
+           && l->weight.rank == weight->rank && !memcmp(l->weight.shape, weight->shape, bytes)
+           && !memcmp(l->weight.stride, weight->stride, bytes);
 }
 
 void *find_prepared(call *c, const array *store, const array *weight, idx form) {

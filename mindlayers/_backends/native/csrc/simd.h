@@ -61,11 +61,16 @@ typedef double vd __attribute__((vector_size(4 * VL)));
 INLINE vf splat(float x) { return x - (vf){0}; }
 INLINE vi splat_int(int32_t x) { return x + (vi){0}; }
 INLINE vi lanes(void) { return (vi){LANES}; }
-/* Unlike memcpy, these tell the compiler that no size or pointer can have changed. */
+/* Loads and stores use this type and not memcpy, so the compiler knows that a store changes no size
+ * or pointer. */
 typedef vf unaligned __attribute__((aligned(4)));
 INLINE vf load(const float *p) { return *(const unaligned *)p; }
 INLINE void store(float *p, vf v) { *(unaligned *)p = v; }
-INLINE vu load_words(const uint32_t *p) { vu v; memcpy(&v, p, sizeof v); return v; }
+INLINE vu load_words(const uint32_t *p) {
+    vu v;
+    memcpy(&v, p, sizeof v);
+    return v;
+}
 INLINE void store_words(uint32_t *p, vu v) { memcpy(p, &v, sizeof v); }
 INLINE vf choose(vi mask, vf a, vf b) { return (vf)((mask & (vi)a) | (~mask & (vi)b)); }
 INLINE vf only(vi mask, vf a) { return (vf)(mask & (vi)a); }
@@ -73,7 +78,8 @@ INLINE vf vabs(vf x) { return (vf)((vi)x & 0x7fffffff); }
 INLINE vf to_floats(vi x) { return __builtin_convertvector(x, vf); }
 INLINE vi to_ints(vf x) { return __builtin_convertvector(x, vi); }
 
-/* vmax and vmin give their second argument if either is NaN, so the data goes there. */
+/* vmax and vmin give their second argument if either is NaN. Pass the data second to keep its
+ * NaNs. */
 #ifdef X86
 INLINE vf vmax(vf a, vf b) { return X86(max_ps)(a, b); }
 INLINE vf vmin(vf a, vf b) { return X86(min_ps)(a, b); }
@@ -87,40 +93,64 @@ INLINE vf vsqrt(vf a) { return vsqrtq_f32(a); }
 INLINE vf maximum(vf a, vf b) { return choose(a != a, a, vmax(a, b)); }
 INLINE vf minimum(vf a, vf b) { return choose(a != a, a, vmin(a, b)); }
 
-/* The first n lanes only, for the end of a row. Memory beyond them is not touched. */
+/* Load or store only the first n lanes, at the end of a row. Memory beyond them is not touched. */
 #if VL == 16 && !defined(CHECKED_MEMORY)
-INLINE vf load_few(const float *p, idx n, float fill) { return _mm512_mask_loadu_ps(splat(fill), (1u << n) - 1, p); }
+INLINE vf load_few(const float *p, idx n, float fill) {
+    return _mm512_mask_loadu_ps(splat(fill), (1u << n) - 1, p);
+}
 INLINE void store_few(float *p, vf v, idx n) { _mm512_mask_storeu_ps(p, (1u << n) - 1, v); }
 #elif VL == 8 && !defined(CHECKED_MEMORY)
 INLINE vf load_few(const float *p, idx n, float fill) {
     const vi mask = lanes() < (int32_t)n;
     return choose(mask, _mm256_maskload_ps(p, (__m256i)mask), splat(fill));
 }
-INLINE void store_few(float *p, vf v, idx n) { _mm256_maskstore_ps(p, (__m256i)(lanes() < (int32_t)n), v); }
+INLINE void store_few(float *p, vf v, idx n) {
+    _mm256_maskstore_ps(p, (__m256i)(lanes() < (int32_t)n), v);
+}
 #else
 NOINLINE vf load_few(const float *p, idx n, float fill) {
     vf v = splat(fill);
     for (idx i = 0; i < n; i++) v[i] = p[i];
     return v;
 }
-NOINLINE void store_few(float *p, vf v, idx n) { for (idx i = 0; i < n; i++) p[i] = v[i]; }
+NOINLINE void store_few(float *p, vf v, idx n) {
+    for (idx i = 0; i < n; i++) p[i] = v[i];
+}
 #endif
-INLINE vf load_or(const float *p, idx n, float fill) { return n >= VL ? load(p) : load_few(p, n, fill); }
+INLINE vf load_or(const float *p, idx n, float fill) {
+    return n >= VL ? load(p) : load_few(p, n, fill);
+}
 INLINE vf load_part(const float *p, idx n) { return load_or(p, n, 0); }
 INLINE void store_part(float *p, vf v, idx n) { n >= VL ? store(p, v) : store_few(p, v, n); }
 
-/* Run the body for each vector of a row, at offset `j` with `left` lanes. `left` is a constant in
- * the main loop, so load_part and store_part cost nothing there. */
-#define EACH_VECTOR(n, ...) do { idx j = 0; const idx row_end = (n); \
-    for (; j + VL <= row_end; j += VL) { const idx left = VL; (void)left; __VA_ARGS__; } \
-    if (j < row_end) { const idx left = (row_end - j) & (VL - 1); (void)left; __VA_ARGS__; } } while (0)
+/* Run the body for each vector of a row of n values. In the body, `j` is the vector's offset and
+ * `left` is its number of lanes. `left` is a constant in the main loop, so load_part and store_part
+ * cost nothing there. */
+#define EACH_VECTOR(n, ...) \
+    do { \
+        idx j = 0; \
+        const idx row_end = (n); \
+        for (; j + VL <= row_end; j += VL) { \
+            const idx left = VL; \
+            (void)left; \
+            __VA_ARGS__; \
+        } \
+        if (j < row_end) { \
+            const idx left = (row_end - j) & (VL - 1); \
+            (void)left; \
+            __VA_ARGS__; \
+        } \
+    } while (0)
 
-/* Narrow values, widened to one lane each. */
-#define NARROW(name, type, widening) INLINE vi name(const void *p, idx n) { \
-    typedef type narrow __attribute__((vector_size(sizeof(type) * VL))); \
-    narrow v = {0}; \
-    if (n >= VL) memcpy(&v, p, sizeof v); else memcpy(&v, p, n * sizeof(type)); \
-    return (vi)(widening); }
+/* Define a function that loads narrow values and widens each to a lane. */
+#define NARROW(name, type, widening) \
+    INLINE vi name(const void *p, idx n) { \
+        typedef type narrow __attribute__((vector_size(sizeof(type) * VL))); \
+        narrow v = {0}; \
+        if (n >= VL) memcpy(&v, p, sizeof v); \
+        else memcpy(&v, p, n * sizeof(type)); \
+        return (vi)(widening); \
+    }
 #if VL == 16
 NARROW(load_int8, int8_t, _mm512_cvtepi8_epi32((__m128i)v))
 NARROW(load_uint8, uint8_t, _mm512_cvtepu8_epi32((__m128i)v))
@@ -139,7 +169,8 @@ NARROW(load_uint16, uint16_t, __builtin_convertvector(v, vi))
 INLINE vi load_half_bits(const void *p, idx n) {
     const vu bits = (vu)load_uint16(p, n), size = (bits & 0x7fff) << 13;
     const vf finite = (vf)size * 0x1p112f;
-    return (vi)choose(size >= 0x0f800000, (vf)(size | 0x7f800000), finite) | (vi)((bits & 0x8000) << 16);
+    return (vi)choose(size >= 0x0f800000, (vf)(size | 0x7f800000), finite)
+           | (vi)((bits & 0x8000) << 16);
 }
 #else
 NARROW(load_half_bits, uint16_t, vcvt_f32_f16((float16x4_t)v))
@@ -152,7 +183,8 @@ INLINE vf load_bfloat16(const void *p, idx n) { return (vf)((vu)load_uint16(p, n
 INLINE void store_bytes(void *p, vi v, idx n) {
     typedef uint8_t bytes __attribute__((vector_size(VL)));
     const bytes narrow = __builtin_convertvector(v, bytes);
-    if (n >= VL) memcpy(p, &narrow, VL); else memcpy(p, &narrow, n);
+    if (n >= VL) memcpy(p, &narrow, VL);
+    else memcpy(p, &narrow, n);
 }
 
 /* The lower and the upper lanes as doubles. */
@@ -194,7 +226,8 @@ INLINE four sum_each(const vf *v) {
 #undef FOLD
     four part[VL / 4];
     memcpy(part, &all, sizeof all);
-    UNROLL for (int half = VL / 8; half; half /= 2) UNROLL for (int i = 0; i < half; i++) part[i] += part[i + half];
+    UNROLL for (int half = VL / 8; half; half /= 2)
+        UNROLL for (int i = 0; i < half; i++) part[i] += part[i + half];
     return part[0];
 }
 
@@ -213,12 +246,15 @@ INLINE vf permute(vf v, vi places) {
 INLINE void transpose_square(vf *rows) {
 #if VL == 8 /* AVX2 is slow at moving single values between the halves of a vector. */
     vf a[8], b[8];
-    UNROLL for (int i = 0; i < 8; i += 2)
-        a[i] = _mm256_unpacklo_ps(rows[i], rows[i + 1]), a[i + 1] = _mm256_unpackhi_ps(rows[i], rows[i + 1]);
-    UNROLL for (int i = 0; i < 8; i += 4) UNROLL for (int j = 0; j < 2; j++) {
-        b[i + 2 * j] = _mm256_shuffle_ps(a[i + j], a[i + j + 2], 0x44);
-        b[i + 2 * j + 1] = _mm256_shuffle_ps(a[i + j], a[i + j + 2], 0xee);
+    UNROLL for (int i = 0; i < 8; i += 2) {
+        a[i] = _mm256_unpacklo_ps(rows[i], rows[i + 1]);
+        a[i + 1] = _mm256_unpackhi_ps(rows[i], rows[i + 1]);
     }
+    UNROLL for (int i = 0; i < 8; i += 4)
+        UNROLL for (int j = 0; j < 2; j++) {
+            b[i + 2 * j] = _mm256_shuffle_ps(a[i + j], a[i + j + 2], 0x44);
+            b[i + 2 * j + 1] = _mm256_shuffle_ps(a[i + j], a[i + j + 2], 0xee);
+        }
     UNROLL for (int i = 0; i < 4; i++) {
         rows[i] = _mm256_permute2f128_ps(b[i], b[i + 4], 0x20);
         rows[i + 4] = _mm256_permute2f128_ps(b[i], b[i + 4], 0x31);
@@ -251,7 +287,10 @@ INLINE vi multiply_pairs(vs a, vs b) {
 /* In each lane, add the products of four unsigned bytes of `a` and four signed bytes of `b`. */
 INLINE vu add_byte_products(const int has_vnni, vu sum, vu a, vu b) {
 #if VL == 16
-    if (has_vnni) { __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b)); return sum; }
+    if (has_vnni) {
+        __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+        return sum;
+    }
 #endif
     (void)has_vnni;
     const vi even = multiply_pairs((vs)(a & 0x00ff00ff), (vs)(b << 8) >> 8);

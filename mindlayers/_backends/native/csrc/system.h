@@ -5,7 +5,8 @@
 #define WIN32_LEAN_AND_MEAN
 #undef BOOL /* Windows has a type of this name */
 #include <windows.h>
-#ifdef __MINGW32__ /* Without a frame, longjmp restores the registers and does not unwind the stack. */
+/* Without a frame, longjmp restores the registers and does not unwind the stack. */
+#ifdef __MINGW32__
 #undef setjmp
 #define setjmp(buffer) _setjmp(buffer, 0)
 #endif

@@ -13,7 +13,10 @@
 #define SPIN_SECONDS 300e-6 /* longer than Python takes between two kernels */
 
 static struct {
-    struct { _Alignas(64) _Atomic idx next; idx end; } runs[MOST_THREADS];
+    struct {
+        _Alignas(64) _Atomic idx next;
+        idx end;
+    } runs[MOST_THREADS];
     task *work;
     const void *job;
     int threads, started;
@@ -56,7 +59,7 @@ static void take_items(int worker) {
 static idx await_job(idx last) {
     idx open;
     const double bedtime = seconds_now() + SPIN_SECONDS;
-    /* Giving way costs little, and matters if the system has put the caller on this very core. */
+    /* Yielding costs little, and lets the caller run if the system has put it on this same core. */
     for (int spins = 1; spins % 256 || (give_way(), seconds_now() < bedtime); spins++, relax())
         if ((open = pool.open) && open != last) return open;
     lock(&bedroom);
@@ -64,7 +67,7 @@ static idx await_job(idx last) {
     if (!(open = pool.open) || open == last) sleep_on(&bell, &bedroom);
     pool.sleepers--;
     unlock(&bedroom);
-    return 0; /* The job that rang may be over, but others usually follow it. */
+    return 0; /* The job that woke this thread may be over, but others usually follow it. */
 }
 
 static void serve(int worker) {
@@ -113,7 +116,8 @@ static void start_afresh(void) {
 __attribute__((constructor)) static void watch_forks(void) { pthread_atfork(0, 0, start_afresh); }
 #endif
 
-/* While another caller has the pool, this one does all its items itself. */
+/* Run `work` on every item, on up to `threads` threads. If another caller is using the pool, this
+ * thread does all the items itself. */
 void share(int threads, idx items, task *work, const void *job) {
     threads = (int)MIN(threads, items);
     if (threads <= 1 || atomic_exchange(&pool.taken, 1)) {

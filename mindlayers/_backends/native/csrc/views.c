@@ -10,7 +10,8 @@ static idx step_along(const array *a, int rank, int axis) {
     return own < 0 || a->shape[own] == 1 ? 0 : ABS(a->stride[own]);
 }
 
-/* The axes of a result from the innermost: as in its operands, or row-major where they disagree. */
+/* Choose a result's order of axes, innermost first. It follows the operands, and is row-major where
+ * they disagree. */
 void axis_order(int rank, array *const *like, idx count, int *order) {
     for (int i = 0; i < rank; i++) {
         const int axis = rank - 1 - i;
@@ -30,7 +31,7 @@ void axis_order(int rank, array *const *like, idx count, int *order) {
     }
 }
 
-/* Give `to`, which has as many values, strides that show those of `from`, if any can. */
+/* Make `to` a view of `from` in its own shape. It returns 0 if no strides can do that. */
 int reshape_in_place(const array *from, array *to) {
     to->data = from->data;
     set_dense_strides(to, 0);
@@ -68,7 +69,8 @@ static idx edge(idx given, idx length, idx step) {
     return MIN(given, step < 0 ? length - 1 : length);
 }
 
-/* The integers are an axis, and Python's start, stop and step. A step of 0 picks one position. */
+/* Slice one axis. The integers are the axis, and Python's start, stop and step. A step of 0 picks
+ * one position and drops the axis. */
 void slice_view(call *c, const array *from, array *to) {
     const idx axis = integer(c, 0, 0, from->rank - 1), length = from->shape[axis];
     const idx step = integer(c, 3, -MOST_VALUES, MOST_VALUES);
@@ -90,7 +92,7 @@ void slice_view(call *c, const array *from, array *to) {
     if (count_of(to)) to->data += start * from->stride[axis] * SIZE_OF(from->type);
 }
 
-/* `to` has its shape already. */
+/* Make `to`, whose shape is set already, a broadcast view of `from`. */
 void broadcast_view(call *c, const array *from, array *to) {
     REQUIRE(from->rank <= to->rank);
     to->data = from->data;
