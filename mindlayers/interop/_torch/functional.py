@@ -7,6 +7,7 @@ from typing import Any
 from mindlayers import layers, ops
 from mindlayers._ir.dims import known, larger
 from mindlayers._tree import leaves
+from mindlayers.interop._formulas import glu, log_sigmoid, softsign
 from mindlayers.interop._torch.example import Unsupported, Untranslated
 from mindlayers.interop._torch.functions import Table, by_name
 from mindlayers.ops._resizing import SMALL_IMAGE, scaled
@@ -168,11 +169,6 @@ def _affine_grid(theta: Any, size: Any, align_corners: bool | None = None) -> An
     return grid
 
 
-def _glu(x: Any, dim: int = -1) -> Any:
-    values, gates = ops.split(x, 2, dim)
-    return values * ops.sigmoid(gates)
-
-
 def _weight_norm(v: Any, g: Any, dim: int = 0) -> Any:
     others = tuple(axis for axis in range(v.ndim) if axis != dim)
     return v * (g / ops.norm(v, 2, others, keepdims=True))
@@ -234,9 +230,7 @@ FUNCTIONAL: Table = {
     "dropout2d": _dropout(ops.dropout2d),
     "softmax": _softmax(ops.softmax),
     "log_softmax": _softmax(ops.log_softmax),
-    "log_sigmoid": lambda x: -ops.softplus(-x),
-    "softsign": lambda x: x / (1 + abs(x)),
-    "glu": _glu,
+    **by_name(glu, log_sigmoid, softsign),
     "pad": _pad,
     "interpolate": _interpolate,
     "pixel_shuffle": _pixel_shuffle,

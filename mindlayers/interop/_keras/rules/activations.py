@@ -9,6 +9,7 @@ from mindlayers import layers as L
 from mindlayers import ops
 from mindlayers._core.tensor import Tensor
 from mindlayers._layer.layer import Layer
+from mindlayers.interop._formulas import glu, log_sigmoid, softsign
 from mindlayers.interop._keras.config import Spec
 from mindlayers.interop._keras.site import Flow, Rule, Site
 
@@ -36,8 +37,8 @@ _LAYERS: dict[str, Callable[[], Layer]] = {
 }
 _FORMULAS: dict[str, Callable[[Tensor], Tensor]] = {
     "exponential": ops.exp,
-    "softsign": lambda x: x / (1 + ops.abs(x)),
-    "log_sigmoid": lambda x: -ops.softplus(-x),
+    "softsign": softsign,
+    "log_sigmoid": log_sigmoid,
     "tanh_shrink": lambda x: x - ops.tanh(x),
     "hard_shrink": lambda x: ops.where(ops.abs(x) > 0.5, x, 0),
     "soft_shrink": lambda x: x - ops.clip(x, -0.5, 0.5),
@@ -103,7 +104,7 @@ def by_name(site: Site, name: str, x: Flow, part: str = "") -> Flow:
         layer = L.Softmax(last) if name == "softmax" else L.LogSoftmax(last)
         return x.like(site.apply(layer, tensor, part=part))
     if name == "glu":
-        return x.like(site.formula(_glu, tensor, last, part=part))
+        return x.like(site.formula(glu, tensor, last, part=part))
     if name == "hard_sigmoid" and not site.is_keras_3:
         return x.like(site.formula(_ramp, tensor, part=part))
     if name in _FORMULAS:
@@ -123,11 +124,6 @@ def as_function(site: Site, setting: str) -> Callable[[Tensor], Tensor]:
 
 def _ramp(x: Tensor) -> Tensor:
     return ops.hardtanh(0.2 * x + 0.5, 0.0, 1.0)
-
-
-def _glu(x: Tensor, axis: int) -> Tensor:
-    values, gates = ops.split(x, 2, axis)
-    return values * ops.sigmoid(gates)
 
 
 def _by_class(site: Site, kind: str, config: dict[str, Any], x: Flow, part: str = "") -> Flow:
