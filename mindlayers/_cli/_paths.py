@@ -25,13 +25,15 @@ def check_output(path: str, read: Iterable[str] = ()) -> None:
 def check_writable(path: str, read: Iterable[str] = ()) -> None:
     """Refuse a path that cannot be written, or that is one of those `read` or their sidecars."""
     if not path:
-        raise SettingError("expected a name for the output, found ''")
+        raise SettingError("the name of the output is empty; give a file's name")
     if os.path.isdir(path):
-        raise SettingError(f"{path}: expected a file's name, found a folder")
+        raise SettingError(f"{path}: expected a file's name, found a folder; name a file inside it")
     if not os.path.isdir(os.path.dirname(path) or "."):
         raise SettingError(f"{path}: its folder does not exist")
     if os.path.isfile(path) and any(is_same_file(path, f) for p in read for f in _files_of(p)):
-        raise SettingError(f"{path}: writing there would replace one of the inputs")
+        raise SettingError(
+            f"{path}: writing there would replace one of the inputs; choose another name"
+        )
 
 
 def _files_of(path: str) -> list[str]:

@@ -32,7 +32,7 @@ _HEADING = re.compile(r"(class|classes|probability|score)(_.+)?")
 
 
 class Answers:
-    """A row for each sample. With a `ranking` it names the `top` classes, and else has numbers."""
+    """A table with a row for each sample: its `top` classes, or numbers if `ranking` is None."""
 
     def __init__(
         self, outputs: results.Outputs, kept: Kept, ranking: Ranking | None, top: int | None
@@ -41,8 +41,8 @@ class Answers:
         for name, y in outputs.items() if kept.picked else ():
             if y.shape[:1] != (len(kept.rows),):
                 raise SettingError(
-                    f"--keep: expected an answer for each of {len(kept.rows)} rows, found the "
-                    f"shape {y.shape} for {name!r}"
+                    f"--keep needs an answer for each of the {len(kept.rows)} rows, but the "
+                    f"output {name!r} has the shape {y.shape}; leave --keep out"
                 )
         own = ranking.headings(top) if ranking else [*chain(*map(_headings, outputs.items()))]
         while not {*kept.names}.isdisjoint(own):  # as when the true class is kept
@@ -96,8 +96,8 @@ class Answers:
             yield (",".join(texts) or '""') + "\n"
         if guarded:
             warnings.warn(
-                f"{guarded} cell(s) start with an added ', as a spreadsheet would run them as "
-                "formulas; JSON has them unchanged",
+                f"a ' was put before {guarded} cell(s) that a spreadsheet would run as formulas; "
+                "write JSON to get them unchanged",
                 MindLayersWarning,
                 stacklevel=1,
             )
@@ -111,7 +111,7 @@ class Answers:
 
 
 def _quoted(text: str) -> str:
-    """Semicolons and tabs are quoted too, since many spreadsheets split at them."""
+    """Quote a cell if needed. Semicolons and tabs need it too, as spreadsheets split at them."""
     return '"' + text.replace('"', '""') + '"' if re.search('[",;\t\r\n]', text) else text
 
 

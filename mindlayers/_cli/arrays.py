@@ -60,7 +60,10 @@ class _Archive(Mapping[str, Any]):
 
 
 def load_numpy(file: Any, start: bytes) -> Any:
-    """An array, or a mapping of them that needs `file` open. `start` has been read already."""
+    """Read a .npy or .npz file, of which the bytes in `start` have been read already.
+
+    A .npz file gives a mapping that reads each array on demand, so `file` must stay open.
+    """
     is_on_disk = isinstance(file, io.BufferedReader) and os.path.isfile(file.name)
     source = file if is_on_disk else io.BytesIO(start + file.read())
     size = source.seek(0, os.SEEK_END)
@@ -129,7 +132,7 @@ def load_json(data: bytes, has_lines: bool = False) -> Any:
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(found := dict(pairs)) < len(pairs):
         [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
-        raise FormatError(f"expected each key of an object once, found {key!r:.40} again")
+        raise FormatError(f"the key {key!r:.40} appears twice in one object; remove one of them")
     return found
 
 
@@ -166,7 +169,7 @@ def has_named_columns(value: Any) -> bool:
 
 
 def read_named(value: Any, wanted: Wanted, place: str = "") -> tuple[Any, list[str]]:
-    """The wanted columns of such a value as one array, and their names."""
+    """The wanted columns as one array, and their names. The value must have named columns."""
     if isinstance(value, list):
         return _read_records(value, wanted, place)
     if isinstance(value, np.ndarray):
@@ -176,7 +179,9 @@ def read_named(value: Any, wanted: Wanted, place: str = "") -> tuple[Any, list[s
     if isinstance(first := columns[names[0]], dict):  # pandas' to_json names the rows too
         for name, column in columns.items():
             if not isinstance(column, dict) or column.keys() != first.keys():
-                raise FormatError(f"expected {name!r} to have the same rows as {names[0]!r}")
+                raise FormatError(
+                    f"expected the column {name!r} to have the same rows as {names[0]!r}"
+                )
             columns[name] = [column[row] for row in first]
     arrays = [np.atleast_1d(as_numbers(columns[name], f"{place}[{name!r}]")) for name in names]
     for name, array in zip(names, arrays):
@@ -194,7 +199,7 @@ def _chosen_keys(mapping: Mapping[str, Any], wanted: Wanted) -> list[str]:
     if wanted.positions(keys) is None and (len(positions) != 1 or wanted.names):
         raise FormatError(
             f"found the keys {keys!r:.200}, and the model does not say in which order it takes "
-            'them; say it with --columns, or in the model\'s metadata["columns"]'
+            'them; list them in order with --columns, or in the model\'s metadata["columns"]'
         )
     return [keys[position] for position in positions]
 

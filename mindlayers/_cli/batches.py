@@ -21,7 +21,7 @@ _BATCH = Dim("batch")
 
 
 class Batches:
-    """The calls of the model that its inputs take."""
+    """Splits the inputs into batches, runs the model on each, and joins the outputs."""
 
     def __init__(self, model: ml.Layer, inputs: Inputs, size: int) -> None:
         self._model, self._inputs = model, (tuple(inputs.args), inputs.named)
@@ -64,7 +64,7 @@ class Batches:
             return None
 
     def run(self) -> Iterator[Outputs]:
-        """The outputs of each call."""
+        """Run the model, and yield the outputs of each batch."""
         from tqdm import tqdm
 
         if self._size is None:
@@ -120,7 +120,7 @@ class Batches:
             if not fitting and size > 1:
                 raise ml.InputError(
                     f"the model takes {size} samples at once, and they affect one another in its "
-                    f"output {name!r}; expected {size} samples, found {self._count}"
+                    f"output {name!r}; give it exactly {size} samples, and not {self._count}"
                 )
             axes.append(fitting[0] if fitting else 0)
         return axes

@@ -129,8 +129,8 @@ def settled_mark(found: Iterable[str]) -> str | None:
 
 
 def certain_number(cell: str, mark: str | None, delimiter: str) -> str | None:
-    """As `plain_number`, but None too if it depends on a mark that no cell has settled."""
-    # Until then 1,234 is doubtful. So is 1.234 between semicolons.
+    """As `plain_number`, but also None if the value depends on a decimal mark that is unknown."""
+    # While the mark is unknown, 1,234 is doubtful. So is 1.234 between semicolons.
     doubtful = not mark and ("," in cell or ("." in cell and delimiter == ";"))
     return None if doubtful else plain_number(cell, mark or ".")
 
@@ -138,7 +138,7 @@ def certain_number(cell: str, mark: str | None, delimiter: str) -> str | None:
 def doubt_about(cell: str, mark: str | None) -> str:
     """Why `certain_number` did not take a cell that looks like a number."""
     problem = "has another decimal mark" if mark else "could be a fraction or thousands"
-    return f"{cell} {problem}; say --decimal . or --decimal , and write all numbers so"
+    return f"{cell} {problem}; say --decimal . or --decimal , and use that mark in every number"
 
 
 def is_number(cell: str) -> bool:

@@ -65,7 +65,10 @@ class Wanted:
         return [*map(name_key, picked or self.names or ())]
 
     def positions(self, header: Sequence[str]) -> list[int] | None:
-        """The wanted columns, or None if nothing chooses. A column without a name has ""."""
+        """The wanted columns, or None if neither the user nor the model names any.
+
+        In `header`, a column without a name is "".
+        """
         spelled = {name_key(n): n for n in self.picked or self.names or () if is_number(n)}
         header = [spelled.get(name_key(name), name) for name in header]
         try:
@@ -78,7 +81,7 @@ class Wanted:
             raise FormatError(f"{error}; --columns picks columns by name or by number") from None
 
     def chosen(self, header: Sequence[str], usual: Iterable[int]) -> list[int]:
-        """The wanted columns, or else the usual ones but those that are only kept."""
+        """The wanted columns, or else the `usual` ones without those that `--keep` names."""
         if (found := self.positions(header)) is not None:
             return found
         found, kept = list(usual), self.kept.positions(header)
@@ -86,7 +89,7 @@ class Wanted:
 
 
 def _picked(picked: Sequence[str], header: Sequence[str], option: str) -> list[int]:
-    """A word is a column's name if there is such a column, and otherwise its number."""
+    """The position of each picked column. A word is a name if there is one, and else a number."""
     numbered = {str(column + 1): column for column in range(len(header))}
     names = [word for word in picked if word in header or word not in numbered]
     found = numbered | dict(zip(names, find_columns(names, header)))

@@ -41,8 +41,8 @@ class Ranking:
         self._is_multilabel = is_multilabel and kind is not None and not self._binary
         if self._binary and kind is None:
             raise SettingError(
-                "--top: the model gives one score, and its last layers do not show what kind it "
-                "is; say --scores"
+                "--top: the model gives one score, and its last layers do not show whether that is "
+                "a logit or a probability; say which with --scores"
             )
         for start, shown, _ in self._blocks():
             wrong = ~np.isfinite(shown) if kind is None else ~((shown >= 0) & (shown <= 1 + 1e-3))
@@ -72,7 +72,7 @@ class Ranking:
         return str(self._labels[number]) if self.has_names else None
 
     def headings(self, top: int | None) -> list[str]:
-        """What the cells of `rows` are."""
+        """The heading of each cell that `rows` gives."""
         key = "probability" if self._kind else "score"
         if self._is_multilabel and not top:
             return ["classes", *(f"{key}_{label}" for label in self._labels)]

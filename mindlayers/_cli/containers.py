@@ -49,16 +49,15 @@ def inputs_at(path: str) -> list[str]:
 
 
 def parquet_parts(folder: str) -> list[str]:
-    """The files of a table that Spark, Dask or Arrow wrote in parts. Part 2 comes before 10."""
+    """The files of a table that Spark, Dask or Arrow wrote in parts, with part 2 before part 10."""
     parts = []
     for entry in Path(folder).iterdir():
         if entry.name.startswith(".") or (entry.name.startswith("_") and not entry.is_dir()):
             continue  # checksums, summaries and marks such as _SUCCESS
         if entry.is_dir():
             raise FormatError(
-                f"the folder {entry.name!r:.60} in it may hold a column's values in its name, or "
-                "say which files count. Save the table as one Parquet file, or name its files one "
-                "by one"
+                f"it has the subfolder {entry.name!r:.60}, and partitions and logs in subfolders "
+                "are not read. Save the table as one Parquet file, or name its files one by one"
             )
         if not _is_parquet(str(entry)):
             raise FormatError(

@@ -10,6 +10,7 @@ import tempfile
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Literal
 
 import numpy as np
 
@@ -66,6 +67,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--overwrite", action="store_true", help="replace OUT even if that loses what it holds"
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.add_argument_group("models of transformers").add_argument(
+        "--too-long",
+        choices=["cut", "refuse"],
+        help="what the model does with a text that has more tokens than it can take",
+    )
     onnx = parser.add_argument_group("ONNX files")
     onnx.add_argument(
         "--trainable",
@@ -85,19 +91,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     java.add_argument(
         "--pooling", choices=_ERAS, default="auto", help="the edge rule of MindsEye's GPU pooling"
     )
-    java.add_argument("--normalize", choices=_ANSWERS, help="build in a DL4J model's normalizer")
+    java.add_argument(
+        "--normalize",
+        choices=_ANSWERS,
+        help="whether a DL4J model's normalizer becomes its first layer",
+    )
     java.add_argument(
         "--key", metavar="NAME", help="which array to take from an ND4J data set or document"
     )
     java.add_argument(
-        "--max-bytes", type=int, metavar="N", help="the most that compressed data may expand to"
+        "--max-bytes", type=int, metavar="N", help="how many bytes compressed data may expand to"
     )
 
 
 def run(arguments: argparse.Namespace) -> int:
     suffix, target = _checked_suffix(arguments), arguments.target
     with host_only(), _rereadable(arguments.source) as source:
-        imported = _published(source) or import_foreign(
+        imported = _published(source, arguments.too_long) or import_foreign(
             source,
             dense_order=arguments.dense_order,
             pooling=arguments.pooling,
@@ -127,10 +137,13 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _published(source: str) -> Layer | None:
+def _published(source: str, too_long: Literal["cut", "refuse"] | None) -> Layer | None:
     """The model that hf:NAME stands for. None for any other source."""
-    is_published = source.startswith("hf:") and not os.path.exists(source)
-    return interop.from_pretrained(source.removeprefix("hf:")) if is_published else None
+    if source.startswith("hf:") and not os.path.exists(source):
+        return interop.from_pretrained(source.removeprefix("hf:"), too_long=too_long)
+    if too_long:
+        raise SettingError(f"--too-long is for hf:NAME, and {source} is a file; leave it out")
+    return None
 
 
 def _checked_suffix(arguments: argparse.Namespace) -> str:
@@ -141,13 +154,15 @@ def _checked_suffix(arguments: argparse.Namespace) -> str:
     if gzipped or suffix in _NOT_WRITTEN:
         raise SettingError(f"expected OUT to end in {_TARGETS}, found {target}")
     if suffix in _OTHER_FORMATS and (arguments.weights or arguments.quantize):
-        raise SettingError(f"--weights and --quantize are for model files, and {target} is not one")
+        raise SettingError(
+            f"--weights and --quantize are for model files, and {target} is not one; leave them out"
+        )
     return suffix
 
 
 @contextmanager
 def _rereadable(source: str) -> Iterator[str]:
-    """The path, or a copy of what a pipe gives, as a source is read more than once."""
+    """Give a path that can be read several times. A pipe is first copied to a temporary file."""
     if not os.path.exists(source) or not stat.S_ISFIFO(os.stat(source).st_mode):
         yield source
         return
@@ -183,7 +198,7 @@ class _Conversion:
 
 
 def _check_nothing_is_lost(job: _Conversion, target: str) -> None:
-    """The target must be empty, or what the source can give again."""
+    """Refuse to replace the target, unless it is empty or the source can produce it again."""
     if not os.path.isfile(target) or not os.path.getsize(target):
         return
     held, given = held_by(target), held_by(job.source)
@@ -231,7 +246,9 @@ def _export(source: str, imported: Layer | Tensor | None, target: str, suffix: s
             np.save(file, imported.numpy())
         return
     if isinstance(imported, Tensor):
-        raise SettingError(f"{source} holds an array, so expected .json or .npy, found {target}")
+        raise SettingError(
+            f"{source} holds an array, so OUT must end in .json or .npy, found {target}"
+        )
     if imported is None:
         with open_document(source) as document:  # an export reads only the model's own tensors
             document.check_whole()

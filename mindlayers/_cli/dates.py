@@ -43,7 +43,10 @@ class Dates:
             options = " or ".join(f"--date-format '{spelling}'" for spelling in readings)
             raise FormatError(f"{cell} could have the day or the month first; say {options}")
         if readings:
-            raise FormatError(f"{cell} has day and month in another order than other cells have")
+            raise FormatError(
+                f"{cell} has its day and month in the opposite order to other cells of the column; "
+                "write all dates in one way"
+            )
         raise FormatError(
             f"expected a date such as 2024-12-31, found {cell!r:.40}; correct it, or name its "
             "spelling, as in --date-format '%d/%m/%y'"

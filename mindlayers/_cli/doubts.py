@@ -8,6 +8,7 @@ import numpy as np
 
 from mindlayers._cli.cells import DELIMITERS, Row, is_name, is_number, name_key, split, value_of
 from mindlayers._cli.spool import Spool, blocks
+from mindlayers._errors import FormatError
 
 _STEMS = "total", "totaal", "sum", "somme", "gesamt", "итог", "合计", "合計"
 _TOTAL = r"(sub)?total(s|e|es)?|totaal|(zwischen)?summe|suma?|somme|gesamt\w*|итого?|合计|合計"
@@ -19,7 +20,7 @@ _SUMMARY = (
 
 
 def counts(cells: Sequence[str]) -> bool:
-    """Whether the cells are 0, 1, 2..."""
+    """Whether the cells count up from zero: 0, 1, 2 and so on."""
     return list(cells) == list(map(str, range(len(cells))))
 
 
@@ -47,10 +48,29 @@ def could_be_header(top: list[str], below: list[list[str]], numeric: list[int]) 
     )
 
 
+def could_be_amounts(names: Sequence[str], below: Sequence[Sequence[str]]) -> bool:
+    """Whether names such as "5kg" may be a sample with units, as the numbers below are similar."""
+    for name, column in zip(names, zip(*below[:20])):
+        amount = re.fullmatch(r"([-+]?\d[\d.,]*)(?!(st|nd|rd|th)$)[^\d.,_][^\d_]*", name)
+        sizes = [abs(value_of(cell)) for cell in column if is_number(cell)]
+        if not (
+            amount and sizes and min(sizes) / 10 <= abs(value_of(amount[1])) <= max(sizes) * 10
+        ):
+            return False
+    return bool(names and below)
+
+
+def header_or_sample(line: int) -> FormatError:
+    return FormatError(
+        f"line {line} could name the columns or be a sample; say --header or --no-header"
+    )
+
+
 def names_in_comment(row: Row, delimiter: str, width: int, sought: list[str] | None) -> Row | None:
     """The names in a line such as `# a,b`, or None if it is a remark.
 
-    Words between spaces may be either. They are names if one is `sought`, or if that is None.
+    Words that only spaces separate may be either. They count as names if `sought` has one of them,
+    or if `sought` is None.
     """
     text, known = row.text.lstrip("#% "), {*(sought or ())}
     readings = [split(text, other) for other in (delimiter, *DELIMITERS)]
@@ -67,7 +87,7 @@ def names_in_comment(row: Row, delimiter: str, width: int, sought: list[str] | N
 
 
 def mentions_a_total(text: str) -> bool:
-    """A quick test that most texts without a total fail."""
+    """Whether the text may have a word such as "total". This is quicker than `find_total`."""
     return any(map(text.lower().__contains__, _STEMS))
 
 
@@ -89,7 +109,10 @@ def is_summary(row: Row, others: list[str]) -> bool:
 
 @np.errstate(all="ignore")
 def ends_with_sum(samples: Spool) -> bool:
-    """Whether the last row is the sum of three or more, with several terms in several columns."""
+    """Whether the last row is the sum of the rows above it.
+
+    To rule out chance, at least two columns must each add up three or more values other than zero.
+    """
     last: Any = samples[-1:][0]
     above = sum(block.sum(0, np.float64) for block in blocks(samples)) - last
     if len(samples) < 4 or not np.allclose(above, last, 1e-4, 0):

@@ -41,13 +41,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="P",
         help="draw from the likeliest tokens whose probabilities add up to P",
     )
-    add("--seed", type=int, help="makes the draws repeatable")
+    add("--seed", type=int, help="a number that makes the random draws repeatable")
 
 
 def run(arguments: argparse.Namespace) -> int:
     model, prompt = load(arguments.model), arguments.prompt
     if Network(model).tokenizer is None:
-        raise InputError(f"{arguments.model}: expected a model with a Tokenizer, found none")
+        raise InputError(
+            f"{arguments.model}: the model has no Tokenizer, so it cannot read or write text; in "
+            "Python, ml.generate also takes token ids"
+        )
     if prompt == "-":
         try:
             prompt = re.sub(r"\r\n?", "\n", sys.stdin.read()).removesuffix("\n")

@@ -46,7 +46,7 @@ def add_page_arguments(parser: argparse.ArgumentParser) -> None:
 
 def given_shapes(arguments: argparse.Namespace) -> list[tuple[int | str, ...]]:
     if arguments.shape and arguments.html is None:
-        raise SettingError("expected --html with --shape, which only the page uses")
+        raise SettingError("--shape only affects the web page; add --html, or leave --shape out")
     return list(map(_shape, arguments.shape))
 
 

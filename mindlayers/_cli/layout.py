@@ -11,7 +11,13 @@ from typing import NamedTuple
 
 from mindlayers._cli.cells import DELIMITERS, Row, is_name, is_number, name_key, read_rows, split
 from mindlayers._cli.choice import TableOptions, Wanted
-from mindlayers._cli.doubts import could_be_header, counts, names_in_comment
+from mindlayers._cli.doubts import (
+    could_be_amounts,
+    could_be_header,
+    counts,
+    header_or_sample,
+    names_in_comment,
+)
 from mindlayers._errors import FormatError
 
 
@@ -24,6 +30,15 @@ class Layout(NamedTuple):
     columns: list[int]  # those that go to the model
     end: int  # the cells from here on must be empty
     is_sheet: bool  # whether a title is padded with empty cells, as only spreadsheets do
+
+    @property
+    def ignores_last_empty_rows(self) -> bool:
+        """Whether rows such as ",," at the end of the table cannot be samples.
+
+        pandas writes a sample without values so, but it would keep the sample's index or label.
+        """
+        unread = (cell for c, cell in enumerate(self.pattern.cells) if c not in self.columns)
+        return self.is_sheet or any(unread)
 
 
 def find_layout(lines: list[str], options: TableOptions, wanted: Wanted) -> Layout:
@@ -47,7 +62,7 @@ def find_layout(lines: list[str], options: TableOptions, wanted: Wanted) -> Layo
 
 
 def _find_delimiter(lines: list[str], decimal: str | None, width: int | None) -> str:
-    """The one that leaves the most digits of a few typical lines in numbers."""
+    """The delimiter under which the most digits of a few typical lines belong to numbers."""
     lines = [line[:1000].strip(" ") for line in lines if not re.match(r"\s*(# |#?$)", line)]
     numbered = [line for line in lines if re.search(r"\d|true|false|nan", line, re.I)]
     typical = numbered[len(numbered) * 2 // 3 :][:3]
@@ -82,7 +97,7 @@ def _typical_sample(rows: list[Row]) -> Row:
 
 
 def _is_title(row: Row, pattern: Row) -> bool:
-    """Whether the row is a lone text, where samples begin with a number and go on."""
+    """Whether the row has only one text, in a table whose samples have a number and more cells."""
     is_lone = is_name(row.cells[0]) and not row.cells[0][0].isdigit() and not any(row.cells[1:])
     return is_lone and is_number(pattern.cells[0]) and any(pattern.cells[1:])
 
@@ -114,7 +129,13 @@ def _find_header(
     # that are sought, or if it follows an empty line.
     if worded := [row for row in above if row not in comments and has_words(row)]:
         ends = {row.after for row in rows}
-        return max(worded, key=lambda row: (found(row), 0 if row.line in ends else row.line))
+        best = max(worded, key=lambda row: (found(row), 0 if row.line in ends else row.line))
+        under = [row for row in rows if row.line > best.line and len(row.cells) == width]
+        names = aligned_names(best, pattern, delimiter)
+        top, *values = ([cells[c] for c in numeric] for cells in (names, *(r.cells for r in under)))
+        if not (said or found(best)) and could_be_amounts(top, values):
+            raise header_or_sample(best.line)
+        return best
     # 2. A row with all the names that are sought. They may be numbers, but not a sample's label.
     for row in rows[: len(above) + 1]:
         is_label = has_values(row) and not any(map(is_number, sought))
@@ -133,9 +154,7 @@ def _find_header(
     if said or (has_gap and (counts(first.cells[1:]) or counts([cells[0] for cells in below]))):
         return first
     if doubtful or (sought and not wanted.picked and all(map(is_number, sought))):
-        raise FormatError(
-            f"line {first.line} could name the columns or be a sample; say --header or --no-header"
-        )
+        raise header_or_sample(first.line)
     return None
 
 
@@ -151,7 +170,7 @@ def aligned_names(header: Row, pattern: Row, delimiter: str) -> list[str]:
 
 
 def _choose_columns(header: Row | None, names: list[str], end: int, wanted: Wanted) -> list[int]:
-    """The wanted columns, or else all that have a name. An index has none."""
+    """The wanted columns, or else all that have a name, which leaves out an unnamed index."""
     given = list(filter(None, names))
     # pandas' default labels 0, 1, 2... are not names, unless the model has such names too.
     unnamed = counts(given) and not wanted.picked and {*given}.isdisjoint(wanted.names or ())

@@ -12,7 +12,10 @@ from mindlayers._module.pictures import preparation_for
 
 
 class Pictures:
-    """Files that are read a batch at a time, and stand for one array. `sample` is `--shape`."""
+    """Picture files that act as one array, and are read a batch at a time.
+
+    `sample` is the shape that the user gave with `--shape`, if any.
+    """
 
     dtype = np.dtype("float32")
 

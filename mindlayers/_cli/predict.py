@@ -20,7 +20,7 @@ from mindlayers._cli.doubts import counts
 from mindlayers._cli.pictures import Pictures
 from mindlayers._cli.samples import Inputs
 from mindlayers._layer.labels import classes_of, meaning_of, plain_names
-from mindlayers._layer.scores import KINDS, kind_of_scores
+from mindlayers._layer.scores import KINDS, kind_of_scores, scores_among
 from mindlayers._persistence.loading import build_model
 from mindlayers.serialization.reader import Document, read_document
 
@@ -51,7 +51,7 @@ def _encoding(text: str) -> str:
 
 
 def _lines(text: str) -> list[tuple[str, int | str]]:
-    """Each line, with its file or ""."""
+    """Parse `--skip` into pairs of a file's name, which may be "", and a line."""
     file, _, words = text.rpartition(":")
     return [(file, word if word == "empty" else _positive(word)) for word in words.split(",")]
 
@@ -67,7 +67,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "inputs",
         metavar="INPUT",
         nargs="+",
-        help="CSV, Parquet, Excel, JSON, .npy, .npz, lines of text, pictures or their folder",
+        help="CSV, Parquet, Excel, JSON, .npy, .npz, lines of text, pictures or a folder of them",
     )
     add("-o", "--output", metavar="OUT", help="write .npy, .npz, .json or .csv instead of printing")
     add(
@@ -91,7 +91,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=KINDS,
         help="the kind of scores that the model gives, if its last layers do not show it",
     )
-    add("--batch-size", type=_positive, default=256, metavar="N", help="samples at a time (256)")
+    add(
+        "--batch-size",
+        type=_positive,
+        default=256,
+        metavar="N",
+        help="how many samples run at a time (default: 256)",
+    )
     add(
         "--shape",
         type=lambda text: tuple(map(_positive, text.split(","))),
@@ -136,10 +142,10 @@ def run(arguments: argparse.Namespace) -> int:
         _check_output(arguments.output, [arguments.model, *paths])
     if arguments.keep and arguments.output is not None and not _can_hold_text(arguments.output):
         raise ml.SettingError(
-            f"{arguments.output} holds only numbers; with --keep write .csv or .json"
+            f"{arguments.output} can hold only numbers; with --keep, write a .csv or .json file"
         )
     if arguments.numbers and arguments.top:
-        raise ml.SettingError("expected --numbers or --top, found both")
+        raise ml.SettingError("--numbers and --top cannot be used together; leave one of them out")
     options = {path: _table_options(arguments, path) for path in paths}
     model = read_document(arguments.model, True, _whole_model)
     inputs = Inputs(model, options, arguments.columns, arguments.shape, Kept(arguments.keep))
@@ -188,17 +194,24 @@ def _ranking(
     prints: bool,
 ) -> Ranking | None:
     """The classes of each sample, unless the command gives only the model's numbers."""
-    scores = outputs.get("logits", next(iter(outputs.values())) if len(outputs) == 1 else None)
+    names, scores = plain_names(classes_of(model)), scores_among(outputs)
+    # scikit-learn's converter gives each sample's label, and then the scores.
+    has_labels = scores is not None and len(outputs) == 2 and "logits" not in outputs
+    if has_labels and not (names and next(iter(outputs.values())).shape == scores.shape[:1]):
+        scores = None
     count = 0 if scores is None or arguments.numbers else _count_classes(scores, inputs)
     if arguments.top and not count:
         shapes = [y.shape for y in outputs.values()]
-        raise ml.SettingError(f"--top needs one output of shape (samples, classes), found {shapes}")
+        raise ml.SettingError(
+            f"--top needs one output of shape (samples, classes), but the model's outputs have the "
+            f"shapes {shapes}; leave it out to get the numbers"
+        )
     if not count or not (prints or _can_hold_text(arguments.output)):
         return None
-    names = plain_names(classes_of(model))
-    if not arguments.top and not (
-        prints and count > 1 if pictures else _tell_more(names, count, inputs)
-    ):
+    has_names = isinstance(names, list) and len(names) == max(count, 2)
+    # The names 0, 1, 2... add nothing to the scores of a model that takes plain numbers.
+    names_help = has_names and (inputs.is_raw or has_labels or not counts([*map(str, names)]))
+    if not arguments.top and not (prints and count > 1 if pictures else names_help):
         return None
     kind = arguments.scores or kind_of_scores(model, batches.trace)
     if kind is None and count == 1 and not arguments.top:
@@ -207,24 +220,17 @@ def _ranking(
     return Ranking(scores, kind, names, pictures, is_multilabel)
 
 
-def _tell_more(names: object, count: int, inputs: Inputs) -> bool:
-    """Whether the model names its `count` scores. For plain numbers, 0, 1, 2... are no names."""
-    if not isinstance(names, list) or len(names) != max(count, 2):
-        return False
-    return inputs.is_raw or not counts([*map(str, names)])
-
-
 def _can_hold_text(path: str | None) -> bool:
     return path is not None and Path(path).suffix.lower() in TEXT_SUFFIXES
 
 
 def _whole_model(document: Document) -> ml.Layer:
-    """Unlike `load`, this also checks the tensors of a checkpoint's run and of examples."""
+    """Build the model. Unlike `load`, also check a checkpoint's run and any stored examples."""
     if "extras" in document.content or "examples" in document.content:
         document.check_whole()
     model = build_model(document)["model"]
     if not isinstance(model, ml.Layer):
-        raise ml.FormatError("expected a model, found a bare tensor")
+        raise ml.FormatError("expected a model, but this file holds only a saved Tensor")
     return model
 
 
@@ -273,7 +279,9 @@ def _check_options_apply(arguments: argparse.Namespace, inputs: Inputs) -> None:
                 )
     for file, line in arguments.skip:
         if file and not any(file == path or is_same_file(file, path) for path in tables):
-            raise ml.SettingError(f"--skip {file}:{line} names no CSV file among the inputs")
+            raise ml.SettingError(
+                f"--skip {file}:{line}: {file} is not one of the CSV files or workbooks in INPUT"
+            )
 
 
 def _check_output(path: str, read: list[str]) -> None:
@@ -283,13 +291,13 @@ def _check_output(path: str, read: list[str]) -> None:
 
 
 def _predict(batches: Batches, arguments: argparse.Namespace, has_table: bool) -> results.Outputs:
-    """All outputs. A NumPy file that cannot take them is refused after the first batch."""
+    """Run all batches. If OUT cannot hold the outputs, refuse as soon as the first has run."""
     try:
         calls = batches.run()
         first = next(calls)
         if not first:
             raise ml.FormatError(
-                f"{arguments.model}: expected a model that gives arrays, found none"
+                f"{arguments.model}: the model returns no array, so there is nothing to show"
             )
         if arguments.output is not None and not _can_hold_text(arguments.output):
             _check_numbers_fit(first, arguments)

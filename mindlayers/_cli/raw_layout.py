@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from mindlayers._cli.cells import DELIMITERS, Row, is_name, is_number, name_key, read_rows
 from mindlayers._cli.choice import TableOptions, Wanted
-from mindlayers._cli.doubts import counts
+from mindlayers._cli.doubts import could_be_amounts, counts, header_or_sample
 from mindlayers._cli.layout import Layout, aligned_names
 from mindlayers._errors import FormatError
 
@@ -41,7 +41,7 @@ def find_raw_layout(
     if len(columns) != len(expected):
         raise FormatError(
             f"line {(header or pattern).line}: expected {len(expected)} column(s) for the model, "
-            f"found {len(columns)} in {(header or pattern).text!r:.100}; pick with --columns"
+            f"found {len(columns)} in {(header or pattern).text!r:.100}; pick them with --columns"
         )
     titles = [row for row in rows if header and row.line < header.line and not row.is_comment]
     for row in titles:
@@ -70,7 +70,7 @@ def _usual_width(rows: list[Row]) -> int:
 def _split(
     lines: list[str], options: TableOptions, wanted: Wanted, expected: Sequence[Column]
 ) -> tuple[str, list[Row]]:
-    """The delimiter that shows the most names, or else the most regular rows, and those rows."""
+    """The delimiter that reveals the most names, or else gives the evenest rows, and the rows."""
 
     def rows_by(delimiter: str) -> list[Row]:
         rows = read_rows(lines, delimiter, 1, False)
@@ -113,18 +113,18 @@ def _find_header(
         )
     cells = first_row.cells
     if len(cells) == len(expected) and not wanted.picked and not counts(cells):
-        numbers = [cell for cell, column in zip(cells, expected) if column.kind == "number"]
-        if numbers and all(map(is_name, numbers)):
+        numeric = [c for c, column in enumerate(expected) if column.kind == "number"]
+        whole = (r for r in rows if r.line >= first_row.line and len(r.cells) == len(cells))
+        numbers, *below = ([row.cells[c] for c in numeric] for row in whole)
+        if numbers and all(map(is_name, numbers)) and not could_be_amounts(numbers, below):
             return first_row
         if any(is_number(cell) and not cell.isdecimal() for cell in numbers):
             return None
-    raise FormatError(
-        f"line {first_row.line} could name the columns or be a sample; say --header or --no-header"
-    )
+    raise header_or_sample(first_row.line)
 
 
 def _names(header: Row, pattern: Row, below: list[Row], delimiter: str) -> list[str]:
-    """A name for each cell. Rows may differ from the header only if all of them do."""
+    """A name for each cell. The rows may have another width than the header only if all agree."""
     agree = len(below) > 1 and all(len(row.cells) == len(pattern.cells) for row in below)
     if agree and not any(header.cells[len(pattern.cells) :]):
         return aligned_names(header, pattern, delimiter)[: len(pattern.cells)]

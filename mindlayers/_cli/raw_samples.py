@@ -38,7 +38,7 @@ class RawSamples:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """A text's length is that of the first, as each batch is padded on its own."""
+        """The shape of all samples. Texts differ in length, so the first one's length is given."""
         return len(self), *self[:1].shape[1:]
 
     def __len__(self) -> int:
@@ -51,7 +51,7 @@ class RawSamples:
         raise NotImplementedError
 
     def warn(self) -> None:
-        """Once all files are read, tell of cells that may not mean what the user thinks."""
+        """Warn of cells that may not mean what the user thinks. Call it after the last file."""
 
     def add_table(self, lines: Iterator[str], options: TableOptions) -> None:
         for block in raw_blocks(lines, options, self.wanted, self._expected):
@@ -80,7 +80,7 @@ class RawSamples:
         if len(block.columns) != len(self._expected):
             raise FormatError(
                 f"expected {len(self._expected)} column(s) for the model, found "
-                f"{list(block.names)!r:.200}; pick with --columns"
+                f"{list(block.names)!r:.200}; pick them with --columns"
             )
 
 
@@ -188,7 +188,9 @@ class Texts(RawSamples):
 
     def warn(self) -> None:
         if self._blank_lines:
-            message = f"{self._blank_lines:,} blank line(s) get an answer, unless you --skip empty"
+            message = (
+                f"{self._blank_lines:,} blank line(s) get an answer; --skip empty leaves them out"
+            )
             warnings.warn(message, MindLayersWarning, stacklevel=1)
 
 

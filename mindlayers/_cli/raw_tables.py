@@ -18,7 +18,7 @@ from mindlayers._cli.dates import Dates
 from mindlayers._cli.layout import Layout
 from mindlayers._cli.raw_layout import Column, find_raw_layout
 from mindlayers._cli.spool import BLOCK, Spool
-from mindlayers._cli.tables import read_head, refuse_faults, total_at
+from mindlayers._cli.tables import open_quote_at, read_head, refuse_faults, total_at
 from mindlayers._cli.typed_tables import Block
 from mindlayers._errors import FormatError
 from mindlayers.layers._columns_values import BOOLEAN_WORDS, ISO_DATE, duration_of, is_gap_word
@@ -30,7 +30,7 @@ _TEXT_AFTER_QUOTES = re.compile(r' *"(?:[^"]|"")*+" *\S')
 def raw_blocks(
     lines: Iterator[str], options: TableOptions, wanted: Wanted, expected: Sequence[Column]
 ) -> Iterator[Block]:
-    """The model's columns. A gap is None, and numbers and dates have their types."""
+    """Yield the model's columns in blocks. Numbers and dates are parsed, and a gap is None."""
     head, lines, options = read_head(lines, options)
     layout = find_raw_layout(head, options, wanted, expected)
     refuse_faults(options, layout, wanted.kept)
@@ -54,9 +54,10 @@ def raw_blocks(
 
 
 def _with_quotes_as_text(lines: Iterator[str], head: list[str], width: int) -> Iterator[str]:
-    """The lines of a table of texts with tabs, quoted if their writer did not quote.
+    """Quote the cells of a tab-separated table of texts, if its writer did not.
 
-    Many such files do not, which a whole row with a cell such as `"Jaws" is fun` shows.
+    The quotes in its texts then stay part of them. A complete row with a cell such as
+    `"Jaws" is fun` shows that the writer did not quote.
     """
 
     def judged(texts: Iterable[str]) -> Iterator[tuple[str, bool]]:
@@ -103,11 +104,7 @@ def _samples(rows: Iterator[Row], layout: Layout, options: TableOptions) -> Iter
                     f"--skip {row.line} or --empty-samples"
                 )
             yield row
-    # pandas writes a sample without values as ",,", but would keep its index or its label.
-    is_labelled = any(
-        cell for c, cell in enumerate(layout.pattern.cells) if c not in layout.columns
-    )
-    if has_marks and not (is_labelled or layout.is_sheet):
+    if has_marks and not layout.ignores_last_empty_rows:
         raise _empty_at(first_empty)
 
 
@@ -146,10 +143,7 @@ def _check_row(row: Row, layout: Layout, header: list[str] | None, is_workbook: 
             f"line {row.line} repeats the header; say --skip {row.line} to leave it out"
         )
     if "\n" in row.text and not is_workbook and _are_rows(row.text.split("\n"), layout):
-        raise FormatError(
-            f"line {row.line}: a quote opens a cell that swallows the samples below it; "
-            "close or remove the quote"
-        )
+        raise open_quote_at(row.line)
 
 
 def _are_rows(texts: list[str], layout: Layout) -> bool:
@@ -162,7 +156,7 @@ def _are_rows(texts: list[str], layout: Layout) -> bool:
 
 
 class _CellReader:
-    """Gives cells their types. What one settles about decimals or dates holds for later ones."""
+    """Parses cells. Once a cell shows the decimal mark or the order of dates, that is kept."""
 
     def __init__(self, layout: Layout, options: TableOptions, expected: Sequence[Column]) -> None:
         self._layout, self._expected, self._mark = layout, expected, options.decimal
@@ -220,7 +214,7 @@ class _CellReader:
 
 
 def _read_as(column: Column) -> str:
-    """The kind that the cells are spelt as. Categories may be numbers, such as 1.5, or dates."""
+    """How to parse a column's cells. Categories may be spelt as numbers, such as 1.5, or dates."""
     if column.categories and all(map(ISO_DATE.fullmatch, column.categories)):
         return "date"
     is_numeric = column.categories and all(map(cells.marks_that_fit, column.categories))
@@ -228,7 +222,7 @@ def _read_as(column: Column) -> str:
 
 
 class _Totals:
-    """Refuses rows that sum up others. Free text and the model's categories are no such labels."""
+    """Refuses rows of totals. A word in free text or among the categories does not mark one."""
 
     def __init__(self, layout: Layout, expected: Sequence[Column], head: list[str]) -> None:
         self._by_position, self._head = dict(zip(layout.columns, expected)), head

@@ -30,7 +30,8 @@ def check_fit(outputs: Outputs, path: str) -> None:
     """Refuse a format that cannot hold these outputs."""
     if len(outputs) > 1 and Path(path).suffix.lower() in (".npy", ".csv"):
         raise SettingError(
-            f"{path}: the model has the outputs {list(outputs)}, so write .npz or .json"
+            f"{path}: this format holds one array, but the model has the outputs {list(outputs)}; "
+            "write .npz or .json"
         )
 
 
@@ -46,7 +47,10 @@ def check_earlier_result(outputs: Outputs, path: str) -> None:
 
 
 def _could_be_result(outputs: Outputs, path: str) -> bool:
-    """Whether it has bare numbers under the outputs' names. Whole ones need such an output."""
+    """Whether the file holds only numbers, under no other names than those of the outputs.
+
+    Whole numbers are probably labels, so they count only if the model gives whole numbers.
+    """
     suffix, kinds = Path(path).suffix.lower(), {"f", *(y.dtype.kind for y in outputs.values())}
     with suppress(*DAMAGED_NUMPY):
         if suffix == ".npy":
@@ -123,7 +127,7 @@ def _json_text(outputs: Outputs) -> Iterator[str]:
 
 
 def plain(array: Any) -> Any:
-    """Nested lists for strict JSON, which has no complex numbers, NaN or infinity but as text."""
+    """An array as nested lists. Complex numbers, NaN and infinity become text, for strict JSON."""
     values = np.asarray(array)
     unwritable = ~np.isfinite(values) | (values.dtype.kind == "c")
     if not unwritable.any():

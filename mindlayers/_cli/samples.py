@@ -117,7 +117,9 @@ class Inputs:
 
     def _read_input(self, path: str) -> None:
         if is_picture(path):
-            raise FormatError("pictures cannot be mixed with other inputs")
+            raise FormatError(
+                "pictures cannot be mixed with other inputs; run the command for each kind"
+            )
         raw = self._raw_samples(self._next_place)
         if os.path.isdir(path):
             self._add_parquet(self._next_place, raw, parquet_parts(path))
@@ -165,7 +167,7 @@ class Inputs:
         return bool(self._picked or self.kept.picked or options.delimiter or options.header)
 
     def _raw_samples(self, place: Place) -> RawSamples | None:
-        """What gathers the input at this place, if the model takes raw input there."""
+        """The collector of the raw input at this place, or None if the model takes an array."""
         reader, name = raw_reader(self._model, place), input_name(self._model, place)
         if reader is not None and name not in self._raw:
             wanted = self._wanted(place)
@@ -208,7 +210,9 @@ class Inputs:
         in_order = all(key.startswith("arr_") for key in content)
         for key, value in content.items():
             if key in self.named:
-                raise FormatError(f"expected each input once, found {key!r} again")
+                raise FormatError(
+                    f"the input {key!r} is also in an earlier file; give each input once"
+                )
             positional = in_order or len(content) == len(self._declared) == 1
             self._add_value(self._next_place if positional else key, value, f"[{key!r}]")
 
@@ -326,7 +330,7 @@ def _width(shape: Shape | None) -> int | None:
 
 
 def _shaped(x: Any, shape: Shape | None) -> Any:
-    """Flat rows take the shape of a sample, and a lone sample gains its batch axis."""
+    """Reshape flat rows to the shape of a sample, or add the batch axis to a lone sample."""
     if shape and x.ndim == 2 and x.shape[1] == _width(shape):
         return x.reshape((len(x), *shape[1:]))
     if shape and x.ndim == len(shape) - 1:

@@ -1,4 +1,4 @@
-"""Finds in a sheet's XML what the workbook library leaves out, and would pass as a gap or lose.
+"""Reads what the workbook library does not report: unsaved formulas, errors, merges and formats.
 
 Rows and columns count from 0. The binary formats, `.xls` and `.xlsb`, have no XML.
 """

@@ -1,4 +1,4 @@
-"""Arrays that wait in a temporary file, so that only a part of each is in memory."""
+"""Arrays that are kept in a temporary file, so that only a part of each is in memory."""
 
 import json
 import math
@@ -73,7 +73,7 @@ class Spool:
 
 
 class Values:
-    """A list of JSON values, such as texts, that waits in temporary files like a `Spool`."""
+    """A list of JSON values, such as texts, that is kept in temporary files like a `Spool`."""
 
     def __init__(self) -> None:
         self._bytes, self._ends = Spool(np.zeros(0, np.uint8)), Spool(np.zeros(1, np.int64))

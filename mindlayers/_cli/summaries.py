@@ -54,7 +54,7 @@ def _some(names: list[Any]) -> str:
 
 
 def _tokenizer(definition: Any) -> Any:
-    """Its algorithm and size, and a digest that tells it from another of the same size."""
+    """A tokeniser's algorithm and size, and a digest that tells it from others of that size."""
     with suppress(ValueError, TypeError, KeyError, AttributeError, RecursionError):
         model, digest = json.loads(definition)["model"], xxhash.xxh32_hexdigest(definition.encode())
         return f"{model.get('type', 'a model')} of {len(model['vocab']):,} tokens, #{digest}"

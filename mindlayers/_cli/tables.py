@@ -67,7 +67,7 @@ def skipping(lines: Iterable[str], skipped: frozenset[int]) -> Iterator[str]:
     for number, text in enumerate(lines, 1):
         yield "#" if number in skipped else text
     if max(skipped) > number:
-        raise FormatError(f"--skip {max(skipped)} names no line, as the file has {number}")
+        raise FormatError(f"--skip {max(skipped)} names no line, as the file has {number} line(s)")
 
 
 def _blocks(
@@ -78,7 +78,7 @@ def _blocks(
     ends: list[Row],
     kept: Kept,
 ) -> Iterator[NDArray[Any]]:
-    """The samples in blocks. `ends` is given the first and the last of them."""
+    """Yield the samples in blocks, and put the first and the last sample into `ends`."""
     line, mark = layout.start, options.decimal  # a cell may settle the mark later
     kept_columns = kept.positions(layout.names)
     while texts := list(islice(lines, max(min(BLOCK // len(layout.names), 4096), 1))):
@@ -125,6 +125,13 @@ def _refuse_strays(texts: list[str], line: int, layout: Layout, find_totals: boo
                 )
 
 
+def open_quote_at(line: int) -> FormatError:
+    return FormatError(
+        f"line {line}: a quote opens a cell that swallows the samples below it; close or remove "
+        "the quote"
+    )
+
+
 def total_at(line: int) -> FormatError:
     return FormatError(
         f"line {line} looks like a total or a summary of other rows; say --skip {line} to leave "
@@ -169,14 +176,14 @@ def _load(texts: list[str], layout: Layout, mark: str | None) -> NDArray[Any] | 
 def _samples(
     rows: Iterator[Row], end: int, layout: Layout, skip_empty: bool, known: list[str]
 ) -> tuple[list[Row], int]:
-    """The samples above the line `end`, and the next line. An empty row makes it read on."""
+    """The samples above line `end`, and the number of the next line to read.
+
+    After an empty row it reads past `end`, to learn whether more samples follow.
+    """
     width, samples, empty = len(layout.names), list[Row](), list[Row]()
     for row in rows:
         if "\n" in row.text and all(_could_be_sample(t, layout) for t in row.text.split("\n")):
-            raise FormatError(
-                f"line {row.line}: a quote opens a cell that swallows the samples below it; "
-                "close or remove the quote"
-            )
+            raise open_quote_at(row.line)
         if not any(row.cells):
             if (len(row.cells) == width or row.text == '""') and not skip_empty:
                 empty = [*empty[:1], row]
@@ -195,11 +202,7 @@ def _samples(
         if row.after >= end and not empty:
             return samples, row.after
     else:
-        # pandas writes a sample without values as ",,", but would keep its index or its label.
-        is_labelled = any(
-            cell for c, cell in enumerate(layout.pattern.cells) if c not in layout.columns
-        )
-        if is_labelled or layout.is_sheet or not any(row.text.strip(" \x1a") for row in empty):
+        if layout.ignores_last_empty_rows or not any(row.text.strip(" \x1a") for row in empty):
             return samples, end
     raise FormatError(
         f"line {empty[0].line} could be a sample without values, as pandas writes one, or an "

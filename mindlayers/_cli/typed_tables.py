@@ -35,7 +35,7 @@ class Block(NamedTuple):
 
 
 def parquet_blocks(parts: Parts, wanted: Wanted) -> Iterator[Block]:
-    """The wanted columns, or else all but pandas' index and those that are only kept."""
+    """Yield the wanted columns in blocks. By default, all but pandas' index and the kept ones."""
     header: list[str] | None = None
     first = 1  # Rows are counted through all the parts.
     for part in parts:
@@ -142,7 +142,7 @@ def _columns(table: Any, names: list[str]) -> list[list[Any]]:
     columns = [table[name] for name in names]
     for name, column in zip(names, columns):
         if _row_names(column) != _row_names(columns[0]):
-            raise FormatError(f"expected {name!r} to have the same rows as {names[0]!r}")
+            raise FormatError(f"expected the column {name!r} to have the same rows as {names[0]!r}")
     return [_cells(column, columns[0]) for column in columns]
 
 

@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--clean",
         action="store_true",
-        help="if the file is sound, delete its old sidecars, except those that a nearby file names",
+        help="if the file is undamaged, delete its old sidecars, unless a nearby file uses them",
     )
 
 

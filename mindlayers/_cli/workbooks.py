@@ -17,6 +17,7 @@ from mindlayers._errors import FormatError, SettingError
 
 SUFFIXES = ".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"
 NEEDS_EXTRA = 'reading it needs the tables extra: pip install "mindlayers[tables]"'
+_XLS_START = b"\xd0\xcf\x11\xe0"
 _TOP_ROWS = 200  # in which a header is looked for
 _UNSAVED = "#UNSAVED!"  # stands for a formula without a value, and looks like no column's name
 
@@ -28,12 +29,14 @@ def sheet_lines(
     """The lines, and the options for reading them. Errors in the block name the sheet and cell."""
     try:
         import python_calamine as calamine
+
+        from mindlayers._cli.sheet_records import uncalculated_formulas
     except ImportError:
         raise SettingError(NEEDS_EXTRA) from None
     try:
         with calamine.CalamineWorkbook.from_filelike(file) as book:
             sheet = _chosen_sheet(book, options.sheet, wanted)
-            merged = []
+            position, merged = book.sheet_names.index(sheet.name), []
             with suppress(calamine.MergedCellsNotSupported):  # as in OpenDocument
                 sheet = book.get_sheet_by_name(sheet.name, load_merged_cells=True)
                 merged = sheet.merged_cell_ranges
@@ -42,6 +45,9 @@ def sheet_lines(
     rows = sheet.to_python(skip_empty_area=False, preserve_errors=True)
     details = read_details(file, sheet.name)
     details.merged += merged
+    file.seek(0)
+    if file.read(len(_XLS_START)) == _XLS_START:
+        details.unsaved += uncalculated_formulas(file, position)
     for r, row in enumerate(rows):
         errors = ((c, v) for c, v in enumerate(row) if type(v) is calamine.CellError)
         details.errors.update({(r, c): error.value for c, error in errors})
@@ -59,7 +65,7 @@ def sheet_lines(
 
 
 def _show(rows: list[list[Any]], details: Details) -> dict[Cell, str]:
-    """Change the rows to what the sheet shows, and say what is wrong with any cell."""
+    """Change the rows to what the sheet shows. Returns what is wrong with each faulty cell."""
     marks = details.errors | dict.fromkeys(details.unsaved, _UNSAVED)
     rows += [[] for _ in range(len(rows), max((r + 1 for r, _ in marks), default=0))]
     width = max([0, *map(len, rows), *(c + 1 for _, c in marks)])

@@ -90,7 +90,9 @@ def import_foreign(
         ("--key", key is not None, "ND4J"),
     ):
         if is_given and kind != owner:
-            raise SettingError(f"{option} is for {owner} files, and {str(path)!r} is not one")
+            raise SettingError(
+                f"{option} is for {owner} files, and {str(path)!r} is not one; leave it out"
+            )
     if kind == "MindsEye":
         return from_mindseye(path, dense_order, pooling=pooling, max_bytes=max_bytes)
     if kind == "DL4J":

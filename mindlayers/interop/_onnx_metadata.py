@@ -29,7 +29,9 @@ def from_notes(description: str) -> dict[str, str]:
     try:
         return {str(k): str(v) for k, v in json.loads(description.removeprefix(_NOTES)).items()}
     except (AttributeError, ValueError, RecursionError):
-        raise FormatError(f"expected notes in JSON, found {description!r:.80}") from None
+        raise FormatError(
+            f"expected JSON in the notes that to_onnx wrote, found {description!r:.80}"
+        ) from None
 
 
 def to_properties(metadata: Mapping[str, Any]) -> dict[str, str]:

@@ -36,7 +36,7 @@ STALE_WEIGHTS = "with other weights its outputs would differ from PyTorch's"
 
 @dataclass(frozen=True)
 class LoadReport:
-    """What did not fit, by dotted name. It is false when everything did."""
+    """The dotted names of the tensors that did not fit. The report is false if all of them fit."""
 
     missing: list[str]  # in the model only
     surplus: list[str]  # in the file only
@@ -75,7 +75,9 @@ def _names_by_parameter(model: Layer, path: object) -> dict[Parameter, list[str]
     owners: dict[str, Parameter] = {}
     for name, parameter in _paths(model):
         if owners.setdefault(name, parameter) is not parameter:
-            raise SettingError(f"expected distinct names, found two parameters named {name!r}")
+            raise SettingError(
+                f"two parameters are both named {name!r}; rename one of their layers"
+            )
         names.setdefault(parameter, []).append(name)
     return names
 
@@ -107,9 +109,9 @@ def load_safetensors(
 ) -> LoadReport:
     """Fill a model's parameters from a file, by dotted name. Each keeps its storage type.
 
-    One `FormatError` lists all missing, surplus and misshapen tensors, and no weight is changed.
-    With `strict=False` whatever fits is loaded, if anything does, and the result lists the rest. A
-    tied weight may be under any of its names.
+    If any tensor is missing, surplus or of the wrong shape, one `FormatError` lists them all, and
+    no weight is changed. With `strict=False`, the tensors that fit are loaded, and the result lists
+    the others; it is still an error if none fits. A tied weight may be under any of its names.
     """
     names = _names_by_parameter(model, path)
     if any(STALE_WEIGHTS in getattr(p, "training_differences", ()) for p in layers_in(model)):
@@ -134,7 +136,8 @@ def load_safetensors(
             for other in others:
                 if not np.array_equal(values, read_array(file, entries[other]), equal_nan=True):
                     raise FormatError(
-                        f"{first!r} and {other!r} are tied in the model, but differ here"
+                        f"{first!r} and {other!r} are one tied weight in the model, but differ in "
+                        "the file; load it into a model in which they are not tied"
                     )
             loaded[parameter] = values if entries[first].dtype == dtype else own_copy(values, dtype)
             if dtype in INTEGERS and not np.array_equal(values, loaded[parameter]):

@@ -77,7 +77,7 @@ def test_the_user_or_the_metadata_may_say_what_the_scores_are():
     assert_shows(top(lambda x: x, X, "--scores", "multilabel-logits"), X.sigmoid())
     assert_shows(top(lambda x: x, scores="probabilities"), X)
     assert "sample 1: expected probabilities" in top(lambda x: x * 2, scores="probabilities")
-    assert "say --scores" in top(lambda x: ops.tanh(x[:, :1]))
+    assert "say which with --scores" in top(lambda x: ops.tanh(x[:, :1]))
 
 
 def test_a_wrapped_model_keeps_its_kind_of_scores_until_another_head_follows():

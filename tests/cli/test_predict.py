@@ -280,10 +280,10 @@ def test_an_input_named_in_two_files_is_refused(capsys):
     for name in "first.npz", "second.npz":
         np.savez(name, a=floats(2, 1), b=floats(2, 1))
     assert predict("first.npz", "second.npz") == 2
-    assert "second.npz: expected each input once, found 'a' again" in capsys.readouterr().err
+    assert "second.npz: the input 'a' is also in an earlier file" in capsys.readouterr().err
 
 
 def test_a_model_without_outputs_is_refused(capsys):
     saved(ml.Graph(ml.Input(("batch", 1)), ()))
     np.save("x.npy", floats(2, 1))
-    assert predict("x.npy") == 2 and "a model that gives arrays" in capsys.readouterr().err
+    assert predict("x.npy") == 2 and "returns no array" in capsys.readouterr().err

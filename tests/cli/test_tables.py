@@ -105,6 +105,8 @@ def test_names_may_be_numbers_or_start_with_a_hash_or_be_spelled_another_way():
             "--header",
             [[0.5, 0.1], [0.2, 0.3], [0.4, 0.6]],
         ),
+        ("5kg,6kg\n7,8\n1,2\n", 2, "line 1 could name", "--header", [[7, 8], [1, 2]]),
+        ("1.5m\n1.7\n", 1, "line 1 could name", "--header", [[1.7]]),
         ("25%,75%\n1,2\n", 2, "line 1, column 1", "--header", [[1, 2]]),
         ("id,x\nab,1\n", 1, r"line 2, column 1 \('id'\).*'ab'", "--columns x", [[1]]),
         ("id,x\n7,1\n", 1, r"found \(1, 2\)", "--columns 2", [[1]]),
@@ -177,6 +179,13 @@ def test_a_doubt_is_named_with_the_option_that_settles_it(
 )
 def test_ordinary_samples_raise_no_doubt(text, columns, expected):
     assert read(text, columns) == expected
+
+
+def test_amounts_are_names_if_the_model_has_them():
+    assert read("6kg,5kg\n7,8\n", "5kg,6kg") == [[8, 7]]
+    saved(ml.Sequential([L.Columns.fit(np.array([[1.5, 2.5], [3.5, 5.5]]))]))
+    Path("x.csv").write_text("5kg,6kg\n7,8\n")
+    assert "line 1 could name" in answer("x.csv")
 
 
 def test_the_header_option_takes_a_commented_header_rather_than_a_sample():
@@ -255,7 +264,9 @@ def test_a_sample_of_another_form_is_no_title_or_comment(text):
     assert "correct the line" in read(text, 2, "--columns", "2,2")
 
 
-@pytest.mark.parametrize("header", ["1x1,1x2", "400nm,410nm", "3d_x,3d_y", "2020-01,2020-02"])
+@pytest.mark.parametrize(
+    "header", ["1x1,1x2", "400nm,410nm", "3d_x,3d_y", "1st,2nd", "2020-01,2020-02"]
+)
 def test_names_may_begin_with_a_digit(header):
     assert read(f"{header}\n1,2\n", 2) == [[1, 2]]
 
@@ -291,7 +302,7 @@ def test_skipped_lines_belong_to_one_file():
     ("name", "options", "message"),
     [
         ("x.csv", "--skip 1,9", "--skip 9 names no line, as the file has 2"),
-        ("x.csv", "--skip y.csv:1", "names no CSV file"),
+        ("x.csv", "--skip y.csv:1", "y.csv is not one of the CSV files"),
         ("x.csv", "--scores logits", "add --top"),
         ("x.json", "--skip 1", "--skip is for CSV files"),
         ("x.json", "--no-header", "--header is for CSV files"),

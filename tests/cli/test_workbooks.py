@@ -1,11 +1,13 @@
 """`predict` reads what a sheet shows, and refuses the cells that have no value to read."""
 
 import io
+import struct
 import zipfile
 from pathlib import Path
 
 import openpyxl
 import pytest
+import xlwt
 
 import mindlayers as ml
 from mindlayers import layers as L
@@ -68,6 +70,23 @@ def test_a_formula_counts_as_its_saved_value_but_not_as_a_placeholder():
     empty_text = "><f>1+2</f><v/>", ' t="str"><f>1+2</f><v/>'
     assert answer(write(*rows, edit=empty_text)) == [[0, 0, 1]]
     assert "no saved value" in answer(write(*rows, edit=("<v/>", "<v>0</v>")))
+
+
+def test_a_formula_that_nothing_calculated_is_refused_in_the_old_format_too():
+    book = xlwt.Workbook()
+    book.add_sheet("notes").write(0, 0, "n")
+    sheet = book.add_sheet("rows")
+    for r, row in enumerate([HEADER, [1, 1, "007"], [2, xlwt.Formula("1+2"), "7"]]):
+        for c, value in enumerate(row):
+            sheet.write(r, c, value)
+    book.save("x.xls")
+    assert "cell B3 ('n'): its formula has no saved value" in answer("x.xls")
+    assert answer("x.xls", "--skip", "3") == [FIRST]
+    content, empty_text = Path("x.xls").read_bytes(), b"\x03" + bytes(5) + b"\xff\xff"
+    Path("x.xls").write_bytes(content.replace(empty_text, struct.pack("<d", 0)))
+    assert "no saved value" in answer("x.xls")
+    Path("x.xls").write_bytes(content.replace(empty_text, struct.pack("<d", 3)))
+    assert answer("x.xls") == [FIRST, SECOND]
 
 
 def test_merged_cells_are_no_gaps():

@@ -193,4 +193,4 @@ def test_the_command_prints_text_that_stays_text(tmp_path, capsys, monkeypatch):
     assert capsys.readouterr().out == "a\n\\x1b[b\n\n\n"
     counting().save(path)
     assert main(["generate", path, "hi"]) == 2
-    assert "expected a model with a Tokenizer" in capsys.readouterr().err
+    assert "the model has no Tokenizer" in capsys.readouterr().err

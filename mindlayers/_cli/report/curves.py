@@ -38,7 +38,7 @@ def history(document: Document) -> Scores:
 
 
 def charts(scores: Scores, before: Scores) -> Markup:
-    """An earlier run is drawn dashed, unless this one only carries it on."""
+    """A chart for each score. The run `before` is drawn dashed, unless this one continues it."""
     if all(repr(scores.get(name, [])[: len(old)]) == repr(old) for name, old in before.items()):
         resumed, before = max((old[-1][0] for old in before.values()), default=0), {}
     else:

@@ -13,7 +13,7 @@ BINS = 40
 
 @dataclass
 class Distribution:
-    """The figures cover finite values only. A complex value counts by its magnitude."""
+    """Statistics of a tensor's finite values. A complex value counts by its magnitude."""
 
     nan: int = 0
     infinite: int = 0
@@ -28,7 +28,7 @@ class Distribution:
 
 
 def distributions(*arrays: HostArray) -> list[Distribution]:
-    """One for each array, with the same bins, so that they can be drawn over each other."""
+    """Measure each array with the same bins, so that they can be drawn over each other."""
     with np.errstate(all="ignore"):
         found = list(map(_extent, arrays))
         span = min(one.least for one in found), max(one.most for one in found)

@@ -1,4 +1,4 @@
-"""The model as wired rows, in which each block and each layer unfolds."""
+"""Draws the model as rows that wires join. The reader can unfold each block and each layer."""
 
 import json
 import re
@@ -23,7 +23,7 @@ _COLUMNS = {"name": "Layer", "shape": "Output", "count": "Parameters", "type": "
 
 
 class Drawing:
-    """`marks` says which layers and tensors a diff found "added", "changed" or "moved"."""
+    """A model's drawing. `marks` has what a diff found to be "added", "changed" or "moved"."""
 
     def __init__(
         self,
@@ -71,7 +71,7 @@ class Drawing:
         )
 
     def _opened(self) -> set[Node]:
-        """Whole levels while they fit, so that like blocks look alike; in a diff, those marked."""
+        """The blocks that start unfolded: whole levels while they fit, or a diff's changed ones."""
         opened: set[Node] = set()
         level, shown = self._top.children, len(self._top.children)
         while level:
@@ -122,7 +122,7 @@ class Drawing:
         ]
 
     def _precision(self, node: Node) -> Markup:
-        """That in which it computes, picked out if unusual; or else the type of what it gives."""
+        """The precision in which a node computes, highlighted if unusual, or its output's type."""
         used = self._precisions[node.first or node] if not node.precision else {node.precision}
         if not used:
             return tag("span.type", ", ".join({spec.dtype: None for spec in self._specs(node)}))
@@ -192,7 +192,7 @@ def _framed(root: Node, with_input: bool) -> Node:
 
 
 def setting_text(value: Any) -> str:
-    """As JSON, with references spelt as a reader would."""
+    """A setting as JSON, with sizes and references to layers written as plain names."""
     match value := readable(value):
         case list():
             return f"[{', '.join(map(setting_text, value))}]"
@@ -211,7 +211,7 @@ def setting_text(value: Any) -> str:
 
 
 def _telling(settings: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-    """The settings that the other columns do not show, and that are seldom left as they come."""
+    """The settings worth a hint: those that no other column shows, and that are not neutral."""
     for key, value in settings.items():
         sized = re.match(
             r"(in|out|num|normalized)_|(eps|momentum|use_bias|.*affine|track_.*)$", key

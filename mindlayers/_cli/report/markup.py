@@ -15,7 +15,7 @@ class Markup(str):
 
 
 def join(*content: Any) -> Markup:
-    """Takes markup, plain strings and iterables of either. What is false is left out."""
+    """Join markup, plain strings and iterables of either. Empty and false items are left out."""
     return Markup(_joined(content))
 
 
@@ -33,7 +33,7 @@ def _escape(text: str) -> str:
 
 
 def tag(spec: str, /, *content: Any, **attributes: str | float | None) -> Markup:
-    """`spec` is an element's name, then its classes: "span.chip.shared"."""
+    """Make an element. `spec` is its name and then its classes, as in "span.chip.shared"."""
     name, _, classes = spec.partition(".")
     opening = f'{name} class="{classes.replace(".", " ").strip()}"' if classes else name
     for key, value in attributes.items():
@@ -44,7 +44,7 @@ def tag(spec: str, /, *content: Any, **attributes: str | float | None) -> Markup
 
 
 def cells(*content: Any, numbers: int = 0) -> list[Markup]:
-    """The last `numbers` of them are aligned as figures."""
+    """Make the cells of a row. The last `numbers` cells are aligned as figures."""
     first = len(content) - numbers
     return [tag("td.number" if i >= first else "td", item) for i, item in enumerate(content)]
 

@@ -39,7 +39,7 @@ class Node:
 
 
 def node_tree(document: Document) -> Node | None:
-    """None for the file of a bare tensor."""
+    """The root of the model's tree, or None if the file holds only a tensor."""
     roots = tagged(document.content["model"], "$layer")
     if not roots:
         return None
@@ -60,7 +60,7 @@ class _Tree:
         self._drawn: dict[str, Node] = {}
 
     def layer(self, name: str, parent: str, chosen: str | None, depth: int) -> Node:
-        """`chosen` is the precision that the layers around it set."""
+        """The node of a layer. `chosen` is the precision that the layers around it set."""
         limits.check_limit(depth, limits.LAYER_DEPTH, "levels of layers within layers")
         record = self._document.layers[name]
         settings = record.get("settings", {})
@@ -146,7 +146,7 @@ class _Tree:
 
 
 def _all_tagged(value: Any, tag: str, kind: type) -> list[Any]:
-    """In order, with repeats."""
+    """Every value of this type under this tag, in order and with repeats."""
     found: list[Any] = []
     find_tags(value, {tag: found})
     # A formatter may have written 3 as 3.0.
@@ -165,7 +165,7 @@ def _plain(settings: dict[str, Any], *left_out: str) -> dict[str, Any]:
 
 
 def _op_settings(step: dict[str, Any]) -> dict[str, Any]:
-    """With the operands that are plain numbers, such as the 2 of `2 * x`."""
+    """An op's settings, and its operands that are plain numbers, such as the 2 of `2 * x`."""
     operands, settings = readable(step.get("args")), step.get("settings")
     listed = enumerate(operands, 1) if type(operands) is list else ()
     numbers = {f"operand {i}": item for i, item in listed if type(item) in (int, float)}

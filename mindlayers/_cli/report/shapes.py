@@ -41,7 +41,10 @@ class Shapes:
 
 
 def trace_shapes(document: Document, layers: list[str], given: Sequence[GivenShape]) -> Shapes:
-    """`layers` are the model's ids, its own first. Only shapes that the user gave can raise."""
+    """Trace the model, whose id is the first of `layers`.
+
+    A failure only leaves shapes out, with a note. It raises if the shapes in `given` do not fit.
+    """
     sections: dict[str, Any] = {"layers": [{"$layer": name} for name in layers]}
     if "examples" in document.content:
         sections["examples"] = document.content["examples"]
@@ -118,7 +121,7 @@ def _specs(values: Any) -> list[Spec]:
 
 
 class _Observer:
-    """Keeps what each place gave when it first ran. It alters the graphs, which are its own."""
+    """Records the shapes of each step's first run. It changes the graphs, so give it copies."""
 
     def __init__(self, layers: dict[str, Layer], found: dict[Place, list[Spec]]) -> None:
         self._names = {id(layer): name for name, layer in layers.items()}

@@ -86,7 +86,7 @@ def _figures(found: Distribution) -> list[str]:
 
 
 def _skyline(counts: tuple[int, ...], tallest: int) -> str:
-    """Heights go by the square root and round up, so that a lone outlier shows."""
+    """A histogram's outline. Heights are square roots, rounded up, so that one outlier shows."""
     tops = (_HEIGHT - math.ceil(_HEIGHT * math.sqrt(count / tallest)) for count in counts)
     steps = "".join(f"V{top}h{len(list(run))}" for top, run in groupby(tops))
     return f"M0 {_HEIGHT}{steps}V{_HEIGHT}"

@@ -24,12 +24,12 @@ from mindlayers.interop._pretrained.sound import frame_counter, sound_layer
 _PROCESSORS = "preprocessor_config.json", "processor_config.json"
 
 
-def convert(source: Any, revision: str | None) -> Layer:
+def convert(source: Any, revision: str | None, too_long: str | None) -> Layer:
     folder = folder_of(source, revision)
     name = printable(os.fsdecode(source))
     try:
         with _quietly():
-            return _converted(folder)
+            return _converted(folder, too_long)
     except MindLayersError as error:
         if not str(error.args[0]).startswith(str(folder)):
             error.args = (f"{name}: {error.args[0]}", *error.args[1:])
@@ -38,13 +38,15 @@ def convert(source: Any, revision: str | None) -> Layer:
         raise
     except Exception as error:  # transformers may raise anything for a damaged folder
         raise FormatError(
-            f"{name}: it cannot be loaded ({type(error).__name__}: {first_line(error)})"
+            f"{name}: it cannot be loaded by transformers {transformers.__version__}. Check that "
+            "its files are complete and belong together, or upgrade transformers. That library "
+            f"reports {type(error).__name__}: {first_line(error)}"
         ) from error
 
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """The library's remarks are about a module that the user never sees."""
+    """Silence transformers, whose remarks are about a module that the user never sees."""
     logging = transformers.utils.logging
     level, shows_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
@@ -57,7 +59,7 @@ def _quietly() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-def _converted(root: Path) -> Layer:
+def _converted(root: Path, too_long: str | None) -> Layer:
     folder, after = sentence_steps(root)
     config = load_config(folder)
     module, missing = load_module(folder, config, with_head=not after)
@@ -80,10 +82,8 @@ def _converted(root: Path) -> Layer:
     if (theirs := text.load_tokenizer(folder, config)) is not None:
         own = read_json(folder / "sentence_bert_config.json") if after else {}
         limit = own.get("max_seq_length") or text.longest_text(theirs, module)
-        lowercase, cuts = bool(own.get("do_lower_case")), not module.can_generate()
-        parts["tokenizer"] = text.tokenizer_layer(
-            theirs, config, limit, cuts=cuts, lowercase=lowercase
-        )
+        too_long, lowercase = too_long or ("cut" if after else "refuse"), own.get("do_lower_case")
+        parts["tokenizer"] = text.tokenizer_layer(theirs, config, limit, too_long, bool(lowercase))
     if module.can_generate():
         metadata["generation"] = generation_settings(folder, config, theirs)
     elif type(module).__name__.endswith("ForCTC"):
@@ -99,7 +99,7 @@ def _converted(root: Path) -> Layer:
 
 
 def _labels(module: Any) -> dict[str, Any]:
-    """The names of the classes, for a model whose logits are one for each."""
+    """The metadata that names the classes, if the model gives a logit for each class."""
     config = module.config
     is_classifier = (
         "Classification" in type(module).__name__ or "Segmentation" in type(module).__name__
@@ -115,7 +115,7 @@ def _labels(module: Any) -> dict[str, Any]:
 
 
 def _joined(parts: dict[str, Layer], network: Graph, after: dict[str, Layer]) -> Layer:
-    """The model that takes raw input where it has a layer for it, and else the network's arrays."""
+    """Join the parts into one model. An input without a layer to prepare it stays an array."""
     declared = {x.name: x for x in network.inputs if x.name not in network.optional_inputs}
     reader = "tokenizer" if "input_ids" in declared else "audio"
     if len(declared) == 1 and not after and parts.keys() <= {reader} and "audio" not in parts:

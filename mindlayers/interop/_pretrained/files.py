@@ -38,7 +38,7 @@ def folder_of(source: Any, revision: str | None) -> Path:
         return Path(snapshot_download(name, revision=revision, allow_patterns=_WANTED))
     except Exception as error:  # the client raises its HTTP library's errors as well as its own
         raise FormatError(
-            f"{printable(name)} is no folder, and could not be downloaded from the Hugging Face "
+            f"{printable(name)} is not a folder, and could not be downloaded from the Hugging Face "
             f"hub: {first_line(error)}"
         ) from error
 

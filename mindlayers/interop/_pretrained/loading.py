@@ -105,5 +105,7 @@ def require_weights(module: Any, missing: set[str], example: dict[str, Any]) -> 
     if used := [name for name in used if not name.endswith("num_batches_tracked")]:
         more = f" and {len(used) - 1} more" * (len(used) > 1)
         raise FormatError(
-            f"{type(module).__name__} needs the weight {used[0]!r}{more}, which the files lack"
+            f"{type(module).__name__} needs the weight {used[0]!r}{more}, which the files "
+            "lack. Choose a model that was trained for this task, or correct `architectures` in "
+            "its config.json"
         )

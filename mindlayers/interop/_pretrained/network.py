@@ -5,11 +5,13 @@ from typing import Any
 
 import torch
 
-from mindlayers._errors import FormatError
+from mindlayers._errors import FormatError, InputError
+from mindlayers._ir.dims import known
 from mindlayers._layer.graph import Graph
 from mindlayers.interop._pretrained.loading import require_weights
 from mindlayers.interop._pretrained.spec_augment import convertible_masking
 from mindlayers.interop._torch import from_torch
+from mindlayers.interop._torch.example import Unsupported
 
 # The inputs that a call may leave out: the input whose shape each then has, and its value.
 _OPTIONAL = {
@@ -32,8 +34,8 @@ def main_inputs(module: Any) -> list[str]:
         "input_features",
     ):
         raise FormatError(
-            f"{type(module).__name__} takes {module.main_input_name}, which is no text, picture "
-            "or sound. Convert it with from_torch, and an example of your own"
+            f"{type(module).__name__} takes {module.main_input_name}, which is not a text, a "
+            "picture or a sound. Convert it with from_torch, and an example of your own"
         )
     return [module.main_input_name]
 
@@ -58,10 +60,27 @@ def convert_network(module: Any, missing: set[str], shapes: dict[str, Any]) -> G
         if value or has_types > 1:  # the second row ends in padding, or in a second text
             example[name][1, example[name].shape[1] * 3 // 4 :] = 1 - value
     require_weights(module, missing, example)
-    with convertible_masking(module):
-        network = from_torch(module, example)
+    try:
+        with convertible_masking(module):
+            network = from_torch(module, example)
+    except (FormatError, InputError) as error:
+        is_described = isinstance(cause := error.__cause__, Unsupported)
+        reason = str(cause) if is_described else str(error).removeprefix("from_torch: ")
+        if isinstance(error, InputError):
+            reason = f"it does not run on the inputs {list(example)} alone"
+        raise _unconvertible(module, reason) from error
     assert isinstance(network, Graph)
+    for x in network.inputs:
+        if x.name.endswith("input_ids") and known(x.shape[1]):
+            raise _unconvertible(module, "its code takes other steps for each length of text")
     return network._with_optional_inputs(optional)
+
+
+def _unconvertible(module: Any, reason: str) -> FormatError:
+    return FormatError(
+        f"{type(module).__name__} cannot be converted: {reason}. Choose a model of another "
+        "architecture, or convert an ONNX export of this one with from_onnx"
+    )
 
 
 def _example(config: Any, name: str, shape: Any) -> Any:
@@ -80,7 +99,7 @@ def _example(config: Any, name: str, shape: Any) -> Any:
 
 
 def _ids(config: Any, length: int) -> Any:
-    """Two rows of tokens that have no special meaning, but for the last, which ends each."""
+    """Two rows of ordinary tokens. Each ends with the model's end token, if it has one."""
     special = [getattr(config, f"{kind}_token_id", None) for kind in ("eos", "pad", "bos")]
     plain = [n for n in range(config.vocab_size // 2, config.vocab_size)[:99] if n not in special]
     ids = torch.tensor(plain * 2 * length)[: 2 * length].reshape(2, length)

@@ -15,7 +15,10 @@ _INTERPOLATIONS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}
 
 
 def picture_preparation(folder: Path, config: Any) -> dict[str, Any]:
-    """The steps that give what the processor gives. Its settings leave several ways open."""
+    """The preparation that gives the processor's arrays.
+
+    The processor's settings can be read in several ways, so each is tried on random pictures.
+    """
     processor = AutoImageProcessor.from_pretrained(
         folder, backend="pil", trust_remote_code=False, local_files_only=True
     )

@@ -34,7 +34,11 @@ def sentence_steps(folder: Path) -> tuple[Path, dict[str, Layer]]:
             name = kind.lower() if kind.lower() not in steps else f"{kind.lower()}_{len(steps)}"
             steps[name] = _BUILDERS[kind](path)
         else:
-            raise FormatError(f"modules.json lists {entry['type']!r:.80}, which has no layer here")
+            raise FormatError(
+                f"modules.json lists the step {entry['type']!r:.80}, and only Transformer, then "
+                "Pooling, then Dense or Normalize can be converted. To convert the network alone, "
+                "delete that file from a copy of the folder"
+            )
     if prompt := read_json(folder / "config_sentence_transformers.json").get("default_prompt_name"):
         raise FormatError(
             f"it puts the prompt {prompt!r:.40} before each text. Take default_prompt_name out of "
@@ -75,7 +79,9 @@ def _dense(path: Path) -> Layer:
     weights = {k.removeprefix("linear."): x.float().numpy() for k, x in read_weights(path).items()}
     name = read_json(path / "config.json")["activation_function"].rpartition(".")[2]
     if name not in _ACTIVATIONS:
-        raise FormatError(f"{path.name}: expected one of {_ACTIVATIONS}, found {name!r:.60}")
+        raise FormatError(
+            f"{path.name}/config.json: expected an activation in {_ACTIVATIONS}, found {name!r:.60}"
+        )
     outputs, inputs = weights["weight"].shape
     linear = layers.Linear(inputs, outputs, use_bias="bias" in weights, **weights)
     return Sequential({"linear": linear, "activation": getattr(layers, name)()})

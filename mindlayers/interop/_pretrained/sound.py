@@ -43,7 +43,7 @@ def sound_layer(folder: Path) -> Waveform | LogMelSpectrogram:
 
 
 def frame_counter(module: Any) -> Layer:
-    """A layer that tells from the mask of some clips how many frames of logits are each one's."""
+    """A layer that takes the mask of a batch of clips, and gives each clip's number of frames."""
 
     class Counter(torch.nn.Module):  # type: ignore[misc]
         def forward(self, attention_mask: Any) -> Any:

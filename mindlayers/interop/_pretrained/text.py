@@ -48,7 +48,7 @@ def longest_text(theirs: Any, module: Any) -> int | None:
 
 
 def tokenizer_layer(
-    theirs: Any, config: Any, max_length: int | None, *, cuts: bool, lowercase: bool = False
+    theirs: Any, config: Any, max_length: int | None, too_long: Any, lowercase: bool
 ) -> Tokenizer:
     """The layer, after checking that it gives the ids that transformers gives."""
     backend = tokenizers.Tokenizer.from_str(_backend_of(theirs).to_str())
@@ -65,7 +65,6 @@ def tokenizer_layer(
     for text in SAMPLES:
         if backend.encode(text).ids != theirs(text.lower() if lowercase else text)["input_ids"]:
             raise _not_convertible(theirs)
-    too_long: Any = "warn" if cuts else "refuse"
     return Tokenizer(backend.to_str(), padding_id=padding, max_length=max_length, too_long=too_long)
 
 

@@ -36,7 +36,7 @@ class NeedsSharing(Exception):
 
 
 def may_give_views(name: str, args: tuple[Any, ...]) -> bool:
-    """Whether PyTorch's function may, for arguments like these of ours."""
+    """Whether PyTorch's function of this name may give a view for such arguments."""
     if name != "getitem":
         return name in _VIEWS or name in _VIEWS_AT_TIMES
     parts = args[1] if isinstance(args[1], tuple) else args[1:]
@@ -89,7 +89,7 @@ class View:
 
 
 class Aliases:
-    """All is kept by the ids of PyTorch's tensors. They are held, so that no id is used twice."""
+    """Tracks which tensors are views of which, by id. It keeps them alive, so no id is reused."""
 
     def __init__(self, sharing: Sharing | None) -> None:
         self._sharing = sharing
@@ -128,7 +128,7 @@ class Aliases:
         return view if True in seen else None
 
     def note_change(self, tensor: Any, through: Any = None) -> None:
-        """Mark the views of a changed tensor, but for the one through which it was changed."""
+        """Mark the views of a changed tensor as outdated, except the one that changed it."""
         for other in self._viewers[id(tensor)]:
             if other is not through and (view := self.view_of(other)) is not None:
                 if isinstance(view.take, Exception):

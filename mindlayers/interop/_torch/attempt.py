@@ -59,7 +59,7 @@ def _announced() -> Iterator[None]:
 
 
 def _is_opaque(argument: Any) -> bool:
-    """Whether an argument holds more than a graph's inputs can."""
+    """Whether an argument holds something that cannot be an input of a graph."""
     return has_free_size(argument) or is_packed([argument])
 
 
@@ -96,7 +96,7 @@ class Attempt:
             self._record(root, inputs, only_tensors(outputs), (0, 0, 0))
 
     def _squeezed_again(self, y: Any) -> Any:
-        """An output of `squeeze()` also loses the free axes that turn out to have size 1."""
+        """Make an output of `squeeze()` also lose the free axes that turn out to have size 1."""
         shape = [*map(self.sizes.rooted, getattr(y, "_shape", None) or ())]
         return ops.squeeze(y) if str(shape) in self.follower.squeezed else y
 

@@ -85,10 +85,10 @@ class Checker:
 
     @contextmanager
     def after_training(self, model: Layer) -> Iterator[bool]:
-        """Make the checks at other weights, as a layer of zeros hides all that comes before it.
+        """Shift the weights for the checks in this block, as a layer of zeros would hide faults.
 
-        It gives whether the model follows its weights. If not, or if the module does not work at
-        those weights, the checks are made at the module's own.
+        It yields whether the model still matches PyTorch at those weights. If it does not, or if
+        the module fails there, the block runs with the module's own weights.
         """
         original, follows = self.original, True
         arguments = original.example.arguments
@@ -191,14 +191,14 @@ class Checker:
 
 
 def _lent(values: Any, like: Parameter) -> tuple[Any, str]:
-    """Values for a parameter to use for a while. The usual kind needs no copy."""
+    """PyTorch's values in the form that a parameter holds. float32 on the CPU is not copied."""
     if values.is_cpu and like.dtype == "float32" and type(like._data) is np.ndarray:
         return np.ascontiguousarray(values.numpy()).reshape(like.shape), like.dtype
     return Parameter(as_array(values), like.dtype)._data, like.dtype
 
 
 def _shaken(run: Callable[..., Result], plain: Result) -> list[Result]:
-    """Passes with a shift either way. One of them flips any ReLU that rounding could flip."""
+    """Run PyTorch with tiny shifts in both directions, which flip any ReLU that rounding could."""
     try:
         results = [run(shake=direction) for direction in (1, -1)]
     except Exception:  # the module may insist on exact values

@@ -110,9 +110,9 @@ def size_check(always: Sequence[Condition], in_training: Sequence[Condition]) ->
 
 
 def tied_to(x: Tensor, conditions: Sequence[Condition]) -> Tensor:
-    """`x`, through a reshape that fails where a condition does.
+    """Pass `x` through a reshape that fails if a condition is broken.
 
-    Export keeps only the steps that lead to an output, so it leaves the size check out.
+    An export keeps only the steps that lead to an output, so it would lose `size_check` alone.
     """
     if not conditions or not x._shape or not any(isinstance(size, Dim) for size in x.shape):
         return x

@@ -37,14 +37,19 @@ def convert(module: Any, example_inputs: Any) -> Layer:
             return _Conversion(original).run()
         except Unsupported as error:
             name = type(module).__name__
-            raise FormatError(f"from_torch: {name} cannot be converted: {error}") from error
+            raise FormatError(
+                f"from_torch: {name} cannot be converted: {error}. Write that step with other "
+                "PyTorch functions, or convert the modules before and after it separately"
+            ) from error
 
 
 def _require_convertible(module: Any) -> None:
     if not isinstance(module, nn.Module):
         raise SettingError(f"from_torch: expected a torch.nn.Module, found {type(module).__name__}")
     if isinstance(module, torch.jit.ScriptModule):
-        raise SettingError("from_torch: expected the module itself, found its TorchScript")
+        raise SettingError(
+            "from_torch: TorchScript cannot be converted; pass the module that it was made from"
+        )
     for name, tensor in (*module.named_parameters(), *module.named_buffers()):
         if nn.parameter.is_lazy(tensor) or tensor.is_meta:
             remedy = "load its weights" if tensor.is_meta else "call the lazy module once"
@@ -55,7 +60,7 @@ def _require_convertible(module: Any) -> None:
 
 @contextmanager
 def _neutral_settings() -> Iterator[None]:
-    """The caller's modes do not reach the conversion, nor its random draws the caller."""
+    """Switch off the caller's modes, such as autocast, and restore the random state afterwards."""
     fused, step = torch.backends.mha.get_fastpath_enabled(), random.state.step
     # PyTorch's fused route for transformers leaves padded positions out, and cuDNN draws its own
     # random numbers.
@@ -119,7 +124,7 @@ class _Conversion:
         return Assembly(draft, self.parts, verdicts, self.containers).model()
 
     def _checked(self, draft: Draft) -> Layer | None:
-        """The draft as a model that is never wrong, or None after fixing more of its axes."""
+        """Check the draft against PyTorch, and give its model. None asks for another draft."""
         arguments, fixed = self.original.example.arguments, self.rebuilding.concessions.fixed_axes
         # A shortcut for size 1 seldom changes the result, so the checks get to see those sizes.
         inference, training = (
@@ -149,7 +154,7 @@ class _Conversion:
             kept = [condition for condition in inference if condition.text not in verdicts.waived]
             verdicts.further = prober.further_conditions(kept)
             if not all(c.holds(self.original.example.sizes) for c in (*kept, *verdicts.further)):
-                raise Unsupported("it treats a size of 1 in a way of its own")
+                raise Unsupported("its code computes differently for an axis of size 1")
             causes = self.original.training_differences(prober.sizes, resting)
             causes += [STALE_WEIGHTS] * (not follows_weights)
             found: Differences = [(cause, "training", None) for cause in causes]
@@ -173,7 +178,7 @@ class _Conversion:
         ]
 
     def _compared(self, prober: Prober, gradients: bool, *, training: bool) -> Differences:
-        """The difference that a pass shows, if any. In inference only gradients are left to see."""
+        """Compare one pass with PyTorch's. In inference, only gradients are still unchecked."""
         mode = {"training": training, "gradients": gradients}
         try:
             if training or gradients:

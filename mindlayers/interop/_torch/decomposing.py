@@ -139,7 +139,7 @@ class Decomposition(TorchDispatchMode):  # type: ignore[misc]
         if id(leaf) in self._stand_ins:
             return self._stand_ins[id(leaf)][0]
         if leaf.constant is None:
-            raise Unsupported("it calls a function that makes a tensor in a way of its own")
+            raise Unsupported("it calls a function that makes a tensor without PyTorch's operators")
         return leaf.constant
 
     def _size(self, expression: Any) -> Any:

@@ -11,7 +11,7 @@ import torch
 from mindlayers._errors import SettingError
 from mindlayers._tree import leaves, map_leaves, named_leaves
 
-READS_VALUES = "it reads a tensor's values"
+READS_VALUES = "it reads a tensor's values in Python, as `if x > 0` or `float(x)` does"
 # Inputs that, by the convention of transformers, have the shape of one of the others.
 _COMPANIONS = {
     "attention_mask": ("input_ids", "input_values"),
@@ -21,7 +21,7 @@ _COMPANIONS = {
 
 
 class Unsupported(Exception):
-    """Why a module cannot be converted as it is being tried."""
+    """The module cannot be converted in the way that is being tried. The message says why."""
 
 
 class Untranslated(Unsupported):

@@ -201,7 +201,7 @@ def _lstm_cell(x: Any, state: Any, *weights: Any) -> Any:
 
 
 def _loss(function: Callable[..., Any]) -> Callable[..., Any]:
-    """PyTorch passes every setting by name, with None for those that are not in use."""
+    """Wrap a loss. PyTorch passes every setting by name, with None for those that are unused."""
 
     def loss(x: Any, target: Any, **settings: Any) -> Any:
         return function(x, target, **{k: v for k, v in settings.items() if v is not None})

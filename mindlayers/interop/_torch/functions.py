@@ -65,7 +65,7 @@ def _together(items: tuple[Any, ...], *named: Any) -> tuple[Any, ...]:
 
 
 def _as(x: Any, dtype: str | None) -> Any:
-    """`x` itself where nothing changes, so that the result follows a later `set_precision`.
+    """Cast `x`. No step is recorded if it has the type, so a later `set_precision` still applies.
 
     A constant is cast to 16 bits by a recorded step, so that widening finds its exact values.
     """

@@ -1,6 +1,6 @@
 """PyTorch's lowest operators, by name, written with our ops. All others come down to these.
 
-An operator that is called as the function of its name is, is found among those.
+An operator that takes the same arguments as the function of its name shares that function's entry.
 """
 
 import math
@@ -84,7 +84,7 @@ def _distances(a: Any, b: Any, p: float, compute_mode: Any) -> Any:
 
 
 def _as_strided(x: Any, size: Any, stride: Any, storage_offset: Any = None) -> Any:
-    """The fake tensors, of which PyTorch has read the strides, have their memory in order."""
+    """Pick values by strides. These refer to a fake tensor, whose memory is always contiguous."""
     places: Any = Constant(0, "int64") + (storage_offset or 0)
     for length, step in zip(size, stride):
         places = places[..., None] + ops.arange(length) * step

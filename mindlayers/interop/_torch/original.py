@@ -258,7 +258,10 @@ class Original:
     def _carried_state(
         self, sizes: dict[str, int], *, training: bool, resting: Collection[Any] = ()
     ) -> str:
-        """What calls change, if later outputs depend on it. Training may change the state dict."""
+        """The names of what a call changes, if later outputs depend on it, and otherwise "".
+
+        In training, changes to the state dict do not count.
+        """
         arguments = self.example.variant(sizes)
         first = {}
         for mode in dict.fromkeys((False, training)):
@@ -291,7 +294,7 @@ class Original:
         return ", ".join(map(repr, names[:3]))
 
     def _forget(self, training: bool) -> None:
-        """Undo what a converted model does follow: training's changes to the state dict."""
+        """Undo training's changes to the state dict, since a converted model makes those too."""
         if training:
             for holder, name, x in self.state:
                 (holder._buffers if name in holder._buffers else holder._parameters)[name] = x

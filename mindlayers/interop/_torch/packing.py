@@ -7,6 +7,7 @@ from torch.nn.utils.rnn import PackedSequence
 from mindlayers import ops
 from mindlayers._core.symbolic import Input
 from mindlayers._core.tensor import Tensor
+from mindlayers._errors import InputError
 from mindlayers._layer.graph import Graph
 from mindlayers.interop._torch.sizes import FreeSize
 
@@ -44,13 +45,13 @@ class Packing:
 
     def _of(self, stand_in: Any) -> _Packed:
         if id(stand_in) not in self._packed:
-            raise ValueError("it makes a packed sequence other than with pack_padded_sequence")
+            raise InputError("it makes a packed sequence other than with pack_padded_sequence")
         return self._packed[id(stand_in)]
 
     def _stand_in(self, packed: _Packed, like: Tensor) -> Any:
         stand_in = self._follower.stand_in(like)
         self._packed[id(stand_in)] = packed
-        self._follower.aliases.spoil(stand_in, ValueError("it reads a packed sequence's data"))
+        self._follower.aliases.spoil(stand_in, InputError("it reads a packed sequence's data"))
         return stand_in
 
     def through(self, module: Any, layer: Any, sequence: Any, hx: Any = None) -> Any:

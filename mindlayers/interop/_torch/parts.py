@@ -91,7 +91,7 @@ def _irregular_settings(module: Any) -> dict[str, Any]:
 
 
 class Parts:
-    """Made from a module as it stands for training, so parts in eval mode stay as in inference."""
+    """Our parameters and layers for a module. Parts that stay in eval mode act as in inference."""
 
     def __init__(self, root: Any) -> None:
         self.root = root

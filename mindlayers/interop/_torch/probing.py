@@ -17,7 +17,7 @@ _NOISE = 0.25
 
 
 def samples(example: Example, fixed: set[str]) -> Iterator[dict[str, int]]:
-    """The sizes at which to make the dearer checks, best first.
+    """The sizes at which to make the slower checks, best first.
 
     A few rows are enough, and batch norm needs more than one.
     """
@@ -89,7 +89,7 @@ class Prober:
         return list(dict.fromkeys(groups))
 
     def _is_right(self, changes: dict[str, int], **mode: Any) -> bool | None:
-        """None if the model refuses these sizes."""
+        """Whether the model matches PyTorch at these sizes, or None if it refuses them."""
         try:
             self.checker.check(self.model, self.sample(changes), **mode)
         except Unsupported as error:

@@ -1,12 +1,18 @@
-"""Following a module's code, attempt after attempt, each conceding a little."""
+"""Follows a module's code again and again, giving something up each time, until that succeeds.
 
+`Concessions` lists what can be given up, such as a free axis or a child's own graph.
+"""
+
+import os
+import sys
+import traceback
 from functools import partial
 from typing import Any
 
 from torch import nn
 
 from mindlayers._dtypes import HALVES
-from mindlayers._errors import TraceError
+from mindlayers._errors import MindLayersError, TraceError
 from mindlayers._layer.layer import Layer
 from mindlayers.interop._torch.aliases import NeedsSharing
 from mindlayers.interop._torch.attempt import Attempt
@@ -155,8 +161,29 @@ class Rebuilding:
         return not isinstance(error, Unsupported) and self._merge(self.composites)
 
     def _describe(self, running: list[Any], error: Exception) -> str:
+        """Say what went wrong, in the innermost of the modules that were running."""
         if not running:
-            return str(error)
+            return _reason(error)
         module = running[-1]
         path = next(name for name, other in self.parts.root.named_modules() if other is module)
-        return f"in {type(module).__name__}{f' at {path!r}' if path else ''}, {error}"
+        return f"in {type(module).__name__}{f' at {path!r}' if path else ''}, {_reason(error)}"
+
+
+def _reason(error: Exception) -> str:
+    """Our own message, or else the place in the module's code whose call could not be followed."""
+    if isinstance(error, Unsupported | ModuleFault | NeedsValue | MindLayersError):
+        return str(error)
+    frames = list(traceback.walk_tb(error.__traceback__))
+    packages = [frame.f_globals.get("__name__", "").partition(".")[0] for frame, _ in frames]
+    ours = ("torch", "mindlayers", *sys.stdlib_module_names)
+    own = [place for place, package in enumerate(packages) if package not in ours]
+    if not own:
+        return "it uses a feature of PyTorch that mindlayers cannot follow"
+    frame, line = frames[own[-1]]
+    place = f"line {line} of {os.path.basename(frame.f_code.co_filename)}"
+    if own[-1] == len(frames) - 1:  # The module's own code failed, so its message may help.
+        said = str(error).strip().partition("\n")[0]
+        return f"{place} cannot run without real values ({type(error).__name__}: {said})"
+    called = frames[own[-1] + 1][0].f_code.co_name
+    called = "a function" if called.startswith(("_", "<")) else called
+    return f"{place} calls {called}, which mindlayers cannot follow"

@@ -33,7 +33,7 @@ class Draft(NamedTuple):
 
 @dataclass
 class Concessions:
-    """What earlier attempts found that they could not have."""
+    """What earlier attempts had to give up, and later ones therefore do without."""
 
     fixed_axes: set[str] = field(default_factory=set)
     literal_axes: set[str] = field(default_factory=set)  # of size 1, which is not taken for 2
@@ -59,7 +59,7 @@ class Concessions:
 
 
 class ModuleFault(Exception):
-    """A fault that a concession for one module may mend."""
+    """A failure in one module, which giving something up for that module may cure."""
 
     def __init__(self, module: Any, reason: str = "") -> None:
         super().__init__(reason)
@@ -67,16 +67,16 @@ class ModuleFault(Exception):
 
 
 class CannotStandAlone(ModuleFault):
-    """A module's call is no graph of its own: it is repeated, or shares more than tensors."""
+    """A module cannot be a graph of its own: it is called twice, or passes more than tensors."""
 
 
 def kind_of(module: Any) -> Any:
-    """A concession reaches all modules of a class, except that chains differ from one another."""
+    """What a concession applies to: all modules of a class, but each `Sequential` by itself."""
     return id(module) if type(module) is nn.Sequential else type(module)
 
 
 def only_tensors(outputs: Any, unwanted: Any = NoneType) -> Any:
-    """A graph gives tensors only, so the None of an optional output is left out."""
+    """Drop outputs such as the None of an optional one, since a graph gives only tensors."""
     if all(isinstance(leaf, Tensor) for leaf in leaves(outputs)):
         return outputs
     if isinstance(outputs, dict):

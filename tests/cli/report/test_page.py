@@ -92,7 +92,7 @@ def test_text_is_legible_in_both_schemes(show, scheme):
         ("inspect m.json --html page.html --shape 2,5", "--shape does not fit"),
         ("inspect m.json --html page.html --shape 2,4 --shape 2,4", "--shape does not fit"),
         ("inspect m.json --html page.html --shape 2x4", "found '2x4'"),
-        ("inspect m.json --shape 2,4", "expected --html"),
+        ("inspect m.json --shape 2,4", "add --html"),
         ("diff --git m.json --html page.html", "found both"),
     ],
 )

@@ -91,6 +91,21 @@ def test_categories(unknown, tmp_path):
         assert not model.predict(x + 50).any()
 
 
+@pytest.mark.parametrize("labels", [KINDS, KINDS // 2, LABELS["numbers"], LABELS["two numbers"]])
+@pytest.mark.parametrize("name", ["logistic", "network"])
+def test_the_command_prints_integer_labels(name, labels, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    fitted = CLASSIFIERS[name]().fit(X, labels)
+    from_onnx(to_onnx(fitted, X[:1])).save("model.json")
+    np.save("rows.npy", X)
+    assert main(["predict", "model.json", "rows.npy", "--batch-size", "64", "-o", "out.csv"]) == 0
+    answers = pandas.read_csv("out.csv")
+    assert answers["class"].tolist() == fitted.predict(X).tolist()
+    np.testing.assert_allclose(answers["probability"], fitted.predict_proba(X).max(1), atol=1e-4)
+    assert main(["predict", "model.json", "rows.npy"]) == 0
+    assert capsys.readouterr().out.startswith(f"class,probability\n{fitted.predict(X)[0]},")
+
+
 def test_trees_are_refused():
     with pytest.raises(ml.FormatError, match="decision trees are not neural networks"):
         from_onnx(to_onnx(tree.DecisionTreeClassifier().fit(X, KINDS), X[:1]))

@@ -80,6 +80,30 @@ def test_the_command_converts_a_folder(tagger, tmp_path):
     assert ml.load(tmp_path / "model.json").to_json() == tagger[1].to_json()
 
 
+def test_a_long_text_is_cut_only_if_that_was_asked_for(tagger, tmp_path):
+    long, path = " ".join(TEXTS * 200), str(tmp_path / "model.json")
+    with pytest.raises(ml.InputError, match="at most 512 tokens"):
+        tagger[1].predict([long])
+    assert main(["convert", f"hf:{tagger[0]}", path, "--too-long", "cut"]) == 0
+    assert ml.load(path).predict([long])["logits"].shape == (1, 512, 3)
+
+
+@pytest.mark.parametrize(
+    ("scans", "reason"),
+    [
+        (True, r"in MambaMixer at 'layers.0.mixer', line \d+ of modeling_mamba.py calls associati"),
+        (False, "other steps for each length of text"),
+    ],
+)
+def test_a_refusal_says_what_where_and_what_to_do(tmp_path, scans, reason):
+    sizes = {"hidden_size": 4, "num_hidden_layers": 1, "state_size": 2, "vocab_size": 40}
+    config = transformers.MambaConfig(**sizes, use_associative_scan=scans)
+    transformers.MambaModel(config).save_pretrained(tmp_path)
+    with pytest.raises(ml.FormatError, match=f"{reason}.*Choose a model of another") as caught:
+        from_pretrained(tmp_path)
+    assert "ASSERT" not in str(caught.value)
+
+
 def test_no_code_of_the_folder_runs_and_no_other_weights_are_read(folder):
     original = Original(folder)
     (folder / "own.py").write_text(f"open({str(folder / 'ran')!r}, 'w')")
