@@ -3,7 +3,7 @@
 import argparse
 import os
 import re
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from mindlayers._cli._output import brief, say, say_json, say_table
@@ -14,6 +14,7 @@ from mindlayers._errors import FormatError, IntegrityError, SettingError
 from mindlayers.serialization.differences import ABSENT, Change, differences
 from mindlayers.serialization.errors import AFTER_AN_EDIT, MissingFileError
 from mindlayers.serialization.reader import Document, open_document
+from mindlayers.training._history import unpacked_json
 
 EXAMPLE = "mindlayers diff before.json after.json"
 
@@ -68,6 +69,8 @@ def _compare(old: str | None, new: str | None, arguments: argparse.Namespace) ->
             for path in (old, new)
         ]
         edited = [d.name for d in (before, after) if d and _check_whole(d, arguments.git)]
+        for document in filter(None, (before, after)):
+            _unpack_history(document)
         report = differences(before, after)
         same = not any(report.values())
         if same and edited:
@@ -105,6 +108,14 @@ def _check_whole(document: Document, for_git: bool) -> bool:
         if not for_git:
             raise
         return document.edited
+
+
+def _unpack_history(document: Document) -> None:
+    """Give each epoch its own entry, so that histories are compared epoch by epoch."""
+    match document.content.get("extras"):
+        case {"training": {"trainer": {"state": {"history": list(entries)}}}}:
+            with suppress(FormatError):  # A damaged history is compared as it stands.
+                entries[:] = unpacked_json(entries)
 
 
 def _is_bulk(change: Change) -> bool:

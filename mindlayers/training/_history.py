@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from mindlayers._errors import FormatError
+from mindlayers.serialization.fields import field_type
+from mindlayers.serialization.values import decode, encode
 
 Entry: TypeAlias = dict[str, float]  # one epoch's position, rate and scores
 
@@ -32,6 +34,11 @@ class HistoryPacker:
 def unpacked(saved: Sequence[Any]) -> list[Any]:
     """One entry for each epoch of a saved history, which may come from any file."""
     return [entry for item in saved for entry in (_parsed(item) if type(item) is str else [item])]
+
+
+def unpacked_json(saved: list[Any]) -> list[Any]:
+    """A history as parsed from a file, spelt as it would be if none of its epochs were packed."""
+    return list(encode(unpacked(decode(saved, {})), field_type(SAVED_HISTORY), repr))
 
 
 def _parsed(block: str) -> list[Entry]:

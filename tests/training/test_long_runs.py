@@ -1,5 +1,6 @@
 """Checkpoints of runs with many epochs, and paths that a checkpoint cannot be written to."""
 
+import json
 import os
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 import mindlayers as ml
 from mindlayers import layers as L
 from mindlayers import training as T
+from mindlayers._cli.main import main
 from mindlayers._cli.report.curves import history
 from mindlayers.serialization.reader import open_document
 from mindlayers.training._history import HistoryPacker, unpacked
@@ -45,6 +47,18 @@ def test_a_long_run_resumes_with_its_whole_history():
         earlier.save("run.json")
     with open_document("run.json") as document:
         assert history(document)["loss"] == [(entry["epoch"], entry["loss"]) for entry in whole]
+
+
+@pytest.mark.parametrize("earlier", [49, 60])
+def test_diff_lists_the_new_epochs_one_by_one(earlier, capsys):
+    trainer = new()
+    for epochs, path in (earlier, "old.json"), (103, "new.json"):
+        trainer.fit(X, X, epochs=epochs)
+        trainer.save(path)
+    assert main(["diff", "old.json", "new.json", "--json"]) == 1
+    changes = json.loads(capsys.readouterr().out)["settings_changed"]
+    found = [(c["old"], c["new"]) for c in changes if ".history" in c["setting"]]
+    assert found == [("(absent)", entry) for entry in trainer.history[earlier:]]
 
 
 def test_packing_keeps_every_value_and_refuses_damage():
