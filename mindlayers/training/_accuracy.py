@@ -1,6 +1,5 @@
 """The metric "accuracy", which is counted batch by batch on the device."""
 
-import warnings
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
@@ -9,7 +8,7 @@ import numpy as np
 from mindlayers._backends import current_backend
 from mindlayers._core.tensor import Tensor
 from mindlayers._dtypes import Array
-from mindlayers._errors import MindLayersWarning, SettingError
+from mindlayers._errors import SettingError
 from mindlayers.compat.kernel import widen
 from mindlayers.training._classes import Classes, Evidence
 
@@ -38,14 +37,6 @@ class Accuracy:
             )
         is_multilabel = has_cut and len(shape) == 2 and shape[1] > 1
         self.whole_rows = is_multilabel if kind.whole_rows is None else kind.whole_rows and has_cut
-        if is_multilabel and kind.whole_rows is None:
-            warnings.warn(
-                f"{name}: a row counts as right only if all its {shape[1]} labels are, as in "
-                'scikit-learn. Name the metric "subset_accuracy" to confirm that, or '
-                '"binary_accuracy" to count each label, as mindlayers 0.1 did',
-                MindLayersWarning,
-                stacklevel=1,
-            )
 
     def __call__(self, outputs: Tensor, targets: Tensor, given: Array) -> tuple[Array, Any]:
         """How many answers are right, which is NaN if one is, and how many count."""

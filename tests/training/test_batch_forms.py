@@ -209,7 +209,6 @@ def test_a_forward_that_takes_one_batch_size_is_tried_with_that():
     same(run(Eight, X, Y, **settings), run(linear, X, Y, **settings))
 
 
-@pytest.mark.filterwarnings("ignore:accuracy")
 def test_a_best_accuracy_of_version_1_is_not_compared_with_one_of_whole_rows(tmp_path):
     path = shutil.copy(Path(__file__).parent / "version_1" / "several_labels.json", tmp_path)
     trainer, data = T.Trainer.load(path), (np.eye(4, dtype="float32"), np.eye(4)[:, :3])

@@ -167,10 +167,9 @@ def test_functions_in_a_list_go_by_their_names():
     assert found == pytest.approx({"binary_accuracy": labels, "accuracy_score": rows})
 
 
-def test_the_accuracy_of_several_labels_is_that_of_whole_rows_and_says_so():
+def test_the_accuracy_of_several_labels_is_that_of_whole_rows():
     loss, expected = L.BCEWithLogitsLoss(), sk.accuracy_score(SEVERAL, Z > 0)
-    with pytest.warns(ml.MindLayersWarning, match="binary_accuracy"):
-        assert scored(loss, Z, SEVERAL, ["accuracy"]) == pytest.approx({"accuracy": expected})
+    assert scored(loss, Z, SEVERAL, ["accuracy"]) == pytest.approx({"accuracy": expected})
     assert scored(loss, Z, SEVERAL, {"it": "subset_accuracy"}) == pytest.approx({"it": expected})
     pixels = scored(loss, Z.reshape(-1, 1, 2, 2), SEVERAL.reshape(-1, 1, 2, 2), ["accuracy"])
     assert pixels["accuracy"] == pytest.approx(1 - sk.hamming_loss(SEVERAL, Z > 0))
