@@ -1,10 +1,12 @@
 """Ends a rank that waits to join an MPI job which another rank has already left.
 
 MPICH's launcher overlooks a rank that exits before it joins, and the others then wait for ever.
+If that rank has started MPI by itself, its process even stays, to wait for them in MPI_Finalize.
 Joining holds Python's lock, so a thread cannot watch for that. This file is therefore also the
 script of a small process that watches while its parent joins. It imports nothing from mindlayers.
 """
 
+import atexit
 import os
 import select
 import signal
@@ -17,13 +19,14 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 _PAUSE = 1.0  # seconds between two counts of the ranks
+_EXITING = b"python exiting"  # the name that a rank gives its process when its script has ended
 
 
 @contextmanager
 def watching_for_lost_ranks() -> Iterator[None]:
     """Within the block, end this process if one of the job's ranks on this machine has exited."""
     launcher, ranks = _launcher_process(), os.environ.get("MPI_LOCALNRANKS", "")
-    if launcher is None or not ranks.isdecimal() or "mpi4py.MPI" in sys.modules:
+    if launcher is None or not ranks.isdecimal():
         yield
         return
     command = [sys.executable, "-I", "-S", __file__, str(os.getpid()), str(launcher), ranks]
@@ -45,12 +48,19 @@ def _launcher_process() -> int | None:
     return None
 
 
+def _mark_as_exiting() -> None:
+    with suppress(OSError):
+        Path("/proc/self/comm").write_bytes(_EXITING)
+
+
 def _count_children(process: int) -> int:
+    """Count the child processes that have neither ended nor marked themselves as exiting."""
     count = 0
     for status in Path("/proc").glob("[0-9]*/stat"):
         with suppress(OSError):  # it has ended meanwhile
-            state, parent = status.read_bytes().rpartition(b")")[2].split()[:2]
-            count += int(parent) == process and state != b"Z"
+            name, _, rest = status.read_bytes().rpartition(b")")
+            state, parent = rest.split()[:2]
+            count += int(parent) == process and state != b"Z" and not name.endswith(_EXITING)
     return count
 
 
@@ -67,3 +77,5 @@ def _watch(rank_process: int, launcher: int, ranks: int) -> None:
 
 if __name__ == "__main__":
     _watch(*map(int, sys.argv[1:]))
+elif "MPI_LOCALNRANKS" in os.environ:
+    atexit.register(_mark_as_exiting)

@@ -42,8 +42,7 @@ _ROLL_CALL = -1  # in place of a step, in the first rank's notices
 
 def _library() -> Any:
     try:
-        with watching_for_lost_ranks():
-            from mpi4py import MPI
+        from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
         raise DeviceError(
             f"distributed work needs mpi4py and an MPI library ({str(error).splitlines()[0]}): "
@@ -58,6 +57,7 @@ def _library() -> Any:
 
 
 @cache
+@watching_for_lost_ranks()
 def world() -> Ranks:
     end_job_on_uncaught_errors()
     count = _library().COMM_WORLD.size
@@ -84,10 +84,27 @@ class _World(Ranks):
         self._roll_call_heard = False
         self._placed_on: object = None
         self._nccl: Any = None
-        # `python -m mpi4py` aborts the job when a rank exits with an error, but only after Python's
-        # exit hooks, so this one must not wait for ranks that may be in the user's own MPI calls.
-        if "mpi4py.run" not in sys.modules:
-            atexit.register(self._leave)
+        self._announce_exit()
+
+    def _announce_exit(self) -> None:
+        """Arrange for this rank to tell the others when it exits or finalizes MPI."""
+        library, set_abort_status = self._mpi, self._mpi._set_abort_status
+        # `MPI.Finalize` begins by deleting the attributes of COMM_SELF, while messages still work.
+        key = library.Comm.Create_keyval(delete_fn=lambda *_: self._leave())
+        library.COMM_SELF.Set_attr(key, True)
+
+        @atexit.register
+        def leave_at_exit() -> None:
+            if not library.Is_finalized():  # mpi4py finalizes it when Python can no longer run
+                library.COMM_SELF.Delete_attr(key)
+
+        def abort_at_exit(status: int) -> None:
+            # `python -m mpi4py` aborts the job when a rank exits with an error, but only after
+            # Python's exit hooks. Ours would wait for ranks that are in the user's own MPI calls.
+            atexit.unregister(leave_at_exit)
+            set_abort_status(status)
+
+        library._set_abort_status = abort_at_exit
 
     def _count_cores_each(self) -> int:
         """An even share of the cores that this machine's ranks may use between them."""
@@ -218,13 +235,13 @@ class _World(Ranks):
         while self.rank and not self._roll_call_heard:
             self._next_notice()
         self._roll_call_heard = False
-        return self.gather(doing)
+        return list(self._comm.allgather(doing))  # `gather` no longer works in `MPI.Finalize`
 
     def _leave(self) -> None:
-        if not self._mpi.Is_finalized():
-            while set(self._roll_call(_EXIT)) != {_EXIT}:
-                pass
-            self._mpi.Request.Waitall(self._notices)
+        """Answer each roll call by saying that this rank has exited, until all of them have."""
+        while set(self._roll_call(_EXIT)) != {_EXIT}:
+            pass
+        self._mpi.Request.Waitall(self._notices)
 
     def _place(self) -> None:
         """Give each rank on a machine its own GPU, and join them by NCCL if all of them can."""

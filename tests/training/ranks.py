@@ -289,6 +289,35 @@ def exits_once_it_knows_its_rank():
     runs.trainer().fit(*runs.data(), distributed=True)
 
 
+def exits_with_status_0():
+    if T.rank() == 1:
+        sys.exit(0)
+    runs.trainer().fit(*runs.data(), distributed=True)
+
+
+def exits_before_joining():
+    from mpi4py import MPI
+
+    if MPI.COMM_WORLD.rank == 0:
+        runs.trainer().fit(*runs.data(), distributed=True)
+
+
+def finalizes_early():
+    from mpi4py import MPI
+
+    if T.rank() == 0:
+        runs.trainer().fit(*runs.data(), distributed=True)
+    MPI.Finalize()
+
+
+def finalizes_at_the_end():
+    from mpi4py import MPI
+
+    runs.trainer().fit(*runs.data(), distributed=True)
+    if T.rank() == 0:
+        MPI.Finalize()
+
+
 def exits_while_the_other_waits_in_mpi():
     from mpi4py import MPI
 

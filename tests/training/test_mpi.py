@@ -118,6 +118,16 @@ def test_mpi4pys_own_launcher_still_aborts_when_a_rank_exits(tmp_path):
     assert "Traceback" not in done.stderr
 
 
+@pytest.mark.parametrize(
+    "name",
+    ["exits_with_status_0", "exits_before_joining", "finalizes_early", "finalizes_at_the_end"],
+)
+def test_a_rank_that_leaves_without_an_error_is_noticed_if_it_is_early(name, tmp_path):
+    done = runs.under_mpi(["-m", "mpi4py", "-m", "tests.training.ranks", name], tmp_path)
+    is_early = name != "finalizes_at_the_end"
+    assert (done.returncode != 0) == (" has exited" in done.stderr) == is_early
+
+
 def test_ranks_divide_the_cores_that_the_job_was_given(tmp_path):
     done = runs.under_mpi(["-m", "tests.training.ranks", "on_four_cores_of_many"], tmp_path)
     assert done.returncode == 0, done.stderr
