@@ -35,7 +35,7 @@ from mindlayers.layers._columns_kinds import (
 
 __all__ = ["Columns"]
 
-Kind: TypeAlias = Literal["number", "boolean", "date", "category", "embedding", "ignored"]
+Kind: TypeAlias = Literal["number", "boolean", "date", "category", "embedding", "text", "ignored"]
 
 
 class _Layout:
@@ -105,8 +105,8 @@ class Columns(RawInput, Layer, type="Columns"):
         """Learn each column's kind, scale, fill for gaps and categories from the training rows.
 
         `kinds` overrides the kinds of the columns that it names. `exclude` leaves columns out, such
-        as the target. `embedding_dim` sets the size of every embedding. A column that is empty, or
-        whose text differs in nearly every row, is ignored with a warning unless `kinds` names it.
+        as the target. `embedding_dim` sets the size of every embedding. A column with nothing to
+        learn from, such as an empty one or an id, is ignored with a warning.
         """
         try:
             raw = RawTable(table)
@@ -160,7 +160,7 @@ class Columns(RawInput, Layer, type="Columns"):
 
     @property
     def feature_names(self) -> list[str]:
-        """A name for each feature: numbers, booleans and dates, then one-hots, then embeddings."""
+        """A name for each feature, in order. One-hot features and then embeddings come last."""
         return [f for name, c in self._layout.columns.items() for f in c.feature_names(name)]
 
     def _raw_columns(self) -> list[str]:

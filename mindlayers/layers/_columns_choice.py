@@ -15,14 +15,18 @@ from mindlayers.layers._columns_kinds import (
     Embedded,
     Ignored,
     Number,
+    Text,
     count_categories,
     has_gaps,
+    words_of,
 )
 from mindlayers.layers._columns_values import BOOLEAN_WORDS, ISO_DATE, NUMBER, is_gap_word
 
 _MOST_ONE_HOT = 32  # categories; a column with more gets an embedding
 _MOST_EMBEDDED = 10_000  # categories; rarer ones share the code for unseen categories
 _IDENTIFYING = 0.9  # the share of distinct values above which text is an id or free text
+# A word becomes a feature only if it recurs more often than the parts of random ids do by chance.
+_FEWEST_ROWS, _SMALLEST_SHARE = 5, 0.01
 
 _CODE = re.compile(r"0\d+", re.A)  # such as the postcode 0150
 _LOCAL_NUMBER = re.compile(r"[-+]?[$€£]?\d[\d.,]*%?", re.A)
@@ -100,8 +104,15 @@ def _fit_categories(cells: Cells) -> Column:
     counts = count_categories(cells)
     if len(counts) <= _MOST_ONE_HOT:
         return Category(sorted(counts), has_gaps(cells))
-    if len(counts) > _IDENTIFYING * counts.total():
-        return Ignored("nearly every row had a value of its own, as with an id or free text")
+    total = counts.total()
+    is_nearly_unique = len(counts) > _IDENTIFYING * total
+    phrases_seen_once = (count == 1 and len(words_of(name)) > 1 for name, count in counts.items())
+    if is_nearly_unique or sum(phrases_seen_once) > total / 2:
+        text = Text.fit(cells, max(_FEWEST_ROWS, round(_SMALLEST_SHARE * total)))
+        if text.words:
+            return text
+    if is_nearly_unique:
+        return Ignored("it looks like an id: no value or word recurs often enough to learn from")
     # Values that occur once are left to train the code for unseen ones.
     repeated = sorted((name for name in counts if counts[name] > 1), key=lambda n: (-counts[n], n))
     return Embedded.of(sorted(repeated[:_MOST_EMBEDDED]), has_gaps(cells))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import datetime as dt
 import math
+import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import MISSING, dataclass, fields
@@ -31,6 +32,10 @@ _DAY = 86_400.0
 _CYCLES = {"year": 365.2425 * _DAY, "week": 7 * _DAY, "day": _DAY}
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 _WIDEST_EMBEDDING = 32
+_MOST_WORDS = 256
+# Thai, Lao, Myanmar, Khmer, Japanese and Chinese use no spaces, so each character is a word.
+_UNSPACED = r"\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"
+_WORD = rf"[{_UNSPACED}]|[^\W_{_UNSPACED}]+"
 
 
 @dataclass(frozen=True)
@@ -259,8 +264,49 @@ class Embedded(Category):
         return [f"{name}[{position}]" for position in range(self.size)]
 
 
+@dataclass(frozen=True)
+class Text(Column):
+    """A feature for each of `words`, which is 1 if the text contains that word and otherwise 0."""
+
+    kind = "text"
+    words: list[str]
+    marks_gaps: bool = False
+
+    @classmethod
+    def fit(cls, cells: Cells, fewest_rows: int = 1) -> Self:
+        """Keep the commonest words that occur in at least `fewest_rows` texts, but not in all."""
+        cells = cells.distinct()
+        rows: Counter[str] = Counter()
+        texts = 0
+        for value, count in zip(cells.values, cells.counts()):
+            if not is_gap_word(value):
+                rows.update(dict.fromkeys(words_of(value), count))
+                texts += count
+        useful = [word for word, count in rows.items() if fewest_rows <= count < texts]
+        useful.sort(key=lambda word: (-rows[word], word))
+        return cls(sorted(useful[:_MOST_WORDS]), texts < len(cells))
+
+    def encode(self, cells: Cells) -> list[NDArray[Any]]:
+        cells, places = cells.distinct(), {word: place for place, word in enumerate(self.words)}
+        gaps = np.array([is_gap_word(value) for value in cells.values], bool)
+        found = np.zeros((len(self.words), len(gaps)), bool)
+        for position in np.flatnonzero(~gaps):
+            words = words_of(cells.values[position])
+            found[[places[word] for word in words if word in places], position] = True
+        marks = [cells.by_row(gaps, True)] if self.marks_gaps else []
+        return [*(cells.by_row(has_word, False) for has_word in found), *marks]
+
+    def feature_names(self, name: str) -> list[str]:
+        return [*(f"{name} has {word}" for word in self.words), *_gap_name(name, self.marks_gaps)]
+
+
+def words_of(value: Plain) -> list[str]:
+    """The runs of letters and digits in a value, in lower case."""
+    return re.findall(_WORD, category_name(value).casefold())
+
+
 KINDS: dict[str, Any] = {
-    cls.kind: cls for cls in (Number, Boolean, Date, Category, Embedded, Ignored)
+    cls.kind: cls for cls in (Number, Boolean, Date, Category, Embedded, Text, Ignored)
 }
 
 

@@ -42,6 +42,14 @@ def of_text(text, *options, name="x.csv"):
     return answer(name, *options)
 
 
+@pytest.mark.parametrize("delimiter", ",;\t")
+def test_a_column_of_free_text_gives_the_features_that_python_gives(delimiter):
+    notes = ['"Good", he said', "bad; late\nagain", None, "Total", "1,5", 'a 5" disk\tgood', "NA"]
+    frame = pd.DataFrame({"note": notes, "age": range(7)})
+    expected = saved(ml.Sequential([L.Columns.fit(frame, kinds={"note": "text"})])).predict(frame)
+    assert of_text(frame.to_csv(index=False, sep=delimiter)) == expected.tolist()
+
+
 def spelt(**options):
     return FRAME.to_csv(**{"index": False, **options})
 

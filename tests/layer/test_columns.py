@@ -7,6 +7,7 @@ import json
 import pickle
 import subprocess
 import sys
+import uuid
 from decimal import Decimal
 from zoneinfo import ZoneInfo
 
@@ -199,6 +200,28 @@ def test_columns_that_teach_nothing_cannot_disturb_an_answer():
     assert L.Columns.fit(table, kinds=kinds, exclude="same").out_features == 62
 
 
+@pytest.mark.parametrize("repeats", [0, 15])
+@pytest.mark.parametrize("moods", [("Good", "bad"), ("好", "坏")])
+def test_free_text_is_read_by_its_words(moods, repeats):
+    texts = [f"Order {row} was {moods[row % 2]}!" for row in range(60)]
+    columns = L.Columns.fit({"note": [*texts, *texts[:repeats], None]})
+    good, bad = (f"note has {mood.lower()}" for mood in moods)
+    assert sorted(columns.feature_names) == sorted([good, bad, "note is missing"])
+    rows = {"note": [f"so {moods[0].upper()}", "-".join(moods), "other", None, "NA"]}
+    found = dict(zip(columns.feature_names, ml.from_json(columns.to_json()).predict(rows).T))
+    assert_array_equal(found[good], [1, 1, 0, 0, 0])
+    assert_array_equal(found[bad], [0, 1, 0, 0, 0])
+    assert_array_equal(found["note is missing"], [0, 0, 0, 1, 1])
+
+
+def test_a_common_value_among_ids_is_kept_and_random_ids_give_no_feature():
+    generator = np.random.default_rng(0)
+    ids = [str(uuid.UUID(bytes=generator.bytes(16), version=4)) for _ in range(1000)]
+    with pytest.warns(ml.MindLayersWarning, match="'id', because it looks like an id"):
+        columns = L.Columns.fit({"id": ids, "user": ["guest"] * 50 + ids[50:]})
+    assert columns.feature_names == ["user has guest"]
+
+
 def test_rare_categories_share_the_code_for_unseen_ones():
     values = [f"c{i}" for i in range(40)] * 2 + ["rare"]
     columns = L.Columns.fit({"x": values}, embedding_dim=3)
@@ -271,7 +294,7 @@ def test_a_wrong_table_is_refused(table, message):
         ([1.0, -np.inf], {}, "row 1: expected a finite number"),
         ([], {}, "at least one row"),
         ([None], {}, "gives features"),
-        ([1], {"kinds": {"x": "text"}}, "expected a kind"),
+        ([1], {"kinds": {"x": "prose"}}, "expected a kind"),
         ([1], {"exclude": ["y"]}, "no column 'y'"),
     ],
 )
