@@ -64,8 +64,9 @@ class Graph(Layer, type="Graph"):
     parts: dict[str, Layer | Parameter]
     program: Any  # a Program
     # The ways in which a converted graph differs from its original, until the user accepts them.
-    # Each maps to where it matters: only under `Tape(training=True)`, or in every gradient.
-    training_differences: dict[str, Literal["training", "gradients"]] = {}
+    # Each maps to where it matters: only under `Tape(training=True)`, or in every gradient. Or it
+    # maps to the names of some weights, and matters in training unless all of those are frozen.
+    training_differences: dict[str, Literal["training", "gradients"] | tuple[str, ...]] = {}
     # The modules of an imported model that are no one part, each with the range of its steps.
     scopes: dict[str, tuple[int, int]] = {}
     # The inputs that a call may leave out. Each is then filled with a number, in another's shape.
@@ -255,7 +256,7 @@ class Graph(Layer, type="Graph"):
         value = Value(names.index(place)) if place in names else Value(place)  # type: ignore[arg-type]
         return layers_reading(self.program, value)
 
-    def _add_training_difference(self, cause: str, shows_in: str) -> None:
+    def _add_training_difference(self, cause: str, shows_in: str | tuple[str, ...]) -> None:
         """Make the graph refuse to train until the user accepts this difference."""
         differences = {**self.training_differences, cause: shows_in}
         self.__dict__["training_differences"] = frozen(differences)
@@ -276,6 +277,8 @@ class Graph(Layer, type="Graph"):
             printable(cause)
             for cause, shows_in in self.training_differences.items()
             if tape is not None and (tape.training or shows_in == "gradients")
+            if isinstance(shows_in, str)
+            or any(getattr(self._find(name), "trainable", False) for name in shows_in)
         ]
         if causes:
             raise SettingError(
