@@ -154,7 +154,8 @@ class Tokenizer(RawInput, Layer, type="Tokenizer"):
             if row is not None and self.too_long == "refuse":
                 raise InputError(
                     f"row {row}: expected at most {self.max_length} tokens, found more in "
-                    f'{texts[row][:40]!r}...; shorten the text, or set too_long="cut"'
+                    f"{texts[row][:40]!r}... Shorten the text, or let the tokenizer cut it: "
+                    'replace the layer with its .replace(too_long="cut")'
                 )
             if row is not None:
                 warnings.warn(
