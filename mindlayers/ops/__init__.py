@@ -6,9 +6,9 @@ from mindlayers.ops._activations import *
 from mindlayers.ops._adaptive_pooling import *
 from mindlayers.ops._arithmetic import *
 from mindlayers.ops._attention import *
+from mindlayers.ops._branches import *
 from mindlayers.ops._class_losses import *
 from mindlayers.ops._complex import *
-from mindlayers.ops._control import *
 from mindlayers.ops._convolution import *
 from mindlayers.ops._creation import *
 from mindlayers.ops._ctc import *
@@ -19,6 +19,7 @@ from mindlayers.ops._gathering import *
 from mindlayers.ops._indexing import *
 from mindlayers.ops._joining import *
 from mindlayers.ops._logic import *
+from mindlayers.ops._loops import *
 from mindlayers.ops._losses import *
 from mindlayers.ops._noise import *
 from mindlayers.ops._norms import *

@@ -8,12 +8,12 @@ from mindlayers._dtypes import HALVES, INTEGERS
 from mindlayers._errors import InputError, SettingError
 from mindlayers._ir.dims import differ, known
 from mindlayers.ops._activations import log_softmax
-from mindlayers.ops._control import scan
 from mindlayers.ops._creation import arange, zeros_like
 from mindlayers.ops._embedding import embedding
 from mindlayers.ops._gathering import argsort, take_along_axis
 from mindlayers.ops._joining import stack
 from mindlayers.ops._logic import equal, not_equal, where
+from mindlayers.ops._loops import scan
 from mindlayers.ops._losses import Reduction, reduced
 from mindlayers.ops._padding import pad
 from mindlayers.ops._reductions import logsumexp
