@@ -9,7 +9,7 @@ import numpy as np
 from mindlayers._backends import Backend, current_backend
 from mindlayers._context import scope
 from mindlayers._core.facts import Facts
-from mindlayers._core.lineage import descent_from
+from mindlayers._core.lineage import RANDOM_SOURCE, descent_from
 from mindlayers._core.operands import shape_of
 from mindlayers._core.sharing import note_views
 from mindlayers._core.tensor import Tensor
@@ -58,7 +58,9 @@ def compute(op: Facts, operands: Sequence[Any], settings: dict[str, Any], dtype:
         assert shapes is None or shapes == result._shape, (op, shapes, result._shape)
         results = (result,)
     note_views(backend, results, [v for v in operands if type(v) is not Residual])
-    if op.gradient_rule is not None:
+    if op.role == "random":
+        result._lineage = RANDOM_SOURCE
+    elif op.gradient_rule is not None:
         lineage = descent_from(op.gradient_sources(operands))
         for tensor in results:
             tensor._lineage = lineage if tensor._dtype in INEXACT else None

@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 # A depth, flags for what is among the sources, and then other lineages and weak references.
 Lineage: TypeAlias = tuple[Any, ...] | None
 
-_WEIGHTS, _RANDOM = 1, 2
+_WEIGHTS, _RANDOM, _THROUGH_NUMPY = 1, 2, 4
 RANDOM_SOURCE: Lineage = (0, _RANDOM)
 _DEEPEST = 256  # a deeper lineage is flattened, so that a long loop takes no more memory
 
@@ -48,6 +48,26 @@ def has_weights(lineage: Lineage) -> bool:
 def may_change(lineage: Lineage) -> bool:
     """Whether weights or random numbers went into the value, so that it is no true constant."""
     return lineage is not None and bool(lineage[1])
+
+
+def has_random(lineage: Lineage) -> bool:
+    """Whether random numbers went into the value."""
+    return lineage is not None and bool(lineage[1] & _RANDOM)
+
+
+class ReadByNumpy:
+    """Stands for a weight in the lineage of a value that NumPy has computed from it."""
+
+    def __init__(self, weight: Any) -> None:
+        self._key = ~weight._key
+
+
+def through_numpy(tensor: Any) -> Lineage:
+    """The lineage of what NumPy computes from a tensor. None if no trainable weight went in."""
+    sources = [tensor, *sources_in([tensor._lineage])]
+    weights = [source for source in sources if getattr(source, "trainable", False)]
+    marks = [vars(w).setdefault("_read_by_numpy", ReadByNumpy(w)) for w in weights]
+    return (0, _THROUGH_NUMPY, *map(weakref.ref, marks)) if marks else None
 
 
 def changing(lineage: Lineage) -> Lineage:

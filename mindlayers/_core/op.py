@@ -17,7 +17,6 @@ from mindlayers._backends import current_backend
 from mindlayers._context import scope
 from mindlayers._core import eager, recording
 from mindlayers._core.facts import Facts, Pullback, TapedCall
-from mindlayers._core.lineage import RANDOM_SOURCE
 from mindlayers._core.narrowing import dtype_in_narrow_layer
 from mindlayers._core.op_settings import checked_settings
 from mindlayers._core.operands import as_operand, common_dtype, shape_of, write_out
@@ -193,7 +192,7 @@ class Op(Facts):
             return None
         result = eager.compute(self, operands, settings, dtype)
         if self.role == "random":  # a graph that uses these values has to draw its own
-            result._lineage, depth = RANDOM_SOURCE, 1
+            depth = 1
         if scope.running.get() is None:
             map_leaves(unborrowed, result)
             if depth and scope.tape.get() is None:

@@ -304,7 +304,8 @@ class Tape(Block):
         """Refuse a source from which a path to `scalar` runs outside this tape."""
         reaching, unseen = {scalar._key}, self._unseen_in([scalar])
         anywhere = sources_in(unseen + [part for record in self._records for part in record.unseen])
-        if {source._key for source in anywhere}.isdisjoint([source._key for source in wanted]):
+        keys = [key for source in wanted for key in (source._key, ~source._key)]  # see ReadByNumpy
+        if {source._key for source in anywhere}.isdisjoint(keys):
             return
         for record in reversed(self._records):
             if any(slot.key in reaching for slot in record.output_slots()):
@@ -319,6 +320,12 @@ class Tape(Block):
                     "that tensor inside the with block, after any tape.watch, or pass it through "
                     "ops.stop_gradient to treat it as a constant. For a gradient of a gradient, "
                     "open the inner tape inside this one"
+                )
+            if ~source._key in cut and source._key not in reaching:
+                raise InputError(
+                    f"the value depends on {_describe(source)} only through a NumPy function, "
+                    "which passes no gradient. Use mindlayers.ops inside the with block, or call "
+                    ".numpy() on the weight to treat it as a constant"
                 )
 
     def _check_predictions(self, unreached: list[Tensor]) -> None:

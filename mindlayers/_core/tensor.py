@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike, NDArray
 from mindlayers._backends import Backend, backend_of, to_host
 from mindlayers._compact import Compact, expanded, stored_array
 from mindlayers._context import scope
-from mindlayers._core import habits
+from mindlayers._core import habits, numpy_results
 from mindlayers._core.frames import is_table, table_as_array
 from mindlayers._core.lineage import Lineage, descent_from
 from mindlayers._core.operators import Operators
@@ -255,6 +255,12 @@ class Tensor(Operators, Referenced):
             raise ValueError("a tensor may change later, so NumPy can only be given a copy")
         return self.numpy().astype(dtype or IN_MEMORY[self._dtype], copy=False)
 
+    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        return numpy_results.wrap_result(self, array, context, return_scalar)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        return numpy_results.call_function(function, args, kwargs)
+
     def __dlpack__(self, **options: Any) -> Any:
         self._refuse_to_lose_gradient("another library")
         if options.get("copy") is False:
@@ -383,6 +389,8 @@ def as_tensor(value: TensorLike, kind: type[Tensor] = Tensor) -> Tensor:
         tensor._lineage = descent_from(_tensors_inside(value))
     else:
         tensor._borrowed = True
+        if type(value) is numpy_results.Marked:
+            tensor._lineage = value._lineage
     return tensor
 
 

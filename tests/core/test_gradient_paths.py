@@ -278,3 +278,49 @@ def test_trainable_class_weights_are_refused(loss):
     assert gradients(layer)[layer.bias].numpy().any()
     with pytest.raises(ml.InputError, match="class weights have no gradient"):
         gradients([layer, weights])
+
+
+THROUGH_NUMPY = {
+    "ufunc": np.exp,
+    "arithmetic after it": lambda w: 1 / (1 + np.exp(-w)).astype("float64")[::-1],
+    "second operand": lambda w: np.maximum(np.zeros(2), w),
+    "other function": lambda w: np.concatenate([np.tril(w.reshape(1, 2))[0], []]),
+    "tensor again": lambda w: ml.Tensor(np.exp(w)) * 2,
+    "no axes": lambda w: np.exp(w[0]),
+}
+
+
+@pytest.mark.parametrize("route", THROUGH_NUMPY)
+def test_a_weight_that_is_used_only_through_numpy_is_refused(route):
+    weight = ml.Parameter([0.5, 1.0], "float32")
+    scale, x = THROUGH_NUMPY[route](weight), ml.Input((None, 2))
+    with ml.Tape() as tape:
+        loss = (tape.watch(ml.Tensor(X)) * scale).sum()
+    with pytest.raises(ml.InputError, match="only through a NumPy function"):
+        tape.gradients(loss, weight)
+    with pytest.raises(ml.SettingError, match="computed from weights"):
+        ml.Graph(x, x * scale)
+
+
+def test_numpy_can_make_constants_from_weights():
+    weight, x = ml.Parameter([0.5, -1.0], "float32"), ml.Input((None, 2))
+    anchor = np.copy(weight) + 1
+    with ml.Tape() as tape:
+        loss = ((weight - anchor) ** 2).sum()
+    assert tape.gradients(loss, weight)[weight].tolist() == [-2, -2]
+    constants = [
+        np.exp(weight.numpy()),
+        np.asarray(np.exp(weight)),
+        (np.abs(weight) > 0.7).astype("float32"),
+        np.ones_like(np.exp(weight)),
+        np.exp(ml.Parameter([0.5, -1.0], trainable=False)),
+        np.tanh(L.Linear(2, 2)(X)),
+        pickle.loads(pickle.dumps(np.exp(weight))),
+    ]
+    for constant in constants:
+        assert type(constant) is np.ndarray
+        np.testing.assert_allclose(ml.Graph(x, x * constant).predict(X), X * constant, rtol=1e-6)
+    assert repr(np.abs(weight)) == "array([0.5, 1. ], dtype=float32)"
+    assert type(np.abs(weight).max()) is type(np.linalg.norm(weight)) is np.float32
+    started = L.Linear(2, 1, use_bias=False, weight=np.exp(weight)[None])
+    np.testing.assert_allclose(started.predict(np.exp(weight)), np.exp([1, -2]).sum(), rtol=1e-6)
