@@ -27,26 +27,44 @@ class Platform(NamedTuple):
     gcc: str
     emulator: str = ""
     python: str = "3.12"
+    torch: str = ""  # a release whose wheel for this platform holds no CUDA, if there is one
 
 
 _X86 = "linux-x86-64", "linux-64", "x86_64-manylinux_2_28", "gcc"
 PLATFORMS = {
-    "windows": Platform("windows", "win-64", "windows", "x86_64-w64-mingw32-gcc", "wine"),
+    # Later Pythons call functions that Wine 8 lacks.
+    "windows": Platform(
+        "windows", "win-64", "windows", "x86_64-w64-mingw32-gcc", "wine", "3.11", "torch==2.13.0"
+    ),
     "arm": Platform(
         "linux-arm",
         "linux-aarch64",
         "aarch64-manylinux_2_28",
         "aarch64-linux-gnu-gcc",
         "qemu-aarch64 -cpu cortex-a72 -L /usr/aarch64-linux-gnu",
+        torch="torch==2.9.1",
     ),
     "no-avx": Platform(*_X86, "qemu-x86_64 -cpu Nehalem"),
-    "newest-python": Platform(*_X86, python="3.14"),  # orjson has no wheel for 3.15
+    "newest-python": Platform(*_X86, python="3.15"),
 }
 EXCHANGE = "tests/test_platforms.py::test_a_model_from_any_platform_loads_with_the_same_bytes"
 ENGINE_TESTS = [f"tests/native/test_{name}.py" for name in ("kernels", "programs")]
 # One case of each kernel's test, and a model that is trained, saved and read by the others.
 QUICK = [ENGINE_TESTS[0], EXCHANGE, "-k", "[0] or any_platform"]
 TOOLS = ["jsonschema", "openpyxl", "pandas", "polars"]
+# The core, file, training and command-line tests. Many of them compare with PyTorch.
+TESTS = [
+    *(f"tests/{name}" for name in "core module golden persistence serialization".split()),
+    *(f"tests/{name}" for name in "training cli test_platforms.py test_scenarios.py".split()),
+    "--ignore=tests/training/test_mpi.py",
+]
+PEERS = ["onnx", "onnxruntime", "safetensors"]
+# Packages written in Rust take their random numbers from this function, which Wine 8 lacks.
+PROCESS_PRNG = """
+#include <windows.h>
+#include <ntsecapi.h>
+__declspec(dllexport) BOOL ProcessPrng(void *to, SIZE_T count) { return RtlGenRandom(to, count); }
+"""
 
 
 def install(platform: Platform, home: Path, packages: list[str]) -> list[str]:
@@ -57,24 +75,40 @@ def install(platform: Platform, home: Path, packages: list[str]) -> list[str]:
         create = ["micromamba", "create", "-qy", "-p", str(home), "-c", "conda-forge"]
         wanted = ["--platform", platform.conda_name, f"python={platform.python}"]
         subprocess.run([*create, *wanted], check=True)
+    uv = [sys.executable, "-m", "uv", "pip", "install", "-q", *packages]
+    if not platform.emulator:  # a package that has no wheel for this Python is compiled
+        subprocess.run([*uv, "--python", str(python)], check=True)
+        return [str(python)]
     site = home / ("Lib" if is_windows else f"lib/python{platform.python}") / "site-packages"
-    uv = [sys.executable, "-m", "uv", "pip", "install", "-q", "--only-binary=:all:"]
     wheels = ["--python-platform", platform.wheels_for, "--python-version", platform.python]
-    subprocess.run([*uv, *wheels, "--target", str(site), *packages], check=True)
+    subprocess.run([*uv, *wheels, "--only-binary=:all:", "--target", str(site)], check=True)
     if is_windows:
         if not (home / "wine").exists():  # Python does not start on Wine's default, Windows 7
             subprocess.run(["wine", "winecfg", "-v", "win10"], env=_variables(home), check=True)
-        # Python can do without this module, which calls a function that Wine 8 lacks.
-        (home / "DLLs" / "_wmi.pyd").unlink(missing_ok=True)
+        if not (library := home / "bcryptprimitives.dll").exists():
+            compile_library = [platform.gcc, "-shared", "-xc", "-", "-o", str(library)]
+            subprocess.run(compile_library, input=PROCESS_PRNG, text=True, check=True)
         return ["wine", str(python)]
-    if not platform.emulator:
-        return [str(python)]
     # Python takes this script for its own program, so its child processes are emulated too.
     launcher = home / "bin" / "emulated-python"
     start = f'exec {platform.emulator} -0 "$0" {shlex.quote(str(python))} "$@"'
     launcher.write_text(f"#!/bin/sh\n{start}\n", "utf-8")
     launcher.chmod(0o755)
     return [str(launcher)]
+
+
+def packages_for(platform: Platform, is_quick: bool) -> list[str]:
+    if is_quick:
+        return ["pytest", *requirements()]
+    peers = [platform.torch, *PEERS] if platform.torch else []
+    return ["pytest", *requirements(*EXTRAS), *TOOLS, *peers]
+
+
+def tests_for(platform: Platform, device: str, is_quick: bool) -> list[str]:
+    if is_quick:
+        return QUICK
+    tests = TESTS if platform.torch else TESTS_WITHOUT_TORCH
+    return [*ENGINE_TESTS, *tests] if device == "cpu" else tests
 
 
 def engine_for(platform: Platform, cache: Path, with_zig: bool) -> Path:
@@ -95,6 +129,7 @@ def _variables(home: Path) -> dict[str, str]:
         "WINEPREFIX": str(home / "wine"),
         "WINEDEBUG": "-all",
         "WINEDLLOVERRIDES": "ucrtbase=n,b",  # NumPy calls functions that Wine's own copy lacks
+        "KMP_AFFINITY": "disabled",  # PyTorch's OpenMP cannot read the processors under Wine
     }
 
 
@@ -121,7 +156,8 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--zig", action="store_true", help="compile as for the release's wheels")
     parser.add_argument("--only", nargs="+", choices=PLATFORMS, default=list(PLATFORMS))
     parser.add_argument("--cache", type=Path, default=ROOT / ".cache" / "platforms")
-    parser.add_argument("tests", nargs="*", help="pytest's arguments, for the compiled engine only")
+    parser.add_argument("--engines", nargs="+", choices=["cpu", "numpy"])
+    parser.add_argument("tests", nargs="*", help="pytest's arguments, in place of the usual tests")
     return parser.parse_args()
 
 
@@ -129,15 +165,13 @@ def main() -> None:
     arguments = parse_arguments()
     cache, chosen = arguments.cache.resolve(), {name: PLATFORMS[name] for name in arguments.only}
     programs = {"micromamba", *(p.emulator.split()[0] for p in chosen.values() if p.emulator)}
-    programs.update(p.gcc for p in chosen.values() if not arguments.zig)
+    programs.update(p.gcc for p in chosen.values())
     if missing := sorted(name for name in programs if not shutil.which(name)):
         sys.exit(f"Not installed: {', '.join(missing)}. docs/platforms.md says how to get them.")
-    if arguments.quick or arguments.tests:
-        rounds = {"cpu": arguments.tests or QUICK}
-    else:
-        rounds = {"cpu": [*ENGINE_TESTS, *TESTS_WITHOUT_TORCH], "numpy": TESTS_WITHOUT_TORCH}
-    packages = ["pytest", *(requirements() if arguments.quick else requirements(*EXTRAS) + TOOLS)]
-    pythons = {name: install(p, cache / name, packages) for name, p in chosen.items()}
+    pythons = {
+        name: install(platform, cache / name, packages_for(platform, arguments.quick))
+        for name, platform in chosen.items()
+    }
     failed = []
     # Each run leaves a model in this folder and checks all that are there. This machine's own
     # Python goes first and last, and with two engines each platform sees every other's model.
@@ -145,8 +179,9 @@ def main() -> None:
         exchange = {"MINDLAYERS_TEST_EXCHANGE": folder}
         if not passes([sys.executable], [EXCHANGE], {**os.environ, **exchange}):
             failed.append("this machine")
-        for device, tests in rounds.items():
+        for device in arguments.engines or ["cpu", "numpy"][: 1 if arguments.quick else 2]:
             for name, platform in chosen.items():
+                tests = arguments.tests or tests_for(platform, device, arguments.quick)
                 print(f"== {name}, with MINDLAYERS_DEVICE={device}", flush=True)
                 library = str(engine_for(platform, cache, arguments.zig))
                 engine = {"MINDLAYERS_DEVICE": device, "MINDLAYERS_ENGINE_LIBRARY": library}

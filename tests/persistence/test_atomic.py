@@ -1,5 +1,4 @@
 import os
-import resource
 import stat
 import subprocess
 import sys
@@ -67,6 +66,7 @@ def test_a_full_disk_leaves_the_old_model_and_no_stray_file(tmp_path, weights, b
     path, model = tmp_path / "model.json", build()
     filled(1).save(path, weights)
     before = sorted(os.listdir(tmp_path))
+    resource = pytest.importorskip("resource", reason="needs a limit on the size of files")
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))
     try:
