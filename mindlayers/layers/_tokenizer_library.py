@@ -15,7 +15,7 @@ _USUAL_PADDING = "[PAD]", "<pad>", "<|pad|>", "<|padding|>", "<|endoftext|>", "<
 
 
 class MissingLibraryError(MindLayersError, ImportError):
-    """The `tokenizers` library is not installed."""
+    """The `tokenizers` library is not installed, or is of a version that cannot be used."""
 
 
 def _library() -> Any:
@@ -24,8 +24,13 @@ def _library() -> Any:
     except ImportError:
         raise MissingLibraryError(
             "reading text needs the tokenizers library: install the 'text' extra, "
-            "or run pip install tokenizers"
+            'or run pip install "tokenizers<1"'
         ) from None
+    if not tokenizers.__version__.startswith("0."):  # 1.0 has new names, and cannot learn tokens
+        raise MissingLibraryError(
+            f"reading text needs a tokenizers library before 1.0, found {tokenizers.__version__}: "
+            'run pip install "tokenizers<1"'
+        )
     return tokenizers
 
 

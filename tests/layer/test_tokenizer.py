@@ -185,7 +185,13 @@ def test_without_the_library_a_model_opens_and_says_what_to_install(tokenizer, t
     done = subprocess.run(
         [sys.executable, "-c", code], cwd=tmp_path, env=environment, capture_output=True, text=True
     )
-    assert done.stdout.startswith("Tokenizer(") and "pip install tokenizers" in done.stderr
+    assert done.stdout.startswith("Tokenizer(") and "the 'text' extra" in done.stderr
+
+
+def test_a_library_that_is_too_new_is_named_and_the_file_is_not_blamed(word_pieces, monkeypatch):
+    monkeypatch.setattr(tokenizers, "__version__", "1.0.1")
+    with pytest.raises(ImportError, match=r'found 1\.0\.1: run pip install "tokenizers<1"'):
+        L.Tokenizer.from_file(word_pieces)
 
 
 def test_it_feeds_a_graph_that_also_takes_token_types(word_pieces):
