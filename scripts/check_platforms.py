@@ -54,8 +54,8 @@ QUICK = [ENGINE_TESTS[0], EXCHANGE, "-k", "[0] or any_platform"]
 TOOLS = ["jsonschema", "openpyxl", "pandas", "polars"]
 # The core, file, training and command-line tests. Many of them compare with PyTorch.
 TESTS = [
-    *(f"tests/{name}" for name in "core module golden persistence serialization".split()),
-    *(f"tests/{name}" for name in "training cli test_platforms.py test_scenarios.py".split()),
+    *(f"tests/{name}" for name in ("core", "module", "golden", "persistence", "serialization")),
+    *(f"tests/{name}" for name in ("training", "cli", "test_platforms.py", "test_scenarios.py")),
     "--ignore=tests/training/test_mpi.py",
 ]
 PEERS = ["onnx", "onnxruntime", "safetensors"]
