@@ -2,11 +2,15 @@
 
 import os
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+
+from mindlayers._cli.main import _parser
+from tests.hub import download
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -18,6 +22,8 @@ def code_of(page):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)], ids=lambda p: p.name)
 def test_the_code_of_a_page_runs(page, tmp_path):
+    for repository in re.findall(r'(?:from_pretrained|hf_hub_download)\("(.+?)"', code_of(page)):
+        download(repository, "config.json")
     (tmp_path / "page.py").write_text(code_of(page), "utf-8")
     environment = {**os.environ, "PYTHONPATH": str(ROOT)}
     command = [sys.executable, "page.py"]
@@ -25,11 +31,36 @@ def test_the_code_of_a_page_runs(page, tmp_path):
     assert done.returncode == 0, done.stderr
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_to_files(page):
+def test_the_commands_shown_have_arguments_that_exist():
+    text = "\n".join(page.read_text("utf-8") for page in PAGES)
+    shell = "\n".join(re.findall(r"^```sh\n(.*?)^```", text, re.M | re.S))
+    commands = re.findall(r"^mindlayers (.*)", shell, re.M)
+    assert len(commands) > 10
+    for command in commands:
+        words = shlex.split(command, comments=True)
+        assert _parser(words[0]).parse_args(words).run
+
+
+def anchors_of(page):
+    """The names that GitHub gives to a page's headings."""
+    prose = re.sub(r"```.*?```", "", page.read_text("utf-8"), flags=re.S)
+    headings = re.findall(r"^#+ (.*)", prose, re.M)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
+def test_links_lead_to_files_and_headings(page):
     prose = re.sub(r"```.*?```|`[^`]*`", "", page.read_text("utf-8"), flags=re.S)
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", prose)
-    assert not [target for target in targets if not (page.parent / target).exists()]
+    for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)", prose):
+        target = page.parent / name if name else page
+        assert target.exists()
+        assert not anchor or anchor in anchors_of(target)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_no_python_block_is_hidden_from_these_tests(page):
+    languages = set(re.findall(r"^```(\w+)", page.read_text("utf-8"), re.M))
+    assert languages <= {"python", "sh", "json", "text"}
 
 
 def test_the_readme_lists_every_page():
