@@ -31,17 +31,17 @@ _Initializer: TypeAlias = Callable[[_Shape], NDArray[Any]]
 
 
 def zeros(shape: _Shape) -> NDArray[Any]:
-    """0 everywhere."""
+    """Fill the weight with zeros."""
     return np.zeros(shape, np.float32)
 
 
 def ones(shape: _Shape) -> NDArray[Any]:
-    """1 everywhere."""
+    """Fill the weight with ones."""
     return np.ones(shape, np.float32)
 
 
 def uniform(bound: float) -> _Initializer:
-    """Evenly spread between `-bound` and `bound`."""
+    """An initialiser that draws uniformly between `-bound` and `bound`."""
 
     def draw(shape: _Shape) -> NDArray[Any]:
         values: NDArray[Any] = random.uniform(Context(), next_weight_draw(), math.prod(shape))
@@ -53,7 +53,7 @@ def uniform(bound: float) -> _Initializer:
 
 
 def normal(std: float = 1.0) -> _Initializer:
-    """Normally distributed about zero."""
+    """An initialiser that draws from a normal distribution with a mean of zero."""
 
     def draw(shape: _Shape) -> NDArray[Any]:
         values: NDArray[Any] = random.normal(Context(), next_weight_draw(), math.prod(shape))
@@ -68,17 +68,17 @@ def _fan_in(shape: _Shape) -> int:
 
 
 def fan_in_uniform(shape: _Shape) -> NDArray[Any]:
-    """Uniform within `1 / sqrt(fan_in)`: PyTorch's default for dense and convolution weights."""
+    """Draw uniformly within `1 / sqrt(fan_in)`, as PyTorch does for dense and conv weights."""
     return uniform(_fan_in(shape) ** -0.5)(shape)
 
 
 def he_uniform(shape: _Shape) -> NDArray[Any]:
-    """Uniform within `sqrt(6 / fan_in)`, which keeps the variance through a ReLU."""
+    """Draw uniformly within `sqrt(6 / fan_in)`, which keeps the variance through a ReLU."""
     return uniform(math.sqrt(6 / _fan_in(shape)))(shape)
 
 
 def glorot_uniform(shape: _Shape) -> NDArray[Any]:
-    """Uniform within `sqrt(6 / (fan_in + fan_out))`."""
+    """Draw uniformly within `sqrt(6 / (fan_in + fan_out))`, as Keras does by default."""
     fan_out = math.prod(shape[:1] + shape[2:])
     return uniform(math.sqrt(6 / (_fan_in(shape) + fan_out)))(shape)
 
@@ -89,7 +89,10 @@ class _PerLayer:
 
 
 def per_layer(choose: Callable[[Any], _Initializer | ArrayLike]) -> _PerLayer:
-    """An initialiser chosen from the settings: `per_layer(lambda layer: normal(layer.std))`."""
+    """Choose an initialiser from the layer's settings.
+
+    For example: `per_layer(lambda layer: normal(layer.std))`.
+    """
     return _PerLayer(choose)
 
 

@@ -23,7 +23,7 @@ _left: dict[str, tuple[object, set[str]]] = {}  # the JSON as the last save left
 
 
 def sidecar_stem(path: str) -> str:
-    """JSON must be able to hold the name, which the file system may not have in UTF-8."""
+    """The start of a sidecar's name. It is made valid UTF-8, which a file's name need not be."""
     return os.path.basename(path).encode(errors="ignore").decode()
 
 
@@ -35,7 +35,7 @@ def note_sidecar(path: str, name: str, time: int) -> None:
 
 @contextmanager
 def tidying_sidecars(path: str) -> Iterator[None]:
-    """Surrounds a save to `path`, and tidies up whether or not it succeeds."""
+    """A block around a save to `path`, which removes old sidecars even if the save fails."""
     identity, named = _left.pop(path, (None, set()))
     own = _written.get(path, {})
     if named & own.keys() and _identity(path) != identity:

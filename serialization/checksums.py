@@ -16,7 +16,7 @@ _OUTSIDE_THE_HEADER = ("checksum", "weights", "weight_checksums", "sidecar")
 
 
 def header_checksum(document: dict[str, Any]) -> str:
-    """Also refuses deep nesting, so that later passes can recurse freely."""
+    """The header's checksum. Deep nesting is refused, so that later code can recurse freely."""
     header = {key: value for key, value in document.items() if key not in _OUTSIDE_THE_HEADER}
     return xxhash.xxh3_64_hexdigest(canonical_json(header))
 
@@ -35,7 +35,7 @@ def canonical_json(value: Any) -> bytes:
 
 
 def _with_numbers_spelt(container: Any, level: int) -> Any:
-    """Only the containers that change are copied, as a header may be most of a file."""
+    """Give each float its canonical spelling. Only the containers that change are copied."""
     if level > limits.JSON_DEPTH:
         limits.check_limit(level, limits.JSON_DEPTH, "levels of nesting")
     result = container
@@ -55,7 +55,7 @@ def _with_numbers_spelt(container: Any, level: int) -> Any:
 
 
 def _spell(number: float) -> str:
-    """As JavaScript does, which RFC 8785 adopts; orjson's own spelling has changed over time."""
+    """Spell a number as RFC 8785 and JavaScript do. orjson's spelling has changed over time."""
     if isinstance(number, int) or 1e-4 <= abs(number) <= MAX_EXACT_INTEGER:
         return repr(number)
     if 1e-6 <= abs(number) < 1e21:

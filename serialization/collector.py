@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 MANY_PARAMETERS = 1000
-LONG_HEADER_BYTES = 128 << 10  # about what so many parameters and their layers take
+LONG_HEADER_BYTES = 128 << 10  # roughly the header of a model with that many parameters
 
 
 @contextmanager

@@ -66,7 +66,7 @@ class Keyed(FieldType):
 
 
 class Either(FieldType):
-    """A union. A value keeps its types if any member takes it as it is."""
+    """A union. A value is not converted if any member accepts it as it is."""
 
     def __init__(self, members: Sequence[FieldType]) -> None:
         self.members = tuple(members)

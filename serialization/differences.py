@@ -19,7 +19,7 @@ ABSENT = "(absent)"
 
 
 def differences(old: Document | None, new: Document | None) -> dict[str, list[Change]]:
-    """Plain JSON values. None stands for a file that does not exist."""
+    """Describe the differences as plain JSON. A document is None if its file does not exist."""
     old_layers, new_layers = (document.layers if document else {} for document in (old, new))
     old_tensors, new_tensors = (document.tensors if document else {} for document in (old, new))
     layers, tensors = counterparts(old, new)

@@ -48,7 +48,7 @@ CONTENT = ("model", "layers", "examples", "extras")
 
 
 def check_format(document: Any) -> None:
-    """Comes before all other checks, since a newer file may fail any of them."""
+    """Check the format and its version. This comes first, as a newer file may fail other checks."""
     if type(document) is not dict or document.get("format") != FORMAT:
         raise not_a_model(name_json(document))
     version = document.get("version")
@@ -82,7 +82,7 @@ def layer_table(records: list[Any]) -> dict[str, dict[str, Any]]:
         try:
             record = LAYER_RECORD.load(json)
             if table.setdefault(record["id"], record) is not record:
-                raise FormatError("expected an id of its own, found one already used")
+                raise FormatError("expected a unique id, found one already used")
         except MindLayersError as error:
             raise located(_place("layers", index, json, "id"), error) from None
     return table
@@ -95,7 +95,7 @@ def tensor_table(records: list[Any]) -> dict[str, TensorRecord]:
         try:
             record = TensorRecord.from_json(json)
             if table.setdefault(record.name, record) is not record:
-                raise FormatError("expected a name of its own, found one already used")
+                raise FormatError("expected a unique name, found one already used")
         except MindLayersError as error:
             raise located(_place("tensors", index, json, "name"), error) from None
     for record in table.values():
@@ -111,7 +111,7 @@ def tensor_table(records: list[Any]) -> dict[str, TensorRecord]:
 
 
 def payload_lengths(header: Any) -> dict[str, int]:
-    """Only a guide for the scanner: a fault in the table is reported once all has been parsed."""
+    """The length of each payload, as a hint for the scanner. Faults are reported after parsing."""
     if type(header) is dict and type(header.get("tensors")) is list:
         with suppress(FormatError):
             return {n: r.base64_length for n, r in tensor_table(header["tensors"]).items()}

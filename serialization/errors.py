@@ -16,7 +16,7 @@ AFTER_NEW_WEIGHTS = (
 
 
 class FileError(FormatError, OSError):
-    """The operating system refused. Code that catches `OSError` goes on working."""
+    """The operating system refused to read or write a file. It is also an `OSError`."""
 
     def __str__(self) -> str:
         return str(self.args[0])
@@ -27,11 +27,11 @@ class MissingFileError(FileError, FileNotFoundError):
 
 
 class ForeignFileError(FormatError):
-    """Not a damaged model, but another kind of file or a newer version of the format."""
+    """The file is not a damaged model. It is of another kind, or has a newer format version."""
 
 
 def located(place: str, error: MindLayersError) -> FormatError:
-    """The same complaint with `place` in front."""
+    """The same error, with `place` in front of its message."""
     place = printable(place)
     if isinstance(error, FormatError) and error._layer is None:
         error.args = (f"{place}: {error.args[0]}", *error.args[1:])

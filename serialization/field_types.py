@@ -22,21 +22,21 @@ class Referenced:
 
 @dataclass(frozen=True)
 class Min:
-    """In `Annotated`, the least value allowed."""
+    """The smallest value that a setting allows, as in `Annotated[int, Min(1)]`."""
 
     limit: float
 
 
 @dataclass(frozen=True)
 class Max:
-    """In `Annotated`, the greatest value allowed."""
+    """The largest value that a setting allows, as in `Annotated[float, Max(1)]`."""
 
     limit: float
 
 
 @dataclass(frozen=True)
 class Above:
-    """In `Annotated`, a value that must be exceeded."""
+    """A limit that a setting must exceed, as in `Annotated[float, Above(0)]`."""
 
     limit: float
 

@@ -54,7 +54,7 @@ def checked_argument(name: str, value: Any, annotation: Any) -> Any:
 
 
 def _build(annotation: Any, bounds: tuple[Bound, ...]) -> FieldType:
-    """Bounds reach the numbers inside unions and containers."""
+    """Build the type for an annotation. Bounds also apply inside unions and containers."""
     origin, arguments = get_origin(annotation) or annotation, get_args(annotation)
     if origin is Annotated:
         return _build(arguments[0], (*bounds, *(a for a in arguments if isinstance(a, Bound))))

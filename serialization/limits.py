@@ -19,7 +19,7 @@ AXES = 32
 ELEMENTS = 2**48
 INTEGER_BITS = 4096
 SIZE_TERMS = 256
-# Trained weights shrink by a third; only a file of constants comes near this.
+# gzip shrinks trained weights by a third. Only a file of repeated values comes near this ratio.
 GZIP_ALLOWANCE = 512 * MIB
 GZIP_RATIO = 100
 

@@ -13,7 +13,7 @@ from mindlayers.serialization.values import readable, tagged
 
 
 def outline(document: Document, edited: bool = False) -> dict[str, Any]:
-    """Plain JSON values. Layers come depth first, a shared one where it is first met."""
+    """Describe a document as plain JSON. Layers are listed depth first, and shared ones once."""
     layers = _layers(document)
     used = tagged(document.content["model"], "$parameter")
     used += [name for layer in layers for name in layer["parameters"]]

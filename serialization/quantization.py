@@ -29,7 +29,7 @@ _MOST_RELATIVE_ERROR = 2.0**-7  # twice the worst that rounding to bfloat16 can 
 class TensorError:
     """What quantizing did to one tensor."""
 
-    max_error: float
+    max_error: float  # the largest change of any value
     relative_error: float  # the norm of the change over the norm of the tensor
     vanished: int  # values that became zero
 
@@ -43,10 +43,12 @@ class QuantizationReport:
 
     @property
     def max_error(self) -> float:
+        """The largest change of any value in any tensor."""
         return max((error.max_error for error in self.tensors.values()), default=0.0)
 
     @property
     def vanished(self) -> int:
+        """How many values became zero."""
         return sum(error.vanished for error in self.tensors.values())
 
     def __str__(self) -> str:

@@ -140,13 +140,13 @@ class Document:
         return {r.name: self._restore(r, stored.pop(), parameters) for r in records}
 
     def read_one(self, name: str) -> HostArray:
-        """An error names this file, even while another is open."""
+        """Read one tensor. An error names this file, even while another is open."""
         with naming_file(self.name, "read"):
             values: HostArray = self.read([name])[name]
         return values
 
     def checksum_of(self, name: str) -> Any:
-        """As the file states it, or None."""
+        """The checksum that the file states for a tensor, or None."""
         return self._checksums.get(name)
 
     def read_stored(self, name: str) -> HostArray:
@@ -211,7 +211,7 @@ class Document:
         return buffer
 
     def _fill(self, record: TensorRecord, buffer: HostArray) -> None:
-        """Each piece is decoded, hashed and copied while it is in cache."""
+        """Fill the array from base64. Each piece is decoded, hashed and copied while in cache."""
         assert self._source.file is not None
         descriptor = self._source.file.fileno()
         offset, length = self._weights[record.name]
@@ -267,7 +267,7 @@ def _typed(record: TensorRecord, buffer: HostArray) -> HostArray:
 
 @contextmanager
 def open_document(file: File, verify: bool = True, header_only: bool = False) -> Iterator[Document]:
-    """With `header_only`, the weights of a sound file are not read, and cannot be asked for."""
+    """Open and check a document. With `header_only`, the weights are skipped and cannot be read."""
     name = name_of(file)
     with naming_file(name, "read"), open_source(file) as source:
         source.name = name
@@ -276,7 +276,7 @@ def open_document(file: File, verify: bool = True, header_only: bool = False) ->
 
 
 def read_document(file: File, verify: bool, use: Callable[[Document], T]) -> T:
-    """`use(document)`, begun again if a save replaces the JSON and takes the old sidecar away."""
+    """Call `use(document)`, and start again if a save replaces the JSON and its sidecar."""
     while True:
         before = _identity(file)
         try:
@@ -314,7 +314,7 @@ def _checked(source: Source, verify: bool, header_only: bool) -> Iterator[Docume
             with closing(Document(source, json, payloads, verify, edited)) as document:
                 yield document
             return
-        # The caller still gets its turn, since what it finds wrong says more than a checksum can.
+        # The caller runs first, because its errors are more specific than a wrong checksum.
         changed = "the settings have changed since the file was saved"
         try:
             with closing(Document(source, json, payloads, verify=False, edited=True)) as document:

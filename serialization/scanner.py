@@ -58,9 +58,9 @@ class Scanner:
         return self._expected_lengths(self.header)
 
     def looks_cut(self) -> bool:
-        """After a whole header come only objects, so a whole file ends by closing two.
+        """Whether the file seems cut short, as it does not end by closing two objects.
 
-        A stream's end is out of reach, and is taken on trust.
+        A stream's end cannot be seen yet, so a stream is assumed to be whole.
         """
         if self._source.file is None:
             return False
@@ -165,7 +165,7 @@ class Scanner:
         return Span(start, length)
 
     def _stream(self, name: str) -> bytearray:
-        """Memory grows only with what is really there, whatever the header claims."""
+        """Read a payload in pieces, so that a false length in the header cannot waste memory."""
         decoded = bytearray()
         left_over = b""
         expected = self._lengths.get(name)
@@ -190,7 +190,7 @@ class Scanner:
 
     def _explain(self, error: orjson.JSONDecodeError) -> FormatError:
         if "memory" in error.msg:
-            return FormatError("there is not enough memory to parse it; it may well be sound")
+            return FormatError("there is not enough memory to parse it; the file may be undamaged")
         text = self.text
         try:
             offset = len(text.decode()[: error.pos].encode())
@@ -219,7 +219,7 @@ def _depth_change(json: bytes) -> int:
 
 
 def _unescape(name: str, encoded: bytes) -> bytes:
-    """Some writers escape "/", "+" or "="."""
+    """Undo JSON escapes in base64, as some writers escape "/", "+" or "="."""
     if b"\\" not in encoded:
         return encoded
     try:

@@ -40,7 +40,7 @@ class StrictField(Field[Any]):
 
 
 def _literal(message: str) -> str:
-    """marshmallow passes its messages through `str.format`."""
+    """Escape braces, because marshmallow passes its messages through `str.format`."""
     return message.replace("{", "{{").replace("}", "}}")
 
 

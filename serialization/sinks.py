@@ -25,7 +25,10 @@ class Part(NamedTuple):
 def write_parts(
     file: IO[bytes], parts: Sequence[Part], as_base64: bool, ours: bool
 ) -> dict[str, str]:
-    """Gives each tensor's checksum. Only a regular file that is `ours` is written out of order."""
+    """Write the parts, and give each tensor's checksum.
+
+    Only a regular file that is `ours` is written out of order.
+    """
     sizes = [
         len(before) + (payload.record.base64_length if as_base64 else payload.record.stored_bytes)
         for before, payload in parts
@@ -81,7 +84,7 @@ def _writer_at(descriptor: int, offset: int) -> Callable[[Any], None]:
 
 
 def _reserve(descriptor: int, size: int) -> None:
-    """Finds a full disk at once, and spares the file system allocating block by block."""
+    """Reserve the file's space. This finds a full disk at once, and makes writing faster."""
     if hasattr(os, "posix_fallocate"):
         try:
             os.posix_fallocate(descriptor, 0, size)
@@ -116,7 +119,7 @@ def buffered(write: Callable[[bytes], int | None]) -> Iterator[IO[bytes]]:
 
 @contextmanager
 def gzipped(file: IO[bytes], noisy: bool) -> Iterator[IO[bytes]]:
-    """With no name or time in the header, so that equal models give equal bytes.
+    """Compress with gzip, without a name or a time, so that equal models give equal bytes.
 
     `noisy` data, such as base64, has no repeats to find, and not searching is three times as fast.
     """

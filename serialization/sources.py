@@ -30,7 +30,7 @@ class Source:
 
 
 def path_of(file: object) -> str | None:
-    """None for a file object."""
+    """The path as a string, or None for a file object."""
     if isinstance(file, str) and re.match(r'\s*\{\s*"', file):
         raise SettingError("expected a path, found JSON text; read that with from_json")
     if isinstance(file, str | os.PathLike):
@@ -68,7 +68,7 @@ def open_source(file: File) -> Iterator[Source]:
 
 
 def _closing(file: io.FileIO) -> Read:
-    """Closes the file at its end, as Windows cannot replace a file that is open."""
+    """Read the file and close it at its end, as Windows cannot replace a file that is open."""
 
     def read(size: int) -> bytes:
         piece = b"" if file.closed else file.read(size)
@@ -105,7 +105,7 @@ def _reader(file: Any) -> Read:
         try:
             return _as_bytes(file.read(size))
         except UnicodeError as error:
-            raise IntegrityError(f"expected text, found bytes that are not: {error}") from None
+            raise IntegrityError(f"the file is not valid Unicode text: {error}") from None
 
     return read
 

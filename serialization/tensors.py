@@ -83,7 +83,7 @@ class TensorRecord:
         if record.quantized and record.dtype not in FLOATS:
             raise FormatError(f"expected a quantized tensor to hold floats, found {record.dtype}")
         if (record.quantized == "int8") != (record.scales is not None):
-            raise FormatError('expected "scales" if, and only if, "quantized" is "int8"')
+            raise FormatError('expected "scales" on every int8-quantized tensor, and on no other')
         can_be_compact = record.quantized == "int8" and record.dtype == "float32"
         if record.compact and not (can_be_compact and len(record.shape) > 1 and record.size):
             raise FormatError(
@@ -104,7 +104,7 @@ class Payload:
 
     @classmethod
     def of(cls, record: TensorRecord, array: Array) -> "Payload":
-        """From an array as it is in memory, on any device and with any strides."""
+        """The payload for an array, which may be on any device and have any strides."""
         if type(array) is Compact:
             values, stored = array.values, ON_DISK[record.stored]
             return cls(
@@ -129,7 +129,7 @@ class Payload:
 def host_chunks(array: Array) -> Iterator[HostArray]:
     """The values in row-major order, a little at a time, so that no whole copy is ever made."""
     if not isinstance(array, np.ndarray) and array.nbytes <= 16 * CHUNK_BYTES:
-        array = array.get()  # transfers from a device are better few
+        array = array.get()  # one large transfer from a GPU is faster than many small ones
     if array.nbytes <= CHUNK_BYTES:
         yield array.ravel()
         return
@@ -142,14 +142,14 @@ def host_chunks(array: Array) -> Iterator[HostArray]:
 
 
 def pack(values: HostArray, dtype: str) -> HostArray:
-    """From memory's form to the file's."""
+    """Convert values from their form in memory to their form in the file."""
     if dtype == "bfloat16":
         values = values.view(np.uint32) >> 16
     return values.astype(ON_DISK[dtype], copy=False)
 
 
 def unpack(stored: HostArray, dtype: str) -> HostArray:
-    """From the file's form to memory's, without a copy where they are the same."""
+    """Convert values from their form in the file to that in memory, copying only if needed."""
     if dtype == "bfloat16":
         bits = stored.astype(np.uint32)
         bits <<= 16

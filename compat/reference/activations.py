@@ -160,7 +160,7 @@ def relu(k: Context, x: Array) -> Array:
 
 @kernel
 def relu_backward(k: Context, grad: Array, y: Array) -> Array:
-    """It reads the output, which the next layer keeps anyway, so that the input can be released."""
+    """ReLU's gradient, from its output. The next layer keeps that, so the input can be freed."""
     return kept(k.xp, grad, y != 0)
 
 

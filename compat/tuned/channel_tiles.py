@@ -42,7 +42,7 @@ class Tiling:
         self.tiles = self._cut()
 
     def _cut(self) -> list[Tile]:
-        """Tiles are runs of memory. Cutting long rows also keeps float32 sums accurate."""
+        """Cut into tiles that are runs of memory. Cutting long rows keeps float32 sums accurate."""
         (samples, lanes, positions), budget = self.sizes, TILE
         across = runs(positions, lanes if self.lanes_last else 1, budget)
         bands = [slice(None)] if self.lanes_last else runs(lanes, positions, budget)

@@ -9,7 +9,7 @@ from mindlayers.compat.tuned.products import WAKES_BLAS, product
 
 
 class PreparedDense:
-    """`weight` and `bias` have the dtype of the inputs to come, and must not change afterwards."""
+    """A dense layer. `weight` and `bias` must have the inputs' dtype, and must not change."""
 
     def __init__(self, weight: Array, bias: Array | None) -> None:
         # A transposed copy would be quicker for small weights, but round unlike a plain call.

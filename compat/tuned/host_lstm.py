@@ -22,7 +22,7 @@ def _by_gate(matrix: Array) -> Array:
 
 
 class PreparedLstm:
-    """Without peepholes or a projection. The weights have the dtype of the inputs to come."""
+    """An LSTM without peepholes or a projection. Its weights must have the inputs' dtype."""
 
     def __init__(self, weights: Weights) -> None:
         biases = [b for b in (weights.input_bias, weights.hidden_bias) if b is not None]

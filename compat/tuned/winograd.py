@@ -29,7 +29,10 @@ class _Transforms(NamedTuple):
 
 @cache
 def _transforms(taps: int, dtype: np.dtype[Any]) -> _Transforms:
-    """By Toom and Cook's method. In one dimension, `y = output @ (filter @ w * (input @ x))`."""
+    """The transforms, by Toom and Cook's method.
+
+    In one dimension, `y = output @ (filter @ w * (input @ x))`.
+    """
     points = np.array(_POINTS[: taps + 2], np.float64)
     others = [np.delete(points, index) for index in range(len(points))]
     divisors = [np.prod(point - rest) for point, rest in zip(points, others)]
@@ -72,7 +75,7 @@ def _unrolled_cost(shape: Sizes, batch: int, size: Sizes, reused: bool) -> int:
 
 
 def _filter_cost(reused: bool) -> int:
-    """Of moving one value of a filter."""
+    """The cost of moving one value of a filter."""
     return 20 if reused else 50
 
 

@@ -65,7 +65,7 @@ class Replays(Protocol):
         """
 
     def number(self, value: float) -> Any:
-        """For a work's function: the next of its `numbers`, in a form that no replay freezes.
+        """The next of the running work's `numbers`, in a form that can change between replays.
 
         The optimiser's kernel takes its learning rate from them by itself.
         """
@@ -129,7 +129,7 @@ class Backend(ABC):
         return array.item()
 
     def prefetch(self, batches: Iterable[Batch]) -> Iterator[Batch]:
-        """The same batches. A GPU reads one ahead, and sends it while the last is worked on."""
+        """Yield the same batches. A GPU uploads the next one while it works on the current one."""
         return iter(batches)
 
     def fuse(self, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -144,11 +144,14 @@ class Backend(ABC):
         return "it is the only one for this device", None
 
     def replays(self, patience: int) -> Replays | None:
-        """For a device that can record launches. It does so for a call's `patience`-th coming."""
+        """An object that replays recorded launches, or None if the device cannot record them.
+
+        A call is recorded once it has been seen `patience` times.
+        """
         return None
 
     def new_recorder(self, is_exact: bool) -> Any:
-        """For an engine that runs whole stretches of a program: what records them, else None."""
+        """A recorder for whole stretches of a program, or None if the engine cannot run those."""
         return None
 
     def under_check(self) -> AbstractContextManager[None]:

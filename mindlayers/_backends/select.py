@@ -150,7 +150,7 @@ def use_device(name: str, *, tf32: bool = False) -> AbstractContextManager[Devic
 
 
 def trim_memory() -> None:
-    """Give back the memory that the CPU engine and CuPy keep for reuse, for other programs."""
+    """Release the memory that the CPU engine and CuPy have cached, so other programs can use it."""
     from mindlayers._backends.cuda.probe import started_backends
 
     for backend in _fastest_on_host(), *started_backends():
@@ -163,7 +163,7 @@ def host_only() -> AbstractContextManager[None]:
 
 
 class _DeviceBlock(Block):
-    """Making one sets the device for the process. Entering it narrows that to the block."""
+    """What `use_device` returns. It sets the device for the process, or for a `with` block."""
 
     def __init__(self, choice: _Choice) -> None:
         self._choice, self._outer = choice, _block_choice.get()

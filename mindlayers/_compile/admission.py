@@ -1,4 +1,4 @@
-"""Compiles the test of whether a trace holds for the sizes of a call, and of how large that is."""
+"""Compiles a function that tells whether a trace holds for a call, and how large the call is."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -9,7 +9,8 @@ from mindlayers._ir.dims import Dim, count, expression_of
 from mindlayers._ir.guards import Condition
 from mindlayers._ir.program import Program
 
-# The elements of the largest value, the bytes of the largest activation, and those of them all.
+# How large a call is: the elements of its largest value, the bytes of its largest activation, and
+# the bytes of all its activations.
 Extent: TypeAlias = tuple[int, int, int]
 
 _UNKNOWN_COUNT = 1 << 10  # stands for the elements of a value whose shape depends on values
@@ -23,13 +24,13 @@ class Scope(NamedTuple):
 
     @property
     def positions(self) -> dict[str, int]:
-        """Where each free size first stands among the sizes of a call."""
+        """The first position of each free size among the sizes of a call."""
         free = [(str(size), place) for place, size in enumerate(self.sizes) if type(size) is Dim]
         return dict(reversed(free))
 
 
 def compile_admission(scope: Scope, program: Program | None) -> Callable[..., Extent | None]:
-    """A function from the sizes of a call to its extent, or to None if it is out of the scope."""
+    """Build a function that gives a call's extent from its sizes, or None if it is out of scope."""
     source = Source()
     source.axes = {name: f"a{place}" for name, place in scope.positions.items()}
     for place, size in enumerate(scope.sizes):

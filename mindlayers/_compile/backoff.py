@@ -8,7 +8,10 @@ _CALLS_IN_A_PAUSE = 31
 
 
 class Backoff:
-    """Threads may race on its counts, which only changes when a pause starts or ends."""
+    """Counts the calls that found no plan, and decides when to pause.
+
+    Threads may race on the counts, which only changes when a pause starts or ends.
+    """
 
     def __init__(self) -> None:
         self._failures = self._calls_left = 0
@@ -16,7 +19,7 @@ class Backoff:
         self.is_trifling = False  # whether all such calls were too small to start BLAS threads
 
     def skips(self, elements: int) -> bool:
-        """Whether a call with inputs of this size should be a plain one. A larger one never is."""
+        """Whether to skip collecting for this call. One larger than all failed calls is tried."""
         if self._calls_left <= 0 or elements > self._most_elements:
             return False
         self._calls_left -= 1

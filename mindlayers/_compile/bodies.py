@@ -1,15 +1,16 @@
-"""Lets a plan's passes into the bodies of branches and loops."""
+"""Applies a plan's passes to the bodies of branches and loops."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from mindlayers._compile.matching import substitution
 from mindlayers._core.body import Body
 from mindlayers._ir.program import UNKNOWN, Program, Spec, Step, Value
 from mindlayers._tree import map_leaves
 
 
 def rewrite_bodies(program: Program, rewrite: Callable[[Program], Program]) -> Program:
-    """Put into each body the weights and free sizes that it was passed, and then rewrite it."""
+    """Move the weights and free sizes that a body is passed into it, and then rewrite the body."""
 
     def rewritten(step: Step) -> Step:
         bodies = {name: x for name, x in step.kwargs.items() if isinstance(x, Body)}
@@ -33,8 +34,7 @@ def rewrite_bodies(program: Program, rewrite: Callable[[Program], Program]) -> P
 
 
 def _bound(body: Body, fixed: dict[int, Any], rewrite: Callable[[Program], Program]) -> Body:
-    def substitute(leaf: Any) -> Any:
-        return fixed.get(leaf.index, leaf) if type(leaf) is Value else leaf
+    substitute = substitution(fixed)
 
     def bound(step: Step) -> Step:
         args, kwargs = map_leaves(substitute, (step.args, step.kwargs))

@@ -52,9 +52,10 @@ class _Entry(NamedTuple):
 
 
 class Plans:
-    """It holds no reference to the model, so that dropping the model frees both at once.
+    """The plans of one model.
 
-    A *signature* stands for all that a trace depends on apart from sizes, such as ranks and dtypes.
+    It holds no reference to the model, so that dropping the model frees both at once. A *signature*
+    stands for all that a trace depends on apart from sizes, such as ranks and dtypes.
     """
 
     def __init__(self, model: Module, backend: Backend) -> None:
@@ -80,12 +81,12 @@ class Plans:
 
     @property
     def plans(self) -> list[Plan | None]:
-        """Oldest first. None stands for calls that cannot be traced."""
+        """The plans, oldest first. None stands for calls that cannot be traced."""
         return [entry.plan for entry in self._entries]
 
     @property
     def _lock(self) -> threading.RLock:
-        """One for each process: a forked child lacks the thread that may hold its parent's."""
+        """This process's lock. A forked child needs its own, as the parent's may stay held."""
         return self._locks.get(pid := os.getpid()) or self._locks.setdefault(pid, threading.RLock())
 
     def _watch(self, values: Any) -> None:
@@ -127,7 +128,7 @@ class Plans:
     def note_shortcut(self, key: Hashable, plan: Plan, extent: Extent) -> None:
         if self.has_raw_input or self.has_halves or not plan.has_shortcut(extent):
             return
-        with self._lock:  # so that it is not that of weights which have just been replaced
+        with self._lock:  # so that the plan is not one for weights that were just replaced
             if len(self.shortcuts) < _MOST_SHORTCUTS:
                 self.shortcuts[key] = plan.shortcut
 

@@ -51,7 +51,7 @@ def _bias_column(bias: Any, trailing: int, dtype: str) -> Tensor:
 
 
 def narrow_weights(program: Program) -> Program:
-    """Put the bfloat16 constants of products in two bytes once, or every call would do so."""
+    """Convert the bfloat16 constants of products to two bytes once, instead of at every call."""
 
     def narrowed(step: Step, x: Any) -> Any:
         is_wide = isinstance(x, Tensor) and x._dtype == "bfloat16" and x.ndim > 1
@@ -87,7 +87,11 @@ def fused_chain(k: Context, *arrays: Array, chain: Chain) -> Array:
 
 
 def fuse_chains(program: Program) -> Program:
-    """A step joins the chain that holds all the readers of its result. Casts must be steps."""
+    """Fuse elementwise steps into chains.
+
+    A step joins the chain that holds all the readers of its result. Casts must already be steps of
+    their own.
+    """
     # Each chain from its last step to its first, by the number of the value that it gives.
     chains: dict[int, list[Step]] = {}
     # For each value, the chains that read it. None stands for any other use.

@@ -6,7 +6,7 @@ from typing import Any
 from mindlayers._compact import Compact, expanded
 from mindlayers._compile.derived import derive
 from mindlayers._compile.known_ops import LINEAR, MATMUL, SLICE, SPLIT, TRANSPOSE
-from mindlayers._compile.matching import calls, is_constant
+from mindlayers._compile.matching import calls, is_constant, substitution
 from mindlayers._core.facts import compact_form
 from mindlayers._core.op import op
 from mindlayers._core.tensor import Tensor
@@ -47,9 +47,7 @@ def _with_row_views(program: Program) -> Program:
     views: dict[int, Tensor] = {}
     returned = set(values_in(program.outputs))
 
-    def substitute(leaf: Any) -> Any:
-        return views.get(leaf.index, leaf) if type(leaf) is Value else leaf
-
+    substitute = substitution(views)
     steps = []
     for step in program.steps:
         step = step._replace(args=tuple(map(substitute, step.args)))

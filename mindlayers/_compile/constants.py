@@ -5,11 +5,11 @@ from typing import Any
 from mindlayers._compile.compact import expand_weight
 from mindlayers._compile.derived import derive
 from mindlayers._compile.executable import run_checked
-from mindlayers._compile.matching import is_constant, is_pure, is_settled
+from mindlayers._compile.matching import is_constant, is_pure, is_settled, substitution
 from mindlayers._core.facts import compact_form
 from mindlayers._core.op import Op
 from mindlayers._core.tensor import Tensor
-from mindlayers._ir.program import Program, Step, Value
+from mindlayers._ir.program import Program, Step
 from mindlayers._tree import leaves, map_leaves
 from mindlayers.compat.kernel import widen
 
@@ -18,9 +18,7 @@ def fold_constants(program: Program) -> Program:
     """Replace each step that reads no input and no free size by its results."""
     folded: dict[int, Tensor] = {}
 
-    def substitute(leaf: Any) -> Any:
-        return folded.get(leaf.index, leaf) if type(leaf) is Value else leaf
-
+    substitute = substitution(folded)
     steps = []
     for step in program.steps:
         if folded:
@@ -74,5 +72,5 @@ def widen_weights(program: Program) -> Program:
 
 
 def _widened(constant: Tensor) -> Tensor:
-    """The result still counts as float16, so that no cast narrows it again."""
+    """Widen a constant. It still counts as float16, so that no cast narrows it again."""
     return Tensor._wrap(widen(constant._readable()), "float16")

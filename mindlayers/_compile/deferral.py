@@ -53,7 +53,7 @@ class Deferred(Tensor):
 
 
 class Deferral:
-    """The ops of one call. Values number their results and all other tensors that they read."""
+    """The ops collected in one call. Each result, and each other tensor read, gets a number."""
 
     def __init__(self, inputs: Sequence[Tensor]) -> None:
         self.steps: list[CollectedOp] = []

@@ -1,4 +1,4 @@
-"""What follows a step's backward pass, in a form that is replayed together with that pass."""
+"""The work after a step's backward pass, described so that it can be replayed with that pass."""
 
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -8,9 +8,10 @@ from mindlayers._dtypes import Array
 
 
 class Ending(NamedTuple):
-    """`function` takes what the pass reports, its gradients, and stand-ins for `tensors`.
+    """The end of a training step, such as the optimiser's update.
 
-    It gives new arrays, and alters nothing but `changes`. `Work` explains the other fields.
+    `function` takes what the pass reports, its gradients, and stand-ins for `tensors`. It gives new
+    arrays, and alters nothing but `changes`. `Work` explains the other fields.
     """
 
     function: Callable[[Any, list[Array], list[Tensor]], list[Array]]

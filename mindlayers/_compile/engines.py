@@ -47,8 +47,8 @@ class NumpyEngine:
         widen_weights,
     )
     allocating_ops: Collection[Op] = (fused_linear, fused_conv)
-    # A part's largest activation is about as big as the weights, whose reading it has to pay for,
-    # within these bounds.
+    # Each part of a batch reads all the weights again. To make that worthwhile, its largest
+    # activation is about as big as the weights, within these bounds.
     part_bytes = 2 * _MIB, 32 * _MIB
     worth_a_thread = 2 * _MIB  # bytes of activations in all
 
@@ -62,7 +62,7 @@ class NumpyEngine:
 
 
 class NativeEngine(NumpyEngine):
-    """It fuses and prepares its own instructions. NumPy's passes serve float64, which it lacks."""
+    """The compiled engine, which fuses its own instructions. For float64 it uses NumPy's passes."""
 
     passes: Sequence[Pass] = (
         fold_affine,

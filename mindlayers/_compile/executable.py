@@ -79,7 +79,7 @@ class Executable:
 
 
 def _unless_declined(run: Callable[..., list[Array]], plain: _Compile, *given: Any) -> list[Array]:
-    """Plain steps take an empty array that the engine has declined, and name a bad index."""
+    """Fall back to plain steps if the engine declines, as for an empty array or a bad index."""
     try:
         return run(*given)
     except Declined:

@@ -50,6 +50,11 @@ def sole_readers(program: Program) -> dict[Value, Step]:
     return {value: step for value, step in reads if counts[value.index] == 1}
 
 
+def substitution(replacements: dict[int, Any]) -> Callable[[Any], Any]:
+    """A function that replaces a value by the entry for its number, and leaves all else alone."""
+    return lambda leaf: replacements.get(leaf.index, leaf) if type(leaf) is Value else leaf
+
+
 def prepared_op(kernel: Callable[..., Any], results: int = 1) -> Op:
     """Declare a private op that a pass puts in the place of settled steps.
 

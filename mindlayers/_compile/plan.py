@@ -31,7 +31,7 @@ _NEVER_SPLIT = 1 << 20  # bytes of activations
 
 
 class Plan:
-    """It keeps nothing between calls, so any number of threads may run it at once."""
+    """A compiled model. It keeps nothing between calls, so many threads may run it at once."""
 
     @np.errstate(all="ignore")
     def __init__(self, traced: Program, scope: Scope, layout: Layout, backend: Backend) -> None:
@@ -111,7 +111,7 @@ class Plan:
 
     @cached_property
     def _batch_axes(self) -> BatchAxes | None:
-        """The batch is the first axis of the first input that has one."""
+        """Find the batch axes. The batch is the first axis of the first input that has one."""
         batch = self.scope.sizes[0] if any(x.shape for x in self.program.inputs) else None
         return batch_axes(self._unfused, batch) if type(batch) is Dim else None
 
@@ -139,7 +139,7 @@ class Plan:
         sizes: Sequence[Any],
         extent: Extent,
     ) -> list[Array]:
-        """Batches of nearby sizes are padded to one, so that they can share a recording."""
+        """Run by replay. Batches of similar sizes are padded alike, to share one recording."""
         run, axes = self._executable.run, self._batch_axes
         if (
             axes is None

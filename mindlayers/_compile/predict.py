@@ -50,7 +50,7 @@ def predict(layer: Module, args: Arguments, kwargs: Keywords) -> Any:
             y = plans.shortcuts[x.shape, x.dtype](x)[0]
             return y if y.flags.c_contiguous else y.copy()
         except (KeyError, MindLayersError):
-            pass  # the usual route takes it, or names the fault
+            pass  # the usual route then runs the call, or raises a better error
     if plans.has_raw_input:
         args, kwargs = _as_inputs(layer, args, kwargs)
     run = _deferring if plans.has_custom_code else _by_plan
@@ -131,7 +131,7 @@ def _by_plan(layer: Module, plans: Plans, args: Arguments, kwargs: Keywords) -> 
 
 
 def _described(args: Arguments, kwargs: Keywords) -> _Call | None:
-    """None if an argument is of a kind that no signature can stand for."""
+    """A call's signature, sizes and arrays, or None if an argument cannot be in a signature."""
     given = list(leaves((args, kwargs)))
     if not all(isinstance(v, (Tensor, *_PLAIN)) and not is_symbolic(v) for v in given):
         return None
@@ -154,7 +154,7 @@ def _tracer_of(layer: Module, args: Arguments, kwargs: Keywords) -> tuple[Layout
         )
         program = trace_once(layer, *resized, for_plan=True)
         if not known(*leaves(program.outputs)):
-            raise TraceError("an output is a size, which a plan has to know")
+            raise TraceError("a plan cannot return a free size as an output")
         return program
 
     return layout, trace_at

@@ -26,7 +26,7 @@ LARGEST_PADDED = 256 << 20
 
 
 def bucket_of(batch: int) -> int:
-    """The size that a batch is padded to. Each doubling has four, so it adds under a quarter."""
+    """The size to which a batch is padded. Padding adds less than a quarter to its size."""
     step = 1 << max(batch.bit_length() - 3, 0)
     return -(-batch // step) * step
 
@@ -57,7 +57,10 @@ class PlanReplay:
 
     @classmethod
     def on(cls, backend: Backend, program: Program) -> "PlanReplay | None":
-        """None also for a program that draws noise: an attempt to record it would spend a draw."""
+        """A replay on this back end, or None if the back end has none or the program draws noise.
+
+        An attempt to record such a program would use up a draw.
+        """
         replays = backend.replays(patience=2)
         if replays is None or any(_draws(s) for p in with_bodies(program) for s in p.steps):
             return None

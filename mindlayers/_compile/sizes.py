@@ -13,7 +13,7 @@ _LARGEST_AXIS_NUMBER = 4
 
 
 class Layout(NamedTuple):
-    """What the *sizes* of a call are: the inputs' shapes in a row, and then any other numbers.
+    """Describes the *sizes* of a call: the inputs' shapes in a row, and then any other numbers.
 
     A user's `forward` runs on real sizes, so its ops only show them as numbers.
     """

@@ -164,7 +164,7 @@ class CapturedStep:
 
     @property
     def replay(self) -> StepReplay | None:
-        """None unless the device replays this step, and all that it reports is computed by it."""
+        """The step's replay, if the device can replay it and it computes all that it reports."""
         return self._replay if all(type(y) is Value for y in leaves(self._reported)) else None
 
     @property
@@ -191,7 +191,7 @@ class CapturedStep:
         )
 
     def _compiled(self, steps: Sequence[Step], stretches: Literal["always", "never"]) -> _Stage:
-        """These steps as the first stage. It sets context variables, so give it its own context."""
+        """Compile these steps as the first stage, which must run in a context of its own."""
         inputs = tuple(given for given in self.program.inputs if given.dtype != RESIDUAL)
         program = Program(inputs, tuple(steps), [*self._wanted, *self.program.outputs[1]])
         with scope.using(scope.tape, current := self._pass):  # kernels ask it for the mode

@@ -70,7 +70,7 @@ class _TracingTape(Tape):
         result = super()._apply(op, operands, settings, dtype, free)
         self.results += filter(is_symbolic, leaves(result))
         if self._noise is None or self._noise.drawn:
-            raise TraceError(f"{op.name} drew noise for constants")
+            raise TraceError(f"{op.name} drew random numbers that a captured step cannot repeat")
         return result
 
     def _record(

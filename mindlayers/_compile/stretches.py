@@ -73,7 +73,7 @@ class _Run:
             )
 
     def roots(self) -> set[Register]:
-        """All that it mentions, and whatever lends those their layout."""
+        """The root registers that the run uses, and those from which they take their layout."""
         own = {x.root for instruction in self.instructions for x in instruction.registers}
         return own | {x.root for y in own if type(y.origin) is Fresh for x in y.origin.like}
 
@@ -92,7 +92,7 @@ def in_stretches(
 def _parts(
     program: Program, steps: list[Recorded | None], registers: dict[Value, Any]
 ) -> Iterator[Step | _Run]:
-    """A step that works out a mask or an index goes before the open run, if it can."""
+    """Split the program into runs. Steps that compute masks or indices move ahead if they can."""
     run = _Run()
     for step, recorded in zip(program.steps, steps):
         if recorded is not None:

@@ -53,10 +53,10 @@ class Transcript(NamedTuple):
 def transcribe(
     program: Program, backend: Backend, recorder: Recorder, axes: Collection[str]
 ) -> Transcript:
-    """`axes` names the free sizes that a call can tell.
+    """Record each step that the engine can run. `axes` names the free sizes that a call gives.
 
-    A residual passes only between two recorded steps or two others, so a step may have to stay in
-    Python for its partner's sake.
+    A residual passes only between two recorded steps or two unrecorded ones, so a step may have to
+    stay in Python because its partner does.
     """
     barred: set[int] = set()
     while True:
@@ -128,7 +128,7 @@ class _Scribe:
         return results
 
     def _with_shape(self, y: Register, shape: Sequence[Any]) -> Register:
-        """The shape rule knows more of free sizes than a register does."""
+        """Give a register the shape from the op's shape rule, which knows more about free sizes."""
         y = self._recorder.as_register(y)
         need(y.ndim == len(shape))
         need(all(a == b or Dim in (type(a), type(b)) for a, b in zip(y.shape, shape)))
@@ -188,7 +188,7 @@ class _Scribe:
 
 
 def _store(recorder: Recorder, weight: Tensor) -> Register:
-    """All plans share a weight's store, and a change of the weight replaces it."""
+    """The store for a weight's prepared forms. All plans share it, until the weight changes."""
     store = derive(_store_for, weight, recorder.library)
     return recorder.outside(partial(_refreshed, store), store._data.shape, "int64", True)
 

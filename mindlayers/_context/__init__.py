@@ -1,1 +1,1 @@
-"""What is in force for the running thread or task, and the blocks that change it."""
+"""Settings that belong to the running thread or task, and the blocks that change them."""

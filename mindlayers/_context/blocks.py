@@ -30,7 +30,7 @@ class Block:
     _watch: weakref.ref[Any] | None = None
 
     def _undo(self) -> None:
-        """This must be safe to repeat, and to call after any part of `__enter__`."""
+        """Restore the setting. This may run twice, or after only a part of `__enter__`."""
         raise NotImplementedError
 
     def _leave(self, *failure: Any) -> None:

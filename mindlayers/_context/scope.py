@@ -1,4 +1,4 @@
-"""What is in force for the code now running. Each thread and task has its own."""
+"""Context variables for the open tape, the trace and the running layers, per thread or task."""
 
 from __future__ import annotations
 

@@ -22,7 +22,7 @@ from mindlayers.compat.reference.linear import sum_to_shape
 
 
 class Slot(NamedTuple):
-    """All that a tape keeps of a tensor."""
+    """A tape's note about one tensor, without the tensor's values."""
 
     key: int
     shape: Shape

@@ -53,11 +53,11 @@ class Body(Referenced):
         return self
 
     def __call__(self, *inputs: Any) -> list[Any]:
-        """Make each call as user code would, so that a tape or a trace sees it."""
+        """Run the body through ordinary calls, so that a tape or a trace sees each step."""
         return self.run(inputs, _call)
 
     def mapped(self, change: Callable[[Step], Step]) -> Body:
-        """The body with each of its own steps changed."""
+        """A copy of the body in which each of its own steps has been changed."""
         program = self.program
         inputs = [Spec(x.shape, x.dtype) for x in program.inputs]
         return Body(inputs, list(map(change, program.steps)), program.outputs)
@@ -128,7 +128,10 @@ class Traced(NamedTuple):
     outside: list[Any]  # the tensors, layers and free sizes that it took from around it
 
     def body(self, outside: Sequence[Any]) -> Body:
-        """As a body that takes the parameters and then `outside`, which holds at least its own."""
+        """Make a body whose inputs are the parameters and then `outside`.
+
+        `outside` must include everything that this function took from the code around it.
+        """
         inputs = [*self.parameters, *outside]
         given = list(map(_spec_as_input, inputs))
         values = {_identity(v): Value(i, given[i]) for i, v in enumerate(inputs)}

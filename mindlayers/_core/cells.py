@@ -99,7 +99,7 @@ def cells_of(name: str, column: Any) -> Cells:
         return _from_objects(name, list(column))
     array = np.asarray(column)
     if array.ndim != 1:
-        raise InputError(f"column {name!r}: expected one value a row, found shape {array.shape}")
+        raise InputError(f"column {name!r}: expected one value per row, found shape {array.shape}")
     if type(column) is not np.ndarray and np.ma.is_masked(column):
         return _with_gaps(_from_array(name, array[~column.mask]), column.mask)
     return _from_array(name, array)
@@ -183,7 +183,7 @@ def _all_plain(name: str, objects: Sequence[Any]) -> list[Plain]:
 
 
 def _plain(value: Any) -> Plain:
-    """Raises `TypeError` for what no cell can hold, such as a list."""
+    """Convert a cell to a plain value. Raises `TypeError` if it cannot be one, as for a list."""
     kind = type(value)
     if kind is str:
         return (value if value.isascii() else unicodedata.normalize("NFC", value)).strip() or None

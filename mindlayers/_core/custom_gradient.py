@@ -40,7 +40,7 @@ class Custom(NamedTuple):
     call: Callable[..., tuple[list[Tensor], Gradient]]
 
 
-# While this is set, each call is shown to it first, and it may give another function to run.
+# A hook that sees each call first, and may return another function to run in its place.
 inspector: ContextVar[Callable[[Custom, list[Tensor]], Custom] | None] = ContextVar(
     "inspector", default=None
 )
@@ -97,7 +97,7 @@ def _pair(name: str, returned: Any) -> tuple[Any, Callable[..., Any]]:
 
 
 def _as_result(value: Any, inputs: Sequence[Tensor]) -> Tensor:
-    """NumPy's floats take the type of the first float input."""
+    """Convert a result to a tensor. NumPy's floats take the type of the first float input."""
     if isinstance(value, Tensor):
         return value
     like = next((x.dtype for x in inputs if x.dtype in FLOATS), None)
@@ -204,7 +204,7 @@ def _pull(
 
 
 def _fitted(name: str, gradient: Tensor | None, x: Tensor) -> Tensor | None:
-    """A gradient has its input's shape, or one to which that shape broadcasts."""
+    """Check that a gradient has its input's shape, or a shape to which that one broadcasts."""
     if gradient is None:
         return None
     pairs = zip(x.shape[::-1], gradient.shape[::-1])
@@ -222,7 +222,10 @@ def _refuse_second(name: str, *_: Any) -> NoReturn:
 
 
 def _trace_both(custom: Custom, inputs: list[Tensor]) -> tuple[Traced, Traced]:
-    """The forward function also gives all that the gradient function reads, after its results."""
+    """Trace the function and its gradient function as two bodies.
+
+    After its own results, the forward body also returns every value that the gradient body reads.
+    """
     backward: list[Traced] = []
 
     def forward(*placeholders: Tensor) -> list[Any]:

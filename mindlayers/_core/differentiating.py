@@ -1,4 +1,4 @@
-"""Makes a call of an op whose operands are followed, and leaves its pullback on the tapes."""
+"""Calls an op on tensors that a tape follows, and records how to compute its gradient."""
 
 from collections.abc import Sequence
 from contextvars import copy_context
@@ -28,7 +28,7 @@ def differentiate(
     free: bool,
     tapes: Sequence[Any],
 ) -> Any:
-    """`tapes` are the open tapes that follow an operand, outermost first."""
+    """Call the op and record it on `tapes`: those that follow an operand, outermost first."""
     tracer = scope.tracer.get()
     is_traced = tracer is not None and tracer.inline
     if not is_traced and (tracer is not None or free or any(map(is_symbolic, operands))):
@@ -84,7 +84,7 @@ def _as_used(op: Op, operands: list[Any], dtype: str) -> list[Any]:
 
 
 def _snapshot(weight: Parameter) -> Tensor:
-    """The weight's present values, which a later `assign` leaves alone. Tapes take it for one."""
+    """The weight's present values, safe from a later `assign`. Tapes treat them as the weight."""
     tensor = Tensor._wrap(weight._data, weight._dtype)
     tensor._key, tensor._owner, tensor._lineage = weight._key, weight, descent_from([weight])
     return tensor

@@ -80,7 +80,10 @@ def find_columns(wanted: Sequence[str], found: Sequence[str]) -> list[int]:
                 "rename or drop one of them"
             )
     if len({positions[0] for positions in matches.values()}) < len(matches):
-        raise InputError(f"the table has one column for several of {wanted!r:.200}: rename it")
+        raise InputError(
+            f"one column of the table matches several of the names {wanted!r:.200}: "
+            "give each column its exact name"
+        )
     return [matches[name][0] for name in wanted]
 
 

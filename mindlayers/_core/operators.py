@@ -150,7 +150,7 @@ class Operators:
         return mindlayers.ops.astype(self, dtype)
 
     def copy(self, *, out: TensorLike | None = None) -> Tensor:
-        """The same values in memory of their own. Gradients pass through."""
+        """A copy that shares no memory with this tensor. Gradients pass through it."""
         return mindlayers.ops.copy(self, out=out)
 
     def clip(
@@ -160,7 +160,7 @@ class Operators:
         *,
         out: TensorLike | None = None,
     ) -> Tensor:
-        """The values held between `min` and `max`. None leaves a side open."""
+        """Limit the values to the range from `min` to `max`. A limit of None is not applied."""
         return mindlayers.ops.clip(self, min, max, out=out)
 
     def conj(self, *, out: TensorLike | None = None) -> Tensor:
@@ -172,7 +172,7 @@ class Operators:
         return mindlayers.ops.reshape(self, _together(shape))
 
     def transpose(self, *axes: Integers | None) -> Tensor:
-        """Put the axes in the order given, as a tuple or one by one, or else reverse them."""
+        """Put the axes in the given order, as a tuple or one by one. By default, reverse them."""
         return mindlayers.ops.transpose(self, _together(axes or (None,)))
 
     def flatten(self, start_dim: int = 0, end_dim: int = -1) -> Tensor:
@@ -180,7 +180,7 @@ class Operators:
         return mindlayers.ops.flatten(self, start_dim, end_dim)
 
     def squeeze(self, axis: Integers | None = None) -> Tensor:
-        """Drop the given axes, which must have size 1, or else all that do."""
+        """Drop the given axes, which must have size 1. By default, drop every axis of size 1."""
         return mindlayers.ops.squeeze(self, axis)
 
     def swapaxes(self, axis1: int, axis2: int) -> Tensor:
@@ -252,7 +252,7 @@ class Operators:
     def cumsum(
         self, axis: int | Tensor | None = None, *, out: TensorLike | None = None, dtype: None = None
     ) -> Tensor:
-        """Running sums along an axis, or else along the flattened tensor."""
+        """Running sums along an axis. Without an axis, the tensor is flattened first."""
         _refuse_dtype(dtype)
         return mindlayers.ops.cumsum(self, axis, out=out)
 

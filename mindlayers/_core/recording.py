@@ -1,4 +1,4 @@
-"""Records a call of an op in place of computing it, for a graph or a trace."""
+"""Records a call of an op instead of computing it, for a graph or a trace."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, cast
@@ -29,7 +29,7 @@ def record(op: Facts, operands: Sequence[Any], settings: dict[str, Any], dtype: 
     settings = _with_guarded_sizes_checked(op, settings)
     sizes = (v for v in operands if is_guarded(v) and type(v.example) is int)
     if dtype in HALVES and any(abs(size) > _LARGEST_HALF for size in sizes):
-        raise TraceError("a size this large needs a wider type than its op has chosen")
+        raise TraceError("a free size is too large for the 16-bit type in which this op computes")
     if not any(isinstance(leaf, Tensor) for leaf in leaves(settings)) and not any(
         isinstance(operand, Tensor) and operand._shape is None for operand in operands
     ):

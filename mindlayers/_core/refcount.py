@@ -59,9 +59,9 @@ class Counted:
         return self
 
     def free_ref(self) -> None:
-        """Drop a reference. Dropping the last frees the arrays, and parts that nothing else holds.
+        """Drop a reference. The last one frees the arrays, and any parts that nothing else holds.
 
-        One call too many does nothing, so it cannot free a part that a layer still needs.
+        An extra call does nothing, so it cannot free a part that a layer still needs.
         """
         if self._freed_at is not None:
             return
@@ -134,13 +134,14 @@ class Leak(NamedTuple):
 
 
 class LeakReport:
-    """What `track_leaks` found. It is false when nothing survived."""
+    """The layers and parameters that outlived a `track_leaks` block. It is false if none did."""
 
     def __init__(self) -> None:
         self._leaks: list[Leak] = []
 
     @property
     def bytes(self) -> int:
+        """The memory that the surviving parameters hold."""
         return sum(leak.bytes for leak in self._leaks)
 
     def __len__(self) -> int:
@@ -158,7 +159,7 @@ class LeakReport:
 
 @contextmanager
 def track_leaks() -> Iterator[LeakReport]:
-    """Report the layers and parameters made in the block that end it neither freed nor collected.
+    """Report the layers and parameters that were made in the block and are still alive after it.
 
     >>> import mindlayers as ml
     >>> with ml.track_leaks() as report:

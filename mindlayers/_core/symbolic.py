@@ -59,7 +59,7 @@ class Node:
 
 @dataclass
 class Tracer:
-    """In force while a `forward` runs on symbolic tensors."""
+    """The state of a trace, which lasts while a `forward` runs on symbolic tensors."""
 
     training: bool
     inline: bool  # whether to go inside child layers, or record each as one call

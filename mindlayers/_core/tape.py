@@ -121,7 +121,10 @@ class Tape(Block):
         return (*self._outer, self)
 
     def watch(self, tensor: T) -> T:
-        """Follow a tensor from here on, and give it back. Trainable parameters need no watching."""
+        """Start recording the ops on a tensor, so that it can get a gradient, and return it.
+
+        Trainable parameters are always watched.
+        """
         if not isinstance(tensor, Tensor):
             raise InputError(f"expected a Tensor to watch, found {type(tensor).__name__}")
         if tensor.dtype not in FLOATS:
@@ -229,16 +232,16 @@ class Tape(Block):
         *,
         keep: bool = False,
     ) -> dict[Tensor, Tensor]:
-        """The gradient of `scalar` for each source, in the source's own type.
+        """The gradient of `scalar` with respect to each source, in the source's own type.
 
-        A layer stands for its parameters. Frozen ones are left out, and a source that `scalar` does
-        not depend on gets zeros, which the built-in optimisers pass over. The tape frees its
-        activations as it goes, unless `keep=True` holds them for another call.
+        A layer stands for its parameters, apart from the frozen ones. A source that `scalar` does
+        not depend on gets zeros, and the built-in optimisers then leave it unchanged. The tape
+        frees its activations as it goes, so pass `keep=True` if you will call this again.
         """
         if self._used:
             raise SettingError(
-                "this tape has given its gradients; record a new one, or pass keep=True to all "
-                "but the last call"
+                "gradients() has already used up this tape: record a new one, or pass keep=True "
+                "to all but the last call"
             )
         if not isinstance(scalar, Tensor) or scalar.size != 1 or scalar.dtype not in FLOATS:
             found = type(scalar).__name__

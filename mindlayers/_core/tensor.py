@@ -37,7 +37,7 @@ def next_key() -> int:
 
 @habits.explains(habits.ON_TENSORS)
 class Tensor(Operators, Referenced):
-    """An array on the current device. `Tensor(array)` copies; `numpy()` reads it back.
+    """An array on the current device. `Tensor(array)` copies values in, and `numpy()` out.
 
     >>> (Tensor([1.0, 2.0], "float32") * 2).numpy()
     array([2., 4.], dtype=float32)
@@ -105,7 +105,10 @@ class Tensor(Operators, Referenced):
     def shape(self) -> Shape:
         """The size of each axis. In a symbolic tensor, a size may be free."""
         if self._shape is None:
-            raise TraceError("the shape of this symbolic tensor is not known until it runs")
+            raise TraceError(
+                "the shape of this symbolic tensor is not known until the model runs: "
+                "use ops.shape(x), or give the Input a shape"
+            )
         return self._shape
 
     @property
@@ -128,7 +131,9 @@ class Tensor(Operators, Referenced):
         """The values in the form that they have in memory, on whichever device they are."""
         if self._data is None:
             scope.note_unanswered_question()
-            raise TraceError("a symbolic tensor has no values to read")
+            raise TraceError(
+                "a symbolic tensor has no values to read; use ops such as ops.where or ops.cond"
+            )
         return self._data
 
     def _held_on(self, backend: Backend) -> Array | Compact:
@@ -226,7 +231,7 @@ class Tensor(Operators, Referenced):
         return self._host_view().tolist()
 
     def to_json(self) -> str:
-        """The tensor as one strict JSON document, bit for bit."""
+        """The tensor as a strict JSON document, from which `from_json` restores every bit."""
         from mindlayers._core import tensor_json
 
         self._refuse_to_lose_gradient("to_json()")

@@ -17,14 +17,14 @@ class _Library(NamedTuple):
 
 
 class _Libraries(NamedTuple):
-    """By how far a limit reaches."""
+    """The BLAS libraries, grouped by whether a limit holds for one thread or the whole process."""
 
     process_wide: list[_Library]
     per_thread: list[_Library]
 
 
 class ThreadLimit(Block):
-    """For the libraries that keep a limit for each thread, such as MKL."""
+    """Limits the libraries that keep a separate limit for each thread, such as MKL."""
 
     def __init__(self, threads: int) -> None:
         self.threads = threads
@@ -40,7 +40,7 @@ class ThreadLimit(Block):
 
 
 class BlasLimit(ThreadLimit):
-    """For every library. The lowest limit of all open blocks holds, and the last one restores."""
+    """Limits every library. The lowest limit of all open blocks holds until the last one ends."""
 
     def __init__(self, threads: int) -> None:
         super().__init__(threads)
@@ -121,7 +121,7 @@ def _own_switches(openblas: Any) -> _Library:
 
 
 def _start_afresh() -> None:
-    """In a forked child, the threads that would have closed the open blocks are gone."""
+    """Reset the limits in a forked child, which lacks the threads that would have ended them."""
     global _holds
     inherited, _holds = _holds, _Holds()
     for library, threads in inherited.before:

@@ -40,7 +40,7 @@ _local = _Local()
 def set_threads(count: int | None) -> None:
     """Set how many cores the CPU back end uses. `None` restores the default.
 
-    The default is the least of `OMP_NUM_THREADS`, the process's CPU affinity and its container's
+    The default is the smallest of `OMP_NUM_THREADS`, the process's CPU affinity and its container's
     quota.
     """
     global _chosen
@@ -141,7 +141,7 @@ def _wait_for(turns: list[threading.RLock]) -> None:
 
 
 def limited_blas() -> AbstractContextManager[None]:
-    """A block in which BLAS keeps to `get_threads()`: it knows of no setting or quota itself."""
+    """A block in which BLAS uses at most `get_threads()` threads. BLAS itself ignores quotas."""
     threads = get_threads()
     settled = threads in (_blas_default(), held_limit()) or among_threads()
     return nullcontext() if settled else BlasLimit(threads)
@@ -220,7 +220,7 @@ class _Helpers:
 
 
 def _start_afresh() -> None:
-    """A forked child has none of its parent's threads, and may be given other cores."""
+    """Reset the pool in a forked child, which has none of its parent's threads."""
     global _helpers
     _helpers = _Helpers()
     _blas_default.cache_clear()

@@ -7,6 +7,8 @@ from mindlayers._ir.dims import count
 from mindlayers._tree import leaves
 
 # A rule gets the shape and batch axis of each operand and of the first result, and the settings.
+# The axis is None for a value that does not depend on the batch. Each rule's name or docstring says
+# where the batch has to be for the samples to stay apart.
 Placed = tuple[Any, int | None]
 Rule = Callable[[list[Placed], Placed, dict[str, Any]], bool]
 
@@ -16,15 +18,18 @@ def always(operands: list[Placed], result: Placed, settings: dict[str, Any]) -> 
 
 
 def broadcast(operands: list[Placed], result: Placed, settings: dict[str, Any]) -> bool:
+    """The batch is on the same axis everywhere, counted from the end."""
     from_end = {axis - len(shape) for shape, axis in (*operands, result) if axis is not None}
     return len(from_end) == 1
 
 
 def stacked(operands: list[Placed], result: Placed, settings: dict[str, Any]) -> bool:
+    """All operands have the batch on the same axis."""
     return len({axis for _, axis in operands}) == 1
 
 
 def sequences(operands: list[Placed], result: Placed, settings: dict[str, Any]) -> bool:
+    """The batch is on the first axis of a (batch, steps, features) input, and of any state."""
     (shape, axis), *others = operands
     return len(shape) == 3 and axis == 0 and all(other in (0, None) for _, other in others)
 
@@ -43,11 +48,12 @@ def first_axis_of_first_operand(
 
 
 def indices_only(operands: list[Placed], result: Placed, settings: dict[str, Any]) -> bool:
+    """The table, which is the second operand, does not depend on the batch."""
     return operands[1][1] is None
 
 
 def same_place(operands: list[Placed], result: Placed, settings: dict[str, Any]) -> bool:
-    """A reshape keeps samples apart if as many values come before the batch axis as did."""
+    """Whether a reshape keeps samples apart: the number of values before the batch axis is kept."""
     (shape, axis), (new_shape, new_axis) = operands[0], result
     return bool(count(shape[:axis]) == count(new_shape[:new_axis]))
 
@@ -65,11 +71,13 @@ def along_another_axis(operands: list[Placed], result: Placed, settings: dict[st
 
 
 def outside_the_product(operands: list[Placed], result: Placed, settings: dict[str, Any]) -> bool:
+    """The batch is on an axis before the last two."""
     outside = all(axis is None or axis < len(shape) - 2 for shape, axis in operands)
     return outside and broadcast(operands, result, settings)
 
 
 def matmul(operands: list[Placed], result: Placed, settings: dict[str, Any]) -> bool:
+    """The batch is on an axis before the last two, or is the rows of the first matrix."""
     (shape, axis), second = operands
     rows = len(second[0]) > 1 and (axis is None or axis < len(shape) - 1)
     return (
@@ -88,6 +96,7 @@ def whole_batch_slice(operands: list[Placed], result: Placed, settings: dict[str
 
 
 def take(operands: list[Placed], result: Placed, settings: dict[str, Any]) -> bool:
+    """The batch is in the indices alone, or in the table alone and not on the indexed axis."""
     table, (_, indices_axis) = operands
     if table[1] is None:
         return True

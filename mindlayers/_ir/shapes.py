@@ -11,7 +11,11 @@ def same_shape(shape: Shape, *others: Shape | None, **settings: Any) -> Shape:
 
 
 def broadcast(*shapes: Shape | None, **settings: Any) -> Shape:
-    """Free sizes are compared one by one, as each comparison narrows what a trace holds for."""
+    """The shape to which all these shapes broadcast.
+
+    Free sizes are compared as little as possible, as each comparison limits the calls that a trace
+    holds for.
+    """
     result: Shape = ()
     for shape in shapes:
         if not result:
@@ -39,7 +43,13 @@ def _broadcast_size(first: Any, second: Any) -> Any:
 
 
 def checked_axis(axis: int, shape: Shape) -> int:
-    """`axis` counted from the front."""
+    """Check that the axis exists, and count it from the front."""
     if not -len(shape) <= axis < len(shape):
         raise InputError(f"expected an axis of an array of shape {shape}, found {axis}")
     return axis % len(shape)
+
+
+def same_shape_along(x: Shape, *, axis: int) -> Shape:
+    """The shape rule of an op that works along one axis and keeps the shape."""
+    checked_axis(axis, x)
+    return x

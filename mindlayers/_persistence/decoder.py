@@ -40,7 +40,7 @@ CALL_RECORD = RecordType(
 
 
 def build(document: Document, sections: dict[str, Any]) -> dict[str, Any]:
-    """The object for each section's JSON. Only the layers and tensors that they use are made."""
+    """Build the object for each section's JSON, making only the layers and tensors in use."""
     records, tags = reachable(document, list(sections.values()))
     define_built_in({record["type"] for record in records})
     for record in records:

@@ -52,7 +52,7 @@ def given_examples(model: Module, given: Any) -> Examples:
         return arrays
 
     def kept(place: Place, raw: Any, array: Any) -> Any:
-        """Raw input is stored raw where it can be, so that a replay tests its encoding too."""
+        """The examples to store. Raw input stays raw if it can, so a replay tests its encoding."""
         reader = reader_for(model, place, raw)
         plain = None if reader is None else reader._as_json(raw)
         return array if plain is None else plain

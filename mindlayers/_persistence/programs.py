@@ -98,7 +98,7 @@ def _settings_to_json(op: Op, settings: dict[str, Any], refer: Refer) -> dict[st
 
 
 def _is_free(setting: Any) -> bool:
-    """Whether it is known only when the program runs."""
+    """Whether a setting is known only when the program runs."""
     return any(isinstance(leaf, Value | Dim) for leaf in leaves(setting))
 
 
@@ -110,7 +110,7 @@ def size_to_json(size: Dim, refer: Refer) -> Any:
 
 
 def parse_size(json: Any) -> Any:
-    """A tree of sizes, names and five operators. Nothing in it is evaluated as Python."""
+    """Read a size: a tree of numbers, names and five operators. It is never run as Python."""
     return evaluate(_checked_size(decode(json, {})))
 
 
@@ -191,7 +191,7 @@ def _check_usable(used: Any, usable: list[bool], depth: int) -> None:
         if index >= len(usable):
             raise FormatError(f"expected one of the {len(usable)} earlier values, found {index}")
         if not usable[index]:
-            raise FormatError(f"expected a tensor, found {index}, the result of an update")
+            raise FormatError(f"value {index} is the result of an update, and cannot be used")
 
 
 def _step(json: Any, depth: int) -> Step:

@@ -70,7 +70,7 @@ def _check_that_it_loads(document: Document) -> bool:
 
 
 def _as_stored(document: Document) -> list[Payload]:
-    """The last read closes the sidecar, as Windows cannot replace a file that is open."""
+    """The payloads. The last read closes the sidecar, as Windows cannot replace an open file."""
     unread = set(document.tensors)
 
     def read(name: str) -> HostArray:

@@ -29,7 +29,7 @@ _WHOLE = {"type": "integer", "minimum": 0}
 
 
 def json_schema() -> Schema:
-    """It covers the settings of every layer type registered so far, at its current version."""
+    """Build the schema. It covers every layer type registered so far, at its current version."""
     describe = Describer(
         {
             Module: tag("$layer", STRING),

@@ -37,7 +37,7 @@ from mindlayers.ops._shaping import *
 from mindlayers.ops._statistics import *
 from mindlayers.ops._transforms import *
 
-# Type checkers read the families' lists, and would take a computed one for empty.
+# Type checkers read each module's own `__all__`. They would treat a computed list as empty.
 if not _typing.TYPE_CHECKING:
     __all__ = sorted(name for name in globals() if not name.startswith("_"))
 

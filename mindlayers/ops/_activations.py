@@ -12,7 +12,7 @@ from mindlayers._dtypes import IN_MEMORY, Array
 from mindlayers._errors import InputError, SettingError
 from mindlayers._ir import batching
 from mindlayers._ir.dims import Shape, differ
-from mindlayers._ir.shapes import checked_axis, same_shape
+from mindlayers._ir.shapes import same_shape, same_shape_along
 from mindlayers.compat.kernel import Context, widen
 from mindlayers.compat.reference import activations as kernels
 from mindlayers.compat.reference import softmax as softmaxes
@@ -267,12 +267,12 @@ def _(x: Tensor, *, min_val: float, max_val: float) -> Tensor:
 def hardtanh(
     x: TensorLike, min_val: float = -1.0, max_val: float = 1.0, *, out: TensorLike | None = None
 ) -> Tensor:
-    """`x` held between two limits. The gradient is zero at the limits and beyond them."""
+    """Clip `x` to `min_val` and `max_val`. The gradient is zero at and beyond those limits."""
     return _hardtanh(x, min_val=min_val, max_val=max_val, out=out)
 
 
 def relu6(x: TensorLike, *, out: TensorLike | None = None) -> Tensor:
-    """`x` held between 0 and 6."""
+    """Clip `x` to the range from 0 to 6."""
     return hardtanh(x, 0.0, 6.0, out=out)
 
 
@@ -344,21 +344,16 @@ def _(x: Any, weight: Any) -> Tensor:
 
 
 def prelu(x: TensorLike, weight: TensorLike, *, out: TensorLike | None = None) -> Tensor:
-    """`leaky_relu` with a learned slope, either a single one or one for each channel (axis 1)."""
+    """`leaky_relu` with a learned slope. `weight` holds one slope, or one per channel (axis 1)."""
     return _prelu(x, weight, out=out)
 
 
 def _from_the_top(x: Tensor, axis: int) -> Tensor:
-    """`x` less its largest value, so that no exponential overflows."""
+    """Subtract the largest value along the axis, so that no exponential overflows."""
     return x if 0 in x.shape else x - largest(stop_gradient(x), axis, keepdims=True)
 
 
-def _along_axis(x: Shape, *, axis: int) -> Shape:
-    checked_axis(axis, x)
-    return x
-
-
-@op(shape=_along_axis, style="kernel", batch=batching.along_another_axis)
+@op(shape=same_shape_along, style="kernel", batch=batching.along_another_axis)
 def _softmax(k: Context, x: Array, *, axis: int = -1) -> Array:
     return softmaxes.softmax(k, x, axis)
 
@@ -379,7 +374,7 @@ def softmax(x: TensorLike, axis: int = -1, *, out: TensorLike | None = None) -> 
     return _softmax(x, axis=axis, out=out)
 
 
-@op(shape=_along_axis, style="kernel", batch=batching.along_another_axis)
+@op(shape=same_shape_along, style="kernel", batch=batching.along_another_axis)
 def _log_softmax(k: Context, x: Array, *, axis: int = -1) -> Array:
     return softmaxes.log_softmax(k, x, axis)
 
@@ -396,5 +391,5 @@ def _(x: Tensor, *, axis: int) -> Tensor:
 
 
 def log_softmax(x: TensorLike, axis: int = -1, *, out: TensorLike | None = None) -> Tensor:
-    """The logarithm of `softmax`, which stays finite where that would underflow."""
+    """The logarithm of `softmax`. It stays finite even where `softmax` would round to zero."""
     return _log_softmax(x, axis=axis, out=out)

@@ -36,12 +36,12 @@ OutputSize: TypeAlias = Size | tuple[Size | None, ...]
 def _adaptive_shape(x: Shape, output_size: Any) -> Shape:
     counts = per_axis("output_size", output_size, spatial_rank(x, output_size))
     if 0 in x[2:]:
-        raise InputError(f"expected an input with something to pool, found shape {x}")
+        raise InputError(f"expected an input with no empty axis to pool, found shape {x}")
     return possible((*x[:2], *(n if count is None else count for n, count in zip(x[2:], counts))))
 
 
 def _split(x: Shape, output_size: Any, method: str) -> tuple[dict[int, Sampling], Window]:
-    """Samplings for the axes that do not divide evenly, and the plain pooling that follows them."""
+    """Split the work into resampling the axes that do not divide evenly, then plain pooling."""
     samplings, kernel = {}, []
     for axis, count in enumerate(_adaptive_shape(x, output_size)[2:], 2):
         if x[axis] % count:
@@ -105,12 +105,12 @@ def _adaptive_max_pool_indices(k: Context, x: Array, *, output_size: OutputSize)
 
 
 def adaptive_avg_pool(x: TensorLike, output_size: int | Sequence[int | None]) -> Tensor:
-    """Average `(batch, channels, *size)` down to `output_size`, in which None keeps an axis."""
+    """Average `(batch, channels, *size)` to `output_size`. None leaves an axis as it is."""
     return _adaptive_avg_pool(x, output_size=output_size)
 
 
 def adaptive_max_pool(x: TensorLike, output_size: int | Sequence[int | None]) -> Tensor:
-    """Max-pool `(batch, channels, *size)` down to `output_size`, in which None keeps an axis."""
+    """Max-pool `(batch, channels, *size)` to `output_size`. None leaves an axis as it is."""
     return _adaptive_max_pool(x, output_size=output_size)
 
 

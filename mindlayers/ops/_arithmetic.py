@@ -53,7 +53,7 @@ def _fmod_gradient(y: Tensor, a: Any, b: Any) -> Any:
 def _power(k: Context, a: Array, b: Array) -> Array:
     xp = k.xp
     if k.precision not in INEXACT:
-        # NumPy refuses negative powers of integers, where a GPU cannot: both round towards zero.
+        # NumPy refuses negative powers of integers, but a GPU cannot. Both round towards zero here.
         return xp.power(a, abs(b)) * ((b >= 0) | (abs(a) == 1))
     if isinstance(b, float) and b in (1, 2, 3):  # multiplying is some twenty times faster
         result = xp.multiply(a, 1 if b == 1 else a)

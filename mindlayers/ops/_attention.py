@@ -24,7 +24,7 @@ __all__ = ["scaled_dot_product_attention"]
 
 
 def as_mask(mask: TensorLike, name: str) -> Tensor:
-    """Integers are refused: 0 and 1 would be added to the scores, and hide nothing."""
+    """Convert a mask to a tensor. Integers are refused, as adding 0 or 1 would hide no score."""
     mask = as_tensor(mask)
     if mask.dtype != "bool" and mask.dtype not in FLOATS:
         raise InputError(f"expected {name} to hold booleans or floats, found {mask.dtype}")
@@ -56,7 +56,7 @@ def _attention_shape(query: Shape, key: Shape, value: Shape, mask: Shape | None,
 
 
 def _four_axes(array: Array) -> Array:
-    """(..., length, features) as (batch, heads, length, features)."""
+    """Reshape (..., length, features) to (batch, heads, length, features)."""
     *leading, length, features = array.shape
     heads = leading.pop() if len(leading) > 1 else 1
     return array.reshape(math.prod(leading), heads, length, features)
@@ -158,7 +158,7 @@ def scaled_dot_product_attention(
 
 @op(shape=_scores_shape, exact=(1,), style="kernel", batch=batching.outside_the_product)
 def _masked_softmax(k: Context, scores: Array, mask: Array | None, *, is_causal: bool) -> Array:
-    """The weights of attention, all at once, for those who want to see them."""
+    """The whole matrix of attention weights, for callers that return it."""
     aligned = None if mask is None else _four_axes(_aligned_mask(k, mask, scores.shape))
     y = softmax.masked_softmax(k, _four_axes(scores), aligned, 0 if is_causal else None)
     return y.reshape(scores.shape)

@@ -9,15 +9,15 @@ from mindlayers._errors import InputError, SettingError
 from mindlayers._ir.dims import Expression, Shape, expression_of, known, larger, smaller
 from mindlayers._ir.shapes import checked_axis
 
-# What public functions take. A graph resolves free sizes and integer tensors when it runs.
+# The types that public functions accept. A graph resolves free sizes and tensors when it runs.
 Integer: TypeAlias = int | Tensor
 Integers: TypeAlias = int | Sequence[int | Tensor] | Tensor
-# What ops store.
+# The types in which ops store those settings.
 Axes: TypeAlias = int | tuple[int, ...] | None
 
 # No axis is this long, so a slice that ends here ends with its axis, however long that is.
 _ENDLESS = 2**62
-# NumPy's limits: the bytes of an array, at up to 16 for a value, must count in 63 bits.
+# NumPy's limits. An array's size in bytes must fit in 63 bits, and a value takes up to 16.
 _MOST_VALUES = 2**59 - 1
 _MOST_AXES = 64
 
@@ -27,16 +27,16 @@ def as_tuple(value: Any) -> tuple[Any, ...]:
 
 
 def possible(shape: Shape) -> Shape:
-    """A shape that settings ask for, if an array can have it."""
+    """Return the shape, or raise if it is too large for any array."""
     if len(shape) > _MOST_AXES:
         raise InputError(f"expected a result of at most {_MOST_AXES} axes, found {len(shape)}")
     if math.prod(size or 1 for size in shape if known(size)) > _MOST_VALUES:
-        raise InputError(f"expected a result that an array can hold, found shape {shape}")
+        raise InputError(f"the result is too large for an array: its shape would be {shape}")
     return shape
 
 
 def checked_axes(axes: Axes, shape: Shape) -> tuple[int, ...]:
-    """Distinct axes counted from the front, in the order given. None is all of them."""
+    """Check that the axes are distinct, and count them from the front. None means all axes."""
     if axes is None:
         return tuple(range(len(shape)))
     found = tuple(checked_axis(axis, shape) for axis in as_tuple(axes))

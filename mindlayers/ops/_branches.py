@@ -45,7 +45,7 @@ T = TypeVar("T")
 
 
 def _is_open(truth: Tensor) -> bool:
-    """Whether a trace has to leave this choice for the time when it runs."""
+    """Whether the choice is unknown while tracing, so that it must be made at run time."""
     return is_symbolic(truth) or (scope.tracer.get() is not None and isinstance(truth, Parameter))
 
 
@@ -115,7 +115,7 @@ def cond(
 
 
 def _traced_branch(branch: Callable[[], Any], outputs_of: Callable[[Any], Any]) -> Traced | None:
-    """None if a plan is being made for sizes that the branch does not take."""
+    """Trace a branch. Gives None if a plan is being made for sizes that the branch refuses."""
     tracer = scope.tracer.get()
     earlier = len(tracer.updates) if tracer else 0
     try:
@@ -130,7 +130,7 @@ def _traced_branch(branch: Callable[[], Any], outputs_of: Callable[[Any], Any]) 
 @control_op(lambda *_, **__: {}, is_private=True)
 def _expect(k: Context, predicate: Array, *, holds: bool, dtypes: tuple[str, ...]) -> list[Array]:
     if is_true(predicate) != holds:
-        raise InputError("cond: the chosen branch does not take inputs of these sizes")
+        raise InputError("cond: the chosen branch does not accept inputs of these sizes")
     return []
 
 

@@ -29,7 +29,7 @@ def _class_axis(x: Shape) -> int:
 
 
 def _positions(x: Shape, weight: Shape | None) -> Shape:
-    """The shape of an input without its classes."""
+    """The input's shape without its axis of classes."""
     if not x or x[_class_axis(x)] == 0:
         raise InputError(f"expected an input of shape (batch, classes, ...), found {x}")
     axis = _class_axis(x)
@@ -66,7 +66,7 @@ _labelled = op(
 
 
 def _without_booleans(x: TensorLike, given: TensorLike) -> Tensor:
-    """Booleans as the labels 0 and 1, or as one-hot rows if they have an axis for the classes."""
+    """Read booleans as the labels 0 and 1, or as one-hot rows if they have an axis of classes."""
     labels = as_tensor(given, Constant)
     if labels.dtype != "bool":
         return labels

@@ -67,7 +67,7 @@ _transform = op(
 
 
 def _never_run(y: Tensor, x: Tensor, **settings: Any) -> Any:
-    """A tape refuses complex gradients. With no rule at all it would give zeros instead."""
+    """A gradient rule that exists only so that a tape refuses the op instead of giving zeros."""
     return [unchanged]
 
 
@@ -82,7 +82,7 @@ _fft.gradient(_never_run)
 def fft(
     x: TensorLike, n: Integer | None = None, axis: int = -1, *, out: TensorLike | None = None
 ) -> Tensor:
-    """The discrete Fourier transform along an axis, first cut or padded with zeros to `n`."""
+    """The discrete Fourier transform along an axis. `n` first cuts or zero-pads that axis."""
     return _fft(x, n=n, axis=axis, out=out)
 
 

@@ -24,7 +24,7 @@ from mindlayers.ops._creation import full
 
 
 def leaf_as_tensor(leaf: Any) -> Tensor:
-    """A number or an array takes its precision from the tensors that it meets."""
+    """Convert to a tensor. A number or an array takes its precision from the tensors it meets."""
     if is_symbolic(leaf) and not isinstance(leaf, Tensor):  # a free size
         return full((), leaf, "int64")
     return as_tensor(np.asarray(leaf) if isinstance(leaf, float) else leaf, Constant)
@@ -40,7 +40,7 @@ def shaped_like(tree: Any, tensors: Sequence[Any]) -> Any:
 
 
 def _outline(tree: Any) -> Any:
-    """The containers alone, with "tensor" for each value. A list counts as a tuple."""
+    """Describe how a value is nested, with "tensor" for each leaf. A list counts as a tuple."""
     if isinstance(tree, dict):
         return {key: _outline(item) for key, item in tree.items()}
     if isinstance(tree, tuple | list):
@@ -49,9 +49,11 @@ def _outline(tree: Any) -> Any:
 
 
 def in_order_of(model: Any, tree: Any, what: str) -> list[Tensor]:
-    """The tensors of `tree`, which must have the containers of `model`, in the order of those."""
+    """List the tensors of `tree` in the order of `model`. Both must be nested alike."""
     if _outline(tree) != _outline(model):
-        raise InputError(f"expected {what} to be like {_outline(model)}, found {_outline(tree)}")
+        raise InputError(
+            f"expected {what} to have the structure {_outline(model)}, found {_outline(tree)}"
+        )
     if isinstance(model, dict):
         return [x for key in model for x in in_order_of(model[key], tree[key], what)]
     if isinstance(model, tuple | list):
@@ -67,12 +69,12 @@ def as_condition(value: Any, what: str) -> Tensor:
 
 
 def may_differ_later(truth: Tensor) -> bool:
-    """Whether a value came from weights or random numbers, so that a graph cannot fix it."""
+    """Whether a value came from weights or random numbers, so that it is not a constant."""
     return isinstance(truth, Parameter) or truth._origin is not None or may_change(truth._lineage)
 
 
 def marked_as_chosen(may_differ: bool, results: list[Tensor]) -> list[Tensor]:
-    """Mark results that another call might choose differently, so that no graph fixes them."""
+    """Mark results that another call might choose differently, so that they are not constants."""
     if not may_differ or scope.running.get() is not None or scope.tape.get() is not None:
         return results
     marked = list(map(copy.copy, results))

@@ -34,7 +34,7 @@ __all__ = ["conv", "conv_transpose"]
 
 def _check_weight(weight: Shape, groups: int) -> None:
     if not 3 <= len(weight) <= 5 or 0 in weight:
-        raise InputError(f"expected a weight of 3 to 5 axes, none empty, found shape {weight}")
+        raise InputError(f"expected a weight with 3 to 5 non-empty axes, found shape {weight}")
     if known(weight[0]) and weight[0] % groups:
         raise InputError(
             f"expected a weight whose first axis divides into {groups} groups, found shape {weight}"
@@ -102,7 +102,7 @@ def _conv_backward(
 
 
 def _with_bias_apart(product: Op, x: Any, weight: Any, bias: Any, **settings: Any) -> Any:
-    """Without its bias the op is linear, which gives it derivatives of any order."""
+    """Add the bias separately. The rest is linear, and so has derivatives of any order."""
     if bias is None:
         return NotImplemented
     return product(x, weight, None, **settings) + bias.reshape(-1, *(1,) * (x.ndim - 2))
@@ -140,7 +140,7 @@ def _conv_transpose_shape(
     size = transposed_size(transposed_window(weight, **settings), x)
     if any(known(n) and n < 1 for n in (*size, *x[2:])):
         raise InputError(
-            f"expected an input that leaves an output after the padding is cut off, "
+            f"expected an input large enough that some output is left once padding is cut off, "
             f"found shape {x}, which gives size {size} with a weight of shape {weight}"
         )
     return possible((x[0], weight[1] * groups, *size))

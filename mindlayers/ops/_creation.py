@@ -62,7 +62,10 @@ _full.gradient(lambda y, value, **_: [unchanged])
 
 
 def full(shape: Integers, fill_value: TensorLike, dtype: object = None) -> Tensor:
-    """An array of one value. Floats are float32, or have the precision of the running layer."""
+    """An array filled with `fill_value`.
+
+    Floats are float32 by default. Inside a layer they have that layer's precision.
+    """
     if dtype is None and not isinstance(fill_value, float):
         typed = np.asarray(fill_value) if isinstance(fill_value, np.generic) else fill_value
         return copy(broadcast_to(typed, shape))
@@ -70,12 +73,12 @@ def full(shape: Integers, fill_value: TensorLike, dtype: object = None) -> Tenso
 
 
 def zeros(shape: Integers, dtype: object = None) -> Tensor:
-    """`full(shape, 0.0, dtype)`."""
+    """An array of zeros, with the same default type as `full`."""
     return full(shape, 0.0, dtype)
 
 
 def ones(shape: Integers, dtype: object = None) -> Tensor:
-    """`full(shape, 1.0, dtype)`."""
+    """An array of ones, with the same default type as `full`."""
     return full(shape, 1.0, dtype)
 
 
@@ -96,17 +99,17 @@ _full_like.gradient(lambda y, x, value, **_: [None, unchanged])
 def full_like(
     x: TensorLike, fill_value: TensorLike, dtype: object = None, *, out: TensorLike | None = None
 ) -> Tensor:
-    """An array of one value, with the shape of `x` and by default its type."""
+    """An array filled with `fill_value`. It has the shape of `x`, and by default its type."""
     return _full_like(x, fill_value, dtype=_name(dtype), out=out)
 
 
 def zeros_like(x: TensorLike, dtype: object = None) -> Tensor:
-    """`full_like(x, 0, dtype)`."""
+    """An array of zeros. It has the shape of `x`, and by default its type."""
     return full_like(x, 0, dtype)
 
 
 def ones_like(x: TensorLike, dtype: object = None) -> Tensor:
-    """`full_like(x, 1, dtype)`."""
+    """An array of ones. It has the shape of `x`, and by default its type."""
     return full_like(x, 1, dtype)
 
 
@@ -114,7 +117,7 @@ def _arange_shape(*, start: Any, stop: Any, step: Any, dtype: str | None) -> Sha
     if not any(isinstance(number, float) for number in (start, stop, step)):
         return possible((range_length(start, stop, step),))
     if step == 0 or not math.isfinite((stop - start) / step):
-        raise SettingError(f"expected a range that ends, found {start} to {stop} by {step}")
+        raise SettingError(f"expected a finite range, found {start} to {stop} in steps of {step}")
     return possible((max(math.ceil((stop - start) / step), 0),))
 
 
@@ -132,7 +135,10 @@ def arange(
     step: float | Tensor = 1,
     dtype: object = None,
 ) -> Tensor:
-    """Evenly spaced values from `start` up to `stop`, or from 0 up to the only number given."""
+    """Evenly spaced values from `start` up to, but not including, `stop`.
+
+    As with Python's `range`, a single number is the `stop`, and the values start at 0.
+    """
     if stop is None:
         start, stop = 0, start
     inexact = (
@@ -180,7 +186,7 @@ _tril.gradient(lambda y, x, *, diagonal: [lambda g: tril(g, diagonal)])
 
 
 def tril(x: TensorLike, k: Integer = 0) -> Tensor:
-    """Zero what lies above diagonal `k` of the last two axes."""
+    """The lower triangle of the last two axes. Values above diagonal `k` become zero."""
     return _tril(x, diagonal=k)
 
 
@@ -193,5 +199,5 @@ _triu.gradient(lambda y, x, *, diagonal: [lambda g: triu(g, diagonal)])
 
 
 def triu(x: TensorLike, k: Integer = 0) -> Tensor:
-    """Zero what lies below diagonal `k` of the last two axes."""
+    """The upper triangle of the last two axes. Values below diagonal `k` become zero."""
     return _triu(x, diagonal=k)

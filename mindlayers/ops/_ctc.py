@@ -21,7 +21,7 @@ from mindlayers.ops._shaping import swapaxes
 
 __all__ = ["ctc_loss"]
 
-# The logarithm of no chance. With minus infinity, gradients would be NaN.
+# Stands for log(0). Minus infinity would make the gradients NaN.
 _NEVER = -1e30
 
 
@@ -89,7 +89,7 @@ def _within(name: str, given: TensorLike, x: Tensor) -> Tensor:
         raise InputError(
             f"expected {name} to be {x.shape[0]} integers, found {lengths.dtype} {lengths.shape}"
         )
-    # Looking each length up refuses one that is negative or too long.
+    # The lengths go through `embedding`, which refuses one that is negative or too long.
     return arange(x.shape[1]) < embedding(lengths, arange(x.shape[1] + 1, dtype="float64")[:, None])
 
 

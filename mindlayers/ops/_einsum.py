@@ -22,7 +22,7 @@ _TERM = re.compile(r"[a-zA-Z]*(\.\.\.[a-zA-Z]*)?")
 
 
 def parse(equation: str, shapes: Sequence[Shape]) -> tuple[list[str], str]:
-    """A letter for every axis of each input, and of the result."""
+    """Expand the equation to one letter for every axis of each input, and of the result."""
     left, arrow, result = equation.replace(" ", "").partition("->")
     terms = left.split(",")
     if not all(map(_TERM.fullmatch, (*terms, result))):
@@ -32,7 +32,7 @@ def parse(equation: str, shapes: Sequence[Shape]) -> tuple[list[str], str]:
         extra < 0 or (extra and "..." not in term) for term, extra in zip(terms, unnamed)
     ):
         found = " and ".join(map(str, shapes)) or "none"
-        raise InputError(f"expected inputs with the axes of {equation!r:.80}, found {found}")
+        raise InputError(f"expected input shapes that match {equation!r:.80}, found {found}")
     spare = "".join(c for c in string.ascii_letters if c not in equation)[: max(unnamed)]
     if len(spare) < max(unnamed):
         raise InputError(f"expected at most {len(string.ascii_letters)} different axes")
@@ -44,7 +44,7 @@ def parse(equation: str, shapes: Sequence[Shape]) -> tuple[list[str], str]:
     result = result.replace("...", spare)
     if len(set(result)) < len(result) or not set(result) <= set("".join(terms)):
         raise SettingError(
-            f"expected the result to have distinct letters of the inputs, found {equation!r:.80}"
+            f"expected distinct letters of the inputs after '->', found {equation!r:.80}"
         )
     return terms, result
 
@@ -65,7 +65,7 @@ def _einsum_shape(*shapes: Shape, equation: str) -> Shape:
 
 
 def _without_ones(term: str, x: Array) -> tuple[str, Array]:
-    """An axis of size 1 only broadcasts, so the sum is the same without it."""
+    """Drop the axes of size 1. They only broadcast, so the sum is the same without them."""
     kept = [(letter, size) for letter, size in zip(term, x.shape) if size != 1]
     return "".join(letter for letter, _ in kept), x.reshape([size for _, size in kept])
 

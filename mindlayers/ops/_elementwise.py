@@ -62,7 +62,7 @@ def unary(
     by_output: Callable[[Tensor, Tensor], Tensor | None] | None = None,
     **rules: Any,
 ) -> Unary:
-    """The function `name` of NumPy and CuPy, unless `value(xp, x)` replaces it.
+    """Declare an op of one input. It calls NumPy's or CuPy's `name`, or else `value(xp, x)`.
 
     The gradient is `by_input(g, x)` or `by_output(g, y)`, so only one tensor is kept.
     """
@@ -89,7 +89,7 @@ def binary(
     kernel: Callable[[Context, Array, Array], Array] | None = None,
     **rules: Any,
 ) -> Binary:
-    """The function `name` of NumPy and CuPy, unless `kernel` replaces it."""
+    """Declare an op of two inputs. It calls NumPy's or CuPy's `name`, or else `kernel`."""
     compute = kernel or (lambda k, a, b: arithmetic(k, name, a, b))
     declared = _declare(name, compute, {"domain": "any", **rules})
     if gradient is not None:

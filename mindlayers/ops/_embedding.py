@@ -69,5 +69,5 @@ def _(ids: Any, weight: Tensor, *, padding_idx: int | None) -> Any:
 
 
 def embedding(ids: TensorLike, weight: TensorLike, padding_idx: int | None = None) -> Tensor:
-    """The rows of `weight` that `ids` name. Row `padding_idx` gets no gradient."""
+    """Look up the row of `weight` for each id. The row `padding_idx` gets no gradient."""
     return _embedding(ids, weight, padding_idx=padding_idx)

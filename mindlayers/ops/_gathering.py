@@ -27,7 +27,7 @@ INDEX_INPUTS = range(1, 65)
 def _allowed(x: Shape, axis: int, indices: Shape) -> IndexRange:
     length = x[checked_axis(axis, x)]
     if length == 0 and differ(count(indices), 0):
-        raise InputError(f"expected values to pick from on axis {axis}, found shape {x}")
+        raise InputError(f"cannot pick values from the empty axis {axis} of shape {x}")
     return IndexRange("index", -length, length)
 
 
@@ -99,7 +99,7 @@ def _take_backward(
 
 
 def as_indices(indices: Any) -> Any:
-    """An empty list has no type of its own, and would be taken for floats."""
+    """Make an empty list into integers. NumPy would otherwise read it as floats."""
     return (
         Tensor(indices, "int64") if isinstance(indices, list | tuple) and not indices else indices
     )
@@ -117,7 +117,7 @@ def take(
 
 
 def grid_with(k: Context, indices: Array, axis: int, lengths: Shape) -> list[Array]:
-    """An index array for each axis: `indices` for one, and all `lengths` places for the others."""
+    """One index array per axis: `indices` on the given axis, and `range(length)` on each other."""
     grid = [
         k.xp.arange(length).reshape(length, *(1,) * (len(lengths) - place - 1))
         for place, length in enumerate(lengths)
@@ -150,7 +150,10 @@ def _take_along_axis_backward(
 
 
 def take_along_axis(x: TensorLike, indices: TensorLike, axis: int = -1) -> Tensor:
-    """From each line along `axis`, the values at that line's `indices`. Other axes broadcast."""
+    """Pick values along `axis` at `indices`, as NumPy's `take_along_axis` does.
+
+    `indices` has as many axes as `x`, and the other axes broadcast against each other.
+    """
     return _take_along_axis(x, indices, axis=axis)
 
 
@@ -189,7 +192,7 @@ def _argwhere(k: Context, x: Array) -> Array:
 
 
 def argwhere(x: TensorLike) -> Tensor:
-    """The indices of the non-zero values, a row for each."""
+    """The indices of the non-zero values, with one row for each such value."""
     return _argwhere(x)
 
 
@@ -211,18 +214,21 @@ def _argsort(k: Context, x: Array, *, axis: int, descending: bool, first: Count 
 
 
 def argsort(x: TensorLike, axis: int = -1, *, descending: bool = False) -> Tensor:
-    """The positions that put an axis in order. Ties keep their order, and NaN counts as largest."""
+    """The indices that would sort an axis. Ties keep their order, and NaN counts as largest."""
     return _argsort(x, axis=axis, descending=descending, first=None)
 
 
 def sort(x: TensorLike, axis: int = -1, *, descending: bool = False) -> Tensor:
-    """The values in order along an axis."""
+    """Sort the values along an axis."""
     return take_along_axis(x, argsort(x, axis, descending=descending), axis)
 
 
 def top_k(
     x: TensorLike, k: Integer, axis: int = -1, *, largest: bool = True
 ) -> tuple[Tensor, Tensor]:
-    """The `k` largest, or smallest, values along an axis in order, and their positions."""
+    """The `k` largest values along an axis, sorted, and their indices.
+
+    With `largest=False` they are the `k` smallest.
+    """
     positions = _argsort(x, axis=axis, descending=largest, first=k)
     return take_along_axis(x, positions, axis), positions

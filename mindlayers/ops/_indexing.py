@@ -28,7 +28,7 @@ class _OutOfRange(InputError, IndexError):
 
 
 def _spelt_out(key: tuple[Any, ...], x: Shape, used: int) -> tuple[Any, ...]:
-    """`key` with a whole slice for each axis that its ellipsis, or its end, stands for."""
+    """Expand the key's ellipsis, or its missing end, into a full slice for each axis."""
     ellipses = [place for place, item in enumerate(key) if isinstance(item, str)]
     if len(ellipses) > 1:
         raise InputError(f"expected at most one ellipsis in an index, found {len(ellipses)}")
@@ -82,7 +82,9 @@ def _slice_backward(k: Context, g: Array, *, shapes: list[Shape], key: Any) -> A
 def _check_mask(x: Shape, mask: Shape, *, axis: int) -> None:
     first = checked_axis(axis, x)
     if not mask or shapes_differ(x[first : first + len(mask)], mask):
-        raise InputError(f"expected a mask that fits {x} from axis {axis}, found shape {mask}")
+        raise InputError(
+            f"expected a mask that matches shape {x} from axis {axis} on, found shape {mask}"
+        )
 
 
 @moved(_check_mask, exact=(1,))
@@ -139,7 +141,7 @@ def _width(item: Any) -> int:
 
 
 def _advanced(x: Tensor, items: tuple[Any, ...]) -> Tensor:
-    # Beside arrays, integers count as arrays. Only if all are adjacent do their axes stay in place.
+    # As in NumPy, integers now count as arrays, whose axes stay in place only if all are adjacent.
     places = [p for p, item in enumerate(items) if isinstance(item, Tensor | int | Dim)]
     adjacent = places[-1] - places[0] < len(places)
     key: list[Any] = []

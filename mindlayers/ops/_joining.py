@@ -32,7 +32,8 @@ def common_shape(shapes: Sequence[Shape | None], ignored: int | None = None) -> 
     """The shape that all have, apart from one axis, with as few free sizes as possible."""
     present = [shape for shape in shapes if shape is not None]
     if not present or len(present) < len(shapes):
-        raise InputError(f"expected at least one array, found {'None' if shapes else 'none'}")
+        found = "None among them" if shapes else "an empty list"
+        raise InputError(f"expected one or more arrays, found {found}")
     first = present[0]
     axis = len(first) if ignored is None else checked_axis(ignored, first)
     rest = first[:axis] + first[axis + 1 :]
@@ -65,14 +66,14 @@ def _(y: Tensor, *arrays: Tensor, axis: int) -> Any:
 def concatenate(
     arrays: Sequence[TensorLike], axis: int = 0, *, out: TensorLike | None = None
 ) -> Tensor:
-    """Join arrays along an axis that they have."""
+    """Join arrays along an existing axis."""
     return _concatenate(*_listed(arrays, "concatenate"), axis=axis, out=out)
 
 
 def _stack_shape(*shapes: Shape, axis: int) -> Shape:
     shape = common_shape(shapes)
     if not -len(shape) - 1 <= axis <= len(shape):
-        raise InputError(f"expected a place for a new axis in shape {shape}, found {axis}")
+        raise InputError(f"axis {axis} is out of range for stacking arrays of shape {shape}")
     axis %= len(shape) + 1
     return (*shape[:axis], len(shapes), *shape[axis:])
 
@@ -146,12 +147,18 @@ def _tile_backward(k: Context, g: Array, *, shapes: list[Shape], reps: Any) -> A
 
 
 def tile(x: TensorLike, reps: Integers) -> Tensor:
-    """Lay copies of `x` side by side, `reps[i]` of them along each of the last axes."""
+    """Repeat the whole of `x`, as NumPy's `tile` does.
+
+    `reps` gives the number of copies along each axis. If it is short, it applies to the last axes.
+    """
     return _tile(x, reps=reps)
 
 
 def repeat(x: TensorLike, repeats: Integer, axis: int | None = None) -> Tensor:
-    """Repeat each entry of an axis in its place, or else each value of the flattened array."""
+    """Repeat each entry along an axis, so that `[1, 2]` becomes `[1, 1, 2, 2]`.
+
+    Without an axis, the array is flattened first.
+    """
     if axis is None:
         x, axis = flatten(x), 0
     return _repeat(x, repeats=repeats, axis=axis)

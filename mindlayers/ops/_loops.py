@@ -12,7 +12,7 @@ from mindlayers._core.body import (
     is_recording,
     trace_function,
 )
-from mindlayers._core.cast import _astype
+from mindlayers._core.cast import _astype, cast
 from mindlayers._core.symbolic import is_symbolic, placeholder_for, spec_of
 from mindlayers._core.tensor import Tensor, TensorLike
 from mindlayers._dtypes import FLOATS, Array
@@ -38,7 +38,7 @@ from mindlayers.ops._control import (
 from mindlayers.ops._creation import zeros
 from mindlayers.ops._joining import split, stack
 from mindlayers.ops._shaping import reshape
-from mindlayers.serialization.fields import Count, Max, Min, field_type
+from mindlayers.serialization.fields import Count, Max, Min, checked_argument
 
 __all__ = ["scan", "while_loop"]
 
@@ -47,20 +47,14 @@ Steps = Annotated[int, Min(0), Max(2**31 - 1)]
 # Takes the carry and one item of each sequence, and gives the new carry and the step's outputs.
 FlatStep = Callable[[list[Tensor], list[Tensor]], tuple[list[Tensor], list[Tensor]]]
 
-_STEPS = field_type(Steps)
-
 
 def _kept_shapes(
     old: Sequence[Array], new: Sequence[Array], growing: Container[int] = ()
 ) -> Sequence[Array]:
-    """A kernel's new carry. A trace cannot check its shapes if they depend on values."""
+    """Check the new carry's shapes at run time, as a trace cannot if they depend on values."""
     if any(a.shape != b.shape and i not in growing for i, (a, b) in enumerate(zip(old, new))):
-        raise InputError("expected each step to keep the carry's shape")
+        raise InputError("expected each step to keep the carry's shape, but a step changed it")
     return new
-
-
-def _as_type(x: Tensor, dtype: str) -> Tensor:
-    return x if x.dtype == dtype else _astype(x, dtype=dtype)
 
 
 def _next_carry(old: list[Tensor], new: list[Tensor], growing: Container[int] = ()) -> list[Tensor]:
@@ -74,7 +68,7 @@ def _next_carry(old: list[Tensor], new: list[Tensor], growing: Container[int] = 
                 f"expected each step to keep the carry's shape {before.shape}, found "
                 f"{after.shape}: start from a tensor of the final shape, such as ops.zeros(shape)"
             )
-    return [_as_type(after, joined_type(before, after)) for before, after in zip(old, new)]
+    return [cast(after, joined_type(before, after)) for before, after in zip(old, new)]
 
 
 def _trace_step(
@@ -121,7 +115,7 @@ def _scan(
         {length} if length is not None else set()
     )
     if len(lengths) != 1 or 0 in lengths:
-        raise TraceError("only a plain call can explain this scan, or find its empty outputs")
+        raise TraceError("a compiled scan needs sequences of one length, with at least one step")
     order = range(lengths.pop())
     rows: list[Any] = [None] * len(order)
     for t in order[::-1] if reverse else order:
@@ -191,21 +185,13 @@ def scan(
 def _number_of_steps(sequences: list[Tensor], length: Any) -> Any:
     """The number of steps, which may be free. It is None if the shapes are not known."""
     if length is not None and not isinstance(length, Dim):
-        length = _checked_steps("scan: length", length)
+        length = checked_argument("scan: length", length, Steps)
     if any(x._shape == () for x in sequences) or (not sequences and length is None):
         raise InputError("scan: expected xs with an axis to loop over, or else a length")
     lengths = [x._shape[0] for x in sequences if x._shape] + [length] * (length is not None)
     if any(differ(a, b) for a in lengths for b in lengths):
         raise InputError(f"scan: expected sequences of one length, found {lengths}")
     return next((n for n in lengths if type(n) is int), lengths[0] if lengths else None)
-
-
-def _checked_steps(what: str, steps: Any) -> int:
-    try:
-        checked: int = _STEPS.coerce(steps)
-    except SettingError as error:
-        raise SettingError(f"{what}: {error}") from None
-    return checked
 
 
 def _item_like(x: Tensor) -> Tensor:
@@ -218,7 +204,7 @@ def _scan_now(
     if not steps:
         with scope.using(scope.tape, None):
             found = _trace_step(step, carry, list(map(_item_like, sequences)))[1].outputs
-        carry = [_as_type(old, new.dtype) for old, new in zip(carry, found)]
+        carry = [cast(old, new.dtype) for old, new in zip(carry, found)]
         return carry, [zeros((0, *y.shape), y.dtype) for y in found[len(carry) :]]
     # One split has one gradient, where a slice for each step would make an array for each.
     pieces = [split(x, tuple(range(1, steps))) for x in sequences]
@@ -332,7 +318,9 @@ def while_loop(
     243
     """
     check_functions("while_loop", condition=condition, body=body)
-    bound = None if max_steps is None else _checked_steps("while_loop: max_steps", max_steps)
+    bound = max_steps
+    if bound is not None:
+        bound = checked_argument("while_loop: max_steps", bound, Steps)
 
     def goes_on(now: list[Tensor]) -> Tensor:
         return as_condition(condition(shaped_like(carry, now)), "the condition")

@@ -73,7 +73,7 @@ def _compare(
     weight: Array | None = None,
     settings: tuple[float, ...] = (),
 ) -> Array:
-    """The loss by the kernels' formula of this name."""
+    """Compute the loss with the kernel formula of this name."""
     losses = kernels.pointwise_loss(k, name, settings, *arrays)
     losses = losses if weight is None else losses * weight
     if reduction == "none":
@@ -122,7 +122,7 @@ def _(x: Any, target: Any, *, reduction: str) -> Tensor:
 
 
 def mse_loss(x: TensorLike, target: TensorLike, reduction: Reduction = "mean") -> Tensor:
-    """`(x - target) ** 2`."""
+    """The squared error, `(x - target) ** 2`."""
     return _mse_loss(x, target, reduction=reduction)
 
 
@@ -144,7 +144,7 @@ def _(x: Any, target: Any, *, reduction: str) -> Tensor:
 
 
 def l1_loss(x: TensorLike, target: TensorLike, reduction: Reduction = "mean") -> Tensor:
-    """`abs(x - target)`."""
+    """The absolute error, `abs(x - target)`."""
     return _l1_loss(x, target, reduction=reduction)
 
 
@@ -172,12 +172,16 @@ def _(x: Any, target: Any, *, reduction: str, delta: float) -> Tensor:
 def huber_loss(
     x: TensorLike, target: TensorLike, reduction: Reduction = "mean", delta: float = 1.0
 ) -> Tensor:
-    """Half the squared difference up to `delta`, and a straight line beyond."""
+    """A loss that is quadratic for errors up to `delta`, and linear for larger ones.
+
+    With `e = abs(x - target)`, it is `e**2 / 2` up to `delta`, and `delta * (e - delta / 2)`
+    beyond.
+    """
     return _huber_loss(x, target, reduction=reduction, delta=delta)
 
 
 class _Probabilities(IndexRange):
-    """Checks the sign of how far each value is out of range, as a GPU can without a pause."""
+    """Checks that values lie between 0 and 1, in a way that does not make a GPU wait."""
 
     def error(self, found: int) -> InputError:
         side = "above 1" if found > 0 else "below 0"

@@ -177,7 +177,10 @@ def batch_norm_training(
     *,
     eps: float = 1e-5,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """`batch_norm` by the batch's own statistics: the result, the mean and the biased variance."""
+    """`batch_norm` with the batch's own statistics.
+
+    It returns the result, the batch's mean and the batch's biased variance.
+    """
     y, mean, _ = _batch_norm_training.several(x, weight, bias, eps=eps)
     # The op's own statistics are for running averages, and pass no gradient.
     wide, axes = astype(x, mean.dtype), (0, *range(2, y.ndim))
@@ -195,7 +198,7 @@ def _moving_average(
     values: Count,
     unbias: bool,
 ) -> Array:
-    """Move `running` towards a statistic of `values` values; with no momentum, average evenly."""
+    """Move `running` towards a new statistic. Without momentum, all batches count equally."""
     if not values:
         return running
     share = 1 / (widen(batches) + 1) if momentum is None else momentum
@@ -291,7 +294,7 @@ def instance_norm(
     bias: TensorLike | None = None,
     eps: float = 1e-5,
 ) -> Tensor:
-    """`group_norm` with one channel to a group."""
+    """Normalise each channel of each sample on its own, then scale and shift each channel."""
     return _instance_norm(x, weight, bias, eps=eps)
 
 

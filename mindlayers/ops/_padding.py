@@ -34,9 +34,9 @@ def _pad_shape(x: Shape, pads: Pads, mode: str, value: float) -> Shape:
         n + before + after for n, (before, after) in zip(x, _for_every_axis(pads, len(x)))
     )
     if any(known(n) and n < 0 for n in shape):
-        raise InputError(f"expected to crop no more than there is, found pads {pads} on shape {x}")
+        raise InputError(f"the pads {pads} would crop more than all of shape {x}")
     if mode not in ("constant", "mirror") and any(n == 0 != m for n, m in zip(x, shape)):
-        raise InputError(f"expected values for {mode} padding to repeat, found shape {x}")
+        raise InputError(f"{mode} padding cannot extend an empty axis, found shape {x}")
     return possible(shape)
 
 
@@ -70,7 +70,7 @@ def _pad_backward(k: Context, g: Array, *, pads: Pads, mode: PadMode) -> Array:
 
 def _hold_margin_shape(x: Shape, margins: Pads) -> Shape:
     if len(margins) != len(x) or any(known(n) and sum(pair) > n for n, pair in zip(x, margins)):
-        raise InputError(f"expected an input that holds the margins {margins}, found shape {x}")
+        raise InputError(f"the margins {margins} are too wide for an input of shape {x}")
     return x
 
 

@@ -29,7 +29,7 @@ from mindlayers.serialization.fields import Size
 
 __all__ = ["avg_pool", "max_pool", "max_pool_indices"]
 
-# Kernels visit every tap, and padding lets a few bytes of settings ask for any number of them.
+# Pooling visits every place in the window, so a small file could ask for endless work.
 _FREE_TAPS = 2**20
 _TAPS_PER_CELL = 64
 
@@ -54,10 +54,7 @@ def _pool_shape(x: Shape, **settings: Any) -> Shape:
     size = checked_output_size(window, settings["padding"], x)
     taps, cells = count(window.kernel), count(x[2:])
     if known(taps, cells) and taps > max(_FREE_TAPS, _TAPS_PER_CELL * cells):
-        raise InputError(
-            f"expected a kernel that is not vastly larger than an input of shape {x}, "
-            f"found {window.kernel}"
-        )
+        raise InputError(f"the kernel {window.kernel} is far too large for an input of shape {x}")
     return (*x[:2], *size)
 
 
@@ -69,7 +66,7 @@ def _window_on(
 
 
 def maxima(k: Context, x: Array, window: Window) -> tuple[Array, Any]:
-    """Max pooling, and its residual, which takes a byte for each output in place of `x`."""
+    """Max pooling, and the winners' positions. The backward pass keeps those instead of `x`."""
     if not k.taped:
         return kernels.max_pool(k, x, window), ()
     y, winners = kernels.max_pool_and_winners(k, x, window)

@@ -76,7 +76,7 @@ def _matmul_shape(a: Shape, b: Shape) -> Shape:
     try:
         return (*broadcast(a[:-2], b[:-2]), *a[-2:-1], *b[1:][-1:])
     except InputError:
-        raise InputError(f"expected stacks that broadcast together, found {a} and {b}") from None
+        raise InputError(f"expected leading axes that broadcast, found {a} and {b}") from None
 
 
 @op(
@@ -111,7 +111,7 @@ def _matmul_backward(
 
 
 def matmul(a: TensorLike, b: TensorLike, *, out: TensorLike | None = None) -> Tensor:
-    """`a @ b`: products of matrices in the last two axes, or of vectors. Stacks broadcast."""
+    """`a @ b`: the matrix product over the last two axes. Any earlier axes broadcast."""
     return _matmul(a, b, out=out)
 
 

@@ -209,7 +209,10 @@ def _block_shape(x: Shape, codes: Shape, scales: Shape, zeros: Shape | None, *, 
     block = codes[2] * (8 // bits)
     most = codes[1] * block
     if not x or (known(x[-1], most) and not most - block < x[-1] <= most):
-        raise InputError(f"expected an input that fills {codes[1]} blocks of {block}, found {x}")
+        raise InputError(
+            f"expected an input whose last axis fills {codes[1]} blocks of {block} values "
+            f"(the last may be partly used), found shape {x}"
+        )
     return (*x[:-1], codes[0])
 
 

@@ -36,8 +36,8 @@ def _unrepeated(drawn: Tensor, result: Tensor) -> Tensor:
     """Refuse a result in which broadcasting has used a draw more than once."""
     if None not in (drawn._shape, result._shape) and shapes_differ(drawn.shape, result.shape):
         raise InputError(
-            f"expected a shape with a draw for each of the {result.shape} results, "
-            f"found {drawn.shape}"
+            f"the other arguments broadcast shape {drawn.shape} to {result.shape}, which would "
+            f"repeat random numbers: pass {result.shape} as the shape"
         )
     return result
 

@@ -26,7 +26,7 @@ __all__ = ["gru", "lstm", "rnn"]
 
 Optional = TensorLike | None
 
-# The inputs of all three ops start alike, and the LSTM's go on to the end.
+# The LSTM takes all these inputs. The RNN and the GRU take the first seven.
 _INPUTS = (
     "input",
     "lengths",
@@ -46,7 +46,7 @@ def _shapes(kind: str, *shapes: Shape | None, **_: Any) -> list[Shape]:
     x, recurrent = given.get("input", ()), given.get("weight_hh", ())
     if len(x) != 3 or x[1] == 0:
         raise InputError(
-            f"expected an input of shape (batch, steps, features) with a step or more, found {x}"
+            f"expected an input of shape (batch, steps, features) with steps >= 1, found {x}"
         )
     if len(recurrent) != 2 or "weight_ih" not in given:
         raise InputError(f"expected two matrices as weight_ih and weight_hh, found {recurrent}")
@@ -145,7 +145,7 @@ def rnn(
     reverse: bool = False,
     nonlinearity: Nonlinearity = "tanh",
 ) -> tuple[Tensor, Tensor]:
-    """One layer and direction of `layers.RNN`: every step's output, and the last state."""
+    """Run one layer of `layers.RNN` in one direction. Returns `(outputs, last_hidden)`."""
     inputs = (x, lengths, hidden, weight_ih, weight_hh, bias_ih, bias_hh)
     y, last = _rnn.several(*inputs, reverse=reverse, nonlinearity=nonlinearity)
     return y, last
@@ -186,7 +186,7 @@ def gru(
     gate_nonlinearity: Nonlinearity = "sigmoid",
     linear_before_reset: bool = True,
 ) -> tuple[Tensor, Tensor]:
-    """One layer and direction of `layers.GRU`: every step's output, and the last state."""
+    """Run one layer of `layers.GRU` in one direction. Returns `(outputs, last_hidden)`."""
     y, last = _gru.several(
         *(x, lengths, hidden, weight_ih, weight_hh, bias_ih, bias_hh),
         reverse=reverse,
@@ -235,7 +235,7 @@ def lstm(
     peepholes: Optional = None,
     weight_hr: Optional = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """One layer and direction of `layers.LSTM`: every step's output, and the last two states."""
+    """Run one layer of `layers.LSTM` in one direction. Returns `(outputs, hidden, cell)`."""
     y, last_hidden, last_cell = _lstm.several(
         *(x, lengths, hidden, weight_ih, weight_hh, bias_ih, bias_hh, peepholes, weight_hr, cell),
         reverse=reverse,

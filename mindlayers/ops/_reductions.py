@@ -55,7 +55,7 @@ def reduced_shape(x: Shape, *, axis: Axes, keepdims: bool, **settings: Any) -> S
 
 def _extreme_shape(x: Shape, *, axis: Axes, keepdims: bool) -> Shape:
     if builtins.any(x[place] == 0 for place in checked_axes(axis, x)):
-        raise InputError(f"expected at least one value to choose from, found shape {x}")
+        raise InputError(f"expected at least one value along the reduced axes, found shape {x}")
     return reduced_shape(x, axis=axis, keepdims=keepdims)
 
 
@@ -76,7 +76,7 @@ def reduce(
 
 
 def with_axes_kept(rule: Callable[..., Callable[[Tensor], Tensor]]) -> Callable[..., Any]:
-    """A reduction's gradient rule, from one `(y, x, axes)` whose `y()` and `g` keep every axis."""
+    """Build a reduction's gradient rule from `rule(y, x, axes)`, which assumes `keepdims`."""
 
     def gradient(y: Tensor, x: Tensor, *, axis: Axes, keepdims: bool, **settings: Any) -> Any:
         kept = reduced_shape(x.shape, axis=axis, keepdims=True)

@@ -62,7 +62,7 @@ def _targets(
     if any(
         x[axis] == 0 and (count != 0 or aspect_ratio != "stretch") for axis, count in counts.items()
     ):
-        raise InputError(f"expected an input with something to resize, found shape {x}")
+        raise InputError(f"expected an input with no empty axis to resize, found shape {x}")
     if aspect_ratio == "stretch":
         return {axis: (count, None) for axis, count in counts.items()}
     pick = min if aspect_ratio == "not_larger" else max

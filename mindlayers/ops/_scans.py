@@ -5,8 +5,7 @@ from mindlayers._core.op import op
 from mindlayers._core.tensor import Tensor, TensorLike
 from mindlayers._dtypes import Array
 from mindlayers._ir import batching
-from mindlayers._ir.dims import Shape
-from mindlayers._ir.shapes import checked_axis
+from mindlayers._ir.shapes import same_shape_along
 from mindlayers.compat.kernel import Context
 from mindlayers.compat.reference.reductions import running_total
 from mindlayers.ops._axes import Integer, along
@@ -17,13 +16,8 @@ from mindlayers.ops._shaping import flatten
 __all__ = ["cumprod", "cumsum"]
 
 
-def _scan_shape(x: Shape, *, axis: int) -> Shape:
-    checked_axis(axis, x)
-    return x
-
-
 _scan = op(
-    shape=_scan_shape,
+    shape=same_shape_along,
     domain="any",
     result=total_type,
     grows=True,

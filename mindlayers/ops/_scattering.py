@@ -1,4 +1,4 @@
-"""Assignment by index, into a copy."""
+"""Ops that copy a tensor and assign values at given indices."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeAlias

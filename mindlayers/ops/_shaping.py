@@ -56,7 +56,7 @@ def _reshape_shape(x: Shape, *, shape: Any) -> Shape:
     if -1 in sizes and (others := -count(sizes)) != 0:
         sizes = tuple(count(x) // others if size == -1 else size for size in sizes)
     if -1 in sizes or differ(count(sizes), count(x)):
-        raise InputError(f"expected a shape that holds the values of {x}, found {shape}")
+        raise InputError(f"cannot reshape {x} to {shape}, as the numbers of values differ")
     return possible(sizes)
 
 
@@ -69,7 +69,7 @@ _reshape.gradient(_reshape_back)
 
 
 def reshape(x: TensorLike, shape: Integers) -> Tensor:
-    """The values in row-major order, in a new shape. One size may be -1, for the rest."""
+    """Give the values a new shape, in row-major order. One size may be -1, and is inferred."""
     return _reshape(x, shape=shape)
 
 
@@ -102,7 +102,7 @@ def _unflatten_shape(x: Shape, *, axis: int, sizes: Any) -> Shape:
         return replaced(x, axis, *_reshape_shape((length,), shape=sizes))
     except InputError:
         raise InputError(
-            f"expected sizes that hold the {length} values on axis {axis} of {x}, found {sizes}"
+            f"expected sizes whose product is {length}, as on axis {axis} of {x}, found {sizes}"
         ) from None
 
 
@@ -115,7 +115,7 @@ _unflatten.gradient(_reshape_back)
 
 
 def unflatten(x: TensorLike, axis: int, sizes: Integers) -> Tensor:
-    """Turn one axis into several. One of their `sizes` may be -1, for the rest."""
+    """Turn one axis into several. One of their `sizes` may be -1, and is inferred."""
     return _unflatten(x, axis=axis, sizes=sizes)
 
 
@@ -210,7 +210,7 @@ def moveaxis(
     given = _as_settings(_AXES, source=source, destination=destination)
     sources, places = (checked_axes(axes, shape) for axes in given)
     if len(sources) != len(places):
-        raise InputError(f"moveaxis: expected a place for each of {source}, found {destination}")
+        raise InputError(f"moveaxis: cannot pair the axes {source} with {destination}")
     order = [axis for axis in range(len(shape)) if axis not in sources]
     for place, axis in sorted(zip(places, sources)):
         order.insert(place, axis)

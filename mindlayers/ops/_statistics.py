@@ -46,7 +46,7 @@ Correction = Annotated[float, Min(0)]
 
 
 def _over(x: Tensor, y: Tensor) -> Tensor:
-    """`x / y`, but 0 at the tip of a cone, where there is no slope."""
+    """`x / y`, but 0 where `y` is 0. That is the gradient that a norm of zero gets."""
     tip = equal(y, 0)
     return where(tip, 0, x / where(tip, 1, y))
 
@@ -85,7 +85,10 @@ def var(
     keepdims: bool = False,
     out: TensorLike | None = None,
 ) -> Tensor:
-    """The variance: squared deviations over `count - ddof`. `ddof=1` is Bessel's correction."""
+    """The variance: the sum of squared deviations, divided by `count - ddof`.
+
+    `ddof=1` gives the unbiased sample variance.
+    """
     return _var(x, axis=axis, keepdims=keepdims, ddof=ddof, out=out)
 
 
@@ -142,7 +145,10 @@ def norm(
     keepdims: bool = False,
     out: TensorLike | None = None,
 ) -> Tensor:
-    """The vector norm `sum(abs(x) ** ord) ** (1 / ord)`; the largest magnitude for `math.inf`."""
+    """The vector norm `sum(abs(x) ** ord) ** (1 / ord)`.
+
+    With `ord=math.inf` it is the largest magnitude.
+    """
     return _norm(x, axis=axis, keepdims=keepdims, ord=ord, out=out)
 
 

@@ -1,4 +1,4 @@
-"""Functions of each value alone."""
+"""Elementwise functions of one tensor."""
 
 import math
 from collections.abc import Callable
@@ -69,7 +69,7 @@ abs = unary(
     domain="any",
     result=real_part_type,
 )
-sign: Unary = unary("sign", "-1, 0 or 1.", domain="real", result=numbers_only)
+sign: Unary = unary("sign", "The sign: -1, 0 or 1.", domain="real", result=numbers_only)
 square = unary("square", "`x * x`.", by_input=lambda g, x: 2 * g * x, domain="any", grows=True)
 reciprocal = unary("reciprocal", "`1 / x`.", by_output=lambda g, y: -g * y * y)
 sqrt: Unary = unary("sqrt", "The square root.", by_output=lambda g, y: g / (2 * y))
@@ -83,9 +83,9 @@ log1p = unary("log1p", "`log(1 + x)`, accurate near 0.", by_input=lambda g, x: g
 log2 = unary("log2", "The logarithm to base 2.", by_input=lambda g, x: g / (x * math.log(2)))
 log10 = unary("log10", "The logarithm to base 10.", by_input=lambda g, x: g / (x * math.log(10)))
 
-sin: Unary = unary("sin", "The sine of radians.", by_input=lambda g, x: g * cos(x))
-cos: Unary = unary("cos", "The cosine of radians.", by_input=lambda g, x: -g * sin(x))
-tan = unary("tan", "The tangent of radians.", by_output=lambda g, y: g * (1 + y * y))
+sin: Unary = unary("sin", "The sine of `x` in radians.", by_input=lambda g, x: g * cos(x))
+cos: Unary = unary("cos", "The cosine of `x` in radians.", by_input=lambda g, x: -g * sin(x))
+tan = unary("tan", "The tangent of `x` in radians.", by_output=lambda g, y: g * (1 + y * y))
 arcsin = unary("arcsin", "The inverse of `sin`.", by_input=lambda g, x: g / sqrt(1 - x * x))
 arccos = unary("arccos", "The inverse of `cos`.", by_input=lambda g, x: -g / sqrt(1 - x * x))
 arctan = unary("arctan", "The inverse of `tan`.", by_input=lambda g, x: g / (1 + x * x))
@@ -117,7 +117,7 @@ _copy.gradient(lambda y, x: [unchanged])
 
 
 def copy(x: TensorLike, *, out: TensorLike | None = None) -> Tensor:
-    """The same values in memory of their own. Gradients pass through."""
+    """A copy that shares no memory with `x`. Gradients pass through it."""
     return _copy(x, out=out)
 
 
@@ -162,7 +162,7 @@ def clip(
     *,
     out: TensorLike | None = None,
 ) -> Tensor:
-    """`minimum(maximum(x, min), max)`. None leaves a side open."""
+    """Limit the values to the range from `min` to `max`. A limit of None is not applied."""
     return _clip(x, min, max, out=out)
 
 

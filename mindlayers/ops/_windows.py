@@ -48,7 +48,7 @@ def _explicit_pads(padding: Any, rank: int) -> Pads:
 
 
 def split_total(total: Any, padding: str) -> tuple[Any, Any]:
-    """An odd pixel goes after for "same", and before for "same_lower"."""
+    """Split padding in two. An odd pixel goes after for "same", and before for "same_lower"."""
     half = total // 2
     return (half, total - half) if padding == "same" else (total - half, half)
 

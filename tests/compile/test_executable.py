@@ -59,7 +59,7 @@ def test_free_sizes_are_read_from_the_inputs_whatever_their_names():
     for rows in 1, 4:
         x = floats(rows, 2)
         assert to_host(executable([x])[0]) == x.ravel()[rows] * rows
-    with pytest.raises(ml.InputError, match="values to pick from"):
+    with pytest.raises(ml.InputError, match="empty axis"):
         executable([floats(0, 2)])
 
 

@@ -49,7 +49,7 @@ def test_a_draw_of_a_fixed_shape_is_not_frozen_into_a_graph():
 
 
 def test_one_draw_is_not_spread_over_several_rows():
-    with pytest.raises(ml.InputError, match=r"each of the \(2, 3\) results"):
+    with pytest.raises(ml.InputError, match=r"pass \(2, 3\) as the shape"):
         ops.random_normal((3,), floats(2, 3))
 
 

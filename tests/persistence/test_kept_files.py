@@ -181,7 +181,7 @@ def test_a_hand_written_file_needs_no_checksums_or_defaults():
         ('"Linear"', '"Linear", "version": 9', "found version 9.*upgrade mindlayers"),
         ('"version": 1', '"version": 2, "more": 0', "found version 2.*newer mindlayers"),
         ('"version": 1', '"version": 1, "more": 0', "unknown key 'more'"),
-        ('"name": "b"', '"name": "w"', r"tensors\[1\] \('w'\): expected a name of its own"),
+        ('"name": "b"', '"name": "w"', r"tensors\[1\] \('w'\): expected a unique name"),
         ('"shape": [1]', '"shape": [-1]', r"tensors\[1\] \('b'\): shape: expected an integer"),
         ("[[2, 0.5]]", "[[2]]", "tensor 'w': expected 2 items along axis 1 .* found 1 items"),
         ("[[2, 0.5]]", "[[2, true]]", "tensor 'w': expected values of type float32, found True"),

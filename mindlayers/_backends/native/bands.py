@@ -60,7 +60,7 @@ def _suits_bands(instruction: Instruction) -> bool:
 
 
 def _joined(chain: list[Instruction]) -> Instruction:
-    """bands.h describes the operands."""
+    """One instruction for the whole chain. bands.h describes its operands."""
     arrays = [chain[-1].arrays[0], chain[0].arrays[1]]
     integers: list[Any] = []
     reals: list[Any] = []

@@ -28,7 +28,7 @@ _Join = Callable[[Instruction, Instruction, Register], Instruction | None]
 def fused(
     instructions: list[Instruction], needed: Collection[Register], is_exact: bool
 ) -> list[Instruction]:
-    """`needed` holds the arrays that something outside these instructions reads."""
+    """Fuse the instructions. `needed` holds the arrays that are read outside them."""
 
     def into_product(product: Instruction, reader: Instruction, x: Register) -> Instruction | None:
         return _into_product(product, reader, x, is_exact)

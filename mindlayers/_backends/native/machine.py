@@ -20,7 +20,7 @@ Order = tuple[int, ...]  # the axes of an array from the outermost in memory
 
 
 class Machine(Protocol):
-    """Sizes may be free while a program is recorded, so a kernel does not compare them."""
+    """What a kernel may ask for. It must not compare sizes, which may be free during recording."""
 
     def empty(self, shape: Sequence[Any], dtype: Any = FLOAT32, order: Order = ()) -> Array:
         """A new array, in row-major order unless another is given."""

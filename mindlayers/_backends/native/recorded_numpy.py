@@ -17,8 +17,10 @@ _READABLE = tuple(map(np.dtype, ("f4", "f8", "?", "u1", "i1", "i4", "i8")))
 
 
 class RecordedNumpy:
-    """Functions that it lacks raise `AttributeError`. With `is_exact`, it lacks any whose results
-    would differ from NumPy's in the last bit."""
+    """Stands in for NumPy during recording. A function that it lacks raises `AttributeError`.
+
+    With `is_exact`, it lacks any whose results would differ from NumPy's in the last bit.
+    """
 
     ndarray = Register
 

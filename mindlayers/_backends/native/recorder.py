@@ -49,7 +49,7 @@ class Instruction:
 
 
 class Recorder:
-    """With `is_exact`, what it records gives the very bits that immediate calls give."""
+    """Collects instructions. With `is_exact`, they give the same bits as immediate calls."""
 
     def __init__(self, library: Library, is_exact: bool) -> None:
         self.library, self.is_exact = library, is_exact
@@ -67,7 +67,7 @@ class Recorder:
         return Context(self.numpy, precision, taped, self._overrides)
 
     def close(self) -> None:
-        """Registers refer back to this. Forgetting them lets a model's memory go at once."""
+        """Forget the registers, which refer back to this, so that their memory is freed at once."""
         vars(self).clear()
 
     def outside(
@@ -138,7 +138,7 @@ class Recorder:
         return y
 
     def store_of(self, weight: Any) -> Register | None:
-        """A reshape may copy, and a copy has no address by which a prepared weight is found."""
+        """The store for a constant weight. A reshape may be a copy, and so has none."""
         origin = weight.root.origin if type(weight) is Register else None
         has_store = type(origin) is Outside and origin.store and "reshape" not in weight.views
         return origin.store() if has_store else None  # type: ignore[misc,union-attr]

@@ -39,7 +39,7 @@ class Fresh(NamedTuple):
 
 
 class View(NamedTuple):
-    """`kind` is "same", or one of the engine's instructions for views."""
+    """A view of another register. `kind` is "same", or one of the engine's view instructions."""
 
     parent: Register
     kind: str
@@ -90,7 +90,7 @@ class Register(Operators):
         return self.recorder.numpy.apply(name, *operands)
 
     def _in_place(self, name: str, other: Any) -> Any:
-        """Give a new array. This one is then spoilt, as its holders would miss the change."""
+        """Record an update in place as a new register. This one then becomes unusable."""
         need(self.recorder.is_own(self) and not self.views)
         result = self.recorder.numpy.apply(name, self, other, like=(self,))
         need(result.shape == self.shape and result.dtype == self.dtype)

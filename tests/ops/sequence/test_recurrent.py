@@ -167,7 +167,7 @@ X = np.ones((2, 4, 3))
     ("call", "message"),
     [
         (lambda: L.GRU(5, 2)(X), r"GRU.*\(batch, steps, 5\), found \(2, 4, 3\)"),
-        (lambda: L.GRU(3, 2)(X[:, :0]), r"GRU.*a step or more.*\(2, 0, 3\)"),
+        (lambda: L.GRU(3, 2)(X[:, :0]), r"GRU.*steps >= 1.*\(2, 0, 3\)"),
         (lambda: L.RNN(3, 2)(X, np.ones((2, 2))), r"RNN.*state.*\(1, 2, 2\).*found \(2, 2\)"),
         (lambda: L.LSTM(3, 2)(X, np.ones((2, 2, 2))), r"LSTM.*pair \(hidden, cell\)"),
         (lambda: L.LSTM(3, 2)(X, lengths=[4, 5]), r"LSTM.*length.*0 to 4, found 5"),

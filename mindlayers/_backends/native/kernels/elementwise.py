@@ -62,7 +62,7 @@ _ARITHMETIC = {
 
 
 def _is_large(x: Any) -> bool:
-    """A register never is, as NumPy's own functions are recorded well for it."""
+    """Whether this is a large array. A register is not, as NumPy's functions record well on it."""
     return type(x) is np.ndarray and x.size >= LARGE and x.dtype == FLOAT32
 
 
