@@ -6,28 +6,39 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from mindlayers._core.symbolic import Input
+from mindlayers._core.tensor import Tensor
 from mindlayers._errors import InputError, MindLayersError, SettingError
+from mindlayers._ir.dims import known
 from mindlayers._ir.program import Program
 from mindlayers._layer import probing
 from mindlayers._layer.labels import Meaning, meaning_of, plain_names
 from mindlayers._layer.probing import Call
 from mindlayers._layer.scores import kind_of_scores, probabilities, scores_among
+from mindlayers._module.calling import as_inputs
+from mindlayers._module.masks import LENGTHS, MASK, PADDING
 from mindlayers._module.module import Module
+from mindlayers._module.raw_routes import raw_reader
 from mindlayers._module.tracing import trace_once
+from mindlayers._module.unmasked import inputs_by_name
 from mindlayers._module.walk import layers_in
+from mindlayers._tree import map_leaves
 
 
 def classify(model: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> NDArray[Any]:
     """Predict, and give the name of each sample's likeliest class."""
     outputs = model.predict(*args, **kwargs)
     try:
-        return class_names(model, outputs, lambda: probing.call_like(model, args, kwargs))
+        names = _class_names(model, outputs, lambda: probing.call_like(model, args, kwargs))
+        if names.ndim != 2:
+            return names
+        return _without_padding(names, model, Call(*as_inputs(model, args, kwargs)))
     except MindLayersError as error:
         error._passed_through(model)
         raise
 
 
-def class_names(model: Module, outputs: Any, call: Callable[[], Call]) -> NDArray[Any]:
+def _class_names(model: Module, outputs: Any, call: Callable[[], Call]) -> NDArray[Any]:
     """The likeliest class names for these outputs. `call` gives a call like the one that ran."""
     scores = scores_among(outputs)
     if not isinstance(scores, np.ndarray) or scores.dtype.kind != "f":
@@ -44,14 +55,55 @@ def class_names(model: Module, outputs: Any, call: Callable[[], Call]) -> NDArra
         return np.asarray(names[_second_is_likelier(scores, kind).astype(np.intp)])
     if meaning.is_multilabel:
         raise SettingError(
-            "it scores each label by itself, so a sample may have several or none: compare what "
-            "predict gives with a threshold. If a sample has just one class, set "
+            "the model scores each label separately, so a sample may have several labels or none. "
+            "Compare what predict gives with a threshold. If a sample has just one class, set "
             'metadata["scores"] to "logits" or "probabilities"'
         )
     best = scores.max(axis=-1, keepdims=True)
     is_tied_at_infinity = np.isinf(best) & ((scores == best).sum(-1, keepdims=True) > 1)
     _refuse_any(np.isnan(best) | is_tied_at_infinity, scores, "finite scores")
     return np.asarray(names[scores.argmax(axis=-1)])
+
+
+def _without_padding(names: NDArray[Any], model: Module, call: Call) -> NDArray[Any]:
+    """If there is a name for each step, put "" in the padding, or None among other labels."""
+    is_padding = _padding_of(model, call, names.shape[1])
+    if is_padding is None or is_padding.shape != names.shape or not is_padding.any():
+        return names
+    if "scores each step" not in model._cache:
+        model._cache["scores each step"] = _scores_each_step(model, call, names.shape)
+    if not model._cache["scores each step"]:
+        return names
+    blank: Any = "" if names.dtype.kind == "U" else None
+    return np.where(is_padding, blank, names)
+
+
+def _padding_of(model: Module, call: Call, steps: int) -> NDArray[Any] | None:
+    """Which steps of a call's sequences are padding, if the call says so."""
+    named = inputs_by_name(model, *call).items()
+    given = {name: x.numpy() for name, x in named if isinstance(x, Tensor)}
+    if "decoder_input_ids" in given:  # The scores are for the decoder's steps.
+        given = {name.removeprefix("decoder_"): x for name, x in given.items() if name != MASK}
+    if MASK in given or PADDING in given:
+        return np.asarray(given[MASK] == 0 if MASK in given else given[PADDING] != 0)
+    if LENGTHS in given:
+        return np.asarray(np.arange(steps) >= given[LENGTHS][..., None])
+    reader = raw_reader(model)
+    is_text = reader is not None and reader._raw_kind == "text"
+    return np.asarray(call.tensors[0].numpy() < 0) if is_text else None
+
+
+def _scores_each_step(model: Module, call: Call, sizes: tuple[int, ...]) -> bool:
+    """Whether the scores have as many steps as the input by more than chance."""
+
+    def with_free_steps(x: Any) -> Any:
+        if not isinstance(x, Tensor) or x.shape[:2] != sizes:
+            return x
+        return Input((sizes[0], "steps", *x.shape[2:]), x.dtype)
+
+    free = Call(*map_leaves(with_free_steps, tuple(call)))
+    shape = getattr(scores_among(probing.outputs_or_none(model, free)), "_shape", None)
+    return shape is None or not known(*shape)
 
 
 def _study(model: Module, rank: int, call: Callable[[], Call]) -> tuple[Meaning, str | None]:
@@ -80,7 +132,7 @@ def _trace(model: Module, call: Call) -> Program | None:
 def _checked_names(classes: Any) -> NDArray[Any]:
     if classes is None:
         raise SettingError(
-            'its outputs have no class names: set metadata["classes"], or train it on text labels'
+            'the model has no class names: set metadata["classes"], or train it on text labels'
         )
     is_flat = isinstance(classes, list) and all(np.ndim(name) == 0 for name in classes)
     if not is_flat or len(classes) < 2:

@@ -152,6 +152,8 @@ class _Reader:
         if node.target is _as_declared:
             return self.meaning(node.args[0])
         name = node.target.name
+        if name == "where" and _blanks_whole_steps(*node.args):
+            return self.meaning(node.args[1])
         if name in _HEADS and not (weight := self.meaning(node.args[1])).reads_input:
             width = result._shape[_HEADS[name]] if result._shape else None
             is_one_score = type(width) is int and width == 1
@@ -195,6 +197,12 @@ def _kept(name: str, node: Node, x: Tensor, result: Tensor, given: Meaning) -> M
         return given._replace(axis=None)
     moved = None if axis is None else _axis_after(name, node.kwargs, x.shape, result.shape, axis)
     return None if moved is None else given._replace(axis=moved)
+
+
+def _blanks_whole_steps(condition: Any, _: Any, otherwise: Any) -> bool:
+    """Whether a `where` puts a number in place of all of a step's scores, as for padding."""
+    shape: Shape = getattr(condition, "_shape", None) or ()
+    return len(shape) > 2 and str(shape[-1]) == "1" and _number(otherwise) is not None
 
 
 def _keeps_order(name: str, first: Any, second: Any) -> bool:

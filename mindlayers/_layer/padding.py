@@ -1,4 +1,4 @@
-"""Runs a chain of layers on sequences, and takes the mask of their padding along.
+"""Runs a `Sequential` on padded sequences, and passes their mask from layer to layer.
 
 The mask comes with the input, or in a dict that a layer such as `Tokenizer` gives. It goes to each
 layer that has an argument for it, until a layer's output has no axis of steps any more.
@@ -56,7 +56,10 @@ def run_chain(model: Module, inputs: tuple[Any, ...], named: dict[str, Any]) -> 
         if mask is not None and not any(map(_has_steps, leaves(outputs))):
             mask = None
         inputs, named = (outputs,), {}
-    return inputs[0] if mask is None else _finished(model, inputs[0], mask, was_given)
+    outputs = inputs[0]
+    if chain[-1]._chain() and _has_mask(outputs) and VALUES in outputs:  # from an inner Sequential
+        outputs, mask = outputs[VALUES], outputs[MASK]
+    return outputs if mask is None else _finished(model, outputs, mask, was_given)
 
 
 def _has_mask(value: Any) -> bool:
@@ -73,7 +76,7 @@ def _holds(model: Module, *kinds: str) -> bool:
 
 
 def _follows_dict(model: Module, layer: Module, given: dict[str, Any]) -> bool:
-    """Whether a dict's mask is for the chain, and not only for a layer of the user's own."""
+    """Whether the chain should take the mask out of this dict, or pass the dict on whole."""
     first = in_order(layer)[0]
     if not masks.is_opaque(first):
         return VALUES in given or first._type != "Identity"
@@ -158,7 +161,7 @@ def _as_argument(name: str, mask: Tensor) -> Tensor:
 
 
 def _finished(model: Module, outputs: Any, mask: Tensor, was_given: bool) -> Any:
-    """The outputs of a chain that ends with the steps still there."""
+    """Finish a chain whose outputs still have steps: zero their padding, or pass the mask out."""
     if _has_mask(outputs):
         return outputs
     running = scope.running.get()

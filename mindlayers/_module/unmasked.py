@@ -45,20 +45,20 @@ def _may_forget(layer: Module) -> bool:
 
 
 def watching(layer: Module, args: Arguments, kwargs: Keywords, run: Callable[[], Any]) -> Any:
-    """Make a layer's call by `run`, in a context that ends with the call."""
+    """Run the layer by `run`. Note any padding, and refuse a layer that would mix it in."""
     padding = scope.padding.get()
     if layer._type not in (*_MIXING, "Tokenizer") or layer._is_custom:
         if padding is None:
             scope.padding.set(padding := Padding())
         if masks.is_opaque(layer):
-            _note_padded(padding, _by_name(layer, args, kwargs))
+            _note_padded(padding, inputs_by_name(layer, args, kwargs))
         return run()
     if padding is None:
         return run()
     if layer._type == "Tokenizer":
         _note_padded(padding, outputs := run())
         return outputs
-    given = _by_name(layer, args, kwargs)
+    given = inputs_by_name(layer, args, kwargs)
     if _is_meant(layer, kwargs) or not _lacks_mask(padding, layer, given):
         return run()
     fault = (
@@ -75,7 +75,7 @@ def watching(layer: Module, args: Arguments, kwargs: Keywords, run: Callable[[],
     return outputs
 
 
-def _by_name(layer: Module, args: Arguments, kwargs: Keywords) -> dict[Any, Any]:
+def inputs_by_name(layer: Module, args: Arguments, kwargs: Keywords) -> dict[Any, Any]:
     if len(args) == 1 and not kwargs and type(args[0]) is dict and MASK in args[0]:
         return args[0]
     return dict(zip(masks.argument_names(layer), args)) | kwargs
@@ -92,7 +92,7 @@ def _note_padded(padding: Padding, given: dict[Any, Any]) -> None:
 
 
 def _is_meant(layer: Module, kwargs: Keywords) -> bool:
-    """Whether a graph names the mask, if only as None, as one does that copies another model."""
+    """Whether a graph passes the mask by name. A converted graph may pass None on purpose."""
     running = scope.running.get()
     callers = running.layers[-2:-1] if running else ()
     return masks.mask_argument(layer) in kwargs and any(c._held_programs() for c in callers)

@@ -60,15 +60,50 @@ def test_each_position_gets_a_name_on_the_axis_of_the_classes():
         labelled(L.Identity()).classify(x)
 
 
+@pytest.mark.parametrize("names, blank", [(NAMES, ""), ([7, 8, 9], None)])
+def test_padding_gets_no_name(names, blank):
+    table = L.Embedding(3, 3, weight=np.eye(3))
+    model, (a, b, c) = labelled(ml.Sequential([table]), names), names
+    ids, mask = np.array([[2, 0, 1], [1, 0, 0]]), np.array([[1, 1, 1], [1, 0, 0]])
+    expected = [[c, a, b], [b, blank, blank]]
+    assert model.classify([[2, 0, 1], [1]]).tolist() == expected
+    assert model.classify(ids, lengths=[3, 1]).tolist() == expected
+    for wrapped in ml.Sequential([model]), ml.Sequential([ml.Sequential([model])]):
+        assert wrapped.classify([[2, 0, 1], [1]]).tolist() == expected
+        assert wrapped.classify(ids, lengths=[3, 1]).tolist() == expected
+        assert wrapped.predict([[2, 0], [1]]).tolist() == [
+            [[0, 0, 1], [1, 0, 0]],
+            [[0, 1, 0], [0, 0, 0]],
+        ]
+    inputs = (
+        ml.Input(("batch", None), "int64"),
+        ml.Input(("batch", None), "int64", "attention_mask"),
+    )
+    assert (
+        labelled(ml.Graph(inputs, table(inputs[0])), names).classify(ids, mask).tolist() == expected
+    )
+    pooled = L.MaskedMax()(table(inputs[0]), inputs[1])
+    three_heads = ml.Graph(inputs, ops.softmax(ops.stack([pooled] * 3, 1), -1))
+    assert labelled(three_heads, names).classify(ids, mask)[1].tolist() == [b] * 3
+
+
+def test_the_padding_of_texts_gets_no_name():
+    tokenizer = L.Tokenizer.fit(["a cat sat"], vocab_size=20)
+    model = labelled(ml.Sequential([tokenizer, L.Embedding(20, 3)]))
+    short, long = model.classify(["cat", "a cat sat"]).tolist()
+    assert short == [*model.classify("cat")[0], "", ""] and all(long)
+    assert ml.Sequential([model]).classify(["cat", "a cat sat"]).tolist() == [short, long]
+
+
 def test_what_has_no_one_answer_is_refused():
     model = classifier()
     with pytest.raises(ml.InputError, match="index 1"):
         model.classify([[0] * 4, [np.nan] * 4])
-    with pytest.raises(ml.SettingError, match="each label by itself"):
+    with pytest.raises(ml.SettingError, match="each label separately"):
         ml.Sequential([model, L.Sigmoid()]).classify(X)
     model.metadata["scores"] = "multilabel-logits"
     for one in model, Scaled(model):
-        with pytest.raises(ml.SettingError, match="each label by itself"):
+        with pytest.raises(ml.SettingError, match="each label separately"):
             one.classify(X)
     with pytest.raises(ml.SettingError, match="2 names"):
         labelled(classifier(), ["a", "b"]).classify(X)

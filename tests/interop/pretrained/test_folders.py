@@ -37,8 +37,9 @@ def edit(path, **changes):
 
 def test_labels_and_the_module_tree(tagger):
     model, original = ml.from_json(tagger[1].to_json()), Original(tagger[0])
-    best = original.outputs(original.arrays(TEXTS))["logits"].argmax(2)
-    assert model.classify(TEXTS).tolist() == np.array(["bad", "good", "neither"])[best].tolist()
+    best = original.outputs(arrays := original.arrays(TEXTS))["logits"].argmax(2)
+    names = np.where(arrays["attention_mask"], np.array(["bad", "good", "neither"])[best], "")
+    assert model.classify(TEXTS).tolist() == names.tolist()
     assert model["bert"] is model["network"]["bert"]
     model["bert.encoder.layer"].freeze()
     frozen = {name for name, p in model.named_parameters().items() if not p.trainable}
