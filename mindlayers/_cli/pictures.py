@@ -8,7 +8,7 @@ import numpy as np
 from mindlayers._errors import FormatError, SettingError
 from mindlayers._ir.dims import Shape
 from mindlayers._module.module import Module
-from mindlayers._module.pictures import preparation_for
+from mindlayers._module.picture_routes import preparation_for
 
 
 class Pictures:

@@ -72,7 +72,7 @@ class Decoder:
         self.stages = compile_stages(incremental, given, self._names, self.backend)
 
     def admits(self, length: int, inputs: Inputs) -> bool:
-        """Whether the trace holds for these sizes. To built-in ops, a length of 1 is like any."""
+        """Whether the trace holds for these sizes. A length of 1 is special only in user code."""
         length = length if self.is_custom else max(length, 2)
         return self._admit(length, *_sizes_of(inputs)) is not None
 

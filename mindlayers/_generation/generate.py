@@ -76,14 +76,15 @@ def generate(
     stop_tokens: Sequence[int] | None = None,
     stream: bool = False,
 ) -> Any:
-    """Continue a prompt, and give only what is new: text for text, and an array for ids.
+    """Continue a prompt, and give only the new part: a text for a text, or an array for ids.
 
     The prompt is a text, a list of chat messages, a row of ids, or a batch of any of these. For an
     encoder-decoder it is the encoder's input. With `stream`, the result is an iterator of pieces.
 
-    With a `temperature` of 0 the likeliest token is taken. Otherwise one is drawn from the `top_k`
-    likeliest, and from the fewest that have a probability of `top_p` together. A sequence ends
-    with one of the `stop_tokens`, which are by default the model's own.
+    With a `temperature` of 0 the likeliest token is taken. Otherwise one is drawn at random.
+    `top_k` limits the draw to that many of the likeliest tokens, and `top_p` to the fewest whose
+    probabilities add up to it. A sequence ends at one of the `stop_tokens`, which default to the
+    model's own, or after `max_new_tokens`.
 
     >>> import numpy as np
     >>> from mindlayers import layers as L

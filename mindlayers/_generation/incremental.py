@@ -47,7 +47,7 @@ class State(NamedTuple):
 
 
 class Witness(NamedTuple):
-    """A mask or a matrix of weights that shows, at each call, whether the future is hidden."""
+    """An attention mask or weights, checked at each call so that no position sees a later one."""
 
     value: Value
     queries: int  # the axis of the new positions

@@ -11,7 +11,7 @@ from mindlayers._layer.layer import Layer
 def load(path: str | os.PathLike[str] | IO[bytes], verify: bool = True) -> Layer:
     """Read the model that `Layer.save` wrote, from a path or a binary file object.
 
-    No code is imported or run on the file's behalf: define custom layers before loading them.
+    Loading never imports or runs code that the file names, so define any custom layers first.
     `verify=False` skips the checksums, for a file that was edited on purpose.
     """
     from mindlayers._persistence import loading

@@ -48,10 +48,11 @@ _WATCHED = "watched scopes"
 
 
 class Graph(Layer, type="Graph"):
-    """The calls that lead from `inputs` to `outputs`, each one tensor, a tuple or a dict.
+    """A model made of the layer calls and ops that lead from `inputs` to `outputs`.
 
-    Inputs are passed in order or by name. A part is known by its key in `names`, or else by its
-    `name` or its type: "linear", "linear_1".
+    `inputs` and `outputs` are each one tensor, a tuple or a dict. When you call the graph, give its
+    inputs in order or by name. A layer in it is named by its key in `names`, or else by its own
+    `name`, or else after its type, as in "linear" and "linear_1".
 
     >>> from mindlayers import layers as L
     >>> x = Input(("batch", 4))
@@ -154,7 +155,9 @@ class Graph(Layer, type="Graph"):
         # The program cannot tell two names of one part apart, so both get the new part.
         by_part = {id(self.parts[key]): new for key, new in changed.items()}
         if any(by_part[id(self.parts[key])] is not new for key, new in changed.items()):
-            raise SettingError(f"two of {list(changed)} are one part, so they need one replacement")
+            raise SettingError(
+                f"two of {list(changed)} name the same part, so give both the same replacement"
+            )
         parts = {key: by_part.get(id(part), part) for key, part in self.parts.items()}
         program = with_parts_swapped(self.program, self, changed)
         return self._restore({**self._values(), "parts": parts, "program": program})
@@ -288,7 +291,7 @@ class Graph(Layer, type="Graph"):
 
     @property
     def inputs(self) -> tuple[Input, ...]:
-        """A symbolic tensor like each input, with its name, shape and dtype."""
+        """An `Input` for each of the graph's inputs, with its name, shape and dtype."""
         return tuple(Input(shape, dtype, name) for name, shape, dtype in self.program.inputs)
 
     def forward(self, /, *inputs: Any, **named: Any) -> Outputs:

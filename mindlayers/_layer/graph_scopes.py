@@ -34,8 +34,8 @@ def step_in_place_of(program: Program, name: str, span: Span, layer: Any) -> Ste
     inputs, outputs = inputs_of(program, span), outputs_of(program, span)
     if len(inputs) != 1 or len(outputs) != 1:
         raise SettingError(
-            f"{name!r} reads {len(inputs)} tensors and gives {len(outputs)}, and the file does not "
-            "say in which order: replace the parts inside it"
+            f"{name!r} cannot be replaced as a whole: it reads {len(inputs)} tensors and gives "
+            f"{len(outputs)}, and the file does not say in which order. Replace the parts inside it"
         )
     return Step(layer, (inputs[0],), {}, outputs[0])
 

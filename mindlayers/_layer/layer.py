@@ -59,7 +59,7 @@ class _Gives(Protocol[Result]):
 class Layer(Declared):
     """The base class of layers and models. A subclass declares typed fields and a `forward`.
 
-    It then has a constructor, gradients and saving, and runs on both devices.
+    The class then has a constructor, gradients and saving, and runs on the CPU and the GPU.
 
     The `type` is the name under which files record the class. Raise `version` when its fields
     change, and give `migrations={1: upgrade}` to turn the saved fields of one version into those of
@@ -106,7 +106,7 @@ class Layer(Declared):
     @overload
     def predict(self, /, *arrays: Any, **named: Any) -> NDArray[Any] | Any: ...
     def predict(self, /, *arrays: Any, **named: Any) -> NDArray[Any] | Any:
-        """Run inference as fast as possible, on either device.
+        """Give the model's outputs for these inputs, without training. This is the fastest call.
 
         It takes the inputs of `forward`, and gives a new NumPy array in place of each tensor.
         """
@@ -120,11 +120,12 @@ class Layer(Declared):
             raise
 
     def classify(self, /, *arrays: Any, **named: Any) -> NDArray[Any]:
-        """The name of the likeliest class of each sample. It takes what `predict` takes.
+        """Give the name of each sample's likeliest class. The inputs are those of `predict`.
 
         The names are `metadata["classes"]`, of this model or of the one inside it that gives its
-        scores. With two classes, one logit or probability is that of the second. A model that
-        scores each position gives a name for each, and one that gives a dict is read at "logits".
+        scores. If the model gives a dict, its "logits" are read. If it gives a single score for two
+        classes, that is the score of the second. If it scores each position, the result has a
+        name for each, and "" in the padding of sequences.
         """
         from mindlayers._layer.classifying import classify
 
@@ -146,7 +147,7 @@ class Layer(Declared):
 
     @property
     def metadata(self) -> dict[str, Any]:
-        """The user's own JSON values, saved with the layer."""
+        """A dict of JSON values that is saved with the layer, such as its class names."""
         return self._metadata
 
     @metadata.setter
@@ -162,8 +163,8 @@ class Layer(Declared):
     def __getitem__(self, key: int | str | slice) -> Module | Parameter:
         """A child layer by position, or a child or parameter by dotted name.
 
-        The start of several names, such as "blocks" for "blocks.0" and "blocks.1", gives those
-        parts together, to freeze or to list. A leading "network." may be left out.
+        A prefix, such as "blocks" for "blocks.0" and "blocks.1", gives a group of those parts,
+        which you can freeze or list. You may leave "network." off the start of a name.
         """
         self._check_alive()
         if isinstance(key, str):
@@ -199,15 +200,15 @@ class Layer(Declared):
         return any(item is part for path, item in walk.walk(self) if path)
 
     def parameters(self) -> list[Parameter]:
-        """Every parameter once, running statistics included."""
+        """List all parameters, including running statistics. A shared one is listed once."""
         return list(walk.parameters_in(self).values())
 
     def named_parameters(self) -> dict[str, Parameter]:
-        """Every parameter by dotted name; a shared one under the first name it has."""
+        """Give all parameters by their dotted names. A shared one appears under its first name."""
         return walk.parameters_in(self)
 
     def freeze(self) -> Self:
-        """Stop every parameter from changing in training, for all layers that share it."""
+        """Keep training from changing this layer's parameters, also where they are shared."""
         for parameter in self.parameters():
             parameter.trainable = False
         return self
@@ -221,24 +222,26 @@ class Layer(Declared):
     def accept_training_differences(self) -> Self:
         """Let a converted model train, although it will not train exactly as its original does.
 
-        Until then training is refused with the cause. A saved file remembers the choice.
+        Without this call, training raises an error that names the difference. A saved file
+        remembers the choice.
         """
         for part in walk.layers_in(self):
             part._forget_training_differences()
         return self
 
     def set_precision(self, compute: str | None, storage: str | None = None) -> PrecisionReport:
-        """Set the precision of this layer and all inside it.
+        """Set the precision in which this layer and its children compute, and store their weights.
 
         Weights are widened to suit `compute`, and narrowed only when `storage` says so. Buffers
         and constants are never narrowed, and a weight that `storage` cannot hold keeps its type.
         `storage="int8"` holds each weight matrix in one byte a value, with a scale for each row.
-        The report names the weights that do not fit. A `compute` that cannot hold one is refused.
+        The returned report names the weights that kept their type. If a weight would overflow in
+        `compute`, the call is refused.
         """
         return precision.set_precision(self, compute, storage)
 
     def replace(self, parts: Mapping[str, Any] | None = None, /, **changes: Any) -> Self:
-        """A variant with some parts or fields changed. It shares the other weights and children.
+        """Make a new model with some parts or fields changed. It shares all the others.
 
         A part is named at any depth, as in `replace({"encoder.0.fc": new})` or `replace(head=new)`.
         One that does not fit is refused. A weight is replaced in every layer that is tied to it.
@@ -295,7 +298,7 @@ class Layer(Declared):
             raise SettingError(f"{self._describe()} cannot be rebuilt with new fields: {reason}")
 
     def up_to(self, parts: str | Sequence[str]) -> Layer:
-        """A model that ends at the output of the part with this dotted name. It shares the weights.
+        """Make a model that ends at the part with this dotted name, and shares the weights.
 
         It takes the same inputs. For a list of names, it gives a dict of those parts' outputs.
         """
@@ -322,7 +325,7 @@ class Layer(Declared):
         return Layer._truncate(self, ends, call)
 
     def compatibility_layer(self) -> Self:
-        """An equal copy that always runs on NumPy."""
+        """Make a copy that always runs on NumPy, whatever the current device is."""
         with host_only():
             twin = copy.deepcopy(self)
         for part in walk.layers_in(twin):
@@ -334,9 +337,10 @@ class Layer(Declared):
         return first_difference(self, other) is None
 
     def summary(self, /, *inputs: Any, **named: Any) -> Summary:
-        """A table of layers, sizes and precisions, and of shapes where the inputs are known.
+        """Make a table of the layers, with their names, numbers of parameters and precisions.
 
-        `inputs` are arrays or `Input`s. A `Graph` needs none.
+        To see the output shapes too, give example `inputs`, as arrays or `Input`s. A `Graph`
+        needs none.
         """
         from mindlayers._layer.summary import summarize
 
@@ -347,7 +351,7 @@ class Layer(Declared):
         return None if self._freed_at else self.summary()._repr_html_()
 
     def to_json(self, *, weights: str = "base64", portable: bool = False) -> str:
-        """The whole model as one strict JSON text."""
+        """Give the whole model as JSON text. The options are those of `save`."""
         from mindlayers._persistence import saving
 
         return saving.to_json(self, weights=weights, portable=portable)
@@ -375,10 +379,11 @@ class Layer(Declared):
     ) -> QuantizationReport | None:
         """Write the model as JSON, atomically.
 
-        `weights` is `"base64"`, `"numbers"` or `"sidecar"`. `quantize` narrows what is written to
-        `"float16"`, `"bfloat16"` or `"int8"`, and the result then reports the error. `portable`
-        stores custom layers so that they load without their class. `examples` are inputs, stored
-        with their outputs. `durable=False` skips fsync.
+        `weights` says how they are written: as `"base64"`, as readable `"numbers"`, or in a
+        `"sidecar"` file beside the JSON. `quantize` writes them as `"float16"`, `"bfloat16"` or
+        `"int8"`, and makes `save` return a report of the rounding error. `portable` stores custom
+        layers so that they load without their class. `examples` are inputs that are stored with
+        their outputs, for `mindlayers verify`. `durable=False` does not wait for the disk.
 
         An earlier model at `path` is replaced. A save that would lose more, such as a checkpoint's
         run or the exact weights that are being quantized, is refused without `overwrite=True`.

@@ -44,8 +44,8 @@ class PortableLayer(StandIn, Layer):
     def _replaced(self, changes: dict[str, Any]) -> Self:
         if changes.keys() - {"name", "precision"}:
             raise SettingError(
-                f"{self._describe()} runs the trace that its file holds, which would ignore the "
-                "change: define or import its class, and load the file again"
+                f"{self._describe()} was loaded without its class and runs a saved trace, which "
+                "would ignore the change: define or import its class, and load the file again"
             )
         return super()._replaced(changes)
 
@@ -58,8 +58,8 @@ class PortableLayer(StandIn, Layer):
             for before, after in zip((call.inference, call.training), programs):
                 if reason := _why_unsound(self, changed, before, after):
                     raise SettingError(
-                        f"{self._describe()} runs the trace that its file holds, and {reason}: "
-                        "define or import its class, and load the file again"
+                        f"{self._describe()} was loaded without its class and runs a saved trace, "
+                        f"and {reason}: define or import its class, and load the file again"
                     )
             calls.append(TracedCall(call.arguments, *programs))
         by_part = {id(self.parts[key]): new for key, new in changed.items()}
@@ -108,8 +108,8 @@ class PortableLayer(StandIn, Layer):
         )
         if in_training != at_rest:
             raise SettingError(
-                f"{self._describe()} runs the trace that its file holds, in which dropout cannot "
-                "be told from the rest of training: define or import its class, and load it again"
+                f"{self._describe()} was loaded without its class and runs a saved trace, which "
+                "cannot switch on dropout alone: define or import its class, and load it again"
             )
         return True
 

@@ -1,4 +1,4 @@
-"""Runs a model on placeholders, also where nobody has said what its inputs are.
+"""Runs a model on placeholders, and guesses the shapes of its inputs if it declares none.
 
 Only a `Graph` declares its inputs. For any other model, inputs of each usual rank are tried with
 free sizes. The sizes that its weights demand are then filled in.

@@ -16,17 +16,17 @@ from mindlayers._layer.probing import Call
 from mindlayers._layer.rebuilding import route_to, scope_at
 from mindlayers._layer.watching import call_to
 from mindlayers._module.module import Outputs, Place
-from mindlayers._module.pictures import inherit_preparation, note_preparation, only_augments
+from mindlayers._module.picture_routes import inherit_preparation, note_preparation, only_augments
 from mindlayers._tree import leaves
 
 
 class Sequential(Layer, type="Sequential"):
-    """Each layer takes the output of the one before; the first takes all the inputs.
+    """Runs layers one after another. The first gets the inputs, and each passes its output on.
 
-    Children are known by their key in a dict, or else by their `name` or position.
+    Give a list or a dict of layers. Each is named by its key, or else by its `name` or position.
 
-    A list of sequences of different lengths is padded, and the mask goes along to each layer that
-    needs it, as does a `Tokenizer`'s. A layer that would mix the padding in is refused.
+    Sequences of different lengths are padded, and each layer that needs to know is told where the
+    padding is. A layer whose answers the padding would change is refused.
 
     >>> from mindlayers import layers as L
     >>> model = Sequential([L.Linear(4, 3), L.Linear(3, 2, name="head")])

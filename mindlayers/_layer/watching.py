@@ -60,15 +60,15 @@ def call_to(part: Module, model: Module, call: Call | None) -> Call | None:
 
 
 def check_called_once(name: str, count: int, is_in_body: bool) -> None:
-    """Refuse to end a model at a part that has no one output."""
+    """Refuse to end a model at a part that is not called exactly once."""
     if is_in_body:
         raise SettingError(
-            f"{name!r} is called inside a branch or a loop, so it has no one output to end at"
+            f"{name!r} is called inside a branch or a loop, so a model cannot end at it"
         )
     if count == 0:
         raise SettingError(f"{name!r} is never called, so it has no output to end at")
     if count > 1:
         raise SettingError(
-            f"{name!r} is called {'twice' if count == 2 else f'{count} times'}, so it has no one "
-            "output to end at: choose a part that is called once"
+            f"{name!r} is called {'twice' if count == 2 else f'{count} times'}, so it is unclear "
+            "which output to end at: choose a part that is called once"
         )

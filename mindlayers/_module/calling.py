@@ -167,7 +167,7 @@ def _run(
     else:
         outputs = _forward(layer, args, kwargs)
     if layer._is_custom and running.custom[-1].is_unanswered:
-        raise TraceError("its forward asks for values or for a free size, which a trace lacks")
+        raise TraceError("its forward reads a value or a free size, which is unknown in a trace")
     if starts_narrowing:
         outputs = map_leaves(partial(_narrowed, compute), outputs) if narrowing.spared else outputs
         narrowing.spared = spared_before

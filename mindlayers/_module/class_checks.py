@@ -12,7 +12,7 @@ from mindlayers._module.module import Module
 from mindlayers._module.walk import parameters_in
 from mindlayers._tree import leaves
 
-RESERVED = "every layer has this name already"
+RESERVED = "every layer has this name already, so choose another"
 # Saved layers may have fields with the names of these methods, which no other code calls.
 _FREE_FOR_FIELDS = ("classify", "up_to")
 

@@ -3,11 +3,7 @@
 Such weights would be missing from a saved file, a copy and `parameters()`.
 """
 
-import dis
 import weakref
-from collections.abc import Iterator
-from contextlib import suppress
-from types import CodeType
 from typing import Any
 
 from mindlayers._context import scope
@@ -18,6 +14,7 @@ from mindlayers._core.symbolic import spec_of
 from mindlayers._core.tensor import Tensor, next_key
 from mindlayers._errors import SettingError
 from mindlayers._module.module import Module
+from mindlayers._module.source_code import outside_values
 from mindlayers._module.walk import parameters_in
 from mindlayers._tree import leaves, map_leaves
 
@@ -83,29 +80,5 @@ def unowned_weights(layer: Module) -> list[Parameter | None]:
     """
     if LAST_CALL in layer._cache or UNOWNED in layer._cache:
         return [reference() for reference in layer._cache.get(UNOWNED, {}).values()]
-    named = leaves(list(_outside_values(type(layer).forward)))
+    named = leaves(list(outside_values(type(layer).forward)))
     return [p for part in named for p in _weights_of(part) if p._key not in _owned_keys(layer)]
-
-
-def _outside_values(function: Any) -> Iterator[Any]:
-    """The values of the global and enclosing variables that a function reads.
-
-    `inspect.getclosurevars` would miss those in nested functions, and take attributes for globals.
-    """
-    for cell in getattr(function, "__closure__", None) or ():
-        with suppress(ValueError):  # the variable has no value yet
-            yield cell.cell_contents
-    if hasattr(function, "__code__"):
-        yield from (function.__globals__.get(name) for name in _global_names(function.__code__))
-
-
-def _global_names(code: CodeType) -> Iterator[str]:
-    return (step.argval for step in instructions(code) if step.opname == "LOAD_GLOBAL")
-
-
-def instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    """The instructions of a function, and of the functions that it defines."""
-    yield from dis.get_instructions(code)
-    for inner in code.co_consts:
-        if isinstance(inner, CodeType):
-            yield from instructions(inner)

@@ -30,7 +30,7 @@ _inheriting = ContextVar("inheriting", default=False)
 
 
 def set_default_precision(name: str | None) -> None:
-    """Set the precision of layers made from now on. None leaves theirs unset, as at the start."""
+    """Set the precision of layers made from now on. None restores the original behaviour."""
     global _default
     _default = None if name is None else precision_name(name)
 

@@ -12,7 +12,8 @@ from mindlayers._errors import InputError, TraceError
 from mindlayers._module.columns import input_name
 from mindlayers._module.input_probes import Probe, run_with, takes_as_text
 from mindlayers._module.module import Module, Place
-from mindlayers._module.pictures import PictureReader, are_paths, are_pictures
+from mindlayers._module.picture_routes import PictureReader
+from mindlayers._module.pictures import are_paths, are_pictures
 from mindlayers._module.raw_input import RawInput, encode, is_numeric
 from mindlayers._module.walk import layers_in
 

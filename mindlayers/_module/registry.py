@@ -8,13 +8,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from importlib import import_module
 from numbers import Number
-from types import CellType, CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 
 from mindlayers._errors import SettingError
 from mindlayers._module.module import Module
+from mindlayers._module.source_code import contents_of
 
 LAYER_TYPES: dict[str, type[Module]] = {}  # those that have been defined so far
 FAMILIES: list[str] = []  # the modules of the built-in layers, which `mindlayers.layers` lists
@@ -92,7 +93,7 @@ def _outline(value: Any, seen: set[int]) -> Any:
         return value.co_code, value.co_names, _outline(value.co_consts, seen)
     if isinstance(value, FunctionType) and id(value) not in seen:
         seen.add(id(value))
-        cells = [_contents(cell) for cell in value.__closure__ or ()]
+        cells = [contents_of(cell) for cell in value.__closure__ or ()]
         return _outline((value.__code__, value.__defaults__, *cells), seen)
     if isinstance(value, tuple | list):
         return [_outline(item, seen) for item in value]
@@ -108,10 +109,3 @@ def _outline(value: Any, seen: set[int]) -> Any:
         if callable(value) and not isinstance(value, type)
         else None
     )
-
-
-def _contents(cell: CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:  # the variable has no value yet
-        return None

@@ -21,6 +21,7 @@ import numpy as np
 from mindlayers._core.parameter import Parameter
 from mindlayers._module.attributes import extra_attributes, has_custom_code, set_extra_attributes
 from mindlayers._module.module import Module
+from mindlayers._module.source_code import contents_of
 
 _MOST_FOLLOWED = 1000  # items of one container; a longer one is taken to hold data
 _MOST_COPIED = 1 << 24  # bytes of arrays; any beyond that are taken to hold data too
@@ -30,7 +31,7 @@ _UNSET = object()
 
 @contextmanager
 def side_effects_undone(*layers: Module) -> Iterator[None]:
-    """A block after which all is as if the users' code in these layers had not run in it."""
+    """At the end of the block, undo whatever the user's code in these layers has changed."""
     if not any(map(has_custom_code, layers)):
         yield
         return
@@ -51,7 +52,7 @@ def is_library(module_name: str | None) -> bool:
 
 
 class _Notes:
-    """Walks from some layers to all that their code can change, and lists how to put it back."""
+    """Finds every object that the code of some layers can change, and notes how to restore it."""
 
     def __init__(self, layers: tuple[Module, ...]) -> None:
         self.undoing: list[Callable[[], Any]] = [
@@ -97,7 +98,7 @@ class _Notes:
         elif kind is random.Random:
             undo(partial(value.setstate, value.getstate()))
         elif kind is CellType:
-            undo(partial(_restore_cell, value, contents := _contents(value)))
+            undo(partial(_restore_cell, value, contents := contents_of(value, _UNSET)))
             return [contents]
         elif kind is FunctionType:
             return self._note_function(value)
@@ -168,13 +169,6 @@ def _restore_array(array: Any, values: Any) -> None:
 def _restore_weight(weight: Parameter, values: Any, dtype: str, version: int) -> None:
     if weight._version != version:
         weight._replace(values, dtype)
-
-
-def _contents(cell: CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:  # the variable has no value yet
-        return _UNSET
 
 
 def _restore_cell(cell: CellType, contents: Any) -> None:

@@ -43,8 +43,8 @@ def trace(
             again = None
     if first_difference(traced, again) is not None:
         error = TraceError(
-            "its forward does something else at each call, so no fixed trace can stand for it: "
-            "let it depend only on its inputs and fields"
+            "its forward does something else at each call, so a file cannot record it. Make it "
+            "depend only on its inputs and fields"
         )
         error._passed_through(layer)
         raise error

@@ -17,6 +17,7 @@ from mindlayers._module.compare import first_difference
 from mindlayers._module.module import Module
 from mindlayers._module.registry import is_built_in
 from mindlayers._module.side_effects import side_effects_undone
+from mindlayers._module.source_code import instructions
 from mindlayers._module.tracing import trace_once
 from mindlayers._module.walk import layers_in, walk
 from mindlayers._tree import map_leaves
@@ -73,7 +74,7 @@ def _names_read(cls: type) -> set[Any]:
     return {
         step.argval
         for function in filter(inspect.isfunction, functions)
-        for step in ownership.instructions(function.__code__)
+        for step in instructions(function.__code__)
         if step.opname in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_CONST") and type(step.argval) is str
     }
 

@@ -85,7 +85,7 @@ class ELU(Layer, type="ELU"):
 
 
 class SELU(Layer, type="SELU"):
-    """`1.0507 * elu(x, 1.6733)`, with the constants that keep unit variance."""
+    """`1.0507 * elu(x, 1.6733)`. These constants keep the variance near 1 from layer to layer."""
 
     def forward(self, x: Tensor) -> Tensor:
         return ops.selu(x)

@@ -25,7 +25,7 @@ def _lined_up(values: Tensor, x: Tensor, axis: int | None) -> Tensor:
         met = x.shape[first : first + values.ndim]
         wanted = tuple(size if own == 1 else own for own, size in zip(values.shape, met))
         if first < 0 or len(met) < values.ndim or shapes_differ(wanted, met):
-            place = "last" if axis is None else f"from axis {axis}"
+            place = "on its last axes" if axis is None else f"from axis {axis}"
             raise InputError(
                 f"expected an input with the sizes {values.shape} {place}, found shape {x.shape}"
             )

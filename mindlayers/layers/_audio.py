@@ -90,7 +90,7 @@ class LogMelSpectrogram(_Sound, type="LogMelSpectrogram"):
     It takes the same inputs as `Waveform`. Each clip is padded with silence to `samples` samples,
     and a longer clip is refused. A new frame starts every `hop` samples and covers `window`
     samples. It holds the logarithm of the power in `mels` frequency bands, on Slaney's mel scale.
-    Values are raised to at least 80 dB below the clip's peak, and scaled to about -1..1.
+    Anything over 80 dB below the clip's peak is raised to that level. Values lie in about -1..1.
 
     >>> LogMelSpectrogram(samples=1600).predict(np.zeros(500))["input_features"].shape
     (1, 80, 10)
@@ -104,7 +104,8 @@ class LogMelSpectrogram(_Sound, type="LogMelSpectrogram"):
     def validate(self) -> None:
         if self.samples < max(self.window, self.hop):
             raise SettingError(
-                f"samples: expected at least a window and a hop, found {self.samples}"
+                f"samples: expected at least the larger of window and hop, which is "
+                f"{max(self.window, self.hop)}, found {self.samples}"
             )
 
     def forward(self, audio: Tensor) -> dict[str, Tensor]:

@@ -47,7 +47,7 @@ class ColorJitter(Augmentation, type="ColorJitter"):
             if not (low <= high and math.isfinite(high)):
                 found = getattr(self, name)
                 raise SettingError(
-                    f"{name}: expected a number from 0 or (lowest, highest), found {found}"
+                    f"{name}: expected a number of at least 0, or (lowest, highest), found {found}"
                 )
         if {len(self.mean), len(self.std)} - {1, 3}:
             raise SettingError("expected a mean and a std of one value or of three")

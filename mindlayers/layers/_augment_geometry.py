@@ -37,7 +37,7 @@ class RandomVerticalFlip(Augmentation, type="RandomVerticalFlip"):
 
 
 class RandomCrop(Augmentation, type="RandomCrop"):
-    """Pad each picture, and cut out `size`: at a random place in training, and else in the centre.
+    """Pad each picture, and crop it to `size`: at random in training, and otherwise in the centre.
 
     `size` is one number or `(height, width)`. `padding` is one number, `(sides, top and bottom)` or
     `(left, top, right, bottom)`. So `RandomCrop(32, padding=4)` shifts pictures of 32 by 32 by up
@@ -89,7 +89,8 @@ class RandomRotation(Augmentation, type="RandomRotation"):
         low, high = self._range()
         if not (math.isfinite(low) and math.isfinite(high) and low <= high):
             raise SettingError(
-                f"degrees: expected a number from 0 or (lowest, highest), found {self.degrees}"
+                "degrees: expected a number of at least 0, or (lowest, highest), "
+                f"found {self.degrees}"
             )
         if not isinstance(self.degrees, tuple) and 0 < high < 1:
             raise SettingError(

@@ -1,4 +1,4 @@
-"""A layer that turns, zooms and shifts pictures at random, and can fill the gaps from the edges."""
+"""A layer that rotates, zooms and shifts pictures at random."""
 
 import math
 from dataclasses import KW_ONLY

@@ -139,7 +139,9 @@ class Columns(RawInput, Layer, type="Columns"):
         self._cache["layout"] = _Layout(columns)
         if not self.out_features:
             reasons = {name: entry.get("reason") for name, entry in self.columns.items()}
-            raise SettingError(f"expected a column that gives features, found {reasons!r:.300}")
+            raise SettingError(
+                f"expected a column that gives features, but none does: {reasons!r:.300}"
+            )
 
     @property
     def _layout(self) -> _Layout:

@@ -17,7 +17,7 @@ __all__ = ["Embedding"]
 
 
 class Embedding(Layer, type="Embedding"):
-    """`weight[ids]`, from integers of any shape to `(..., embedding_dim)`.
+    """Looks up a learned vector for each id, from integers of any shape to `(..., embedding_dim)`.
 
     Row `padding_idx` starts at zero and gets no gradient.
 

@@ -21,7 +21,7 @@ class _Span(NamedTuple):
 
 
 class ImgTileSubnet(Layer, type="ImgTileSubnet"):
-    """Run `layer` on tiles of `size_y` by `size_x` and join the results, to bound its memory.
+    """Run `layer` on tiles of `size_y` by `size_x` and join the results, to save memory.
 
     Each tile is read with `overlap` more pixels on every side, which are then cut off its result.
     The outcome equals that for the whole image if `overlap` is at least the distance at which an

@@ -1,6 +1,6 @@
 """Loss layers, called as `loss(input, target)`.
 
-A reduced loss is at least float32, and the mean of nothing is zero.
+A mean or a sum is at least float32, and the mean of an empty batch is zero.
 """
 
 from typing import Any, TypeAlias
@@ -56,7 +56,7 @@ class _Loss(Layer):
 
 
 class MSELoss(_Loss, type="MSELoss"):
-    """`(input - target) ** 2`, for arrays of one shape.
+    """The mean squared error, `(input - target) ** 2`. Both arrays must have the same shape.
 
     >>> MSELoss()([1.0, 2.0], [1.0, 4.0]).item()
     2.0
@@ -69,7 +69,7 @@ class MSELoss(_Loss, type="MSELoss"):
 
 
 class L1Loss(_Loss, type="L1Loss"):
-    """`abs(input - target)`, for arrays of one shape."""
+    """The mean absolute error, `abs(input - target)`. Both arrays must have the same shape."""
 
     reduction: Reduction = "mean"
 
@@ -78,7 +78,7 @@ class L1Loss(_Loss, type="L1Loss"):
 
 
 class HuberLoss(_Loss, type="HuberLoss"):
-    """Half the squared difference up to `delta`, and a straight line beyond."""
+    """Half the squared error where the error is at most `delta`, and linear in it beyond that."""
 
     reduction: Reduction = "mean"
     delta: Positive = 1.0
@@ -88,7 +88,10 @@ class HuberLoss(_Loss, type="HuberLoss"):
 
 
 class BCELoss(_Loss, type="BCELoss"):
-    """`-weight * (target * log(input) + (1 - target) * log(1 - input))`, for probabilities."""
+    """The binary cross-entropy, for an `input` of probabilities and targets from 0 to 1.
+
+    It is `-weight * (target * log(input) + (1 - target) * log(1 - input))`.
+    """
 
     weight: _Weights = None
     reduction: Reduction = "mean"
@@ -160,7 +163,9 @@ class NLLLoss(_ClassLoss, type="NLLLoss"):
 
 
 class CrossEntropyLoss(_ClassLoss, type="CrossEntropyLoss"):
-    """`-weight[label] * log_softmax(logits)[label]`, for `(batch, classes, ...)` logits.
+    """The usual loss for classification, for logits of shape `(batch, classes, ...)`.
+
+    It is `-weight[label] * log_softmax(logits)[label]`, so the model needs no softmax.
 
     The labels are integers of shape `(batch, ...)`, or probabilities of the logits' shape. Labels
     equal to `ignore_index` are left out. The mean divides by the total weight of the other labels,

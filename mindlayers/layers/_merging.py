@@ -78,7 +78,7 @@ class Multiply(Layer, type="Multiply"):
 
 
 class Concatenate(Layer, type="Concatenate"):
-    """Any number of inputs joined along `axis`, by default the channels or features.
+    """Joins any number of inputs along `axis`, which by default holds the channels or features.
 
     With `flat`, each sample is flattened first.
 

@@ -33,7 +33,7 @@ class Dropout2d(Augmenting, Layer, type="Dropout2d"):
 
 
 class GaussianNoise(Augmenting, Layer, type="GaussianNoise"):
-    """In training, add normal noise with a mean of zero and a deviation of `std`."""
+    """In training, add normal noise with a mean of zero and a standard deviation of `std`."""
 
     std: Deviation = 1.0
 

@@ -222,7 +222,7 @@ class _TrailingNorm(Layer):
 
     def validate(self) -> None:
         if self.normalized_shape == ():
-            raise SettingError("expected normalized_shape to have an axis or more, found ()")
+            raise SettingError("expected normalized_shape to have at least one axis, found ()")
 
 
 class LayerNorm(_TrailingNorm, type="LayerNorm"):

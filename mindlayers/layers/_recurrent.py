@@ -139,7 +139,9 @@ class _NonlinearityFourth(_Sized):
 
 
 class RNN(_Recurrent, _NonlinearityFourth, type="RNN"):
-    """`h = nonlinearity(weight_ih @ x + bias_ih + weight_hh @ h + bias_hh)` at each step.
+    """A plain recurrent layer over `(batch, steps, input_size)` sequences.
+
+    Each step computes `h = nonlinearity(weight_ih @ x + bias_ih + weight_hh @ h + bias_hh)`.
 
     `layer(x, hx=None, lengths=None)` returns the outputs of all steps and the last state. The
     outputs have the shape `(batch, steps, directions * hidden_size)`. A state, such as the initial

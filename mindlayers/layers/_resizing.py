@@ -84,7 +84,9 @@ class Upsample(Layer, type="Upsample"):
 
 
 class PixelShuffle(Layer, type="PixelShuffle"):
-    """`(..., channels * r * r, height, width)` to `(..., channels, height * r, width * r)`.
+    """Enlarges an image `r` times by moving channels into pixels, where `r` is `upscale_factor`.
+
+    It turns `(..., channels * r * r, height, width)` into `(..., channels, height * r, width * r)`.
 
     >>> PixelShuffle(2).predict([[[[1]], [[2]], [[3]], [[4]]]])
     array([[[[1, 2],
@@ -108,7 +110,10 @@ class PixelShuffle(Layer, type="PixelShuffle"):
 
 
 class PixelUnshuffle(Layer, type="PixelUnshuffle"):
-    """`(..., channels, height * r, width * r)` to `(..., channels * r * r, height, width)`."""
+    """Shrinks an image `r` times by moving pixels into channels, where `r` is `downscale_factor`.
+
+    It turns `(..., channels, height * r, width * r)` into `(..., channels * r * r, height, width)`.
+    """
 
     downscale_factor: Size
 

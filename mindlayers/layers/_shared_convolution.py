@@ -113,9 +113,10 @@ class _Shared(Layer):
 
 
 class SharedConv2d(_Shared, type="SharedConv2d"):
-    """`activation(sum(x * weight))` at each position, the same in every output channel.
+    """A convolution with a single filter, whose result is repeated in every output channel.
 
-    `weight` is a single filter of shape `(input channels, *kernel_size)`, and there is no bias.
+    Each position gives `activation(sum(x * weight))`. `weight` has the shape
+    `(input channels, *kernel_size)`, and there is no bias.
 
     A window is a `(start, stop)` for rows and columns, or for channels, rows and columns. The cells
     outside it are the margin. The filter starts `offset` cells from the corner of `input_window`.

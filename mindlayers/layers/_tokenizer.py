@@ -37,8 +37,8 @@ class Tokenizer(RawInput, Layer, type="Tokenizer"):
     Make one with `fit` or `from_file`. It takes a list, array or column of strings, or one string
     as a batch of one. Shorter texts are padded on the right with `padding_id`, where the mask is 0.
 
-    A text of more than `max_length` tokens is cut to that length with a warning. With
-    `too_long="cut"` there is no warning, and with `"refuse"` it is an error.
+    Texts may have any length, unless you ask for a `max_length` in tokens. Longer texts are then
+    cut, with a warning. `too_long="cut"` drops the warning, and `"refuse"` raises an error instead.
 
     `definition` is the text of a `tokenizer.json`. It is saved in the model's file.
 
@@ -66,9 +66,10 @@ class Tokenizer(RawInput, Layer, type="Tokenizer"):
         max_length: int | None = None,
         too_long: TooLong = "warn",
     ) -> Self:
-        """Learn at most `vocab_size` words and parts of words. The same texts give the same result.
+        """Make a tokeniser by learning up to `vocab_size` words and parts of words from the texts.
 
-        Ids 0, 1 and 2 stand for padding, for an unseen character, and for the start of a text.
+        The same texts always give the same result. Ids 0, 1 and 2 stand for padding, for an unseen
+        character, and for the start of a text.
         """
         if not isinstance(vocab_size, Integral) or vocab_size < _SMALLEST_VOCABULARY:
             raise SettingError(
@@ -89,7 +90,7 @@ class Tokenizer(RawInput, Layer, type="Tokenizer"):
         max_length: int | None = None,
         too_long: TooLong = "warn",
     ) -> Self:
-        """Read a `tokenizer.json`, with its padding id and, by default, its longest length."""
+        """Read a `tokenizer.json`. `max_length` defaults to the length at which that file cuts."""
         with naming_file(os.fspath(path), "read"):
             try:
                 definition = Path(path).read_text("utf-8-sig")
@@ -154,8 +155,9 @@ class Tokenizer(RawInput, Layer, type="Tokenizer"):
             if row is not None and self.too_long == "refuse":
                 raise InputError(
                     f"row {row}: expected at most {self.max_length} tokens, found more in "
-                    f"{texts[row][:40]!r}... Shorten the text, or let the tokenizer cut it: "
-                    'replace the layer with its .replace(too_long="cut")'
+                    f"{texts[row][:40]!r}... Shorten the text, or allow cutting with "
+                    'tokenizer.replace(too_long="cut"). When you convert a published model, give '
+                    'too_long="cut" to from_pretrained, or --too-long cut to the command'
                 )
             if row is not None:
                 warnings.warn(

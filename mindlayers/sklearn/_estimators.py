@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -16,6 +16,7 @@ from mindlayers import layers as L
 from mindlayers._core.frames import column_names, is_table, table_library
 from mindlayers._errors import InputError, SettingError
 from mindlayers._layer.sequential import Sequential
+from mindlayers.serialization.fields import Size, checked_argument
 from mindlayers.sklearn._dense import Link, Plan
 from mindlayers.sklearn._models import ACTIVATIONS, Targets, fit_layers
 
@@ -65,16 +66,16 @@ class _Network(BaseEstimator):  # type: ignore[misc]
             raise SettingError(
                 f"activation: expected one of {list(ACTIVATIONS)}, found {self.activation!r}"
             )
-        batch_size = _count("batch_size", self.batch_size)
+        batch_size = checked_argument("batch_size", self.batch_size, Size)
         epochs = min(max(_ENOUGH_STEPS // -(-rows // batch_size), _LEAST_EPOCHS), _MOST_EPOCHS)
         return Plan(
-            [_count("hidden_layer_sizes", size) for size in hidden],
+            [checked_argument("hidden_layer_sizes", size, Size) for size in hidden],
             self.activation,
             link,
             self._usual_alpha if self.alpha is None else _rate("alpha", self.alpha),
             _rate("learning_rate_init", self.learning_rate_init),
             batch_size,
-            epochs if self.max_iter is None else _count("max_iter", self.max_iter),
+            checked_argument("max_iter", self.max_iter, Size | None) or epochs,
         )
 
     def _table(self, X: Any, reset: bool) -> Any:
@@ -128,14 +129,15 @@ class _Network(BaseEstimator):  # type: ignore[misc]
 
 
 class Classifier(ClassifierMixin, _Network):  # type: ignore[misc]
-    """A dense network that classifies raw rows: numbers, text, dates and gaps, unscaled.
+    """A dense network that classifies raw rows of numbers, text, dates and missing values.
 
     `y` holds a class for each row, or a column of 0 and 1 for each of several labels. After `fit`,
     `model_.predict` gives the probabilities, and `model_.classify` the classes.
 
-    `alpha`, by default 0.5, weighs the squared weights against the loss summed over all rows.
-    `max_iter` is the number of epochs: by default 200, or fewer above 100 batches. The learning
-    rate falls from `learning_rate_init` to 0. `kinds` overrides columns' kinds, as in `Columns`.
+    `alpha`, by default 0.5, sets the L2 penalty, which is added to the loss summed over all rows.
+    `max_iter` is the number of epochs. It defaults to 200, or to fewer for a table of more than 100
+    batches. The learning rate falls from `learning_rate_init` to 0. `kinds` sets the kinds of
+    columns, as in `Columns.fit`.
 
     >>> rows = [["red", 1.0], ["blue", None], ["red", 3.0], ["blue", 2.0]] * 5
     >>> Classifier(random_state=0).fit(rows, ["hot", "cold"] * 10).predict([["blue", 1.5]]).item()
@@ -224,15 +226,9 @@ class Regressor(RegressorMixin, _Network):  # type: ignore[misc]
         return self._outputs(X)
 
 
-def _count(name: str, value: Any) -> int:
-    if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < 1:
-        raise SettingError(f"{name}: expected a whole number from 1, found {value!r}")
-    return int(value)
-
-
 def _rate(name: str, value: Any) -> float:
     if not isinstance(value, Real) or not 0 <= float(value) < math.inf:
-        raise SettingError(f"{name}: expected a finite number from 0, found {value!r}")
+        raise SettingError(f"{name}: expected a finite number of at least 0, found {value!r}")
     return float(value)
 
 

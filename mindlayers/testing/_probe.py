@@ -158,11 +158,13 @@ def require_layer(layer: object) -> None:
 
 @contextmanager
 def failing_on_errors() -> Iterator[None]:
-    """For inputs that a plain call has taken, an error is the layer's fault."""
+    """Turn an error into a failed check. A plain call has shown that the inputs are fine."""
     try:
         yield
     except MindLayersError as error:
-        raise AssertionError(f"a plain call works, but then: {error}") from error
+        raise AssertionError(
+            f"a plain call works, but a later check failed with: {error}"
+        ) from error
 
 
 def require(problem: str | None, context: str) -> None:

@@ -1,4 +1,4 @@
-"""A save here, a load in a new process, and a comparison of the two copies."""
+"""Saves a layer, loads it in a new process, and compares the two copies."""
 
 import contextlib
 import importlib
@@ -44,9 +44,9 @@ _LEARNING_RATE = 2.0**-6
 def assert_round_trip(layer: Layer, /, *inputs: Any, **named: Any) -> None:
     """Check that a saved `layer`, loaded in a new process, is the same model.
 
-    Settings and their types, sharing, weights and metadata are compared. Given inputs, so are the
-    outputs, and the weights and outputs after a training step on both copies. `layer` is left as it
-    was.
+    It compares the settings and their types, the weights and how they are shared, and the metadata.
+    If you give inputs, it also compares the outputs, before and after a training step on both
+    copies. `layer` is left as it was.
     """
     require_layer(layer)
     if _IN_NEW_PROCESS in os.environ:
@@ -77,7 +77,7 @@ def assert_round_trip(layer: Layer, /, *inputs: Any, **named: Any) -> None:
 
 
 def _dump_with_classes(value: Any, file: IO[bytes]) -> None:
-    """Classes from a function, a script or a notebook cannot be imported, so they travel."""
+    """Pickle a value with the code of any class that the new process could not import."""
     import cloudpickle
 
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -103,7 +103,7 @@ def _source_files(classes: set[type]) -> dict[str, str]:
 
 
 def _behaviour(layer: Layer, inputs: Inputs) -> Arrays:
-    """The outputs, then the weights and outputs after a step of gradient descent, then undone."""
+    """The outputs, and the weights and outputs after one training step, which is then undone."""
     parameters = layer.named_parameters()
     before = [(p, p._data) for p in parameters.values()]
     seen = inputs.predict(layer)

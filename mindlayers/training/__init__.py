@@ -6,7 +6,6 @@ from mindlayers._core import habits as _advice
 from mindlayers.training._averaging import WeightAverage
 from mindlayers.training._divergence import DivergedError
 from mindlayers.training._dropout import keep_dropout
-from mindlayers.training._evaluation import predict
 from mindlayers.training._lbfgs import LBFGS
 from mindlayers.training._lora import add_lora, merge_lora
 from mindlayers.training._mpi import rank
@@ -15,6 +14,7 @@ from mindlayers.training._optimizers import SGD, Adagrad, Adam, AdamW, RMSprop
 from mindlayers.training._order import batches
 from mindlayers.training._own_loops import load, save
 from mindlayers.training._picture_folder import ImageFolder
+from mindlayers.training._prediction import predict
 from mindlayers.training._scaling import LossScale
 from mindlayers.training._schedules import (
     CosineSchedule,

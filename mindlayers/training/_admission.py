@@ -1,4 +1,4 @@
-"""Whether a call of `fit` may start, or go on from where its trainer stands."""
+"""Checks a call of `fit` before its first step, and refuses one that could not go well."""
 
 from __future__ import annotations
 
@@ -103,7 +103,7 @@ def check(fit: Fit, scan_labels: bool) -> None:
     _check_groups(setup)
     if fit.validation is not None:
         check_data(setup.model, *fit.validation, size, scan_labels, training=False)
-        # The model is the judge, as it may take NaN to mean a missing value.
+        # Try such rows on the model, since it may take NaN to mean a missing value.
         rows = rows_not_finite(fit.validation[1], _TRIED_ROWS)
         batches = np.array_split(rows, -(-len(rows) // layout.batch_size)) if len(rows) else []
         if (fault := find_undefined(setup.model, *fit.validation, batches)) is not None:
@@ -125,8 +125,8 @@ def _check_continuation(fit: Fit) -> None:
     earlier = Layout(*state.layout)
     if (layout.size == UNCOUNTED) != (earlier.size == UNCOUNTED):
         raise InputError(
-            "expected data of the kind that this run has trained on, found batches in place of "
-            "rows or the reverse. Pass new_epoch=True to go on with other data"
+            "expected data of the kind that this run has trained on, but one comes as rows and the "
+            "other as batches. Pass new_epoch=True to go on with other data"
         )
     is_resumed = state.batch or (state.log.is_loaded and state.step)
     if fit.stream is not None and is_resumed and not fit.stream.repeats():
@@ -170,7 +170,7 @@ def _check_one_shots(fit: Fit) -> None:
     for name, stream in ("x", fit.stream), ("validation", fit.validation_stream):
         if stream is not None and stream.is_one_shot and epochs > 1:
             raise InputError(
-                f"{name}: an iterator can be gone through only once, and fit() is to take {epochs} "
+                f"{name}: an iterator can be read only once, but fit() has to train for {epochs} "
                 f"epochs. {GIVE_A_FUNCTION}"
             )
 
@@ -181,20 +181,20 @@ def _check_monitors(fit: Fit) -> None:
     if (plateau := fit.run.plateau) is not None:
         fit.followed(plateau.monitor, plateau.mode)
     if setup.min_delta and setup.patience is None and not state.step:
-        raise SettingError("min_delta: expected patience too, as it has no other effect")
+        raise SettingError("min_delta has no effect without patience: set patience too")
     if state.best is None or fit.new_epoch or not _best.starts_anew(fit):
         return
     name, _, epoch = state.best
     if name != followed.name:
         if setup.monitor is None and (setup.keep_best or setup.patience is not None):
             raise SettingError(
-                f"this run follows {name!r}, and would now follow {followed.name!r}: "
+                f"this run monitors {name!r}, but would now monitor {followed.name!r}: "
                 "give fit() the validation data that it had before, or set trainer.monitor"
             )
     elif state.best_model is not None and followed.is_on_other_data(state.basis):
         raise InputError(
-            f"the best model is that of epoch {epoch}, by {name} on other data than this, so new "
-            "scores cannot be compared with it. Give the data as it was, or save best_model() and "
+            f"the best model, from epoch {epoch}, was chosen by {name} on other data, so new "
+            "scores cannot be compared with it. Give the earlier data, or save best_model() and "
             "pass new_epoch=True to look for a new best"
         )
 
@@ -223,7 +223,7 @@ def _check_groups(setup: Setup) -> None:
 
 
 def _check_checkpoint(fit: Fit) -> None:
-    """Find out now, and not after hours, whether the run can be saved."""
+    """Check before training that the checkpoint can be written."""
     if fit.checkpoint is None:
         return
     path = os.fspath(fit.checkpoint)

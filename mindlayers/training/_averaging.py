@@ -26,10 +26,10 @@ from mindlayers.training._sources import Reading
 
 
 class WeightAverage(Configured, type="WeightAverage"):
-    """An average of a model's weights, as PyTorch's `AveragedModel` keeps it.
+    """Keeps an average of a model's weights during training, like PyTorch's `AveragedModel`.
 
     With a `decay` it is exponential: `decay * average + (1 - decay) * weights`. With None, all
-    weights count equally. It skips the first `start` updates, and then uses one in `every`.
+    steps count equally. It skips the first `start` updates, and then uses one in `every`.
     Give it to a `Trainer` as `average`, or call `update` after each step of your own loop.
 
     >>> from mindlayers.layers import Linear
@@ -70,15 +70,15 @@ class WeightAverage(Configured, type="WeightAverage"):
         self._updates += 1
 
     def averaged(self, model: Layer, x: Any = None, *, batch_size: int = 256) -> Layer:
-        """A copy of the model with the averaged weights.
+        """Make a copy of the model with the averaged weights.
 
-        Batch norm's running statistics are averaged too, which is close while the weights differ
-        little. Give the training inputs as `x` to measure them anew for the averaged weights.
+        Give the training inputs as `x` to measure batch norm's statistics for these weights.
+        Otherwise the statistics are averaged too, which is close if the weights changed little.
         """
         if not self._count:
             raise SettingError(
                 f"the average holds no weights yet: it has had {self._updates} updates, "
-                f"and passes over the first {self.start}"
+                f"and skips the first {self.start}"
             )
         self._weights_of(model)
         twin, backend = copy.deepcopy(model), current_backend()

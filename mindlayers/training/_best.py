@@ -10,13 +10,13 @@ from mindlayers.training._monitoring import improves
 
 
 def starts_anew(fit: Fit) -> bool:
-    """Whether the call follows another score than the best so far, or one of other data."""
+    """Whether the call monitors another score, or other data, than the best score came from."""
     setup, state = fit.run
     return state.basis not in (None, fit.followed(setup.monitor, setup.mode).basis)
 
 
 def follow(fit: Fit) -> None:
-    """Make the call's score the one that the trainer follows."""
+    """Monitor this call's score from now on, and forget a best that cannot be compared with it."""
     setup, state = fit.run
     if starts_anew(fit):
         state.best, state.to_beat, state.best_model, state.waited = None, None, None, 0
@@ -24,7 +24,7 @@ def follow(fit: Fit) -> None:
 
 
 def judge(fit: Fit, scores: dict[str, float], keeps_model: bool) -> None:
-    """Take the scores of the epoch that is ending."""
+    """Update the best score, the patience and the plateau schedule from an epoch's scores."""
     setup, state = fit.run
     followed, plateau = fit.followed(setup.monitor, setup.mode), fit.run.plateau
     heeded = [followed] if setup.keep_best or setup.patience is not None else []

@@ -1,4 +1,4 @@
-"""Checkpoints: a model's own file, with the run in a section that `mindlayers.load` passes over."""
+"""Writes and reads checkpoints, which are model files with an extra section for the run."""
 
 import io
 import os

@@ -1,4 +1,4 @@
-"""The parts of a run: typed settings that may change, some state, and a record for checkpoints."""
+"""The base class of trainers, optimisers and schedules, which checks and saves their settings."""
 
 from __future__ import annotations
 
@@ -134,7 +134,7 @@ class Configured(Referenced):
         self.__dict__.update({f"_{name}": value for name, value in state.items()})
 
     def _record(self) -> Record:
-        """Plain data, in which layers and tensors stand as themselves."""
+        """The object as dicts and lists for a checkpoint. Layers and tensors stay as they are."""
         if self._type is None:
             name = type(self).__name__
             raise FormatError(
@@ -167,7 +167,7 @@ class Configured(Referenced):
                     )
 
     def _become(self, other: Self) -> None:
-        """Take over the state of `other`, while the parts that the user holds stay in use."""
+        """Copy the state of `other` into this object and its parts, which the user may hold."""
         for name, value in vars(other).items():
             if name not in self._fields:
                 self.__dict__[name] = value

@@ -67,9 +67,10 @@ def update_weights(k: Context, update: Update, *gradients: Array) -> None:
 
 
 class Descent(Optimizer):
-    """`clip_norm` limits the norm of all gradients together, and then `clip_value` each value.
+    """The base of the optimisers that update weights from one gradient in each step.
 
-    With `accumulate=n`, every nth step updates, by the mean of the n gradients.
+    `clip_norm` limits the norm of all gradients together, and then `clip_value` limits each value.
+    With `accumulate=n`, only every nth step updates the weights, by the mean of the n gradients.
     """
 
     _: KW_ONLY
@@ -104,8 +105,8 @@ class Descent(Optimizer):
     def step(self, gradients: Gradients) -> None:
         """Update each tensor in the mapping that `Tape.gradients` gave.
 
-        Frozen parameters are passed over. If anything in the mapping is wrong, nothing changes.
-        Ctrl-C takes effect once the step is whole.
+        Frozen parameters are skipped. If anything in the mapping is wrong, nothing changes.
+        Ctrl-C takes effect after the step has finished.
         """
         outcome = self._outcome
         weight, halted = (1.0, None) if outcome is None else (outcome.weight, outcome.halted)

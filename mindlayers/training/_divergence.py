@@ -45,7 +45,7 @@ def weights_not_finite(layer: Layer) -> dict[str, Parameter]:
 def find_cause(
     model: Layer, loss: Layer, samples: Samples, rows: Array, noise: NoiseStream
 ) -> str | None:
-    """Run a batch again, changing nothing, and name the first layer that leaves the numbers."""
+    """Run a batch again, changing nothing, and name the first layer that gives NaN or infinity."""
     inputs, targets = samples.split(samples.take(rows))
     failed: list[tuple[str, Layer]] = []
     with rehearsal([model, loss], noise), _noting_failures(model, failed):

@@ -6,7 +6,7 @@ from mindlayers._context import scope
 
 
 def keep_dropout() -> AbstractContextManager[None]:
-    """Inside this `with` block, dropout acts even outside training, with new masks at each call.
+    """Keep dropout on inside this `with` block, even in `predict`. Each call draws new masks.
 
     That includes the dropout of attention and of recurrent layers. Nothing else changes: batch
     norm uses and keeps its running statistics, and no other noise is added. `mindlayers.seed` makes

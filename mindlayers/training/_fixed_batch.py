@@ -25,7 +25,7 @@ def fixed_batch(model: Module | None) -> int | None:
 
 
 def for_any_rows(function: Callable[..., Any], size: int | None) -> Callable[..., Any]:
-    """`function`, which takes `size` rows, for any number of them. It is not for training."""
+    """Wrap a function that takes exactly `size` rows so that it takes any number, in inference."""
     if size is None:
         return function
 

@@ -63,7 +63,7 @@ def auc(name: str, average: str | None, answers: Answers) -> float:
     shares = positives if average == "weighted" and positives.any() else np.ones(len(positives))
     columns = np.flatnonzero(shares)
     if np.isin(positives[columns], (0, len(labels))).any():
-        return undefined(name, "for a class that all rows have, or none")
+        return undefined(name, "for a class that every row has, or that no row has")
     areas = [_area(labels[:, column], scores[:, column]) for column in columns]
     return float(np.average(areas, weights=shares[columns]))
 

@@ -20,8 +20,8 @@ import numpy as np
 from mindlayers._core.tensor import Tensor
 from mindlayers._errors import SettingError, printable
 from mindlayers._layer.layer import Layer
-from mindlayers._module.ownership import instructions
 from mindlayers._module.side_effects import is_library
+from mindlayers._module.source_code import instructions
 from mindlayers._module.walk import layers_in
 from mindlayers.serialization.checksums import Hasher
 from mindlayers.serialization.fields import Referenced
@@ -31,7 +31,7 @@ _RECORD = {"function": str, "code": str, "python": str}
 
 
 class Function(Referenced):
-    """A function, or what a checkpoint knows of one. Two are equal unless they clearly differ."""
+    """A user's function, or its name and checksum from a checkpoint."""
 
     def __init__(self, record: Record, call: Callable[..., Any] | None = None) -> None:
         self.record, self.call = record, call
@@ -68,8 +68,8 @@ class Function(Referenced):
         if self.call is None:
             raise SettingError(
                 f"this run uses the function {self.name}, and a checkpoint holds no code. Give it "
-                "again, as in Trainer.load(path, loss=..., metrics=...), or build the trainer as "
-                "at first and pass resume=True to fit()"
+                "again, as in Trainer.load(path, loss=..., metrics=...), or run the original "
+                "script with resume=True in fit()"
             )
 
     def argument_names(self) -> list[str]:

@@ -32,7 +32,7 @@ def data_of(
     may_be_endless: bool = False,
     prefers_rows: bool = False,
 ) -> Data:
-    """Rows or batches. `prefers_rows` decides for a list whose items could be either."""
+    """Read rows or batches. `prefers_rows` decides for a list whose items could be either."""
     prefers_rows |= sample_weight is not None
     if y is not None or not (is_stream(x) or is_list_of_batches(x, reading.model, prefers_rows)):
         samples = labelled(x, y, reading, prefix, sample_weight)

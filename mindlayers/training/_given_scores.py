@@ -1,4 +1,4 @@
-"""Losses and metrics as users give them, as a trainer holds them, and as a checkpoint does."""
+"""Converts losses and metrics between the forms that users give, trainers hold and files store."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -43,7 +43,10 @@ def held_metrics(given: Any) -> Any:
     if isinstance(given, list | tuple) and any(map(callable, given)):
         named = {_name_of(metric): metric for metric in given}
         if len(named) < len(given) or "<lambda>" in named:
-            raise SettingError("expected a name for each of these, as in {'name': function}")
+            raise SettingError(
+                "expected a name for each metric, but one is a lambda or two have the same name. "
+                "Give a dict, as in {'name': function}"
+            )
         return held_metrics(named)
     return given
 

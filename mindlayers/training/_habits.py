@@ -1,4 +1,4 @@
-"""Answers the spellings of Keras, PyTorch and scikit-learn on a `Trainer` with our own."""
+"""Tells users of Keras, PyTorch and scikit-learn how a `Trainer` spells what they have written."""
 
 import difflib
 import functools
@@ -72,7 +72,7 @@ class _NoSuchMethod(SettingError, AttributeError):
 
 
 def with_argument_hints(method: Method) -> Method:
-    """The same method, which says what to write in place of a keyword that it does not take."""
+    """Wrap a method so that an unknown keyword gets an error that says what to write instead."""
     known = list(inspect.signature(method).parameters)[1:]
 
     @functools.wraps(method)

@@ -5,7 +5,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from mindlayers._errors import SettingError
-from mindlayers._module.ownership import _outside_values
+from mindlayers._module.source_code import outside_values
 from mindlayers._tree import leaves
 from mindlayers.serialization.checksums import Hasher
 
@@ -32,12 +32,12 @@ def check_hooks(hooks: Sequence[Hook]) -> None:
 
 
 def stop_mark(callback: Any, totals: object) -> str:
-    """The callback's name, and a digest of the numbers and texts that it starts a call with.
+    """Identify a callback by its name, and a digest of the numbers and texts that it holds.
 
     A restarted call with the same mark would stop at the same step. One whose callback has a new
     deadline, or that asks for more, has another mark.
     """
-    variables = [list(_outside_values(hook)) for hook in (callback.on_step, callback.on_epoch)]
+    variables = [list(outside_values(hook)) for hook in (callback.on_step, callback.on_epoch)]
     values = islice(leaves([totals, getattr(callback, "__dict__", {}), variables]), _MOST_VALUES)
     plain = [value for value in values if isinstance(value, int | float | str)]
     return f"{type(callback).__name__} {Hasher(repr(plain).encode()).hexdigest()}"

@@ -50,14 +50,13 @@ def _name_of(cell: Any) -> str | bool | None:
 
 
 class Labels:
-    """The classes of a model, for one call. With `records`, a model that has none is given them."""
+    """Matches labels to a model's classes. With `records`, it sets any that are missing."""
 
     def __init__(self, model: Layer | None, loss: object, records: bool) -> None:
         self._model, self._loss, self._records = model, loss, records
         self._classes: list[Any] | None = None
-        self._are_flags = self._are_new = (
-            False  # the labels are booleans; this call set the classes
-        )
+        self._are_flags = False  # the labels are booleans
+        self._are_new = False  # this call has set the classes
         self.are_names = False  # some labels have been matched to the classes
 
     @property
@@ -93,7 +92,7 @@ class Labels:
             self._model.metadata["classes"] = list(classes)
 
     def of_booleans(self, flags: Array) -> Array:
-        """Yes-or-no labels, which name two classes if there is one for each row."""
+        """Read boolean labels. If each row has one, they are the classes False and True."""
         if flags.size != len(flags) or not isinstance(self._loss, OVER_CLASSES + YES_OR_NO):
             return flags
         if self.classes is None and self._records:

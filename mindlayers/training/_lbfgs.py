@@ -74,10 +74,11 @@ class _Problem:
 
 
 class LBFGS(Optimizer, type="LBFGS"):
-    """A quasi-Newton method for smooth objectives over one whole batch. Use it through `minimize`.
+    """Limited-memory BFGS, for a smooth loss over all of the data. Use it through `minimize`.
 
-    A step makes up to `max_iter` iterations and about `max_eval` evaluations, by default a quarter
-    more. `line_search_fn=None` moves by `lr` without a search. Groups may set penalties only.
+    A step makes up to `max_iter` iterations, and evaluates the loss about `max_eval` times, which
+    defaults to `1.25 * max_iter`. With `line_search_fn=None`, it moves by `lr` without a search.
+    Its `groups` may set only `l1` and `l2`.
 
     >>> x = Tensor([0.0, 0.0])
     >>> _ = LBFGS().minimize(lambda: ((x - [1.0, 2.0]) ** 2).sum(), x)
@@ -149,7 +150,7 @@ class LBFGS(Optimizer, type="LBFGS"):
             raise
 
     def _adopt(self, tensors: list[Tensor]) -> None:
-        """The history describes one list of tensors, so another list starts it afresh."""
+        """Optimise these tensors from now on. The history is dropped if it is about other ones."""
         if [t._key for t in tensors] != [t._key for t in self.parameters()]:
             self._slots, self._history, self._last = type(self._slots)(), [], None
             for tensor in tensors:

@@ -1,4 +1,4 @@
-"""Decides whether a run may replace a file: only if the file holds that run's own past."""
+"""Lets a run replace a file only if the file holds an earlier state of that same run."""
 
 import io
 import os
@@ -38,7 +38,7 @@ class Mark(NamedTuple):
 
 @dataclass
 class Lineage:
-    """What a run knows of its own files. It is never saved, so equal runs give equal files."""
+    """Remembers which files hold states of this run. It is not saved, so it never alters a file."""
 
     headers: set[str] = field(default_factory=set)  # of the files that it has read or written
     loaded: Mark | None = None  # where it stood when it was loaded

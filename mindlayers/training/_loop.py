@@ -53,7 +53,7 @@ from mindlayers.training._stepper import StepNotFinite, Stepper
 _log = logging.getLogger("mindlayers.training")
 
 _LEAST_ROWS = 2  # on a rank, as batch statistics need two
-_MOST_DRAWS = 1 << 32  # of noise in one step or one validation, which so never share a draw
+_MOST_DRAWS = 1 << 32  # of noise in one step or one validation, so the two never overlap
 
 
 def begin(fit: Fit) -> None:
@@ -133,7 +133,7 @@ class Loop:
             finally:
                 self._fit.progress.close()
                 with suppress(StepNotFinite, InputError):
-                    self._stepper.settle()  # only an error on its way out leaves anything here
+                    self._stepper.settle()  # steps are left unread only after an error
         self._signals.deliver()
 
     def settle(self) -> None:

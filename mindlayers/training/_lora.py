@@ -31,7 +31,7 @@ _WITHOUT_ADAPTER = {adapted: plain for plain, adapted in WITH_ADAPTER.items()}
 def add_lora(
     model: Model, targets: str | Sequence[str], rank: int = 8, alpha: float | None = None
 ) -> Model:
-    """A frozen copy of the model, with trainable low-rank adapters that start out as zero.
+    """Make a frozen copy of the model, with trainable low-rank adapters that start out as zero.
 
     `targets` are patterns for dotted names, such as `"*.query"`. They may name `Linear` layers,
     convolutions, embeddings, a `MultiheadAttention` or its "query", "key" or "value", and matrices
@@ -89,7 +89,7 @@ def add_lora(
 
 
 def merge_lora(model: Model) -> Model:
-    """A plain model in which each adapter is added into its weight. `model` is left as it is.
+    """Make a plain model in which each adapter is added into its weight. `model` stays as it is.
 
     The new model's weights are trainable, except those that were frozen before `add_lora`.
     """

@@ -31,7 +31,8 @@ def followed(
     rises = rising(mode, natural, name)
     if monitor is None and rises != natural:
         raise SettingError(
-            f"mode={mode!r} would prefer the worst {name}: name the score to follow as monitor"
+            f"mode={mode!r} would prefer the worst {name}. Leave mode out, or name another score "
+            "as monitor"
         )
     digest = data[name.removesuffix(plain)]
     return Followed(name, rises, f"{name} {'max' if rises else 'min'} {digest}")

@@ -286,7 +286,7 @@ def ranks_for(distributed: bool) -> Ranks:
 
 
 def rank() -> int:
-    """This process's number in its MPI job, from 0. Outside a job it is 0.
+    """Give this process's number in its MPI job, counted from 0. Outside a job it is 0.
 
     If this process has made no distributed call yet, this call joins the job and waits for the
     other ranks. So every rank must call it.

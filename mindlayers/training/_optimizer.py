@@ -63,10 +63,10 @@ def tensors_in(sources: Any) -> list[Tensor]:
 
 
 class Group(Configured, type="Group"):
-    """Settings for some parameters, in place of their optimiser's. None leaves one as it is.
+    """Gives some parameters their own learning rate, weight decay or penalties.
 
-    `parameters` is a layer, a parameter, or a collection of them. Where groups overlap, the last
-    that gives a setting decides it.
+    `parameters` is a layer, a parameter, or a collection of them. A setting that is None keeps the
+    optimiser's value. If several groups set the same thing for a parameter, the last one wins.
 
     >>> from mindlayers.layers import Linear
     >>> Group(Linear(2, 3).bias, weight_decay=0)
@@ -166,11 +166,11 @@ class Optimizer(Configured):
         return self.lr * self._factor()
 
     def parameters(self) -> list[Tensor]:
-        """Every tensor that this optimiser has stepped, in the order in which it met them."""
+        """List the tensors that this optimiser has updated, in the order of their first updates."""
         return self._slots.tensors()
 
     def scale(self, loss: Tensor) -> Tensor:
-        """The value to differentiate: `loss` times the loss scale, if there is one."""
+        """Multiply `loss` by the loss scale, if there is one. Take the gradients of the result."""
         factor = self._take_scale()
         return loss if factor is None else loss * factor
 
@@ -272,7 +272,7 @@ class Optimizer(Configured):
                 )
 
     def _rewind(self, steps: int, updates: int) -> None:
-        """Forget steps that a halted device did not take."""
+        """Set the counters back, after a GPU has skipped steps whose loss was not finite."""
         self._steps, self._updates = steps, updates
 
     def _factor(self) -> float:

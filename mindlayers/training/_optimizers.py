@@ -10,7 +10,7 @@ from mindlayers.training._descent import Descent
 
 
 class SGD(Descent, type="SGD"):
-    """Gradient descent, with momentum or Nesterov's momentum.
+    """Stochastic gradient descent, optionally with plain or Nesterov momentum.
 
     >>> import mindlayers as ml
     >>> weight = ml.Parameter([1.0, 2.0])
@@ -45,7 +45,7 @@ class SGD(Descent, type="SGD"):
 
 
 class Adam(Descent, type="Adam"):
-    """Steps by the gradient's running mean, divided by the root of its running mean square."""
+    """Moves weights by the gradient's running mean, divided by its running root mean square."""
 
     betas: tuple[Fraction, Fraction] = (0.9, 0.999)
     eps: Rate = 1e-8

@@ -32,13 +32,13 @@ def save(
     durable: bool = True,
     overwrite: bool = False,
 ) -> None:
-    """Write the checkpoint of a loop of your own, atomically: model, optimiser and random state.
+    """Save the model, the optimiser and the random state of your own training loop, atomically.
 
     Give several models or optimisers as a list, a tuple or a dict. A `WeightAverage` may be among
     the optimisers. `mindlayers.load` reads the first model from such a file.
 
     A file that holds anything but an earlier state of this run is refused, unless `overwrite` is
-    true. `durable=False` skips fsync.
+    true. `durable=False` does not wait for the disk.
     """
     models = _checked("model", model, Layer)
     followers = _checked("optimizer", optimizer, _Follower)
@@ -71,7 +71,7 @@ def _checked(name: str, given: Any, kind: Any) -> Any:
 
 
 def load(path: File, verify: bool = True) -> tuple[Layer | Any, Optimizer | Any]:
-    """The model and the optimiser of a checkpoint. The process's random state is restored too.
+    """Read a checkpoint, give its `(model, optimizer)`, and restore the process's random state.
 
     If `save` was given a list, tuple or dict of models or optimisers, they come back that way.
     """

@@ -20,7 +20,7 @@ from mindlayers._module.attributes import attributes_restored, has_custom_code
 from mindlayers._module.side_effects import side_effects_undone
 from mindlayers._tree import leaves, map_leaves
 from mindlayers.training._fixed_batch import fixed_batch
-from mindlayers.training._readings import traced
+from mindlayers.training._readings import traced_on
 from mindlayers.training._samples import Samples, apply
 from mindlayers.training._scores import Scorer
 
@@ -30,7 +30,7 @@ _SCANNED_AT_ONCE = 1 << 20  # values
 
 @contextmanager
 def rehearsal(layers: list[Layer], noise: NoiseStream) -> Iterator[Tape]:
-    """Training mode, after which the layers and the random state are as before."""
+    """Run the block in training mode, and then restore the layers and the random state."""
     held = [(p, p._data, p.dtype, p._version) for layer in layers for p in layer.parameters()]
     try:
         with side_effects_undone(*layers), ExitStack() as stack, Tape(training=True) as tape:
@@ -46,7 +46,7 @@ def rehearsal(layers: list[Layer], noise: NoiseStream) -> Iterator[Tape]:
 
 
 def check_single_row(model: Layer, samples: Samples) -> None:
-    """Batch statistics need two rows, and should not say so only at the end of an epoch."""
+    """Try a batch of one row now. Batch norm would otherwise refuse it at the end of an epoch."""
     try:
         with rehearsal([model], NoiseStream(0, 0)):
             apply(model, samples.split(samples.take(np.arange(1)))[0])
@@ -62,7 +62,7 @@ def check_data(
 ) -> None:
     """Try the model and the loss on a few rows, and then the loss on every label that may be bad.
 
-    The loss is the judge, so this serves losses of the user's own too.
+    The loss itself decides which labels are bad, so this also works for a user's own loss.
     """
     check = partial(_check_rows, model, scorer, samples, scan_labels, training)
     count = fixed_batch(model) or _TRIAL_ROWS
@@ -109,9 +109,7 @@ def _may_take_other_ways(model: Layer, inputs: Any) -> bool:
     """Whether other rows might reach a trainable weight, through a branch of the model."""
     if not any(weight.trainable for weight in model.parameters()):
         return False
-    named = inputs if isinstance(inputs, dict) else {}
-    args = () if named else inputs if isinstance(inputs, tuple) else (inputs,)
-    program = traced(model, *args, training=True, **named)  # None if it branches in Python
+    program = traced_on(model, inputs, training=True)  # None if it branches in Python
     return program is None or any(depth for _, depth in calls_in(program))
 
 

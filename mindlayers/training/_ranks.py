@@ -25,7 +25,7 @@ class Ranks:
         return [work()]
 
     def in_lockstep(self) -> AbstractContextManager[None]:
-        """A block of collective calls, in which an error on one rank ends the job."""
+        """Mark a block that all ranks run together. An error in it on any rank ends the job."""
         return nullcontext()
 
     def gather(self, value: T) -> list[T]:

@@ -43,6 +43,13 @@ def traced(layer: Layer, *args: Any, training: bool = False, **kwargs: Any) -> P
         return None
 
 
+def traced_on(model: Layer, inputs: Any, training: bool) -> Program | None:
+    """`traced`, for one input, a tuple of them, or a dict of them."""
+    if isinstance(inputs, dict):
+        return traced(model, training=training, **inputs)
+    return traced(model, *(inputs if isinstance(inputs, tuple) else [inputs]), training=training)
+
+
 def tensors_among(value: Any) -> list[Tensor]:
     return [leaf for leaf in leaves(value) if isinstance(leaf, Tensor)]
 
@@ -52,13 +59,11 @@ def final_activations(model: Layer, inputs: Any, outputs: Any, training: bool) -
     tensors = tensors_among(outputs)
     values = [tensor._host_view() if tensor.dtype in FLOATS else None for tensor in tensors]
     makers: list[set[Any]] = [set() for _ in tensors]
-    if any(v is not None and ((v >= 0).all() or (v <= 0).all()) for v in values):
-        named = inputs if isinstance(inputs, dict) else {}
-        args = () if named else inputs if isinstance(inputs, tuple) else (inputs,)
-        if (found := traced(model, *args, training=training, **named)) is not None:
-            ends = (o for o in leaves(found.outputs) if isinstance(o, Value | Tensor))
-            steps = _steps_by_result(found)
-            makers = [_sources(steps, end) for end in ends]
+    has_one_sign = any(v is not None and ((v >= 0).all() or (v <= 0).all()) for v in values)
+    if has_one_sign and (found := traced_on(model, inputs, training)) is not None:
+        ends = (o for o in leaves(found.outputs) if isinstance(o, Value | Tensor))
+        steps = _steps_by_result(found)
+        makers = [_sources(steps, end) for end in ends]
     return [
         "softmax"
         if v is not None and _sums_to_one(v, 0.01 if tensor.dtype in HALVES else 1e-5)

@@ -66,8 +66,8 @@ def check_weights_would_move(fit: Fit) -> None:
     if 0 < steps < needed and not may_stop_short:
         more = -(-(needed - steps) // fit.layout.batch_count)
         raise SettingError(
-            f"fit() would take {steps} steps, and the optimiser accumulates {needed} before it "
-            f"updates. Lower its accumulate, or pass epochs={(fit.epochs or 0) + more}"
+            f"fit() would take {steps} steps, but the optimiser accumulates {needed} before it "
+            f"updates. Lower optimizer.accumulate, or pass epochs={(fit.epochs or 0) + more}"
         )
     schedule, update = optimizer.schedule, optimizer._updates
     if schedule is not None and update and steps > 0 and not optimizer._factor():

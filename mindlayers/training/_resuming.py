@@ -143,8 +143,8 @@ def _is_earlier_stage(fit: Fit) -> bool:
     if withheld.holds_any(weights) and (changed := log.changes_for(fit.asked())):
         raise SettingError(
             f"the script has changed {min(changed)} at a point that the loaded run has already "
-            "passed: build the trainer as at the start, and pass resume=True to each call of "
-            "fit()"
+            "passed. Build the trainer in the script instead of loading it, and pass resume=True "
+            "to each call of fit()"
         )
     withheld.release(weights)
     return False

@@ -60,10 +60,10 @@ def _at(output: Any, real_steps: Any) -> Any:
 
 
 class Samples:
-    """`size` rows. A batch is a flat tuple of columns: the inputs, and then the targets.
+    """A data set of `size` rows, from which batches are taken.
 
-    After these come, where they apply: the mask of padded sequences, the positions of their real
-    steps if the targets are for steps, and the weights.
+    A batch is a flat tuple of columns. The inputs come first, and then the targets. If needed, they
+    are followed by the mask of padded sequences, the positions of the real steps, and the weights.
     """
 
     def __init__(self, source: Source) -> None:
@@ -85,10 +85,6 @@ class Samples:
                 "some targets have a value for each step, and others have one for each row. Give "
                 "all targets in the same way"
             )
-
-    @property
-    def is_weighted(self) -> bool:
-        return self.sample_weight is not None or self.class_weights is not None
 
     @property
     def is_padded(self) -> bool:
@@ -288,7 +284,7 @@ class Samples:
 def labelled(
     x: Any, y: Any, reading: Reading, prefix: str = "", sample_weight: Any = None
 ) -> Samples:
-    """Inputs with targets: `y`, or else the last part of each item of `x`."""
+    """Read inputs with their targets, which are `y` or else the last part of each item of `x`."""
     if y is None and isinstance(x, ImageFolder):
         x, y = x.inputs, x.labels
     if y is None and (

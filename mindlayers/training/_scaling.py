@@ -44,7 +44,7 @@ class LossScale(Configured, type="LossScale"):
 
     @property
     def value(self) -> float:
-        """The scale now."""
+        """The factor by which the loss is multiplied at present."""
         return float(self._scale)
 
     @property

@@ -34,7 +34,7 @@ class Schedule(Configured):
 
 
 class StepSchedule(Schedule, type="StepSchedule"):
-    """Multiply by `gamma` after every `step_size` updates.
+    """Multiply the learning rate by `gamma` after every `step_size` updates.
 
     >>> [StepSchedule(2, gamma=0.5).factor(update) for update in range(5)]
     [1.0, 1.0, 0.5, 0.5, 0.25]
@@ -48,7 +48,7 @@ class StepSchedule(Schedule, type="StepSchedule"):
 
 
 class CosineSchedule(Schedule, type="CosineSchedule"):
-    """Fall from 1 to `final` along half a cosine in `steps` updates, and stay there.
+    """Lower the learning rate along half a cosine, to `final` times itself after `steps` updates.
 
     >>> [CosineSchedule(2).factor(update) for update in range(4)]
     [1.0, 0.5, 0.0, 0.0]
@@ -63,7 +63,7 @@ class CosineSchedule(Schedule, type="CosineSchedule"):
 
 
 class WarmupSchedule(Schedule, type="WarmupSchedule"):
-    """Rise evenly to 1 in `steps` updates, and then follow the schedule `then` from its start.
+    """Raise the learning rate evenly over `steps` updates, and then follow the schedule `then`.
 
     >>> [WarmupSchedule(2, then=StepSchedule(1, 0.5)).factor(update) for update in range(4)]
     [0.5, 1.0, 1.0, 0.5]
@@ -82,12 +82,14 @@ class WarmupSchedule(Schedule, type="WarmupSchedule"):
 
 
 class PlateauSchedule(Schedule, type="PlateauSchedule"):
-    """Multiply by `gamma` when a score has not improved for more than `patience` observations.
+    """Multiply the learning rate by `gamma` whenever a score has stopped improving.
 
-    A score improves when it beats the best by the share `threshold`. The factor never falls below
-    `minimum`, and rests for `cooldown` observations after each cut. A trainer reports `monitor`
-    after each epoch, which is by default "val_loss", or "loss" without validation. A loop of your
-    own calls `observe`. A metric of your own needs `mode`.
+    That is when more than `patience` scores in a row have not beaten the best by the fraction
+    `threshold`. After each cut, the next `cooldown` scores do not count against the patience. The
+    factor on the rate never falls below `minimum`.
+
+    A trainer reports the score `monitor` after each epoch. The default is "val_loss", or "loss"
+    without validation. For your own metric, also give `mode`. In your own loop, call `observe`.
 
     >>> schedule = PlateauSchedule(gamma=0.5, patience=1)
     >>> for score in (1.0, 1.1, 1.2):
@@ -123,7 +125,7 @@ class PlateauSchedule(Schedule, type="PlateauSchedule"):
         return self._factor
 
     def observe(self, score: Any) -> None:
-        """Take the latest score."""
+        """Report the latest score, which may lower the rate. A trainer does this by itself."""
         score = checked_argument("score", score.item() if hasattr(score, "item") else score, float)
         name = (self.monitor or "loss").removeprefix("val_")
         natural = False if name == "loss" else built_in_metric_rises(name)

@@ -48,9 +48,10 @@ _MOST_COMPUTED = 1 << 28  # values in one array, when a user's layer is given th
 
 
 class Scorer:
-    """Scores `size` rows. Totals are a float64 vector: a total and a weight for each of `names`.
+    """Computes the loss and the metrics of a data set of `size` rows, batch by batch.
 
-    `study` must see a batch first. In `training`, the loss is the mean over the steps.
+    `study` must see a batch first. Each batch gives *totals*, a float64 vector with a sum and a
+    weight for each of `names`. In `training`, the loss is the mean over the steps.
     """
 
     def __init__(self, loss: Layer, metrics: Metrics, size: int = 1, training: bool = False):
@@ -60,7 +61,9 @@ class Scorer:
         named = metrics if isinstance(metrics, Mapping) else {name: name for name in metrics}
         for name in named:
             if name in _RESERVED or name.startswith("val_"):
-                raise SettingError(f"metrics: the history uses the name {name!r} itself")
+                raise SettingError(
+                    f"metrics: the history uses the name {name!r} itself, so choose another"
+                )
         self.names = ["loss", *named]
         self._named = tuple(named.items())
         # These are all by the score's place in `names`.
@@ -199,7 +202,10 @@ class Scorer:
                     [use for use in uses if use.output in places],
                     activations[id(scores)],
                 )
-        raise SettingError(f"{name}: no loss reads {output!r}, so its meaning is unknown")
+        raise SettingError(
+            f"{name}: no loss reads {output!r}, so it is unknown how it stands for classes; "
+            "use a function of your own as the metric"
+        )
 
     def _grows_with_the_rows(self, form: RowForm, piece: Piece, output_count: int) -> bool:
         """Whether the loss is a sum, which a user's layer need not declare.
@@ -262,7 +268,7 @@ class Scorer:
         return total
 
     def _trial_loss(self, outputs: Any, targets: Any, weights: Any = None) -> float:
-        """The loss of something that is no batch, which a user's code is not to remember."""
+        """Compute the loss outside a training step, and undo what a user's code changes in it."""
         with side_effects_undone(self.loss):
             return float(self.loss_of(outputs, targets, weights))
 

@@ -26,7 +26,7 @@ from mindlayers.training._tokens import scores_tokens
 
 
 class Reading:
-    """What data is read for. With `records`, the model's metadata learns columns and classes."""
+    """The model and loss that data is read for. `records` lets it store columns and classes."""
 
     def __init__(self, model: Layer | None, loss: Layer | None = None, records: bool = False):
         self.model, self.loss, self.records = model, loss, records

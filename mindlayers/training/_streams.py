@@ -39,9 +39,9 @@ def _is_iterable(data: Any) -> bool:
 
 
 class Stream:
-    """Batches of `(inputs, targets)`, perhaps with weights. `first` stands for all in checks.
+    """Reads ready-made batches of `(inputs, targets)`, which may also have weights.
 
-    Reading it costs nothing extra, as the first epoch goes on from there.
+    The checks before training use only the batch `first`. The first epoch does not read it again.
     """
 
     def __init__(self, given: Any, reading: Reading, prefix: str, may_be_endless: bool) -> None:
@@ -162,8 +162,8 @@ def _opened(given: Any, epoch: int, prefix: str) -> Iterator[Any]:
     items = iter(given)
     if (item := next(items, _END)) is _END:
         raise InputError(
-            f"expected {prefix}batches, found none: an iterator can be gone through only "
-            f"once. {GIVE_A_FUNCTION}"
+            f"expected {prefix}batches, found none: an iterator can be read only once. "
+            f"{GIVE_A_FUNCTION}"
         )
     return chain([item], items)
 

@@ -1,4 +1,4 @@
-"""Gives targets of shape (n,) to a layer as (n, 1), or the reverse, where its outputs are so."""
+"""Reshapes targets from (n,) to (n, 1), or the reverse, to match the outputs that a loss gets."""
 
 import math
 from contextlib import suppress
@@ -19,7 +19,7 @@ _TRIAL_ROWS = 7919  # a prime, which no other axis is likely to equal
 class TargetShapes:
     """Decides once for each loss or metric in which of the two shapes it takes its targets.
 
-    It gets the one in which it neither fails nor broadcasts each row against all the others.
+    The right shape is the one in which it neither fails nor broadcasts each row against all others.
     """
 
     def __init__(self) -> None:

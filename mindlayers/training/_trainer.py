@@ -1,4 +1,4 @@
-"""`Trainer` and `Callback`: the public face of a training run."""
+"""The public classes `Trainer` and `Callback`."""
 
 from __future__ import annotations
 
@@ -149,7 +149,7 @@ class Trainer(Setup, Counted, type="Trainer"):
 
     @property
     def epoch(self) -> int:
-        """How many epochs it has finished."""
+        """How many epochs the run has finished."""
         return self._run_state.epoch
 
     @property
@@ -171,12 +171,15 @@ class Trainer(Setup, Counted, type="Trainer"):
         return self._run.stopped_early
 
     def best_model(self) -> Layer:
-        """A copy of the model as it was after the best epoch, with any metadata added since."""
+        """Give a copy of the model as it was after the best epoch. This needs `keep_best=True`.
+
+        The copy also has any metadata that was added since then.
+        """
         self._check_alive()
         withheld.check(self.model)
         if self._run_state.best_model is None:
             raise SettingError(
-                "expected keep_best=True and a finished epoch, found no best weights"
+                "there is no best model yet: set keep_best=True, and train for at least one epoch"
             )
         best = copy.deepcopy(self._run_state.best_model)
         for layer, latest in zip(walk.layers_in(best), walk.layers_in(self.model)):
@@ -186,13 +189,15 @@ class Trainer(Setup, Counted, type="Trainer"):
         return best
 
     def averaged_model(self, x: Any = None, *, batch_size: int = 256) -> Layer:
-        """A copy of the model with the weights of `average`.
+        """Give a copy of the model with the averaged weights. This needs the setting `average`.
 
         Give the training inputs as `x` to measure batch norm's statistics anew for those weights.
         """
         self._check_alive()
         if self.average is None:
-            raise SettingError("expected a trainer with average=WeightAverage(), found none")
+            raise SettingError(
+                "the trainer keeps no average: give it average=WeightAverage() before training"
+            )
         return self.average.averaged(self.model, x, batch_size=batch_size)
 
     @with_argument_hints
@@ -252,7 +257,9 @@ class Trainer(Setup, Counted, type="Trainer"):
         ranks = ranks_for(distributed)
         self._check_alive()
         if self._loop is not None:
-            raise SettingError("fit() was called while this trainer was fitting")
+            raise SettingError(
+                "fit() was called while this trainer was fitting: wait for the first call to return"
+            )
         _admission.check_file_settings(checkpoint, checkpoint_every, resume, overwrite)
         _admission.scale_float16(self)
         run, state = self._run, self._run_state
@@ -342,7 +349,10 @@ class Trainer(Setup, Counted, type="Trainer"):
         batch_size: int = 256,
         distributed: bool = False,
     ) -> dict[str, float]:
-        """The scores on any data that `fit` takes, without dropout or batch statistics."""
+        """Give the loss and the metrics on some data, in any form that `fit` takes.
+
+        As in `predict`, dropout is off and batch norm uses its running statistics.
+        """
         return evaluate(
             self.model, self.loss, self.metrics, x, y, sample_weight, batch_size, distributed
         )
@@ -352,7 +362,7 @@ class Trainer(Setup, Counted, type="Trainer"):
 
         A file that holds anything but an earlier state of this run is refused, unless `overwrite`
         is true. After distributed training only rank 0 writes, and any other rank that calls this
-        waits for it. `durable=False` skips fsync.
+        waits for it. `durable=False` does not wait for the disk.
         """
         self._check_alive()
         checked_argument("overwrite", overwrite, bool)
@@ -370,9 +380,9 @@ class Trainer(Setup, Counted, type="Trainer"):
         loss: GivenLoss | None = None,
         metrics: GivenMetrics | None = None,
     ) -> Trainer:
-        """The run that `save` or `fit` wrote, ready to go on, on any device or number of ranks.
+        """Read the run that `save` or `fit` wrote. It can go on with any device or number of ranks.
 
-        A file holds no code, so a `loss` or `metrics` with functions in it is given again here.
+        A file holds no code, so if the run's `loss` or `metrics` has functions, give them again.
         `verify=False` skips the file's checksums, and accepts functions that have changed.
         """
         trainer = read_run(path, verify, cls._from_section)
@@ -387,7 +397,7 @@ class Trainer(Setup, Counted, type="Trainer"):
     ) -> Trainer:
         if "trainer" not in section:
             raise FormatError(
-                "expected a trainer's checkpoint, found that of a plain loop: use training.load"
+                "expected a trainer's checkpoint, found one from training.save: use training.load"
             )
         record, place = section["trainer"], f"{SECTION}.trainer"
         given = {"model": model, "optimizer": optimizer, **read_scores(record, place)}

@@ -82,7 +82,7 @@ class ClassWeights:
 
     @classmethod
     def balanced(cls, targets: list[Array], loss: object) -> "ClassWeights":
-        """`rows / (classes * rows of the class)`, by which all classes count the same in all."""
+        """Weigh each class by `rows / (classes * rows of the class)`, so that all count equally."""
         found = np.concatenate([_classes(part, loss).reshape(-1) for part in targets])
         classes, counts = np.unique(found[found >= 0], return_counts=True)
         weights = counts.sum() / (len(counts) * counts)

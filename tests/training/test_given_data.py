@@ -304,7 +304,7 @@ def test_batches_train_as_the_rows_in_their_order_do():
 def test_batches_that_cannot_serve_are_refused():
     used_up = in_order()
     for data, settings, message in (
-        (in_order(), {"epochs": 2}, "x: an iterator can be gone through only once"),
+        (in_order(), {"epochs": 2}, "x: an iterator can be read only once"),
         (in_order, {"epochs": 2, "validation": in_order()}, "validation: an iterator"),
         (lambda: used_up, {"epochs": 2}, "found none"),
         (in_order(NAMES[Y]), {}, "cannot all be read before training"),

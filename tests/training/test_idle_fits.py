@@ -108,7 +108,7 @@ def grouped(parts):
         (lambda: grouped(lambda model: [model[0], L.Linear(1, 1)]), {}, "not the model's"),
         (lambda: grouped(lambda model: []), {}, "no weights"),
         (lambda: grouped(lambda model: model[2]), {}, "no weights"),
-        (lambda: runs.trainer(min_delta=0.1), {}, "expected patience"),
+        (lambda: runs.trainer(min_delta=0.1), {}, "without patience"),
         (lambda: runs.trainer(mode="max"), {}, "worst loss"),
         (lambda: runs.trainer(T.SGD(schedule=T.PlateauSchedule(monitor="acc"))), {}, "one of loss"),
         (runs.trainer, {"resume": True}, "resume: expected a path"),

@@ -176,7 +176,7 @@ def train(layer, x):
         (lambda: L.GroupNorm(2, 4, affine=False)(np.ones((1, 6))), r"GroupNorm.*4.*\(1, 6\)"),
         (lambda: ops.group_norm(np.ones((1, 6)), 4), r"4 groups.*\(1, 6\)"),
         (lambda: L.LayerNorm((2, 3))(np.ones(3)), r"LayerNorm.*\(2, 3\).*\(3,\)"),
-        (lambda: L.LayerNorm(()), r"LayerNorm.*an axis or more"),
+        (lambda: L.LayerNorm(()), r"LayerNorm.*at least one axis"),
         (lambda: L.RMSNorm(3, eps=-1), r"RMSNorm.*eps.*-1"),
         (lambda: L.LocalResponseNorm(3)(np.ones(4)), r"LocalResponseNorm.*channels.*\(4,\)"),
     ],
