@@ -17,6 +17,7 @@ from mindlayers._backends import current_backend
 from mindlayers._context import scope
 from mindlayers._core import eager, recording
 from mindlayers._core.facts import Facts, Pullback, TapedCall
+from mindlayers._core.lineage import has_random
 from mindlayers._core.narrowing import dtype_in_narrow_layer
 from mindlayers._core.op_settings import checked_settings
 from mindlayers._core.operands import as_operand, common_dtype, shape_of, write_out
@@ -222,6 +223,9 @@ class Op(Facts):
             for operand in operands:
                 if isinstance(operand, Parameter):
                     operand._note_use()
+                elif isinstance(operand, Tensor) and _is_drawn(operand):
+                    for call in running.custom:
+                        call.note_draw(operand)
         if running.compute is None or running.compute not in HALVES:
             return dtype
         chosen = dtype_in_narrow_layer(self, operands, dtype, running.compute)
@@ -246,3 +250,7 @@ def _op_named(name: str) -> Op:
 
 def _each(functions: list[Any], g: Any, needs: Sequence[bool]) -> list[Tensor | None]:
     return [f(g) if need and f is not None else None for f, need in zip(functions, needs)]
+
+
+def _is_drawn(tensor: Tensor) -> bool:
+    return not tensor._is_deferred and has_random(tensor._lineage)

@@ -1,6 +1,7 @@
 """Notices weights that a user's `forward` uses but that none of its layer's fields hold.
 
-Such weights would be missing from a saved file, a copy and `parameters()`.
+Such weights would be missing from a saved file, a copy and `parameters()`. Random numbers that
+were drawn before the call, as under `functools.cache`, would be missing from a file too.
 """
 
 import weakref
@@ -21,6 +22,7 @@ from mindlayers._tree import leaves, map_leaves
 # Keys of a layer's cache.
 LAST_CALL = "last call"  # its latest arguments, with a `Spec` for each tensor
 UNOWNED = "unowned weights"  # weak references to the outside weights that it has used, by key
+DRAWN = "earlier draws"  # the random tensors from before a call that it has used, while they exist
 
 REMEDY = "make it a field, as in `part: ml.Layer = ml.child(lambda layer: L.Linear(4, 4))`"
 _MOST_COPIED = 1 << 22  # elements; a larger input is copied only when an attribute is set to it
@@ -38,10 +40,18 @@ class CustomCall:
             if isinstance(leaf, Tensor) and leaf._borrowed and leaf.size <= _MOST_COPIED:
                 unborrowed(leaf)
         self.passed_in = {p._key for part in given for p in _weights_of(part)}
+        self.inputs: set[int] | None = None  # None if other arguments may hold further tensors
         if all(isinstance(leaf, (Tensor, *_FLAGS)) for leaf in given):
+            self.inputs = {leaf._key for leaf in given if isinstance(leaf, Tensor)}
             layer._cache[LAST_CALL] = map_leaves(
                 lambda leaf: spec_of(leaf) if isinstance(leaf, Tensor) else leaf, arguments
             )
+
+    def note_draw(self, tensor: Tensor) -> None:
+        """Remember a random tensor that is older than this call and is not one of its inputs."""
+        key = tensor._key
+        if key < self.first_key and self.inputs is not None and key not in self.inputs:
+            self.layer._cache.setdefault(DRAWN, weakref.WeakValueDictionary())[key] = tensor
 
     def note_use(self, weight: Parameter) -> None:
         """Remember a weight from outside the layer, and refuse one that this call has made."""

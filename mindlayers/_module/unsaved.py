@@ -20,7 +20,7 @@ from mindlayers._module.side_effects import side_effects_undone
 from mindlayers._module.source_code import instructions
 from mindlayers._module.tracing import trace_once
 from mindlayers._module.walk import layers_in, walk
-from mindlayers._tree import map_leaves
+from mindlayers._tree import leaves, map_leaves
 
 _MISSING = object()
 
@@ -31,7 +31,19 @@ def unsaved_dependency(layer: Module) -> str | None:
         return None
     if ownership.unowned_weights(layer):
         return f"its forward uses a weight that none of its fields holds: {ownership.REMEDY}"
+    if _uses_outside_draws(layer):
+        return (
+            "its forward uses random numbers that were drawn earlier and are kept outside the "
+            "layer, for example by functools.cache. Keep them in ml.param(shape, trainable=False)"
+        )
     return unsaved_attribute(layer)
+
+
+def _uses_outside_draws(layer: Module) -> bool:
+    if not (drawn := list(layer._cache.get(ownership.DRAWN, {}).values())):
+        return False
+    held = leaves([(part._values(), own_state(part)) for part in layers_in(layer)])
+    return not set(map(id, drawn)) <= set(map(id, held))
 
 
 def unsaved_attribute(layer: Module) -> str | None:

@@ -296,3 +296,33 @@ def test_the_best_model_keeps_the_metadata_that_its_forward_read():
     trainer.fit(X, X, epochs=2, callbacks=[Heating()])
     model.metadata["licence"] = "CC0"
     assert trainer.best_model().metadata == {"gain": 1, "licence": "CC0"}
+
+
+@functools.cache
+def cached_noise():
+    return ops.random_normal((2,)) * 0.1
+
+
+class CachingNoise(ml.Layer, type="unsaved.CachingNoise"):
+    def forward(self, x):
+        return x + cached_noise()
+
+
+class FreshNoise(ml.Layer, type="unsaved.FreshNoise"):
+    def forward(self, x):
+        return x + ops.random_normal((2,))
+
+
+@pytest.mark.parametrize("run", [ml.Layer.__call__, ml.Layer.predict])
+def test_cached_random_numbers_are_not_lost_in_silence(run):
+    cached_noise.cache_clear()
+    layer = CachingNoise()
+    run(layer, X), run(layer, X)
+    with pytest.raises(ml.MindLayersError, match="drawn earlier"):
+        layer.to_json()
+
+
+def test_random_inputs_and_fresh_draws_do_not_prevent_saving():
+    model, x = ml.Sequential([FreshNoise(), FreshNoise()]), ops.random_normal((3, 2))
+    model(x), model(x)
+    model.to_json()
