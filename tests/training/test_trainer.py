@@ -175,7 +175,7 @@ def test_early_stopping_and_the_best_model(tmp_path):
     assert loaded.best_epoch == best["epoch"] and loaded.model.equals(trainer.model)
     judge = runs.trainer(model=loaded.best_model())
     assert judge.evaluate(*validation, batch_size=32)["loss"] == best["val_loss"]
-    with pytest.raises(ml.SettingError, match="follows 'val_loss'"):
+    with pytest.raises(ml.SettingError, match="monitors 'val_loss'"):
         loaded.fit(x, y)
     loaded.patience = 3
     assert len(loaded.fit(x, y, epochs=30, validation=validation)) == len(history) + 1
