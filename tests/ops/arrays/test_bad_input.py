@@ -89,7 +89,10 @@ BAD_CALLS = [
         "sizes whose product is 3, as on axis 1 of (2, 3), found (2, 2)",
     ),
     (lambda x: L.Bias(3, axis=0)(x), "Bias: expected an input with the sizes (3,) from axis 0"),
-    (lambda x: L.Scale(3)(x[:, :1]), "Scale: expected an input with the sizes (3,) last"),
+    (
+        lambda x: L.Scale(3)(x[:, :1]),
+        "Scale: expected an input with the sizes (3,) on its last axes",
+    ),
     (lambda x: L.GramMatrix()(x), "GramMatrix: expected an input of shape (N, C, ...)"),
     (lambda x: L.Permute((0, 2)), "Permute: expected dims to name each of 2 axes once"),
     (lambda x: L.Reshape((-1, -1)), "Reshape: expected at most one size of -1"),
