@@ -1,6 +1,6 @@
 """`mindlayers info`: the device, why it was chosen, and what a bug report needs.
 
-With `--check` it also holds each of the device's kernels against the reference version.
+With `--check` it also compares each of the device's kernels with plain NumPy.
 """
 
 import argparse
@@ -8,12 +8,12 @@ import dataclasses
 import platform
 from collections import Counter
 from collections.abc import Iterable
-from importlib import metadata
 
 import numpy as np
 
 from mindlayers._backends import current_backend, current_device
 from mindlayers._backends.checks.report import Finding, check_overrides
+from mindlayers._backends.cuda.probe import installed_cupy
 from mindlayers._cli._output import say, say_json
 from mindlayers._version import __version__
 
@@ -35,7 +35,7 @@ def run(arguments: argparse.Namespace) -> int:
         "mindlayers": __version__,
         "python": platform.python_version(),
         "numpy": np.__version__,
-        "cupy": _installed_cupy(),
+        "cupy": ", ".join(f"{v} ({name})" for name, v in installed_cupy().items()) or None,
     }
     findings = check_overrides(current_backend(), device.tf32) if arguments.check else ()
     if arguments.json:
@@ -67,11 +67,3 @@ def _report(findings: Iterable[Finding]) -> int:
             say(f"    {problem}")
     say(f"{counts['ok']} kernels ok, {counts['wrong']} wrong, {counts['unchecked']} unchecked")
     return int(counts["wrong"] > 0)
-
-
-def _installed_cupy() -> str | None:
-    """Read from the packages' records, as importing CuPy is slow and may be what fails."""
-    found = []
-    for name in ("cupy-cuda13x", "cupy-cuda12x", "cupy"):
-        found += [f"{package.version} ({name})" for package in metadata.distributions(name=name)]
-    return ", ".join(dict.fromkeys(found)) or None

@@ -10,7 +10,7 @@ from functools import reduce
 import numpy as np
 
 from mindlayers._backends import to_host
-from mindlayers._compact import Compact
+from mindlayers._compact import Compact, expanded, map_arrays
 from mindlayers._context import scope
 from mindlayers._core.parameter import Parameter, first_overflow
 from mindlayers._core.tensor import own_copy
@@ -150,9 +150,9 @@ def _converted(
     """The weight's values as `storage` holds them, or None if it is to stay as it is."""
     if storage == weight.storage:
         return None
-    old = weight._readable()
+    old = _on_host(weight)
     if storage == "int8":
-        compact = to_int8(old := to_host(old))
+        compact = to_int8(old)
         if compact is None or is_too_coarse_as_int8(old, compact):
             report.kept.append(name)
             return None
@@ -162,9 +162,13 @@ def _converted(
     return new if fits else None
 
 
-def _fits(report: PrecisionReport, name: str, old: Array, new: Array) -> bool:
+def _on_host(weight: Parameter) -> Array:
+    """Weights are converted on the host, so that a model can be narrowed when its card is full."""
+    return expanded(map_arrays(to_host, weight._held()))
+
+
+def _fits(report: PrecisionReport, name: str, before: Array, after: Array) -> bool:
     """Whether a weight can be stored in a narrower type. The losses go into the report."""
-    before, after = to_host(old), to_host(new)
     if overflowed := int(np.count_nonzero(np.isinf(after) & np.isfinite(before))):
         report.overflowed[name] = overflowed
     if overflowed or loses_small_values(before, after):
@@ -184,7 +188,7 @@ def _refuse_overflow(name: str, weight: Parameter, dtype: str) -> None:
     """Refuse a precision that cannot hold a weight. A buffer is never narrowed to 16 bits."""
     if promote(weight._dtype, dtype) == dtype or (weight._buffer and dtype in HALVES):
         return
-    if (value := first_overflow(old := weight._readable(), own_copy(old, dtype))) is not None:
+    if (value := first_overflow(old := _on_host(weight), own_copy(old, dtype))) is not None:
         remedy = "bfloat16 or float32" if dtype == "float16" else "a wider precision"
         raise SettingError(
             f"{name!r} would overflow: expected values that {dtype} can hold, found {value:g}; "

@@ -52,10 +52,10 @@ def steps(model, x):
     return counts[4] - counts[3]
 
 
-def row(name, work, network, shape, precision):
+def row(name, work, network, shape, precision, storage):
     with ml.use_device("cpu"):
         model = network()
-        model.set_precision(precision, storage="float32" if work is steps else precision)
+        model.set_precision(precision, storage=storage)
     x = np.random.default_rng(0).standard_normal(shape, np.float32)
     with Peak() as plain, mock.patch.object(CudaBackend, "replays", lambda *_, **__: None):
         work(copy.deepcopy(model), x)
@@ -64,16 +64,23 @@ def row(name, work, network, shape, precision):
     others = sum(seen[kind] for kind in ("launches", "products", "fills", "device_copies"))
     numbers = seen["graphs"], seen["replayed"], others, seen["uploads"], seen["downloads"]
     return [
-        f"{name}, {precision}",
+        f"{name}, {precision} on {storage} weights",
         *map(str, numbers),
         f"{plain.most / 2**20:.0f}, {peak.most / 2**20:.0f}",
     ]
 
 
 if __name__ == "__main__":
+    wide, mixed, narrow = ("float32", "float32"), ("bfloat16", "float32"), ("bfloat16", "bfloat16")
     works = [
-        ("ResNet-18, batch 1", predictions, resnet18, (1, 3, 224, 224)),
-        ("Training step, 784-512-512-10, batch 2048", steps, dense, (2048, 784)),
+        ("ResNet-18, batch 1", predictions, resnet18, (1, 3, 224, 224), [wide, narrow]),
+        (
+            "Training step, 784-512-512-10, batch 2048",
+            steps,
+            dense,
+            (2048, 784),
+            [wide, mixed, narrow],
+        ),
     ]
     print_table(
         [
@@ -85,5 +92,5 @@ if __name__ == "__main__":
             "Reads",
             "Peak MiB without graphs, and with",
         ],
-        (row(*work, precision) for work in works for precision in ("float32", "bfloat16")),
+        (row(*work, *types) for *work, all_types in works for types in all_types),
     )

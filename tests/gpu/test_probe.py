@@ -45,6 +45,8 @@ def fresh_process(monkeypatch):
         (select, "_process", select._Process()),
         (probe, "_backends", {}),
         (probe, "_failures", {}),
+        (probe, "_cuda_of_driver", lambda: 13),
+        (probe, "installed_cupy", lambda: {"cupy-cuda13x": "14.2.0"}),
     ]:
         monkeypatch.setattr(module, name, value)
     for name in "MINDLAYERS_DEVICE", "MINDLAYERS_TF32", "CUDA_VISIBLE_DEVICES":
@@ -136,6 +138,26 @@ def test_hidden_cards_name_the_variable(mock_cupy, monkeypatch):
 def test_a_missing_package(monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", None)
     assert_falls_back("CuPy is not installed", 'pip install "mindlayers[cuda13]"')
+
+
+@pytest.mark.parametrize(
+    "packages, driver, remedy",
+    [
+        ([], 12, 'Run pip install "mindlayers[cuda12]"'),
+        ([], 14, 'Run pip install "mindlayers[cuda13]"'),
+        ([], 11, "Update the NVIDIA driver"),
+        (["cupy-cuda12x"], 13, 'Run pip install "mindlayers[cuda12]"'),
+        (["cupy"], 12, 'pip install ".[cuda12]"'),
+        (["cupy-cuda13x", "cupy-cuda12x"], 13, 'pip install ".[cuda13]"'),
+    ],
+)
+def test_the_extra_suits_the_driver_and_adds_no_second_cupy(
+    packages, driver, remedy, mock_cupy, monkeypatch
+):
+    mock_cupy(ImportError("libcublas.so: cannot open"))
+    monkeypatch.setattr(probe, "installed_cupy", lambda: dict.fromkeys(packages, "14.2.0"))
+    monkeypatch.setattr(probe, "_cuda_of_driver", lambda: driver)
+    assert_falls_back("cuBLAS", remedy)
 
 
 def test_a_broken_package(monkeypatch, tmp_path):

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -16,11 +17,8 @@ if TYPE_CHECKING:
     from mindlayers._backends.cuda.backend import CudaBackend
 
 DRIVER_LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
-INSTALL = 'pip install "mindlayers[cuda13]" (or [cuda12] for a driver older than 580)'
-# Uninstalling CuPy leaves NVIDIA's libraries, and the next CuPy would load the newest of them.
-_AFRESH = 'Make a new virtual environment, and there run pip install "mindlayers[cuda{}]".'
-_AFRESH_EITHER = f"Make a new virtual environment, and there run {INSTALL}."
 OLDEST_CUPY = 14
+_UPDATE_DRIVER = "Update the NVIDIA driver."
 
 # CUDA's status codes
 _NOT_INITIALISED = 3
@@ -33,6 +31,8 @@ _DRIVER_MISMATCH = (803, 804)
 
 @dataclass(frozen=True)
 class Failure:
+    """Why a card cannot be used, and what to do about it."""
+
     reason: str
     remedy: str
     cause: BaseException | None = None
@@ -41,7 +41,8 @@ class Failure:
 
 NO_DRIVER = Failure(
     "no NVIDIA driver was found",
-    f"For a GPU, install NVIDIA's driver, then {INSTALL}. Start a container with --gpus.",
+    "To use a GPU, install NVIDIA's driver, or start the container with --gpus all. Then run "
+    'pip install "mindlayers[cuda13]" (or [cuda12] for a driver older than 580).',
 )
 
 # Both are keyed by process, because CUDA does not survive a fork.
@@ -50,11 +51,11 @@ _failures: dict[tuple[int, int], Failure] = {}
 
 
 def probe(index: int | None, tf32: bool, look_for_driver: bool) -> "CudaBackend | Failure":
-    """The back end for a card, once it has run a kernel and a matrix product correctly.
+    """Test a card with a kernel and a matrix product, and give its back end if both are right.
 
-    With no `index` it is card 0, or in an MPI job the card that falls to this process.
-    With `look_for_driver`, CuPy's slow import is spared where there is no driver, and an earlier
-    failure is repeated rather than tried again.
+    With no `index`, this tests card 0, or in an MPI job the card that is assigned to this process.
+    With `look_for_driver`, it skips CuPy's slow import if there is no driver, and does not test
+    again a card that has already failed.
     """
     if any(process != os.getpid() for process, *_ in _backends):
         return Failure(FORKED, SPAWN)
@@ -100,21 +101,53 @@ def _has_driver() -> bool:
     return True
 
 
+def _cuda_of_driver() -> int:
+    """The newest major version of CUDA that the driver supports, or 0 if that is unknown."""
+    version = ctypes.c_int()
+    with suppress(OSError, AttributeError):
+        ctypes.CDLL(DRIVER_LIBRARY).cuDriverGetVersion(ctypes.byref(version))
+    return version.value // 1000
+
+
+def installed_cupy() -> dict[str, str]:
+    """The version of each installed CuPy package. This does not import CuPy, which may fail."""
+    from importlib import metadata
+
+    names = "cupy-cuda13x", "cupy-cuda12x", "cupy"
+    return {name: found.version for name in names for found in metadata.distributions(name=name)}
+
+
+def _install() -> str:
+    """How to add CuPy, or its missing libraries, without installing a second CuPy beside it."""
+    packages, cuda = list(installed_cupy()), _cuda_of_driver() or 13
+    if packages in (["cupy-cuda12x"], ["cupy-cuda13x"]):
+        cuda = 12 if "12" in packages[0] else 13
+    elif packages or cuda < 12:
+        return _install_afresh()
+    return f'Run pip install "mindlayers[cuda{min(cuda, 13)}]".'
+
+
+def _install_afresh(cuda: int | None = None) -> str:
+    """How to replace CuPy. Uninstalling it would leave libraries that the next CuPy would load."""
+    cuda = cuda or min(_cuda_of_driver() or 13, 13)
+    if cuda < 12:
+        return _UPDATE_DRIVER
+    return (
+        f"Make a new virtual environment, and install mindlayers there with its cuda{cuda} extra. "
+        f'In a clone, that is pip install ".[cuda{cuda}]".'
+    )
+
+
 def _try_card(index: int) -> Failure | None:
     try:
         import cupy
     except Exception as error:  # a broken installation can raise anything
         if isinstance(error, ModuleNotFoundError) and error.name == "cupy":
-            return Failure("CuPy is not installed", f"Run {INSTALL}.", error)
-        return Failure(
-            f"CuPy cannot be imported ({brief_error(error)})",
-            _AFRESH_EITHER,
-            error,
-        )
+            return Failure("CuPy is not installed", _install(), error)
+        return Failure(f"CuPy cannot be imported ({brief_error(error)})", _install_afresh(), error)
     version = str(getattr(cupy, "__version__", "0"))
     if int(version.partition(".")[0]) < OLDEST_CUPY:
-        reason = f"CuPy {version} is older than {OLDEST_CUPY}.0"
-        return Failure(reason, _AFRESH_EITHER)
+        return Failure(f"CuPy {version} is older than {OLDEST_CUPY}.0", _install_afresh())
     try:
         return _check_card(cupy, index)
     except Exception as error:
@@ -132,7 +165,7 @@ def _check_card(cupy: Any, index: int) -> Failure | None:
         return None
     return Failure(
         "the GPU gave a wrong answer to a small matrix product",
-        f"Check the card with nvidia-smi, then reinstall the driver and run {INSTALL}.",
+        f"Check the card with nvidia-smi, and reinstall the driver. {_install_afresh()}",
     )
 
 
@@ -151,7 +184,7 @@ def _no_such_card(index: int, count: int, cause: Exception | None = None) -> Fai
         )
     return Failure(
         "the NVIDIA driver sees no GPU",
-        "Check that nvidia-smi lists a card. Start a container with --gpus.",
+        "Check that nvidia-smi lists a card. A container has to be started with --gpus all.",
         cause,
     )
 
@@ -159,7 +192,10 @@ def _no_such_card(index: int, count: int, cause: Exception | None = None) -> Fai
 def _diagnose(cupy: Any, index: int, error: Exception) -> Failure:
     status = getattr(error, "status", None) if "CUDA" in type(error).__name__ else None
     if isinstance(error, MemoryError) or lacks_memory(error):
-        remedy = "Stop a program that nvidia-smi lists, or set MINDLAYERS_DEVICE=cpu."
+        remedy = (
+            "Stop a program that nvidia-smi lists. Or run on the CPU: set MINDLAYERS_DEVICE=cpu, "
+            "or, if the program names its device, call use_device('cpu')."
+        )
         return Failure(f"GPU {index} is out of memory", remedy, error, out_of_memory=True)
     if status in (_NO_DEVICE, _INVALID_DEVICE):
         return _no_such_card(index, 0, error)
@@ -174,8 +210,8 @@ def _explain_status(cupy: Any, status: int | None) -> tuple[str, str] | None:
             return NO_DRIVER.reason, NO_DRIVER.remedy
         major, minor = version // 1000, version % 1000 // 10
         return (
-            f"the NVIDIA driver is too old for this CuPy: it stops at CUDA {major}.{minor}",
-            f"{_AFRESH.format(12)} Or update the driver." if major == 12 else "Update the driver.",
+            f"the NVIDIA driver supports only CUDA {major}.{minor}, too old for this CuPy",
+            f"{_install_afresh(12)} Or update the driver." if major == 12 else _UPDATE_DRIVER,
         )
     if status in _DRIVER_MISMATCH:
         return (
@@ -197,20 +233,20 @@ def _explain_library(cupy: Any, index: int, error: Exception) -> tuple[str, str]
     if "gpu-architecture" in text or "unsupported gpu" in text or "no kernel image" in text:
         capability = cupy.cuda.Device(index).compute_capability
         if int(capability) >= 75:
-            return f"the card (sm_{capability}) is newer than this CUDA supports", _AFRESH.format(
-                13
-            )
+            remedy = _install_afresh(13)
+            if 0 < _cuda_of_driver() < 13:
+                remedy = f"{_UPDATE_DRIVER} {remedy}"
+            return f"the card (sm_{capability}) is newer than this CUDA supports", remedy
         return (
             f"the card (sm_{capability}) is older than this CUDA supports",
-            _AFRESH.format(12) if int(capability) >= 50 else "Use a card of sm_50 or newer.",
+            _install_afresh(12) if int(capability) >= 50 else "Use a card of sm_50 or newer.",
         )
-    libraries = f"Run {INSTALL}, which brings CUDA's libraries and headers."
     if isinstance(error, ImportError) or "libnotfound" in text:
         for library in ("NVRTC", "cuBLAS", "cuRAND"):
             if library.lower() in text:
-                return f"CUDA's {library} library was not found", libraries
+                return f"CUDA's {library} library was not found", _install()
     if "header" in text or "cannot open source file" in text:
-        return "CUDA's headers were not found", libraries
+        return "CUDA's headers were not found", _install()
     return (
         f"the GPU failed its self-check ({brief_error(error)})",
         'Run python -c "import cupy; cupy.show_config()" to see what CuPy finds.',

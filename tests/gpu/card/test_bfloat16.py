@@ -54,6 +54,16 @@ def test_a_tape_holds_half_as_much_and_cublas_reads_bfloat16(traffic):
     assert seen["bfloat16", "32F"] == seen["products"] > 0
 
 
+@pytest.mark.parametrize("rows", [6, 4200])
+def test_a_bias_gradient_is_summed_from_two_bytes_in_float32(rows):
+    weight, bias = (ml.Parameter(np.ones(shape), "bfloat16") for shape in ((4, 1), (4,)))
+    g = ops.astype(np.tile(X + 1, (rows // 6, 1)), "bfloat16")
+    with ml.Tape() as tape:
+        loss = (ops.linear(g[:, :1], weight, bias) * g).sum()
+    expected = ops.astype(g.numpy().sum(0, np.float64), "bfloat16").numpy()
+    np.testing.assert_array_equal(tape.gradients(loss, [bias])[bias].numpy(), expected)
+
+
 @pytest.mark.parametrize("storage", ["float32", "bfloat16"])
 def test_training_follows_the_cpu(storage, traffic):
     def losses():

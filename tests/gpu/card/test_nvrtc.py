@@ -1,5 +1,11 @@
-"""Every kernel compiles with NVIDIA's own compiler for three generations of card, unspilled."""
+"""Every kernel compiles with NVIDIA's own compiler for three generations of card, unspilled.
 
+Each file is compiled in every variant and for every generation. To try every pair of the two as
+well, which takes three times as long, set MINDLAYERS_TEST_EVERY_PAIR=1.
+"""
+
+import itertools
+import os
 import re
 from importlib.resources import files
 from pathlib import Path
@@ -33,7 +39,10 @@ FILES = sorted(
     if path.name.endswith(".cu")
 )
 VARIANTS = [("float16", "int32"), ("bfloat16", "int32"), ("float64", "int64")]
-TAKE_BFLOAT16 = ["channel_norm", "columns", "compact", "layer_norm", "random", "softmax"]
+PAIRS = list(zip(VARIANTS, ARCHITECTURES))
+if os.environ.get("MINDLAYERS_TEST_EVERY_PAIR") == "1":
+    PAIRS = list(itertools.product(VARIANTS, ARCHITECTURES))
+TAKE_BFLOAT16 = ["channel_norm", "columns", "compact", "layer_norm", "random", "softmax", "sums"]
 FULLEST_ADAM = optimizers.Settings(
     0.1, 1.0, True, 0.1, 0.1, 0.1, beta1=0.9, beta2=0.9, amsgrad=True
 )
@@ -82,8 +91,7 @@ def assert_compiles_cleanly(source, architecture):
     assert max(map(int, re.findall(r"Used (\d+) registers", log))) <= 128, log
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
-@pytest.mark.parametrize("precision, index", VARIANTS)
+@pytest.mark.parametrize("precision, index, architecture", [(*one, other) for one, other in PAIRS])
 @pytest.mark.parametrize("file", FILES)
 def test_files(file, precision, index, architecture):
     assert_compiles_cleanly(

@@ -187,6 +187,25 @@ def test_a_full_card_is_not_held_against_a_kernel(restart, monkeypatch):
     assert warned(softmax)[1] == []
 
 
+def test_after_a_repair_the_command_brings_a_kernel_back(restart, traffic, monkeypatch):
+    def no_headers(*_):
+        raise RuntimeError("no headers")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(launch, "_module", no_headers)
+        warned(softmax)
+    restart()
+    assert "mindlayers info --check" in warned(softmax)[1][0]
+    for k in current_backend().contexts.values():
+        for name in set(k.overrides) - {"softmax"}:
+            del k.overrides[name]
+    assert main(["info", "--check"]) == 0
+    restart()
+    with traffic() as seen:
+        assert warned(softmax)[1] == []
+    assert seen["softmax"] == 1
+
+
 def test_the_command_finds_a_fault_that_has_a_fallback(plant, tmp_path, capsys):
     plant("softmax.cu", "warp < blockDim.x / 32", "warp < blockDim.x / 64")
     warned(softmax)

@@ -17,7 +17,7 @@ _MOST_TERMS_IN_ONE_PASS = 4096
 
 @overrides(linear.sum_over)
 def sum_over(k: Context, x: Array, axes: tuple[int, ...], keepdims: bool = False) -> Array:
-    if x.dtype.kind != "f":
+    if x.dtype.char not in "Eefd":  # "E" is bfloat16
         return NotImplemented
     if not is_long(x, axes):
         return x.sum(axes, accumulator(x.dtype), keepdims=keepdims)
