@@ -80,4 +80,5 @@ def with_article(noun: str) -> str:
 def brief_error(error: BaseException) -> str:
     """The error's type and the first line of its message, fit to be printed."""
     lines = [line.strip() for line in str(error).splitlines() if any(map(str.isalnum, line))]
+    lines.sort(key=lambda line: "warning:" in line)  # a compiler's warnings precede its error
     return printable(": ".join([type(error).__name__, *lines[:1]])[:200])

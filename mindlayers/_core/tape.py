@@ -115,6 +115,8 @@ class Tape(Block):
         elif failure[0] is None:
             for update in updates:
                 update()
+        elif issubclass(failure[0], MemoryError):  # so that a smaller batch has room at once
+            self._records, self._used = [], True
 
     def _chain(self) -> tuple[Tape, ...]:
         """This tape and those around it, outermost first."""
@@ -240,8 +242,8 @@ class Tape(Block):
         """
         if self._used:
             raise SettingError(
-                "gradients() has already used up this tape: record a new one, or pass keep=True "
-                "to all but the last call"
+                "gradients() has already used up this tape, or it ran out of memory: record a new "
+                "one, or pass keep=True to all but the last call"
             )
         if not isinstance(scalar, Tensor) or scalar.size != 1 or scalar.dtype not in FLOATS:
             found = type(scalar).__name__

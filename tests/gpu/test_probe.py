@@ -109,6 +109,16 @@ FAILURES = {
     "no cublas": ({"error": ImportError("libcublas.so.13: cannot open")}, "cuBLAS", "[cuda13]"),
     "no curand": ({"error": ImportError("libcurand.so.10: cannot open")}, "cuRAND", "[cuda13]"),
     "no headers": ({"error": RuntimeError("Failed to find CUDA headers.")}, "headers", "[cuda13]"),
+    "no header file": (
+        {"error": CompileException('catastrophic error: could not open source file "cuda.h"')},
+        "headers",
+        "[cuda13]",
+    ),
+    "error after a warning": (
+        {"error": CompileException("nvrtc: warning: sm_61 is deprecated\nerror: the cause")},
+        "error: the cause",
+        "show_config",
+    ),
     "old card": ({"error": BAD_TARGET, "capability": "70"}, "(sm_70) is older", "[cuda12]"),
     "oldest card": ({"error": BAD_TARGET, "capability": "35"}, "(sm_35) is older", "sm_50 or"),
     "cublas with room": ({"error": CUBLASError(1), "free": 1 << 33}, "status 1", "show_config"),

@@ -245,7 +245,7 @@ def _explain_library(cupy: Any, index: int, error: Exception) -> tuple[str, str]
         for library in ("NVRTC", "cuBLAS", "cuRAND"):
             if library.lower() in text:
                 return f"CUDA's {library} library was not found", _install()
-    if "header" in text or "cannot open source file" in text:
+    if "header" in text or "open source file" in text:
         return "CUDA's headers were not found", _install()
     return (
         f"the GPU failed its self-check ({brief_error(error)})",

@@ -12,12 +12,12 @@ from mindlayers import layers as L
 from tests.gpu.card.test_cards import on_three_cards
 
 POOL = cupy.get_default_memory_pool()
-X = np.random.default_rng(0).standard_normal((4096, 4), np.float32)
+X = np.random.default_rng(0).standard_normal((2048, 4), np.float32)
 
 
 def deep():
     ml.seed(0)
-    middle = [layer for _ in range(8) for layer in (L.Linear(16, 16), L.ReLU())]
+    middle = [layer for _ in range(20) for layer in (L.Linear(16, 16), L.ReLU())]
     return ml.Sequential([L.Linear(4, 16), *middle])
 
 
@@ -37,19 +37,19 @@ def pool_limit():
 @pytest.mark.parametrize("remedy", ["smaller batch", "float16", "free other", "use_device('cpu')"])
 def test_running_out_of_memory(remedy, pool_limit):
     with ml.use_device("cpu"):
-        expected = step(deep(), X[:1024] if remedy == "smaller batch" else X)
-    pool_limit(4_100_000)  # `other` takes 1.6 MB, and the step 2.7 MB, or 2.2 MB in float16
+        expected = step(deep(), X[:512] if remedy == "smaller batch" else X)
+    pool_limit(4_100_000)  # `other` takes 1.6 MB, and the step 2.9 MB in float32
     model, other = deep(), L.Linear(512, 768)
     other(np.ones((1, 512), np.float32))
     with pytest.raises(ml.DeviceError, match="out of memory") as caught:
         step(model, X)
-    assert remedy in str(caught.value)
+    assert remedy in str(caught.value)  # the error stays alive, as in an `except` block
     if remedy == "float16":
         model.set_precision("float16")
     elif remedy == "free other":
         other.free_ref()
     with ml.use_device("cpu" if "cpu" in remedy else "cuda"):
-        found = step(model, X[:1024] if remedy == "smaller batch" else X)
+        found = step(model, X[:512] if remedy == "smaller batch" else X)
     assert found == pytest.approx(expected, 1e-2)
 
 
