@@ -6,7 +6,7 @@ tied to a weight. A lineage takes constant time to extend, and keeps no tensor a
 """
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import reduce
 from operator import or_
 from typing import Any, TypeAlias
@@ -34,7 +34,7 @@ def descent_from(tensors: Iterable[Any]) -> Lineage:
     return lineage if depth < _DEEPEST else flattened([lineage])
 
 
-def flattened(lineages: list[Lineage], without: object = None) -> Lineage:
+def flattened(lineages: Sequence[Lineage], without: object = None) -> Lineage:
     """One lineage with the sources of all these, except the one given."""
     sources = (weakref.ref(source) for source in sources_in(lineages) if source is not without)
     return (0, reduce(or_, [lineage[1] for lineage in lineages if lineage], 0), *sources)
