@@ -13,11 +13,27 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator, Sequence
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
 from build_release import NATIVE, ROOT, TARGETS, compile_engine
 from check_oldest import EXTRAS, TESTS_WITHOUT_TORCH, requirements
+
+EXCHANGE = "tests/test_platforms.py::test_a_model_from_any_platform_loads_with_the_same_bytes"
+ENGINE_TESTS = [f"tests/native/test_{name}.py" for name in ("kernels", "programs")]
+# One case of each kernel's test, and a model that is trained, saved and read by the others.
+QUICK = [ENGINE_TESTS[0], EXCHANGE, "-k", "[0] or any_platform"]
+# The core, file, training and command-line tests. Many of them compare with PyTorch.
+TESTS = [
+    *(f"tests/{name}" for name in ("core", "module", "golden", "persistence", "serialization")),
+    *(f"tests/{name}" for name in ("training", "cli", "test_platforms.py", "test_scenarios.py")),
+    "--ignore=tests/training/test_mpi.py",
+]
+TOOLS = ["jsonschema", "openpyxl", "pandas", "polars"]
+DEVICES = ["cpu", "numpy"]  # the compiled engine, and NumPy alone
+PEERS = ["onnx", "onnxruntime", "safetensors"]
 
 
 class Platform(NamedTuple):
@@ -27,14 +43,21 @@ class Platform(NamedTuple):
     gcc: str
     emulator: str = ""
     python: str = "3.12"
-    torch: str = ""  # a release whose wheel for this platform holds no CUDA, if there is one
+    tests: Sequence[str] = ()  # these run on each engine, after the quick ones
+    peers: Sequence[str] = ()  # the libraries that those tests compare with
 
 
 _X86 = "linux-x86-64", "linux-64", "x86_64-manylinux_2_28", "gcc"
 PLATFORMS = {
-    # Later Pythons call functions that Wine 8 lacks.
     "windows": Platform(
-        "windows", "win-64", "windows", "x86_64-w64-mingw32-gcc", "wine", "3.11", "torch==2.13.0"
+        "windows",
+        "win-64",
+        "windows",
+        "x86_64-w64-mingw32-gcc",
+        "wine",
+        python="3.11",  # later ones call functions that Wine 8 lacks
+        tests=TESTS,
+        peers=[*PEERS, "torch==2.13.0"],
     ),
     "arm": Platform(
         "linux-arm",
@@ -42,23 +65,12 @@ PLATFORMS = {
         "aarch64-manylinux_2_28",
         "aarch64-linux-gnu-gcc",
         "qemu-aarch64 -cpu cortex-a72 -L /usr/aarch64-linux-gnu",
-        torch="torch==2.9.1",
+        tests=TESTS,
+        peers=[*PEERS, "torch==2.9.1"],  # its wheel for ARM does not bring CUDA along
     ),
     "no-avx": Platform(*_X86, "qemu-x86_64 -cpu Nehalem"),
-    "newest-python": Platform(*_X86, python="3.15"),
+    "newest-python": Platform(*_X86, python="3.15", tests=TESTS_WITHOUT_TORCH),
 }
-EXCHANGE = "tests/test_platforms.py::test_a_model_from_any_platform_loads_with_the_same_bytes"
-ENGINE_TESTS = [f"tests/native/test_{name}.py" for name in ("kernels", "programs")]
-# One case of each kernel's test, and a model that is trained, saved and read by the others.
-QUICK = [ENGINE_TESTS[0], EXCHANGE, "-k", "[0] or any_platform"]
-TOOLS = ["jsonschema", "openpyxl", "pandas", "polars"]
-# The core, file, training and command-line tests. Many of them compare with PyTorch.
-TESTS = [
-    *(f"tests/{name}" for name in ("core", "module", "golden", "persistence", "serialization")),
-    *(f"tests/{name}" for name in ("training", "cli", "test_platforms.py", "test_scenarios.py")),
-    "--ignore=tests/training/test_mpi.py",
-]
-PEERS = ["onnx", "onnxruntime", "safetensors"]
 # Packages written in Rust take their random numbers from this function, which Wine 8 lacks.
 PROCESS_PRNG = """
 #include <windows.h>
@@ -98,17 +110,18 @@ def install(platform: Platform, home: Path, packages: list[str]) -> list[str]:
 
 
 def packages_for(platform: Platform, is_quick: bool) -> list[str]:
-    if is_quick:
+    if is_quick or not platform.tests:
         return ["pytest", *requirements()]
-    peers = [platform.torch, *PEERS] if platform.torch else []
-    return ["pytest", *requirements(*EXTRAS), *TOOLS, *peers]
+    return ["pytest", *requirements(*EXTRAS), *TOOLS, *platform.peers]
 
 
-def tests_for(platform: Platform, device: str, is_quick: bool) -> list[str]:
-    if is_quick:
-        return QUICK
-    tests = TESTS if platform.torch else TESTS_WITHOUT_TORCH
-    return [*ENGINE_TESTS, *tests] if device == "cpu" else tests
+def runs_for(arguments: argparse.Namespace) -> Iterator[tuple[str, str, Sequence[str]]]:
+    """The platform, the device and pytest's arguments of each run."""
+    if not arguments.tests:
+        yield from ((name, "cpu", QUICK) for name in arguments.only)
+    for device, name in product([] if arguments.quick else arguments.devices, arguments.only):
+        if tests := arguments.tests or PLATFORMS[name].tests:
+            yield name, device, tests
 
 
 def engine_for(platform: Platform, cache: Path, with_zig: bool) -> Path:
@@ -133,7 +146,7 @@ def _variables(home: Path) -> dict[str, str]:
     }
 
 
-def passes(python: list[str], tests: list[str], variables: dict[str, str]) -> bool:
+def passes(python: list[str], tests: Sequence[str], variables: dict[str, str]) -> bool:
     command = [*python, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *tests]
     # Python under Wine can write to a pipe, but not to every file or terminal.
     with subprocess.Popen(
@@ -156,7 +169,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--zig", action="store_true", help="compile as for the release's wheels")
     parser.add_argument("--only", nargs="+", choices=PLATFORMS, default=list(PLATFORMS))
     parser.add_argument("--cache", type=Path, default=ROOT / ".cache" / "platforms")
-    parser.add_argument("--engines", nargs="+", choices=["cpu", "numpy"])
+    parser.add_argument("--devices", nargs="+", choices=DEVICES, default=DEVICES)
     parser.add_argument("tests", nargs="*", help="pytest's arguments, in place of the usual tests")
     return parser.parse_args()
 
@@ -174,19 +187,17 @@ def main() -> None:
     }
     failed = []
     # Each run leaves a model in this folder and checks all that are there. This machine's own
-    # Python goes first and last, and with two engines each platform sees every other's model.
+    # Python goes first and last, and from its second run each platform sees every other's model.
     with tempfile.TemporaryDirectory() as folder:
         exchange = {"MINDLAYERS_TEST_EXCHANGE": folder}
         if not passes([sys.executable], [EXCHANGE], {**os.environ, **exchange}):
             failed.append("this machine")
-        for device in arguments.engines or ["cpu", "numpy"][: 1 if arguments.quick else 2]:
-            for name, platform in chosen.items():
-                tests = arguments.tests or tests_for(platform, device, arguments.quick)
-                print(f"== {name}, with MINDLAYERS_DEVICE={device}", flush=True)
-                library = str(engine_for(platform, cache, arguments.zig))
-                engine = {"MINDLAYERS_DEVICE": device, "MINDLAYERS_ENGINE_LIBRARY": library}
-                if not passes(pythons[name], tests, _variables(cache / name) | exchange | engine):
-                    failed.append(f"{name} ({device})")
+        for name, device, tests in runs_for(arguments):
+            print(f"== {name}, with MINDLAYERS_DEVICE={device}", flush=True)
+            library = str(engine_for(chosen[name], cache, arguments.zig))
+            engine = {"MINDLAYERS_DEVICE": device, "MINDLAYERS_ENGINE_LIBRARY": library}
+            if not passes(pythons[name], tests, _variables(cache / name) | exchange | engine):
+                failed.append(f"{name} ({device})")
         if not passes([sys.executable], [EXCHANGE], {**os.environ, **exchange}):
             failed.append("this machine, with the others' models")
     if failed:

@@ -7,8 +7,11 @@ import struct
 import sys
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import BinaryIO
 
-if sys.platform != "win32":
+if sys.platform == "win32":
+    from mindlayers.serialization import windows
+else:
     import pwd
 
 _ACL = "system.posix_acl_access"
@@ -25,12 +28,14 @@ class Access:
     mode: int
     owner: int
     group: int
-    attributes: dict[str, bytes] = field(default_factory=dict)  # on Linux, the ACL among them
+    attributes: dict[str, bytes] = field(default_factory=dict)  # the ACL is among them
 
     @classmethod
-    def of(cls, file: str | int) -> "Access":
+    def of(cls, file: str) -> "Access":
         status = os.stat(file)
         attributes = {}
+        if sys.platform == "win32":
+            attributes[_ACL] = windows.acl_of(file)
         with suppress(OSError):
             for name in os.listxattr(file) if sys.platform == "linux" else ():
                 if sys.platform == "linux" and name not in _NOT_CARRIED:
@@ -38,10 +43,11 @@ class Access:
                         attributes[name] = os.getxattr(file, name)
         return cls(stat.S_IMODE(status.st_mode), status.st_uid, status.st_gid, attributes)
 
-    def give_to(self, descriptor: int) -> None:
+    def give_to(self, file: BinaryIO) -> None:
         """Give these permissions to an open file, or raise if that changes who can use it."""
         if sys.platform == "win32":
-            return
+            return windows.set_acl(file.name, self.attributes[_ACL])
+        descriptor = file.fileno()
         # Each step may be forbidden, or unknown to the file system, so only the result is judged.
         with suppress(OSError):
             os.fchown(descriptor, -1, self.group)
@@ -55,7 +61,7 @@ class Access:
             os.fchmod(descriptor, self.mode)
         with suppress(OSError):
             os.fchown(descriptor, self.owner, -1)
-        result = Access.of(descriptor)
+        result = Access.of(file.name)
         changed = self._beyond(result) | result._beyond(self)
         if others := {right[:2] for right in changed} - {("user", os.geteuid())}:
             who = " and ".join(
@@ -69,6 +75,8 @@ class Access:
             )
 
     def has_readers_beyond(self, other: "Access") -> bool:
+        if sys.platform == "win32":
+            return windows.has_readers_beyond(self.attributes[_ACL], other.attributes[_ACL])
         return any(use == _READ for _, _, use in self._beyond(other))
 
     def _rights(self) -> set[Right]:

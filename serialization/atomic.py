@@ -5,16 +5,23 @@ import os
 import re
 import stat
 import sys
+import threading
+import time
+from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import BinaryIO
 
 from mindlayers.serialization.access import Access, access_of
 from mindlayers.serialization.replacing import check_holds_no_model
+from mindlayers.serialization.windows import SECONDS_FOR_READERS, when_free
 
 if sys.platform != "win32":
     import fcntl
+
+_sharers: Counter[str] = Counter()  # of each folder that the system cannot lock
+_counting = threading.Lock()
 
 
 class Draft:
@@ -40,7 +47,7 @@ class Draft:
             self.file.close()
         try:
             if access is not None:
-                access.give_to(self.file.fileno())
+                access.give_to(self.file)
         except BaseException:
             self.__exit__()
             raise
@@ -61,7 +68,7 @@ class Draft:
             _sync(self.file.fileno())
         if sys.platform == "win32":
             self.file.close()
-        os.replace(self._hidden, path or self.path)
+        when_free(lambda: os.replace(self._hidden, path or self.path), SECONDS_FOR_READERS)
         self._published = True
         if self._durable:
             _sync_folder(os.path.dirname(self.path))
@@ -86,7 +93,9 @@ def replacing(path: str | os.PathLike[str], durable: bool) -> Iterator[BinaryIO]
     if is_file and not os.access(path, os.W_OK):  # a rename would get round the protection
         raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), os.fspath(path))
     path = os.path.realpath(path)
-    sweep(path, re.escape(_draft_prefix(path)) + r"[0-9a-f]{8}\.tmp")
+    # On Windows a draft is closed before it is renamed, so only its age shows it to be abandoned.
+    least_age = 600 if sys.platform == "win32" else None
+    sweep(path, re.escape(_draft_prefix(path)) + r"[0-9a-f]{8}\.tmp", least_age)
     with Draft(path, durable, access_of(path)) as draft:
         yield draft.file
         draft.publish()
@@ -103,13 +112,18 @@ def try_replacing(path: str) -> None:
         draft.file.flush()
 
 
-def sweep(path: str, pattern: str) -> None:
-    """Remove files beside `path` whose names match, unless a running save holds them."""
+def sweep(path: str, pattern: str, least_age: float | None = None) -> None:
+    """Remove files beside `path` whose names match, unless a running save holds them.
+
+    A file that was written less than `least_age` seconds ago stays too.
+    """
     folder = os.path.dirname(path)
     with suppress(OSError):
         for name in filter(re.compile(pattern).fullmatch, os.listdir(folder)):
             leftover = os.path.join(folder, name)
             with suppress(OSError):
+                if least_age and time.time() - os.path.getmtime(leftover) < least_age:
+                    continue
                 with open(leftover, "rb") as file:
                     abandoned = _lock(file.fileno(), exclusive=False, wait=False)
                     if abandoned and sys.platform != "win32":
@@ -121,15 +135,29 @@ def sweep(path: str, pattern: str) -> None:
 @contextmanager
 def folder_lock(folder: str, exclusive: bool) -> Iterator[bool]:
     """A shared lock is waited for. An exclusive one is only tried, and gives whether it was got."""
+    with ExitStack() as stack:
+        try:
+            descriptor = os.open(folder, os.O_RDONLY)
+        except OSError:  # Windows cannot open a folder
+            is_held = stack.enter_context(_lock_among_threads(folder, exclusive))
+        else:
+            stack.callback(os.close, descriptor)
+            is_held = _lock(descriptor, exclusive, wait=not exclusive)
+        yield is_held
+
+
+@contextmanager
+def _lock_among_threads(folder: str, exclusive: bool) -> Iterator[bool]:
+    with _counting:
+        if exclusive:
+            yield not _sharers[folder]
+            return
+        _sharers[folder] += 1
     try:
-        descriptor = os.open(folder, os.O_RDONLY)
-    except OSError:
-        descriptor = None
-    try:
-        yield descriptor is None or _lock(descriptor, exclusive, wait=not exclusive)
+        yield True
     finally:
-        if descriptor is not None:
-            os.close(descriptor)
+        with _counting:
+            _sharers[folder] -= 1
 
 
 def _draft_prefix(path: str) -> str:

@@ -4,6 +4,7 @@ Its name holds a hash of its content. So a new sidecar never replaces the one th
 needs, and renaming the JSON into place switches both at once.
 """
 
+import io
 import os
 import re
 import threading
@@ -19,6 +20,7 @@ from mindlayers.serialization.checksums import Hasher
 from mindlayers.serialization.errors import MissingFileError, damaged
 from mindlayers.serialization.field_types import show
 from mindlayers.serialization.safetensors_format import read_entries, stored_form, write_tensors
+from mindlayers.serialization.sources import open_to_read
 from mindlayers.serialization.tensors import Payload, TensorRecord
 
 
@@ -49,7 +51,7 @@ class Sidecar:
     """
 
     def __init__(self, model_path: str | None, name: str) -> None:
-        self._file = open(_locate(model_path, name), "rb")  # noqa: SIM115
+        self._file = io.BufferedReader(open_to_read(_locate(model_path, name)))
         self._turn = threading.Lock()
         try:
             self._entries = read_entries(self._file)

@@ -1,5 +1,6 @@
 """Paths, file objects and strings as one thing: a stream of UTF-8."""
 
+import errno
 import io
 import os
 import re
@@ -13,6 +14,7 @@ from mindlayers._errors import IntegrityError, SettingError
 from mindlayers.serialization import limits
 from mindlayers.serialization.field_types import show
 from mindlayers.serialization.foreign import GZIP, SNIFFED_BYTES, identify, not_a_model
+from mindlayers.serialization.windows import SECONDS_FOR_RENAMING, when_free
 
 File: TypeAlias = str | os.PathLike[str] | IO[bytes]
 Read: TypeAlias = Callable[[int], bytes]
@@ -60,11 +62,18 @@ def open_source(file: File) -> Iterator[Source]:
         has_path = isinstance(name, str) and os.path.isfile(name)
         yield _unwrap(Source(_reader(file), name if has_path else None))
         return
-    with open(path, "rb", buffering=0) as opened:
+    with open_to_read(path) as opened:
         can_skip = hasattr(os, "preadv") and stat.S_ISREG(os.fstat(opened.fileno()).st_mode)
         yield _unwrap(
             Source(opened.read, path, opened) if can_skip else Source(_closing(opened), path)
         )
+
+
+def open_to_read(path: str) -> io.FileIO:
+    """Open a file that a save may be replacing at this moment."""
+    if os.path.isdir(path):  # Windows would say that permission is denied
+        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
+    return when_free(lambda: io.FileIO(path), SECONDS_FOR_RENAMING)
 
 
 def _closing(file: io.FileIO) -> Read:

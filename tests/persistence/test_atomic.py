@@ -10,6 +10,7 @@ import pytest
 import mindlayers as ml
 from mindlayers import layers as L
 from tests.persistence import ENCODINGS, assert_same, large_model
+from tests.systems import needs, needs_links
 
 
 def filled(value):
@@ -54,6 +55,7 @@ assert seen == sorted(seen) and seen.count(1) > 3 and seen.count(2) > 1, seen
 
 
 @pytest.mark.parametrize("weights", ["base64", "sidecar"])
+@needs("fork")
 def test_a_kill_at_any_moment_leaves_one_whole_model(tmp_path, weights):
     environment = {**os.environ, "MINDLAYERS_DEVICE": "cpu"}
     command = [sys.executable, "-c", _KILLED_SAVES, tmp_path, weights]
@@ -140,6 +142,7 @@ def test_saves_and_loads_at_the_same_time(tmp_path, weights):
     assert value_in(path) in range(7)
 
 
+@needs("file modes")
 def test_permissions_are_normal_and_then_kept(tmp_path):
     path = tmp_path / "model.json"
     umask = os.umask(0o022)
@@ -172,6 +175,7 @@ def test_a_name_that_is_not_utf8_can_have_a_sidecar(tmp_path):
     assert value_in(path) == 2 and len(os.listdir(tmp_path)) == 2
 
 
+@needs_links
 def test_a_link_is_written_through(tmp_path):
     (tmp_path / "store").mkdir()
     link = tmp_path / "latest.json"
@@ -181,6 +185,7 @@ def test_a_link_is_written_through(tmp_path):
     assert value_in(link) == value_in(tmp_path / "store" / "model.json") == 1
 
 
+@needs("named pipes in folders")
 def test_a_pipe_is_not_replaced(tmp_path):
     pipe, model = tmp_path / "pipe", large_model()
     os.mkfifo(pipe)
@@ -197,4 +202,4 @@ def test_durable_syncs_the_file_and_its_folder(tmp_path, monkeypatch):
     filled(1).save(tmp_path / "model.json", durable=False)
     assert synced == []
     filled(1).save(tmp_path / "model.json")
-    assert synced == [False, True]
+    assert synced == ([False] if os.name == "nt" else [False, True])  # Windows cannot open a folder

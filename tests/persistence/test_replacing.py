@@ -19,6 +19,7 @@ from mindlayers._persistence.saving import save
 from mindlayers.serialization.reader import open_document
 from tests.persistence import ENCODINGS, X, assert_same
 from tests.persistence.test_portable import graph, without_classes
+from tests.systems import needs
 
 
 @pytest.fixture(autouse=True)
@@ -222,6 +223,7 @@ def test_quantizing_keeps_traces_examples_and_all_of_a_run(run, monkeypatch):
     np.testing.assert_array_equal(stand_in.predict(X), ml.load("b.json").predict(X))
 
 
+@needs("named pipes in folders")
 def test_convert_reads_a_pipe_and_seal_refuses_one(run):
     model = network()
     os.mkfifo("pipe")

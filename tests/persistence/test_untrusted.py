@@ -13,6 +13,7 @@ import mindlayers as ml
 from mindlayers import layers as L
 from mindlayers.serialization import limits
 from tests.persistence import Holder, assert_same, holding, load_json, unsealed
+from tests.systems import needs_links
 
 
 def test_types_are_never_imported_and_all_missing_ones_are_listed():
@@ -49,6 +50,7 @@ def test_a_sidecar_cannot_be_named_outside_the_folder(apart, spelling):
         ml.load(path)
 
 
+@needs_links
 def test_a_sidecar_cannot_be_linked_outside_the_folder(apart):
     path, sidecar = apart
     (path.parent / sidecar.name).symlink_to(sidecar)

@@ -1,0 +1,12 @@
+"""Marks for tests that need something that Windows lacks."""
+
+import os
+
+import pytest
+
+
+def needs(feature):
+    return pytest.mark.skipif(os.name == "nt", reason=f"Windows has no {feature}")
+
+
+needs_links = needs("symbolic links for ordinary users")
