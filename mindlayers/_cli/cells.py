@@ -6,7 +6,10 @@ import io
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from mindlayers._core.frames import comparable_name
 from mindlayers._errors import FormatError
@@ -133,6 +136,14 @@ def certain_number(cell: str, mark: str | None, delimiter: str) -> str | None:
     # While the mark is unknown, 1,234 is doubtful. So is 1.234 between semicolons.
     doubtful = not mark and ("," in cell or ("." in cell and delimiter == ";"))
     return None if doubtful else plain_number(cell, mark or ".")
+
+
+def number_array(numbers: list[Any]) -> NDArray[Any]:
+    """Results of `plain_number` as an array: int64 if all are whole, and otherwise float64."""
+    try:
+        return np.array(numbers, np.int64)
+    except (ValueError, OverflowError):
+        return np.array(numbers, np.float64)
 
 
 def doubt_about(cell: str, mark: str | None) -> str:

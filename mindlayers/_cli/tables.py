@@ -241,10 +241,7 @@ def _parse(rows: list[Row], layout: Layout, mark: str | None) -> tuple[NDArray[A
     numbers = [[_number(row, c, layout, mark) for c in layout.columns] for row in rows]
     if mark is None and any("." in number for row in numbers for number in row):
         mark = "."
-    try:
-        return np.array(numbers, np.int64), mark
-    except (ValueError, OverflowError):
-        return np.array(numbers, np.float64), mark
+    return cells.number_array(numbers), mark
 
 
 def _number(row: Row, column: int, layout: Layout, mark: str | None) -> str:

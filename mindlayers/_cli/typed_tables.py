@@ -8,6 +8,7 @@ from typing import IO, Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from mindlayers._cli.cells import certain_number, number_array
 from mindlayers._cli.choice import Wanted
 from mindlayers._cli.spool import BLOCK, Spool, spooled
 from mindlayers._cli.workbooks import NEEDS_EXTRA
@@ -95,16 +96,18 @@ def read_parquet(parts: Parts, wanted: Wanted) -> tuple[Spool, list[str]]:
 def _numbers(block: Block, column: int) -> NDArray[Any]:
     cells = block.columns[column]
     values: NDArray[Any] = cells.to_numpy(zero_copy_only=False)
-    if str(cells.type).startswith("decimal"):
-        values = values.astype(np.float64)
-    if cells.null_count or values.dtype.kind not in "biuf":
-        row = cells.to_pylist().index(None) if cells.null_count else 0
-        found = "nothing" if cells.null_count else f"{cells[0].as_py()!r:.40}"
+    if values.dtype.kind in "biuf" and not cells.null_count:
+        return values
+    found = cells.to_pylist()  # Some programs save numbers as text, or as decimals.
+    numbers = [certain_number(str(cell).strip(), None, ",") for cell in found]
+    if None in numbers:
+        row = numbers.index(None)
+        cell = "nothing" if found[row] is None else f"{found[row]!r:.40}"
         raise FormatError(
-            f"{block.place(row, column)}: expected a number, found {found}; correct it, or pick "
-            "other columns with --columns"
+            f"{block.place(row, column)}: expected a number such as 1234.5, found {cell}; correct "
+            "it, or pick other columns with --columns"
         )
-    return values
+    return number_array(numbers)
 
 
 def named_block(table: Any, wanted: Wanted) -> Block:

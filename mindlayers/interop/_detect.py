@@ -11,10 +11,10 @@ from typing import Literal, TypeAlias
 from mindlayers._core.tensor import Tensor
 from mindlayers._errors import FormatError, SettingError
 from mindlayers._layer.layer import Layer
+from mindlayers.interop._common.archive import Archive, is_zip
+from mindlayers.interop._common.cursor import Cursor, open_source
+from mindlayers.interop._common.records import looks_like_json
 from mindlayers.interop._dl4j import from_dl4j
-from mindlayers.interop._java.archive import Archive, is_zip
-from mindlayers.interop._java.cursor import Cursor, open_source
-from mindlayers.interop._java.records import looks_like_json
 from mindlayers.interop._mindseye import from_mindseye
 from mindlayers.interop._mindseye.spec import Era
 from mindlayers.interop.nd4j._from_json import find_arrays, parse_document

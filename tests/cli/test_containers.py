@@ -2,6 +2,7 @@
 
 import gzip
 import io
+from decimal import Decimal
 from pathlib import Path
 
 import numpy as np
@@ -44,6 +45,16 @@ def table():
     Path("table/.part.0.parquet.crc").write_bytes(b"crc")
     saved(mirror("a,b"))
     return frame
+
+
+def test_numbers_that_parquet_holds_as_text_are_read_and_the_bad_one_is_named():
+    saved(mirror("a,b"))
+    columns = {"a": ["1.5", " 31"], "b": [Decimal("0.25"), Decimal("2")]}
+    pd.DataFrame(columns).to_parquet("x.parquet")
+    assert answer("x.parquet") == [[1.5, 0.25], [31, 2]]
+    for bad in "1,300", "(3.5)", None:
+        pd.DataFrame(columns | {"a": ["1.5", bad]}).to_parquet("x.parquet")
+        assert "row 2, column 'a': expected a number" in answer("x.parquet")
 
 
 def test_a_folder_of_parquet_files_is_one_table(table):

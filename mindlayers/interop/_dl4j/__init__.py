@@ -6,14 +6,14 @@ from mindlayers._dtypes import FLOATS
 from mindlayers._errors import FormatError, SettingError
 from mindlayers._layer.graph import Graph
 from mindlayers._module import precision
+from mindlayers.interop._common.archive import Archive, is_zip
+from mindlayers.interop._common.building import blaming, refuse_unknown
+from mindlayers.interop._common.cursor import Source, open_source
+from mindlayers.interop._common.records import read_record
 from mindlayers.interop._dl4j.config import read_network
 from mindlayers.interop._dl4j.networks import build_graph, unknown_classes
 from mindlayers.interop._dl4j.normalizer import Normalizer, read_normalizer
 from mindlayers.interop._dl4j.site import Build
-from mindlayers.interop._java.archive import Archive, is_zip
-from mindlayers.interop._java.building import blaming, refuse_unknown
-from mindlayers.interop._java.cursor import Source, open_source
-from mindlayers.interop._java.records import read_record
 from mindlayers.interop.nd4j._stream import read_stream
 
 
@@ -22,10 +22,11 @@ def from_dl4j(
 ) -> Graph:
     """Open a DL4J model zip, sequential or graph, from a path, bytes or a binary file.
 
-    The result takes and gives what DL4J's `output` does, so sequences are
-    `(batch, features, time)`, and it computes in the precision of its coefficients.
-    A zip that holds a normalizer needs `normalize`: True builds the normalizer into the model, and
-    False leaves it out. `max_bytes` replaces the limit on what the zip may expand to.
+    The result takes and gives the same arrays as DL4J's `output`, so sequences are
+    `(batch, features, time)`. It computes in the precision of the stored weights.
+
+    If the zip holds a normalizer, pass `normalize=True` to build it into the model, or False to
+    leave it out. `max_bytes` is the most that the zip may expand to.
     """
     if not isinstance(normalize, bool | None):
         raise SettingError(f"normalize: expected True or False, found {normalize!r:.60}")

@@ -6,6 +6,7 @@ from mindlayers import layers, ops
 from mindlayers._core.tensor import Tensor
 from mindlayers._layer.layer import Layer
 from mindlayers.compat.reference.cells import Nonlinearity
+from mindlayers.interop._common.formulas import ramp, softsign
 from mindlayers.interop._dl4j.config import Typed
 from mindlayers.interop._dl4j.site import Site
 
@@ -32,12 +33,12 @@ ACTIVATIONS: dict[str, Callable[[Typed, Tensor], Tensor]] = {
     "swish": lambda c, x: ops.silu(x),
     "mish": lambda c, x: ops.mish(x),
     "sigmoid": lambda c, x: ops.sigmoid(x),
-    "hardsigmoid": lambda c, x: ops.hardtanh(0.2 * x + 0.5, 0.0, 1.0),
+    "hardsigmoid": lambda c, x: ramp(x),
     "tanh": lambda c, x: ops.tanh(x),
     "hardtanh": lambda c, x: ops.hardtanh(x),
     "rectifiedtanh": lambda c, x: ops.relu(ops.tanh(x)),
     "softplus": lambda c, x: ops.softplus(x),
-    "softsign": lambda c, x: x / (1 + abs(x)),
+    "softsign": lambda c, x: softsign(x),
     "softmax": lambda c, x: ops.softmax(x, 1),
     "cube": lambda c, x: x**3,
 }
@@ -78,7 +79,7 @@ def nonlinearity(function: Typed) -> Nonlinearity:
 
 
 def with_noise(site: Site, x: Tensor) -> Tensor:
-    """Noise acts in training only. DL4J gives the probability of keeping a value."""
+    """Add the layer's dropout or noise to its input. DL4J states the chance of keeping a value."""
     conf = site.conf
     key, keep = conf.spelling("idropout", "iDropout"), conf.number("dropOut", 0.0)
     if "weightNoise" in conf or (site.drops_weights and 0 < keep < 1):

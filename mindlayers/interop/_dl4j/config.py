@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from mindlayers._errors import FormatError, printable
-from mindlayers.interop._java.ordering import topological_order
-from mindlayers.interop._java.records import Record, brief
+from mindlayers.interop._common.ordering import topological_order
+from mindlayers.interop._common.records import Record, brief
 
 _AFFIXES = re.compile(r"^activation(?!layer$|$)|(layer|preprocessor)$")
 _PACKAGES = ("org.deeplearning4j.", "org.nd4j.")
@@ -119,7 +119,7 @@ def _graph(document: Record) -> Network:
 
 
 def _as_java_visits(names: list[str], numbers: dict[str, int]) -> Iterable[str]:
-    """A file with no stated order relies on how a `HashSet` of vertex numbers iterates."""
+    """Order vertices as Java's `HashSet` does, on which a file with no stated order relies."""
     buckets = 16
     while len(names) > 0.75 * buckets:
         buckets *= 2

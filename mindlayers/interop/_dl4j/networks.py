@@ -8,11 +8,11 @@ from mindlayers._core.symbolic import Input
 from mindlayers._core.tensor import Tensor
 from mindlayers._errors import SettingError, printable
 from mindlayers._layer.graph import Graph
+from mindlayers.interop._common.building import blaming
 from mindlayers.interop._dl4j import activations, feedforward, recurrent, vertices
 from mindlayers.interop._dl4j.config import Network, Typed, Vertex
 from mindlayers.interop._dl4j.normalizer import Normalizer
 from mindlayers.interop._dl4j.site import Build, Rule, Site
-from mindlayers.interop._java.building import blaming
 
 _LAYOUT_KEYS = ("cnn2dDataFormat", "rnnDataFormat", "dataFormat", "format")
 _AXES = {2: ("features",), 3: ("features", "time"), 4: ("channels", "height", "width")}
@@ -109,7 +109,7 @@ def _vertex(vertex: Vertex, inputs: list[Tensor], build: Build) -> Tensor:
 
 
 def _input_ranks(network: Network) -> dict[str, int]:
-    """The file states no input shapes, but most layers take only one rank."""
+    """Infer each input's number of axes from the layers, as the file states no input shapes."""
     ranks: dict[str, int] = {}
     for key, vertex in reversed(network.vertices.items()):
         if vertex.preprocessor:

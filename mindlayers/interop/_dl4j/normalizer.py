@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mindlayers._core.tensor import Tensor
-from mindlayers.interop._java.cursor import Cursor
-from mindlayers.interop._java.records import brief
+from mindlayers.interop._common.cursor import Cursor
+from mindlayers.interop._common.records import brief
 from mindlayers.interop.nd4j._stream import read_stream
 
 _SMALLEST_SPREAD = 1e-5  # ND4J's EPS_THRESHOLD, which keeps a constant feature finite

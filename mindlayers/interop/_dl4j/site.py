@@ -10,8 +10,8 @@ from numpy.typing import ArrayLike, NDArray
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.tensor import Tensor
 from mindlayers._layer.layer import Layer
+from mindlayers.interop._common.building import Parts, parameter
 from mindlayers.interop._dl4j.config import Typed
-from mindlayers.interop._java.building import Parts, parameter
 
 
 @dataclass

@@ -6,7 +6,7 @@ from typing import Any
 from mindlayers._errors import FormatError, SettingError
 from mindlayers._layer.graph import Graph
 from mindlayers._module import precision
-from mindlayers.interop._java.cursor import Source, open_source
+from mindlayers.interop._common.cursor import Source, open_source
 from mindlayers.interop._keras.config import read_model
 from mindlayers.interop._keras.files import read_keras_file
 from mindlayers.interop._keras.site import Build, as_format_errors
@@ -24,9 +24,10 @@ def from_keras(
     """Open a `.keras` or `.h5` model of Keras 2 or 3, from a path, bytes or a binary file.
 
     The result takes and gives arrays in Keras's layout, and its parts have their Keras names.
-    Code in the file is never run. For a `Lambda`, a custom layer or a custom activation,
-    `replacements` maps its name or class to a layer or to a function of tensors. `max_bytes`
-    replaces the limit on what the file may expand to.
+
+    Code in the file is never run, so each `Lambda`, custom layer and custom activation needs an
+    entry in `replacements`. Its key is the name or the class, and its value is a layer or a
+    function of tensors. `max_bytes` is the most that the file may expand to.
     """
     given = {} if replacements is None else replacements
     if not isinstance(given, Mapping) or not all(map(callable, given.values())):

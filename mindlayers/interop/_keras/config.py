@@ -179,7 +179,7 @@ def _link(parts: list[Any]) -> Link:
 
 
 def _with_links(value: Any, kwargs: dict[str, Any] | None = None) -> Any:
-    """Keras 2 spells a tensor `[layer, call, output]`, and may add the call's keywords to it."""
+    """Turn Keras 2's `[layer, call, output]` lists into links. Their keywords go into `kwargs`."""
     if _is_link(value):
         if kwargs is not None and len(value) == 4:
             kwargs.update(_with_links(value[3]))

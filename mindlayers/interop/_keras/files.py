@@ -4,9 +4,9 @@ import re
 from typing import Any, NamedTuple, TypeAlias
 
 from mindlayers._errors import FormatError
-from mindlayers.interop._java.archive import Archive, is_zip
-from mindlayers.interop._java.cursor import Cursor
-from mindlayers.interop._java.records import decode, parse
+from mindlayers.interop._common.archive import Archive, is_zip
+from mindlayers.interop._common.cursor import Cursor
+from mindlayers.interop._common.records import decode, parse
 from mindlayers.interop._keras.hdf5 import SIGNATURE, Hdf5, read_hdf5
 
 Version: TypeAlias = tuple[int, int]

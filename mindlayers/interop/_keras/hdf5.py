@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mindlayers._errors import FormatError, SettingError, printable
-from mindlayers.interop._java.cursor import Budget
+from mindlayers.interop._common.cursor import Budget
 from mindlayers.interop._keras import hdf5_reader
 
 SIGNATURE = b"\x89HDF\r\n\x1a\n"

@@ -21,7 +21,7 @@ from mindlayers._ir.dims import expression_of, known
 from mindlayers._layer.graph import Graph
 from mindlayers._layer.layer import Layer
 from mindlayers._tree import join, leaves, map_leaves
-from mindlayers.interop._java.building import parameter
+from mindlayers.interop._common.building import parameter
 from mindlayers.interop._keras.config import Spec
 from mindlayers.interop._keras.files import Version
 

@@ -6,10 +6,10 @@ from typing import get_args
 from mindlayers._errors import SettingError
 from mindlayers._layer.layer import Layer
 from mindlayers._module import precision
-from mindlayers.interop._java.archive import Archive, is_zip
-from mindlayers.interop._java.building import refuse_unknown
-from mindlayers.interop._java.cursor import Source, open_source
-from mindlayers.interop._java.records import read_record
+from mindlayers.interop._common.archive import Archive, is_zip
+from mindlayers.interop._common.building import refuse_unknown
+from mindlayers.interop._common.cursor import Source, open_source
+from mindlayers.interop._common.records import read_record
 from mindlayers.interop._mindseye.networks import RULES, Builder
 from mindlayers.interop._mindseye.spec import Era, Reading
 from mindlayers.interop._mindseye.structure import Survey
@@ -27,11 +27,13 @@ def from_mindseye(
     """Open a MindsEye model from a path, bytes or a binary file.
 
     Inputs and outputs gain a leading batch axis, so images are `(batch, bands, height, width)`.
-    MindsEye changed the order of dense weights in January 2018 and the edges of GPU pooling in
-    March 2019. A file that needs either and does not show its age is refused until `dense_order`
-    or `pooling` is `"old"` or `"new"`. `outputs` is a label, or several, to compute instead of the
-    network's head; inputs that they do not need are left out. `max_bytes` replaces the limit on
-    what a zip may expand to.
+
+    MindsEye changed the order of dense weights in January 2018, and how GPU pooling treats edges in
+    March 2019. If that matters for a file that does not show its age, an error asks you to pass
+    `"old"` or `"new"` as `dense_order` or `pooling`.
+
+    `outputs` names one or more of the file's labels, to compute in place of the network's head.
+    Inputs that they do not need are left out. `max_bytes` is the most that a zip may expand to.
 
     >>> text = b'{"class": "com.simiacryptus.mindseye.layers.java.BiasLayer", "bias": [1, 2]}'
     >>> from_mindseye(text).predict([[10.0, 20.0]])

@@ -57,7 +57,7 @@ def _l1_normalization(spec: Spec, x: Tensor) -> Tensor:
 
 
 def _dropout(spec: Spec) -> Layer:
-    """Since 2018 MindsEye divides what it keeps by the rate. `Dropout` uses one minus the rate."""
+    """Dropout. Since 2018 MindsEye divides the kept values by the rate, not by one minus it."""
     rate, survey, era = spec.number("value"), spec.reading.survey, spec.reading.dense_order
     is_dated = survey.is_old or survey.is_new
     is_old = survey.is_old if is_dated else era == "old"

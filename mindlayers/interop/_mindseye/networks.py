@@ -9,9 +9,9 @@ from mindlayers._core.symbolic import Input, Tracer
 from mindlayers._errors import SettingError, printable
 from mindlayers._layer.graph import Graph
 from mindlayers._layer.layer import Layer
-from mindlayers.interop._java.building import Parts, blaming
-from mindlayers.interop._java.ordering import ancestors
-from mindlayers.interop._java.records import brief
+from mindlayers.interop._common.building import Parts, blaming
+from mindlayers.interop._common.ordering import ancestors
+from mindlayers.interop._common.records import brief
 from mindlayers.interop._mindseye import arithmetic, images, weighted
 from mindlayers.interop._mindseye.spec import Reading, Spec
 from mindlayers.interop._mindseye.structure import Entry, Wiring
@@ -61,7 +61,7 @@ class Builder:
         return self._by_entry[entry]
 
     def _shared(self, entry: Entry, layer: Layer) -> Layer:
-        """A layer that several networks use is written out in each of them, under one id."""
+        """The first equal layer with this id. A shared layer is written out in each network."""
         if "id" not in entry.record:
             return layer
         first = self._by_id.setdefault((entry.kind, entry.record.text("id")), layer)

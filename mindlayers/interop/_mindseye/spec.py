@@ -14,8 +14,8 @@ from mindlayers._core.symbolic import Input
 from mindlayers._core.tensor import Tensor
 from mindlayers._layer.graph import Graph
 from mindlayers._layer.layer import Layer
-from mindlayers.interop._java.building import parameter
-from mindlayers.interop._java.records import Record
+from mindlayers.interop._common.building import parameter
+from mindlayers.interop._common.records import Record
 from mindlayers.interop._mindseye.structure import Entry, Survey
 from mindlayers.interop._mindseye.tensors import TensorReader
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from mindlayers._errors import printable
-from mindlayers.interop._java.ordering import topological_order
-from mindlayers.interop._java.records import Record, brief
+from mindlayers.interop._common.ordering import topological_order
+from mindlayers.interop._common.records import Record, brief
 
 MAX_DEPTH = 32
 # Sharing lets a few nested networks stand for exponentially many calls.

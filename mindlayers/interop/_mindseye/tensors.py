@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mindlayers.interop._java.archive import Archive
-from mindlayers.interop._java.cursor import Cursor
-from mindlayers.interop._java.records import Record, brief, from_base64, numbers
+from mindlayers.interop._common.archive import Archive
+from mindlayers.interop._common.cursor import Cursor
+from mindlayers.interop._common.records import Record, brief, from_base64, numbers
 
 _ELEMENTS: dict[str, np.dtype[Any]] = {
     "Double": np.dtype(">f8"),

@@ -28,11 +28,12 @@ __all__ = ["to_onnx"]
 
 
 def to_onnx(model: Layer, path: str | os.PathLike[str], example_inputs: Any = None) -> None:
-    """Write a model's inference as an ONNX file, atomically.
+    """Write an ONNX file that predicts as the model does. A failure leaves any old file whole.
 
-    `example_inputs` is an array or an `Input`, a tuple of them, or a dict by keyword. An array's
-    first axis is left free if the model allows. Without examples the layers tell the shape, and a
-    warning says so where that is a guess. One `FormatError` lists all that cannot be exported.
+    `example_inputs` is an array or an `Input`, a tuple of them, or a dict of them by name. An
+    array's first axis stays free if the model allows it. Without examples, the input's shape is
+    worked out from the layers, with a warning if that is a guess. If anything cannot be exported,
+    one `FormatError` lists all of it.
     """
     if not isinstance(model, Layer):
         raise SettingError(f"to_onnx: expected a layer, found {type(model).__name__}")
@@ -51,7 +52,7 @@ def _read_with_examples(source: str) -> tuple[Layer, Any]:
     def use(document: Document) -> tuple[Layer, Any]:
         built = build_model(document, examples=document.content.get("examples"))
         if not isinstance(built["model"], Layer):
-            raise FormatError("expected a model, found a bare tensor")
+            raise FormatError("expected a model, but this file holds only a saved Tensor")
         if built["examples"] is None:
             return built["model"], None
         examples = stored_examples(built["examples"])
@@ -125,8 +126,8 @@ def _export(model: Layer, path: str, examples: Any, free_all: bool) -> None:
     if signature.is_guess:
         shapes = ", ".join(str(x.shape) for x in signature.tensors)
         warnings.warn(
-            f"{model._describe()} takes inputs with several numbers of axes, and ONNX needs "
-            f"one, so the file takes {shapes}. {ADVICE}",
+            f"{model._describe()} works for inputs with different numbers of axes, but an ONNX "
+            f"file must fix that number. This one takes {shapes}. {ADVICE}",
             MindLayersWarning,
             stacklevel=3,
         )

@@ -113,7 +113,7 @@ def _loop(
     made = graph.new_node("Loop", [steps, starts, *carry], dtypes, {"body": body})
     for last, first, shape, after in zip(made, carry, shapes, body.outputs[1:]):
         if not after.ranks <= first.ranks:
-            raise Unexportable("a step changes the number of axes of its carry")
+            raise Unexportable("a step of the loop changes the number of axes of its state")
         last.shaped(shape).of_rank_among(first.ranks)
     return made, body.outputs[1:]
 

@@ -97,7 +97,7 @@ def _scatter_along_axis(x: Wire, values: Wire, indices: Wire, *, axis: int, redu
 
 
 def _scatter(x: Wire, values: Wire, *indices: Wire, reduction: str) -> Wire:
-    """By ScatterElements, since ScatterND may write repeated indices in any order."""
+    """Scatter with ScatterElements, since ScatterND may write repeated indices in any order."""
     picked, rest = broadcast(*(index.shape for index in indices)), x.shape[len(indices) :]
     flat = x.graph.scalar(0)
     for size, index in zip(x.shape, indices):

@@ -100,7 +100,10 @@ def _given(model: Layer, examples: Any, declared: tuple[Input, ...]) -> Signatur
         raise SettingError(f"example_inputs: expected distinct names, found {names}")
     for name, (_, leaf) in zip(names, named):
         if leaf._shape is None:
-            raise SettingError(f"example_inputs: ONNX needs the rank of {name!r}, found None")
+            raise SettingError(
+                f"example_inputs: {name!r} has no shape, but ONNX needs its number of axes; give "
+                'one, as in Input(("batch", 4))'
+            )
     return Signature(args, kwargs, names)
 
 
@@ -141,7 +144,7 @@ def _other_free_axes(model: Layer, given: Signature) -> dict[_Place, str]:
 
 
 def _varies(model: Layer, given: Signature, places: list[_Place], *sizes: int) -> bool:
-    """Shape rules let a free size pass, so only another fixed one shows that it may vary."""
+    """Whether these axes may vary. Other fixed sizes are tried, as a free size always passes."""
     ops = given.ops(model)
     return any(_resized(given, dict.fromkeys(places, size)).ops(model) == ops for size in sizes)
 

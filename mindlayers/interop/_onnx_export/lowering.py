@@ -148,7 +148,7 @@ class _Lowering:
         outputs = self.traced.outputs
         found = [(path, leaf) for path, leaf in named_leaves(outputs) if leaf is not None]
         if not found:
-            raise FormatError("cannot be exported: expected an output, found none")
+            raise FormatError("cannot be exported: the model returns no tensor")
         if isinstance(outputs, dict):
             return [(path or "output", leaf) for path, leaf in found]
         match self.model.metadata:
@@ -322,7 +322,7 @@ class _Lowering:
         return complexes.cast(wire, working)
 
     def _setting(self, op: Op, name: str, leaf: Any) -> Any:
-        """Integers that the graph computes become free sizes, which every rule can take."""
+        """Prepare a setting for a rule. Integers that the graph computes become free sizes."""
         if not isinstance(leaf, _TENSORS):
             return leaf
         wire = self._wire(leaf)
@@ -344,7 +344,7 @@ def _tuples(value: Any) -> Any:
 
 
 def _outside(dtype: str) -> str:
-    """NumPy has no bfloat16, so as with `predict` it comes and goes as float32."""
+    """The type of the file's inputs and outputs. bfloat16 becomes float32, as in `predict`."""
     return "float32" if dtype == "bfloat16" else dtype
 
 

@@ -133,7 +133,7 @@ def _adaptive_axes(x: Wire, output_size: Any) -> list[tuple[int, Any, Any]]:
 
 
 def _overlaps(x: Wire, length: Any, outputs: Any) -> tuple[Wire, Wire]:
-    """(outputs, taps): the inputs of each output, repeating the last, and which are no repeats."""
+    """The inputs of each output, padded by repeating the last, and a mask of the real ones."""
     numbers = x.graph.count_to(outputs).trailed(1)
     stops = ((numbers + 1) * length + (outputs - 1)) / outputs
     places = numbers * length / outputs + x.graph.count_to((length + outputs - 1) // outputs + 1)

@@ -150,7 +150,7 @@ class Wire:
         return self.op("Squeeze", axes) if axes else self
 
     def trailed(self, ones: int) -> Wire:
-        """With axes of size 1 at the end, so that it broadcasts along an earlier axis."""
+        """Add axes of size 1 at the end, so that it broadcasts along an earlier axis."""
         return self.unsqueeze(*range(-ones, 0))
 
     def transpose(self, *order: int) -> Wire:
@@ -248,7 +248,7 @@ def needed(nodes: list[Node], outputs: list[Wire]) -> list[Node]:
 
 
 class Builder:
-    """Equal nodes are made once, and those that no output needs are left out of the file."""
+    """Collects a graph's nodes. Equal ones are made once, and unneeded ones are never written."""
 
     def __init__(self) -> None:
         self.inputs: list[Wire] = []

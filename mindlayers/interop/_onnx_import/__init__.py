@@ -27,21 +27,23 @@ def from_onnx(
 ) -> Graph:
     """Import an ONNX file or a `ModelProto`. The result saves, loads and trains without onnx.
 
-    Inputs are positional in the graph's order, or named. Several outputs come as a tuple. One
-    `FormatError` lists everything in the model that is not supported.
+    Pass the model its inputs in the graph's order, or by name. Several outputs come as a tuple. If
+    anything in the file is not supported, one `FormatError` lists all of it.
 
-    The keywords answer what a file may leave open, and an error asks for one where it matters.
-    `trainable` says of stored tensors, by name, whether each is a weight or a constant. `tied` says
-    whether layers with equal weights share them. `dropout="training"` confines to training the
-    dropout that a file also applies in inference.
+    An ONNX file does not always say how its model trains. You need the keywords only when an error
+    asks for one. `trainable` maps a stored tensor's name to True if it is a weight, or to False if
+    it is a constant. `tied` says whether layers with equal weights share them. If the file also
+    drops values in inference, `dropout="training"` makes the model drop them only in training.
     """
     flags = trainable.values() if isinstance(trainable, Mapping) else [None]
     if trainable is not None and not all(isinstance(flag, bool) for flag in flags):
-        raise SettingError(f"trainable: expected names with True or False, found {trainable!r:.60}")
+        raise SettingError(
+            f"trainable: expected a dict of True or False by name, found {trainable!r:.60}"
+        )
     if not isinstance(tied, bool | None):
         raise SettingError(f"tied: expected True or False, found {tied!r:.60}")
     if dropout not in (None, "training"):
-        raise SettingError(f"dropout: expected 'training', found {dropout!r:.60}")
+        raise SettingError(f"dropout: expected 'training' or None, found {dropout!r:.60}")
     try:
         import onnx
     except ImportError:

@@ -30,7 +30,7 @@ def apply(call: Call) -> list[Any]:
 
 
 def apply_and_remember(call: Call) -> Any:
-    """The one output of a made-up call, which patterns can later look back at."""
+    """Apply a made-up call, and note it as the source of its one output, for patterns to find."""
     (result,) = apply(call)
     call.workspace.remember(call, result)
     return result

@@ -1,4 +1,4 @@
-"""Recognising `softmax(query @ key.T * scale + mask) @ value`, which one op does in blocks."""
+"""Recognising `softmax(query @ key.T * scale + mask) @ value`, to run it as one op."""
 
 import math
 from collections.abc import Iterator

@@ -161,7 +161,7 @@ class Conversion:
         inputs = [self.names.get(name) if name else None for name in node.inputs]
         reasons = list(self._objections(node, attributes))
         reasons += [
-            f"nothing before it gives its input {name!r}"
+            f"no earlier node gives its input {name!r}"
             for name in node.inputs
             if name and name not in self.names
         ]
@@ -247,7 +247,7 @@ class Conversion:
             node = Node("", (), (), {}, "", "", [])
             return Call("", 0, [value], {}, node, self._workspace).tensor()
         if value is not FAILED:
-            reason = "nothing gives it" if value is None else "expected a tensor, found a sequence"
+            reason = "no node gives it" if value is None else "expected a tensor, found a sequence"
             self._problems["output", reason].append(repr(name))
         return None
 
@@ -266,7 +266,7 @@ def _listed(places: list[str]) -> str:
 
 
 def _readers(body: Body) -> dict[str, list[tuple[Any, ...]]]:
-    """For each value, how each node reads it: two that agree can share a weight's layout."""
+    """How each node reads each value. Nodes that read a weight in one way can share its layout."""
     readers: dict[str, list[tuple[Any, ...]]] = defaultdict(list)
     bodies = [body]
     for node in body.all_nodes():
@@ -280,7 +280,7 @@ def _readers(body: Body) -> dict[str, list[tuple[Any, ...]]]:
 
 
 def _precision(inputs: dict[str, Input], parts: dict[str, Any]) -> str | None:
-    """That of a model in 16 bits throughout, which a graph would otherwise run in float32."""
+    """The 16-bit type that the whole model has, if any. A graph would otherwise run in float32."""
     weights = [
         weight
         for part in parts.values()

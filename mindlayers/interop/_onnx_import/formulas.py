@@ -30,7 +30,7 @@ def is_uniform(array: NDArray[Any]) -> bool:
 
 
 def is_plain(array: NDArray[Any]) -> bool:
-    """Whether values are zeros, ones or the like, which two tensors can have without being one."""
+    """Whether the values are zeros, ones or the like, which unrelated tensors often share."""
     distinct = _few(array, 2)
     return distinct is not None and (len(distinct) < 2 or (array.size > 2 and 0 in distinct))
 
@@ -79,25 +79,25 @@ def follows_a_formula(array: NDArray[Any], is_kernel: bool) -> bool:
 
 
 def _all_pass(test: Callable[[NDArray[Any]], bool], rows: NDArray[Any]) -> bool:
-    """Rows of zeros do not count, and there has to be another."""
+    """Whether every row that is not all zeros passes the test, and there is such a row."""
     lines = (line for line in (row.astype(np.float64) for row in rows) if line.any())
     results = (bool(np.isfinite(line).all()) and test(line) for line in lines)
     return next(results, False) and all(results)
 
 
 def _has_unit_waves(line: NDArray[Any]) -> bool:
-    """Each pair of a sine and a cosine adds 1 to the sum of the squares."""
+    """Whether the mean square is one half, as it is for pairs of a sine and a cosine."""
     return len(line) > 3 and bool(abs((line**2).mean() - 0.5) < 1e-4)
 
 
 def _is_symmetric(line: NDArray[Any]) -> bool:
-    """A designed filter is its own mirror image, but for the sign."""
+    """Whether the line is its own mirror image apart from signs, as a designed filter is."""
     sizes = np.abs(np.trim_zeros(line))
     return len(line) > 2 and len(sizes) > 1 and np.allclose(sizes, sizes[::-1], 1e-5, 1e-9)
 
 
 def _is_predictable(line: NDArray[Any]) -> bool:
-    """In a wave, with or without a window, each value is a fixed mix of the few before it."""
+    """Whether each value is a fixed mix of the few before it, as in a wave, windowed or not."""
     line = line[max(len(line) - _SAMPLE, 0) // 2 :][:_SAMPLE]
     order = min(len(line) // 4, 8)
     if order < 2 or not line.any():

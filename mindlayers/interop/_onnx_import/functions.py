@@ -11,7 +11,7 @@ _Key = tuple[str, str, str]
 
 
 def expanded(original: ModelProto, opset: int) -> ModelProto:
-    """onnx's inliner ignores the defaults of attributes, so it is given one level at a time."""
+    """Inline all functions, a level at a time, as onnx's inliner ignores attributes' defaults."""
     proto = ModelProto()
     proto.CopyFrom(original)
     waiting = {(f.domain, f.name, f.overload): f for f in original.functions}
@@ -47,7 +47,7 @@ def _all_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
 
 
 def _move_to_opset(function: FunctionProto, opset: int) -> None:
-    """A function may name another opset than its model, if its operators are the same in both."""
+    """Give a function its model's opset. Refuse if one of its operators differs between the two."""
     used = {node.op_type for node in _all_nodes(function.node) if node.domain in STANDARD_DOMAINS}
     for imported in function.opset_import:
         if imported.domain not in STANDARD_DOMAINS:

@@ -36,7 +36,7 @@ def scaled_product(call: Call) -> Iterator[Call]:
 
 
 def biased_product(call: Call) -> Iterator[Call]:
-    """Such a product, and then a bias."""
+    """A product as `scaled_product` finds it, to which a bias is added."""
     for first, bias in both_ways(call.inputs):
         product = call.source(first, SCALED_PRODUCT)
         if product and not product.has(6) and product.is_read_once() and isinstance(bias, Known):
@@ -44,9 +44,10 @@ def biased_product(call: Call) -> Iterator[Call]:
 
 
 def of_dequantized(call: Call) -> Tensor | None:
-    """A Conv, Gemm or MatMul whose weight comes from DequantizeLinear, on the integers themselves.
+    """Run a Conv, Gemm or MatMul on the integers from which its weight was dequantised.
 
-    That is possible if its input is dequantised too, or if the weight is in blocks. Otherwise None.
+    That is possible if its input is dequantised too, or if the weight is in blocks. In any other
+    case the result is None.
     """
     weight = call.input(1)
     stored = weight.forms.get(DEQUANTIZED_BY) if isinstance(weight, Known) else None

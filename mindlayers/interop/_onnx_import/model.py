@@ -74,7 +74,7 @@ class Known:
 
     @classmethod
     def of(cls, values: Any, dtype: str | None = None) -> Known:
-        """Numbers, or whole numbers of which some may be free."""
+        """Make one from an array, or from whole numbers of which some may be free sizes."""
         array = np.asarray(values, object) if isinstance(values, list | tuple) else values
         array = np.asarray(array)
         if array.dtype != object:
@@ -84,7 +84,7 @@ class Known:
         return cls(array.astype(dtype) if fixed else array, dtype)
 
     def like(self, array: NDArray[Any], dtype: str | None = None, name: str | None = None) -> Known:
-        """Other values that are a weight, a frozen weight or a constant as these are."""
+        """Other values with the same role as these: weight, frozen weight or constant."""
         name = self.name if name is None else name
         return Known(
             array, dtype or self.dtype, name, self.is_weight, self.is_frozen, scales=self.scales

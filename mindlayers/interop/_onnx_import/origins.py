@@ -1,4 +1,4 @@
-"""What names show of the network that a file was exported from."""
+"""What the names of tensors and nodes reveal about the network that a file was exported from."""
 
 import re
 from collections.abc import Mapping
@@ -30,12 +30,12 @@ def is_literal(name: str) -> bool:
 
 
 def is_from_batch_norm(name: str) -> bool:
-    """TensorFlow turns a batch norm into a factor and a summand, which keep the name of its op."""
+    """Whether this is the factor or the summand into which TensorFlow turns a batch norm."""
     return bool(_BATCH_NORM.search(name))
 
 
 def exporter_of(producer: str, flow: Flow) -> str:
-    """Quantisers and optimisers overwrite the producer's name, but leave the tensors' names."""
+    """The tool that exported the file. Optimisers overwrite `producer`, but not tensors' names."""
     if any(name.startswith("onnx::") for name in flow.names):
         return "pytorch"
     return "tf2onnx" if any("ReadVariableOp" in name for name in flow.stored) else producer
@@ -52,7 +52,7 @@ def scope_of(name: str, notes: Mapping[str, str]) -> str:
 
 
 def join_repeated_calls(flow: Flow) -> None:
-    """PyTorch's older exporter files the second call of the module "fc" under "fc_1"."""
+    """Give all calls of a module one scope. PyTorch's older exporter writes "fc", then "fc_1"."""
     scopes = {node.scope for node in flow.nodes}
     owners = {name.rpartition(".")[0] for name in flow.stored}
     for node in flow.nodes:

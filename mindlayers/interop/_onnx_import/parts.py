@@ -101,7 +101,7 @@ class Parts:
 
 
 def _within(scope: str, layer: Layer) -> str:
-    """A layer with weights is its module. One without may be just a call inside the module."""
+    """A layer's name: that of its module, or a name inside it for a mere call such as `F.relu`."""
     kind = type(layer).__name__.lower()
     leaf = scope.rpartition(".")[2].lower()
     is_module = (

@@ -80,7 +80,7 @@ def _notes(message: Any) -> dict[str, str]:
 
 
 def _opset(proto: ModelProto) -> int:
-    """A model that only calls functions may leave it to them to name the standard opset."""
+    """The model's standard opset. A model that only calls functions may leave it to them."""
 
     def versions(part: Any) -> list[int]:
         return [o.version for o in part.opset_import if o.domain in schemas.STANDARD_DOMAINS]
@@ -91,14 +91,14 @@ def _opset(proto: ModelProto) -> int:
     if not 0 < opset <= newest:
         raise FormatError(
             f"expected an opset up to {newest}, the last that onnx {onnx.__version__} knows, "
-            f"found {opset}"
+            f"found {opset}; upgrade onnx, or export the model with an older opset"
         )
     return opset
 
 
 @dataclass
 class Reader:
-    """Names pass through `str`, since one that is not valid UTF-8 arrives as bytes."""
+    """Reads graphs and nodes. Names pass through `str`, as one that is not UTF-8 comes as bytes."""
 
     opset: int
     path: Path | None

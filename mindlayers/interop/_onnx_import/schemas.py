@@ -28,7 +28,7 @@ class Schema(NamedTuple):
 
 @cache
 def schema_of(operator: str, opset: int) -> Schema | None:
-    """`operator` has its domain in front, unless that is the standard one."""
+    """An operator's definition, or None. Its name starts with its domain, unless standard."""
     if operator in SIGNATURES:
         return _from_signature(SIGNATURES[operator])
     domain, _, name = operator.rpartition(".")

@@ -1,4 +1,7 @@
-"""Shape arithmetic, done on import, so that a file says `(batch, sequence, 12, 32)`."""
+"""Does a model's arithmetic on shapes during the import.
+
+The saved model then has plain shapes such as `(batch, sequence, 12, 32)`, and no steps for them.
+"""
 
 import math
 import operator
@@ -10,7 +13,8 @@ from typing import Any
 import numpy as np
 
 from mindlayers._errors import TraceError
-from mindlayers._ir.dims import Dim, Expression, expression_of, larger, smaller
+from mindlayers._ir.dims import Dim, larger, smaller
+from mindlayers.interop._common.bounds import bounds_of
 from mindlayers.interop._onnx_import.call import Call, Operator
 from mindlayers.interop._onnx_import.folding import fold
 from mindlayers.interop._onnx_import.model import DTYPES, Known
@@ -61,33 +65,11 @@ def _moved(call: Call) -> list[Any] | None:
 
 def least(size: Any, axis: int = 0) -> float:
     """A lower bound on a size, where no free axis is shorter than `axis`."""
-    return _bounds(expression_of(size), axis)[0]
-
-
-def _bounds(expression: Expression, axis: int) -> tuple[float, float]:
-    if not isinstance(expression, tuple):
-        return (axis, math.inf) if isinstance(expression, str) else (expression, expression)
-    symbol, *operands = expression
-    ranges = [_bounds(operand, axis) for operand in operands]
-    lows, highs = zip(*ranges)
-    if symbol == "*":
-        return reduce(_product_bounds, ranges)
-    if symbol == "//":
-        if lows[1] == highs[1] > 0:
-            low, high = (end if math.isinf(end) else end // lows[1] for end in ranges[0])
-            return low, high
-        return (0 if min(lows) >= 0 else -math.inf), math.inf
-    combine: Callable[[Any], float] = {"+": sum, "max": max, "min": min}[symbol]  # type: ignore[assignment]
-    return combine(lows), combine(highs)
-
-
-def _product_bounds(first: tuple[float, float], second: tuple[float, float]) -> tuple[float, float]:
-    corners = [a * b if a and b else 0 for a in first for b in second]
-    return min(corners), max(corners)
+    return bounds_of(size, axis)[0]
 
 
 def _quotient(top: Any, bottom: Any) -> Any:
-    """ONNX rounds towards zero. A divisor such as `n - 1` is taken not to be negative."""
+    """Divide, rounding towards zero as ONNX does. A divisor such as `n - 1` counts as positive."""
     if not isinstance(top, Dim) and not isinstance(bottom, Dim):
         return int(top / bottom) if abs(top) < 2**53 else top // bottom
     if least(bottom, axis=1) < 0:

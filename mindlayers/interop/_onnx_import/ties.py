@@ -27,7 +27,7 @@ def tie(flow: Flow, name: str, original: str) -> bool:
 
 
 def _is_transposed(copy: Any, source: Any) -> bool | None:
-    """None if the values differ either way."""
+    """Whether `copy` is `source` transposed, or False if untransposed. None if it is neither."""
     if copy.size == source.size and copy.dtype == source.dtype:
         for turned in (True, False) if source.shape == copy.shape[::-1] else (False, True):
             # A vector or a symmetric matrix fits both ways, and only a matrix needs turning.
@@ -50,7 +50,7 @@ def overlap(first: Known, second: Known) -> bool:
 
 
 class Ties:
-    """For a file that keeps no record. `answer` is the user's, for where the file does not tell."""
+    """Works out which weights are tied. `answer` is the user's `tied`, for the doubtful cases."""
 
     def __init__(self, flow: Flow, exporter: str, answer: bool | None) -> None:
         self.flow, self.exporter, self.answer = flow, exporter, answer
@@ -64,7 +64,7 @@ class Ties:
         }
 
     def follow_aliases(self) -> None:
-        """PyTorch names each merged tensor with an Identity. Elsewhere that gives the same one."""
+        """Tie each Identity of a weight to it, except in PyTorch's files, where it is a copy."""
         if self.exporter != "pytorch":
             for alias, source in self.flow.aliases.items():
                 if not formulas.is_plain(self.flow.stored[alias].array):
@@ -106,7 +106,7 @@ class Ties:
                 twins.append(name)
 
     def lost(self) -> list[str]:
-        """The folded weights that are no mere copy: masked ones, and slices of another."""
+        """The folded weights that cannot be tied again: masked ones, and slices of another."""
         flow, lost = self.flow, []
         by_start: dict[Any, str] = {}
         for name, known in sorted(flow.stored.items(), key=lambda item: -item[1].array.size):

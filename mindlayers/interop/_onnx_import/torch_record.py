@@ -124,7 +124,7 @@ class TorchRecord:
             ]
 
     def _restore_bias(self, call: _Call) -> None:
-        """The optimiser removes a bias that is all zeros, as it is in an untrained layer."""
+        """Put back a bias of zeros, such as an untrained layer's, which the optimiser removed."""
         node, state = call.nodes[-1], self._state(call)
         kernel = self.flow.stored.get(node.input(1))
         if node.operator not in ("Conv", "ConvTranspose", "Gemm") or kernel is None:
@@ -152,7 +152,7 @@ class TorchRecord:
             self.flow.redirect(Read(node, 2), name)
 
     def _part_merged(self) -> None:
-        """The optimiser stores equal tensors once, whether they are weights or not."""
+        """Separate the equal tensors that the optimiser stored once, weights or not."""
         flow = self.flow
         shared = {name for name in flow.stored if len(flow.reads[name]) > 1}
         owners = [item for call in self._calls.values() for item in self._owners(call).items()]
@@ -168,7 +168,7 @@ class TorchRecord:
                 flow.redirect(read, copies[name, owner])
 
     def _owners(self, call: _Call) -> dict[Read, tuple[Hashable, bool]]:
-        """For each read that is not of the tensor that it names: whose it is, and if it learns."""
+        """For each read of a merged tensor: its true owner, and whether that is a weight."""
         flow, state = self.flow, self._state(call)
         reads = [read for read in call.reads() if _name(read) in flow.stored]
         names = list(map(_name, reads))
@@ -202,7 +202,7 @@ class TorchRecord:
         return owners
 
     def _check_folded(self) -> None:
-        """A small tensor that is computed from parameters alone is stored in their place."""
+        """Note where the exporter stored a computed tensor in place of its parameters."""
         flow = self.flow
         made_from: dict[str, list[str]] = defaultdict(list)
         for name in sorted(flow.stored, key=lambda name: len(self._history[name])):
@@ -248,7 +248,7 @@ class TorchRecord:
         return formulas.share_of_distinct(values) > 0.99
 
     def _check_dropped(self) -> None:
-        """The optimiser drops a factor of 1, and the second of two equal layers on one input."""
+        """Note parameters that the optimiser dropped: a factor of 1, or a repeat of a layer."""
         calls = self._calls.values()
         present = {*self._targets, *self._history, *(call.name for call in calls)}
         named = [
@@ -275,7 +275,7 @@ class TorchRecord:
             call.nodes[-1].notes[PADDING] = index[1]
 
     def _restore_detach(self, call: _Call) -> None:
-        """ONNX has no `detach`, but the call that reads its result still names it."""
+        """Stop gradients where PyTorch did. ONNX has no `detach`, but the next call names it."""
         flow, state = self.flow, set(self._state(call))
         if _op(call.name) == "detach":
             call.nodes[-1].stops_gradient = True

@@ -27,7 +27,7 @@ _ROUNDING = {
 
 
 class Answers(NamedTuple):
-    """What the user says where a file does not."""
+    """The keywords of `from_onnx`, which say what the file leaves open."""
 
     trainable: Mapping[str, bool]
     tied: bool | None
@@ -130,7 +130,7 @@ def _obey(flow: Flow, trainable: Mapping[str, bool]) -> None:
 
 
 def _find_padding_rows(flow: Flow) -> None:
-    """PyTorch draws an embedding at random, so only `padding_idx` leaves one row at zero."""
+    """Take an embedding's only row of zeros as its `padding_idx`, as the others start at random."""
     for node in flow.nodes:
         table = flow.stored.get(node.input(0)) if node.operator == "Gather" else None
         if table is not None and table.ndim == 2 and table.shape[1] > 1:
@@ -142,7 +142,7 @@ def _find_padding_rows(flow: Flow) -> None:
 
 
 def _settle_dropout(flow: Flow, exporter: str, answer: str | None) -> None:
-    """A PyTorch module that was exported in training mode has no dropout in its other mode."""
+    """Limit dropout to training, if the user says so or if it came from an `nn.Dropout`."""
     busy = {"", *(n.scope for n in flow.nodes if n.operator not in ("Constant", "Dropout", "Cast"))}
     dropouts = [node for node in flow.nodes if node.operator == "Dropout"]
     if answer or (exporter == "pytorch" and any(node.scope not in busy for node in dropouts)):
@@ -151,7 +151,7 @@ def _settle_dropout(flow: Flow, exporter: str, answer: str | None) -> None:
 
 
 def _losses(flow: Flow) -> dict[str, str]:
-    """What the file shows to be missing from it."""
+    """The training differences that the file itself shows: rounding, and removed dropout."""
     losses = {}
     if rounding := next((node for node in flow.nodes if _cuts_gradient(flow, node)), None):
         cause = f"{QUANTISED}, and no gradient passes the integers at node {rounding.label}"

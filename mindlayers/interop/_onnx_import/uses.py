@@ -81,7 +81,7 @@ def _only_moves(flow: Flow, node: Node, position: int, known: Known) -> bool:
 
 
 def _is_layer(role: Role, position: int, known: Known) -> bool:
-    """A layer can be applied to stored values, such as a set of learned queries."""
+    """Whether the tensor is a layer's own, even if that is applied only to other stored values."""
     return role in (Role.BIAS, Role.PART) or (role is Role.FILTER and known.ndim > 1)
 
 
@@ -178,7 +178,7 @@ def _scales_attention(flow: Flow, node: Node, other: str) -> bool:
 
 
 def _scales_a_branch(flow: Flow, node: Node, other: str) -> bool:
-    """A layer scale multiplies a layer's output just before that joins the residual stream."""
+    """Whether a node scales a layer's output just before that joins the residual stream."""
     biased = flow.maker(other, "Add")
     return any(
         _layer_before(flow, name) for name in (biased.inputs if biased else [other])
@@ -189,7 +189,7 @@ def _scales_a_branch(flow: Flow, node: Node, other: str) -> bool:
 
 
 def _is_negative_side(flow: Flow, name: str) -> bool:
-    """Keras spells PReLU as `relu(x) + slope * relu(-x)`."""
+    """Whether a value is the `relu(-x)` of a PReLU, as Keras spells that."""
     rectifier = flow.maker(name, "Relu")
     return bool(rectifier and flow.maker(rectifier.input(0), "Neg"))
 

@@ -1,7 +1,5 @@
 """What a module's code assumes about free sizes, and the steps that make a graph insist on it."""
 
-import math
-import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -10,6 +8,7 @@ from mindlayers._core.symbolic import Input
 from mindlayers._core.tensor import Tensor
 from mindlayers._ir.dims import Dim, axis_names, evaluate, expression_of, larger, smaller
 from mindlayers._layer.graph import Graph
+from mindlayers.interop._common.bounds import bounds_of
 from mindlayers.interop._torch.draws import is_training
 
 # For each relation: its opposite, and by how much a difference of two sizes breaks it.
@@ -57,39 +56,11 @@ class Condition(NamedTuple):
 
     def holds_from(self, least: int) -> bool:
         """Whether it is certain to hold where no axis is shorter than `least`."""
-        return _bounds(expression_of(self.breach), least)[1] <= 0
+        return bounds_of(self.breach, least)[1] <= 0
 
     def fails_only_at_one(self) -> bool:
         """Whether it only sets a size of 1 apart, as shortcuts for one row or one token do."""
         return self.holds_from(2) and not self.holds_from(1)
-
-
-def _bounds(expression: Any, least: int) -> tuple[float, float]:
-    """Numbers between which an expression of sizes is certain to lie."""
-    if isinstance(expression, int):
-        return expression, expression
-    if isinstance(expression, str):
-        return least, math.inf
-    symbol, first, *others = expression
-    low, high = _bounds(first, least)
-    for other in others:
-        bounds = _bounds(other, least)
-        if symbol == "//" and bounds[0] <= 0:
-            return -math.inf, math.inf
-        corners = [_ON_BOUNDS[symbol](a, b) for a in (low, high) for b in bounds]
-        if any(map(math.isnan, corners)):
-            return -math.inf, math.inf
-        low, high = min(corners), max(corners)
-    return low, high
-
-
-_ON_BOUNDS: dict[str, Callable[[float, float], float]] = {
-    "+": operator.add,
-    "*": lambda a, b: a * b if a and b else 0,
-    "//": lambda a, b: a if math.isinf(a) else a // b,
-    "max": max,
-    "min": min,
-}
 
 
 def size_check(always: Sequence[Condition], in_training: Sequence[Condition]) -> tuple[Graph, Any]:

@@ -7,7 +7,7 @@ from typing import Any
 from mindlayers import layers, ops
 from mindlayers._ir.dims import known, larger
 from mindlayers._tree import leaves
-from mindlayers.interop._formulas import glu, log_sigmoid, softsign
+from mindlayers.interop._common.formulas import glu, log_sigmoid, softsign
 from mindlayers.interop._torch.example import Unsupported, Untranslated
 from mindlayers.interop._torch.functions import Table, by_name
 from mindlayers.ops._resizing import SMALL_IMAGE, scaled

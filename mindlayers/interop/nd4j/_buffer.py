@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mindlayers.interop._java.cursor import Cursor
-from mindlayers.interop._java.records import MAX_RANK
+from mindlayers.interop._common.cursor import Cursor
+from mindlayers.interop._common.records import MAX_RANK
 from mindlayers.interop.nd4j._codecs import Codec, Descriptor, compress, decompress
 from mindlayers.interop.nd4j._layout import (
     EMPTY_FLAG,

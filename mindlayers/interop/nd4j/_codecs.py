@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from mindlayers._dtypes import FLOATS, IN_MEMORY
 from mindlayers._errors import InputError
-from mindlayers.interop._java.cursor import Cursor
-from mindlayers.interop._java.records import brief
+from mindlayers.interop._common.cursor import Cursor
+from mindlayers.interop._common.records import brief
 from mindlayers.interop.nd4j._layout import TYPES, ElementType, Mode, Stored, element_type
 from mindlayers.interop.nd4j._records import read_header, record_chunks
 

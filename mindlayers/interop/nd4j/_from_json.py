@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from mindlayers._dtypes import FLOATS, IN_MEMORY
 from mindlayers._errors import FormatError
-from mindlayers.interop._java.cursor import Cursor
-from mindlayers.interop._java.records import (
+from mindlayers.interop._common.cursor import Cursor
+from mindlayers.interop._common.records import (
     Record,
     brief,
     decode,

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mindlayers._errors import FormatError
-from mindlayers.interop._java.cursor import Cursor
-from mindlayers.interop._java.records import MAX_RANK, brief
+from mindlayers.interop._common.cursor import Cursor
+from mindlayers.interop._common.records import MAX_RANK, brief
 
 Order: TypeAlias = Literal["c", "f"]
 Mode: TypeAlias = Literal["MIXED_DATA_TYPES", "LONG_SHAPE", "JAVACPP"]

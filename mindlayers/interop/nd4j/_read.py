@@ -5,8 +5,8 @@ from typing import Any
 from numpy.typing import NDArray
 
 from mindlayers._errors import FormatError, SettingError
-from mindlayers.interop._java.cursor import Cursor, Source, open_source
-from mindlayers.interop._java.records import brief, looks_like_json
+from mindlayers.interop._common.cursor import Cursor, Source, open_source
+from mindlayers.interop._common.records import brief, looks_like_json
 from mindlayers.interop.nd4j._buffer import is_buffer, read_buffer
 from mindlayers.interop.nd4j._from_json import find_arrays, parse_document, read_value
 from mindlayers.interop.nd4j._stream import is_data_set, is_stream, read_data_set, read_streams
@@ -35,11 +35,11 @@ def read(source: Source, key: str | None = None, *, max_bytes: int | None = None
 
 
 def read_all(source: Source, *, max_bytes: int | None = None) -> dict[str, NDArray[Any]]:
-    """Read every array of a file.
+    """Read every array of a file into a dict.
 
-    A data set gives `"features"`, `"labels"`, `"features_mask"` and `"labels_mask"`, as far as
-    it has them. Arrays inside a JSON document go by their dotted paths, and others are numbered
-    from `"0"`.
+    A data set's keys are `"features"`, `"labels"`, `"features_mask"` and `"labels_mask"`, if it has
+    those parts. An array inside a JSON document has its dotted path as its key. Other arrays are
+    numbered from `"0"`.
 
     >>> read_all(b'{"counts": [1.0, 2.0], "name": "run"}')
     {'counts': array([1., 2.])}

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from mindlayers.interop._java.cursor import Cursor
-from mindlayers.interop._java.records import brief
+from mindlayers.interop._common.cursor import Cursor
+from mindlayers.interop._common.records import brief
 from mindlayers.interop.nd4j._layout import ElementType
 
 COUNT_WIDTHS = {"MIXED_DATA_TYPES": 8, "LONG_SHAPE": 8, "JAVACPP": 4, "HEAP": 4, "DIRECT": 4}

@@ -7,8 +7,8 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from mindlayers.interop._java.cursor import Cursor
-from mindlayers.interop._java.records import MAX_RANK, brief
+from mindlayers.interop._common.cursor import Cursor
+from mindlayers.interop._common.records import MAX_RANK, brief
 from mindlayers.interop.nd4j._codecs import Codec, Descriptor, compress, decompress
 from mindlayers.interop.nd4j._layout import (
     ORDINALS,

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from mindlayers._dtypes import FLOATS, dtype_of
 from mindlayers._errors import InputError, SettingError
-from mindlayers.interop._java.records import MAX_RANK
+from mindlayers.interop._common.records import MAX_RANK
 from mindlayers.interop.nd4j import _to_json
 from mindlayers.interop.nd4j._buffer import buffer_chunks
 from mindlayers.interop.nd4j._codecs import Codec
@@ -39,12 +39,14 @@ def write(
     codec: Codec | None = None,
     mode: Mode | None = None,
 ) -> None:
-    """Write an array for ND4J to a path, atomically, or to a binary file.
+    """Write an array for ND4J, to a path or a binary file. A failure leaves any old file whole.
 
     `form` is the `"stream"` of `Nd4j.write`, the `"buffer"` of `BinarySerde`, one of the JSON
     forms `"base64"`, `"text"`, `"list"` and `"dump"`, or the `"txt"` of `Nd4j.writeTxt`.
-    Without an `order`, an array keeps its own and a view is written in `"c"` order.
-    `mode` names the generation of ND4J; the default is the newest that has the `codec`.
+
+    `order` is `"c"` for row-major or `"f"` for column-major. By default an array keeps its own
+    order, and a view gets `"c"`. `codec` compresses the values with `"gzip"` or `"float16"`. `mode`
+    chooses which generation of ND4J to write for; the default is the newest that has the codec.
 
     >>> import io
     >>> file = io.BytesIO()
@@ -109,7 +111,7 @@ def _stored(value: ArrayLike, order: Order | None) -> Stored:
         raise InputError(f"expected an array: {error}") from None
     dtype = dtype_of(array)
     if dtype not in BY_DTYPE:
-        raise InputError(f"expected real numbers, found {dtype}")
+        raise InputError(f"expected an array of real numbers, found {dtype}")
     if array.ndim > MAX_RANK:
         raise InputError(f"expected at most {MAX_RANK} axes, found {array.ndim}")
     order = order or ("f" if np.isfortran(array) and array.base is None else "c")

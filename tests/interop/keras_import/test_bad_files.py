@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import mindlayers as ml
-from mindlayers.interop._java.cursor import Budget
+from mindlayers.interop._common.cursor import Budget
 from mindlayers.interop._keras.hdf5 import read_hdf5
 from tests.interop.keras_import.against_tensorflow import KEPT_FILES, ROOT
 

@@ -106,7 +106,7 @@ def flat():
     ],
 )
 def test_a_guess_at_the_rank_is_announced(make, shapes, tmp_path):
-    with pytest.warns(ml.MindLayersWarning, match=r"the file takes \('batch', .*Input") as warned:
+    with pytest.warns(ml.MindLayersWarning, match=r"This one takes \('batch', .*Input") as warned:
         exported = Exported(make(), tmp_path)
     assert warned[0].filename.endswith("running.py")
     for shape in shapes:
@@ -219,7 +219,7 @@ def test_narrowing_from_float64_is_announced(tmp_path):
         (floats(2, 5), ml.InputError, r"Linear.*\(\.\.\., 4\), found \(2, 5\)"),
         ("x", ml.SettingError, "expected arrays or Inputs, found 'x'"),
         ((2, 4), ml.SettingError, r"expected arrays or Inputs, found \(2, 4\)"),
-        (ml.Input(None), ml.SettingError, "needs the rank of 'input'"),
+        (ml.Input(None), ml.SettingError, "'input' has no shape"),
     ],
 )
 def test_bad_examples(examples, error, message, tmp_path):

@@ -79,7 +79,7 @@ def test_one_error_lists_every_operator_and_attribute_with_its_node():
         (18, "y = Concat(x, x)", "the attribute axis is missing"),
         (18, 'y = Softmax<axis = "last">(x)', "expected axis to be of type int, found string"),
         (18, "y = Softmax<axis = 4>(x)", "found 4"),
-        (18, "y = Relu(nowhere)", "nothing before it gives its input 'nowhere'"),
+        (18, "y = Relu(nowhere)", "no earlier node gives its input 'nowhere'"),
         (18, "a = Relu(x)", "output 'y': nothing gives it"),
         (18, "y = SequenceConstruct(x)", "output 'y': expected a tensor, found a sequence"),
         (18, "y, z = Split<axis = 1>(x)", "expected a length that divides by 2, found 3"),

@@ -205,7 +205,7 @@ def test_nodes_in_any_order():
         late = Exp(x) }"""
     x = normal(4)
     np.testing.assert_allclose(from_onnx(model(text)).predict(x, np.array(True)), -np.exp(x), 1e-6)
-    with pytest.raises(ml.FormatError, match="nothing before it gives its input 'y'"):
+    with pytest.raises(ml.FormatError, match="no earlier node gives its input 'y'"):
         from_onnx(model("(float[n] x) => (float[] y) { a = Add(x, y) y = Neg(a) }"))
 
 

@@ -9,7 +9,7 @@ from mindlayers import layers as L
 from mindlayers import ops
 from mindlayers._core.tensor import Tensor
 from mindlayers._layer.layer import Layer
-from mindlayers.interop._formulas import glu, log_sigmoid, softsign
+from mindlayers.interop._common.formulas import glu, log_sigmoid, ramp, softsign
 from mindlayers.interop._keras.config import Spec
 from mindlayers.interop._keras.site import Flow, Rule, Site
 
@@ -72,7 +72,7 @@ def _is_from_keras(setting: dict[str, Any]) -> bool:
 
 
 def name_of(setting: Any) -> str:
-    """The name of an activation. That of a custom one cannot be mistaken for one of Keras's."""
+    """The name of an activation. A custom one with a name of Keras's gets "custom" in front."""
     if not isinstance(setting, dict):
         return _TENSORFLOW_NAMES.get(str(setting), str(setting))
     is_function = setting.get("class_name") == "function"
@@ -106,7 +106,7 @@ def by_name(site: Site, name: str, x: Flow, part: str = "") -> Flow:
     if name == "glu":
         return x.like(site.formula(glu, tensor, last, part=part))
     if name == "hard_sigmoid" and not site.is_keras_3:
-        return x.like(site.formula(_ramp, tensor, part=part))
+        return x.like(site.formula(ramp, tensor, part=part))
     if name in _FORMULAS:
         return x.like(site.formula(lambda y: _FORMULAS[name](y), tensor, part=part))
     return x.like(site.apply(_LAYERS[name](), tensor, part=part))
@@ -118,12 +118,8 @@ def as_function(site: Site, setting: str) -> Callable[[Tensor], Tensor]:
     if name in site.build.replacements:
         return site.build.replacements[name]
     if name == "hard_sigmoid" and not site.is_keras_3:
-        return _ramp
+        return ramp
     return _FORMULAS[name] if name in _FORMULAS else _LAYERS[name]()
-
-
-def _ramp(x: Tensor) -> Tensor:
-    return ops.hardtanh(0.2 * x + 0.5, 0.0, 1.0)
 
 
 def _by_class(site: Site, kind: str, config: dict[str, Any], x: Flow, part: str = "") -> Flow:

@@ -23,7 +23,7 @@ _MASKS_JOIN = (3, 5)  # From this release on, a step counts if it counts in any 
 
 
 def passes_masks_of_lists(site: Site) -> bool:
-    """The first releases of Keras 3 give no mask to the output of a layer that takes a list."""
+    """Whether a layer that takes a list passes masks on. In Keras 3.0 to 3.4 it does not."""
     return not (3, 0) <= site.build.version < _MASKS_JOIN
 
 
@@ -50,7 +50,7 @@ def _merge(site: Site, inputs: list[Flow]) -> Flow:
 
 
 def _in_rank(x: Tensor, rank: int) -> Tensor:
-    """Keras adds the axes that an input lacks after its batch axis."""
+    """Add the axes that an input lacks, after its batch axis, as Keras does."""
     return ops.expand_dims(x, tuple(range(1, 1 + rank - x.ndim))) if x.ndim < rank else x
 
 

@@ -19,7 +19,7 @@ def ones_in_shape(x: Tensor, noise_shape: Any) -> Tensor:
 
 
 def in_training(x: Tensor) -> Tensor:
-    """For each sample, whether the model is training. Only then does dropout drop."""
+    """For each sample, whether the model is training, found by a dropout that drops everything."""
     return ops.logical_not(ops.dropout(ones_in_shape(x, [None, *[1] * (x.ndim - 1)]), 1.0))
 
 

@@ -69,17 +69,17 @@ def _our_layer(site: Site, gate_dropout: tuple[float, float]) -> Any:
 
 
 def _passes_mask(site: Site) -> bool:
-    """In Keras 3.16, these layers use a mask but no longer pass it on."""
+    """Whether these layers pass their mask on. From Keras 3.16 they use it but do not."""
     return site.build.version < (3, 16)
 
 
 def _mask_in_use(site: Site, x: Flow, states: list[Flow]) -> Tensor | None:
-    """Keras 3 hands a layer the mask of its input only if that is the call's only tensor."""
+    """The mask that the layer gets. Keras 3 passes one only if the input is the only tensor."""
     return None if site.is_keras_3 and states and not site.is_given_mask else x.mask
 
 
 def _drops_anew_at_each_step(site: Site) -> bool:
-    """Keras 2 does so on any device, if the layer's settings would suit cuDNN."""
+    """Whether each step gets a new dropout mask, as in Keras 2 if the settings would suit cuDNN."""
     wanted = {"activation": "tanh", "recurrent_activation": "sigmoid", "use_bias": True}
     return (
         (2, 4) <= site.build.version < (3, 0)
@@ -91,7 +91,7 @@ def _drops_anew_at_each_step(site: Site) -> bool:
 
 
 def _recurrent(site: Site, sequences: Any, initial_state: Any = None) -> Any:
-    """Keras's mask may hide any steps, and ours only the last, so the real ones are moved up."""
+    """Import a recurrent layer. Ours only take padding at the end, so real steps move forward."""
     x, *first = leaves([sequences, [] if initial_state is None else initial_state])
     steps, mask = site.floats(x.plain), _mask_in_use(site, x, first)
     if site.get("go_backwards"):

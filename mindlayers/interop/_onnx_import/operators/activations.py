@@ -9,6 +9,7 @@ from mindlayers._core.tensor import Tensor
 from mindlayers._dtypes import FLOATS
 from mindlayers._ir.shapes import checked_axis
 from mindlayers._layer.layer import Layer
+from mindlayers.interop._common.formulas import softsign
 from mindlayers.interop._onnx_import.call import Call, operator
 from mindlayers.interop._onnx_import.model import Known, Unsupported
 from mindlayers.interop._onnx_import.operators.axes import fixed, positions
@@ -95,7 +96,7 @@ def _hard_sigmoid(call: Call) -> Any:
 
 @operator("Softsign")
 def _softsign(call: Call) -> Any:
-    return call.tensor() / (ops.abs(call.tensor()) + 1)
+    return softsign(call.tensor())
 
 
 @operator("ThresholdedRelu")
@@ -143,7 +144,7 @@ def _dropout(call: Call) -> Any:
     """A layer that drops values when the imported model is trained, and at no other time."""
     x, ratio, training = call.tensor(), call.number(1, "ratio", 0.5), call.number(2, default=False)
     if not fixed(training):
-        raise Unsupported("training_mode has to be a constant")
+        raise Unsupported("a training_mode that the model computes is not supported")
     if training and (not fixed(ratio) or (ratio and (call.wants(1) or call["seed"] is not None))):
         raise Unsupported("in training mode, a seed, a mask or a varying ratio is not supported")
     if training and ratio and "dropout" not in call.node.notes:

@@ -28,7 +28,7 @@ def _constant(call: Call) -> Any:
             return Known(np.array(call[name], dtype), dtype)
     known = call["value"] or call["sparse_value"]
     if known is None:
-        raise Unsupported("expected a value")
+        raise Unsupported("expected an attribute that holds its value, found none")
     return Known(known.array, known.dtype, call.node.outputs[0], has_4_bits=known.has_4_bits)
 
 

@@ -43,7 +43,7 @@ def _pool_boxes(call: Call) -> Any:
 
 
 def _row_order(rows: Tensor) -> Tensor:
-    """The order of a matrix's rows as words. Sorting is stable, so the last column goes first."""
+    """The dictionary order of a matrix's rows, found by stable sorts from the last column back."""
     if rows.shape[1] == 1:
         return ops.argsort(rows[:, 0])
 

@@ -85,7 +85,7 @@ def _resize(call: Call) -> Any:
 
 
 def _scales(call: Call, position: int) -> list[Any]:
-    """A third as float32 is slightly more, and with that every nearest pixel would be one short."""
+    """The scales as the simple fractions that were meant. float32's 1/3 would shift pixels."""
 
     def meant(scale: Any) -> Any:
         if not fixed(scale) or not math.isfinite(scale):
@@ -99,7 +99,7 @@ def _scales(call: Call, position: int) -> list[Any]:
 def _shrunk(x: Tensor, scales: list[Any]) -> tuple[Tensor, list[Any]]:
     """Opset 10 rounds up on the axes that shrink. Do those, and give the scales that are left."""
     if not fixed(*scales):
-        raise Unsupported("in opset 10 the scales of the nearest mode have to be constants")
+        raise Unsupported("in opset 10, the nearest mode is supported only with constant scales")
     if min(scales) < 1:
         down, axes = [min(scale, 1) for scale in scales], range(len(scales))
         x = ops.resize(

@@ -123,7 +123,7 @@ def _steps_now(call: Call, body: Body, state: list[Value]) -> list[list[Value]] 
 
 
 def _reworking_sequences(call: Call, body: Body, state: list[Value]) -> tuple[Value, ...]:
-    """A loop whose sequences are no stacked outputs. With a constant count it is written out."""
+    """Convert a loop that does more to its sequences than append. A constant count is unrolled."""
     if steps := _steps_now(call, body, state):
         columns = list(zip(*steps))[len(state) :]
         stacked = (ops.stack(list(map(call.as_tensor, column))) for column in columns)
@@ -240,7 +240,7 @@ def _settled_shapes(call: Call, body: Body, state: list[Value]) -> tuple[list[Ou
 
 
 def _count(call: Call, body: Body, state: list[Value], shapes: list[Outline]) -> Any:
-    """The number of steps, from a loop over the counters alone. None if more than those decide."""
+    """Count the steps by looping over the counters alone. None if other values decide too."""
     places: list[int] = []
     while True:
         outputs = [body.outputs[0], *(body.outputs[i + 1] for i in places)]

@@ -100,7 +100,7 @@ def stored(call: Call, value: Any) -> Tensor:
 
 
 def transposed_once(matrix: Known) -> Known:
-    """Stored integers as `(in, out)`. All who ask get the same, so that it is stored once."""
+    """Stored integers as `(in, out)`. Every caller gets the same object, so it is saved once."""
     turned: Known = matrix.forms.setdefault("transposed", matrix.like(matrix.array.T))
     return turned
 

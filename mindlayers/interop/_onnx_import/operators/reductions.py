@@ -41,7 +41,7 @@ _REDUCTIONS: dict[str, Callable[..., Tensor]] = {
 
 
 def reduced_axes(call: Call) -> tuple[Any, ...] | None:
-    """None stands for all of them."""
+    """The axes that a call reduces, or None for all."""
     axes = call.numbers(1, "axes")
     return tuple(axes) if axes else () if call["noop_with_empty_axes"] else None
 

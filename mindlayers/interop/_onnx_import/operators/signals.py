@@ -28,7 +28,7 @@ def _parts(spectrum: Tensor, axis: int, onesided: bool, length: Any) -> Tensor:
 def _fourier(call: Call) -> Any:
     x, axis = call.tensor(), call.number(2, "axis", -2)
     if not fixed(axis):
-        raise Unsupported("the axis has to be a constant")
+        raise Unsupported("an axis that the model computes is not supported")
     axis, signal = checked_axis(axis, x.shape), _complex(x)
     if call["inverse"] and call["onesided"]:
         length = call.number(1, default=2 * (x.shape[axis] - 1))

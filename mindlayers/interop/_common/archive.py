@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from mindlayers._errors import FormatError
-from mindlayers.interop._java.cursor import Cursor
+from mindlayers.interop._common.cursor import Cursor
 from mindlayers.serialization.foreign import ZIP_STARTS
 
 _DEFLATE_RATIO = 1032  # the most that deflate can achieve

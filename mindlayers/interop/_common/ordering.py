@@ -4,7 +4,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from mindlayers._errors import FormatError
-from mindlayers.interop._java.records import brief
+from mindlayers.interop._common.records import brief
 
 
 def topological_order(

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from mindlayers._core.parameter import Parameter
 from mindlayers._errors import FormatError, MindLayersError, printable
 from mindlayers._layer.layer import Layer
-from mindlayers.interop._java.records import brief
+from mindlayers.interop._common.records import brief
 
 
 def parameter(values: ArrayLike, precision: str) -> Parameter:
@@ -20,7 +20,7 @@ def parameter(values: ArrayLike, precision: str) -> Parameter:
 
 @contextmanager
 def blaming(place: str) -> Iterator[None]:
-    """A setting or shape that a layer refuses is a fault of the file, at `place`."""
+    """Report a setting or shape that a layer refuses as a fault of the file, at `place`."""
     try:
         yield
     except FormatError:

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mindlayers._errors import FormatError, printable
-from mindlayers.interop._java.cursor import Cursor
+from mindlayers.interop._common.cursor import Cursor
 
 T = TypeVar("T")
 
@@ -37,7 +37,7 @@ def decode(data: bytes, place: str) -> str:
 
 
 def parse(text: str, place: str) -> Any:
-    """The standard library's parser, unlike orjson, takes a bare `NaN` or `Infinity`."""
+    """Parse JSON with the standard library, which unlike orjson takes `NaN` and `Infinity`."""
     try:
         return json.loads(text)
     except RecursionError:
@@ -96,7 +96,7 @@ def is_whole(value: Any, low: int, high: int) -> bool:
 
 
 class Record:
-    """A JSON object. A key that holds `null` counts as absent; one with no default is required."""
+    """A JSON object with checked getters. `null` is absent, and a key with no default is needed."""
 
     def __init__(self, value: Any, place: str) -> None:
         if not isinstance(value, dict):

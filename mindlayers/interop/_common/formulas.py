@@ -15,3 +15,8 @@ def softsign(x: Tensor) -> Tensor:
 
 def log_sigmoid(x: Tensor) -> Tensor:
     return -ops.softplus(-x)
+
+
+def ramp(x: Tensor) -> Tensor:
+    """The hard sigmoid of Keras 2 and DL4J, which is steeper than PyTorch's."""
+    return ops.hardtanh(0.2 * x + 0.5, 0.0, 1.0)

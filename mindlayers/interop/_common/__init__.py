@@ -1,0 +1,1 @@
+"""What several importers share: safe reading of files, and pieces for building graphs."""
