@@ -48,6 +48,7 @@ def table():
 
 
 def test_numbers_that_parquet_holds_as_text_are_read_and_the_bad_one_is_named():
+    pd = pytest.importorskip("pandas")
     saved(mirror("a,b"))
     columns = {"a": ["1.5", " 31"], "b": [Decimal("0.25"), Decimal("2")]}
     pd.DataFrame(columns).to_parquet("x.parquet")

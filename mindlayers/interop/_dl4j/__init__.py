@@ -47,8 +47,10 @@ def from_dl4j(
             f"{file.place}: expected {build.used:,} coefficients for these layers,"
             f" found {build.coefficients.size:,}"
         )
-    for cause in sorted(build.omissions):
-        model._add_training_difference(cause, "training")
+    for cause, frozen in sorted(build.omissions.items()):
+        weights = tuple(name for name in model.named_parameters() if name.startswith(f"{frozen}."))
+        if frozen is None or weights:
+            model._add_training_difference(cause, "training" if frozen is None else weights)
     return model
 
 

@@ -88,6 +88,8 @@ def with_noise(site: Site, x: Tensor) -> Tensor:
         site.leave_out("constraint on the weights")
     layer: Layer
     if site.is_frozen:
+        if key in conf or 0 < keep < 1:
+            site.leave_out("dropout")
         return x
     if key in conf:
         noise = conf.typed(key)

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.tensor import Tensor
+from mindlayers._errors import printable
 from mindlayers._layer.layer import Layer
 from mindlayers.interop._common.building import Parts, parameter
 from mindlayers.interop._dl4j.config import Typed
@@ -23,7 +24,8 @@ class Build:
     used: int = 0
     parts: Parts = field(default_factory=Parts)
     weights: list[Parameter] = field(default_factory=list)
-    omissions: set[str] = field(default_factory=set)  # what DL4J would also do in training
+    # What DL4J would also do in training. For a frozen layer it maps to that layer's name.
+    omissions: dict[str, str | None] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -54,9 +56,12 @@ class Site:
         return build.coefficients[build.used - size : build.used].reshape(shape, order=order)
 
     def leave_out(self, what: str) -> None:
-        """Note something that DL4J does to this layer in training, and that we cannot."""
-        if not self.is_frozen:
-            self.build.omissions.add(f"the {what} of the DL4J layer {self.name!r} is left out")
+        """Note something that DL4J does to this layer in training, and that we cannot.
+
+        In a frozen layer it matters only once the user unfreezes that.
+        """
+        cause = f"the {what} of the DL4J layer {self.name!r} is left out"
+        self.build.omissions[cause] = printable(self.name) if self.is_frozen else None
 
     def parameter(self, values: ArrayLike) -> Parameter:
         self.build.weights.append(parameter(values, self.build.precision))

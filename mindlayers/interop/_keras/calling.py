@@ -35,7 +35,8 @@ def call_layer(outer: Site, spec: Spec, name: str, /, *args: Any, **kwargs: Any)
         if not rule.is_replacement:
             note_omissions(site)
         if spec.may_be_shared:
-            site.leave_out("tie, which only a .keras file would confirm, to the namesake")
+            tie = "possible tie (only a .keras file would confirm it) to the namesake"
+            site.leave_out(tie, unless_frozen=True)
         outputs = rule.function(site, *args, **kwargs)
         return site.mark_end(outputs) if isinstance(outputs, Flow) else outputs
 

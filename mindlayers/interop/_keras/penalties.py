@@ -1,4 +1,7 @@
-"""Regularizers and constraints. An optimiser can apply the L1 and L2 penalties on weights."""
+"""Regularizers, constraints and all else that Keras does in training and a graph cannot.
+
+An optimiser can apply the L1 and L2 penalties on weights, so their rates are kept.
+"""
 
 from typing import Any
 
@@ -6,6 +9,7 @@ from mindlayers._layer.graph import Graph
 from mindlayers.interop._keras.config import Spec
 from mindlayers.interop._keras.site import Build, Site
 
+_NAMES_SHOWN = 3
 _WEIGHTS = ("kernel", "bias", "recurrent", "depthwise", "pointwise", "embeddings")
 _OF_WEIGHTS = {f"{name}_regularizer" for name in (*_WEIGHTS, "gamma", "beta", "alpha")}
 _REMEDY = (
@@ -21,26 +25,36 @@ def note_omissions(site: Site) -> None:
             continue
         rates = _rates(value)
         is_covered = rates is not None and (not rates or setting in _OF_WEIGHTS)
-        if not is_covered and (site.spec.trains or setting == "activity_regularizer"):
-            site.leave_out(setting)
+        if not is_covered:
+            site.leave_out(setting, unless_frozen=setting != "activity_regularizer")
 
 
 def record_penalties(graph: Graph, build: Build) -> None:
     """Put each weight's L1 and L2 rates in the metadata, and say how to train with them."""
     names = {weight: name for name, weight in graph.named_parameters().items()}
-    penalties, trained = {}, {}
+    penalties, examples = {}, []
     for weight, (spec, role) in build.roles.items():
         setting = _setting_for(spec, role)
         if weight in names and (rates := _rates(spec.config.get(setting))):
             penalties[names[weight]] = rates
-            if weight.trainable:
-                trained[spec.name] = setting
+            examples.append(f"the {setting} of {spec.name!r}")
     if penalties:
         graph.metadata["penalties"] = penalties
-    if trained:
-        name, setting = next(iter(trained.items()))
-        cause = f"the L1 and L2 penalties, such as the {setting} of {name!r}, are left out"
-        graph._add_training_difference(f"{cause} {_REMEDY}", "training")
+        cause = f"the L1 and L2 penalties, such as {examples[0]}, are left out {_REMEDY}"
+        graph._add_training_difference(cause, tuple(penalties))
+
+
+def record_omissions(graph: Graph, build: Build) -> None:
+    """Make the graph refuse to train where Keras would do something that it cannot."""
+    names = {weight: name for name, weight in graph.named_parameters().items()}
+    for (what, unless_frozen), specs in build.omissions.items():
+        layers = list(dict.fromkeys(spec.name for spec in specs))
+        listed = ", ".join(map(repr, layers[:_NAMES_SHOWN]))
+        more = f" and {len(layers) - _NAMES_SHOWN} more" if len(layers) > _NAMES_SHOWN else ""
+        owners = {inner.original or inner for spec in specs for inner in spec.walk()}
+        weights = (name for w, name in names.items() if build.roles.get(w, [None])[0] in owners)
+        cause = f"the {what} of {listed}{more} is left out"
+        graph._add_training_difference(cause, tuple(weights) if unless_frozen else "training")
 
 
 def _setting_for(spec: Spec, role: str) -> str:

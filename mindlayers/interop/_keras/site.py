@@ -93,9 +93,8 @@ class Build:
     parameters: dict[tuple[Spec, str], Parameter] = field(default_factory=dict)
     roles: dict[Parameter, tuple[Spec, str]] = field(default_factory=dict)  # each one's source
     groups: dict[Any, tuple[Graph, Any]] = field(default_factory=dict)
-    # What Keras would also do in training, with the layers that it concerns.
-    omissions: dict[str, dict[str, None]] = field(default_factory=dict)
-    adapts: dict[Parameter, bool] = field(default_factory=dict)  # whether a running mean moves
+    # The arguments of each call of `Site.leave_out`, with the layers that it concerns.
+    omissions: dict[tuple[str, bool], list[Spec]] = field(default_factory=dict)
     calls: int = 0
 
 
@@ -195,9 +194,13 @@ class Site:
             raise SettingError("it is called with training=True, so it would vary in `predict` too")
         return self.training is None
 
-    def leave_out(self, what: str) -> None:
-        """Note something that Keras does to this layer in training, and that we cannot."""
-        self.build.omissions.setdefault(what, {})[self.spec.name] = None
+    def leave_out(self, what: str, unless_frozen: bool = False) -> None:
+        """Note something that Keras does to this layer in training, and that we cannot.
+
+        With `unless_frozen`, it matters only while a weight of the layer trains. The user may
+        freeze or unfreeze the layer later, so its state in the file does not decide that.
+        """
+        self.build.omissions.setdefault((what, unless_frozen), []).append(self.spec)
 
     def apply(self, layer: Layer, *args: Any, part: str = "", **kwargs: Any) -> Any:
         """Call a layer that has the Keras layer's name, or is a named `part` of it."""

@@ -184,7 +184,7 @@ def _share_namesakes(model: Spec) -> None:
             is_new = all(np.ptp(array) == 0 for array in spec.arrays.values() if array.size)
             is_copy = holder.name != twin[1].name and _weighted(holder) == _weighted(twin[1])
             if is_new or is_copy:
-                spec.may_be_shared = spec.trains
+                spec.may_be_shared = True
             else:
                 _share(spec, twin[0])
 

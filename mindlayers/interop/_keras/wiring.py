@@ -10,12 +10,10 @@ from mindlayers._layer.graph import Graph
 from mindlayers._tree import map_leaves
 from mindlayers.interop._keras.calling import call_layer
 from mindlayers.interop._keras.config import Link, Spec, policy_of
-from mindlayers.interop._keras.penalties import record_penalties
+from mindlayers.interop._keras.penalties import record_omissions, record_penalties
 from mindlayers.interop._keras.site import Build, Flow, Rule, Scope, Site, as_format_errors
 
 CallKey = tuple[str, int]  # the name of a layer, and which of its calls is meant
-
-_NAMES_SHOWN = 3
 
 
 def build_graph(model: Spec, build: Build) -> Graph:
@@ -28,11 +26,8 @@ def build_graph(model: Spec, build: Build) -> Graph:
         record_penalties(graph, build)
     for spec in model.walk():
         if spec.kind == "AddLoss":
-            build.omissions.setdefault("loss", {})[spec.name] = None
-    for what, layers in build.omissions.items():
-        names = ", ".join(map(repr, list(layers)[:_NAMES_SHOWN]))
-        more = f" and {len(layers) - _NAMES_SHOWN} more" if len(layers) > _NAMES_SHOWN else ""
-        graph._add_training_difference(f"the {what} of {names}{more} is left out", "training")
+            Site(build, scope, spec, "").leave_out("loss")
+    record_omissions(graph, build)
     return graph
 
 

@@ -24,7 +24,7 @@ def how_it_trains(
     """The momentum of each running statistic by id, and what the file leaves out of training."""
     paths = {id(part): path for path, part in walk(model)}
     differences: dict[str, str] = {
-        cause: shows_in
+        cause: shows_in if isinstance(shows_in, str) else "training"
         for _, part in walk(model)
         if isinstance(part, Graph)
         for cause, shows_in in (part.training_differences or {}).items()

@@ -437,6 +437,8 @@ def test_what_is_left_out_of_training_has_to_be_accepted(keys, cause):
             model(X)
         for each in model.accept_training_differences(), frozen:
             assert_allclose(each(X).numpy(), X @ W + B)
+        with pytest.raises(ml.SettingError, match="'layer0' is left out"):
+            frozen.unfreeze()(X)
 
 
 @pytest.mark.parametrize(("wrapper", "trains"), [("", False), ("WithBackprop", True)])

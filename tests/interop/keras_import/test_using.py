@@ -111,6 +111,36 @@ def test_a_penalty_or_constraint_stops_training_until_accepted(keras, saved, set
         model.accept_training_differences()(ROWS)
 
 
+@pytest.mark.parametrize("setting", ["kernel_regularizer", "kernel_constraint"])
+def test_a_penalty_or_constraint_matters_only_while_its_layer_is_not_frozen(keras, saved, setting):
+    K, value = keras.layers, "l2" if "regularizer" in setting else "non_neg"
+    base = keras.Sequential([keras.Input((4,)), K.Dense(4, **{setting: value})], name="base")
+    base.trainable = False
+    original = keras.Sequential([keras.Input((4,)), base, K.Dense(4)])
+    model = ml.from_json(from_keras(saved(original)).to_json())
+    trainer = ml.training.Trainer(model, L.MSELoss(), ml.training.SGD(lr=0.1))
+    trainer.fit(ROWS, ROWS, epochs=3)
+    model["base"].unfreeze()
+    with pytest.raises(ml.SettingError, match=setting):
+        trainer.fit(ROWS, ROWS, epochs=6)
+    model["base"].freeze()
+    trainer.fit(ROWS, ROWS, epochs=6)
+    adapted = ml.training.add_lora(model, "base.*", rank=1)
+    with ml.Tape(training=True):
+        adapted(ROWS)
+        with pytest.raises(ml.SettingError, match=setting):
+            adapted.unfreeze()(ROWS)
+
+
+def test_a_norm_that_is_called_for_inference_keeps_its_statistics_when_unfrozen(keras, saved):
+    x, norm = keras.Input((4,)), keras.layers.BatchNormalization(name="norm", trainable=False)
+    model = from_keras(saved(keras.Model(x, norm(x, training=False)))).unfreeze()
+    with ml.Tape(training=True):
+        assert_close(model(ROWS).numpy(), ROWS / 1.001**0.5)
+    ml.training.Trainer(model, L.MSELoss(), ml.training.SGD(lr=0.1)).fit(ROWS, ROWS + 1, epochs=3)
+    assert model["norm.bias"].numpy().all() and not model["norm.running_mean"].numpy().any()
+
+
 @BOTH
 def test_the_remedy_for_regularizers_takes_the_steps_that_keras_takes(keras, saved, suffix):
     K, R = keras.layers, keras.regularizers

@@ -6,8 +6,10 @@ import numpy as np
 
 from mindlayers import layers as L
 from mindlayers import ops
+from mindlayers._core.symbolic import Input
 from mindlayers._core.tensor import Tensor
 from mindlayers._errors import SettingError
+from mindlayers._layer.graph import Graph
 from mindlayers._layer.layer import Layer
 from mindlayers.interop._keras.site import Config, Flow, Rule, Site
 
@@ -54,11 +56,8 @@ def _batch_norm(site: Site, x: Flow) -> Flow:
         and x.ndim >= 4
         and axis in (1, x.ndim - 1)
     )
-    adapts = site.is_random() and site.get("trainable", True)
     mean, variance = site.required("moving_mean"), site.required("moving_variance")
-    if site.build.adapts.setdefault(mean, adapts) != adapts:
-        site.leave_out("choice of training mode for each call")
-    mean.trainable = variance.trainable = site.build.adapts[mean]
+    mean.trainable = variance.trainable = site.get("trainable", True)
     layer = getattr(L, f"BatchNorm{max(x.ndim - 2, 1)}d")(
         len(site.array("moving_mean")),
         eps=max(site["epsilon"], _LEAST_FUSED_EPSILON) if is_fused else site["epsilon"],
@@ -69,11 +68,20 @@ def _batch_norm(site: Site, x: Flow) -> Flow:
         running_var=variance,
         **affine,
     )
-    if x.mask is not None and adapts and not is_fused and site.build.version >= (2, 12):
+    if not site.is_random():
+        return _along(site, _in_inference(layer, x.ndim, site.build.precision), x, axis)
+    if x.mask is not None and not is_fused and site.build.version >= (2, 12):
         if axis == x.ndim - 1:
             return _along(site, layer, x, axis, counted=x.mask)
-        site.leave_out("mask")
+        site.leave_out("mask", unless_frozen=True)
     return _along(site, layer, x, axis)
+
+
+def _in_inference(norm: Any, rank: int, dtype: str) -> Layer:
+    """A batch norm that was called with `training=False`. It keeps its statistics when unfrozen."""
+    x = Input(("batch", norm.num_features, *(f"size_{axis}" for axis in range(2, rank))), dtype)
+    y = ops.batch_norm(x, norm.running_mean, norm.running_var, norm.weight, norm.bias, eps=norm.eps)
+    return Graph(x, y, names=norm.named_parameters())
 
 
 def _group_norm(site: Site, x: Flow) -> Flow:

@@ -202,11 +202,11 @@ def _time_distributed(site: Site, x: Flow) -> Any:
         raise SettingError("expected one input, found several")
     inner = site.spec.inner["layer"]
     for spec in inner.walk():
-        if spec.kind == "BatchNormalization" and site.training is None and spec.trains:
+        if spec.kind == "BatchNormalization" and site.training is None:
             if site.is_keras_3:
-                site.leave_out("batch normalisation of each step on its own")
+                site.leave_out("batch normalisation of each step on its own", unless_frozen=True)
             elif x.mask is not None:
-                site.leave_out("mask")
+                site.leave_out("mask", unless_frozen=True)
     if inner.kind == "Dense" and not site.build.rules[inner].is_replacement:
         y = call_layer(site, inner, site.name, x)
     else:
