@@ -128,7 +128,7 @@ def test_random_views_round_trip(form):
 @pytest.mark.parametrize(
     ("array", "options", "error", "message"),
     [
-        ([1j], {}, InputError, "expected real numbers, found complex128"),
+        ([1j], {}, InputError, "expected an array of real numbers, found complex128"),
         (["a"], {}, InputError, "expected an array of numbers"),
         ([[1], [1, 2]], {}, InputError, "expected an array"),
         ([1], {"codec": "float16"}, InputError, "takes floats, found int64"),

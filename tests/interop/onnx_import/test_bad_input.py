@@ -80,7 +80,7 @@ def test_one_error_lists_every_operator_and_attribute_with_its_node():
         (18, 'y = Softmax<axis = "last">(x)', "expected axis to be of type int, found string"),
         (18, "y = Softmax<axis = 4>(x)", "found 4"),
         (18, "y = Relu(nowhere)", "no earlier node gives its input 'nowhere'"),
-        (18, "a = Relu(x)", "output 'y': nothing gives it"),
+        (18, "a = Relu(x)", "output 'y': no node gives it"),
         (18, "y = SequenceConstruct(x)", "output 'y': expected a tensor, found a sequence"),
         (18, "y, z = Split<axis = 1>(x)", "expected a length that divides by 2, found 3"),
         (18, "y = Loop<body = b() => (float[] t) { [in] t = Det(x) }>(,)", "Det at node 'in'"),

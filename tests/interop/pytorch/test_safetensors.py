@@ -66,7 +66,7 @@ def test_a_tied_weight_may_have_any_of_its_names_but_one_value(path):
         assert model["2.weight"] is model["0.weight"]
         assert model["0.weight"].tolist() == state["0.weight"].tolist()
     safetensors.torch.save_file({**state, "2.weight": state["0.weight"] + 1}, path)
-    with pytest.raises(ml.FormatError, match=r"'0.weight' and '2.weight' are tied"):
+    with pytest.raises(ml.FormatError, match=r"'0.weight' and '2.weight' are one tied"):
         load_safetensors(model, path)
 
 
