@@ -20,7 +20,9 @@ from mindlayers.serialization.tensors import TensorRecord
 
 
 class Parameter(Tensor, Counted):
-    """A weight. Two layers that hold the same one are tied.
+    """A tensor that a layer owns, an optimiser updates and a file stores.
+
+    Two layers that hold the same parameter share it: their weights are tied.
 
     >>> weight = Parameter([1.0, 2.0], "float32")
     >>> weight.assign([3, 4])
@@ -47,7 +49,7 @@ class Parameter(Tensor, Counted):
 
     @property
     def storage(self) -> str:
-        """How the values are held and saved: `"int8"`, with a scale for each row, or as `dtype`."""
+        """The type in which the values are held and saved: `"int8"`, or the same as `dtype`."""
         return self._data.kind if type(self._data) is Compact else self._dtype
 
     @property
@@ -63,14 +65,16 @@ class Parameter(Tensor, Counted):
         self._changed()
 
     def numpy(self) -> NDArray[Any]:
-        """A read-only copy of the values; bfloat16 comes as float32. `assign` changes a weight."""
+        """A read-only copy of the values, with bfloat16 as float32. Use `assign` to change them."""
         values = super().numpy()
         values.flags.writeable = False
         return values
 
     def _checked_values(self) -> Array:
         if scope.tracer.get() is not None:
-            raise TraceError("a parameter's values cannot be read while its layer is traced")
+            raise TraceError(
+                "a parameter's values cannot be read while its layer is traced: use mindlayers.ops"
+            )
         self._note_use()
         return self._readable()
 
@@ -84,7 +88,7 @@ class Parameter(Tensor, Counted):
         return not self._buffer and self._dtype in FLOATS
 
     def assign(self, array: TensorLike) -> None:
-        """Copy in new values of the same shape. The storage type stays."""
+        """Replace the values with a copy of `array`, which needs the same shape. The type stays."""
         self._check_alive()
         new = as_tensor(array)
         if not self._buffer:
@@ -119,7 +123,7 @@ class Parameter(Tensor, Counted):
     def _refuse_int8(self, action: str) -> None:
         if self.storage == "int8":
             raise InputError(
-                f"{self._describe()} is stored as int8, whose steps are too coarse to be {action}. "
+                f"{self._describe()} is stored as int8, which is too coarse to be {action}. "
                 "Train adapters with training.add_lora, freeze the weight, or widen the model "
                 'with set_precision("float32", storage="float32")'
             )
@@ -216,7 +220,7 @@ def first_overflow(before: Array, after: Array) -> float | None:
 
 
 def as_parameter(value: object, storage: str) -> Parameter:
-    """A parameter as it is, or a new one from an array, with floats stored as `storage`."""
+    """Give a parameter back as it is, or make one from an array and store it as `storage`."""
     if isinstance(value, Parameter):
         return value
     if isinstance(value, bool | str | dict | np.bool_):

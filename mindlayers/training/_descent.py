@@ -87,7 +87,7 @@ class Descent(Optimizer):
         super()._start()
         self._held_steps, self._held_weight = 0, 0.0
         self._scaled = False
-        self._outcome: Outcome | None = None  # of the evaluation that `_minimize` is stepping by
+        self._outcome: Outcome | None = None  # the evaluation that `_minimize` is now using
 
     def _moments(self) -> dict[str, float]:
         """The names and first values of the arrays that the rule keeps, in the rule's order."""
@@ -113,7 +113,7 @@ class Descent(Optimizer):
         uninterrupted(self._step, gradients, weight, halted, Buffers())
 
     def _supervise(self, step: Callable[[Gradients], Any], gradients: Gradients) -> Any:
-        """A subclass's step gets the true gradients. It never sees ones that have overflowed."""
+        """Give a subclass's step the unscaled gradients, and skip it if they have overflowed."""
         if self.loss_scale is None:
             return super()._supervise(step, gradients)
         self._refuse_unscaled_loss()
@@ -233,7 +233,7 @@ class Descent(Optimizer):
         backend: Backend,
     ) -> None:
         launches = self._launches(tensors)
-        buffers.fill(self._slots, tensors, self._moments(), backend)  # all memory is taken here
+        buffers.fill(self._slots, tensors, self._moments(), backend)  # the last allocation
         rule = type(self)._rule
         update = Update(rule, buffers, launches, gain, self.clip_norm, self.loss_scale, halted)
         update_weights.function(backend.contexts["float32", False], update, *gradients)
@@ -262,7 +262,7 @@ def _trainable(tensor: Tensor) -> bool:
 
 
 def gradient_arrays(gradients: Gradients, backend: Backend) -> tuple[list[Tensor], list[Array]]:
-    """The trainable tensors that have a gradient, and those, C-ordered and in the working type."""
+    """Give the trainable tensors that have gradients, and those gradients in the working type."""
     if type(gradients) is GradientArrays:
         tensors, arrays = gradients.reached, gradients.arrays
     else:

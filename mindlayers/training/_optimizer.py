@@ -34,8 +34,8 @@ Gradients: TypeAlias = Mapping[Tensor, TensorLike]
 class Outcome(NamedTuple):
     """One evaluation of an objective.
 
-    `weight` is what its batch counts for when gradients are accumulated. A nonzero `halted`, which
-    stays on the device, forbids any change.
+    `weight` is its batch's share when gradients are accumulated. `halted` is a flag on the device:
+    if it is nonzero, the update changes nothing.
     """
 
     loss: Tensor
@@ -52,7 +52,7 @@ def _listed(sources: Any) -> list[Any]:
 
 
 def tensors_in(sources: Any) -> list[Tensor]:
-    """The tensors that layers, tensors and collections of them stand for, each once."""
+    """Collect the tensors in a layer, a tensor or a collection of those, without repeats."""
     found: dict[int, Tensor] = {}
     for source in _listed(sources):
         if not isinstance(source, Layer | Tensor):
@@ -136,8 +136,8 @@ class Optimizer(Configured):
         def __init__(self, /, *args: Any, **kwargs: Any) -> None:
             if args and isinstance(args[0], Layer | Iterable) and not isinstance(args[0], str):
                 raise SettingError(
-                    f"{type(self).__name__}: expected the rate first: an optimiser takes no "
-                    "parameters, and updates those that step() is given gradients for"
+                    f"{type(self).__name__}: expected the learning rate first. An optimiser takes "
+                    "no parameters: it updates those for which step() is given gradients"
                 )
             super().__init__(*args, **kwargs)
 
@@ -179,7 +179,7 @@ class Optimizer(Configured):
         return None
 
     def step(self, gradients: Gradients) -> None:
-        """Update each tensor in the mapping that `Tape.gradients` gave."""
+        """Update each tensor from its gradient, in the mapping that `Tape.gradients` returns."""
         raise SettingError(
             f"{type(self).__name__} evaluates the loss several times in a step: "
             "call minimize(lambda: loss, parameters)"
@@ -284,7 +284,7 @@ class Optimizer(Configured):
         return factor
 
     def _setting(self, name: str, tensor: Tensor) -> float:
-        """A setting that groups may change, as it stands for one tensor."""
+        """One tensor's value of a setting: that of its last group, or else the optimiser's."""
         for group in reversed(self.groups):
             if tensor._key in group._keys and (value := getattr(group, name)) is not None:
                 return float(value)
@@ -294,7 +294,7 @@ class Optimizer(Configured):
         if scope.tape.get() is not None:
             raise SettingError(
                 f"{type(self).__name__}: expected the step after the tape's with block, "
-                "found it inside"
+                "found it inside: move it out of the block"
             )
 
     @property

@@ -1,4 +1,4 @@
-"""An optimiser's arrays for each tensor. They die with the tensor or with the optimiser."""
+"""An optimiser's arrays for each tensor. They are freed with the tensor or with the optimiser."""
 
 import weakref
 from typing import Any
@@ -51,7 +51,7 @@ class Slots(dict[str, Array]):
 
 
 class SlotTable:
-    """The slots of every tensor that one optimiser has met, in the order of meeting."""
+    """The slots of every tensor that one optimiser has met, in the order in which it met them."""
 
     def __init__(self) -> None:
         self._tensors: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()

@@ -32,14 +32,14 @@ _MOST_UNREAD = 50  # steps
 
 
 class StepNotFinite(Exception):
-    """A step's loss, which is the argument, or else its gradient is not finite.
+    """A step's loss or gradient is not finite, and the trainer has been rolled back.
 
-    The trainer was rolled back.
+    The exception's argument is that loss.
     """
 
 
 class _Before(NamedTuple):
-    """What a step changes even when the device holds its update back."""
+    """The state that a step changes even if the GPU skips its update, as it was before the step."""
 
     step: int
     batch: int
@@ -104,7 +104,7 @@ class Stepper:
             self.settle()
 
     def _finish(self, optimizer: Descent, results: list[Result], *offer: Any) -> bool:
-        """Take the whole step as one replay if that can be done, and add to `results` if so."""
+        """Try to take the whole step as one replay. If that works, add its result to `results`."""
 
         def take() -> None:
             taken = self._whole_step.take(optimizer, self._flag_unless_finite, self._halted, *offer)

@@ -27,7 +27,7 @@ from mindlayers.training._slots import Buffers, working_dtype
 class WholeStep:
     """Takes the steps of one call of `fit` that can be replayed from the batch to the update.
 
-    `statistics` are those that the stepper rolls back.
+    `statistics` are the running statistics that the stepper can roll back.
     """
 
     def __init__(
@@ -54,7 +54,7 @@ class WholeStep:
         inputs: Sequence[Tensor],
         layout: Any,
     ) -> tuple[Array, Array] | None:
-        """Take the step, and give its totals and the new `halted`. None means that it was not.
+        """Take the step and give its totals and the new `halted`, or do nothing and give None.
 
         `flag` is the stepper's check for NaN, and `halted` tells whether an earlier step failed it.
         """
@@ -123,7 +123,7 @@ class WholeStep:
 
 
 def _only_updates(optimizer: Descent) -> bool:
-    """Whether the optimiser's next step is an update, with nothing to hold, note or refuse."""
+    """Whether the next step is a plain update, with nothing to accumulate or to check first."""
     return (
         optimizer.accumulate == 1
         and not optimizer._held_steps

@@ -22,7 +22,7 @@ class Declined(Exception):
 def mismatch(
     k: Context, override: Callable[..., Any], cases: Cases, case: Arguments, tf32: bool = False
 ) -> str | None:
-    """How the override's answer to a case is wrong, or None if it is right.
+    """Describe how the override's answer to a case is wrong, or give None if it is right.
 
     The arguments are compared afterwards too, as most kernels must leave them alone and a few
     change them.
@@ -91,7 +91,7 @@ def _arrays_in(tree: Any) -> Iterator[Array]:
         for item in tree:
             yield from _arrays_in(item)
     elif type(tree) is Compact:  # widened on the host, so that no other kernel is involved
-        yield tree.map(as_numpy).expanded()
+        yield tree.map(as_numpy).expanded().astype(np.float32)
     elif hasattr(tree, "strides"):
         yield tree
 
@@ -104,7 +104,7 @@ def as_numpy(array: Array) -> Array:
 
 
 def _copied(tree: Any, xp: Any) -> Any:
-    """The arguments with new arrays of the same layout. Named tuples hold settings, and stay."""
+    """Copy the arrays among the arguments, keeping their layout. Named tuples stay as they are."""
     if type(tree) in (tuple, list):
         return type(tree)(_copied(item, xp) for item in tree)
     if type(tree) is Compact:

@@ -1,4 +1,4 @@
-"""The back end for one card."""
+"""The back end that runs kernels on one NVIDIA card."""
 
 import functools
 import os
@@ -37,8 +37,8 @@ from mindlayers.compat.reference.linear import matmul
 # CuPy stages an upload in pinned memory and keeps that memory; for larger arrays it is too much.
 _LARGEST_STAGED = 1 << 28
 
-_warned: set[Callable[..., Any]] = set()  # the kernels that have made a round trip
-_vacated: set[int] = set()  # the cards that arrays have just left for another
+_warned: set[Callable[..., Any]] = set()  # the kernels that have had to run on the host
+_vacated: set[int] = set()  # the cards from which arrays have just moved to another card
 _process = os.getpid()  # CUDA does not survive a fork
 
 
@@ -83,7 +83,9 @@ class CudaBackend(Backend):
         """Run a kernel on host copies of its arrays, and warn the first time that it happens."""
         if kernel not in _warned:
             _warned.add(kernel)
-            message = f"{kernel.__name__} has no GPU route and runs on the host"
+            message = (
+                f"{kernel.__name__} has no GPU route, so its data is copied to the CPU and back"
+            )
             warnings.warn(message, MindLayersWarning, stacklevel=3)
         arrays = [download(a) if isinstance(a, cupy.ndarray) else a for a in args]
         result = kernel(Context(np, k.precision, k.taped), *arrays, **kwargs)
@@ -167,7 +169,7 @@ class CudaBackend(Backend):
 
     def under_check(self) -> AbstractContextManager[None]:
         self.select()
-        verdicts.forget()  # the check may disagree with them
+        verdicts.forget()  # the saved verdicts may be out of date
         return proofs.unguarded()
 
     def check_indices(
@@ -199,9 +201,9 @@ class CudaBackend(Backend):
 
 @download.register(cupy.ndarray)
 def _download(array: Array) -> np.ndarray[Any, Any]:
-    """A copy in host memory, unless a bad index has spoilt the work that led to it."""
+    """Copy an array to the host. If earlier work has met a bad index, raise that error instead."""
     if os.getpid() != _process:
-        raise DeviceError(f"this array is on a GPU, and {FORKED}. {SPAWN}")
+        raise DeviceError(f"this array cannot be read from its GPU, because {FORKED}. {SPAWN}")
     recording.refuse("a read by the host")
     card, working = array.data.device_id, cupy.cuda.runtime.getDevice()
     if card == working:

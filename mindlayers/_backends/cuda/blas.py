@@ -57,7 +57,7 @@ def multiply(k: Context, a: Array, b: Array, float32_compute: int, scale: float 
 
 
 def _common_type(a: np.dtype[Any], b: np.dtype[Any], float32_compute: int) -> np.dtype[Any]:
-    """Beside bfloat16, float32 is narrowed if tensor cores would round it to that anyway."""
+    """The type for both operands. It is bfloat16 if tensor cores would round to that anyway."""
     if not (is_bfloat16(a) or is_bfloat16(b)):
         return np.promote_types(a, b)
     if float32_compute == FAST_BFLOAT16 and max(a.itemsize, b.itemsize) <= 4:
@@ -81,14 +81,14 @@ def _operand(array: Array, batch: tuple[int, ...]) -> _Operand:
 
 
 def _packed_like(array: Array) -> Array:
-    """A transposed matrix stays so, as a copy that reads and writes in one order is the quicker."""
+    """Make a contiguous copy. A transposed matrix stays transposed, which is quicker to copy."""
     if array.strides[-2] == array.itemsize:
         return array.swapaxes(-1, -2).copy(order="C").swapaxes(-1, -2)
     return array.copy(order="C")
 
 
 def _in_place(array: Array) -> _Operand | None:
-    """How cuBLAS can read evenly spaced matrices whose rows or columns are packed."""
+    """Describe the matrices so that cuBLAS reads them without a copy, or give None if it cannot."""
     *batch, rows, columns = array.shape
     *batch_steps, row_step, column_step = steps(array)
     axes = [(size, step) for size, step in zip(batch, batch_steps) if size > 1]

@@ -34,7 +34,7 @@ def local_rank() -> int:
 
 
 def select(card: int) -> None:
-    """Send this thread's work to `card`. A thread that was using another card gets that back."""
+    """Send this thread's work to `card`. Its former card is restored when mindlayers returns."""
     import cupy
 
     previous = cupy.cuda.runtime.getDevice()
@@ -47,8 +47,8 @@ def select(card: int) -> None:
 def _go_back_on_return(runtime: Any, card: int) -> None:
     """Select `card` when the user's call of mindlayers returns or raises.
 
-    Any public function may be that call. Python's hook for debuggers sees it end, and costs nothing
-    in the usual program, whose threads never change cards.
+    That call may be any public function, so Python's hook for debuggers is used to see it end.
+    The usual program never changes cards, and so never installs the hook.
     """
     frame: FrameType | None = sys._getframe()
     while frame is not None:

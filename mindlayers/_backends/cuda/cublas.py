@@ -64,7 +64,7 @@ def _generation(card: int) -> int:
 
 # Graphs run one after another on the default stream, so those of a card can share one workspace.
 _workspace_of_graphs = functools.cache(_new_workspace)
-_spare: defaultdict[int, list[tuple[c_void_p, Any]]] = defaultdict(list)  # of threads that ended
+_spare: defaultdict[int, list[tuple[c_void_p, Any]]] = defaultdict(list)  # from ended threads
 
 
 class _Session:

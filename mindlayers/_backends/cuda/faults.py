@@ -1,4 +1,4 @@
-"""Bad indices that were made on the device: a kernel flags them, and the next read raises.
+"""Checks indices that are already on the card. A kernel flags a bad one, and the next read raises.
 
 Each thread keeps its own flag, so that one request's bad input cannot fail another's.
 """
@@ -20,7 +20,7 @@ from mindlayers.compat.kernel import Context
 
 
 class _Check(NamedTuple):
-    """All that it takes to make the error later."""
+    """What is needed to raise the error later."""
 
     allowed: IndexRange
     dtype: np.dtype[Any]
@@ -30,7 +30,7 @@ class _Check(NamedTuple):
 
 
 class Pending:
-    """Checks that share a flag: those of a graph, or those queued plainly since the last read."""
+    """Checks that share one flag: those of a graph, or those outside graphs since the last read."""
 
     def __init__(self, is_plain: bool = False) -> None:
         with from_own_pool():
@@ -67,7 +67,7 @@ def queue_check(k: Context, indices: Array, allowed: IndexRange, locate: Locate 
 
 
 def expect(pending: Pending) -> None:
-    """Have this thread's next read look at these checks, which have been queued."""
+    """Make this thread's next read look at the outcome of these queued checks."""
     if pending.numbers:
         unread = _thread.unread.setdefault(pending.fault.data.device_id, [])
         if pending not in unread:
@@ -89,7 +89,8 @@ def raise_flagged(card: int) -> None:
         if number:
             pending.fault.fill(0)  # a graph uses its flag again
             failed.append((list(pending.numbers)[number - 1], found))
-    for check, found in failed[:1]:
+    if failed:
+        check, found = failed[0]
         error = check.allowed.error(int(found.astype(check.dtype)))
         error._op, error._layer, error._layer_path = check.op, check.layer, check.path
         raise error

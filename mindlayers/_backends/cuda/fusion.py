@@ -20,7 +20,7 @@ _Run: TypeAlias = Callable[[list[Array]], Any]
 
 
 class Fused:
-    """`function(k, *operands)`, which gives an array or a tuple of them, as one launch.
+    """Runs `function(k, *operands)`, which gives an array or a tuple of them, as one launch.
 
     The arrays among the operands broadcast, and every result has their common shape. Any other
     operand must be hashable. A function that is not elementwise gives `NotImplemented`, and so

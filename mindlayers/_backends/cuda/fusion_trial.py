@@ -1,4 +1,4 @@
-"""Holds a generated kernel against the array code that it was traced from."""
+"""Compares a generated kernel with the array code from which it was traced."""
 
 from collections.abc import Callable
 from typing import Any
@@ -27,10 +27,10 @@ def problem_of(
     precision: str,
     like: tuple[Any, ...],
 ) -> str | None:
-    """How `run` differs from `function` on operands of these types and layouts, or None.
+    """Describe how `run` differs from `function` on operands like these, or give None.
 
     A chain of ops may turn a last bit into any difference, as a comparison or a cancellation does.
-    So where NumPy disagrees in a few places, CuPy's own kernels decide, which round as this does.
+    So if NumPy disagrees in only a few places, CuPy's own kernels decide, as they round the same.
     """
     on_host = _awkward(like)
     on_card = [copy_to(cupy, x) if isinstance(x, np.ndarray) else x for x in on_host]
@@ -53,7 +53,7 @@ def _listed(result: Any) -> tuple[Array, ...]:
 
 
 def _awkward(operands: tuple[Any, ...]) -> list[Any]:
-    """Host arrays that broadcast and lie in memory as the call's do, and so share its kernel."""
+    """Make test arrays with the layout of the call's, so that they run the same kernel."""
     shape = np.broadcast_shapes(*(x.shape for x in operands if isinstance(x, cupy.ndarray)))
     long_axes = sum(size != 1 for size in shape)
     side = round(_ELEMENTS ** (1 / max(long_axes, 1)))

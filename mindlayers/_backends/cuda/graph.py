@@ -13,13 +13,13 @@ from mindlayers._backends.cuda.overrides.copies import copy_each
 from mindlayers._backends.cuda.prefetch import send
 from mindlayers._dtypes import Array
 
-_MOST_SLACK = 8  # a spare block serves no array that is smaller by more than this factor
+_MOST_SLACK = 8  # a spare block may be at most this many times as large as the array that it holds
 
 
 class Graph:
-    """Making one records the work on arrays like its inputs, and runs nothing.
+    """A recording of the launches of one piece of work. Making it runs none of them.
 
-    It has inputs and outputs of its own, which every replay overwrites.
+    It has input and output arrays of its own, which every replay overwrites.
     """
 
     def __init__(self, backend: Backend, work: Work, most_bytes: int) -> None:
@@ -57,7 +57,7 @@ class Graph:
         return self._memory.size
 
     def replay(self, work: Work) -> list[Array]:
-        """Queue the work for this call's inputs. Bad indices from the host raise before that."""
+        """Queue the work for this call's inputs. A bad index in a host array raises first."""
         notes, inputs, on_card = self._notes, work.inputs, []
         for position, allowed in notes.host_checks:
             self._backend.check_indices(inputs[position], allowed)
@@ -82,7 +82,7 @@ class Graph:
 class _Memory:
     """Gives out blocks of the pool while a graph is recorded, and keeps all until the graph goes.
 
-    A block that the recorded work has freed serves later work of the same graph, and nothing else.
+    When the recorded work frees a block, only later work of the same graph may reuse it.
     """
 
     def __init__(self, most_bytes: int) -> None:

@@ -22,8 +22,8 @@ from mindlayers._dtypes import Array
 THREADS = 256
 WARP = 32
 MOST_BLOCKS = 65535  # kernels loop over whatever more there is
-_BLOCKS_ON_TRIAL = 3  # so few that a small input makes them loop
-_TERMS_PER_THREAD = 16  # fewer would not pay for a block
+_BLOCKS_ON_TRIAL = 3  # a kernel's check uses so few blocks that even a small input makes them loop
+_TERMS_PER_THREAD = 16  # with fewer, another block would cost more than it saves
 _ENOUGH_BLOCKS = 1024  # to fill any card
 # A quarter of what fits, so that sums of a few indices cannot overflow.
 NARROW_INDEX_LIMIT = 1 << 29
@@ -93,7 +93,7 @@ def accumulator(dtype: np.dtype[Any]) -> np.dtype[Any]:
 
 
 def packed(array: Array | None, dtype: np.dtype[Any] | None = None) -> Array:
-    """The array, C-contiguous and of `dtype`; itself if it is already."""
+    """Make the array C-contiguous and of `dtype`, copying it only if it is not."""
     if array is None or (array.flags.c_contiguous and (dtype is None or array.dtype == dtype)):
         return array
     return array.astype(array.dtype if dtype is None else dtype, order="C")
@@ -115,7 +115,7 @@ def launch(kernel: str, grid: Grid, *arguments: Any, **constants: Any) -> None:
 
 
 def prepared(kernel: str, grid: Grid, *arguments: Any, **constants: Any) -> Callable[[], None]:
-    """All of `launch` that may interrupt an override. The result queues the kernel."""
+    """Check and compile the kernel as `launch` does, and give a function that queues it."""
     wide = max(map(_reach, arguments)) >= NARROW_INDEX_LIMIT
     if (tried := proofs.on_trial()) is not None:
         wide = dict(tried.constants).get("Index") == np.int64

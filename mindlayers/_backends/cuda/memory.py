@@ -33,9 +33,9 @@ def trim(card: int) -> None:
 
 
 def with_room(queue: Callable[..., T], *arguments: Any) -> T:
-    """Queue work that may need memory from outside the pool, which may be hoarding all there is.
+    """Call `queue`. If the card is full, return the pool's spare memory to CUDA and try once more.
 
-    Loading a kernel does, and so does a thread's first use of cuBLAS.
+    Loading a kernel needs memory from outside the pool, and so does a thread's first use of cuBLAS.
     """
     try:
         return queue(*arguments)
@@ -52,7 +52,7 @@ def with_room(queue: Callable[..., T], *arguments: Any) -> T:
 
 
 def raise_if_exhausted(error: Exception, card: int) -> None:
-    """Give the pool's error, and CUDA's own when CuPy loads one of its kernels, as ours."""
+    """Raise `OutOfMemoryError` if `error` says that CuPy's pool or CUDA has no memory left."""
     outside_pool = lacks_memory(error)
     if outside_pool or isinstance(error, cupy.cuda.memory.OutOfMemoryError):
         error.__traceback__ = None  # its frames hold the arrays of the work that failed
@@ -64,5 +64,6 @@ def raise_if_exhausted(error: Exception, card: int) -> None:
 def _out_of_memory(error: Exception, card: int) -> OutOfMemoryError:
     return OutOfMemoryError(
         f"GPU {card} is out of memory ({str(error).rstrip('.')}). This step changed no weight. "
-        "Use a smaller batch or float16, free other models, or call use_device('cpu')."
+        "Use a smaller batch, call set_precision('float16'), free other models, or call "
+        "use_device('cpu')."
     )

@@ -14,7 +14,7 @@ def card_count() -> int:
 
 
 def card_address(index: int) -> str:
-    """What tells a machine's cards apart, however `CUDA_VISIBLE_DEVICES` numbers them."""
+    """The card's PCI address, which does not depend on `CUDA_VISIBLE_DEVICES`."""
     runtime = cupy.cuda.runtime
     parts = (
         runtime.cudaDevAttrPciDomainId,
@@ -38,7 +38,7 @@ def available() -> bool:
 
 
 def new_token() -> object:
-    """What one rank makes and all ranks need, to form a ring."""
+    """Make the id of a new ring. One rank calls this, and sends the result to the others."""
     return _library().get_unique_id()
 
 

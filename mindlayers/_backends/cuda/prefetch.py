@@ -14,7 +14,7 @@ _FLOATS = [dtype for dtype in IN_MEMORY.values() if dtype.kind == "f"]
 
 
 def prefetch(batches: Iterable[Batch]) -> Iterator[Batch]:
-    """The batches, with their floats on the card. Integers stay behind, to be checked first."""
+    """Yield the batches with their floats on the card. Integers stay on the host to be checked."""
     stream = _copy_stream()
     ahead: _Upload | None = None
     source = iter(batches)
@@ -65,7 +65,7 @@ class _Upload:
             self._done = stream.record(cupy.cuda.Event(disable_timing=True))
 
     def arrive(self) -> Batch:
-        """The batch. The card waits for it, and the host does not."""
+        """Give the batch. Later kernels wait for its upload, but the host does not."""
         if self._done is not None:
             cupy.cuda.get_current_stream().wait_event(self._done)
         batch, self._batch, self._done = self._batch, (), None

@@ -1,4 +1,4 @@
-"""Lets no variant of a kernel work for a user until it has agreed with the reference on this card.
+"""Checks each variant of a kernel against the reference on this card, before its first real use.
 
 Each override runs inside a `Guard`. Before the override queues a kernel it calls `require`, which
 interrupts it if that variant is new. The guard then runs the override's cases, in the types of the
@@ -73,8 +73,9 @@ def unguarded() -> Iterator[None]:
 
 
 class Guard:
-    """An override on one card. `portable` takes its place if it fails; None leaves that to the
-    reference kernel.
+    """Runs an override on one card, and checks each variant that it launches for the first time.
+
+    If a check fails, `portable` takes the override's place, or the reference kernel if it is None.
     """
 
     def __init__(
@@ -132,7 +133,7 @@ class Guard:
                 proven |= trial.queued
         if not proven:
             return "no case covers this variant"
-        for variant in proven - {wanted, *self.problems}:  # they helped to give right answers
+        for variant in proven - {wanted, *self.problems}:  # these took part in the right answers
             verdicts.save(self._text(variant), None)
             self.problems[variant] = None
         return None
@@ -152,7 +153,7 @@ class _Trial:
 
 
 def _in_types_of(call: Arguments, case: Arguments) -> Arguments:
-    """The case, with each array in the type that the call has at its place."""
+    """Convert each array of the case to the type of the same argument in the real call."""
 
     def converted(array: Any, model: Any) -> Any:
         if not isinstance(array, np.ndarray) or not hasattr(model, "strides"):

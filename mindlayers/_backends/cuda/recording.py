@@ -14,7 +14,7 @@ from mindlayers._dtypes import Array
 
 
 class Unrecordable(Exception):
-    """This work would be wrong if a graph repeated it, so it has to be launched plainly."""
+    """This work would be wrong if a graph repeated it, so it needs ordinary launches."""
 
 
 @dataclass

@@ -1,7 +1,7 @@
 """Decides when a compiled program runs as a CUDA graph, and keeps its graphs.
 
-A call that keeps coming is launched plainly and then recorded. The next one is both replayed and
-launched plainly, and only a graph that gave the same bits is used from then on. That call has new
+A call that keeps repeating is run with ordinary launches, and then recorded. The next such call is
+run both ways, and the graph is used from then on only if it gave the same bits. That call has new
 inputs and new noise, so the comparison also finds whatever the graph has wrongly frozen.
 """
 
@@ -37,7 +37,7 @@ _all_lock = threading.Lock()
 
 
 class GraphReplays:
-    """The graphs of one program. It records work that has come `patience` times."""
+    """The graphs of one program. It records a call once it has been made `patience` times."""
 
     def __init__(self, backend: Backend, card: int, patience: int) -> None:
         self._backend, self._card = backend, card
@@ -140,7 +140,7 @@ class GraphReplays:
         return copies
 
     def _compared_in_place(self, work: Work, key: Hashable, graph: Graph) -> list[Array] | None:
-        """Replay, undo that, and launch plainly. The changed arrays have to agree too."""
+        """Replay, undo that, and run ordinary launches. Compare the results and changed arrays."""
         try:
             snapshot = Snapshot(self._backend.contexts["float32", False], work.changes)
         except MemoryError:
@@ -150,7 +150,7 @@ class GraphReplays:
             replayed = graph.replay(work)
             snapshot.note_and_undo()
             plain = work.function(*work.inputs)
-            if not _same_bits([*replayed, *snapshot.after], [*plain, *work.changes]):
+            if _differ([*replayed, *snapshot.after], [*plain, *work.changes]):
                 self._distrust(key)
             elif _differ(snapshot.before, snapshot.after):  # a skipped update proves nothing
                 graph.is_trusted, self._patience = True, self._least_patience
@@ -199,7 +199,7 @@ class GraphReplays:
 
     def _compared(self, work: Work, key: Hashable, replayed: list[Array]) -> tuple[Any, bool]:
         graph, plain = self._graphs.get(key), work.function(*work.inputs)
-        if not _same_bits(replayed, list(map(self._backend.adopt, plain))):
+        if _differ(replayed, list(map(self._backend.adopt, plain))):
             self._distrust(key)
         elif graph is not None:
             graph.is_trusted, self._patience = True, self._least_patience
@@ -207,7 +207,10 @@ class GraphReplays:
 
     def _distrust(self, key: Hashable) -> None:
         self._graphs[key] = None
-        message = "a CUDA graph gave other numbers than plain launches, which go on in its place"
+        message = (
+            "a CUDA graph gave other numbers than ordinary launches, so it is not used. "
+            "The results are not affected, but these calls are slower"
+        )
         warnings.warn(message, MindLayersWarning, stacklevel=3)
 
 
@@ -223,12 +226,8 @@ def _host_copy(array: Array) -> Array:
     return host.copy() if host is array else np.asarray(host, order="C")
 
 
-def _same_bits(first: list[Array], second: list[Array]) -> bool:
-    return not _differ(first, second)
-
-
 def _differ(first: list[Array], second: list[Array]) -> bool:
-    """Compare on the card, and read back one byte."""
+    """Whether any bit differs. The card compares them, so only one byte is read back."""
     differ = cupy.zeros((), bool)
     for pair in zip(first, second, strict=True):
         if pair[0].size:
@@ -243,7 +242,7 @@ def _on(card: int) -> list[GraphReplays]:
 
 
 def _room(card: int) -> int:
-    """The bytes that one more graph may hold. Most of what is free stays so."""
+    """The bytes that one more graph may take. It leaves most of the free memory alone."""
     pool, (free, total) = cupy.get_default_memory_pool(), cupy.cuda.runtime.memGetInfo()
     free += pool.free_bytes()
     if limit := pool.get_limit():

@@ -1,4 +1,4 @@
-"""Whether a kernel has worked on this card before. The answers lie in CuPy's cache of kernels."""
+"""Remembers whether each kernel passed its check on this card, in CuPy's kernel cache on disk."""
 
 import functools
 import hashlib
@@ -21,7 +21,7 @@ _named: set[str] = set()  # the kernels whose failure has been reported
 
 
 def problem_with(text: str, trial: Callable[[], str | None]) -> str | None:
-    """What is wrong with the kernel that `text` defines, or None. `trial` runs if nobody knows."""
+    """What is wrong with the kernel that `text` defines, or None. Runs `trial` the first time."""
     with suppress(OSError, ValueError):
         saved = _path(text).read_text("utf-8")
         if saved == _RIGHT or saved.startswith(_WRONG):
@@ -66,7 +66,8 @@ def name_once(kernel: str, problem: str) -> None:
         _named.add(kernel)
         message = (
             f"the GPU kernel {kernel} failed its check on this card ({printable(problem[:300])}), "
-            "so a slower route takes its place. Run `mindlayers info --check` to try it again"
+            "so a slower route takes its place. After a repair, run "
+            "`mindlayers info --check` to try it again"
         )
         warnings.warn(message, MindLayersWarning, stacklevel=2)
 

@@ -1,4 +1,5 @@
-// Padding and cropping of RANK axes, as one gather each way. compat/padding.py defines the modes.
+// Padding and cropping of RANK axes, as one gather each way.
+// compat/reference/padding.py defines the modes.
 #include "common.cuh"
 
 enum Mode { CONSTANT, REFLECT, REPLICATE, CIRCULAR, SYMMETRIC, MIRROR };

@@ -1,4 +1,4 @@
-// Philox4x64-10 (Salmon et al., 2011), word for word as compat/random.py lays it out.
+// Philox4x64-10 (Salmon et al., 2011), word for word as compat/reference/random.py lays it out.
 #include "common.cuh"
 
 typedef unsigned long long u64;

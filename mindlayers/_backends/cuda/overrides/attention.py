@@ -1,4 +1,4 @@
-"""Attention whose scores fit one block: two products around one kernel, with no other pass."""
+"""Attention as a product, a masked softmax and another product, if all its scores fit at once."""
 
 import math
 

@@ -11,7 +11,7 @@ from mindlayers.compat.reference import activations, dropout, losses, rounding
 
 
 def as_result(k: Context, result: Any, operand: Any) -> Any:
-    """The result in 16 bits if the operand is, which saves the op a second pass over it."""
+    """Round the result to 16 bits if the operand has 16, which saves the op a second pass."""
     if operand.itemsize != 2 or k.precision not in HALVES:
         return result
     return (
@@ -41,7 +41,7 @@ for _reference in (
 ):
     overrides(_reference)(_generated(_reference))
 
-# These keep the type of their result, as a sum follows or the type is their point.
+# These results are not rounded to 16 bits: losses are summed next, and casts choose their own type.
 for _reference in (
     losses.pointwise_loss,
     losses.pointwise_loss_backward,

@@ -1,4 +1,4 @@
-"""Sorting, without the wait for the host that CuPy's own sort makes."""
+"""Sorts on the card. Unlike CuPy's own sort, it does not make the host wait."""
 
 import cupy
 import numpy as np

@@ -26,7 +26,7 @@ _add_bias = Fused(lambda k, y, bias: as_result(k, y + bias, bias), "add_bias")
 def convolve(
     k: Context, x: Array, weight: Array, bias: Array | None, window: Window, groups: int
 ) -> Array:
-    """Adds the bias, rounds, and puts the batch first again, all in one pass."""
+    """Convolve, and then add the bias, round, and put the batch axis first in a single pass."""
     if bias is None or not x.size or (bias.dtype != x.dtype and k.precision != "bfloat16"):
         return NotImplemented
     y = columns.forward(k, x, weight, window, groups)
@@ -135,7 +135,7 @@ def _suits(array: Array, window: Window) -> bool:
 
 
 def _is_global(x: Array, window: Window) -> bool:
-    """One window over everything is a reduction, which many threads can share."""
+    """Whether one window covers the whole input. Many threads can share such a reduction."""
     whole = window.kernel == x.shape[2:] and not any(map(any, window.pads))
     return bool(whole and max(window.dilation) == 1 and x.size)
 
