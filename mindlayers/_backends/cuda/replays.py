@@ -150,7 +150,7 @@ class GraphReplays:
             replayed = graph.replay(work)
             snapshot.note_and_undo()
             plain = work.function(*work.inputs)
-            if _differ([*replayed, *snapshot.after], [*plain, *work.changes]):
+            if not _same_bits([*replayed, *snapshot.after], [*plain, *work.changes]):
                 self._distrust(key)
             elif _differ(snapshot.before, snapshot.after):  # a skipped update proves nothing
                 graph.is_trusted, self._patience = True, self._least_patience
@@ -199,7 +199,7 @@ class GraphReplays:
 
     def _compared(self, work: Work, key: Hashable, replayed: list[Array]) -> tuple[Any, bool]:
         graph, plain = self._graphs.get(key), work.function(*work.inputs)
-        if _differ(replayed, list(map(self._backend.adopt, plain))):
+        if not _same_bits(replayed, list(map(self._backend.adopt, plain))):
             self._distrust(key)
         elif graph is not None:
             graph.is_trusted, self._patience = True, self._least_patience
@@ -224,6 +224,10 @@ def _clear(graphs: dict[Hashable, Graph | None], _: object) -> None:
 def _host_copy(array: Array) -> Array:
     host = to_host(array)
     return host.copy() if host is array else np.asarray(host, order="C")
+
+
+def _same_bits(first: list[Array], second: list[Array]) -> bool:
+    return not _differ(first, second)
 
 
 def _differ(first: list[Array], second: list[Array]) -> bool:
