@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from mindlayers._errors import FormatError, InputError
+from mindlayers._errors import FormatError
 from mindlayers._ir.dims import known
 from mindlayers._layer.graph import Graph
 from mindlayers.interop._pretrained.loading import require_weights
@@ -63,15 +63,19 @@ def convert_network(module: Any, missing: set[str], shapes: dict[str, Any]) -> G
     try:
         with convertible_masking(module):
             network = from_torch(module, example)
-    except (FormatError, InputError) as error:
-        is_described = isinstance(cause := error.__cause__, Unsupported)
-        reason = str(cause) if is_described else str(error).removeprefix("from_torch: ")
-        if isinstance(error, InputError):
-            reason = f"it does not run on the inputs {list(example)} alone"
+    except MemoryError:
+        raise
+    except Exception as error:  # the module's own code may raise anything
+        if isinstance(error.__cause__, Unsupported):
+            reason = str(error.__cause__)
+        elif isinstance(error, FormatError):  # Its first sentence has the cause.
+            reason = str(error).removeprefix("from_torch: ").partition(". ")[0]
+        else:
+            reason = f"its code fails when it is run on made-up values for {list(example)}"
         raise _unconvertible(module, reason) from error
     assert isinstance(network, Graph)
     for x in network.inputs:
-        if x.name.endswith("input_ids") and known(x.shape[1]):
+        if str(x.name).endswith("input_ids") and known(x.shape[1]):
             raise _unconvertible(module, "its code takes other steps for each length of text")
     return network._with_optional_inputs(optional)
 

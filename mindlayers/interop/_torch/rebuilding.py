@@ -181,9 +181,13 @@ def _reason(error: Exception) -> str:
         return "it uses a feature of PyTorch that mindlayers cannot follow"
     frame, line = frames[own[-1]]
     place = f"line {line} of {os.path.basename(frame.f_code.co_filename)}"
-    if own[-1] == len(frames) - 1:  # The module's own code failed, so its message may help.
+    if own[-1] == len(frames) - 1:
+        if isinstance(error, RuntimeError):  # from PyTorch's C++ code, about its own insides
+            return f"{place} uses a feature of PyTorch that mindlayers cannot follow"
         said = str(error).strip().partition("\n")[0]
         return f"{place} cannot run without real values ({type(error).__name__}: {said})"
-    called = frames[own[-1] + 1][0].f_code.co_name
-    called = "a function" if called.startswith(("_", "<")) else called
-    return f"{place} calls {called}, which mindlayers cannot follow"
+    called = frames[own[-1] + 1][0]
+    name = called.f_code.co_name
+    if name == "__torch_function__":  # PyTorch has handed the call to our `Follower`.
+        name = called.f_locals["function"].__name__
+    return f"{place} calls {name} in a way that mindlayers cannot follow"

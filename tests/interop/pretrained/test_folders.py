@@ -105,6 +105,15 @@ def test_a_refusal_says_what_where_and_what_to_do(tmp_path, scans, reason):
     assert "ASSERT" not in str(caught.value)
 
 
+def test_a_failure_inside_pytorch_is_told_in_our_words():
+    class Counting(torch.nn.Module):
+        def forward(self, x):
+            return x * len(x.untyped_storage())
+
+    with pytest.raises(ml.FormatError, match=r"line \d+ of test_folders.py uses a feature.*Write"):
+        ml.interop.from_torch(Counting(), (torch.ones(2, 3),))
+
+
 def test_no_code_of_the_folder_runs_and_no_other_weights_are_read(folder):
     original = Original(folder)
     (folder / "own.py").write_text(f"open({str(folder / 'ran')!r}, 'w')")
