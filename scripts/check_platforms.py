@@ -33,7 +33,7 @@ TESTS = [
 ]
 TOOLS = ["jsonschema", "openpyxl", "pandas", "polars"]
 DEVICES = ["cpu", "numpy"]  # the compiled engine, and NumPy alone
-PEERS = ["onnx", "onnxruntime", "safetensors"]
+PEERS = ["onnx", "safetensors"]
 
 
 class Platform(NamedTuple):
@@ -57,7 +57,7 @@ PLATFORMS = {
         "wine",
         python="3.11",  # later ones call functions that Wine 8 lacks
         tests=TESTS,
-        peers=[*PEERS, "torch==2.13.0"],
+        peers=[*PEERS, "onnxruntime", "torch==2.13.0"],
     ),
     "arm": Platform(
         "linux-arm",
@@ -66,7 +66,8 @@ PLATFORMS = {
         "aarch64-linux-gnu-gcc",
         "qemu-aarch64 -cpu cortex-a72 -L /usr/aarch64-linux-gnu",
         tests=TESTS,
-        peers=[*PEERS, "torch==2.9.1"],  # its wheel for ARM does not bring CUDA along
+        # This PyTorch does not bring CUDA along. ONNX Runtime crashes under QEMU.
+        peers=[*PEERS, "torch==2.9.1"],
     ),
     "no-avx": Platform(*_X86, "qemu-x86_64 -cpu Nehalem"),
     "newest-python": Platform(*_X86, python="3.15", tests=TESTS_WITHOUT_TORCH),

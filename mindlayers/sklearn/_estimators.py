@@ -1,6 +1,7 @@
 """`Classifier` and `Regressor`: scikit-learn's conventions around a fitted model."""
 
 import math
+import warnings
 from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import Any, ClassVar, Self
@@ -82,7 +83,7 @@ class _Network(BaseEstimator):  # type: ignore[misc]
         """The rows as `Columns` takes them, once their names and their width are checked."""
         is_frame = is_table(X) and len(getattr(X, "shape", ())) == 2
         if is_frame and all(X.shape):
-            validate_data(self, X, reset=reset, skip_check_array=True)
+            self._check_columns(X, reset)
             if hasattr(self, "feature_names_in_") and column_names(X) is not None:
                 return X
             rows = np.asarray(X)
@@ -92,6 +93,16 @@ class _Network(BaseEstimator):  # type: ignore[misc]
             rows = rows.toarray() if hasattr(rows, "toarray") else rows
         names = getattr(self, "feature_names_in_", None)
         return rows if names is None else dict(zip(names, rows.T))
+
+    def _check_columns(self, frame: Any, reset: bool) -> None:
+        """Record a data frame's column names and width, or compare them with those recorded."""
+        has_names = table_library(frame) in ("polars", "pyarrow")
+        with warnings.catch_warnings():
+            if has_names:  # Older releases of scikit-learn do not find these tables' names.
+                warnings.filterwarnings("ignore", "X does not have valid feature names")
+            validate_data(self, frame, reset=reset, skip_check_array=True)
+        if has_names and reset:
+            self.feature_names_in_ = np.array(column_names(frame), object)
 
     def _checked_targets(self, X: Any, y: Any, dtype: Any) -> NDArray[Any]:
         self.__dict__.pop("model_", None)  # so that a fit that fails leaves no earlier model in use
@@ -116,7 +127,8 @@ class _Network(BaseEstimator):  # type: ignore[misc]
         else:
             weights = weights[rows]
         if not np.array_equal(rows, np.arange(len(y))):
-            table, y = _safe_indexing(table, rows), y[rows]
+            is_arrow = table_library(table) == "pyarrow"
+            table, y = table.take(rows) if is_arrow else _safe_indexing(table, rows), y[rows]
         targets = _standardized(y, weights) if link == "identity" else Targets(y)
         seed = int(check_random_state(self.random_state).randint(2**31 - 1))
         layers, self.loss_curve_ = fit_layers(table, self.kinds, targets, weights, plan, seed)

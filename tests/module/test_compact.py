@@ -7,7 +7,6 @@ import pickle
 import tracemalloc
 
 import numpy as np
-import onnxruntime
 import pytest
 
 import mindlayers as ml
@@ -151,6 +150,7 @@ def test_compact_is_refused_on_a_tensor_that_is_not_int8():
 
 @every_storage
 def test_exports_hold_the_same_values(storage, tmp_path):
+    onnxruntime = pytest.importorskip("onnxruntime")
     model, x = narrowed(dense(), storage), floats(2, 160)
     ml.interop.to_onnx(model, tmp_path / "model.onnx", x)
     session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
