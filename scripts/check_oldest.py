@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parent.parent
 EXTRAS = ["images", "sklearn", "tables", "text"]
-TOOLS = ["jsonschema", "openpyxl", "pandas<3", "polars"]
+TOOLS = ["jsonschema", "openpyxl", "pandas<3", "polars", "xlwt"]
 # The golden files run every layer and op against its recorded outputs.
 TESTS_WITHOUT_TORCH = [
     f"tests/{name}"

@@ -31,7 +31,7 @@ TESTS = [
     *(f"tests/{name}" for name in ("training", "cli", "test_platforms.py", "test_scenarios.py")),
     "--ignore=tests/training/test_mpi.py",
 ]
-TOOLS = ["jsonschema", "openpyxl", "pandas", "polars"]
+TOOLS = ["jsonschema", "openpyxl", "pandas", "polars", "xlwt"]
 DEVICES = ["cpu", "numpy"]  # the compiled engine, and NumPy alone
 PEERS = ["onnx", "safetensors"]
 

@@ -103,8 +103,10 @@ def replacing(path: str | os.PathLike[str], durable: bool) -> Iterator[BinaryIO]
 
 def try_replacing(path: str) -> None:
     """Raise the `OSError` that `replacing` would meet at this path, and leave nothing behind."""
+    if len(os.path.basename(path)) > 255:  # Windows would only say that there is no such file
+        raise OSError(errno.ENAMETOOLONG, os.strerror(errno.ENAMETOOLONG), path)
     with suppress(FileNotFoundError):
-        if not stat.S_ISREG(os.stat(path).st_mode):  # it fails on a name that is too long
+        if not stat.S_ISREG(os.stat(path).st_mode):
             return
     path = os.path.realpath(path)
     with Draft(path, durable=False, access=access_of(path)) as draft:

@@ -31,7 +31,14 @@ from mindlayers.serialization.errors import (
 from mindlayers.serialization.field_types import show
 from mindlayers.serialization.memory import allocate
 from mindlayers.serialization.scanner import Scanner, Span, decode_base64
-from mindlayers.serialization.sources import File, Source, name_of, open_source, text_source
+from mindlayers.serialization.sources import (
+    File,
+    Source,
+    name_of,
+    open_source,
+    read_at,
+    text_source,
+)
 from mindlayers.serialization.tensors import ON_DISK, HostArray, TensorRecord, restore
 from mindlayers.serialization.workers import run_all
 
@@ -82,7 +89,8 @@ class Document:
         self.encoding = "sidecar" if self.sidecar_name else "numbers" if as_numbers else "base64"
 
     def close(self) -> None:
-        """Close the sidecar. A later read opens it again."""
+        """Close the file and its sidecar, once all that is needed has been read."""
+        self._source.close()
         sidecar, self._sidecar = self._sidecar, None
         if sidecar is not None:
             sidecar.close()
@@ -213,14 +221,13 @@ class Document:
     def _fill(self, record: TensorRecord, buffer: HostArray) -> None:
         """Fill the array from base64. Each piece is decoded, hashed and copied while in cache."""
         assert self._source.file is not None
-        descriptor = self._source.file.fileno()
         offset, length = self._weights[record.name]
         scratch = np.empty(min(length, _READ_BYTES), np.uint8).data
         hasher = Hasher()
         filled = 0
         for start in range(0, length, _READ_BYTES):
             piece = scratch[: length - start]
-            if os.preadv(descriptor, [piece], offset + start) != len(piece):
+            if read_at(self._source.file, piece, offset + start) != len(piece):
                 raise damaged(record.name, "the file was cut short while it was being read")
             decoded = decode_base64(record.name, piece)
             if self._verify:

@@ -4,6 +4,7 @@ It relies on no layout. All else passes through to the parser, which alone judge
 """
 
 import binascii
+import io
 import os
 import re
 from collections.abc import Callable
@@ -17,7 +18,7 @@ import pybase64
 from mindlayers._errors import FormatError, IntegrityError
 from mindlayers.serialization import limits
 from mindlayers.serialization.errors import damaged
-from mindlayers.serialization.sources import Source
+from mindlayers.serialization.sources import Source, read_at
 
 _WEIGHTS = re.compile(rb'"weights"\s{0,64}:\s{0,64}\{')
 _STRING = rb'"(?:[^"\\]|\\.)*+"'
@@ -33,6 +34,11 @@ class Span(NamedTuple):
 
     offset: int
     length: int
+
+
+def _bytes_at(file: io.FileIO, offset: int, most: int) -> bytes:
+    piece = bytearray(most)
+    return bytes(piece[: read_at(file, piece, offset)])
 
 
 class Scanner:
@@ -64,8 +70,8 @@ class Scanner:
         """
         if self._source.file is None:
             return False
-        descriptor = self._source.file.fileno()
-        end = os.pread(descriptor, _LOOKAHEAD, max(0, os.fstat(descriptor).st_size - _LOOKAHEAD))
+        size = os.fstat(self._source.file.fileno()).st_size
+        end = _bytes_at(self._source.file, max(0, size - _LOOKAHEAD), _LOOKAHEAD)
         return not b"".join(end.split()).endswith(b"}}")
 
     def peek_at_weights(self) -> dict[str, Any]:
@@ -157,7 +163,7 @@ class Scanner:
         start = file.tell() - (len(self._buffer) - self._position)
         if start + length >= os.fstat(file.fileno()).st_size:
             return None
-        after = os.pread(file.fileno(), 2 * _LOOKAHEAD, start + length)
+        after = _bytes_at(file, start + length, 2 * _LOOKAHEAD)
         if not re.match(rb'"\s*[,}]', after):
             return None
         file.seek(start + length + len(after))

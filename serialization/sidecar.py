@@ -4,10 +4,8 @@ Its name holds a hash of its content. So a new sidecar never replaces the one th
 needs, and renaming the JSON into place switches both at once.
 """
 
-import io
 import os
 import re
-import threading
 from collections.abc import Sequence
 
 import orjson
@@ -20,7 +18,7 @@ from mindlayers.serialization.checksums import Hasher
 from mindlayers.serialization.errors import MissingFileError, damaged
 from mindlayers.serialization.field_types import show
 from mindlayers.serialization.safetensors_format import read_entries, stored_form, write_tensors
-from mindlayers.serialization.sources import open_to_read
+from mindlayers.serialization.sources import open_to_read, read_at
 from mindlayers.serialization.tensors import Payload, TensorRecord
 
 
@@ -51,8 +49,7 @@ class Sidecar:
     """
 
     def __init__(self, model_path: str | None, name: str) -> None:
-        self._file = io.BufferedReader(open_to_read(_locate(model_path, name)))
-        self._turn = threading.Lock()
+        self._file = open_to_read(_locate(model_path, name))
         try:
             self._entries = read_entries(self._file)
         except FormatError as error:
@@ -67,11 +64,7 @@ class Sidecar:
 
     def read_into(self, piece: memoryview, offset: int) -> int:
         """Fill `piece` and return the number of bytes read. Several threads may call it at once."""
-        if hasattr(os, "preadv"):
-            return os.preadv(self._file.fileno(), [piece], offset)
-        with self._turn:
-            self._file.seek(offset)
-            return self._file.readinto(piece)
+        return read_at(self._file, piece, offset)
 
     def offset_of(self, record: TensorRecord) -> int:
         """Where the tensor's bytes begin. The sidecar must agree about its type and shape."""

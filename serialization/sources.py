@@ -5,6 +5,7 @@ import io
 import os
 import re
 import stat
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -19,6 +20,8 @@ from mindlayers.serialization.windows import SECONDS_FOR_RENAMING, when_free
 File: TypeAlias = str | os.PathLike[str] | IO[bytes]
 Read: TypeAlias = Callable[[int], bytes]
 
+_seeking = threading.Lock()
+
 
 @dataclass
 class Source:
@@ -29,6 +32,7 @@ class Source:
     start: bytes = b""  # taken from the stream already
     compressed: bool = False
     name: str = "JSON text"
+    close: Callable[[], None] = lambda: None  # closes the file, if it was opened from a path
 
 
 def path_of(file: object) -> str | None:
@@ -63,10 +67,10 @@ def open_source(file: File) -> Iterator[Source]:
         yield _unwrap(Source(_reader(file), name if has_path else None))
         return
     with open_to_read(path) as opened:
-        can_skip = hasattr(os, "preadv") and stat.S_ISREG(os.fstat(opened.fileno()).st_mode)
-        yield _unwrap(
-            Source(opened.read, path, opened) if can_skip else Source(_closing(opened), path)
-        )
+        can_skip = stat.S_ISREG(os.fstat(opened.fileno()).st_mode)
+        source = _unwrap(Source(opened.read, path, opened if can_skip else None))
+        source.close = opened.close
+        yield source
 
 
 def open_to_read(path: str) -> io.FileIO:
@@ -76,16 +80,20 @@ def open_to_read(path: str) -> io.FileIO:
     return when_free(lambda: io.FileIO(path), SECONDS_FOR_RENAMING)
 
 
-def _closing(file: io.FileIO) -> Read:
-    """Read the file and close it at its end, as Windows cannot replace a file that is open."""
+def read_at(file: io.FileIO, piece: memoryview | bytearray, offset: int) -> int:
+    """Fill `piece` from this place in the file, and give the number of bytes read.
 
-    def read(size: int) -> bytes:
-        piece = b"" if file.closed else file.read(size)
-        if not piece:
-            file.close()
-        return piece
-
-    return read
+    The file's position stays as it is, and several threads may call this at once.
+    """
+    if hasattr(os, "preadv"):
+        return os.preadv(file.fileno(), [piece], offset)
+    with _seeking:  # Windows
+        position = file.tell()
+        try:
+            file.seek(offset)
+            return file.readinto(piece)
+        finally:
+            file.seek(position)
 
 
 def text_source(text: str | bytes | bytearray | memoryview) -> Source:

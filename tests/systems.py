@@ -10,3 +10,10 @@ def needs(feature):
 
 
 needs_links = needs("symbolic links for ordinary users")
+
+
+def symlink(target, link):
+    """Make a symbolic link, or skip the test where that cannot be done."""
+    if os.name == "nt":
+        pytest.skip(needs_links.kwargs["reason"])
+    os.symlink(target, link)

@@ -62,7 +62,8 @@ def files_in_use():
 
 
 @pytest.mark.parametrize("weights", ENCODINGS)
-def test_no_file_is_replaced_while_it_is_open_or_mapped(tmp_path, monkeypatch, weights):
+@pytest.mark.parametrize("build", [lambda: L.Linear(300, 300), L.ReLU])
+def test_no_file_is_replaced_while_it_is_open_or_mapped(tmp_path, monkeypatch, weights, build):
     """Windows refuses to do that."""
     path, replace, replaced = tmp_path / "model.json", os.replace, []
 
@@ -71,8 +72,8 @@ def test_no_file_is_replaced_while_it_is_open_or_mapped(tmp_path, monkeypatch, w
         replaced.append(target)
         replace(source, target)
 
-    monkeypatch.delattr(os, "preadv", raising=False)  # Windows has none, so files are read whole
-    L.Linear(300, 300).save(path, weights=weights)
+    monkeypatch.delattr(os, "preadv", raising=False)  # Windows has none
+    build().save(path, weights=weights)
     monkeypatch.setattr(os, "replace", strict_replace)
     model = ml.load(path)
     model.metadata["note"] = "first"

@@ -51,12 +51,13 @@ def convert(
         if not document.sealed:  # The new file gets checksums, so check what they will vouch for.
             _check_that_it_loads(document)
             carry_over_traced_settings(document)
-        payloads, report = _as_stored(document), None
-        if quantize is not None:
+        if quantize is None:
+            payloads, report = _as_stored(document), None
+        else:
             payloads, report = _quantized(document, quantize)
             if "examples" in document.content:
                 payloads = _with_new_outputs(document, payloads)
-            document.close()  # all has been read, and the sidecar may be about to be replaced
+            document.close()  # all has been read, and its files may be about to be replaced
         write_document(target, document.content, payloads, weights, overwrite=True)
         return report
 
@@ -70,8 +71,10 @@ def _check_that_it_loads(document: Document) -> bool:
 
 
 def _as_stored(document: Document) -> list[Payload]:
-    """The payloads. The last read closes the sidecar, as Windows cannot replace an open file."""
+    """The payloads. The last read closes the document, as Windows cannot replace an open file."""
     unread = set(document.tensors)
+    if not unread:
+        document.close()
 
     def read(name: str) -> HostArray:
         stored = document.read_stored(name)

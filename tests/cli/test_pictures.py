@@ -11,6 +11,7 @@ from PIL import Image
 import mindlayers as ml
 from mindlayers import layers as L
 from tests.cli.predicting import answer, in_a_new_folder, predict, saved  # noqa: F401
+from tests.systems import needs_links
 
 DEEP = np.uint16([[0, 100, 1000], [4095, 30000, 65535]])
 
@@ -104,9 +105,9 @@ def test_a_cameras_preview_is_no_further_frame():
 
 
 def test_a_folder_names_the_picture_of_each_row_and_each_file_left_out(capsys):
-    folder_of("a.PNG", "more/b", "z\x1b.png", ".hidden.png", ".cache/a.png")
+    folder_of("a.PNG", "more/b", "z\x9b.png", ".hidden.png", ".cache/a.png")
     Path("photos/notes.txt").write_text("no picture")
-    names = [os.path.join("photos", *parts) for parts in (["a.PNG"], ["more", "b"], ["z\\x1b.png"])]
+    names = [os.path.join("photos", *parts) for parts in (["a.PNG"], ["more", "b"], ["z\\x9b.png"])]
     listed = "".join(f"{row} {name}\n" for row, name in enumerate(names, 1))
     assert predict("photos", "-o", "y.npy") == 0
     np.testing.assert_allclose(np.load("y.npy"), [[0], [1], [2]], atol=1e-5)
@@ -128,7 +129,7 @@ def test_a_picture_that_cannot_be_read_stops_the_folder(name, data):
     assert f"{name}: expected a picture that Pillow reads" in answer("photos")
 
 
-@pytest.mark.skipif(os.name == "nt", reason="needs symbolic links")
+@needs_links
 def test_links_are_followed_but_not_in_circles():
     folder_of("a.png", "../elsewhere/b.png")
     os.symlink("../elsewhere", "photos/link")

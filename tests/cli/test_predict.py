@@ -13,6 +13,7 @@ from mindlayers import layers as L
 from mindlayers import ops
 from tests.cases import floats
 from tests.cli.predicting import answer, in_a_new_folder, predict, saved  # noqa: F401
+from tests.systems import needs
 
 
 @pytest.mark.parametrize("source", ["x.npy", "x.npz", "x.json", "x.csv", "tensor.json"])
@@ -130,7 +131,7 @@ def test_the_output_replaces_no_model_checkpoint_or_input(target, tmp_path):
     assert predict("x.npy", "-o", target) == 2 and (tmp_path / target).read_bytes() == before
 
 
-@pytest.mark.skipif(os.name == "nt", reason="needs file modes")
+@needs("file modes")
 @pytest.mark.parametrize("target", ["y.npy", "y.npz", "y.json", "y.csv"])
 def test_an_earlier_result_is_replaced_and_keeps_its_mode(target, tmp_path):
     saved(L.Linear(3, 2))
@@ -225,7 +226,7 @@ def test_a_header_is_not_taken_for_another_format(header, tmp_path, capsys):
     assert predict("x.csv") == 0 and capsys.readouterr().out == "1.0,0.0,3.0\n"
 
 
-@pytest.mark.skipif(os.name == "nt", reason="needs /dev/fd")
+@needs("/dev/fd")
 @pytest.mark.parametrize("write", [np.save, np.savez, partial(np.savetxt, fmt="%d")])
 def test_a_pipe_is_read_whole(write):
     saved(L.ReLU())

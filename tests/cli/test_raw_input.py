@@ -27,7 +27,7 @@ FRAME = pd.DataFrame(
         "member": [True, False, True, True],
     }
 )
-CLEAN = FRAME.to_csv(index=False)
+CLEAN = FRAME.to_csv(index=False, lineterminator="\n")
 
 
 @pytest.fixture

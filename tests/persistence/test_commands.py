@@ -15,7 +15,6 @@ from mindlayers._persistence.saving import save
 from tests.persistence import ENCODINGS, Holder, X, assert_same, large_model, small_model, unsealed
 from tests.persistence.test_kept_files import HAND_WRITTEN
 from tests.persistence.test_portable import graph
-from tests.systems import needs
 
 
 def edit(path, old, new):
@@ -44,7 +43,6 @@ def test_inspect_shows_structure_sizes_and_precision(run):
     assert "linear.weight (4, 4) float64 as float16 32 bytes" in text
 
 
-@needs("preadv, so files are read whole")
 def test_inspect_reads_only_the_header_and_needs_no_class(run, tmp_path, monkeypatch):
     monkeypatch.setattr("mindlayers._cli.inspect._MOST_BYTES_CHECKED", 1000)
     large_model().save("model.json")

@@ -19,7 +19,7 @@ from mindlayers._persistence.saving import save
 from mindlayers.serialization.reader import open_document
 from tests.persistence import ENCODINGS, X, assert_same
 from tests.persistence.test_portable import graph, without_classes
-from tests.systems import needs
+from tests.systems import needs, symlink
 
 
 @pytest.fixture(autouse=True)
@@ -62,7 +62,7 @@ RESPELLINGS = {
 def test_a_model_replaces_a_checkpoint_only_on_request(respell):
     model = checkpoint("run.json").model
     Path("run.json").write_bytes(respell(Path("run.json").read_text()))
-    os.symlink("run.json", "latest")
+    (os.link if os.name == "nt" else os.symlink)("run.json", "latest")
     for name in "run.json", "latest":
         with nothing_changes(), pytest.raises(FileExistsError, match=r"run would.*overwrite=True"):
             model.save(name)
@@ -164,7 +164,8 @@ def test_quantized_weights_do_not_replace_their_exact_source(weights):
 def test_convert_quantizes_in_place_only_on_request(run, name):
     network().save("m.json")
     os.mkdir("sub")
-    os.symlink("m.json", "soft.json")
+    if name == "soft.json":
+        symlink("m.json", name)
     os.link("m.json", "hard.json")
     with nothing_changes():
         assert "--overwrite" in run(f"convert m.json {name} --quantize int8", 2)

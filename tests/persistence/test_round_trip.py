@@ -5,6 +5,7 @@ import io
 import json
 import os
 import struct
+import sys
 from collections import namedtuple
 from typing import Literal
 
@@ -285,7 +286,7 @@ def resident_mib():
         return int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 2**20
 
 
-@pytest.mark.skipif(not os.path.exists("/proc/self/statm"), reason="reads Linux's /proc")
+@pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's /proc")
 @pytest.mark.parametrize("weights", ["base64", "sidecar"])
 def test_freeing_part_of_a_loaded_model_returns_its_memory(tmp_path, weights):
     arrays = [np.full(2**18 + 1, index, np.float32) for index in range(32)]

@@ -10,6 +10,7 @@ import mindlayers as ml
 from mindlayers.serialization import reader, sinks
 from mindlayers.serialization.checksums import Hasher
 from mindlayers.serialization.collector import MANY_PARAMETERS
+from tests.systems import needs
 
 
 @pytest.fixture
@@ -29,7 +30,7 @@ def on_hashing(monkeypatch):
     ml.set_threads(None)
 
 
-@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize("threads", [1, pytest.param(2, marks=needs("pwrite"))])
 @pytest.mark.parametrize("weights", ["base64", "sidecar"])
 def test_files_use_as_many_threads_as_are_set(tmp_path, on_hashing, weights, threads):
     model = ml.Sequential([ml.layers.Linear(1024, 1024, use_bias=False) for _ in range(4)])

@@ -14,6 +14,7 @@ from mindlayers._cli.report.curves import history
 from mindlayers.serialization.reader import open_document
 from mindlayers.training._history import HistoryPacker, unpacked
 from tests.layer.test_large_models import calls_made
+from tests.systems import symlink
 
 X = np.eye(2, dtype="float32")
 
@@ -72,9 +73,7 @@ def test_packing_keeps_every_value_and_refuses_damage():
 @pytest.mark.parametrize("path", ["new/", "n" * 300 + ".json", "link.json"], ids=lambda p: p[:9])
 def test_a_path_that_only_looks_writable_is_refused_before_the_first_step(path):
     if path == "link.json":
-        if os.name == "nt":
-            pytest.skip("Windows lets few users make links")
-        os.symlink("gone/run.json", path)
+        symlink("gone/run.json", path)
     trainer, files = new(), os.listdir()
     with pytest.raises(ml.FormatError, match=r"cannot be written|writable folder"):
         trainer.fit(X, X, checkpoint=path)

@@ -9,6 +9,7 @@ from PIL import Image
 import mindlayers as ml
 from mindlayers import layers as L
 from mindlayers import training as T
+from tests.systems import symlink
 
 COLOURS = {"10": (0, 0, 150), "9": (0, 150, 0), "red": (150, 0, 0)}
 QUIET = {"batch_size": 4, "progress": False}
@@ -53,8 +54,8 @@ def test_files_that_are_left_out_are_named():
     [
         (lambda: shutil.copy("photos/red/a.png", "photos"), "inside the folder of its class"),
         (lambda: os.mkdir("photos/empty"), "empty: expected a folder of pictures"),
-        (lambda: os.symlink("../red", "photos/9/link"), "one class for each picture"),
-        (lambda: os.symlink("gone", "photos/blue"), "broken link"),
+        (lambda: symlink("../red", "photos/9/link"), "one class for each picture"),
+        (lambda: symlink("gone", "photos/blue"), "broken link"),
         (lambda: shutil.rmtree("photos"), "photos: cannot be read"),
     ],
 )

@@ -114,6 +114,6 @@ def _stored(value: ArrayLike, order: Order | None) -> Stored:
         raise InputError(f"expected an array of real numbers, found {dtype}")
     if array.ndim > MAX_RANK:
         raise InputError(f"expected at most {MAX_RANK} axes, found {array.ndim}")
-    order = order or ("f" if np.isfortran(array) and array.base is None else "c")
+    order = order or ("f" if array.flags.fnc and array.base is None else "c")
     flat = array.ravel("C" if order == "c" else "F")
     return Stored(flat, BY_DTYPE[dtype], array.shape, order)

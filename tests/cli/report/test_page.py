@@ -17,6 +17,7 @@ from mindlayers import training
 from mindlayers._cli.main import main
 from tests.cli.report.reading import rows, tables, wiring
 from tests.persistence import Holder, small_model, unsealed
+from tests.systems import symlink
 
 MARKUP = "\"'></title></style></svg><i class=planted>&amp;$x$"
 ODD = f"{MARKUP}\x1b[2J\u202e"
@@ -100,7 +101,8 @@ def test_bad_input_leaves_every_file_as_it_was(line, message, capsys):
     small_model().save("m.json")
     Path("cut.json").write_bytes(Path("m.json").read_bytes()[:-200])
     Path("page.html").write_text("the last page")
-    os.symlink("m.json", "link.html")
+    if "link.html" in line:
+        symlink("m.json", "link.html")
     before = {path: path.read_bytes() for path in Path().iterdir()}
     assert main(line.split()) == 2
     printed = capsys.readouterr()
@@ -166,7 +168,7 @@ def test_plain_inspect_imports_nothing_of_the_page():
     done = subprocess.run(
         [sys.executable, "-c", script], capture_output=True, env={**os.environ, "PYTHONPATH": root}
     )
-    assert done.stdout.endswith(b"\n[]\n"), done.stderr
+    assert done.stdout.splitlines()[-1:] == [b"[]"], done.stderr
 
 
 def test_a_model_shows_its_summary_in_a_notebook(browser, tmp_path):
