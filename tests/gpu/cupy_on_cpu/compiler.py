@@ -50,7 +50,7 @@ def compile_module(source, options=(), *, name_expressions=None, **ignored):
 
     paths = [option for option in options if option.startswith("-I")]
     defines = [option for option in options if option.startswith("-D")]
-    source = _simplified(source)
+    source, rank = _for_any_rank(_without_unused_complex(source))
     header = _precompiled_header(tuple(paths), tuple(dict.fromkeys(_CUPY_HEADER.findall(source))))
     source = re.sub(
         r"extern __shared__ ([\w :<>]+) (\w+)\[\];", r"\1* \2 = (\1*)emu_shared;", source
@@ -64,22 +64,35 @@ def compile_module(source, options=(), *, name_expressions=None, **ignored):
     path = str(_build(source + exports, ".so", flags))
     ctypes.PyDLL(path)  # a missing symbol can be raised here, but not from the driver's callback
     module = cupy.cuda.function.Module()
-    module.load_file(path)
+    module.load_file(f"{path}:{rank}")
     module._set_mapping(names)
     return module
 
 
-def _simplified(source):
-    """Take out of CuPy's generated code what costs time to compile and changes no result."""
+def _without_unused_complex(source):
     plain = source.replace("#include <cupy/complex.cuh>", "")
-    source = source if re.search("complex|thrust", plain) else plain
-    # The strided form of an array is right for a contiguous one too, so the two share a kernel.
-    return re.sub(r"(CArray<[^,]+, [1-9]), 1(?=, [01]> _raw_)", r"\1, 0", source)
+    return source if re.search("complex|thrust", plain) else plain
+
+
+def _for_any_rank(source):
+    """Rewrite an elementwise kernel with the types of any_rank.h, and give its rank too.
+
+    Other kernels keep CuPy's types. So do all under the sanitizer, which has to see exact sizes.
+    """
+    indexer = re.search(r"CIndexer<([0-4]), [01]> _ind\)", source)
+    if indexer is None or SANITIZE:
+        return source, 0
+    general = source.replace(indexer[0], "AnyIndexer _ind)")
+    general = re.sub(
+        rf"CArray<([^,]+), {indexer[1]}, [01], [01]> _raw_", r"AnyArray<\1> _raw_", general
+    )
+    is_elementwise = not re.search("CArray|CIndexer", general)
+    return (general, int(indexer[1])) if is_elementwise else (source, 0)
 
 
 @functools.cache
 def _precompiled_header(paths, cupy_headers):
-    text = (HERE / "shim.h").read_text()
+    text = (HERE / "shim.h").read_text() + (HERE / "any_rank.h").read_text()
     text += "".join(f"#include <cupy/{name}>\n" for name in cupy_headers)
     return _build(text, ".h.gch", [*_KERNEL_FLAGS, *paths, "-x", "c++-header"]).with_suffix("")
 

@@ -191,21 +191,23 @@ def _fill(pointer, value, size, stream, *_):
         ctypes.memset(pointer, value, size)
 
 
-def _load(path, *_):
-    _libraries.append(ctypes.PyDLL(path))  # keeps the GIL: the scheduler runs one launch at a time
+def _load(name, *_):
+    path, _, rank = name.rpartition(":")  # as `compiler.compile_module` names it
+    # PyDLL keeps the GIL, as the scheduler runs one launch at a time.
+    _libraries.append((ctypes.PyDLL(path), int(rank)))
     return len(_libraries)
 
 
 def _get_function(module, name, *_):
-    library, sizes = _libraries[module - 1], (ctypes.c_size_t * 1024)()
+    (library, rank), sizes = _libraries[module - 1], (ctypes.c_size_t * 1024)()
     count = getattr(library, f"emu_sizes_{name}")(sizes)
-    _kernels.append((name, getattr(library, f"emu_{name}"), sizes[:count]))
+    _kernels.append((name, getattr(library, f"emu_{name}"), sizes[:count], rank))
     return len(_kernels)
 
 
 def _launch(handle, *arguments):
-    name, kernel, sizes = _kernels[handle - 1]
-    shape, (shared, stream, parameters) = (ctypes.c_uint * 6)(*arguments[:6]), arguments[6:9]
+    name, kernel, sizes, rank = _kernels[handle - 1]
+    shape, (shared, stream, parameters) = (ctypes.c_uint * 7)(*arguments[:6], rank), arguments[6:9]
     if graphs.is_capturing(stream):
         addresses = (ctypes.c_void_p * len(sizes)).from_address(parameters)
         values = list(map(_frozen, addresses, sizes))

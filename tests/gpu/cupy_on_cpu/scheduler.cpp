@@ -121,6 +121,7 @@ struct FlushToZero {
 extern "C" {
 
 void* emu_shared;
+unsigned emu_rank;
 
 void emu_block_barrier() { wait_in(AT_BLOCK_BARRIER); }
 void emu_warp_barrier() { wait_in(AT_WARP_BARRIER); }
@@ -137,6 +138,7 @@ void emu_exchange(void* value, size_t size, unsigned lane) {
 int emu_run(void (*body)(void**), const unsigned* shape, void** arguments, int backwards) {
   gridDim = {shape[0], shape[1], shape[2]};
   blockDim = {shape[3], shape[4], shape[5]};
+  emu_rank = shape[6];
   size_t blocks = (size_t)gridDim.x * gridDim.y * gridDim.z;
   size_t threads = (size_t)blockDim.x * blockDim.y * blockDim.z;
   if (!blocks || !threads || threads > MAX_THREADS || blockDim.z > 64 || gridDim.x > INT32_MAX ||
