@@ -77,10 +77,11 @@ def _without_unused_complex(source):
 def _for_any_rank(source):
     """Rewrite an elementwise kernel with the types of any_rank.h, and give its rank too.
 
-    Other kernels keep CuPy's types. So do all under the sanitizer, which has to see exact sizes.
+    Other kernels keep CuPy's types. So do those for which the arguments' exact sizes matter: under
+    the sanitizer, and with so many arrays that they might not fit a launch's 4 KiB.
     """
     indexer = re.search(r"CIndexer<([0-4]), [01]> _ind\)", source)
-    if indexer is None or SANITIZE:
+    if indexer is None or SANITIZE or source.count("CArray<") > 16:
         return source, 0
     general = source.replace(indexer[0], "AnyIndexer _ind)")
     general = re.sub(
