@@ -9,6 +9,7 @@ import numpy as np
 from mindlayers._backends import HOST, current_backend, to_host
 from mindlayers._context import scope
 from mindlayers._core.lineage import flattened
+from mindlayers._core.numpy_results import MarkedNumber
 from mindlayers._core.parameter import Parameter
 from mindlayers._core.symbolic import is_symbolic
 from mindlayers._core.tensor import Constant, Tensor, as_tensor
@@ -34,7 +35,7 @@ def as_operand(value: Any) -> Any:
             bits = value.bit_length()
             raise InputError(f"expected a number that fits float64, found one of {bits:,} bits")
         return value
-    if isinstance(value, (np.number, np.bool_)):
+    if isinstance(value, (np.number, np.bool_)) and not isinstance(value, MarkedNumber):
         return value.item()
     return as_tensor(value, Constant)
 

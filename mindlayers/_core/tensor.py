@@ -258,7 +258,9 @@ class Tensor(Operators, Referenced):
         self._refuse_to_lose_gradient("a NumPy function")
         if copy is False:
             raise ValueError("a tensor may change later, so NumPy can only be given a copy")
-        return self.numpy().astype(dtype or IN_MEMORY[self._dtype], copy=False)
+        # A weight's own `numpy` is read-only, but a copy that was asked for may be changed.
+        values = Tensor.numpy(self) if copy else self.numpy()
+        return values.astype(dtype or IN_MEMORY[self._dtype], copy=False)
 
     def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
         return numpy_results.wrap_result(self, array, context, return_scalar)
@@ -394,7 +396,7 @@ def as_tensor(value: TensorLike, kind: type[Tensor] = Tensor) -> Tensor:
         tensor._lineage = descent_from(_tensors_inside(value))
     else:
         tensor._borrowed = True
-        if type(value) is numpy_results.Marked:
+        if isinstance(value, (numpy_results.Marked, numpy_results.MarkedNumber)):
             tensor._lineage = value._lineage
     return tensor
 

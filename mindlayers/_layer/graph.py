@@ -341,10 +341,11 @@ def _refuse_false_constants(program: Program) -> None:
         if isinstance(leaf, Tensor) and may_change(leaf._lineage):
             raise SettingError(
                 f"a tensor of shape {leaf.shape} was computed from weights or random numbers "
-                "before it joined the graph, for example by a layer called on real values. Those "
-                "weights would not be trained or saved, and those numbers would never be drawn "
-                "again. Use a weight itself, as in table.weight[:n], or compute the tensor in a "
-                "layer's forward. For a constant, call .numpy()"
+                "before it joined the graph, for example by NumPy or by a layer called on real "
+                "values. Those weights would not be trained or saved, and those numbers would "
+                "never be drawn again. Use a weight itself, as in ops.exp(table.weight[:n]), or "
+                "compute the tensor in a layer's forward. For a constant, call .numpy() on the "
+                "tensor, or on the weight before NumPy reads it"
             )
 
 

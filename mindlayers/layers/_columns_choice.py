@@ -107,12 +107,12 @@ def _fit_categories(cells: Cells) -> Column:
     total = counts.total()
     is_nearly_unique = len(counts) > _IDENTIFYING * total
     phrases_seen_once = (count == 1 and len(words_of(name)) > 1 for name, count in counts.items())
-    if is_nearly_unique or sum(phrases_seen_once) > total / 2:
-        text = Text.fit(cells, max(_FEWEST_ROWS, round(_SMALLEST_SHARE * total)))
-        if text.words:
-            return text
+    may_be_prose = is_nearly_unique or sum(phrases_seen_once) > total / 2
+    fewest_rows = max(_FEWEST_ROWS, round(_SMALLEST_SHARE * total))
+    if may_be_prose and (text := Text.fit_if_prose(cells, fewest_rows)):
+        return text
     if is_nearly_unique:
-        return Ignored("it looks like an id: no value or word recurs often enough to learn from")
+        return Ignored("it looks like an id: nearly every row has a value of its own")
     # Values that occur once are left to train the code for unseen ones.
     repeated = sorted((name for name in counts if counts[name] > 1), key=lambda n: (-counts[n], n))
     return Embedded.of(sorted(repeated[:_MOST_EMBEDDED]), has_gaps(cells))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import datetime as dt
 import math
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import MISSING, dataclass, fields
@@ -35,7 +36,7 @@ _WIDEST_EMBEDDING = 32
 _MOST_WORDS = 256
 # Thai, Lao, Myanmar, Khmer, Japanese and Chinese use no spaces, so each character is a word.
 _UNSPACED = r"\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"
-_WORD = rf"[{_UNSPACED}]|[^\W_{_UNSPACED}]+"
+_CODE = rf"(?=\D*\d)[^\s{_UNSPACED}]+"  # such as case_017, 10.0.0.1 or cats/3.jpg
 
 
 @dataclass(frozen=True)
@@ -273,18 +274,23 @@ class Text(Column):
     marks_gaps: bool = False
 
     @classmethod
-    def fit(cls, cells: Cells, fewest_rows: int = 1) -> Self:
-        """Keep the commonest words that occur in at least `fewest_rows` texts, but not in all."""
-        cells = cells.distinct()
-        rows: Counter[str] = Counter()
-        texts = 0
-        for value, count in zip(cells.values, cells.counts()):
-            if not is_gap_word(value):
-                rows.update(dict.fromkeys(words_of(value), count))
-                texts += count
-        useful = [word for word, count in rows.items() if fewest_rows <= count < texts]
-        useful.sort(key=lambda word: (-rows[word], word))
-        return cls(sorted(useful[:_MOST_WORDS]), texts < len(cells))
+    def fit(cls, cells: Cells) -> Self:
+        return cls._of(*_count_words(cells, 1, reads_codes=True))
+
+    @classmethod
+    def fit_if_prose(cls, cells: Cells, fewest_rows: int) -> Self | None:
+        """Give None unless the texts share words, and most of those words are not numbers.
+
+        The parts of an id do not count. They are noise, or give away the label or the row's place.
+        """
+        rows, marks_gaps = _count_words(cells, fewest_rows, reads_codes=False)
+        numbers = sum(count for word, count in rows.items() if word.isdecimal())
+        return cls._of(rows, marks_gaps) if rows and numbers <= rows.total() / 2 else None
+
+    @classmethod
+    def _of(cls, rows: Counter[str], marks_gaps: bool) -> Self:
+        commonest = sorted(rows, key=lambda word: (-rows[word], word))[:_MOST_WORDS]
+        return cls(sorted(commonest), marks_gaps)
 
     def encode(self, cells: Cells) -> list[NDArray[Any]]:
         cells, places = cells.distinct(), {word: place for place, word in enumerate(self.words)}
@@ -302,7 +308,31 @@ class Text(Column):
 
 def words_of(value: Plain) -> list[str]:
     """The runs of letters and digits in a value, in lower case."""
-    return re.findall(_WORD, category_name(value).casefold())
+    # The lower case of the Turkish İ is an i with a second dot.
+    text = category_name(value).casefold().replace("i\N{COMBINING DOT ABOVE}", "i")
+    return _word_pattern().findall(text)
+
+
+@cache
+def _word_pattern() -> re.Pattern[str]:
+    """A word includes marks such as the vowel signs of Hindi, which `re` takes for no letters."""
+    marks = "".join(c for c in map(chr, range(0x300, 0x2000)) if unicodedata.category(c)[0] == "M")
+    letter = rf"[^\W_{_UNSPACED}]"
+    return re.compile(rf"[{_UNSPACED}]|{letter}(?:{letter}|[{marks}])*")
+
+
+def _count_words(cells: Cells, fewest_rows: int, reads_codes: bool) -> tuple[Counter[str], bool]:
+    """Count the rows of each word that enough texts have, but not all. Also say if any is a gap."""
+    cells = cells.distinct()
+    rows: Counter[str] = Counter()
+    texts = 0
+    for value, count in zip(cells.values, cells.counts()):
+        if not is_gap_word(value):
+            texts += count
+            if reads_codes or not re.fullmatch(_CODE, category_name(value)):
+                rows.update(dict.fromkeys(words_of(value), count))
+    useful = {word: count for word, count in rows.items() if fewest_rows <= count < texts}
+    return Counter(useful), texts < len(cells)
 
 
 KINDS: dict[str, Any] = {

@@ -1,6 +1,7 @@
 """No path from a weight or a watched tensor to the loss is cut without being asked for."""
 
 import copy
+import json
 import math
 import pickle
 import tracemalloc
@@ -287,6 +288,7 @@ THROUGH_NUMPY = {
     "other function": lambda w: np.concatenate([np.tril(w.reshape(1, 2))[0], []]),
     "tensor again": lambda w: ml.Tensor(np.exp(w)) * 2,
     "no axes": lambda w: np.exp(w[0]),
+    "arithmetic on a number": lambda w: np.sqrt(1 / (1 + np.exp(-w[0]))),
 }
 
 
@@ -313,6 +315,8 @@ def test_numpy_can_make_constants_from_weights():
         np.asarray(np.exp(weight)),
         (np.abs(weight) > 0.7).astype("float32"),
         np.ones_like(np.exp(weight)),
+        np.copy(weight),
+        np.sign(weight),
         np.exp(ml.Parameter([0.5, -1.0], trainable=False)),
         np.tanh(L.Linear(2, 2)(X)),
         pickle.loads(pickle.dumps(np.exp(weight))),
@@ -324,3 +328,34 @@ def test_numpy_can_make_constants_from_weights():
     assert type(np.abs(weight).max()) is type(np.linalg.norm(weight)) is np.float32
     started = L.Linear(2, 1, use_bias=False, weight=np.exp(weight)[None])
     np.testing.assert_allclose(started.predict(np.exp(weight)), np.exp([1, -2]).sum(), rtol=1e-6)
+
+
+def _pruned(weight):
+    values = np.array(weight)
+    values[values < 1] = 0
+    return values
+
+
+AS_ON_ARRAYS = {
+    "nonzero": lambda w: np.array([10, 20, 30])[np.nonzero(w)],
+    "masked array": lambda w: np.add(w, np.ma.masked_less([-9.0, 1, 2], 0)).sum(),
+    "matrix": lambda w: np.abs(w) * np.asarray(np.eye(3)).view(np.matrix),
+    "round": lambda w: round(np.exp(w[0]), 2),
+    "json": lambda w: json.dumps([np.exp(w[0]) * 2, np.take(w, 0)]),
+    "set": lambda w: {np.abs(w[0]), np.round(w[2])},
+    "repr": lambda w: repr(np.exp(w[0])),
+    "pickle": lambda w: pickle.dumps(np.exp(w[0])),
+    "setting": lambda w: L.Dropout(np.abs(w[0])).p,
+    "searchsorted": lambda w: np.searchsorted(w, 1),
+    "out": lambda w: np.concatenate([w, w], out=(out := np.empty(6))) is out,
+    "changed copy": _pruned,
+    "nan_to_num": lambda w: np.nan_to_num(w).tolist(),
+}
+
+
+@pytest.mark.parametrize("use", AS_ON_ARRAYS.values(), ids=AS_ON_ARRAYS)
+def test_numpy_gives_for_a_weight_what_it_gives_for_an_array(use):
+    values = np.array([0.5, 0, 2])
+    found, expected = use(ml.Parameter(values, "float64")), use(values)
+    assert isinstance(found, type(expected))
+    np.testing.assert_array_equal(found, expected, strict=True)

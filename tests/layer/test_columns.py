@@ -222,6 +222,34 @@ def test_a_common_value_among_ids_is_kept_and_random_ids_give_no_feature():
     assert columns.feature_names == ["user has guest"]
 
 
+@pytest.mark.parametrize(
+    "spell",
+    [
+        lambda row: f"{'case' if row < 100 else 'control'}_{row}",
+        lambda row: f"INV-2024-{row // 20:02}-{row % 20:02}",
+        lambda row: f"a{row % 16:x}:b{row // 16:x}:0c",
+        lambda row: f"{row // 10}.{row % 10} {'kg' if row % 2 else 'lb'}",
+    ],
+)
+def test_the_parts_of_ids_and_amounts_are_not_taken_for_words(spell):
+    table = {"id": list(map(spell, range(200))), "age": range(200)}
+    with pytest.warns(ml.MindLayersWarning, match="'id', because it looks like an id"):
+        assert L.Columns.fit(table).feature_names == ["age"]
+    assert L.Columns.fit(table, kinds={"id": "text"}).out_features > 2
+
+
+@pytest.mark.parametrize(
+    ("texts", "words"),
+    [
+        (["दिन", "दान।", "दीन"], ["दान", "दिन", "दीन"]),
+        (["படம்", "பாடம்"], ["படம்", "பாடம்"]),
+        (["كِتَاب", "İyi", "iyi"], ["iyi", "كِتَاب"]),
+    ],
+)
+def test_a_word_includes_its_vowel_signs(texts, words):
+    assert L.Columns.fit({"x": texts}, kinds={"x": "text"}).columns["x"]["words"] == words
+
+
 def test_rare_categories_share_the_code_for_unseen_ones():
     values = [f"c{i}" for i in range(40)] * 2 + ["rare"]
     columns = L.Columns.fit({"x": values}, embedding_dim=3)

@@ -5,7 +5,9 @@ An optimiser can apply the L1 and L2 penalties on weights, so their rates are ke
 
 from typing import Any
 
+from mindlayers._core.parameter import Parameter
 from mindlayers._layer.graph import Graph
+from mindlayers._module.walk import layers_in
 from mindlayers.interop._keras.config import Spec
 from mindlayers.interop._keras.site import Build, Site
 
@@ -41,20 +43,30 @@ def record_penalties(graph: Graph, build: Build) -> None:
     if penalties:
         graph.metadata["penalties"] = penalties
         cause = f"the L1 and L2 penalties, such as {examples[0]}, are left out {_REMEDY}"
-        graph._add_training_difference(cause, tuple(penalties))
+        _refuse_to_train(graph, cause, {w for w in names if names[w] in penalties}, True)
 
 
 def record_omissions(graph: Graph, build: Build) -> None:
     """Make the graph refuse to train where Keras would do something that it cannot."""
-    names = {weight: name for name, weight in graph.named_parameters().items()}
     for (what, unless_frozen), specs in build.omissions.items():
         layers = list(dict.fromkeys(spec.name for spec in specs))
         listed = ", ".join(map(repr, layers[:_NAMES_SHOWN]))
         more = f" and {len(layers) - _NAMES_SHOWN} more" if len(layers) > _NAMES_SHOWN else ""
         owners = {inner.original or inner for spec in specs for inner in spec.walk()}
-        weights = (name for w, name in names.items() if build.roles.get(w, [None])[0] in owners)
+        weights = {weight for weight, (spec, _) in build.roles.items() if spec in owners}
         cause = f"the {what} of {listed}{more} is left out"
-        graph._add_training_difference(cause, tuple(weights) if unless_frozen else "training")
+        _refuse_to_train(graph, cause, weights, unless_frozen)
+
+
+def _refuse_to_train(
+    graph: Graph, cause: str, weights: set[Parameter], unless_frozen: bool
+) -> None:
+    """Mark the model, and each graph in it that has these weights, as it may be used on its own."""
+    for part in layers_in(graph):
+        if isinstance(part, Graph):
+            held = tuple(name for name, w in part.named_parameters().items() if w in weights)
+            if held or part is graph:
+                part._add_training_difference(cause, held if unless_frozen else "training")
 
 
 def _setting_for(spec: Spec, role: str) -> str:

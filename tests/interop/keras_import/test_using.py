@@ -123,6 +123,8 @@ def test_a_penalty_or_constraint_matters_only_while_its_layer_is_not_frozen(kera
     model["base"].unfreeze()
     with pytest.raises(ml.SettingError, match=setting):
         trainer.fit(ROWS, ROWS, epochs=6)
+    with ml.Tape(training=True), pytest.raises(ml.SettingError, match=setting):
+        ml.Sequential([model["base"], L.Linear(4, 2)])(ROWS)
     model["base"].freeze()
     trainer.fit(ROWS, ROWS, epochs=6)
     adapted = ml.training.add_lora(model, "base.*", rank=1)
