@@ -108,7 +108,7 @@ def _marked(array: Any, operands: Any) -> Any:
 
 
 def _as_number(array: Any) -> Any:
-    number = np.asarray(array)[()]
+    number: Any = np.asarray(array)[()]
     if type(array) is Marked and type(number) in _NUMBER_CLASSES:
         number = _NUMBER_CLASSES[type(number)](number)
         number._lineage = array._lineage
