@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from functools import partial
 from types import NoneType
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import nn
@@ -50,12 +51,11 @@ _GIVE_VIEWS = nn.Flatten, nn.Identity, nn.Unflatten
 @contextmanager
 def _announced() -> Iterator[None]:
     """Make `torch.compiler.is_compiling()` true: libraries then avoid reading tensors' values."""
-    before = getattr(torch.compiler, "_is_compiling_flag", False)
-    torch.compiler._is_compiling_flag = True
-    try:
+    # Code that imported the function by name sees only the flag, which later releases lack.
+    with patch.multiple(
+        torch.compiler, is_compiling=lambda: True, _is_compiling_flag=True, create=True
+    ):
         yield
-    finally:
-        torch.compiler._is_compiling_flag = before
 
 
 def _is_opaque(argument: Any) -> bool:
