@@ -88,7 +88,7 @@ class Attempt:
             scope.using(scope.tracer, self.tracer),
             _announced(),
             torch.enable_grad(),
-            intercepting_functions(follower.apply),
+            intercepting_functions(follower.involves, follower.apply),
             follower,
         ):
             switch()

@@ -328,8 +328,6 @@ class Follower(TorchFunctionMode):  # type: ignore[misc]
 
     def apply(self, function: Any, *args: Any) -> Any:
         """Follow a call of an `autograd.Function`."""
-        if not self.involves(args):
-            return gradients.applied(function, *args)
         if function is CheckpointFunction:  # it only trades memory for time
             return args[0](*args[2:])
         inputs, kind = self.read(args), self._kind(function, args)

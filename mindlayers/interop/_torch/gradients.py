@@ -5,22 +5,24 @@ multiply each element's gradient by a slope, as straight-through estimators and 
 do, and ordinary ops can express that. Running the function in PyTorch tells which kind it is.
 """
 
+import inspect
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial, wraps
 from types import SimpleNamespace
 from typing import Any, Literal
+from unittest.mock import patch
 
 import torch
 
 from mindlayers import ops
 from mindlayers._core.tensor import Tensor
+from mindlayers._tree import map_leaves
 from mindlayers.interop._torch.example import tensors_in
 
 Kind = Literal["natural", "slopes", "other"]
 
-# `Function.apply` ends by calling the `apply` of this class, even if it was looked up long ago.
-_BASE = torch.autograd.Function.__base__
 # Sizes of inputs and of their gradients, spread widely so that clipping and thresholds show.
 _SCALES = (0.01, 1e-4), (1.0, 1e4), (10.0, 1.0), (1000.0, 100.0)
 
@@ -52,30 +54,61 @@ class Context(SimpleNamespace):
 
 
 @contextmanager
-def intercepting_functions(apply: Callable[..., Any]) -> Iterator[None]:
-    """Send this thread's calls of `autograd.Function`s to `apply`, as no PyTorch mode sees them."""
+def intercepting_functions(
+    involves: Callable[[Any], bool], apply: Callable[..., Any]
+) -> Iterator[None]:
+    """Send this thread's calls of `autograd.Function`s to `apply`, if `involves` picks them.
+
+    No PyTorch mode sees such a call, and `Function.apply` may have been looked up long ago. But it
+    always reads the class's `_backward_cls`, and then turns gradients off and reads `forward`.
+    """
     thread = threading.get_ident()
+    begun: dict[Any, bool] = {}  # for a function whose call has begun, whether gradients were on
 
-    def intercept(function: Any, *args: Any) -> Any:
-        is_ours = threading.get_ident() == thread and torch._C._is_torch_function_mode_enabled()
-        return apply(function, *args) if is_ours else applied(function, *args)
+    def attribute(function: Any, name: str) -> Any:
+        value = type.__getattribute__(function, name)
+        if threading.get_ident() == thread and torch._C._is_torch_function_mode_enabled():
+            if name == "_backward_cls":
+                begun[function] = torch.is_grad_enabled()
+            elif name == "forward" and function in begun and not torch.is_grad_enabled():
+                return wraps(value)(partial(in_its_place, function, value, begun.pop(function)))
+        return value
 
-    _BASE.apply = classmethod(intercept)
-    try:
+    def in_its_place(
+        function: Any, own: Any, has_gradients: bool, /, *args: Any, **named: Any
+    ) -> Any:
+        if not involves((args, named)):
+            return own(*args, **named)
+        args = inspect.signature(own).bind(*args, **named).args[int(_takes_context(function)) :]
+        with torch.set_grad_enabled(has_gradients):
+            return map_leaves(partial(_kept_by_pytorch, args), apply(function, *args))
+
+    with patch.object(type(torch.autograd.Function), "__getattribute__", attribute):
         yield
-    finally:
-        del _BASE.apply
+
+
+def _kept_by_pytorch(args: Any, output: Any) -> Any:
+    """The output, or a view of it if PyTorch would put a tensor of its own in its place."""
+    with torch._C.DisableTorchFunction():
+        is_replaced = torch.is_tensor(output) and (
+            output.requires_grad or any(output is x for x in args)
+        )
+    return output.view_as(output) if is_replaced else output
+
+
+def _takes_context(function: Any) -> bool:
+    return function.setup_context is torch.autograd.Function.setup_context
 
 
 def applied(function: Any, *args: Any) -> Any:
     """The function's result, as PyTorch itself computes it."""
-    return super(_BASE, function).apply(*args)
+    return function.apply(*args)
 
 
 def forward(function: Any, *args: Any) -> tuple[Context, Any]:
     """Run only the forward computation, and give the context that the backward one needs."""
     context = Context(needs_input_grad=tuple(_is_float(x) for x in args))
-    if function.setup_context is _BASE.setup_context:
+    if _takes_context(function):
         return context, function.forward(context, *args)
     outputs = function.forward(*args)
     function.setup_context(context, args, outputs)

@@ -84,6 +84,11 @@ KEPT = {
     "straight through": lambda _, h: passing(h),
     "a limit that the example does not reach": lambda _, h: limited(h),
     "reversal": lambda _, h: Reversal.apply(h, 0.3),
+    "its own input, reversed": lambda _, h: custom(lambda x: x, lambda g, _: -g)(h),
+    "its own input": lambda _, h: custom(lambda x: x, lambda g, _: g)(h),
+    "one inside another": lambda m, h: checkpoint(
+        lambda x: product(x, m.a.weight), h, use_reentrant=True
+    ),
     "a hook that scales": hooked(torch.neg),
     "a hook that only looks": hooked(lambda g: g.norm().item() and None),
     "detach": lambda _, h: h + (h.round() - h).detach() + h.data,
