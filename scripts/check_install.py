@@ -15,8 +15,8 @@ import venv
 import zipfile
 from pathlib import Path
 
-from check_oldest import EXTRAS, TESTS_WITHOUT_TORCH, requirements
 from check_platforms import ENGINE_TESTS, TOOLS
+from check_versions import EXTRAS, TESTS_WITHOUT_TORCH, requirements
 
 ROOT = Path(__file__).resolve().parent.parent
 SHIPPED = {".py", ".json", ".cu", ".cuh", ".css", ".typed"}

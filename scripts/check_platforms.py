@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from build_release import NATIVE, ROOT, TARGETS, compile_engine
-from check_oldest import EXTRAS, TESTS_WITHOUT_TORCH, requirements
+from check_versions import EXTRAS, TESTS_WITHOUT_TORCH, requirements
 
 EXCHANGE = "tests/test_platforms.py::test_a_model_from_any_platform_loads_with_the_same_bytes"
 ENGINE_TESTS = [f"tests/native/test_{name}.py" for name in ("kernels", "programs")]

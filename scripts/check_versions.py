@@ -1,8 +1,8 @@
-"""Run tests in a new environment with the oldest versions that setup.cfg allows.
+"""Run tests in a new environment with the oldest, or the newest, versions that setup.cfg allows.
 
-python scripts/check_oldest.py [--groups quick core formats mpi torch | all] [pytest options]
+python scripts/check_versions.py [--newest] [--groups GROUP ... | all] [pytest options]
 
-The default is `quick`. The group `torch` downloads several gigabytes. The CUDA extras are left out,
+The default group is `quick`, and `torch` downloads several gigabytes. The CUDA extras are left out,
 as the ordinary tests already run on their oldest CuPy.
 """
 
@@ -96,6 +96,7 @@ GROUPS = {
         ["pandas<3", "polars", "pyarrow", "scikit-image", "soundfile"],
         [
             "tests/interop/pytorch/test_from_torch.py",
+            "tests/interop/pytorch/test_gradients.py",
             "tests/interop/pytorch/test_standard_modules.py",
             "tests/interop/pretrained/test_tiny_models.py",
             "tests/sklearn_estimators",
@@ -119,8 +120,9 @@ def oldest(requirement: str) -> str:
     return f"{bound[1]}=={bound[2]}"
 
 
-def passes(group: Group, options: list[str]) -> bool:
-    pins = sorted(set(map(oldest, requirements(*group.extras))))
+def passes(group: Group, options: list[str], is_newest: bool) -> bool:
+    allowed = sorted(set(requirements(*group.extras)))
+    pins = allowed if is_newest else list(map(oldest, allowed))
     print("Testing with", *pins, flush=True)
     unwanted = "PYTHONPATH", "PYTHONDONTWRITEBYTECODE"
     clean = {key: value for key, value in os.environ.items() if key not in unwanted}
@@ -140,10 +142,11 @@ def passes(group: Group, options: list[str]) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0], allow_abbrev=False)
     parser.add_argument("--groups", nargs="+", choices=[*GROUPS, "all"], default=["quick"])
+    parser.add_argument("--newest", action="store_true", help="what a new install gets today")
     arguments, options = parser.parse_known_args()
     names = list(GROUPS) if "all" in arguments.groups else arguments.groups
-    if failed := [name for name in names if not passes(GROUPS[name], options)]:
-        sys.exit(f"Failed with the oldest versions of: {', '.join(failed)}")
+    if failed := [name for name in names if not passes(GROUPS[name], options, arguments.newest)]:
+        sys.exit(f"These groups failed: {', '.join(failed)}")
 
 
 if __name__ == "__main__":
