@@ -330,6 +330,8 @@ class Follower(TorchFunctionMode):  # type: ignore[misc]
         """Follow a call of an `autograd.Function`."""
         if function is CheckpointFunction:  # it only trades memory for time
             return args[0](*args[2:])
+        if function.__name__ == "_NoopSaveInputs":  # how PyTorch 2.6 keeps a checkpoint's inputs
+            return function.forward(*args)
         inputs, kind = self.read(args), self._kind(function, args)
         context, outputs = gradients.forward(function, *args)
         if kind == "slopes":
