@@ -61,7 +61,7 @@ def assert_round_trip(layer: Layer, /, *inputs: Any, **named: Any) -> None:
             raise AssertionError(f"the layer cannot be saved: {error}") from error
         behaviour = None if given is None else _behaviour(layer, given)
         with open(folder / "original.pickle", "wb") as file:
-            pickle.dump((_source_files(classes), current_device().name, get_threads()), file)
+            pickle.dump((_source_files(classes), _device_in_use(), get_threads()), file)
             _dump_with_classes((classes, layer, given, behaviour), file)
         done = subprocess.run(
             [sys.executable, "-c", _START, name, *sys.path],
@@ -74,6 +74,12 @@ def assert_round_trip(layer: Layer, /, *inputs: Any, **named: Any) -> None:
         if not verdict.exists():
             raise AssertionError(f"the new process failed:\n{done.stderr[-4000:]}")
         require(verdict.read_text("utf-8") or None, "the saved and the loaded model differ")
+
+
+def _device_in_use() -> tuple[str, bool]:
+    """The name and the `tf32` with which `use_device` chooses the same engine and card again."""
+    device = current_device()
+    return "numpy" if device.engine == "numpy" else str(device), device.tf32
 
 
 def _dump_with_classes(value: Any, file: IO[bytes]) -> None:
@@ -134,14 +140,14 @@ def _examine(name: str) -> None:
     LAYER_TYPES.update({cls._type: cls for cls in classes})
     set_threads(threads)
     with contextlib.suppress(DeviceError):
-        use_device(device)
+        use_device(device[0], tf32=device[1])
     try:
         loaded = load(folder / "model.json")
         problem = first_difference(original, loaded, metadata=True)
         if problem is None and loaded.to_json() != original.to_json():
             problem = "saving it again gives other bytes"
         if problem is None and inputs is not None:
-            moved = current_device().name != device
+            moved = _device_in_use() != device
             tolerance = tolerance_of(loaded, inputs) if moved else 0.0
             problem = difference(expected, _behaviour(loaded, inputs), tolerance)
     except MindLayersError as error:

@@ -189,3 +189,10 @@ def test_a_local_class_with_a_cached_property_reaches_the_new_process():
     layer.table[0] = 5
     with pytest.raises(AssertionError, match="its answers depend on table"):
         assert_round_trip(layer, X[:2])
+
+
+@pytest.mark.parametrize("device", ["cpu", "numpy"])
+def test_the_new_process_computes_on_the_same_engine(device):
+    model = ml.Sequential([ml.layers.Linear(70, 40), ml.layers.GELU(), ml.layers.LayerNorm(40)])
+    with ml.use_device(device):
+        ml.testing.assert_round_trip(model, np.random.default_rng(0).normal(size=(9, 70)))
