@@ -356,12 +356,26 @@ def as_array(value: Any) -> Array:
     try:
         array = np.asarray(value)
     except ValueError as error:
-        raise InputError(f"expected an array of numbers: {error}") from None
+        raise InputError(f"expected an array of numbers: {_uneven_part(value) or error}") from None
     if array.dtype.kind == "O":
         found = "dtype object" if isinstance(value, np.ndarray) else type(value).__name__
         raise InputError(f"expected an array of numbers, found {found}")
     in_memory = IN_MEMORY[dtype_of(array)]
     return array if array.dtype == in_memory else array.astype(in_memory)
+
+
+def _uneven_part(value: Any, place: str = "") -> str | None:
+    """Say which item of nested lists has another shape than the first."""
+    first = None
+    for number, item in enumerate(value if isinstance(value, list | tuple) else ()):
+        try:
+            shape = np.shape(item)
+        except ValueError:
+            return _uneven_part(item, f"{place}[{number}]") if len(place) < 200 else None
+        first = shape if first is None else first
+        if shape != first:
+            return f"item {place}[{number}] has shape {shape}, but item {place}[0] has {first}"
+    return None
 
 
 def refuse_masked(value: Any) -> None:

@@ -84,7 +84,12 @@ def test_pictures_are_classified_by_the_metadata(capsys):
     [
         ("x.csv", b"1,2\n", "x.csv: Linear: expected an input of shape (..., 3), found (1, 2)"),
         ("x.csv", b"", "x.csv: expected rows of numbers"),
-        ("x.json", b"[[1, 2, 3], [4]]", "x.json: expected an array of numbers"),
+        ("x.json", b"[[1, 2, 3], [4]]", "item [1] has shape (1,), but item [0] has (3,)"),
+        (
+            "x.json",
+            b"[[1, 2, 3], [4, 5, [6]]]",
+            "x.json: expected an array of numbers: item [1][2]",
+        ),
         ("x.json", b"[1, 2,", "x.json: expected JSON"),
         ("x.json", b"[[1, 2, 3], [4, null, 6]]", "x.json: expected a number at [1][1], found null"),
         ("x.json", b'{"x": [1, {"a": 1}]}', "expected a number at ['x'][1], found {"),
