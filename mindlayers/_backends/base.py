@@ -189,10 +189,13 @@ class Backend(ABC):
     def unless_faulted(self, new: Array, old: Array) -> Array:
         """`new`, or `old` if a bad index has yet to raise its error."""
         flag = self.fault_flag()
-        if flag is None:
-            return new
+        return new if flag is None else self.unless(flag, [new], [old])[0]
+
+    def unless(self, flag: Array, new: Sequence[Array], old: Sequence[Array]) -> list[Array]:
+        """The `new` arrays, or the `old` ones if the integer in `flag` is nonzero. Never waits."""
         with self.explaining_out_of_memory():
-            return self.xp.where(flag[0], self.adopt(old), new)
+            is_set = flag[0].astype(bool) if new else None
+            return [self.xp.where(is_set, self.adopt(was), now) for now, was in zip(new, old)]
 
     def raise_if_out_of_memory(self, error: Exception) -> None:
         """Raise a `MemoryError` if `error`, from work on this device, means that it is full."""

@@ -11,7 +11,8 @@ class Ending(NamedTuple):
     """The end of a training step, such as the optimiser's update.
 
     `function` takes what the pass reports, its gradients, and stand-ins for `tensors`. It gives new
-    arrays, and alters nothing but `changes`. `Work` explains the other fields.
+    arrays, and alters nothing but `changes`. The first holds one integer, and the running
+    statistics move only if that is zero. `Work` explains the other fields.
     """
 
     function: Callable[[Any, list[Array], list[Tensor]], list[Array]]

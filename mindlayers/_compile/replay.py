@@ -184,7 +184,8 @@ class StepReplay:
             by_place = {n: next(found) for n in sent} | dict(enumerate(arrays[own:], count))
             moved = [next(found) for _ in statistics]
             tensors = [Tensor._wrap(by_place[n], x._dtype) for n, x in zip(wanted, ending.tensors)]
-            return [*moved, *ending.function(reported, list(found), tensors)]
+            ended = ending.function(reported, list(found), tensors)
+            return [*self._backend.unless(ended[0], moved, arrays[count:own]), *ended]
 
         def reads() -> list[Array]:
             return [*_arrays_of(self._read), *ending.changes]

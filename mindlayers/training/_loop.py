@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 import math
 import os
-from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from itertools import islice, repeat
@@ -163,9 +162,8 @@ class Loop:
             fit.samples.split,
             fit.samples.scored_rows,
         )
-        drawn: deque[tuple[Samples, Array, slice]] = deque()  # a GPU reads ahead
-        for columns in current_backend().prefetch(self._loaded(drawn.append)):
-            _, rows, own = self._latest = drawn.popleft()
+        for columns in current_backend().prefetch(self._loaded()):
+            _, rows, own = self._latest
             is_idle = own.start >= own.stop
             weight = weight_of(split(columns)[1], scored_rows(columns))
             whole_weight = self._agree(0.0 if is_idle else weight)
@@ -181,7 +179,7 @@ class Loop:
             if fit.checkpoint is not None and fit.checkpoint_every is None:
                 self._save()
 
-    def _loaded(self, note: Callable[[tuple[Samples, Array, slice]], None]) -> Iterator[Columns]:
+    def _loaded(self) -> Iterator[Columns]:
         """This rank's rows of each batch left in the epoch, or spare ones if it has none."""
         fit, (setup, state) = self._fit, self._fit.run
         batches: Iterator[tuple[Samples, Array]]
@@ -194,11 +192,11 @@ class Loop:
         left = None if fit.max_steps is None else fit.max_steps - state.step
         for samples, rows in islice(batches, left):
             if self._ranks.count == 1:
-                note((samples, rows, slice(0, len(rows))))
+                self._latest = samples, rows, slice(0, len(rows))
                 yield samples.take(rows)
             else:
                 own = self._ranks.share(len(rows), _LEAST_ROWS)
-                note((samples, rows, own))
+                self._latest = samples, rows, own
                 yield samples.take_part(rows, own if own.start < own.stop else slice(_LEAST_ROWS))
 
     def _agree(self, weight: float) -> float:

@@ -73,6 +73,7 @@ class Stepper:
             self._backend = current_backend()
         statistics = [statistic._on(backend) for statistic in self._evaluator.statistics]
         before = _Before(state.step, state.batch, optimizer._steps, optimizer._updates, statistics)
+        versions = [statistic._version for statistic in self._evaluator.statistics]
         weight = 1.0 if self._sums else part.whole_weight
         # Only the built-in step heeds the device's flag, so any other waits to see a finite loss.
         is_built_in = type(optimizer).step is Descent.step
@@ -88,6 +89,8 @@ class Stepper:
                     check = self._halt_unless_finite if reads_later else self._refuse_unless_finite
                     screen = partial(check, result.totals)
                     uninterrupted(optimizer._step, gradients, weight, None, self._buffers, screen)
+                    if reads_later:
+                        self._keep_statistics_if_halted(statistics, versions)
             else:
                 optimizer._minimize(partial(self._outcome, part, before, weight, results))
         finally:
@@ -114,6 +117,14 @@ class Stepper:
 
         uninterrupted(take)
         return bool(results)
+
+    def _keep_statistics_if_halted(self, before: list[Array], versions: list[int]) -> None:
+        """Have the GPU take back the moves of a bad step, as a callback may save the model."""
+        backend, statistics = self._backend, self._evaluator.statistics
+        moved = [n for n, statistic in enumerate(statistics) if statistic._version != versions[n]]
+        new, old = [statistics[n]._on(backend) for n in moved], [before[n] for n in moved]
+        for n, array in zip(moved, backend.unless(self._halted, new, old)):
+            statistics[n]._replace(array, statistics[n].dtype)
 
     def _outcome(
         self, part: Part, before: _Before, weight: float, results: list[Result]

@@ -88,7 +88,7 @@ class WholeStep:
                 skip |= fault
             skip = backend.xp.minimum(skip, 1)  # a graph gives its checks other numbers
             update = Update(rule, buffers, launches, 1.0, optimizer.clip_norm, loss_scale, skip)
-            return [totals, skip, *_updated(backend, update, gradients, tensors[2:4])]
+            return [skip, totals, *_updated(backend, update, gradients, tensors[2:4])]
 
         with backend.explaining_out_of_memory():
             buffers.fill(optimizer._slots, step.reached, optimizer._moments(), backend)
@@ -114,7 +114,7 @@ class WholeStep:
         optimizer._updates += 1
         optimizer._steps += 1
         optimizer._scaled = False
-        return results[0], results[1]
+        return results[1], results[0]
 
     def _zero(self, backend: Backend) -> Array:
         if backend not in self._zeros:

@@ -1,6 +1,6 @@
 """Sends the next batch to the card while the present one is worked on."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import cupy
@@ -14,29 +14,20 @@ _FLOATS = [dtype for dtype in IN_MEMORY.values() if dtype.kind == "f"]
 
 
 def prefetch(batches: Iterable[Batch]) -> Iterator[Batch]:
-    """Yield the batches with their floats on the card. Integers stay on the host to be checked."""
+    """Yield the batches with their floats on the card. Integers stay on the host to be checked.
+
+    No batch is read before its turn, as the user's code that makes it may depend on the step
+    before. Only its room is set aside early, so that its upload need not wait for that step.
+    """
     stream = _copy_stream()
-    ahead: _Upload | None = None
-    source = iter(batches)
-    try:
-        while True:
-            try:
-                following = _Upload(next(source), stream)
-            except StopIteration:
-                break
-            except Exception:
-                # As on the CPU, a batch that cannot be made fails only once its turn has come.
-                if ahead is not None:
-                    yield ahead.arrive()
-                raise
-            present, ahead = ahead, following
-            if present is not None:
-                yield present.arrive()
-        if ahead is not None:
-            yield ahead.arrive()
-    finally:
-        if ahead is not None:
-            ahead.arrive()  # or the pool could hand out memory that is still being written
+    room: _Room | None = None
+    for batch in batches:
+        forms = [(a.shape, a.dtype) if _travels(a) else None for a in batch]
+        if room is None or room.forms != forms:
+            room = None  # frees its memory first
+            room = _Room(forms)
+        arrived, room = room.filled(batch, stream), _Room(forms)
+        yield arrived
 
 
 def _copy_stream() -> Any:
@@ -49,27 +40,29 @@ def _copy_stream() -> Any:
     return cupy.cuda.Stream(non_blocking=True)
 
 
-class _Upload:
-    def __init__(self, batch: Batch, stream: Any) -> None:
-        self._stream = stream
-        self._done: Any = None
-        self._batch = tuple(cupy.empty(a.shape, a.dtype) if _travels(a) else a for a in batch)
-        working = cupy.cuda.get_current_stream()
-        if stream != working:
-            # The pool's blocks may still be in use by kernels that are already queued.
-            stream.wait_event(working.record(cupy.cuda.Event(disable_timing=True)))
-        for source, target in zip(batch, self._batch):
-            if target is not source:
-                send(source, target, stream)
-        if stream != working:
-            self._done = stream.record(cupy.cuda.Event(disable_timing=True))
+class _Room:
+    """Empty arrays on the card for one batch. A form is a shape and a type, or None for no array."""
 
-    def arrive(self) -> Batch:
-        """Give the batch. Later kernels wait for its upload, but the host does not."""
-        if self._done is not None:
-            cupy.cuda.get_current_stream().wait_event(self._done)
-        batch, self._batch, self._done = self._batch, (), None
-        return batch
+    def __init__(self, forms: Sequence[tuple[Any, Any] | None]) -> None:
+        self.forms = forms
+        self._arrays = [form and cupy.empty(*form) for form in forms]
+        # The pool's blocks may still be in use by kernels that are already queued.
+        self._is_free = _event_after(cupy.cuda.get_current_stream())
+
+    def filled(self, batch: Batch, stream: Any) -> Batch:
+        """Send the batch on `stream`. Later kernels wait for it, but the host does not."""
+        stream.wait_event(self._is_free)
+        try:
+            for source, target in zip(batch, self._arrays):
+                if target is not None:
+                    send(source, target, stream)
+        finally:  # or the pool could hand out memory that is still being written
+            cupy.cuda.get_current_stream().wait_event(_event_after(stream))
+        return tuple(given if own is None else own for given, own in zip(batch, self._arrays))
+
+
+def _event_after(stream: Any) -> Any:
+    return stream.record(cupy.cuda.Event(disable_timing=True))
 
 
 def send(source: Array, target: Array, stream: Any) -> None:
@@ -85,8 +78,7 @@ def send(source: Array, target: Array, stream: Any) -> None:
     np.frombuffer(pinned, source.dtype, source.size).reshape(source.shape)[...] = source
     target.data.copy_from_host_async(pinned.ptr, source.nbytes, stream)
     # CuPy holds the pinned block until the event has passed.
-    event = stream.record(cupy.cuda.Event(disable_timing=True))
-    cupy.cuda.pinned_memory._add_to_watch_list(event, pinned)
+    cupy.cuda.pinned_memory._add_to_watch_list(_event_after(stream), pinned)
 
 
 def _travels(array: Array) -> bool:

@@ -339,6 +339,22 @@ def test_a_whole_step_that_fails_changes_nothing(fault, bad_step, monkeypatch):
     assert failing.model.equals(whole.model)
 
 
+@pytest.mark.parametrize("bad_step, accumulate", [(1, 1), (2, 1), (3, 1), (7, 1), (7, 2)])
+def test_a_callback_never_sees_the_statistics_of_a_failed_step(bad_step, accumulate):
+    x, seen = X.copy(), []
+    x[4 * bad_step - 1] = np.nan
+
+    class Saves(T.Callback):
+        def on_step(self, trainer):
+            seen.append(trainer.model.to_json())
+
+    trainer = runs.trainer(T.Adam(accumulate=accumulate))
+    with pytest.raises(T.DivergedError):
+        trainer.fit(x, Y, batch_size=4, shuffle=False, callbacks=[Saves()])
+    assert len(seen) > bad_step
+    assert all(ml.from_json(saved).equals(trainer.model) for saved in seen[bad_step - 1 :])
+
+
 def test_a_frozen_dropout_counter_is_found_and_changes_nothing(monkeypatch):
     expected = trained()
     monkeypatch.setattr(recording, "step_on_card", lambda step: None)

@@ -63,6 +63,17 @@ def test_steps_upload_only_their_batches_and_read_nothing(emulated):
     assert seen["uploaded_bytes"] == 3 * (X[:4].nbytes + Y[:4].nbytes + scalars)
 
 
+def test_a_batch_is_made_only_after_the_step_before_it():
+    def batches():
+        for start in range(0, 24, 4):
+            steps.append(trainer.step)
+            yield X[start : start + 4], Y[start : start + 4]
+
+    trainer, steps = runs.trainer(), []
+    trainer.fit(batches())
+    assert steps == [0, 1, 2, 3, 4, 5]
+
+
 def test_a_captured_step_equals_the_eager_one_across_a_change_of_device(monkeypatch):
     class Moves(T.Callback):
         def on_step(self, trainer):
