@@ -67,6 +67,12 @@ def _gradient(v: Values, kernel: Callable[..., Array], *arguments: Any) -> Array
     return v.floats(*v.result(kernel, *arguments).shape)
 
 
+def _with_nans(array: Array) -> Array:
+    """Put in a few NaNs, as a kernel that loses them would hide that a run has diverged."""
+    array.flat[5::97] = np.nan
+    return array
+
+
 # Elementwise kernels
 
 
@@ -279,7 +285,7 @@ def _fourier(v: Values) -> Each:
 
 @cases_of(reductions.sort_order)
 def _sort_order(v: Values) -> Each:
-    yield np.round(v.floats(3, 331, scale=30)), 1
+    yield _with_nans(np.round(v.floats(3, 331, scale=30))), 1
 
 
 # Softmax, attention and cross-entropy
@@ -508,6 +514,7 @@ def _convolve_weight_gradient(v: Values) -> Each:
 def _max_pool(v: Values) -> Each:
     yield v.floats(3, 5, 23, 19), _window((3, 3), stride=2, pad=1)._replace(ceil_mode=True)
     yield v.floats(3, 5, 22, 18), _window((2, 2), stride=2)
+    yield _with_nans(v.floats(3, 5, 22, 18)), _window((2, 2), stride=2)
     yield v.floats(3, 5, 601), _window((259,), stride=17, pad=3)  # a byte cannot number its taps
     yield v.floats(2, 2, 67, 71, offset=1), _window((67, 71))
 
@@ -528,7 +535,7 @@ def _max_pool_backward(v: Values) -> Each:
 @cases_of(pooling.avg_pool)
 def _avg_pool(v: Values) -> Each:
     for number, (x, window) in enumerate(_max_pool(v)):
-        yield x, window, number % 2 == 1, None
+        yield x, window, number % 2 == 1, 3 if number == 2 else None
 
 
 @cases_of(pooling.avg_pool_backward)
@@ -567,7 +574,7 @@ def _apply_tables(v: Values) -> Each:
 
 @cases_of(embedding.take_rows)
 def _take_rows(v: Values) -> Each:
-    yield v.floats(29, 37), v.ids(29, 5, 11)
+    yield v.floats(29, 37), v.ids(58, 5, 11) - 29
 
 
 @cases_of(embedding.scatter_add_rows)
@@ -578,7 +585,8 @@ def _scatter_add_rows(v: Values) -> Each:
 @cases_of(scatter.combine_rows)
 def _combine_rows(v: Values) -> Each:
     for function in "add", "multiply", "maximum", "minimum":
-        yield v.floats(101, 7), v.ids(99, 331), v.between(0.5, 1.5, 331, 7), function
+        rows = _with_nans(v.between(0.5, 1.5, 331, 7))
+        yield v.floats(101, 7), v.ids(99, 331), rows, function
 
 
 # Optimisers
@@ -603,7 +611,7 @@ def _apply_updates(v: Values) -> Each:
         kinds = [(rule, settings._replace(lr=0.1), *kind) for kind in dict.fromkeys(found)]
     for rule, settings, count, storage, is_compact in kinds:
         stored, working = Values(storage), Values("float64" if storage == "float64" else "float32")
-        for factor, skip in (None, None), (np.full(1, 0.5), np.zeros(1, np.int64)):
+        for factor, skip in (None, None), *((np.full(1, 0.5), np.full(1, n)) for n in (0, 1)):
             weights = [stored.floats(size, scale=0.1) for size in _SIZES]
             weights = list(map(Compact.of_bfloat16, weights)) if is_compact else weights
             gradients = [working.floats(size) for size in _SIZES]
@@ -620,7 +628,11 @@ def _apply_updates(v: Values) -> Each:
 def _squared_norm(v: Values) -> Each:
     precisions = dict.fromkeys(g.dtype.name for g in v.like[0]) if v.like else [v.precision]
     for precision in precisions:
-        yield ([Values(precision).floats(size) for size in _SIZES],)
+        own = Values(precision)
+        huge = 1e3 if precision == "float16" else 1e30  # its square overflows the type
+        yield ([own.floats(size) for size in _SIZES],)
+        yield ([own.floats(777, scale=huge)],)
+        yield ([_with_nans(own.floats(777))],)
 
 
 def _compact_weights(v: Values, *shape: int) -> Iterator[Compact]:

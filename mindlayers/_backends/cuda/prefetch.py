@@ -41,7 +41,7 @@ def _copy_stream() -> Any:
 
 
 class _Room:
-    """Empty arrays on the card for one batch. A form is a shape and a type, or None for no array."""
+    """Empty arrays on the card for one batch. Each form is a shape and a type, or None."""
 
     def __init__(self, forms: Sequence[tuple[Any, Any] | None]) -> None:
         self.forms = forms

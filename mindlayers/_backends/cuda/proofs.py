@@ -161,8 +161,8 @@ def _in_types_of(call: Arguments, case: Arguments) -> Arguments:
         if model.dtype.kind == "b":
             return array > 0
         if model.dtype.kind in "iu" and array.dtype.kind == "f":
-            array = array.clip(0 if model.dtype.kind == "u" else -127, 127)
-        return array.astype(model.dtype)
+            array = np.nan_to_num(array).clip(-127, 127)
+        return (array.clip(0) if model.dtype.kind == "u" else array).astype(model.dtype)
 
     if isinstance(case, Rounded):
         return case

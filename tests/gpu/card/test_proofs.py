@@ -11,6 +11,7 @@ from mindlayers import layers as L
 from mindlayers import ops
 from mindlayers._backends import current_backend
 from mindlayers._backends.checks.cases import CASES
+from mindlayers._backends.checks.report import check_overrides
 from mindlayers._backends.cuda import blas, launch, probe, symbols, verdicts
 from mindlayers._backends.cuda.overrides import OVERRIDES
 from mindlayers._cli.main import main
@@ -215,3 +216,26 @@ def test_the_command_finds_a_fault_that_has_a_fallback(plant, tmp_path, capsys):
     assert main(["info", "--check"]) == 1
     assert "1 kernels ok, 1 wrong" in capsys.readouterr().out
     assert not list(tmp_path.glob("mindlayers-*/*"))
+
+
+@pytest.mark.parametrize(
+    "kernel, file, right, wrong",
+    [
+        ("apply_updates", "optimizer.cu", "if (skip && *skip) return;", ""),
+        ("squared_norm", "squared_norm.cu", "+= value * value", "+= (T)(value * value)"),
+        ("squared_norm", "squared_norm.cu", "total += v", "if (value == value) total += v"),
+        ("take_rows", "embedding.cu", "id += table_rows", "id = 0"),
+        ("combine_rows", "embedding.cu", "value != value ||", ""),
+        ("sort_order", "sorting.cu", "|| (b != b && a == a)", ""),
+        ("max_pool", "pooling.cu", "|| peak != peak", ""),
+        ("avg_pool", "pooling.cu", "if (divisor) return divisor;", ""),
+        ("pad", "padding.cu", "place < -n || place >= 2 * n", "false"),
+    ],
+)
+def test_the_checks_reach_branches_that_ordinary_values_miss(kernel, file, right, wrong, plant):
+    plant(file, right, wrong)
+    for k in current_backend().contexts.values():
+        for name in set(k.overrides) - {kernel}:
+            del k.overrides[name]
+    (finding,) = check_overrides(current_backend(), precisions=["float32"])
+    assert finding.verdict == "wrong" and "values are wrong" in finding.problems[0]
