@@ -56,7 +56,7 @@ PLATFORMS = {
         "x86_64-w64-mingw32-gcc",
         "wine",
         python="3.11",  # later ones call functions that Wine 8 lacks
-        tests=TESTS,
+        tests=[*ENGINE_TESTS, *TESTS],
         peers=[*PEERS, "onnxruntime", "torch==2.13.0"],
     ),
     "arm": Platform(
@@ -122,7 +122,7 @@ def runs_for(arguments: argparse.Namespace) -> Iterator[tuple[str, str, Sequence
         yield from ((name, "cpu", QUICK) for name in arguments.only)
     for device, name in product([] if arguments.quick else arguments.devices, arguments.only):
         if tests := arguments.tests or PLATFORMS[name].tests:
-            yield name, device, tests
+            yield name, device, [t for t in tests if device == "cpu" or t not in ENGINE_TESTS]
 
 
 def engine_for(platform: Platform, cache: Path, with_zig: bool) -> Path:
