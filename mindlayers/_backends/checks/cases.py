@@ -2,6 +2,9 @@
 
 Sizes are odd, and large enough to span several warps and blocks of a GPU, or several vectors and
 tiles of a CPU. A backward kernel's cases follow from those of its forward kernel.
+
+A GPU checks each compiled variant of a kernel by itself. So the cases of each variant, such as each
+rank of a padding, have to reach all its branches, with values on which the result depends.
 """
 
 from collections.abc import Callable, Iterator
@@ -49,6 +52,7 @@ Each: TypeAlias = Iterator[Arguments]
 
 _ROWS = (23, 77), (5, 1301)  # a GPU gives a short row to a warp, and a long one to a block
 _DRAW = random.Draw(2**63 + 12345, 1, 7, 3, start=13)
+_EPS = 1.5  # so large that a normalisation which lost it would be wrong in any precision
 _ACTIVATION_SETTINGS = {
     "elu": (0.7,),
     "hardtanh": (-0.5, 1.5),
@@ -71,6 +75,22 @@ def _with_nans(array: Array) -> Array:
     """Put in a few NaNs, as a kernel that loses them would hide that a run has diverged."""
     array.flat[5::97] = np.nan
     return array
+
+
+def _reversed_in_memory(array: Array) -> Array:
+    """The same values with other strides, none of which a kernel could guess from the shape."""
+    return np.asfortranarray(array)
+
+
+def _scores(v: Values) -> Iterator[Array]:
+    """Rows whose maximum is shared, and rows that overflow unless their one maximum is found."""
+    for rows, width in _ROWS:
+        yield v.floats(rows, width, scale=2, offset=100).clip(max=103)
+    for rows, width in _ROWS:
+        x = v.floats(rows, width)
+        x[np.arange(rows), np.arange(rows) * 61 % width] = 120
+        x[0, 7], x[1, 3] = np.nan, -np.inf
+        yield x
 
 
 # Elementwise kernels
@@ -176,7 +196,7 @@ def _keep_mask(v: Values) -> Each:
 @cases_of(dropout.dropout)
 def _dropout(v: Values) -> Each:
     yield v.floats(71, 99), _DRAW, 0.3
-    yield v.floats(71, 99).T, _DRAW, 0.3
+    yield _with_nans(v.floats(71, 99)).T, _DRAW, 0.3
 
 
 @cases_of(dropout.scale_kept)
@@ -293,8 +313,8 @@ def _sort_order(v: Values) -> Each:
 
 @cases_of(softmax.softmax, softmax.log_softmax)
 def _softmax(v: Values) -> Each:
-    for shape in _ROWS:
-        yield v.floats(*shape, scale=2, offset=100), 1
+    for x in _scores(v):
+        yield x, 1
     yield v.floats(5, 37, 3), 1
 
 
@@ -319,6 +339,12 @@ def _masked_softmax(v: Values) -> Each:
         mask[1, 0, 1] = False
         yield v.floats(*shape), mask, None
         yield v.floats(*shape), v.floats(2, 1, 1, shape[3]), 40
+        added = _reversed_in_memory(v.floats(2, shape[1], 1, shape[3]))
+        added[1, 0] = -np.inf
+        yield v.floats(*shape, offset=100), added, None
+    for x in _scores(v):
+        yield x[None, None], None, x.shape[1] - 9
+    yield x[None, None], v.floats(x.shape[1]), None
 
 
 @cases_of(attention.attention, multiplies=True)
@@ -342,10 +368,11 @@ def _attention_backward(v: Values) -> Each:
 @cases_of(losses.cross_entropy)
 @cases_of(losses.cross_entropy_with_odds, compared=lambda result: result[0])
 def _cross_entropy(v: Values) -> Each:
-    for rows, classes in _ROWS:
-        logits, labels = v.floats(rows, classes, scale=2), v.ids(77, rows)
-        yield logits, labels, None, -100, 0.0
-        yield logits, labels, v.between(0.5, 2, classes), int(labels[1]), 0.2
+    for logits in _scores(v):
+        labels = v.ids(77, len(logits))
+        labels[3:5] = 0, min(logits.shape[1] - 1, 127)
+        yield logits, np.where(labels == labels[2], -100, labels), None, -100, 0.0
+        yield logits, labels, v.between(0.5, 2, logits.shape[1]), int(labels[2]), 0.2
 
 
 @cases_of(losses.divided_total)
@@ -388,6 +415,7 @@ CASES["recur_backward"] = CASES["recur"]._replace(kernel=_after_recur, compared=
 def _cross_entropy_backward(v: Values) -> Each:
     for case in _cross_entropy(v):
         yield v.floats(len(case[0])), *case
+    yield v.between(1, 2, 1), *case  # one gradient serves all the rows
 
 
 @cases_of(losses.class_rows)
@@ -403,8 +431,12 @@ def _class_rows(v: Values) -> Each:
 def _layer_norm(v: Values) -> Each:
     for rows, width in *_ROWS, (301, 35):
         x = v.floats(rows, width, scale=2, offset=3)
-        yield x, v.floats(width), v.floats(width), 1e-3, True
-        yield x, None, None, 1e-3, False
+        yield x, v.floats(width), v.floats(width), _EPS, True
+        yield x, None, None, _EPS, False
+    x = v.huge(7, 77)
+    x[1, 5] = np.nan
+    yield x, v.floats(77), None, _EPS, True
+    yield v.floats(7, 77, scale=0.1), v.floats(77), None, 0.01, False
 
 
 @cases_of(norms.layer_norm_backward)
@@ -417,7 +449,11 @@ def _layer_norm_backward(v: Values) -> Each:
 @cases_of(channel_norms.batch_norm_training)
 def _batch_norm(v: Values) -> Each:
     for shape in (5, 6, 29, 31), (301, 36):
-        yield v.floats(*shape, scale=2, offset=3), v.floats(shape[1]), v.floats(shape[1]), 1e-3
+        yield v.floats(*shape, scale=2, offset=3), v.floats(shape[1]), v.floats(shape[1]), _EPS
+    # A GPU cuts these channels into more slices than a warp has threads, and their means differ.
+    drifting = v.floats(601, 3, 7) + np.linspace(0, 9, 601)[:, None, None]
+    yield v.rounded(drifting), None, None, _EPS
+    yield v.huge(3, 2, 101), v.floats(2), None, _EPS
 
 
 @cases_of(channel_norms.batch_norm_training_backward)
@@ -446,19 +482,24 @@ def _pooled_batch_norm_backward(v: Values) -> Each:
 @cases_of(channel_norms.batch_norm_inference)
 def _batch_norm_inference(v: Values) -> Each:
     for x, weight, bias, eps in _batch_norm(v):
-        yield x, v.floats(len(bias)), v.between(0.5, 2, len(bias)), weight, bias, eps
+        yield x, v.floats(x.shape[1]), v.between(0.5, 2, x.shape[1]), weight, bias, eps
+    _, mean, variance = v.result(channel_norms.batch_norm_training, x, weight, bias, eps)
+    yield x, mean, variance, weight, bias, eps  # only float64 can hold this variance
 
 
 @cases_of(channel_norms.batch_norm_inference_sums)
 def _batch_norm_inference_sums(v: Values) -> Each:
-    for x, mean, _, _ in _batch_norm(v):
-        yield v.floats(*x.shape, offset=1), x, mean
+    for x, *_ in _batch_norm(v):
+        yield v.floats(*x.shape, offset=1), x, v.floats(x.shape[1])
 
 
 @cases_of(channel_norms.group_norm)
 def _group_norm(v: Values) -> Each:
     for shape in (3, 6, 29, 31), (11, 36):
-        yield v.floats(*shape, scale=2, offset=3), v.floats(shape[1]), v.floats(shape[1]), 3, 1e-3
+        yield v.floats(*shape, scale=2, offset=3), v.floats(shape[1]), v.floats(shape[1]), 3, _EPS
+    # One group is so wide that a GPU gives it a whole block, and one is cut into several slices.
+    yield v.floats(2, 1031, scale=2, offset=3), None, None, 1, _EPS
+    yield v.huge(1, 2, 4201), v.floats(2), None, 1, _EPS
 
 
 @cases_of(channel_norms.group_norm_backward)
@@ -471,10 +512,16 @@ def _group_norm_backward(v: Values) -> Each:
 # Sliding windows and padding
 
 
+# Both crop one axis. The first has windows that lie wholly in the padding, before and after.
+_DILATED = Window((2, 3, 2), (1, 2, 3), (2, 3, 2), ((3, 4), (-1, 2), (1, 1)))
+_MANY_TAPS = Window((5, 6, 9), (4, 3, 2), (2, 2, 2), ((9, 12), (-1, 2), (3, 1)))
+
+
 @cases_of(columns.im2col)
 def _im2col(v: Values) -> Each:
     yield v.floats(3, 5, 13, 11), Window((3, 2), (1, 2), (2, 1), ((1, 2), (0, 1)))
     yield v.floats(2, 3, 5, 6, 7), _window((2, 3, 2), pad=1)
+    yield _reversed_in_memory(v.floats(2, 3, 5, 9, 7)), _DILATED
 
 
 @cases_of(columns.col2im)
@@ -516,6 +563,12 @@ def _max_pool(v: Values) -> Each:
     yield v.floats(3, 5, 22, 18), _window((2, 2), stride=2)
     yield _with_nans(v.floats(3, 5, 22, 18)), _window((2, 2), stride=2)
     yield v.floats(3, 5, 601), _window((259,), stride=17, pad=3)  # a byte cannot number its taps
+    for shape, window in ((2, 3, 5, 9, 7), _DILATED), ((2, 3, 8, 13, 19), _MANY_TAPS):
+        x = np.round(v.floats(*shape, offset=1))  # with ties
+        x[0, 0], x[1, 1, 2:5, 3:7, 3] = -np.inf, np.nan
+        yield _reversed_in_memory(x), window
+    yield v.floats(1, 2, 6, 8, 11), _window((5, 6, 9), pad=1)
+    yield v.floats(1, 2, 3, 4, 5), _window((2, 3, 2), pad=1)
     yield v.floats(2, 2, 67, 71, offset=1), _window((67, 71))
 
 
@@ -534,22 +587,33 @@ def _max_pool_backward(v: Values) -> Each:
 
 @cases_of(pooling.avg_pool)
 def _avg_pool(v: Values) -> Each:
-    for number, (x, window) in enumerate(_max_pool(v)):
-        yield x, window, number % 2 == 1, 3 if number == 2 else None
+    *local, (x, whole) = _max_pool(v)
+    for number, (image, window) in enumerate(local):
+        yield image, window, False, 3 if number in (2, 3) else None
+        if max(window.dilation) > 1:
+            yield image, window._replace(ceil_mode=True), True, None
+    yield x, whole, False, None
+    yield _reversed_in_memory(v.floats(3, 3, 67, 71, offset=1)), whole, False, None
 
 
 @cases_of(pooling.avg_pool_backward)
 def _avg_pool_backward(v: Values) -> Each:
-    for x, *settings in list(_avg_pool(v))[:-1]:
+    for x, *settings in list(_avg_pool(v))[:-2]:
         yield _gradient(v, pooling.avg_pool, x, *settings), x.shape[2:], *settings
 
 
 @cases_of(padding.pad)
 def _pad(v: Values) -> Each:
-    for shape in (1031,), (37, 29), (11, 9, 7), (4, 5, 6, 5), (3, 2, 4, 3, 3), (2, 3, 2, 2, 3, 2):
-        pads = ((5, -1), (1, 2), (0, 1), (1, 0), (0, 1), (1, 0))[: len(shape)]
+    # Each rank gets padding that goes round its axis several times, an axis of one, and crops.
+    shapes = (1031,), (37, 29), (11, 9, 7), (4, 5, 6, 5), (3, 2, 4, 3, 3), (2, 3, 2, 2, 3, 2)
+    slight = (5, -1), (-1, 2), (0, 1), (1, 0), (0, 1), (1, 0)
+    wide = (7, 8), (2, 1), (-1, 1), (1, 0), (0, 1), (1, -1)
+    kinds = [(shape, slight) for shape in shapes] + [((1,), wide), ((5,), slight[1:])]
+    kinds += [((3, 1, 2, 2, 2, 2)[:rank], wide) for rank in range(1, 7)]
+    for shape, pads in kinds:
+        x = v.floats(*shape, scale=30)
         for mode in get_args(padding.PadMode):
-            yield v.floats(*shape, scale=30), pads, mode, 1
+            yield _reversed_in_memory(x) if pads is wide else x, pads[: len(shape)], mode, 1
 
 
 @cases_of(padding.pad_backward)
@@ -591,7 +655,7 @@ def _combine_rows(v: Values) -> Each:
 
 # Optimisers
 
-_SIZES = 4099, 1, 777
+_SIZES = 4099, 1, 0, 777, 3
 _FULL_SETTINGS = optimizers.Settings(0.1, 1.5, l2=0.1, beta1=0.9, beta2=0.99, eps=1e-3)
 _RULES = (
     (optimizers.sgd_rule, _FULL_SETTINGS._replace(momentum=0.9, nesterov=True), 1),
@@ -615,6 +679,7 @@ def _apply_updates(v: Values) -> Each:
             weights = [stored.floats(size, scale=0.1) for size in _SIZES]
             weights = list(map(Compact.of_bfloat16, weights)) if is_compact else weights
             gradients = [working.floats(size) for size in _SIZES]
+            gradients[0][5] = np.nan
             states = [
                 tuple(working.between(0.5 / (1 + n), 1 / (1 + n), size) for n in range(count))
                 for size in _SIZES

@@ -28,6 +28,14 @@ class Values:
     def between(self, low: float, high: float, *shape: int) -> Array:
         return self.rounded(self._random.uniform(low, high, shape))
 
+    def huge(self, *shape: int) -> Array:
+        """Values whose squares overflow float32, or float16 if they may be stored in that."""
+        types = [a.dtype.name for a in self.like if hasattr(a, "strides")] or [self.precision]
+        if "float16" in types:
+            return self.floats(*shape, scale=1e3, offset=2e3)
+        wide = Values("float32") if self.precision == "float16" else self
+        return wide.floats(*shape, scale=1e25, offset=2e25)
+
     def ids(self, count: int, *shape: int) -> Array:
         """Integers from 0 up to `count`."""
         return self._random.integers(count, size=shape)

@@ -17,6 +17,12 @@ from mindlayers._dtypes import Array
 from mindlayers.compat.kernel import Context
 
 _ELEMENTS = 1300  # about ten blocks
+# Values at which formulas branch, round to even or overflow. The second NaN is the one that a GPU
+# makes, all of whose bits are set.
+_EDGES = np.array(
+    [np.nan, np.uint32(0x7FFFFFFF).view(np.float32), np.inf, -np.inf, 1e30, -1e30, 300, -300]
+    + [0, 1, -1, 3, -3, 0.5, 2.5, 1 + 2**-8, 1 + 3 * 2**-8]
+)
 
 
 @np.errstate(all="ignore")
@@ -30,7 +36,8 @@ def problem_of(
     """Describe how `run` differs from `function` on operands like these, or give None.
 
     A chain of ops may turn a last bit into any difference, as a comparison or a cancellation does.
-    So if NumPy disagrees in only a few places, CuPy's own kernels decide, as they round the same.
+    So if NumPy disagrees in only a few places, CuPy's own kernels decide in those places, as they
+    round the same.
     """
     on_host = _awkward(like)
     on_card = [copy_to(cupy, x) if isinstance(x, np.ndarray) else x for x in on_host]
@@ -38,11 +45,12 @@ def problem_of(
     tolerance = TOLERANCES["float32" if "const float v" in text else "float64"]
     for number, y in enumerate(_listed(function(Context(np, precision), *on_host))):
         expected = np.broadcast_to(as_numpy(y), found[number].shape)
-        if (share := wrong_elements(found[number], expected, tolerance).mean()) == 0:
+        wrong = wrong_elements(found[number], expected, tolerance)
+        if not wrong.any():
             continue
-        if share < 0.25:
+        if wrong.mean() < 0.25:
             y = _listed(function(Context(cupy, precision), *on_card))[number]
-            expected = np.broadcast_to(as_numpy(y), found[number].shape)
+            expected = np.where(wrong, as_numpy(y), expected)
         if (problem := difference(found[number], expected, tolerance)) is not None:
             return problem
     return None
@@ -76,4 +84,7 @@ def _values(random: np.random.Generator, dtype: np.dtype[Any], shape: list[int])
         return random.integers(-3 if dtype.kind == "i" else 0, 10, shape).astype(dtype)
     # Half are between 0 and 1, where every function is defined.
     wide, narrow = random.standard_normal(shape) * 3, random.uniform(0.05, 0.95, shape)
-    return np.where(random.random(shape) < 0.5, wide, narrow).astype(dtype)
+    values = np.where(random.random(shape) < 0.5, wide, narrow)
+    edges = values.reshape(-1)[7::6]  # at the same places in each operand, so that some are equal
+    edges[:] = random.choice(_EDGES, len(edges))
+    return values.astype(dtype)

@@ -152,6 +152,7 @@ class _Trial:
         self.queued.add(variant)
 
 
+@np.errstate(all="ignore")
 def _in_types_of(call: Arguments, case: Arguments) -> Arguments:
     """Convert each array of the case to the type of the same argument in the real call."""
 

@@ -33,6 +33,12 @@ def _cases(v: Values) -> Iterator[Arguments]:
     ids[[700, 900, 1300]] = 31, 33, 35
     for high, ignored in (36, None), (35, None), (29, 31):
         yield ids, np.zeros(2, np.int64), IndexRange("index", 0, high, ignored), 3
+    yield ids, np.array([2, 77]), IndexRange("index", 0, 29), 3  # an earlier fault stays
+    for low in 0, 1:
+        yield ids - 1 + low, np.zeros(2, np.int64), IndexRange("index", low, 36), 3
+    wrapping = ids.astype(np.uint64)
+    wrapping[800] = 2**64 - 1  # as int64 this would be -1, which is allowed
+    yield wrapping, np.zeros(2, np.int64), IndexRange("index", -36, 36), 3
 
 
 @overrides(flag_bad_index)
