@@ -512,8 +512,8 @@ def _group_norm_backward(v: Values) -> Each:
 # Sliding windows and padding
 
 
-# Both crop one axis. The first has windows that lie wholly in the padding, before and after.
-_DILATED = Window((2, 3, 2), (1, 2, 3), (2, 3, 2), ((3, 4), (-1, 2), (1, 1)))
+# Both crop one axis, and have windows that lie wholly in the padding, before and after.
+_DILATED = Window((2, 3, 4), (1, 2, 3), (2, 3, 2), ((3, 4), (-1, 2), (3, 4)))
 _MANY_TAPS = Window((5, 6, 9), (4, 3, 2), (2, 2, 2), ((9, 12), (-1, 2), (3, 1)))
 
 
@@ -638,7 +638,7 @@ def _apply_tables(v: Values) -> Each:
 
 @cases_of(embedding.take_rows)
 def _take_rows(v: Values) -> Each:
-    yield v.floats(29, 37), v.ids(58, 5, 11) - 29
+    yield v.floats(29, 37), (np.arange(77) * 7 % 58 - 29).reshape(7, 11)  # every valid id
 
 
 @cases_of(embedding.scatter_add_rows)
@@ -655,7 +655,7 @@ def _combine_rows(v: Values) -> Each:
 
 # Optimisers
 
-_SIZES = 4099, 1, 0, 777, 3
+_SIZES = 4099, 1, 0, 4096, 777  # a GPU gives each 4096 elements to a block
 _FULL_SETTINGS = optimizers.Settings(0.1, 1.5, l2=0.1, beta1=0.9, beta2=0.99, eps=1e-3)
 _RULES = (
     (optimizers.sgd_rule, _FULL_SETTINGS._replace(momentum=0.9, nesterov=True), 1),

@@ -17,12 +17,10 @@ from mindlayers._dtypes import Array
 from mindlayers.compat.kernel import Context
 
 _ELEMENTS = 1300  # about ten blocks
-# Values at which formulas branch, round to even or overflow. The second NaN is the one that a GPU
-# makes, all of whose bits are set.
-_EDGES = np.array(
-    [np.nan, np.uint32(0x7FFFFFFF).view(np.float32), np.inf, -np.inf, 1e30, -1e30, 300, -300]
-    + [0, 1, -1, 3, -3, 0.5, 2.5, 1 + 2**-8, 1 + 3 * 2**-8]
-)
+_FULL_NAN = np.uint32(0x7FFFFFFF).view(np.float32)  # a GPU's own NaN, which rounding could wrap
+_EXTREMES = np.nan, _FULL_NAN, np.inf, -np.inf, 1e30, -1e30, 300, -300
+# Values at which formulas overflow, branch, or round to even.
+_EDGES = np.array([*_EXTREMES, 0, 1, -1, 3, -3, 0.5, 2.5, 1 + 2**-8, 1 + 3 * 2**-8])
 
 
 @np.errstate(all="ignore")

@@ -153,6 +153,14 @@ def test_a_wrong_generated_kernel_is_replaced(restart, monkeypatch):
     assert len(messages) == 1 and "elementwise" in messages[0]
 
 
+def test_a_generated_kernel_that_loses_nan_is_replaced(restart, monkeypatch):
+    monkeypatch.setitem(symbols._FOR_FLOATS, "maximum", "{0} > {1} ? {0} : {1}")
+    model = ml.Graph(x := ml.Input(("n", 2)), ops.relu(x * 2))
+    found, messages = warned(lambda: model.predict(np.array([[np.nan, -1]], np.float32)))
+    np.testing.assert_array_equal(found, [[np.nan, 0]])
+    assert "elementwise" in messages[0]
+
+
 def test_a_chain_that_magnifies_rounding_is_not_taken_for_a_fault(restart):
     model = ml.Graph(x := ml.Input(("n", 5)), ops.floor(ops.log(ops.exp(ops.floor(x * 9)))))
     assert warned(lambda: model.predict(X))[1] == []
@@ -230,6 +238,9 @@ def test_the_command_finds_a_fault_that_has_a_fallback(plant, tmp_path, capsys):
         ("max_pool", "pooling.cu", "|| peak != peak", ""),
         ("avg_pool", "pooling.cu", "if (divisor) return divisor;", ""),
         ("pad", "padding.cu", "place < -n || place >= 2 * n", "false"),
+        ("batch_norm_training", "channel_norm.cu", "distance = 16", "distance = 8"),
+        ("layer_norm", "layer_norm.cu", "per_unit = 1 / unit", "per_unit = 1"),
+        ("col2im", "columns.cu", "distance / dilation", "distance"),
     ],
 )
 def test_the_checks_reach_branches_that_ordinary_values_miss(kernel, file, right, wrong, plant):
