@@ -13,8 +13,10 @@ from pathlib import Path
 import cupy
 
 from mindlayers._backends.cuda.memory import from_own_pool, raise_if_exhausted
+from mindlayers._context import scope
 from mindlayers._errors import MindLayersWarning, brief_error, printable
 from mindlayers._version import __version__
+from mindlayers.compat.reference.rounding import overflows
 
 _RIGHT, _WRONG = "right", "wrong: "
 _named: set[str] = set()  # the kernels whose failure has been reported
@@ -35,7 +37,8 @@ def _outcome(trial: Callable[[], str | None]) -> str | None:
     # An error of earlier work surfaces here, and is not held against this kernel.
     cupy.cuda.get_current_stream().synchronize()
     try:
-        with from_own_pool():
+        # The trial's own values may overflow float16, which must not count as the caller's doing.
+        with from_own_pool(), scope.using(overflows, None):
             return trial()
     except Exception as error:
         raise_if_exhausted(error, cupy.cuda.runtime.getDevice())

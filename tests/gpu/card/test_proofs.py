@@ -161,6 +161,16 @@ def test_a_generated_kernel_that_loses_nan_is_replaced(restart, monkeypatch):
     assert "elementwise" in messages[0]
 
 
+def test_an_overflow_in_a_check_does_not_make_the_users_call_run_again(restart):
+    def noise():
+        ml.seed(0)
+        model = ml.Graph(x := ml.Input(("n", 5)), ops.random_uniform(x.shape, x, 3.0))
+        model.set_precision("float16")
+        return model.predict(X)
+
+    np.testing.assert_allclose(noise(), on_cpu(noise), atol=1e-2)
+
+
 def test_a_chain_that_magnifies_rounding_is_not_taken_for_a_fault(restart):
     model = ml.Graph(x := ml.Input(("n", 5)), ops.floor(ops.log(ops.exp(ops.floor(x * 9)))))
     assert warned(lambda: model.predict(X))[1] == []
