@@ -44,7 +44,7 @@ from mindlayers.compat.reference import (
     statistics,
 )
 from mindlayers.compat.reference.cells import Recurrence, Weights
-from mindlayers.compat.reference.windows import Window
+from mindlayers.compat.reference.windows import Pads, Sizes, Window
 
 __all__ = ["CASES"]
 
@@ -564,7 +564,7 @@ def _max_pool(v: Values) -> Each:
     yield _with_nans(v.floats(3, 5, 22, 18)), _window((2, 2), stride=2)
     yield v.floats(3, 5, 601), _window((259,), stride=17, pad=3)  # a byte cannot number its taps
     for shape, window in ((2, 3, 5, 9, 7), _DILATED), ((2, 3, 8, 13, 19), _MANY_TAPS):
-        x = np.round(v.floats(*shape, offset=1))  # with ties
+        x = v.floats(*shape, offset=1).round()  # with ties
         x[0, 0], x[1, 1, 2:5, 3:7, 3] = -np.inf, np.nan
         yield _reversed_in_memory(x), window
     yield v.floats(1, 2, 6, 8, 11), _window((5, 6, 9), pad=1)
@@ -608,7 +608,8 @@ def _pad(v: Values) -> Each:
     shapes = (1031,), (37, 29), (11, 9, 7), (4, 5, 6, 5), (3, 2, 4, 3, 3), (2, 3, 2, 2, 3, 2)
     slight = (5, -1), (-1, 2), (0, 1), (1, 0), (0, 1), (1, 0)
     wide = (7, 8), (2, 1), (-1, 1), (1, 0), (0, 1), (1, -1)
-    kinds = [(shape, slight) for shape in shapes] + [((1,), wide), ((5,), slight[1:])]
+    kinds: list[tuple[Sizes, Pads]] = [(shape, slight) for shape in shapes]
+    kinds += [((1,), wide), ((5,), slight[1:])]
     kinds += [((3, 1, 2, 2, 2, 2)[:rank], wide) for rank in range(1, 7)]
     for shape, pads in kinds:
         x = v.floats(*shape, scale=30)
