@@ -154,6 +154,7 @@ def scan(
     lists and dicts of them. Without `xs`, give the number of steps as `length`. `reverse` starts at
     the end, but still returns the `y`s in the order of `xs`.
 
+    >>> import numpy as np
     >>> total, so_far = scan(lambda c, x: (c + x, c + x), 0, np.array([1, 2, 3]))
     >>> total.item(), so_far.tolist()
     (6, [1, 3, 6])
