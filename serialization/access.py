@@ -9,9 +9,9 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import BinaryIO
 
-if sys.platform == "win32":
-    from mindlayers.serialization import windows
-else:
+from mindlayers.serialization import windows
+
+if sys.platform != "win32":
     import pwd
 
 _ACL = "system.posix_acl_access"
@@ -31,10 +31,10 @@ class Access:
     attributes: dict[str, bytes] = field(default_factory=dict)  # the ACL is among them
 
     @classmethod
-    def of(cls, file: str) -> "Access":
+    def of(cls, file: str | int) -> "Access":
         status = os.stat(file)
         attributes = {}
-        if sys.platform == "win32":
+        if sys.platform == "win32" and isinstance(file, str):
             attributes[_ACL] = windows.acl_of(file)
         with suppress(OSError):
             for name in os.listxattr(file) if sys.platform == "linux" else ():
@@ -61,7 +61,7 @@ class Access:
             os.fchmod(descriptor, self.mode)
         with suppress(OSError):
             os.fchown(descriptor, self.owner, -1)
-        result = Access.of(file.name)
+        result = Access.of(descriptor)
         changed = self._beyond(result) | result._beyond(self)
         if others := {right[:2] for right in changed} - {("user", os.geteuid())}:
             who = " and ".join(
