@@ -96,12 +96,13 @@ class _Network(BaseEstimator):  # type: ignore[misc]
 
     def _check_columns(self, frame: Any, reset: bool) -> None:
         """Record a data frame's column names and width, or compare them with those recorded."""
-        has_names = table_library(frame) in ("polars", "pyarrow")
-        with warnings.catch_warnings():
-            if has_names:  # Older releases of scikit-learn do not find these tables' names.
-                warnings.filterwarnings("ignore", "X does not have valid feature names")
+        if table_library(frame) not in ("polars", "pyarrow"):
             validate_data(self, frame, reset=reset, skip_check_array=True)
-        if has_names and reset:
+            return
+        with warnings.catch_warnings():  # Older releases do not find these tables' names.
+            warnings.filterwarnings("ignore", "X does not have valid feature names")
+            validate_data(self, frame, reset=reset, skip_check_array=True)
+        if reset:
             self.feature_names_in_ = np.array(column_names(frame), object)
 
     def _checked_targets(self, X: Any, y: Any, dtype: Any) -> NDArray[Any]:
